@@ -1,0 +1,1 @@
+"""A durable, append-only event log for AI agents."""

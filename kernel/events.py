@@ -1,0 +1,281 @@
+"""The vocabulary: every kind of event that a log holds."""
+
+import json
+import re
+from datetime import datetime
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from .receipt import Receipt
+
+Scope: TypeAlias = Literal["project", "user"]
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """Tokens. `input` includes `cached` and `cache_write`; `output` includes `reasoning`."""
+
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+    reasoning: int = 0
+    cache_write: int = 0
+
+
+class Media(Struct, frozen=True, omit_defaults=True):
+    """An attachment, held as base64 `data` or named by `url`; with neither, a provider's file."""
+
+    kind: Literal["image", "audio", "video", "document"]
+    mime: str | None = None
+    data: str | None = None
+    url: str | None = None
+    name: str | None = None
+
+
+class Wire(Struct, frozen=True):
+    """What only one provider's format understands, kept so that it goes back exactly."""
+
+    format: str
+    data: Any
+
+
+class Event(Struct, frozen=True, omit_defaults=True, tag_field="type", gc=False):
+    """The base of all events."""
+
+
+class Instructions(Event, frozen=True, tag="system"):
+    """The system prompt. An `inline` one keeps its place in the conversation."""
+
+    text: str
+    inline: bool = False
+    wire: Wire | None = None
+
+
+class UserTurn(Event, frozen=True, tag="user"):
+    """What the person sent, and the tags of the run that it begins."""
+
+    text: str
+    tags: dict[str, str] | None = None
+    media: tuple[Media, ...] = ()
+    wire: Wire | None = None
+
+
+class Reply(Event, frozen=True, tag="reply"):
+    """One model response. The calls that it made follow it as `ToolCall` events.
+
+    `stop` is `end`, `tool_calls`, `length`, `refusal`, `paused`, `interrupted`, or the
+    provider's own word when it is none of those.
+    """
+
+    text: str
+    reasoning: str | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    stop: str | None = None
+    media: tuple[Media, ...] = ()
+    receipt: Receipt | None = None
+    wire: Wire | None = None
+
+
+class ToolCall(Event, frozen=True, tag="tool_call"):
+    """A request to run a tool. `arguments` is the raw text when that is not a JSON object.
+
+    A `direct` call was made by `Session.call`, inside the call at seq `parent` if that is set.
+    `masked` says that redaction changed the arguments.
+    """
+
+    name: str
+    arguments: dict[str, Any] | str
+    id: str | None = None
+    direct: bool = False
+    parent: int | None = None
+    masked: bool = False
+    wire: Wire | None = None
+
+
+class ToolStarted(Event, frozen=True, tag="tool_started"):
+    """The claim on the call at seq `call`, written before its tool runs."""
+
+    call: int
+    idempotency_key: str | None = None
+
+
+class ToolResult(Event, frozen=True, tag="tool_result"):
+    """The `output` or `error` of the call at seq `call`, with its `duration` in seconds.
+
+    Appended without `call`, it answers the latest unanswered call with its `id` (or `name`).
+    `flagged_ok` is a format's own word that this is no error. A `late` result came after
+    another had answered the call. `origin` is the file and line that it was imported from.
+    """
+
+    output: Any = None
+    error: str | None = None
+    call: int | None = None
+    id: str | None = None
+    name: str | None = None
+    duration: float | None = None
+    error_type: str | None = None
+    traceback: str | None = None
+    media: tuple[Media, ...] = ()
+    flagged_ok: bool = False
+    clipped: bool = False
+    late: bool = False
+    origin: str | None = None
+    wire: Wire | None = None
+
+    @property
+    def text(self) -> str:
+        """The result as a model reads it."""
+        if self.error is not None:
+            return self.error
+        if isinstance(self.output, str):
+            return self.output
+        return json.dumps(self.output, ensure_ascii=False)
+
+    @property
+    def failed(self) -> bool:
+        """Whether it is an error: by its flag or, when it has none, because it plainly is."""
+        return self.error is not None or (not self.flagged_ok and _plainly_an_error(self.output))
+
+
+class Note(Event, frozen=True, tag="note"):
+    """A long-term fact. A `held` one is not in force until a `Decision` allows it."""
+
+    text: str
+    scope: Scope
+    held: bool = False
+    by: str | None = None
+
+
+class Failure(Event, frozen=True, tag="failure"):
+    """The exception or interrupt that ended a run."""
+
+    error: str
+    error_type: str | None = None
+    traceback: str | None = None
+
+
+class Summary(Event, frozen=True, tag="summary"):
+    """A stand-in, made `by` a summariser, for the history from the start through seq `upto`.
+
+    When that ends inside a run, `turn` is the seq of the run's user turn.
+    """
+
+    text: str
+    upto: int
+    by: str = "builtin"
+    turn: int | None = None
+
+
+class Decision(Event, frozen=True, tag="decision"):
+    """The call at seq `target`, or with `scope` the note, is allowed, denied, or (None) held."""
+
+    target: int
+    allow: bool | None
+    scope: Scope | None = None
+
+
+class Retraction(Event, frozen=True, tag="retraction"):
+    """Takes seq `first` through `last` out of the history or, with `scope`, withdraws a note.
+
+    `run` is the run that is current afterwards, when that changes.
+    """
+
+    first: int
+    last: int
+    scope: Scope | None = None
+    run: int | None = None
+
+
+class Fork(Event, frozen=True, tag="fork"):
+    """A session's first own event: it shares the events of `parent` through seq `upto`."""
+
+    parent: str
+    upto: int
+
+
+class Erasure(Event, frozen=True, tag="erasure"):
+    """Proof that the content of these inclusive ranges of seq was removed on purpose."""
+
+    ranges: tuple[tuple[int, int], ...]
+
+
+class Job(Event, frozen=True, tag="job"):
+    """A scheduled job's claim on the time it was `due`, or its outcome."""
+
+    name: str
+    status: Literal["started", "ok", "failed"]
+    due: datetime
+    duration: float | None = None
+    detail: str | None = None
+
+
+class Import(Event, frozen=True, tag="import"):
+    """Follows events that came from `source`, so that nobody knows if their open calls ran."""
+
+    source: str
+    format: str
+    entries: int = 0
+
+
+class State(Event, frozen=True, tag="state"):
+    """A framework's own state."""
+
+    framework: str
+    kind: str
+    data: Any = None
+
+
+class Custom(Event, frozen=True, tag="custom"):
+    """The application's own event."""
+
+    name: str
+    data: Any = None
+
+
+class Erased(Event, frozen=True, tag="erased"):
+    """Read in place of an erased event: its `tag`, and the seq of its `call` if it had one."""
+
+    tag: str
+    call: int | None = None
+
+
+class Unknown(Event, frozen=True, tag="unknown"):
+    """Read in place of an event of a type that this version does not know."""
+
+    tag: str
+    version: int
+    data: Any = None
+
+
+class Damaged(Event, frozen=True, tag="damaged"):
+    """Marks, inside the kernel, where events are unreadable or missing. Never handed to users."""
+
+
+class Record(Struct, frozen=True, gc=False):
+    """An event in its place. `run` is the number of its run, 0 before the first user turn."""
+
+    position: int
+    session: str
+    seq: int
+    at: datetime
+    event: Event
+    run: int = 0
+
+
+_ERROR_OPENING = re.compile(
+    r"\s*(?:(?:Error|ERROR)(?![\w-])|error\s*:|Traceback\b|[\w.]*[a-zA-Z](?:Error|Exception):)"
+)
+
+
+def _plainly_an_error(output: object) -> bool:
+    if isinstance(output, str):
+        if _ERROR_OPENING.match(output):
+            return True
+        if '"error"' not in output or not output.lstrip().startswith("{"):
+            return False
+        try:
+            output = json.loads(output)
+        except (ValueError, RecursionError):
+            return False
+    return isinstance(output, dict) and bool(output.get("error"))
