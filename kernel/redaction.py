@@ -1,0 +1,65 @@
+"""Find secrets in text, and mask them in text and in events."""
+
+import re
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from . import formats
+from .events import Custom, Event, State, ToolCall, ToolResult, Wire
+from .secret_spans import is_secret_field, spans
+
+MASK = "[REDACTED]"
+_NUMBER = re.compile(r"-?[\d.]+")
+
+E = TypeVar("E", bound=Event)
+
+
+def find_secret(text: str) -> str | None:
+    """The kind of the first secret in `text`: API key, token, password or private key."""
+    found = spans(text)
+    return found[0].kind if found else None
+
+
+def mask(text: str) -> str:
+    """`text` with each secret replaced by a mark. JSON text stays valid."""
+    pieces = []
+    done = 0
+    for start, end, _ in spans(text):
+        if start >= done:
+            before = text[max(0, start - 40) : start].rstrip(" \n[")
+            json_number = before.endswith('":') and _NUMBER.fullmatch(text, start, end)
+            pieces += [text[done:start], f'"{MASK}"' if json_number else MASK]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
+
+
+def redact(event: E) -> E:
+    """`event` with its secrets masked. Signatures and media stay as they are."""
+    return _mask_fields_of(formats.map_text(event, mask))
+
+
+def _mask_fields_of(event: E) -> E:
+    changes: dict[str, Any] = {}
+    match event:
+        case ToolCall():
+            changes["arguments"] = _mask_fields(event.arguments)
+        case ToolResult():
+            changes["output"] = _mask_fields(event.output)
+        case Custom() | State():
+            changes["data"] = _mask_fields(event.data)
+    if wire := getattr(event, "wire", None):
+        changes["wire"] = Wire(wire.format, _mask_fields(wire.data))
+    return replace(event, **changes) if changes else event
+
+
+def _mask_fields(value: Any, name: str = "") -> Any:
+    """Mask what only its key gives away, as in `{"password": "swordfish"}`."""
+    match value:
+        case dict():
+            return {key: _mask_fields(item, str(key)) for key, item in value.items()}
+        case list() | tuple():
+            return [_mask_fields(item, name) for item in value]
+        case str() | int() if is_secret_field(name, str(value)):
+            return MASK
+    return value

@@ -1,0 +1,236 @@
+"""Where the API keys, tokens, passwords and private keys in a text are.
+
+A secret is known by its shape (a vendor's prefix, a PEM block, a URL's password) or by a label
+before it. Randomness alone is no sign: commit hashes and ids are just as random.
+
+Every pattern is bounded or possessive, so the time is linear whatever the text, and runs only
+after a plain substring test has found a reason to.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+API_KEY, TOKEN, PASSWORD, PRIVATE_KEY = "API key", "token", "password", "private key"
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+def spans(text: str) -> list[Span]:
+    """The secrets in `text`, by their start. They may overlap."""
+    lowered = text.replace("İ", "I").lower()  # the one letter whose lower case is longer
+    found = [
+        Span(*match.span("secret"), kind)
+        for kind, hints, pattern in _SHAPES
+        if any(map(lowered.__contains__, hints))
+        for match in pattern.finditer(text)
+        if _fits_its_shape(kind, match["secret"])
+    ]
+    return sorted([*found, *_labelled(text, lowered)])
+
+
+def is_secret_field(name: str, value: str) -> bool:
+    """Whether `value`, held under a key such as "password", is a secret."""
+    label = _FIELD.search(name[-60:])
+    return label is not None and _is_secret(label, value, delimited=True)
+
+
+def _forms(words: str) -> list[str]:
+    """These words, also as `json.dumps` escapes them."""
+    return sorted({form for word in words.split() for form in (word, json.dumps(word)[1:-1])})
+
+
+def _either(words: str) -> str:
+    return f"(?:{'|'.join(map(re.escape, _forms(words)))})"
+
+
+# Inside JSON text, the letter of an escape may stand right before a word.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=\\u[0-9a-f]{4}))"
+_NEWLINE = r"(?:\s|\\{1,2}[nr])"
+
+
+def _prefixed(kind: str, prefixes: str) -> tuple[str, list[str], re.Pattern[str]]:
+    body = r"[\w-]{12,}+(?:\.[\w-]{6,}+)*+"
+    pattern = re.compile(rf"{_START}(?P<secret>{_either(prefixes)}{body})", re.ASCII)
+    return kind, prefixes.lower().split(), pattern
+
+
+_SHAPES = [
+    _prefixed(
+        API_KEY,
+        "sk- sk_ rk_live_ rk_test_ whsec_ AIza GOCSPX- gsk_ xai- pplx- r8_ nvapi- tvly- lsv2_ "
+        "pcsk_ SG. lin_api_ sb_secret_",
+    ),
+    _prefixed(
+        TOKEN,
+        "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- xoxb- xoxp- xoxa- xoxr- xoxs- xapp- hf_ npm_ "
+        "pypi-Ag ya29. dop_v1_ dckr_pat_ shpat_ ntn_ hvs. ATATT",
+    ),
+    *(
+        (kind, hints.split(), re.compile(pattern, re.ASCII))
+        for kind, hints, pattern in [
+            (API_KEY, "akia asia", rf"{_START}(?P<secret>A[KS]IA[A-Z0-9]{{16}})\b"),
+            (TOKEN, "eyj", rf"{_START}(?<![_-])(?P<secret>eyJ[\w-]{{8,}}+\.[\w-]++\.[\w-]*+)"),
+            (TOKEN, ":aa", r"(?<!\d)(?P<secret>\d{8,10}:AA[\w-]{30,}+)"),
+            (TOKEN, "hooks", r"(?:slack\.com/services|/api/webhooks)/(?P<secret>[\w/-]{20,}+)"),
+            (TOKEN, "bearer", r"(?i:bearer) {1,3}(?P<secret>[\w.~+/=-]{12,}+)"),
+            (
+                TOKEN,
+                "authorization",
+                r"(?i:authorization\W{1,6}basic) (?P<secret>[A-Za-z0-9+/=]{8,}+)",
+            ),
+            (PASSWORD, "://", r"://[^\s:/@\"]{0,99}+:(?P<secret>[^\s/\"]{1,200})@[\w\[]"),
+            (PASSWORD, "curl", r" (?:-u|--user) ['\"]?[\w.@-]{1,99}+:(?P<secret>[^\s'\"\\]++)"),
+            (PRIVATE_KEY, "age-secret-key-", r"(?P<secret>AGE-SECRET-KEY-1[A-Z0-9]{20,}+)"),
+            (
+                PRIVATE_KEY,
+                "-----begin",
+                # A key that was cut off has no END line: then its base64 lines are taken.
+                r"(?P<secret>-----BEGIN[A-Z0-9 ]{0,30} PRIVATE KEY(?: BLOCK)?-----"
+                r"(?:(?:[^\"-]|-(?!----))*+-----END[A-Z0-9 ]{1,50}-----"
+                rf"|(?:{_NEWLINE}*+(?:[A-Za-z0-9+/=]{{8,}}+|[\w-]{{1,20}}: [\w,-]++))*+))",
+            ),
+        ]
+    ),
+]
+
+_KOREAN_PASSWORDS = "비밀번호 비번 패스워드 암호"
+_KOREAN_TOKENS = "토큰 시크릿"
+_LABEL_HINTS = _forms(
+    "pass pw pin key token secret credential authorization "
+    f"{_KOREAN_PASSWORDS} {_KOREAN_TOKENS} 비밀 키"
+)
+_LONGEST_LABEL = 30
+_LABEL = (
+    rf"(?:(?P<password>pass(?:word|wd|phrase|code)|(?<![a-z])(?:pwd?|pin(?: code| number)?)"
+    rf"|(?<=_)pass|비밀 번호|{_either(_KOREAN_PASSWORDS)})"
+    r"|(?P<key>(?:api|access|secret|private|auth|signing|encryption|license|master|account"
+    rf"|subscription|{_either('인증 비밀 액세스 엑세스 시크릿 개인 서비스')})"
+    rf"[ _-]?(?:key|{_either('키')}))"
+    # A token that only says where the next page starts is no secret, and the agent needs it.
+    r"|(?<!page)(?<!page.)(?<!next)(?<!next.)(?<!continuation)(?<!continuation.)"
+    rf"(?:token|secret|credentials?|authorization|{_either(_KOREAN_TOKENS)}))"
+)
+_LABEL_ALONE = re.compile(_LABEL, re.IGNORECASE)
+_FIELD = re.compile(rf"{_LABEL}(?:[_-]?(?:confirm|confirmation|value|\d))?$", re.IGNORECASE)
+_LABELLED = re.compile(
+    rf"{_LABEL}(?:[_-](?:confirmation|confirm|value))?(?![a-z0-9_])(?:"
+    r"(?P<assigned>(?:\\{0,3}[\"']|[`*\]]{1,2})?[ \t]{0,20}(?:=>|:=|->|[=:：])(?:\*\* )?"
+    r"(?:\s{0,9}\[\s{0,20}(?=[\d\"']))?"
+    r"|>(?=[^<]{1,200}</))"
+    r"|(?P<said>(?: (?:for|of|to|on|at|in)(?: [^\s:=]{1,40}){1,5}?)?"
+    r"(?::|'s| =|(?: is| was| has been| will be)?(?: now| still)?(?: (?:re)?set| changed)? to"
+    r"| (?:is|was|will be)(?: now| still| just)?:?)(?=\s)"
+    rf"|(?: ?{_either('값')})?{_either('는 은 가 이 를 을 도')}:?)"
+    r"|(?= ))(?:[ \t]{0,20}\r?\n(?=[ \t]{0,20}\S{1,200}+(?:\n|$)))?[ \t]{0,20}",
+    re.IGNORECASE,
+)
+_VALUE = re.compile(
+    r"(?P<quote>\\{0,3}[\"'`]|[“‘])(?P<quoted>(?:\\.|[^\n\\]){0,200}?)(?:(?P=quote)|[”’])"
+    r"|[\"'`]?(?P<bare>(?:[가-힣]{1,9}(?=\d\d))?(?:(?!\\[nrtu\"]|&\w{1,30}=|;\w{1,30}=|</)[!#-&(-_a-~])++)"
+)
+_LONGEST_JUDGED = 200
+
+# What stands where a secret would: a variable, a template, a path, code, or a mask.
+_STAND_IN = re.compile(
+    r"\$\{.*|\$\(.*|\$[A-Z_]+|%\(?\w+[%)]s?|[<{\[].*[>}\]]|[{\[(].?|\{\{.*|\[REDACTED.*|[*xX•.#_-]+"
+    r"|[A-Z]+(?:_[A-Z]+)+|(?:~|\.{0,2})/[a-z._-]+(?:/.*)?|\.env\S*|(?:https?|op)://.*"
+    r"|[a-z_.]+[(\[](?:[a-z_.]*[)\]]*|[A-Z_]+[)\]])|(?:self|os|process|settings|config|args)\..*"
+    r"|(?i:your[ _-].*|null|none|nil|true|false|undefined|str|string|n/a|password|redacted)"
+)
+# What people say about a password, as opposed to the password.
+_DESCRIPTION = re.compile(
+    r"(?i:[a-z-]{2,}(?:ed|ing|ly|[ai]ble|ive|less)|\d{1,3}\+?-[a-z-]+|[a-z]+(?:n't|-[a-z]+)"
+    r"|not|never|always|also|only|too|very|the|that|this|what|same|different|wrong|right|correct"
+    r"|incorrect|valid|invalid|weak|strong|long|short|safe|unsafe|secure|insecure|secret|private"
+    r"|public|confidential|empty|blank|optional|mandatory|necessary|unknown|known|hidden|shown"
+    r"|kept|sent|set|reset|lost|forgotten|stolen|given|written|fine|good|bad|okay|new|old|here"
+    r"|there|below|above|unique|random|temporary|important|case|yes|log|login|access|continue"
+    r"|1password|bitwarden|lastpass|keepass|vault|bcrypt|scrypt|argon2(?:id)?|pbkdf2|sha-?\d+)"
+)
+_CLAUSE_END = re.compile(
+    r"[ \t]{0,9}(?:$|[^\w\s]|\n)| (?:and|but|so|for|on|now|please|if|btw)\b"
+    r"| ?(?:입니|이다|이야|이에|이고|이니|이라|예요|에요|야|임|다|(?:으로|로) ?(?:바[꾸꿨꿔]|변경|설정))"
+)
+_KOREAN_UNIT = re.compile(r"[년월일자개번회원에]|글자")
+
+
+def _fits_its_shape(kind: str, secret: str) -> bool:
+    if kind == PRIVATE_KEY:
+        return True
+    if kind == PASSWORD:
+        return not _STAND_IN.fullmatch(secret)
+    # Rules out `sk-learn-compatible-models` and `hf_hub_download_url`.
+    return bool(re.search(r"\d|[A-Z]{16}|[a-zA-Z]{20}", secret)) or _looks_random(secret)
+
+
+def _hinted(lowered: str) -> Iterator[int]:
+    for hint in filter(lowered.__contains__, _LABEL_HINTS):
+        yield from (match.start() for match in re.finditer(re.escape(hint), lowered))
+
+
+def _labelled(text: str, lowered: str) -> Iterator[Span]:
+    position = 0
+    for hint in sorted(_hinted(lowered)):
+        if hint < position:
+            continue
+        nearby = max(position, hint - _LONGEST_LABEL), hint + _LONGEST_LABEL
+        name = _LABEL_ALONE.search(text, *nearby)
+        if name is None:
+            continue
+        position = name.end()
+        label = _LABELLED.match(text, name.start())
+        value = label and _VALUE.match(text, label.end())
+        if label is None or value is None:
+            continue
+        quoted = value["quoted"] is not None
+        start = value.start("quoted" if quoted else "bare")
+        secret = value["quoted"] if quoted else value["bare"].rstrip(".,;:?)]}")
+        end = start + len(secret)
+        too_long = value.end() - start > _LONGEST_JUDGED + 10
+        if too_long or _follows(label, secret, quoted, text[end : end + 20]):
+            yield Span(start, end, _kind(label))
+            position = value.end()
+
+
+def _follows(label: re.Match[str], value: str, quoted: bool, rest: str) -> bool:
+    """Whether what follows a label in running text is its secret."""
+    if not quoted and _KOREAN_UNIT.match(rest):
+        return False
+    if label["assigned"] is None and label["said"] is None:
+        # Nothing joins the two, as in "password hunter2" and in "password policy".
+        if label["password"] and not re.search(r"\d", value):
+            return quoted and bool(value) and " " not in value and _is_secret(label, value, False)
+        return _is_secret(label, value, delimited=False)
+    if quoted or (label["assigned"] or "").endswith(("=", ">")):
+        return _is_secret(label, value, delimited=True)
+    plain_word = value.rstrip("!").isalpha() and value[1:].islower()
+    return _is_secret(label, value, False) and not (plain_word and not _CLAUSE_END.match(rest))
+
+
+def _is_secret(label: re.Match[str], value: str, delimited: bool) -> bool:
+    """`delimited`: the value is plainly a value, and not the next word of a sentence."""
+    if not value.strip() or _STAND_IN.fullmatch(value[:_LONGEST_JUDGED]):
+        return False
+    if not label["password"]:
+        named_a_key = delimited and label["key"] is not None and len(value) >= 6
+        return named_a_key or _looks_random(value)
+    if label["password"].lower().startswith("pin"):
+        return value.isdigit() and 4 <= len(value) <= 8
+    return delimited or (len(value) >= 4 and not _DESCRIPTION.fullmatch(value.rstrip("!")))
+
+
+def _looks_random(value: str) -> bool:
+    word = value.rpartition(" ")[2] if value[:7].lower().startswith(("bearer", "basic")) else value
+    if len(word) < 8 or " " in word or not re.search("[a-zA-Z]", word):
+        return False
+    return bool(re.search(r"\d|[a-zA-Z]{20}", word)) or len(re.findall("[a-z][A-Z]", word)) > 3
+
+
+def _kind(label: re.Match[str]) -> str:
+    return PASSWORD if label["password"] else API_KEY if label["key"] else TOKEN

@@ -1,0 +1,132 @@
+import json
+import random
+
+import pytest
+
+from kernel.redaction import find_secret, mask
+
+# Built from parts, so that no secret scanner takes this file for a leak.
+BODY = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6"
+PEM = "-----BEGIN RSA PRIVATE" + " KEY-----"
+
+SECRETS = [
+    ("API key", "use {} for tests", f"sk-proj-{BODY}"),
+    ("API key", "키는 {}입니다", f"sk-ant-api03-{BODY}"),
+    ("API key", "{}", "AKIA" + "IOSFODNN7EXAMPLE"),
+    ("API key", "https://maps.example/?key={}&q=seoul", f"AIza{BODY}"),
+    ("API key", "STRIPE={}", f"sk_live_{BODY}"),
+    ("API key", "export ACME_API_KEY={}", "0123456789abcdef0123456789abcdef"),
+    ("API key", "AWS_SECRET_ACCESS_KEY = {}", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"),
+    ("API key", "Our API key for the weather service is {}.", BODY),
+    ("API key", "x-api-key: {}", BODY),
+    ("API key", "API 키는 {} 이다", BODY),
+    ("API key", '{{"apiKey": "{}"}}', "abcdefgh"),
+    ("token", "push with {}", f"ghp_{BODY}"),
+    ("token", "line one\\n{}", f"xoxb-1234-{BODY}"),
+    ("token", "{}", f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{BODY}"),
+    ("token", "Authorization: Bearer {}", BODY),
+    ("token", "Authorization: Basic {}", "dXNlcjpodW50ZXIy"),
+    ("token", "GET /a?access_token={}&page=2", BODY),
+    ("token", "the deploy token is {}", "9fceb02d0ae598e95dc970b74767f19372d61af8"),
+    ("token", "client_secret: {}", BODY),
+    ("token", "토큰: {}", BODY),
+    ("token", "https://hooks.slack.com/services/{}", f"T000/B000/{BODY}"),
+    ("password", "my password is {}", "hunter2"),
+    ("password", "My password is {}.", "swordfish"),
+    ("password", "my password is {} and my name is Kim", "swordfish"),
+    ("password", "The password for the staging database is {}", "Tr0ub4dor&3"),
+    ("password", "I changed my password to {} yesterday", "n3w-pass!"),
+    ("password", "log in with password {}", "hunter2"),
+    ("password", "Password: {}", "letmein"),
+    ("password", "**Password:** {}", "letmein"),
+    ("password", "Password:\n{}\nThanks", "letmein"),
+    ("password", "DB_PASSWORD={}", "postgres"),
+    ("password", "DB_PASS={}", "secret"),
+    ("password", "Server=db;Pwd={};Database=x", "abc"),
+    ("password", "mysql --password={} -h db", "p@ssw0rd"),
+    ("password", "the passphrase is '{}'", "correct horse battery staple"),
+    ("password", '{{"password": "{}", "user": "kim"}}', 'a \\" b'),
+    ("password", '"{{\\"password\\": \\"{}\\"}}"', "swordfish"),
+    ("password", "<password>{}</password>", "swordfish"),
+    ("password", "postgresql://app:{}@db.example/app", "s3cr@t"),
+    ("password", "curl -u kim:{} https://api.example", "swordfish"),
+    ("password", "my PIN is {}", "4821"),
+    ("password", "비밀번호는 {}입니다", "hunter2"),
+    ("password", "내 비번은 {}야", "1234"),
+    ("password", "비밀번호는 {}입니다", "swordfish"),
+    ("password", "DB 패스워드: {}", "qwer1234!"),
+    ("password", "비밀번호를 {}로 바꿨어", "abcd1234"),
+    ("password", "와이파이 암호 {}", "cafe2024"),
+    ("password", "비밀번호는 {}이야", "사랑해123"),
+    ("password", json.dumps("비밀번호는 {}입니다"), "hunter2"),
+    ("private key", "key:\n{}\ndone", f"{PEM}\n{BODY}\nab==\n{PEM.replace('BEGIN', 'END')}"),
+    ("private key", "cut off: {} ...", f"{PEM}\n{BODY}\n{BODY}"),
+]
+
+HARMLESS = [
+    "The password policy needs 12 characters",
+    "Fixed in 9fceb02d0ae598e95dc970b74767f19372d61af8",
+    "Order 550e8400-e29b-41d4-a716-446655440000 was refunded",
+    "The password is stored in the vault.",
+    "A password is required.",
+    "The password is case-sensitive",
+    "Her password was wrong, so she reset it",
+    "The password is at least 12 characters",
+    "The password is in 1Password",
+    "Password: must have a digit",
+    "Use your password to log in",
+    "password = os.environ['DB_PASSWORD']",
+    "password=${DB_PASSWORD}",
+    "postgresql://app:<password>@db/app",
+    "def login(password: str): ...",
+    '{"password": null, "max_tokens": 100000, "token": "the"}',
+    f'{{"next_page_token": "{BODY}", "idempotency_key": "{BODY}"}}',
+    "The API key is in the OPENAI_API_KEY variable",
+    "The API key is OPENAI_API_KEY",
+    "api_key='your-api-key'",
+    "The token limit is 128000",
+    "Tokens are counted with o200k_base",
+    "The secret is patience",
+    "We use sk-learn-compatible-estimators and hf_hub_download_url",
+    "task-1234567890123456 is done",
+    "pwd: /home/kim/project",
+    "http://localhost:8080/users/kim@example.com",
+    "-----BEGIN PUBLIC KEY-----",
+    "Pin numpy to 1.26.4",
+    "비밀번호는 12자 이상이어야 한다",
+    "비밀번호는 1Password에 저장한다",
+    "비밀번호는 bcrypt로 해시한다",
+    "비밀번호는 2024년에 바꿨다",
+    "암호화는 AES256을 쓴다",
+    "토큰은 100000개까지 쓴다",
+]
+
+
+@pytest.mark.parametrize(("kind", "template", "secret"), SECRETS)
+def test_a_secret_is_found_and_only_it_is_masked(kind, template, secret):
+    text = template.format(secret)
+    assert find_secret(text) == kind
+    assert mask(text) == template.format("[REDACTED]")
+    assert find_secret(mask(text)) is None
+
+
+@pytest.mark.parametrize("text", HARMLESS)
+def test_talk_about_secrets_and_ids_are_left_alone(text):
+    assert find_secret(text) is None
+    assert mask(text) == text
+
+
+def test_a_secret_of_any_length_is_masked_whole():
+    assert mask(f"token={BODY * 500} ok") == "token=[REDACTED] ok"
+    assert mask(f'"password": "{BODY * 500}"') == '"password": "[REDACTED]"'
+
+
+def test_masked_json_is_still_json():
+    chance = random.Random(7)
+    texts = [template.format(secret) for _, template, secret in SECRETS] + HARMLESS
+    keys = ["password", "token", "api_key", "note", "비밀번호"]
+    for _ in range(500):
+        values = [*chance.sample(texts, 3), 123456, None, {"pin": 4821}, ["a"], ""]
+        value = {key: chance.choice(values) for key in chance.sample(keys, 3)}
+        masked = mask(json.dumps(value, ensure_ascii=chance.random() < 0.5))
+        assert json.loads(masked).keys() == value.keys(), masked
