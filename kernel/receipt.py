@@ -2,8 +2,30 @@
 
 from msgspec import Struct
 
+Places = tuple[tuple[str, tuple[int, ...]], ...]
+"""Events anywhere in the log: each session's id, with seqs in it."""
+
 
 class Receipt(Struct, frozen=True, omit_defaults=True):
-    """Enough to rebuild a context from the log, which had reached seq `seen`."""
+    """Enough to rebuild a context from the log, which had reached seq `seen`. It holds no text.
+
+    The history after seq `cut` was sent, behind the user turn at seq `turn` if the cut fell
+    inside a run. `summary` is the seq of the summary that stood for the rest, or 0 for the one
+    stored with this reply. `shortened` pairs a seq with the estimated tokens left of its event,
+    and `summary_length` says the same of the summary. `digest` is keyed with the salts of the
+    events that were sent, so it gives nothing away once one of them is erased.
+    """
 
     seen: int
+    digest: str = ""
+    tokens: int = 0
+    budget: int | None = None
+    turns: int | None = None
+    past_tools: bool = True
+    cut: int = 0
+    turn: int | None = None
+    summary: int | None = None
+    summary_length: int | None = None
+    shortened: tuple[tuple[int, int], ...] = ()
+    notes: Places = ()
+    recalled: Places = ()
