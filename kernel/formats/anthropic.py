@@ -1,0 +1,167 @@
+"""Reading the Anthropic Messages API: the format named `anthropic`."""
+
+from typing import Any
+
+from ..events import Event, Media, Usage
+from .arguments import as_text, cut_short
+from .draft import Draft, holed, identifier
+from .payloads import Json, kind_of, obj, string, tokens, unreadable, without, without_nulls
+from .template import Hole
+
+NAME = "anthropic"
+
+THINKING = ("thinking", "redacted_thinking")
+DISCARDED = "schema_enforcement_failed"
+_STOPS = {
+    "end_turn": "end",
+    "stop_sequence": "end",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "paused",
+}
+_CUT_OFF = ("length", "interrupted", "refusal")
+_SDK_ONLY = ("parsed_output", "__json_buf")
+
+
+def read_request(request: Json) -> tuple[list[Event], Any]:
+    """The events that a request holds outside its list of messages, and that list."""
+    if (prompt := request.get("system")) is None:
+        return [], request.get("messages")
+    draft = Draft(NAME)
+    return [draft.instructions(_content(draft, prompt), inline=False)], request.get("messages")
+
+
+def read_response(response: Json) -> list[Event]:
+    reason = string(response.get("stop_reason")) or "interrupted"
+    stop, content = _STOPS.get(reason, reason), response.get("content") or []
+    if isinstance(content, list):
+        content = [without_nulls(b) if kind_of(b) in ("text", "tool_use") else b for b in content]
+    draft = Draft(NAME)
+    form = {"role": "assistant", "content": _assistant(draft, content, stop)}
+    model, usage = string(response.get("model")), _usage(response.get("usage"))
+    aside = {"aside": response.get("stop_details")}
+    return [*draft.reply(form, aside, model=model, usage=usage, stop=stop)]
+
+
+def _usage(usage: Any) -> Usage | None:
+    if not obj(usage):
+        return None
+    read = tokens(usage, "cache_read_input_tokens")
+    written = tokens(usage, "cache_creation_input_tokens")
+    return Usage(
+        input=tokens(usage, "input_tokens") + read + written,
+        output=tokens(usage, "output_tokens"),
+        cached=read,
+        reasoning=tokens(usage, "output_tokens_details", "thinking_tokens"),
+        cache_write=written,
+    )
+
+
+def read_messages(messages: list[Json]) -> list[Event]:
+    events: list[Event] = []
+    for message in messages:
+        draft, role, content = Draft(NAME), message.get("role"), message.get("content")
+        if role not in ("user", "assistant", "system"):
+            raise unreadable(NAME, f"a message has the role {role!r:.40}")
+        if message.get("tool_calls"):
+            raise unreadable(NAME, 'a message has "tool_calls"')
+        if role == "assistant":
+            events += draft.reply({**message, "content": _assistant(draft, content)})
+        elif role == "system":
+            events.append(draft.instructions({**message, "content": _content(draft, content)}))
+        else:
+            events += _user(draft, message)
+    return events
+
+
+def _user(draft: Draft, message: Json) -> list[Event]:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return [draft.user({**message, "content": _content(draft, content)})]
+    events: list[Event] = []
+    blocks: list[Any] = []
+    for block in content:
+        if kind_of(block) == "tool_result":
+            extra = without(message, "role", "content")
+            events.append(_result(block, {"joins": True} if events else {"message": extra}))
+            blocks.append(Hole("result"))
+        else:
+            blocks.append(_block(draft, block))
+    if not events or len(blocks) > len(events):
+        events.append(draft.user({**message, "content": blocks}))
+    return events
+
+
+def _result(block: Json, marks: Json) -> Event:
+    draft, form, content = Draft(NAME), holed(block, id="tool_use_id"), block.get("content")
+    id, flag = identifier(block.get("tool_use_id")), block.get("is_error")
+    if isinstance(content, str) or (isinstance(content, list) and all(map(kind_of, content))):
+        form["content"] = _content(draft, content)
+    elif content is not None and flag:
+        form["content"] = draft.text(as_text(content))
+    elif content is not None:
+        return draft.result({**form, "content": Hole("output")}, marks, output=content, id=id)
+    return draft.result(form, marks, id=id, failed=bool(flag), flagged_ok=flag is False)
+
+
+def _content(draft: Draft, content: Any) -> Any:
+    if isinstance(content, list):
+        return [_block(draft, block) for block in content]
+    if not isinstance(content, str):
+        raise unreadable(NAME, f'"content" is {type(content).__name__}, not text or a list')
+    return draft.text(content)
+
+
+def _assistant(draft: Draft, content: Any, stop: str | None = None) -> Any:
+    if not isinstance(content, list):
+        return _content(draft, content)
+    blocks, before = [], ""
+    for at, block in enumerate(content, 1):
+        if (kind := kind_of(block)) == "tool_use":
+            unfit = stop == DISCARDED or (stop in _CUT_OFF and at == len(content))
+            blocks.append(_call(draft, without(block, *_SDK_ONLY), unfit))
+        else:
+            # Citations split one sentence over neighbouring blocks.
+            blocks.append(_block(draft, block, "" if before == "text" else "\n\n"))
+        before = kind
+    return blocks
+
+
+def _call(draft: Draft, block: Json, unfit: bool) -> Hole:
+    form, given = holed(block, id="id", name="name"), block.get("input", {})
+    arguments = given if isinstance(given, dict) else as_text(given)
+    if unfit:
+        arguments = cut_short(arguments)
+    else:
+        form["input"] = Hole("arguments")
+    return draft.call(form, block.get("name"), arguments, block.get("id"))
+
+
+def _block(draft: Draft, block: Any, gap: str = "\n") -> Any:
+    if not isinstance(block, dict):
+        return draft.text(block, gap)
+    kind, block = kind_of(block), without(block, *_SDK_ONLY)
+    if kind == "text" and "text" in block:
+        return {**block, "text": draft.text(block["text"], gap)}
+    if kind in ("image", "document") and obj(block.get("source")):
+        return {**block, "source": _source(draft, block)}
+    draft.private("reasoning" if kind in THINKING else kind)
+    if kind == "thinking" and "thinking" in block:
+        return {**block, "thinking": draft.reasoning(block["thinking"])}
+    return block
+
+
+def _source(draft: Draft, block: Json) -> Any:
+    kind, source, title = block["type"], block["source"], block.get("title")
+    match source:
+        case {"type": "base64", "data": data}:
+            return {**source, "data": draft.data(kind, data, source.get("media_type"), title)}
+        case {"type": "url", "url": url}:
+            return {**source, "url": draft.url(kind, url, name=title)}
+        case {"type": "text", "data": text}:
+            return {**source, "data": draft.text(text)}
+        case {"type": "content", "content": str() | list() as content}:
+            return {**source, "content": _content(draft, content)}
+    draft.attach(Media(kind, name=string(title)))
+    return source

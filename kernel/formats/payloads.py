@@ -1,0 +1,87 @@
+"""What an SDK returns, as plain JSON data."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any, TypeAlias
+
+from ..errors import InvalidInput, LimitExceeded
+
+Json: TypeAlias = dict[str, Any]
+
+_MAX_DEPTH = 200
+_SCALARS = (str, int, float, bool, type(None))
+
+
+class _TooDeep(LimitExceeded, InvalidInput):
+    """Over the log's limit, and for an importer one more entry that cannot be read."""
+
+
+def as_data(value: Any, depth: int = 0) -> Any:
+    """A copy of `value` in which SDK objects, wherever they sit, have become dicts."""
+    if type(value) in _SCALARS:
+        return value
+    if depth > _MAX_DEPTH:
+        raise _TooDeep(
+            f"The payload is nested more than {_MAX_DEPTH} deep, or contains itself. "
+            "Flatten it, then record it again.",
+            limit=_MAX_DEPTH,
+        )
+    if isinstance(value, Mapping):
+        return {key: as_data(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item, depth + 1) for item in value]
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return as_data(_dump(value), depth + 1)
+    if depth == 0 and isinstance(value, Iterator):
+        return as_data(list(value))
+    return value
+
+
+def _dump(model: Any) -> Any:
+    # Dumped as Python, not JSON: google-genai's JSON has URL-safe base64, unlike its API.
+    if type(model).__module__.startswith("google."):
+        return model.model_dump(by_alias=True, exclude_none=True, warnings=False)
+    return model.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+
+
+def obj(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def objs(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def kind_of(value: Any) -> str:
+    """The `type` of a block or item, or "" if it has none."""
+    return string(obj(value).get("type")) or ""
+
+
+def tokens(usage: Any, *path: str) -> int:
+    """The count at `path`, or 0 where a provider sent none."""
+    for key in path:
+        usage = obj(usage).get(key)
+    return int(usage) if isinstance(usage, int | float) and 0 <= usage < 2**53 else 0
+
+
+def without(value: Json, *keys: str) -> Json:
+    return {key: item for key, item in value.items() if key not in keys}
+
+
+def without_nulls(value: Json) -> Json:
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def unreadable(format: str, cause: str) -> InvalidInput:
+    return InvalidInput(
+        f"This is not a valid {format} payload: {cause}. Correct it, or name its real format."
+    )

@@ -1,0 +1,89 @@
+"""From an arranged conversation to a request: what is the same for every format."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from .anthropic_writer import AnthropicWriter
+from .chat import ChatWriter
+from .gemini_writer import GeminiWriter
+from .parsing import check_format
+from .payloads import Json
+from .responses_writer import ResponsesWriter
+from .turns import Call, Repair, Said, Step, Turn, Writer
+
+_SAFE = "A-Za-z0-9_-"
+_RULES: dict[str, tuple[type[Writer], re.Pattern[str], re.Pattern[str]]] = {
+    writer.format: (writer, re.compile(call_id), re.compile(name))
+    for writer, call_id, name in (
+        (ChatWriter, r"[^\ud800-\udfff]{1,40}", f"[{_SAFE}]+"),
+        (ResponsesWriter, r"[^\ud800-\udfff]{1,64}", f"[{_SAFE}]+"),
+        (AnthropicWriter, f"[{_SAFE}]+", ".+"),
+        (GeminiWriter, r"[^\ud800-\udfff]+", ".+"),
+    )
+}
+
+
+def render(
+    opening: Said | None, turns: list[Turn], format: str, *, repair: bool
+) -> tuple[Json, list[Repair]]:
+    """The request, and what had to be changed for it. It renames the calls in `turns`."""
+    check_format(format)
+    writer = _RULES[format][0](repair=repair)
+    _name_calls(writer, [turn for turn in turns if isinstance(turn, Step)])
+    request = writer.request(opening, turns)
+    if repair:
+        try:
+            msgspec.json.encode(request, enc_hook=str)
+        except UnicodeEncodeError:
+            # The SDKs encode a request as UTF-8, and would raise here too.
+            writer.note("text", 0, "lone surrogates were replaced with U+FFFD")
+            request = _encodable(request)
+    return request, writer.repairs
+
+
+def _name_calls(writer: Writer, steps: list[Step]) -> None:
+    """Give each call an id and a name that fit. Only earlier calls decide, so prefixes hold."""
+    _, valid_id, valid_name = _RULES[writer.format]
+    reusable: dict[str, bool] = {}
+    for step in steps:
+        in_step: set[str] = set()
+        for spoken in step.spoken:
+            # Chat takes an id again in a later message; so did a provider whose request has it.
+            lenient = writer.format == "openai" or spoken.given_in(writer.format)
+            for call in spoken.calls:
+                if call.id is None:
+                    if writer.format != "gemini" and (
+                        writer.repair or not writer.marks(call.event)
+                    ):
+                        call.id = _fresh_id(call, reusable)
+                elif writer.repair and (
+                    not valid_id.fullmatch(call.id)
+                    or call.id in in_step
+                    or (call.id in reusable and not (lenient and reusable[call.id]))
+                ):
+                    was, call.id = call.id, _fresh_id(call, reusable)
+                    writer.note("call_id", call.seq, f"{was!r} is sent as {call.id!r}")
+                if call.id is not None:
+                    in_step.add(call.id)
+                    reusable[call.id] = lenient
+                if writer.repair and not valid_name.fullmatch(call.name):
+                    was, call.name = call.name, re.sub(f"[^{_SAFE}]", "_", call.name) or "tool"
+                    writer.note("call_name", call.seq, f"{was!r} is sent as {call.name!r}")
+
+
+def _fresh_id(call: Call, taken: dict[str, bool]) -> str:
+    id, attempt = f"call_seq{call.seq}", 1
+    while id in taken:
+        attempt += 1
+        id = f"call_seq{call.seq}_{attempt}"
+    return id
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    return [_encodable(item) for item in value] if isinstance(value, list) else value

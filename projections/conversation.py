@@ -1,0 +1,102 @@
+"""A session's history, in any provider's format or as text."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from kernel.events import Event, Instructions, Media, Record, Reply, ToolCall, ToolResult, UserTurn
+from kernel.formats.arguments import as_text
+from kernel.formats.media import mention
+from kernel.formats.rendering import render
+from kernel.formats.turns import Repair, Said
+
+from .arrangement import arrange
+
+if TYPE_CHECKING:
+    from kernel.session import Session
+
+
+class Conversation:
+    """What was said and done in a session, ready for any provider. Iterating gives its records."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._records = tuple(records)
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self._records)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self._records)} records>"
+
+    def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
+        """A new request for `openai`, `openai-responses`, `anthropic` or `gemini`.
+
+        What was recorded in that format comes back as it was; the rest is converted. Whatever
+        the provider would refuse is mended in the request, never in the log, unless `repair`
+        is false.
+        """
+        return self._render(format, repair)[0]
+
+    def repairs(self, format: str = "openai") -> list[Repair]:
+        """What `to(format)` mends or leaves out, by seq: each has `kind`, `seq` and `detail`."""
+        return sorted(dict.fromkeys(self._render(format, True)[1]), key=lambda repair: repair.seq)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is the model's turn. Newer models refuse a request that ends on a reply."""
+        for event in reversed(list(self._events())):
+            if isinstance(event, UserTurn | ToolResult):
+                return True
+            if isinstance(event, Reply) and (event.text.strip() or event.stop == "paused"):
+                return event.stop == "paused"
+        return False
+
+    def transcript(self) -> str:
+        """The conversation as a text prompt: `User:` and `Assistant:` lines, and tool use."""
+        return "\n".join(line for event in self._events() if (line := _line(event)))
+
+    def _render(self, format: str, repair: bool) -> tuple[dict[str, Any], list[Repair]]:
+        arranged = arrange(self._records, repair=repair)
+        request, repairs = render(arranged.opening, arranged.turns, format, repair=repair)
+        return request, arranged.repairs + repairs
+
+    def _events(self) -> Iterator[Event]:
+        """The events as they are sent, with the repairs that are the same in every format."""
+        arranged = arrange(self._records, repair=True)
+        if arranged.opening:
+            yield arranged.opening.event
+        for turn in arranged.turns:
+            if isinstance(turn, Said):
+                yield turn.event
+                continue
+            for spoken in turn.spoken:
+                yield spoken.event
+                yield from (call.event for call in spoken.calls)
+            yield from (answer.event for answer in turn.answers)
+
+
+def history(chat: "Session", *, upto: int | None = None) -> Conversation:
+    """The whole conversation as it stands, or as it stood at the event with seq `upto`."""
+    from kernel import view
+
+    opening = view.instructions(chat, upto)
+    return Conversation([*([opening] if opening else []), *view.standing(chat, upto=upto)])
+
+
+def _line(event: Event) -> str:
+    match event:
+        case Instructions() if event.text:
+            return f"System: {event.text}"
+        case UserTurn():
+            return _labelled("User", event.text, event.media)
+        case Reply() if event.text or event.media:
+            return _labelled("Assistant", event.text, event.media)
+        case ToolCall():
+            return f"Tool call: {event.name}({as_text(event.arguments, 'spaced')})"
+        case ToolResult():
+            label = "Tool result" if event.error is None else "Tool error"
+            return _labelled(label, event.text, event.media)
+    return ""
+
+
+def _labelled(label: str, text: str, media: tuple[Media, ...]) -> str:
+    return f"{label}: {' '.join(filter(None, [text, *map(mention, media)]))}"
