@@ -1,0 +1,1 @@
+"""The `kernel` command: parse, call one library function, print."""

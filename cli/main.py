@@ -1,0 +1,86 @@
+"""The entry point: every error is one line, and the exit status says what kind it was."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+import kernel
+
+from .output import one_line, warn
+
+app = typer.Typer(
+    name="kernel",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name in ("replay", "reports", "files", "context", "calls", "memory", "jobs", "upkeep", "copy"):
+    if find_spec(f".{_name}", __package__):
+        app.add_typer(import_module(f".{_name}", __package__).app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        import sqlite3
+        from importlib.metadata import version
+
+        from kernel.store.sqlite.database import has_wal_reset_bug
+
+        bug = has_wal_reset_bug(sqlite3.sqlite_version_info)
+        print(f"agent-event-kernel {version('agent-event-kernel')}")
+        print(f"SQLite {sqlite3.sqlite_version}" + " (has the WAL-reset bug; guarded)" * bug)
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print versions."),
+    ] = False,
+) -> None:
+    """Replay an agent's event log, ask it what failed, and look after it."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", kernel.DamageWarning)
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        try:
+            status = app(list(arguments) or ["--help"], "kernel", standalone_mode=False)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader has what it wanted. Python would complain when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (kernel.KernelError, OSError) as error:
+            return _fail(str(error), 1)
+        except typer.Abort:
+            return _fail("Stopped.", 1)
+        except typer.TyperException as error:
+            command = getattr(getattr(error, "ctx", None), "command_path", "kernel")
+            return _fail(f"{error.format_message()} See `{command} --help`.", error.exit_code)
+    return status if isinstance(status, int) else 0
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Files and pipes get UTF-8 whatever the locale, as JSON must be.
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {one_line(message)}", file=sys.stderr)
+    return status

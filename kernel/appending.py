@@ -1,0 +1,153 @@
+"""The write path: events become chained rows, in one transaction."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, TypeAlias
+from zlib import crc32
+
+from msgspec import Struct, structs
+
+from . import codec
+from .chain import RELEASED, SALT_BYTES, Head, content_digest, header, link_and_topic, next_hash
+from .errors import CorruptLog, WrongUser
+from .events import Event, Note, Record, Reply, Retraction, ToolCall, UserTurn
+from .reading import checked_head, lineage
+from .times import stamp
+from .values import plain
+
+if TYPE_CHECKING:
+    from .session import Session
+
+Encoded: TypeAlias = list[tuple[Event, bytes]]
+# One time for the whole batch, or one for each event. None is now.
+Times: TypeAlias = datetime | Sequence[datetime | None] | None
+
+
+class Tip(Struct, frozen=True):
+    """Where a session's chain ended when last seen. `runs`, if known, is how many it has begun."""
+
+    seq: int
+    hash: bytes
+    run: int
+    runs: int | None = None
+
+
+def encode(chat: "Session", events: Sequence[Event]) -> Encoded:
+    log = chat.log
+    encoded = [codec.encode(event, log._max_event_bytes) for event in events]
+    for event, _ in encoded:
+        if type(event) is Note:
+            from .notes import check
+
+            check(event, chat.user_id, log._max_note_chars)
+    if log._redact:
+        return [codec.encode(_masked(event), log._max_event_bytes) for event, _ in encoded]
+    return encoded
+
+
+def commit(
+    chat: "Session",
+    tip: Tip,
+    encoded: Encoded,
+    key: str | None = None,
+    at: Times = None,
+    sync: bool = False,
+) -> tuple[list[Record], Tip] | None:
+    """Append after `tip`, giving the new one too. None if it has moved, or the key is taken."""
+    session, seq, chained, run, runs = chat.id, tip.seq, tip.hash, tip.run, tip.runs
+    now = at if isinstance(at, datetime) else datetime.now(UTC)
+    times = [now] * len(encoded) if at is None or at is now else [time or now for time in at]  # type: ignore[union-attr]
+    stamped, last, version = stamp(now), seq + len(encoded), codec.VERSION
+    salts, start = os.urandom(SALT_BYTES * len(encoded)), 0
+    rows = []
+    for (event, body), when in zip(encoded, times, strict=True):
+        seq += 1
+        time = stamped if when is now else stamp(when)
+        kind = type(event)
+        link = topic = None
+        if kind is UserTurn:
+            run = runs = (_runs_begun(chat, tip.seq) if runs is None else runs) + 1
+        elif kind is not Reply:
+            link, topic = link_and_topic(event)
+            if isinstance(event, Retraction) and event.run is not None:
+                run = event.run
+        batch, row_key = (len(encoded), key) if seq == last else (None, None)
+        salt = salts[start : (start := start + SALT_BYTES)]
+        fields = (session, seq, run, time, codec.TAGS[kind], version, link, topic, batch)
+        label = header(*fields)
+        chained = next_hash(chained, content_digest(salt, body, row_key), label)
+        rows.append((*fields, row_key, salt, None, chained, crc32(body, crc32(label)), body))
+    positions = chat.log._store.insert(rows, sync)
+    if positions is None:
+        return None
+    records = [
+        Record(position, session, row[1], when, event, row[2])
+        for position, row, (event, _), when in zip(positions, rows, encoded, times, strict=True)
+    ]
+    return records, Tip(seq, chained, run, runs)
+
+
+def commit_locked(
+    chat: "Session",
+    plan: Callable[[int], Encoded],
+    key: str | None = None,
+    at: Times = None,
+    sync: bool = False,
+) -> list[Record]:
+    """Append what `plan` makes of the session's last seq, with other writers kept out."""
+    store = chat.log._store
+    with store.exclusive(chat.id, sync):
+        head = checked_head(store, chat.id)
+        check_user(head, chat._user)
+        if key is not None and (first := chat._keyed(key)) is not None:
+            return first
+        encoded = plan(head.seq if head else 0)
+        if not encoded:
+            return []
+        if head is None:
+            store.create_session(head := Head(chat.id, chat._user))
+        elif head.user == RELEASED and chat._user:
+            store.set_user(head, chat._user)
+        done = commit(chat, Tip(head.seq, head.hash, head.run), encoded, key, at)
+        if done is None:
+            raise CorruptLog(
+                f'The head of session "{chat.id}" is behind its events. Run `kernel recover`.'
+            )
+    records, chat._tip = done
+    return records
+
+
+def check_user(head: Head | None, user: str | None) -> None:
+    if head is None or user is None or head.user in (user, RELEASED):
+        return
+    whose = "was begun without a user" if head.user is None else "belongs to another user"
+    raise WrongUser(
+        f'Session "{head.id}" {whose}. Give each user session ids of their own.', session=head.id
+    )
+
+
+def _runs_begun(chat: "Session", upto: int) -> int:
+    store = chat.log._store
+    head = store.head(chat.id) or Head(chat.id)
+    for owner, _, last in lineage(store, head, 0, upto):
+        number = store.last_turn(owner, last)
+        if type(number) is int:
+            return number
+    return 0
+
+
+def _masked(event: Event) -> Event:
+    from .redaction import redact
+
+    masked = redact(event)
+    if isinstance(masked, ToolCall) and isinstance(event, ToolCall):
+        return structs.replace(masked, masked=event.masked or masked.arguments != event.arguments)
+    return masked
+
+
+def remember_unmasked(chat: "Session", events: Sequence[Event], records: list[Record]) -> None:
+    """Keep in memory the real arguments of masked calls, which their tools will need."""
+    for event, record in zip(events, records, strict=False):
+        if isinstance(event, ToolCall) and _masked(event) == record.event != event:
+            chat.log._unmasked[chat.id, record.seq] = plain(event.arguments)

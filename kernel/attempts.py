@@ -1,0 +1,141 @@
+"""One attempt at one call: what its tool can see while it runs, and how the outcome is recorded."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
+
+from . import claims
+from .errors import InvalidInput, UncertainCall
+from .events import Record
+
+if TYPE_CHECKING:
+    from .session import Session
+
+Tool = Callable[..., Any]
+_T = TypeVar("_T", bound=Tool)
+
+
+class Attempt(Struct):
+    """A claimed call. `replay` holds the seqs of the calls that earlier attempts made."""
+
+    chat: "Session"
+    seq: int
+    name: str
+    key: str
+    replay: list[int] | None = None
+
+
+class Outcome(Struct, frozen=True):
+    record: Record
+    value: Any = None
+    error: Exception | None = None
+
+
+current: ContextVar[Attempt | None] = ContextVar("kernel_attempt", default=None)
+
+
+def repeatable(tool: _T) -> _T:
+    """Mark a tool as safe to run again when nobody knows whether it ran."""
+    try:
+        tool.__kernel_repeatable__ = True  # type: ignore[attr-defined]
+    except AttributeError:
+        raise InvalidInput(
+            "This callable cannot be marked. Put @kernel.repeatable on a def that calls it."
+        ) from None
+    return tool
+
+
+def is_repeatable(tool: object) -> bool:
+    inner = getattr(tool, "func", None)
+    return getattr(tool, "__kernel_repeatable__", False) or bool(inner and is_repeatable(inner))
+
+
+def is_async(tool: Tool) -> bool:
+    return inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)
+
+
+def idempotency_key() -> str:
+    """Inside a tool: a random key that is stored, and the same on every attempt at this call."""
+    attempt = current.get()
+    if attempt is None:
+        raise InvalidInput(
+            "Only a running tool has an idempotency key. Run it with chat.run_tools or chat.call."
+        )
+    return attempt.key
+
+
+@contextmanager
+def inside(attempt: Attempt) -> Iterator[None]:
+    token = current.set(attempt)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
+    """An interrupt passes through and leaves the call uncertain, as does a doubt inside it."""
+    start = time.perf_counter()
+    try:
+        with inside(attempt):
+            value = tool(**arguments)
+        if inspect.iscoroutine(value):
+            value.close()
+            raise TypeError(f"{attempt.name} returned a coroutine, which needs arun_tools")
+    except UncertainCall:
+        raise
+    except Exception as error:
+        return _record(attempt, time.perf_counter() - start, None, error)
+    return _record(attempt, time.perf_counter() - start, value, None)
+
+
+async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
+    import asyncio
+
+    start = time.perf_counter()
+    value, failure = None, None
+    try:
+        with inside(attempt):
+            value = tool(**arguments) if is_async(tool) else await _in_thread(tool, arguments)
+            if inspect.isawaitable(value):
+                value = await value
+    except UncertainCall:
+        raise
+    except Exception as error:
+        value, failure = None, error
+    duration = time.perf_counter() - start
+    # The tool has finished, so its result is recorded even if this task is cancelled now.
+    return await asyncio.shield(asyncio.to_thread(_record, attempt, duration, value, failure))
+
+
+async def _in_thread(tool: Tool, arguments: dict[str, Any]) -> Any:
+    """On a thread of its own: slow tools must not fill the pool that records the results."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+    from contextvars import copy_context
+
+    def call() -> Any:
+        try:
+            return tool(**arguments)
+        except StopIteration as error:  # A future cannot carry it.
+            raise RuntimeError("the tool raised StopIteration") from error
+
+    thread = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.wrap_future(thread.submit(copy_context().run, call))
+    finally:
+        thread.shutdown(wait=False)
+
+
+def _record(attempt: Attempt, duration: float, value: Any, error: Exception | None) -> Outcome:
+    duration = round(duration, 6)
+    if error is None:
+        result = claims.returned(attempt.seq, attempt.name, value, duration)
+    else:
+        result = claims.raised(attempt.seq, attempt.name, error, duration)
+    return Outcome(claims.finish(attempt.chat, result), value, error)

@@ -1,0 +1,102 @@
+"""The stored row, its checksum and its session's hash chain. See docs/storage-format.md."""
+
+from hashlib import sha256
+from typing import NamedTuple
+from zlib import crc32
+
+from msgspec import Struct
+
+from . import events as e
+
+GENESIS = bytes(32)
+SALT_BYTES = 16
+# The user of a session whose own was erased. The next user to write to it takes it over.
+RELEASED = ""
+
+
+class Row(NamedTuple):
+    """A row of `events`, less its position.
+
+    `key` and `batch` (the number of events appended together) are on a batch's last row.
+    Erasure empties `key`, `salt` and `body`, and fills `digest`.
+    """
+
+    session: str
+    seq: int
+    run: int
+    at: str
+    tag: str
+    version: int
+    link: int | None
+    topic: str | None
+    batch: int | None
+    key: str | None
+    salt: bytes | None
+    digest: bytes | None
+    hash: bytes
+    crc: int
+    body: bytes | None
+
+
+class Head(Struct, frozen=True):
+    """A row of `sessions`. A fork shares the events of `parent` through seq `base`."""
+
+    id: str
+    user: str | None = None
+    parent: str | None = None
+    base: int = 0
+    seq: int = 0
+    run: int = 0
+    hash: bytes = GENESIS
+    crc: int = 0
+
+
+def header(
+    session: str,
+    seq: int,
+    run: int,
+    at: str,
+    tag: str,
+    version: int,
+    link: int | None,
+    topic: str | None,
+    batch: int | None,
+) -> bytes:
+    """What erasure leaves of a row. The arguments are the first nine fields of `Row`."""
+    return f"{seq} {run} {at} {tag} {version} {link or 0} {topic or '-'} {batch or 0} {session}".encode()  # noqa: E501
+
+
+def content_digest(salt: bytes, body: bytes, key: str | None) -> bytes:
+    return sha256(salt + body if key is None else b"%b%b\0%b" % (salt, body, key.encode())).digest()
+
+
+def next_hash(previous: bytes, digest: bytes, header: bytes) -> bytes:
+    return sha256(previous + digest + header).digest()
+
+
+def checksum(header: bytes, body: bytes) -> int:
+    """Lets a read check one row without its neighbours."""
+    return crc32(body, crc32(header))
+
+
+def head_checksum(head: Head) -> int:
+    """Covers the fields of a head that no event repeats."""
+    return crc32(f"{head.id}\0{head.user or ''}\0{head.parent or ''}\0{head.base}".encode())
+
+
+def link_and_topic(event: e.Event) -> tuple[int | None, str | None]:
+    """The seq of the call that an event belongs to, and the index that it is found under."""
+    match event:
+        case e.ToolResult() | e.ToolStarted():
+            return event.call, None
+        case e.ToolCall():
+            return event.parent, None
+        case e.Note() | e.Decision() | e.Retraction() if event.scope:
+            return None, f"notes:{event.scope}"
+        case e.Decision():
+            return event.target, None
+        case e.Instructions(inline=False):
+            return None, "instructions"
+        case e.Summary() | e.Retraction() | e.Import() | e.Erasure():
+            return None, str(event.__struct_config__.tag)
+    return None, None

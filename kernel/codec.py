@@ -1,0 +1,106 @@
+"""An event to and from its stored JSON body."""
+
+import json
+import re
+from typing import Any, Union
+
+import msgspec
+
+from . import events as e
+from .errors import InvalidInput, LimitExceeded
+from .values import MAX_DEPTH, check_depth, plain
+
+VERSION = 1
+STORED: tuple[type[e.Event], ...] = (
+    e.Instructions, e.UserTurn, e.Reply, e.ToolCall, e.ToolStarted, e.ToolResult, e.Note,
+    e.Failure, e.Summary, e.Decision, e.Retraction, e.Fork, e.Erasure, e.Job, e.Import, e.State,
+    e.Custom,
+)  # fmt: skip
+TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
+
+_ANY_EVENT: Any = Union[STORED]  # type: ignore[valid-type]  # noqa: UP007
+_DATA_FIELD = {e.ToolCall: "arguments", e.ToolResult: "output", e.State: "data", e.Custom: "data"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
+
+_to_json = msgspec.json.Encoder().encode
+from_json = msgspec.json.Decoder(_ANY_EVENT).decode
+
+
+def encode(event: e.Event, limit: int) -> tuple[e.Event, bytes]:
+    """The event as it will be read back, sharing nothing with the original, and its body."""
+    if type(event) not in TAGS:
+        raise InvalidInput(
+            f"A {type(event).__qualname__} is not an event that can be appended. "
+            "Use UserTurn, Reply or Custom(name, data), or `record` for a provider's message."
+        )
+    try:
+        body = _to_json(event)
+        # A body over the limit is not worth decoding.
+        stored = from_json(body) if len(body) <= limit else event
+        exact = stored == event
+    except MemoryError:
+        raise _too_large(limit) from None
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        exact = False
+    if not exact:
+        stored = _normalised(event)
+        body = dump(stored)
+    if len(body) > limit:
+        raise _too_large(limit)
+    if exact and len(body) > 2 * MAX_DEPTH:
+        _check_nesting(stored, body)
+    return stored, body
+
+
+def decode(tag: str, version: int, body: bytes) -> e.Event:
+    if version != VERSION or tag not in TAGS.values():
+        return e.Unknown(tag, version, load(body))
+    event: e.Event = msgspec.convert(load(body), _ANY_EVENT)
+    return event
+
+
+def dump(value: object) -> bytes:
+    """JSON that `load` reads back exactly.
+
+    UTF-8 cannot hold a lone surrogate, so each is escaped, and a leading space says that two
+    such escapes in a row are two characters, not a pair.
+    """
+    try:
+        return _to_json(value)
+    except UnicodeEncodeError:
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
+        return b" " + _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+
+
+def load(body: bytes) -> Any:
+    if not body.startswith(b" "):
+        return msgspec.json.decode(body)
+    text = _ESCAPE.sub(
+        lambda found: chr(int(found[1], 16)) if found[1] else found[0], body.decode()
+    )
+    return json.loads(text)
+
+
+def _normalised(event: e.Event) -> e.Event:
+    fields = {name: plain(getattr(event, name)) for name in event.__struct_fields__}
+    try:
+        return msgspec.convert(fields, type(event))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidInput(f"This {type(event).__name__} cannot be stored: {error}.") from None
+
+
+def _check_nesting(event: e.Event, body: bytes) -> None:
+    field = _DATA_FIELD.get(type(event))
+    wire = getattr(event, "wire", None)
+    for value in (field and getattr(event, field), wire and wire.data):
+        if isinstance(value, dict | list) and body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+            check_depth(value)
+
+
+def _too_large(limit: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"The event is larger than {limit:,} bytes. Store the content elsewhere and append a "
+        "reference to it, or raise max_event_bytes.",
+        limit=limit,
+    )

@@ -1,0 +1,201 @@
+"""Rows to records. Every row is checked, and damage is named and passed over."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+from zlib import crc32
+
+import msgspec
+
+from . import codec
+from .chain import Head, head_checksum, header
+from .errors import CorruptLog, DamageWarning
+from .events import Damaged, Erased, Record
+
+if TYPE_CHECKING:
+    from .store.base import Checked, Store
+
+_END = 2**63 - 1
+_PAGE_BYTES = 1 << 21
+_PAGE_ROWS = 1024
+_NO_TIME = datetime.fromtimestamp(0, UTC)
+_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, RecursionError)
+
+
+def records(rows: "Iterable[Checked]") -> list[Record]:
+    """One record for each row, holding `Damaged` where the row is not what was written."""
+    found = []
+    from_json, time = codec.from_json, datetime.fromisoformat
+    for position, session, seq, run, at, tag, version, link, topic, batch, crc, body in rows:
+        label = header(session, seq, run, at, tag, version, link, topic, batch)
+        try:
+            if crc32(body or b"", crc32(label)) != crc:
+                raise ValueError
+            try:
+                if version != codec.VERSION or body[0] == 0x20:
+                    raise ValueError
+                event = from_json(body)
+            except _UNREADABLE:
+                event = codec.decode(tag, version, body) if body else Erased(tag, link)
+            found.append(Record(position, session, seq, time(at), event, run))
+        except _UNREADABLE:
+            found.append(Record(position, session, seq, _NO_TIME, Damaged()))
+    return found
+
+
+def checked_head(store: "Store", session: str) -> Head | None:
+    head = store.head(session)
+    if head is not None:
+        numbers = all(type(number) is int for number in (head.base, head.seq, head.run))
+        if not (numbers and type(head.hash) is bytes):
+            raise CorruptLog(f'The head of session "{session}" is damaged. Run `kernel recover`.')
+        if head.crc != head_checksum(head):
+            _warn(f'The user or origin of session "{session}" is damaged.')
+    return head
+
+
+def lineage(store: "Store", head: Head, after: int, upto: int) -> list[tuple[str, int, int]]:
+    """Who holds a session's seqs in (after, upto], each with its share, newest first."""
+    parts = [(head.id, max(after, head.base), upto)]
+    while head.parent is not None and head.base > after:
+        upto = min(upto, head.base)
+        parent = checked_head(store, head.parent)
+        head = parent if parent and parent.base < head.base else Head(head.parent)
+        parts.append((head.id, max(after, head.base), upto))
+    return [part for part in parts if part[1] < part[2]]
+
+
+def session_pages(
+    store: "Store",
+    session: str,
+    after: int = 0,
+    upto: int | None = None,
+    backward: bool = False,
+    topic: str | None = None,
+    first_page: int = 64,
+) -> Iterator[list[Record]]:
+    """A session's records, shared ones too, with one `Damaged` for each stretch that is lost."""
+    head = checked_head(store, session) or Head(session)
+    parts = lineage(store, head, after, _END if upto is None else min(upto, _END))
+    for owner, low, high in parts if backward else reversed(parts):
+        part = _Part(store, owner, low, high, backward, topic)
+        yield from part.pages(min(high, head.seq), first_page)
+
+
+def log_records(store: "Store", after: int, upto: int | None = None) -> Iterator[Record]:
+    upto, limit = store.settled(after) if upto is None else upto, 64
+    last_seq: dict[str, int] = {}
+    while after < upto:
+        try:
+            rows = store.read_log(after, upto, limit)
+            reached = rows[-1][0] if len(rows) == limit else upto
+        except CorruptLog:
+            reached = min(after + limit, upto)
+            rows = _one_by_one(store.read_log, range(after + 1, reached + 1))
+            _warn(f"Events between positions {after + 1} and {reached} are unreadable.")
+        for record in records(rows):
+            session, seq = record.session, record.seq
+            if type(record.event) is Damaged:
+                _lost(session, seq, seq)
+                last_seq.pop(session, None)
+                continue
+            if last_seq.get(session, seq) < seq - 1:
+                _lost(session, last_seq[session] + 1, seq - 1)
+            last_seq[session] = seq
+            yield record
+        after, limit = max(reached, after + 1), _next_limit(rows, limit)
+
+
+def intact(found: Iterable[Record]) -> list[Record]:
+    kept = []
+    for record in found:
+        if type(record.event) is Damaged:
+            _lost(record.session, record.seq, record.seq)
+        else:
+            kept.append(record)
+    return kept
+
+
+class _Part(msgspec.Struct):
+    """The seqs in (low, high] of one session's own rows that are still to be read."""
+
+    store: "Store"
+    session: str
+    low: int
+    high: int
+    backward: bool
+    topic: str | None
+
+    def pages(self, last: int, limit: int) -> Iterator[list[Record]]:
+        """`last` is the highest seq that is known to have been written."""
+        while self.low < self.high:
+            try:
+                rows = self._fetch(self.low, self.high, limit)
+                reached = None if len(rows) < limit else rows[-1][2]
+            except CorruptLog:
+                seqs = range(self.low + 1, min(self.high, last) + 1)
+                seqs = (seqs[::-1] if self.backward else seqs)[:limit]
+                rows = _one_by_one(self._fetch, seqs)
+                reached = seqs[-1] if len(seqs) == limit else None
+                if self.topic:
+                    _warn(f'Events of session "{self.session}" are unreadable.')
+            low, high = self.low, self.high
+            if type(reached) is not int or not low < reached <= high:
+                self.low = self.high
+            elif self.backward:
+                self.high = low = reached - 1
+            else:
+                self.low = high = reached
+            yield self._accounted(records(rows), low, high, last)
+            limit = _next_limit(rows, limit)
+
+    def _fetch(self, low: int, high: int, limit: int) -> "list[Checked]":
+        return self.store.read_session(self.session, low, high, limit, self.backward, self.topic)
+
+    def _accounted(self, page: list[Record], low: int, high: int, last: int) -> list[Record]:
+        """The page, with every seq in (low, high] that it should hold and does not marked."""
+        session = self.session
+        if self.topic:
+            return [record for record in intact(page) if record.session == session]
+        expected, whole = low + 1, []
+        for record in reversed(page) if self.backward else page:
+            if type(record.event) is Damaged or record.session != session:
+                continue
+            if record.seq != expected:
+                if not expected < record.seq <= high:
+                    continue
+                whole.append(_lost(session, expected, record.seq - 1))
+            whole.append(record)
+            expected = record.seq + 1
+        if expected <= min(high, last):
+            whole.append(_lost(session, expected, min(high, last)))
+        return whole[::-1] if self.backward else whole
+
+
+def _one_by_one(
+    fetch: "Callable[[int, int, int], list[Checked]]", numbers: range
+) -> "list[Checked]":
+    """What can be had of a stretch that crosses a damaged page."""
+    rows = []
+    for number in numbers:
+        try:
+            rows += fetch(number - 1, number, 1)
+        except CorruptLog:
+            continue
+    return rows
+
+
+def _next_limit(rows: "list[Checked]", limit: int) -> int:
+    size = sum([len(row[-1]) for row in rows if row[-1]])
+    return max(1, min(limit * 4, _PAGE_ROWS, limit * _PAGE_BYTES // (size or 1)))
+
+
+def _lost(session: str, first: int, last: int) -> Record:
+    which = f"Event {first}" if first == last else f"Events {first} to {last}"
+    _warn(f'{which} of session "{session}": damaged or missing, and left out.')
+    return Record(0, session, first, _NO_TIME, Damaged())
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"{problem} Run `kernel verify`.", DamageWarning, stacklevel=2)

@@ -1,0 +1,198 @@
+"""What a backend must do, and everything that follows from it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from msgspec import Struct, structs
+from sqlalchemy import ColumnElement, Dialect
+
+from ..chain import Head, Row, checksum, content_digest, head_checksum, header
+from .derived import Derived
+from .statements import IDS, STATEMENTS
+
+END = 2**63 - 1
+# Position, the first nine fields of `Row`, crc and body: all that a read needs.
+Checked: TypeAlias = tuple[Any, ...]
+
+
+class Options(Struct, frozen=True):
+    durable: bool = True
+    read_only: bool = False
+    timeout: float = 15.0
+
+
+class Store(ABC):
+    """Rows and heads. It knows nothing of events, and is safe to share between threads."""
+
+    name: str
+    """The path, or the URL without its password."""
+
+    def __init__(self, dialect: Dialect, body: ColumnElement[Any], options: Options) -> None:
+        self.options = options
+        self._dialect = dialect
+        self._body = body
+        self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
+        self._running: dict[tuple[int, str, int], object] = {}
+
+    @abstractmethod
+    def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
+        """Run a query that sees every commit so far."""
+
+    @abstractmethod
+    def execute(self, sql: str, parameters: Sequence[dict[str, Any]]) -> None:
+        """Run a change once for each set of parameters, inside `exclusive`."""
+
+    @abstractmethod
+    def insert(self, rows: Sequence[tuple[Any, ...]], sync: bool = False) -> Sequence[int] | None:
+        """Add rows, laid out as `Row`, and move their sessions' heads: all or nothing.
+
+        Gives their positions, or None if a seq or key is taken. Outside `exclusive` this is
+        its own transaction, which `sync` makes durable whatever the options.
+        """
+
+    @abstractmethod
+    def exclusive(self, session: str | None, sync: bool = False) -> AbstractContextManager[None]:
+        """One transaction, during which nobody else writes to `session` (None: to any).
+
+        Reads inside it see what was committed before; they need not see its own changes.
+        """
+
+    @abstractmethod
+    def unguarded(self) -> AbstractContextManager[None]:
+        """Inside `exclusive(None)`, lets this transaction alone update events."""
+
+    @abstractmethod
+    def derived(self) -> Derived: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def files(self) -> list[Path]:
+        """The files that the log may use here. Opening one would drop SQLite's locks on it."""
+        return []
+
+    def settled(self, after: int) -> int:
+        """A position up to which no event can still appear, for a reader that is at `after`."""
+        return self.last_position()
+
+    @contextmanager
+    def running(self, session: str, seq: int) -> Iterator[bool]:
+        """Mark a call as being run by a live worker. False if another has it marked."""
+        key, token = (os.getpid(), session, seq), object()
+        mine = self._running.setdefault(key, token) is token
+        try:
+            yield mine
+        finally:
+            if mine:
+                del self._running[key]
+
+    def head(self, session: str) -> Head | None:
+        found = self._query("head", session=session)
+        return Head(*found[0]) if found else None
+
+    def heads(self, ids: Sequence[str]) -> list[Head]:
+        found = []
+        for start in range(0, len(ids), len(IDS)):
+            some = zip_longest(IDS, ids[start : start + len(IDS)])
+            found += self._query("ids", **dict(some))
+        return [Head(*row) for row in found]
+
+    def sessions(self, user: str | None = None) -> list[Head]:
+        found = self._query("heads") if user is None else self._query("user heads", user=user)
+        return [Head(*row) for row in found]
+
+    def read_session(
+        self, session: str, after: int, upto: int, limit: int, backward: bool, topic: str | None
+    ) -> list[Checked]:
+        name = "backward" if backward else "forward"
+        if topic is None:
+            return self._query(name, session=session, after=after, upto=upto, limit=limit)
+        name += " topic"
+        return self._query(name, session=session, after=after, upto=upto, limit=limit, topic=topic)
+
+    def read_log(self, after: int, upto: int, limit: int) -> list[Checked]:
+        return self._query("read after", after=after, upto=upto, limit=limit)
+
+    def read_topic(self, topic: str, user: str | None) -> list[Checked]:
+        """In no order: sorting in SQL would tempt the planner away from the topic's index."""
+        if user is None:
+            return self._query("topic", topic=topic)
+        return self._query("user topic", topic=topic, user=user)
+
+    def rows_after(self, after: int, limit: int) -> list[tuple[int, Row]]:
+        """Whole rows of the log, unchecked, each with its position."""
+        found = self._query("rows after", after=after, upto=self.settled(after), limit=limit)
+        return [(row[0], Row(*row[1:])) for row in found]
+
+    def rows_of(self, session: str, after: int, upto: int, limit: int) -> list[tuple[int, Row]]:
+        """A session's own whole rows, unchecked, each with its position."""
+        found = self._query("rows of", session=session, after=after, upto=upto, limit=limit)
+        return [(row[0], Row(*row[1:])) for row in found]
+
+    def salts(self, session: str, after: int, upto: int) -> dict[int, bytes]:
+        found = self._query("salts", session=session, after=after, upto=upto)
+        return {seq: salt for seq, salt in found if isinstance(salt, bytes)}
+
+    def keyed(self, session: str, key: str) -> tuple[int, int] | None:
+        """The last seq and the size of the batch that was appended under `key`."""
+        found = self._query("keyed", session=session, key=key)
+        return (found[0][0], found[0][1]) if found else None
+
+    def last_turn(self, session: str, upto: int) -> int | None:
+        """The number of the last run that the session itself began."""
+        return self._value("last turn", session=session, after=0, upto=upto, limit=1)  # type: ignore[no-any-return]
+
+    def latest_session(self, except_prefix: str) -> str | None:
+        return self._value("latest", prefix=except_prefix, limit=1)  # type: ignore[no-any-return]
+
+    def last_position(self) -> int:
+        return int(self._value("last position") or 0)
+
+    def fingerprint(self, position: int) -> bytes | None:
+        """Differs, through its random salt, in any log that has another event there."""
+        return self._value("fingerprint", position=position)  # type: ignore[no-any-return]
+
+    def create_session(self, head: Head) -> None:
+        """Inside `exclusive`, before the session's first rows."""
+        values = structs.asdict(head) | {"user_id": head.user, "crc": head_checksum(head)}
+        self._change("create session", [values])
+
+    def set_user(self, head: Head, user: str) -> None:
+        """Inside `exclusive`."""
+        crc = head_checksum(structs.replace(head, user=user))
+        self._change("set user", [{"session": head.id, "user": user, "checksum": crc}])
+
+    def blank(self, rows: Sequence[Row]) -> None:
+        """Inside `unguarded`, drop the rows' content, salt and key, and keep the chain whole."""
+        changes = [
+            {
+                "of": row.session,
+                "number": row.seq,
+                "content": row.digest or content_digest(row.salt or b"", row.body or b"", row.key),
+                "checksum": checksum(header(*row[:9]), b""),
+            }
+            for row in rows
+        ]
+        self._change("blank", changes)
+
+    def _statement(self, name: str) -> tuple[str, dict[str, Any]]:
+        if name not in self._compiled:
+            compiled = STATEMENTS[name](self._body).compile(dialect=self._dialect)
+            self._compiled[name] = str(compiled), dict(compiled.params or {})
+        return self._compiled[name]
+
+    def _query(self, name: str, **parameters: Any) -> list[tuple[Any, ...]]:
+        sql, constants = self._statement(name)
+        return self.fetch(sql, constants | parameters)
+
+    def _value(self, name: str, **parameters: Any) -> Any:
+        found = self._query(name, **parameters)
+        return found[0][0] if found else None
+
+    def _change(self, name: str, parameters: Sequence[dict[str, Any]]) -> None:
+        self.execute(self._statement(name)[0], parameters)

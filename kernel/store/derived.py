@@ -1,0 +1,33 @@
+"""Where projections keep what they compute. Dropping it loses nothing."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection
+
+if TYPE_CHECKING:
+    from .text_index import TextIndex
+
+
+class Derived(ABC):
+    """A database apart from the log, so that using it never holds an agent's write lock.
+
+    Damage raises `CorruptLog`, which `drop` cures. Another process may drop it at any moment
+    between two transactions.
+    """
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[Connection]:
+        """A transaction that sees one consistent state."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Connection]:
+        """A transaction that excludes every other writer, in any process."""
+
+    @abstractmethod
+    def drop(self) -> None:
+        """Remove all derived data."""
+
+    @abstractmethod
+    def text_index(self) -> "TextIndex": ...

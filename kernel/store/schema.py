@@ -1,0 +1,68 @@
+"""The two tables of a log, on every backend. See docs/storage-format.md."""
+
+from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+
+FORMAT_VERSION = 1
+APPEND_ONLY = "the log is append-only"
+
+# In SQLite only a key spelled INTEGER is the rowid. Rows are never deleted, so none is reused.
+_Number = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = MetaData()
+
+events = Table(
+    "events",
+    metadata,
+    Column("position", _Number, primary_key=True),
+    Column("session", Text, nullable=False),
+    Column("seq", _Number, nullable=False),
+    Column("run", _Number, nullable=False),
+    Column("at", Text, nullable=False),
+    Column("tag", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("link", _Number),
+    Column("topic", Text),
+    Column("batch", Integer),
+    Column("key", Text),
+    Column("salt", LargeBinary),
+    Column("digest", LargeBinary),
+    Column("hash", LargeBinary, nullable=False),
+    Column("crc", _Number, nullable=False),
+    Column("body", Text),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("user_id", Text),
+    Column("parent", Text),
+    Column("base", _Number, nullable=False),
+    Column("seq", _Number, nullable=False),
+    Column("run", _Number, nullable=False),
+    Column("hash", LargeBinary, nullable=False),
+    Column("crc", _Number, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+Index("events_by_session", events.c.session, events.c.seq, unique=True)
+Index("sessions_by_user", sessions.c.user_id)
+
+# Partial, so that an ordinary append writes to neither.
+_keyed, _has_topic = events.c.key.is_not(None), events.c.topic.is_not(None)
+Index(
+    "events_by_key",
+    events.c.session,
+    events.c.key,
+    unique=True,
+    sqlite_where=_keyed,
+    postgresql_where=_keyed,
+)
+Index(
+    "events_by_topic",
+    events.c.topic,
+    events.c.session,
+    events.c.seq,
+    sqlite_where=_has_topic,
+    postgresql_where=_has_topic,
+)

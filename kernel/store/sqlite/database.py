@@ -1,0 +1,228 @@
+"""The connections to one log file, and the locks around them."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ...errors import NotFound, ReadOnlyLog, StorageError
+from .. import forking
+from ..base import Options
+from . import layout
+from .failures import FAILURES, corrupt, translate
+from .locks import FileLock, beside, timed_out
+
+
+def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
+    """Whether a commit that races another connection's checkpoint can corrupt the file."""
+    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
+    return version < (3, 51, 3) and not backported
+
+
+class Database:
+    """One held connection for writing and one for reading, so that neither waits for the other.
+
+    Writers hold `PATH-lock`, which keeps commits and checkpoints apart (see `has_wal_reset_bug`).
+    It is taken on every SQLite, since another process may have an older one. Everyone who has
+    the log open shares `PATH-live`, so that recovery can tell when nobody has.
+    """
+
+    def __init__(self, path: Path | None, options: Options) -> None:
+        self.path = path
+        self.name = str(path or ":memory:")
+        self._options = options
+        self._writing = threading.RLock()
+        self._reading = threading.RLock() if path else self._writing
+        self._depth = 0
+        self._closed = False
+        self._writer: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None
+        self._lock: FileLock | None = None
+        self._live: FileLock | None = None
+        forking.watch(self)
+        try:
+            with self._writing:
+                self._open_file(path) if path else self._open_memory()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, FAILURES):
+                raise self.translate(error) from error
+            raise
+
+    def acquire(self) -> sqlite3.Connection:
+        """Take the write lock, which `release` gives back. It may be taken again inside."""
+        if not self._writing.acquire(timeout=self._options.timeout):
+            raise timed_out(self.name, self._options.timeout)
+        try:
+            writer = self._writer or self._connect_writer()
+            if self._lock and not self._depth:
+                self._lock.acquire(self._options.timeout)
+            self._depth += 1
+        except BaseException:
+            self._writing.release()
+            raise
+        return writer
+
+    def release(self) -> None:
+        try:
+            self._depth -= 1
+            if self._lock and not self._depth:
+                self._lock.release()
+        finally:
+            self._writing.release()
+
+    @contextmanager
+    def locked(self) -> Iterator[sqlite3.Connection]:
+        """The writing connection, under the write lock, with its errors as ours."""
+        try:
+            writer = self.acquire()
+            try:
+                yield writer
+            finally:
+                self.release()
+        except FAILURES as error:
+            raise self.translate(error) from error
+
+    def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
+        try:
+            with self._reading:
+                if reader := self._reader or self._connect_reader():
+                    return _fetch(reader, sql, parameters)
+                # Nothing may be cached from a file that is read without locks.
+                with closing(self._connect("immutable=1")) as unlocked:
+                    return _fetch(unlocked, sql, parameters)
+        except FAILURES as error:
+            raise self.translate(error) from error
+
+    def translate(self, error: BaseException) -> Exception:
+        return translate(error, self.name, self._options.timeout)
+
+    @contextmanager
+    def disconnected(self) -> Iterator[None]:
+        with self._writing, self._reading:
+            if self.path or self._closed:
+                # The writer goes last, to fold the WAL into the file if nobody else has it open.
+                for held in (self._reader, self._writer, self._lock):
+                    if held:
+                        held.close()
+                self._reader = self._writer = self._lock = None
+            yield
+
+    def close(self) -> None:
+        self._closed = True
+        with self.disconnected():
+            if self._live:
+                self._live.close()
+
+    def _open_memory(self) -> None:
+        self._reader = self._connect("mode=memory")
+        layout.create_tables(self._reader)
+        self._writer = None if self._options.read_only else self._reader
+
+    def _open_file(self, path: Path) -> None:
+        if path.is_dir():
+            raise StorageError(f"{path} is a folder. Name a file, such as {path / 'log.db'}.")
+        size = path.stat().st_size if path.exists() else None
+        if size and not beside(path, "-lock").exists():
+            layout.refuse_foreign(path)
+        # SQLite would take an empty file for a new one and delete the WAL.
+        if size == 0 and _has_wal(path) and path.stat().st_size == 0:
+            raise corrupt(path, "the file is empty, but its WAL is not")
+        if self._options.read_only:
+            self._open_for_reading(path, exists=bool(size))
+            return
+        layout.create_private(beside(path, "-live"))
+        self._join(path)
+        layout.create_private(path)
+        with self.locked() as writer:
+            if not layout.has_tables(writer, path):
+                layout.create_tables(writer)
+            if writer.execute("PRAGMA journal_mode=WAL").fetchone() != ("wal",):
+                raise StorageError(f"{path} cannot have a WAL. Keep the log on a local disk.")
+
+    def _open_for_reading(self, path: Path, exists: bool) -> None:
+        if exists:
+            if beside(path, "-live").exists():
+                self._join(path)
+            with closing(self._connect_reader() or self._connect("immutable=1")) as connection:
+                self._reader = None
+                if layout.has_tables(connection, path):
+                    return
+        raise NotFound(f"There is no log at {path}. Name one with --log or $KERNEL_LOG.")
+
+    def _join(self, path: Path) -> None:
+        try:
+            self._live = FileLock(beside(path, "-live"), create=False)
+        except PermissionError:
+            # A log may be shared for reading while its lock files stay private.
+            if self._options.read_only:
+                return
+            raise
+        self._live.acquire(self._options.timeout, shared=True)
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        if self._closed:
+            raise StorageError(f"{self.name} has been closed. Open it again with kernel.open.")
+        return sqlite3.connect(
+            f"{self.path.as_uri() if self.path else 'file::memory:'}?{mode}",
+            uri=True,
+            timeout=self._options.timeout,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+
+    def _connect_writer(self) -> sqlite3.Connection:
+        if self._options.read_only:
+            raise ReadOnlyLog(f"{self.name} was opened with read_only=True. Open it without.")
+        writer = self._connect("mode=rw")
+        try:
+            synchronous = "FULL" if self._options.durable else "NORMAL"
+            writer.executescript(
+                f"PRAGMA synchronous={synchronous}; PRAGMA fullfsync=ON; PRAGMA secure_delete=ON;"
+                "PRAGMA cell_size_check=ON; PRAGMA journal_size_limit=67108864"
+            )
+            self._lock = FileLock(beside(Path(self.name), "-lock"))
+        except BaseException:
+            writer.close()
+            raise
+        self._writer = writer
+        return writer
+
+    def _connect_reader(self) -> sqlite3.Connection | None:
+        """None for a closed log in a folder where SQLite cannot make its side files."""
+        reader = self._connect("mode=ro")
+        try:
+            reader.execute("PRAGMA cell_size_check=ON")
+            reader.execute("PRAGMA schema_version")
+        except sqlite3.Error as error:
+            reader.close()
+            if isinstance(self.translate(error), ReadOnlyLog) and not _has_wal(Path(self.name)):
+                return None
+            raise
+        self._reader = reader
+        return reader
+
+
+def _has_wal(path: Path) -> bool:
+    try:
+        return beside(path, "-wal").stat().st_size > 0
+    except FileNotFoundError:
+        return False
+
+
+def _fetch(
+    connection: sqlite3.Connection, sql: str, parameters: dict[str, Any]
+) -> list[tuple[Any, ...]]:
+    try:
+        return connection.execute(sql, parameters).fetchall()
+    except sqlite3.OperationalError as error:
+        if "decode to UTF-8" not in str(error):
+            raise
+    # Damaged text is let through, to fail its row's checksum rather than the whole read.
+    connection.text_factory = lambda raw: raw.decode(errors="replace")
+    try:
+        return connection.execute(sql, parameters).fetchall()
+    finally:
+        connection.text_factory = str

@@ -1,0 +1,122 @@
+"""Derived data in a second SQLite file, `PATH-derived`."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, Engine, NullPool, StaticPool, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from .. import forking
+from ..derived import Derived
+from .failures import translate
+from .layout import create_private
+from .locks import beside, holding
+
+if TYPE_CHECKING:
+    from ..text_index import TextIndex
+
+# Whoever holds the lock is catching up, which the waiter would otherwise have to do itself.
+_PATIENCE = 600.0
+
+
+class SQLiteDerived(Derived):
+    """Each transaction has the file to itself, on a connection of its own and with no WAL.
+
+    So no process keeps a handle on it, and it can be deleted at any time. Where the folder
+    cannot be written, a temporary database stands in until the log is closed.
+    """
+
+    def __init__(self, log: Path | None) -> None:
+        self._path = beside(log, "-derived") if log else None
+        self._using = threading.RLock()
+        self._connection: Connection | None = None
+        self._temporary: Engine | None = None
+        forking.watch(self, first=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        with self._using:
+            if self._connection is not None:
+                yield self._connection
+                return
+            try:
+                with ExitStack() as stack:
+                    self._connection = stack.enter_context(self._engine(stack).begin())
+                    self._connection.exec_driver_sql("BEGIN")
+                    yield self._connection
+            except (DBAPIError, sqlite3.Error) as error:
+                cause = getattr(error, "orig", error)
+                raise translate(cause, self._path or "Derived data", _PATIENCE) from error
+            finally:
+                self._connection = None
+
+    reading = writing
+
+    def drop(self) -> None:
+        with self._using:
+            self.close()
+            if self._path is None or not os.access(self._path.parent, os.W_OK):
+                return
+            with ExitStack() as stack:
+                if self._writable(self._path):
+                    stack.enter_context(holding(beside(self._path, "-lock"), _PATIENCE))
+                self._path.unlink(missing_ok=True)
+                beside(self._path, "-journal").unlink(missing_ok=True)
+
+    def text_index(self) -> "TextIndex":
+        from .text_index import Index
+
+        return Index()
+
+    def close(self) -> None:
+        with self._using:
+            if self._temporary:
+                self._temporary.dispose()
+            self._temporary = None
+
+    @contextmanager
+    def disconnected(self) -> Iterator[None]:
+        with self._using:
+            self.close()
+            yield
+
+    def _engine(self, stack: ExitStack) -> Engine:
+        if self._path and self._writable(self._path):
+            try:
+                stack.enter_context(holding(beside(self._path, "-lock"), _PATIENCE))
+                create_private(self._path)
+            except OSError as error:
+                raise translate(error, self._path, _PATIENCE) from error
+            return self._on_disk
+        if self._temporary is None:
+            # An empty name is a private file that SQLite deletes.
+            self._temporary = _engine("" if self._path else ":memory:", StaticPool)
+        return self._temporary
+
+    @cached_property
+    def _on_disk(self) -> Engine:
+        return _engine(str(self._path), NullPool)
+
+    @staticmethod
+    def _writable(path: Path) -> bool:
+        files = [file for file in (path, beside(path, "-lock")) if file.exists()]
+        return all(os.access(place, os.W_OK) for place in (path.parent, *files))
+
+
+def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
+    def connect() -> sqlite3.Connection:
+        connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
+        try:
+            connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA cache_size=-32000")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    return create_engine("sqlite://", creator=connect, poolclass=pool, hide_parameters=True)

@@ -1,0 +1,99 @@
+"""Creating a log file, and telling one from any other file."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from ...errors import UnsupportedLog
+from ..schema import APPEND_ONLY, FORMAT_VERSION, metadata
+from .failures import corrupt
+
+APPLICATION_ID = int.from_bytes(b"AEKL")
+DIALECT = sqlite.dialect(paramstyle="named")
+
+_REFUSE = f"BEGIN SELECT RAISE(FAIL, '{APPEND_ONLY}'); END"
+TRIGGERS = {
+    "events_no_update": f"BEFORE UPDATE ON events {_REFUSE}",
+    "events_no_delete": f"BEFORE DELETE ON events {_REFUSE}",
+    "sessions_no_delete": f"BEFORE DELETE ON sessions {_REFUSE}",
+    # REPLACE deletes without firing delete triggers.
+    "events_no_replace": f"""BEFORE INSERT ON events
+WHEN EXISTS (SELECT 1 FROM events WHERE session = NEW.session AND seq = NEW.seq)
+  OR NEW.position <> -1 AND EXISTS (SELECT 1 FROM events WHERE position = NEW.position)
+  OR NEW.key NOTNULL AND EXISTS (SELECT 1 FROM events WHERE session = NEW.session AND key = NEW.key)
+{_REFUSE}""",
+    "events_move_head": """AFTER INSERT ON events WHEN NEW.batch NOTNULL BEGIN
+  UPDATE sessions SET seq = NEW.seq, run = NEW.run, hash = NEW.hash WHERE id = NEW.session;
+END""",
+}
+
+
+def create_private(path: Path) -> None:
+    """Make the file, if there is none, and its folders, for their owner alone."""
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    except FileExistsError:
+        return
+
+
+def create_tables(connection: sqlite3.Connection) -> None:
+    statements: list[object] = []
+    for table in metadata.sorted_tables:
+        statements.append(CreateTable(table).compile(dialect=DIALECT))
+        for index in sorted(table.indexes, key=lambda index: str(index.name)):
+            statements.append(CreateIndex(index).compile(dialect=DIALECT))
+    statements += [f"CREATE TRIGGER {name} {body}" for name, body in TRIGGERS.items()]
+    statements += [
+        f"PRAGMA application_id={APPLICATION_ID}",
+        f"PRAGMA user_version={FORMAT_VERSION}",
+    ]
+    connection.executescript(f"BEGIN IMMEDIATE; {';'.join(map(str, statements))}; COMMIT")
+
+
+def has_tables(connection: sqlite3.Connection, name: object) -> bool:
+    """False for an empty database. One that is not ours, or is newer, is refused."""
+    # One statement, so that a log that is being created is seen whole or not at all.
+    application, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if (application, version, tables) == (0, 0, 0):
+        return False
+    if application != APPLICATION_ID:
+        raise not_ours(name)
+    if version > FORMAT_VERSION:
+        raise UnsupportedLog(
+            f"{name} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade agent-event-kernel."
+        )
+    if version < 1:
+        raise corrupt(name, "it has no format version")
+    return True
+
+
+def refuse_foreign(path: Path) -> None:
+    """Look at a file that we have no sign of having used, leaving no trace beside it."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as connection:
+            has_tables(connection, path)
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        # No connection to it can work, so opening it here costs none its locks.
+        with path.open("rb") as file:
+            start = file.read(1 << 17)
+        if start[68:72] == APPLICATION_ID.to_bytes(4) or APPEND_ONLY.encode() in start:
+            raise corrupt(path, error) from None
+        raise not_ours(path) from None
+
+
+def not_ours(name: object) -> UnsupportedLog:
+    return UnsupportedLog(
+        f"{name} is not a kernel log, and was left untouched. Choose another path; to bring a "
+        "history file into a log, use `kernel import`."
+    )

@@ -1,0 +1,131 @@
+"""The log in a SQLite file."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import LargeBinary, Text, bindparam, cast
+from sqlalchemy.dialects import sqlite
+
+from ...chain import Row
+from ..base import Options, Store
+from ..schema import events
+from .database import Database
+from .derived import SQLiteDerived
+from .failures import FAILURES
+from .layout import DIALECT, TRIGGERS
+from .locks import beside, marking
+
+_SUFFIXES = (
+    *("", "-wal", "-shm", "-journal", "-lock", "-live", "-calls"),
+    *("-derived", "-derived-journal", "-derived-lock"),
+)
+
+# OR FAIL, like the triggers' RAISE(FAIL), spares SQLite a statement journal for each row.
+_INSERT = str(
+    events.insert()
+    .prefix_with("OR FAIL")
+    .values(
+        {name: bindparam(name) for name in Row._fields} | {"body": cast(bindparam("body"), Text)}
+    )
+    .compile(dialect=sqlite.dialect())
+)
+
+
+class SQLiteStore(Store):
+    def __init__(self, name: str, options: Options) -> None:
+        super().__init__(DIALECT, cast(events.c.body, LargeBinary), options)
+        # Resolved, so that every name for one file finds the same locks, in any working folder.
+        path = None if name == ":memory:" else Path(name).expanduser().resolve()
+        self.database = Database(path, options)
+        self.name = self.database.name
+        self._derived = SQLiteDerived(path)
+
+    def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
+        return self.database.fetch(sql, parameters)
+
+    def execute(self, sql: str, parameters: Sequence[dict[str, Any]]) -> None:
+        with self.database.locked() as writer:
+            writer.executemany(sql, parameters)
+
+    def insert(self, rows: Sequence[tuple[Any, ...]], sync: bool = False) -> Sequence[int] | None:
+        database = self.database
+        try:
+            writer = database.acquire()
+            try:
+                if len(rows) == 1 and (self.options.durable or not sync):
+                    return (writer.execute(_INSERT, rows[0]).lastrowid or 0,)
+                with self._transaction(writer, sync):
+                    writer.executemany(_INSERT, rows)
+                    (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()
+                return range(last - len(rows) + 1, last + 1)
+            finally:
+                database.release()
+        except sqlite3.IntegrityError:
+            return None
+        except FAILURES as error:
+            raise database.translate(error) from error
+
+    @contextmanager
+    def exclusive(self, session: str | None, sync: bool = False) -> Iterator[None]:
+        with self.database.locked() as writer, self._transaction(writer, sync):
+            yield
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        # The trigger is back before the commit, so no other connection ever finds it missing.
+        with self.database.locked() as writer:
+            writer.execute("DROP TRIGGER IF EXISTS events_no_update")
+            yield
+            writer.execute(f"CREATE TRIGGER events_no_update {TRIGGERS['events_no_update']}")
+
+    @contextmanager
+    def running(self, session: str, seq: int) -> Iterator[bool]:
+        with super().running(session, seq) as mine:
+            if not (mine and self.database.path):
+                yield mine
+                return
+            place = int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
+            with marking(beside(self.database.path, "-calls"), place) as marked:
+                yield marked
+
+    def files(self) -> list[Path]:
+        path = self.database.path
+        return [beside(path, suffix) for suffix in _SUFFIXES] if path else []
+
+    def derived(self) -> SQLiteDerived:
+        return self._derived
+
+    def close(self) -> None:
+        self._derived.close()
+        self.database.close()
+
+    @contextmanager
+    def _transaction(self, writer: sqlite3.Connection, sync: bool) -> Iterator[None]:
+        if writer.in_transaction:
+            writer.execute("SAVEPOINT part")
+            try:
+                yield
+            except BaseException:
+                if writer.in_transaction:
+                    writer.execute("ROLLBACK TO part")
+                raise
+            finally:
+                if writer.in_transaction:
+                    writer.execute("RELEASE part")
+            return
+        raised = sync and not self.options.durable
+        try:
+            if raised:
+                writer.execute("PRAGMA synchronous=FULL")
+            # busy_timeout does not cover a read lock that upgrades, so take the write lock first.
+            writer.execute("BEGIN IMMEDIATE")
+            yield
+            writer.execute("COMMIT")
+        finally:
+            writer.rollback()
+            if raised:
+                writer.execute("PRAGMA synchronous=NORMAL")

@@ -1,0 +1,81 @@
+"""The statements that every backend runs. Each is compiled once, on first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import ClauseElement, ColumnElement, bindparam, func, null, select
+
+from ..chain import Row
+from .schema import events, sessions
+
+# Takes the backend's expression for a body as bytes.
+Statement = Callable[[ColumnElement[Any]], ClauseElement]
+
+IDS = [f"id{number}" for number in range(100)]
+
+_c = events.c
+_CHECKED = [_c.position, *(_c[name] for name in Row._fields[:9]), _c.crc]
+_WHOLE = [_c.position, *(_c[name] for name in Row._fields[:-1])]
+_of_session = _c.session == bindparam("session")
+_of_topic = _c.topic == bindparam("topic")
+_seqs = (_c.seq > bindparam("after")) & (_c.seq <= bindparam("upto"))
+_positions = (_c.position > bindparam("after")) & (_c.position <= bindparam("upto"))
+_limit: Any = bindparam("limit")
+_of_user = sessions.c.user_id == bindparam("user")
+
+
+def _in_session(columns: list[Any], order: Any, *where: Any) -> Statement:
+    return lambda body: (
+        select(*columns, body).where(_of_session, _seqs, *where).order_by(order).limit(_limit)
+    )
+
+
+def _in_log(columns: list[Any]) -> Statement:
+    return lambda body: select(*columns, body).where(_positions).order_by(_c.position).limit(_limit)
+
+
+STATEMENTS: dict[str, Statement] = {
+    "forward": _in_session(_CHECKED, _c.seq),
+    "backward": _in_session(_CHECKED, _c.seq.desc()),
+    "forward topic": _in_session(_CHECKED, _c.seq, _of_topic),
+    "backward topic": _in_session(_CHECKED, _c.seq.desc(), _of_topic),
+    "rows of": _in_session(_WHOLE, _c.seq),
+    "read after": _in_log(_CHECKED),
+    "rows after": _in_log(_WHOLE),
+    "topic": lambda body: select(*_CHECKED, body).where(_of_topic),
+    "user topic": lambda body: select(*_CHECKED, body).where(
+        _of_topic, _c.session.in_(select(sessions.c.id).where(_of_user))
+    ),
+    "salts": lambda _: select(_c.seq, _c.salt).where(_of_session, _seqs),
+    "keyed": lambda _: select(_c.seq, _c.batch).where(_of_session, _c.key == bindparam("key")),
+    "last turn": lambda _: (
+        select(_c.run)
+        .where(_of_session, _seqs, _c.tag == "user")
+        .order_by(_c.seq.desc())
+        .limit(_limit)
+    ),
+    "latest": lambda _: (
+        select(_c.session)
+        .where(func.substr(_c.session, 1, func.length(bindparam("prefix"))) != bindparam("prefix"))
+        .order_by(_c.position.desc())
+        .limit(_limit)
+    ),
+    "last position": lambda _: select(func.max(_c.position)),
+    "fingerprint": lambda _: select(_c.hash).where(_c.position == bindparam("position")),
+    "head": lambda _: select(sessions).where(sessions.c.id == bindparam("session")),
+    "heads": lambda _: select(sessions),
+    "ids": lambda _: select(sessions).where(sessions.c.id.in_([bindparam(name) for name in IDS])),
+    "user heads": lambda _: select(sessions).where(_of_user),
+    "create session": lambda _: sessions.insert(),
+    "set user": lambda _: (
+        sessions.update()
+        .where(sessions.c.id == bindparam("session"))
+        .values(user_id=bindparam("user"), crc=bindparam("checksum"))
+    ),
+    "blank": lambda _: (
+        events.update()
+        .where(_c.session == bindparam("of"), _c.seq == bindparam("number"))
+        .values(key=null(), salt=null(), body=null())
+        .values(digest=bindparam("content"), crc=bindparam("checksum"))
+    ),
+}

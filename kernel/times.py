@@ -1,0 +1,40 @@
+"""Times as people give them."""
+
+import re
+from datetime import UTC, date, datetime, time, timedelta
+from typing import TypeAlias
+
+from .errors import InvalidInput
+
+When: TypeAlias = datetime | date | str
+
+_AGO = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def moment(value: When, *, end: bool = False) -> datetime:
+    """A time in UTC, from a datetime, a date, ISO text, or an age such as `7d`.
+
+    A time with no zone is UTC. A date stands for its start or, with `end`, for the next day's.
+    """
+    try:
+        parsed = _parse(value.strip()) if isinstance(value, str) else value
+        if isinstance(parsed, datetime):
+            return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+        return datetime.combine(parsed, time(), UTC) + timedelta(days=end)
+    except (ValueError, TypeError, OverflowError):
+        raise InvalidInput(
+            f"{value!r} is not a time. Give a date (2026-03-01), a time (2026-03-01T09:00+09:00) "
+            "or an age (30m, 12h, 7d, 2w)."
+        ) from None
+
+
+def stamp(at: datetime) -> str:
+    """A UTC time as it is stored: fixed in width, so that it sorts as text."""
+    return at.isoformat("T", "microseconds")[:26] + "Z"
+
+
+def _parse(text: str) -> datetime | date:
+    if age := _AGO.fullmatch(text.lower()):
+        return datetime.now(UTC) - timedelta(seconds=float(age[1]) * _SECONDS[age[2]])
+    return date.fromisoformat(text) if len(text) <= 10 else datetime.fromisoformat(text)
