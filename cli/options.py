@@ -20,6 +20,10 @@ def check_time(value: str | None) -> str | None:
     return value
 
 
+SessionArgument = Annotated[str, typer.Argument(help="The session's id.")]
+LatestSessionArgument = Annotated[
+    str | None, typer.Argument(help="The session's id. By default, the latest.")
+]
 LogOption = Annotated[
     str | None,
     typer.Option(

@@ -104,13 +104,14 @@ def _hides(retraction: e.Retraction, record: Record) -> bool:
     if record.seq > retraction.last or tag_of(record.event) in _DOUBTS:
         return False
     # Undoing a run does not reopen an earlier run's call that was answered during it.
-    call = _call_of(record.event)
+    call = call_of(record.event)
     return retraction.run is None or call is None or call >= retraction.first
 
 
-def _call_of(event: e.Event) -> int | None:
+def call_of(event: e.Event) -> int | None:
+    """The seq of the call that an event belongs to, or was made inside."""
     if isinstance(event, e.Decision):
-        return event.target
+        return None if event.scope else event.target
     return event.parent if isinstance(event, e.ToolCall) else getattr(event, "call", None)
 
 
@@ -122,7 +123,7 @@ def _history(records: list[Record], nested: bool) -> list[Record]:
         event = record.event
         kind = type(event)
         if kind is not e.UserTurn and kind is not e.Reply:
-            tag, call = tag_of(event), _call_of(event)
+            tag, call = tag_of(event), call_of(event)
             if tag == "tool_call" and call is not None and not nested:
                 hidden.add(record.seq)
                 continue

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Dialect
@@ -14,6 +14,9 @@ from sqlalchemy import ColumnElement, Dialect
 from ..chain import Head, Row, checksum, content_digest, head_checksum, header
 from .derived import Derived
 from .statements import IDS, STATEMENTS
+
+if TYPE_CHECKING:
+    from .upkeep import Upkeep
 
 END = 2**63 - 1
 # Position, the first nine fields of `Row`, crc and body: all that a read needs.
@@ -68,6 +71,9 @@ class Store(ABC):
 
     @abstractmethod
     def derived(self) -> Derived: ...
+
+    @abstractmethod
+    def upkeep(self) -> "Upkeep": ...
 
     @abstractmethod
     def close(self) -> None: ...

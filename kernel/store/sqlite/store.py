@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import LargeBinary, Text, bindparam, cast
 from sqlalchemy.dialects import sqlite
@@ -18,6 +18,9 @@ from .derived import SQLiteDerived
 from .failures import FAILURES
 from .layout import DIALECT, TRIGGERS
 from .locks import beside, marking
+
+if TYPE_CHECKING:
+    from ..upkeep import Upkeep
 
 _SUFFIXES = (
     *("", "-wal", "-shm", "-journal", "-lock", "-live", "-calls"),
@@ -98,6 +101,11 @@ class SQLiteStore(Store):
 
     def derived(self) -> SQLiteDerived:
         return self._derived
+
+    def upkeep(self) -> "Upkeep":
+        from .upkeep import SQLiteUpkeep
+
+        return SQLiteUpkeep(self)
 
     def close(self) -> None:
         self._derived.close()

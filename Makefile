@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_LOG := agent_data/demo.db
+
+.PHONY: demo test lint bench reference
+
+demo: export KERNEL_LOG = $(DEMO_LOG)
+demo: $(VENV)/.installed
+	@$(BIN)/python examples/stock_agent.py "How many 4471 are left?" "4471 2개 예약해 줘"
+	@echo "(the process ends, and a new one starts)"
+	@$(BIN)/python examples/stock_agent.py "And item 9000?"
+	@for command in replay runs failures; do \
+		printf '\n$$ kernel %s --log %s\n' $$command $(DEMO_LOG); $(BIN)/kernel $$command || exit; \
+	done
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+reference: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.reference
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,105 @@
+"""`kernel pending`, `settle` and `fork`: carrying on after a crash, or from an earlier point."""
+
+import shlex
+from typing import Annotated
+
+import msgspec
+import typer
+
+import kernel
+from kernel.names import RESERVED
+
+from .options import JsonOption, LogOption, SessionArgument, find_session, reading, writing
+from .output import print_json, say, table
+from .wording import entry, signature
+
+app = typer.Typer()
+
+
+@app.command()
+def pending(
+    session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the tool calls that have no result."""
+    with reading(target) as log:
+        if session is None:
+            ids = sorted(h.id for h in log._store.sessions() if not h.id.startswith(RESERVED))
+            calls = [call for id in ids for call in log.session(id).pending()]
+        else:
+            calls = find_session(log, session).pending()
+    if as_json:
+        print_json(calls)
+    elif not calls:
+        say("No call is waiting for a result.")
+    else:
+        rows = [
+            (c.session, c.seq, _state(c), signature(c.name, c.arguments), c.idempotency_key or "")
+            for c in calls
+        ]
+        table(["session", "seq", "state", "call", "idempotency key"], rows, right=["seq"])
+        first = f"{shlex.quote(calls[0].session)} {calls[0].seq}"
+        say(f"\nkernel settle {first} --output TEXT | --error TEXT | --allow | --deny", "dim")
+
+
+@app.command()
+def settle(
+    session: SessionArgument,
+    seq: Annotated[int, typer.Argument(help="The call, as `kernel pending` lists it.")],
+    output: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="It ran, with this result.")
+    ] = None,
+    error: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="It failed, with this error; with --deny, the reason."),
+    ] = None,
+    allow: Annotated[bool, typer.Option("--allow", help="Let it run, once.")] = False,
+    deny: Annotated[bool, typer.Option("--deny", help="Do not let it run.")] = False,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Record what became of an open call, or allow or deny it."""
+    if sum([output is not None, error is not None and not deny, allow, deny]) != 1:
+        raise typer.BadParameter("give one of --output, --error, --allow and --deny.")
+    with writing(target) as log:
+        record = find_session(log, session).settle(
+            seq,
+            output=msgspec.UNSET if output is None else output,
+            error=error,
+            allow=allow if allow or deny else None,
+        )
+    if as_json:
+        print_json(record)
+    elif allow:
+        say(f"Call {seq} will run when the agent next resumes.")
+    else:
+        say(f"Call {seq} is answered: {entry(record.event).text}")
+
+
+@app.command()
+def fork(
+    session: SessionArgument,
+    upto: Annotated[
+        int | None,
+        typer.Option(metavar="SEQ", help="The last event to share. By default, the latest."),
+    ] = None,
+    id: Annotated[
+        str | None, typer.Option("--id", metavar="NAME", help="The new session's id.")
+    ] = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Start a session that shares another's past."""
+    with writing(target) as log:
+        chat = find_session(log, session)
+        branch = chat.fork(upto, id)
+        (record,) = branch.events(last=1)
+    if as_json:
+        print_json({"session": branch.id, "parent": chat.id, "upto": record.seq - 1})
+    else:
+        say(f"{branch.id} shares events 1 to {record.seq - 1} of {chat.id}.")
+
+
+def _state(call: kernel.PendingCall) -> str:
+    return "may have run" if call.uncertain else "held" if call.held else "not run"

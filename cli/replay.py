@@ -1,0 +1,136 @@
+"""`kernel replay` and `kernel tail`."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+import kernel
+import projections
+
+from .options import JsonOption, LatestSessionArgument, LogOption, find_session, reading
+from .output import one_line, print_json, progress, say
+from .wording import counted, entry
+
+app = typer.Typer()
+
+
+@app.command()
+def replay(
+    session: LatestSessionArgument = None,
+    upto: Annotated[
+        int | None, typer.Option(min=1, metavar="SEQ", help="Stop after this event.")
+    ] = None,
+    run: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this run.")] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Fold nothing, and show tracebacks.")
+    ] = False,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FORMAT",
+            help="Print the history as a request: openai, openai-responses, anthropic or gemini.",
+        ),
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Rebuild every projection and print the totals.")
+    ] = False,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a session as a timeline, run by run."""
+    if everything and (session or upto or run or to):
+        raise typer.BadParameter("it takes no session, --upto, --run or --to.", param_hint="--all")
+    if to is not None:
+        from kernel.formats import FORMATS
+
+        if to not in FORMATS:
+            raise typer.BadParameter(f"use one of {', '.join(FORMATS)}.", param_hint="--to")
+    with reading(target) as log:
+        if everything:
+            _rebuild(log, as_json)
+            return
+        chat = find_session(log, session)
+        records: Iterable[kernel.Record] = chat._read(upto=upto)
+        if run is not None:
+            records = [record for record in records if record.run == run]
+            if not records:
+                raise kernel.NotFound(
+                    f'Session "{chat.id}" has no run {run}. Leave out --run to see them all.'
+                )
+        if to is not None:
+            end = upto if run is None else max(record.seq for record in records)
+            print_json(projections.history(chat, upto=end).to(to))
+        elif as_json:
+            for record in records:
+                if type(record.event) is not kernel.events.Damaged:
+                    print_json(record)
+        else:
+            from .timeline import Timeline
+
+            Timeline(chat, upto, full).draw(records)
+
+
+@app.command()
+def tail(
+    session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
+    lines: Annotated[
+        int, typer.Option("--lines", "-n", min=0, metavar="N", help="How many events.")
+    ] = 20,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on printing events as they come.")
+    ] = False,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the last events."""
+    show = print_json if as_json else _show
+    with reading(target) as log:
+        chat = None if session is None else find_session(log, session)
+        end = log._store.settled(0)
+        last = list(chat.events(last=lines)) if chat else _last(log, lines, end)
+        for record in last:
+            show(record)
+        if follow:
+            try:
+                for record in log.follow(max([end, *(record.position for record in last)])):
+                    if chat is None or record.session == chat.id:
+                        show(record)
+            except KeyboardInterrupt:
+                return
+
+
+def _last(log: kernel.Log, count: int, end: int) -> list[kernel.Record]:
+    # Positions may skip, so look further back until there are enough.
+    span = count
+    while True:
+        found = list(log.read(max(0, end - span)))
+        if len(found) >= count or span >= end:
+            return found[max(0, len(found) - count) :]
+        span *= 4
+
+
+def _show(record: kernel.Record) -> None:
+    from rich.text import Text
+
+    label, text, style = entry(record.event)
+    say(
+        Text.assemble(
+            (f"{record.at:%m-%d %H:%M:%S}  {one_line(record.session)} {record.seq:<4} ", "dim"),
+            (f"{label:<10} ", style),
+            one_line(text[:160]) + "…" * (len(text) > 160),
+        )
+    )
+
+
+def _rebuild(log: kernel.Log, as_json: bool) -> None:
+    with progress("Replaying") as advance:
+        totals = projections.refresh(log, rebuild=True, progress=advance)
+    if as_json:
+        print_json(totals)
+        return
+    say(
+        f"Replayed {counted(totals.events, 'event')}: {counted(totals.sessions, 'session')}, "
+        f"{counted(totals.runs, 'run')}, {counted(totals.tool_calls, 'tool call')}, "
+        f"{counted(totals.failures, 'failure')}."
+    )

@@ -1,0 +1,165 @@
+"""A session drawn run by run, each call beside its result."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from rich.text import Text
+
+import kernel
+from kernel import events as e
+from kernel import view
+from kernel.calls import PendingCall, open_calls
+
+from .output import console, one_line, safe
+from .wording import Entry, duration, entry
+
+_LABEL = 10
+# How many lines and characters are shown before the rest is folded.
+_DIALOGUE, _OTHER = (14, 1200), (4, 300)
+_STATUS_STYLE = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
+
+
+class Timeline:
+    def __init__(self, chat: kernel.Session, upto: int | None, full: bool) -> None:
+        self._chat, self._full = chat, full
+        self._screen = console()
+        head = chat._head()
+        self._digits = max(3, len(str(head.seq if head else 0)))
+        standing = view.standing(chat, upto=upto, nested=True)
+        self._open = {call.seq: call for call in open_calls(standing)}
+        self._standing = {record.seq for record in standing}
+        self._runs: dict[int, list[e.Record]] = defaultdict(list)
+        for record in view.standing(chat, upto=upto):
+            self._runs[record.run].append(record)
+
+    def draw(self, records: Iterable[e.Record]) -> None:
+        user = self._chat.user_id
+        title = Text(one_line(self._chat.id), "bold")
+        self._print(title.append(f"  user {one_line(user)}" if user else "", "not bold dim"))
+        for run in _by_run(records):
+            self._print(Text())
+            if view.tag_of(run[0].event) == "user":
+                self._print(self._heading(run))
+            self._draw_run(run)
+
+    def _heading(self, run: list[e.Record]) -> Text:
+        turn = run[0]
+        heading = Text(f"Run {turn.run}  ", "bold")
+        if turn.seq in self._standing:
+            status = view.status(self._standing_run(turn.run))
+            heading.append(status, f"not bold {_STATUS_STYLE[status]}")
+        else:
+            heading.append("undone", "not bold yellow")
+        facts = [f"{turn.at:%Y-%m-%d %H:%M:%S} UTC"]
+        replies = [r for r in run if isinstance(r.event, e.Reply | e.Failure)]
+        if replies and replies[-1].at > turn.at:
+            facts.append(duration((replies[-1].at - turn.at).total_seconds()))
+        models = [r.event.model for r in run if isinstance(r.event, e.Reply) and r.event.model]
+        facts += dict.fromkeys(models)
+        if used := [r.event.usage for r in run if isinstance(r.event, e.Reply) and r.event.usage]:
+            facts.append(f"{sum(u.input for u in used):,} in, {sum(u.output for u in used):,} out")
+        if isinstance(turn.event, e.UserTurn):
+            facts += [f"{name}={value}" for name, value in (turn.event.tags or {}).items()]
+        return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
+
+    def _standing_run(self, number: int) -> list[e.Record]:
+        """Without calls that a later run answered, which would otherwise seem open."""
+        return [
+            record
+            for record in self._runs[number]
+            if not isinstance(record.event, e.ToolCall)
+            or record.seq in self._open
+            or record is self._runs[number][-1]
+        ]
+
+    def _draw_run(self, run: list[e.Record]) -> None:
+        calls = {r.seq: r.event for r in run if isinstance(r.event, e.ToolCall)}
+        under: dict[int | None, list[e.Record]] = defaultdict(list)
+        for record in run:
+            call = view.call_of(record.event)
+            under[call if call in calls else None].append(record)
+        todo = [(record, 0) for record in reversed(under[None])]
+        attempted: set[int] = set()
+        while todo:
+            record, depth = todo.pop()
+            event = record.event
+            if isinstance(event, e.ToolStarted):
+                if event.call in attempted:
+                    self._line(record.seq, Entry("retry", "started again", "yellow"), depth)
+                attempted.add(event.call)
+            else:
+                self._draw_event(record, depth, beside_call=view.call_of(event) in calls)
+            if record.seq in self._open:
+                self._line(None, _no_result(self._open[record.seq]), depth)
+            for inner in reversed(under[record.seq]):
+                todo.append((inner, depth + isinstance(inner.event, e.ToolCall)))
+
+    def _draw_event(self, record: e.Record, depth: int, beside_call: bool) -> None:
+        event, shown, note = record.event, entry(record.event), ""
+        if isinstance(event, e.State) and not self._full:
+            return
+        if isinstance(event, e.Reply):
+            if event.reasoning:
+                self._line(None if shown.text else record.seq, Entry("thinking", event.reasoning))
+            if not shown.text:
+                if event.stop == "end":
+                    self._line(record.seq, shown._replace(text="(empty)"))
+                return
+        if isinstance(event, e.ToolResult):
+            notes = [] if event.duration is None else [duration(event.duration)]
+            if not beside_call:
+                notes.append(f"answers call {event.call}" if event.call else "answers no call")
+            note = ", ".join(notes)
+        self._line(record.seq, shown, depth, note)
+        if self._full and isinstance(event, e.ToolResult | e.Failure) and event.traceback:
+            self._line(None, Entry("", event.traceback), depth)
+
+    def _line(self, seq: int | None, shown: Entry, depth: int = 0, note: str = "") -> None:
+        spoken = shown.label in ("user", "assistant")
+        text = shown.text.strip()
+        kept = text if self._full else _fold(text, *(_DIALOGUE if spoken else _OTHER))
+        body = Text(
+            safe(kept).expandtabs(4), "" if spoken or shown.label == "call" else shown.style
+        )
+        if len(kept) < len(text):
+            body.append(f"… {len(text) - len(kept):,} more characters (--full)", "dim italic")
+        if note:
+            body.append(f"  ({note})", "dim")
+        margin = Text(f"{seq or '':>{self._digits}}  " + "  " * min(depth, 8), "dim")
+        label = shown.style if shown.style == "dim" else f"not dim bold {shown.style}"
+        margin.append(shown.label.ljust(_LABEL) + " ", label)
+        room = max(20, self._screen.width - margin.cell_len)
+        for line in body.wrap(self._screen, room) if self._screen.is_terminal else body.split():
+            self._print(Text.assemble(margin, line))
+            margin = Text(" " * margin.cell_len)
+
+    def _print(self, line: Text) -> None:
+        line.rstrip()
+        if self._screen.is_terminal:
+            self._screen.print(line, soft_wrap=True)
+        else:
+            print(line.plain)
+
+
+def _by_run(records: Iterable[e.Record]) -> Iterable[list[e.Record]]:
+    turns = 0
+
+    def turns_so_far(record: e.Record) -> int:
+        nonlocal turns
+        turns += view.tag_of(record.event) == "user"
+        return turns
+
+    return (list(run) for _, run in groupby(records, turns_so_far))
+
+
+def _fold(text: str, lines: int, characters: int) -> str:
+    kept = "\n".join(text[:characters].split("\n")[:lines])
+    # A mark longer than what it hides is no saving.
+    return kept if len(text) - len(kept) > 60 else text
+
+
+def _no_result(call: PendingCall) -> Entry:
+    if call.uncertain:
+        return Entry("? unknown", "no result: it may have run", "yellow")
+    return Entry("… open", "waiting for approval" if call.held else "not run", "yellow")

@@ -1,0 +1,106 @@
+"""One event as a label and a few words, for the timeline and for `tail`."""
+
+import json
+from typing import Any, NamedTuple
+
+from kernel import events as e
+
+
+class Entry(NamedTuple):
+    label: str
+    text: str
+    style: str = "dim"
+
+
+def entry(event: e.Event) -> Entry:
+    match event:
+        case e.Instructions():
+            return Entry("system", event.text)
+        case e.UserTurn():
+            return Entry("user", _with_media(event.text, event.media), "cyan")
+        case e.Reply():
+            stop = (
+                f"[stopped: {event.stop}]" if event.stop not in (None, "end", "tool_calls") else ""
+            )
+            text = "\n".join(filter(None, [_with_media(event.text, event.media), stop]))
+            return Entry("assistant", text, "yellow" if stop else "green")
+        case e.ToolCall():
+            return Entry("call", signature(event.name, event.arguments), "magenta")
+        case e.ToolResult():
+            text = _with_media(event.text, event.media) or "(empty)"
+            if event.late:
+                return Entry("late", f"not given to the model: {text}", "yellow")
+            return Entry("✗ error", text, "red") if event.failed else Entry("✓ result", text)
+        case e.Failure():
+            return Entry("✗ failure", event.error, "red")
+        case e.Note():
+            return Entry("note", f"({event.scope}{', held' * event.held}) {event.text}", "blue")
+        case e.Summary():
+            return Entry(
+                "summary", f"of the events through {event.upto}, by {event.by}\n{event.text}"
+            )
+        case e.Custom():
+            return Entry(
+                "custom", f"{event.name} {'' if event.data is None else _json(event.data)}"
+            )
+    return _bookkeeping(event)
+
+
+def signature(name: str, arguments: dict[str, Any] | str) -> str:
+    if isinstance(arguments, dict):
+        arguments = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+    return f"{name}({arguments})"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _bookkeeping(event: e.Event) -> Entry:
+    match event:
+        case e.ToolStarted():
+            return Entry("started", f"call {event.call}")
+        case e.Decision():
+            verdict = {True: "allowed", False: "denied", None: "held"}[event.allow]
+            return Entry(verdict, f"{'note' if event.scope else 'call'} {event.target}", "yellow")
+        case e.Retraction(scope=None):
+            return Entry("undo", f"took back {_span(event.first, event.last)}", "yellow")
+        case e.Retraction():
+            return Entry("withdrawn", f"note {event.first}")
+        case e.Fork():
+            return Entry("fork", f"of {event.parent}, after event {event.upto}", "yellow")
+        case e.Erasure():
+            return Entry("erasure", ", ".join(_span(*span) for span in event.ranges), "yellow")
+        case e.Job():
+            text = f"{event.name} {event.status} {event.detail or ''}"
+            return Entry("job", text, "red" if event.status == "failed" else "dim")
+        case e.Import():
+            return Entry("import", f"from {event.source} ({event.format})")
+        case e.State():
+            return Entry("state", f"{event.framework} {event.kind}")
+        case e.Erased():
+            return Entry("erased", f"({event.tag})")
+        case e.Unknown():
+            return Entry("unknown", f"{event.tag}, version {event.version}")
+    return Entry("✗ damaged", "unreadable or missing; run `kernel verify`", "red")
+
+
+def _span(first: int, last: int) -> str:
+    return f"event {first}" if first == last else f"events {first} to {last}"
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _with_media(text: str, media: tuple[e.Media, ...]) -> str:
+    marks = [f"[{' '.join(filter(None, [item.kind, item.name or item.mime]))}]" for item in media]
+    return " ".join(filter(None, [text, *marks]))
