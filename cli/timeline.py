@@ -47,7 +47,7 @@ class Timeline:
         turn = run[0]
         heading = Text(f"Run {turn.run}  ", "bold")
         if turn.seq in self._standing:
-            status = view.status(self._standing_run(turn.run))
+            status = view.status(self._runs[turn.run])
             heading.append(status, f"not bold {_STATUS_STYLE[status]}")
         else:
             heading.append("undone", "not bold yellow")
@@ -62,16 +62,6 @@ class Timeline:
         if isinstance(turn.event, e.UserTurn):
             facts += [f"{name}={value}" for name, value in (turn.event.tags or {}).items()]
         return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
-
-    def _standing_run(self, number: int) -> list[e.Record]:
-        """Without calls that a later run answered, which would otherwise seem open."""
-        return [
-            record
-            for record in self._runs[number]
-            if not isinstance(record.event, e.ToolCall)
-            or record.seq in self._open
-            or record is self._runs[number][-1]
-        ]
 
     def _draw_run(self, run: list[e.Record]) -> None:
         calls = {r.seq: r.event for r in run if isinstance(r.event, e.ToolCall)}

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from zlib import crc32
 
 from msgspec import Struct, structs
 
 from . import codec
 from .chain import RELEASED, SALT_BYTES, Head, content_digest, header, link_and_topic, next_hash
-from .errors import CorruptLog, WrongUser
-from .events import Event, Note, Record, Reply, Retraction, ToolCall, UserTurn
+from .errors import Conflict, CorruptLog, WrongUser
+from .events import Event, Note, Record, Reply, Retraction, Summary, ToolCall, ToolResult, UserTurn
+from .pairing import link
 from .reading import checked_head, lineage
 from .times import stamp
 from .values import plain
@@ -19,6 +20,7 @@ from .values import plain
 if TYPE_CHECKING:
     from .session import Session
 
+_T = TypeVar("_T")
 Encoded: TypeAlias = list[tuple[Event, bytes]]
 # One time for the whole batch, or one for each event. None is now.
 Times: TypeAlias = datetime | Sequence[datetime | None] | None
@@ -31,6 +33,57 @@ class Tip(Struct, frozen=True):
     hash: bytes
     run: int
     runs: int | None = None
+
+
+def append(
+    chat: "Session", events: Sequence[Event], key: str | None, expect: int | None, at: Times
+) -> list[Record]:
+    for event in events:
+        if type(event) is ToolResult and event.call is None:
+            return transact(chat, lambda last: _expecting(chat, expect, last, events), key, at)
+    encoded, tip, done = encode(chat, events), chat._tip, None
+    if encoded and tip is not None and (expect is None or expect == tip.seq):
+        done = commit(chat, tip, encoded, key, at)
+    if done is None:
+        records = _commit_locked(
+            chat, lambda last: _expecting(chat, expect, last, encoded), key, at
+        )
+    else:
+        records, chat._tip = done
+    if chat.log._redact:
+        _remember_unmasked(chat, events, records)
+    return records
+
+
+def transact(
+    chat: "Session",
+    decide: Callable[[int], Sequence[Event]],
+    key: str | None = None,
+    at: Times = None,
+    sync: bool = False,
+) -> list[Record]:
+    events: list[Event] = []
+
+    def plan(last: int) -> Encoded:
+        events[:] = link(chat, decide(last), last)
+        return encode(chat, events)
+
+    head, tip, done = chat._head(), chat._tip, None
+    check_user(head, chat._user)
+    # The first try holds no lock while it reads.
+    if head is not None and head.user != RELEASED and key is None:
+        if not (encoded := plan(head.seq)):
+            return []
+        if tip is None or tip.hash != head.hash:
+            tip = Tip(head.seq, head.hash, head.run)
+        done = commit(chat, tip, encoded, None, at, sync)
+    if done is None:
+        records = _commit_locked(chat, plan, key, at, sync)
+    else:
+        records, chat._tip = done
+    if chat.log._redact:
+        _remember_unmasked(chat, events, records)
+    return records
 
 
 def encode(chat: "Session", events: Sequence[Event]) -> Encoded:
@@ -65,16 +118,16 @@ def commit(
         seq += 1
         time = stamped if when is now else stamp(when)
         kind = type(event)
-        link = topic = None
+        call = topic = None
         if kind is UserTurn:
             run = runs = (_runs_begun(chat, tip.seq) if runs is None else runs) + 1
         elif kind is not Reply:
-            link, topic = link_and_topic(event)
+            call, topic = link_and_topic(event)
             if isinstance(event, Retraction) and event.run is not None:
                 run = event.run
         batch, row_key = (len(encoded), key) if seq == last else (None, None)
         salt = salts[start : (start := start + SALT_BYTES)]
-        fields = (session, seq, run, time, codec.TAGS[kind], version, link, topic, batch)
+        fields = (session, seq, run, time, codec.TAGS[kind], version, call, topic, batch)
         label = header(*fields)
         chained = next_hash(chained, content_digest(salt, body, row_key), label)
         rows.append((*fields, row_key, salt, None, chained, crc32(body, crc32(label)), body))
@@ -88,7 +141,7 @@ def commit(
     return records, Tip(seq, chained, run, runs)
 
 
-def commit_locked(
+def _commit_locked(
     chat: "Session",
     plan: Callable[[int], Encoded],
     key: str | None = None,
@@ -127,6 +180,20 @@ def check_user(head: Head | None, user: str | None) -> None:
     )
 
 
+def _expecting(chat: "Session", expect: int | None, last: int, value: _T) -> _T:
+    """`value`, unless something has come since seq `expect`."""
+    if expect is None or expect == last:
+        return value
+    if expect < last and all(type(r.event) is Summary for r in chat._read(expect, last)):
+        return value
+    raise Conflict(
+        f'Session "{chat.id}" is at event {last}, not {expect}. Read it again, then retry.',
+        session=chat.id,
+        expected=expect,
+        actual=last,
+    )
+
+
 def _runs_begun(chat: "Session", upto: int) -> int:
     store = chat.log._store
     head = store.head(chat.id) or Head(chat.id)
@@ -146,7 +213,7 @@ def _masked(event: Event) -> Event:
     return masked
 
 
-def remember_unmasked(chat: "Session", events: Sequence[Event], records: list[Record]) -> None:
+def _remember_unmasked(chat: "Session", events: Sequence[Event], records: list[Record]) -> None:
     """Keep in memory the real arguments of masked calls, which their tools will need."""
     for event, record in zip(events, records, strict=False):
         if isinstance(event, ToolCall) and _masked(event) == record.event != event:

@@ -8,15 +8,22 @@ from typing import Any
 import msgspec
 
 
-class Misfit(Exception):
-    """The arguments cannot be passed to the tool. The text is for the model."""
+class Refusal(Exception):
+    """A call cannot be run. Its arguments are an error type, and a text for the model."""
 
 
-def fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str, Any]:
+def fit(tool: Callable[..., Any], name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
     """Keyword arguments for `tool`, checked against its signature and converted to its types."""
+    try:
+        return _fit(tool, arguments)
+    except ValueError as error:
+        raise Refusal("InvalidArguments", f"The arguments do not fit {name}: {error}.") from None
+
+
+def _fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str, Any]:
     if isinstance(arguments, str):
         if arguments.strip():
-            raise Misfit("they are not a JSON object")
+            raise ValueError("they are not a JSON object")
         arguments = {}
     try:
         signature = inspect.signature(tool)
@@ -25,7 +32,7 @@ def fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str, 
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        raise Misfit(f"{error}; it takes ({', '.join(signature.parameters)})") from None
+        raise ValueError(f"{error}; it takes ({', '.join(signature.parameters)})") from None
     try:
         hints = typing.get_type_hints(tool if inspect.isroutine(tool) else tool.__call__)  # type: ignore[operator]
     except Exception:
@@ -45,7 +52,7 @@ def _converted(name: str, value: Any, hint: Any, default: Any) -> Any:
     try:
         return msgspec.convert(value, hint, strict=False, dec_hook=_custom)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Misfit(f"{name}: {error}") from None
+        raise ValueError(f"{name}: {error}") from None
     except TypeError:
         # A type that msgspec cannot check.
         return value

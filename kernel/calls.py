@@ -83,6 +83,11 @@ def open_calls(records: Iterable[e.Record]) -> list[PendingCall]:
     return list(calls.values())
 
 
+def may_run(call: PendingCall, repeatable: bool) -> bool:
+    """Past a branch point the parent may have run the call too, under another key."""
+    return not call.uncertain or (repeatable and call.reason != "forked")
+
+
 def require_none_open(chat: "Session", records: Iterable[e.Record]) -> None:
     if calls := open_calls(records):
         step = (

@@ -18,7 +18,7 @@ STORED: tuple[type[e.Event], ...] = (
 )  # fmt: skip
 TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
 
-_ANY_EVENT: Any = Union[STORED]  # type: ignore[valid-type]  # noqa: UP007
+_ANY_EVENT: Any = Union[STORED]  # noqa: UP007
 _DATA_FIELD = {e.ToolCall: "arguments", e.ToolResult: "output", e.State: "data", e.Custom: "data"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import appending, attempts, claims
 from .attempts import Attempt, Outcome, Tool
-from .calls import PendingCall, open_calls, require_none_open, uncertain_error
+from .calls import PendingCall, may_run, open_calls, require_none_open, uncertain_error
 from .errors import InvalidInput, ToolFailed
 from .events import Record, ToolCall, ToolResult, ToolStarted
 from .values import plain
@@ -61,7 +61,9 @@ def _begin(
     if outer and (outer.chat.id, outer.chat.log._store.name) != (chat.id, chat.log._store.name):
         outer = None
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    wanted = ToolCall(name, plain(given, lenient=True), direct=True, parent=outer and outer.seq)
+    wanted = ToolCall(
+        name, plain(given, lenient=True), direct=True, parent=outer.seq if outer else None
+    )
     ((stored, _),) = appending.encode(chat, [wanted])
     assert isinstance(stored, ToolCall)
     key = claims.new_key()
@@ -123,7 +125,7 @@ def _take_up(chat: "Session", function: Tool, seq: int, marks: ExitStack) -> Att
 def _require_runnable(
     chat: "Session", call: PendingCall, records: list[Record], repeatable: bool
 ) -> None:
-    if call.uncertain and not (repeatable and call.reason != "forked"):
+    if not may_run(call, repeatable):
         raise uncertain_error(chat, [call])
     if call.held:
         require_none_open(chat, records)

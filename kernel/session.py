@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from . import appending, branching, claims, direct, pairing, reading, recording, view
+from . import appending, branching, claims, direct, reading, recording, view
 from . import tools as running
 from .calls import PendingCall, open_calls
-from .chain import RELEASED, Head
-from .errors import Conflict, InvalidInput
+from .chain import Head
+from .errors import InvalidInput
 from .events import (
     Damaged,
     Event,
@@ -18,8 +18,6 @@ from .events import (
     Record,
     Reply,
     Scope,
-    Summary,
-    ToolResult,
     Usage,
     UserTurn,
 )
@@ -71,34 +69,16 @@ class Session:
             check_name("key", key)
         if expect is not None:
             check_count("expect", expect)
-        time = None if at is None else moment(at)
-        if any([type(event) is ToolResult and event.call is None for event in events]):  # noqa: C419
-            return self._transact(lambda last: self._expecting(expect, last, events), key, time)
-        encoded, tip = appending.encode(self, events), self._tip
-        done = None
-        if encoded and tip is not None and (expect is None or expect == tip.seq):
-            done = appending.commit(self, tip, encoded, key, time)
-        if done is not None:
-            records, self._tip = done
-        else:
-            records = appending.commit_locked(
-                self, lambda last: self._expecting(expect, last, encoded), key, time
-            )
-        if self.log._redact:
-            appending.remember_unmasked(self, events, records)
-        return records
+        return appending.append(self, events, key, expect, None if at is None else moment(at))
 
     def events(self, after: int = 0, last: int | None = None) -> Iterator[Record]:
         """Its records after seq `after`, or only the `last` so many, with those a fork shares."""
         check_count("after", after)
         if last is None:
-            return (r for r in self._read(after) if type(r.event) is not Damaged)
+            return _whole(self._read(after))
         check_count("last", last)
-        pages = reading.session_pages(
-            self.log._store, self.id, after, backward=True, first_page=max(1, min(last, 1024))
-        )
-        whole = (r for r in chain.from_iterable(pages) if type(r.event) is not Damaged)
-        return reversed(list(islice(whole, last)))
+        newest_first = self._read(after, backward=True, page=min(last, 1024))
+        return reversed(list(islice(_whole(newest_first), last)))
 
     def system(self, text: str) -> Record:
         """Set the opening instructions. If they are the same already, nothing is appended."""
@@ -231,18 +211,20 @@ class Session:
         upto: int | None = None,
         backward: bool = False,
         topic: str | None = None,
+        page: int | None = None,
     ) -> Iterator[Record]:
         """As `events`, but with a `Damaged` record where events are lost."""
-        first_page = (2 if topic else 16) if backward and not after else 128
+        if self._user is not None:
+            # Another user may have begun the session since this object was made.
+            appending.check_user(self._head(), self._user)
+        page = page or ((2 if topic else 16) if backward and not after else 128)
         return chain.from_iterable(
-            reading.session_pages(
-                self.log._store, self.id, after, upto, backward, topic, first_page
-            )
+            reading.session_pages(self.log._store, self.id, after, upto, backward, topic, page)
         )
 
     def _keyed(self, key: str) -> list[Record] | None:
         found = self.log._store.keyed(self.id, key)
-        return found and list(self._read(found[0] - found[1], found[0]))
+        return found and list(_whole(self._read(found[0] - found[1], found[0])))
 
     def _salts(self, after: int, upto: int) -> dict[int, bytes]:
         store, salts = self.log._store, {}
@@ -258,38 +240,8 @@ class Session:
         sync: bool = False,
     ) -> list[Record]:
         """Append what `decide` makes of the session at a seq, provided that it is still there."""
-        events: list[Event] = []
+        return appending.transact(self, decide, key, at, sync)
 
-        def plan(last: int) -> appending.Encoded:
-            events[:] = pairing.link(self, decide(last), last)
-            return appending.encode(self, events)
 
-        head, done = self._head(), None
-        appending.check_user(head, self._user)
-        # The first try holds no lock while it reads.
-        if head is not None and head.user != RELEASED and key is None:
-            if not (encoded := plan(head.seq)):
-                return []
-            tip = appending.Tip(head.seq, head.hash, head.run)
-            tip = self._tip if self._tip and self._tip.hash == head.hash else tip
-            done = appending.commit(self, tip, encoded, None, at, sync)
-        if done is not None:
-            records, self._tip = done
-        else:
-            records = appending.commit_locked(self, plan, key, at, sync)
-        if self.log._redact:
-            appending.remember_unmasked(self, events, records)
-        return records
-
-    def _expecting(self, expect: int | None, last: int, value: Any) -> Any:
-        """`value`, unless something has come since seq `expect`."""
-        if expect is None or expect == last:
-            return value
-        if expect < last and all(type(r.event) is Summary for r in self._read(expect, last)):
-            return value
-        raise Conflict(
-            f'Session "{self.id}" is at event {last}, not {expect}. Read it again, then retry.',
-            session=self.id,
-            expected=expect,
-            actual=last,
-        )
+def _whole(records: Iterator[Record]) -> Iterator[Record]:
+    return (record for record in records if type(record.event) is not Damaged)

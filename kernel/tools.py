@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from msgspec import Struct
 
 from . import attempts, claims
-from .arguments import Misfit, fit
+from .arguments import Refusal, fit
 from .attempts import Attempt, Tool
-from .calls import PendingCall, open_calls, uncertain_error
+from .calls import PendingCall, may_run, open_calls, uncertain_error
 from .errors import InvalidInput
 from .events import Decision, Record, Reply, ToolCall, ToolResult
 from .view import current_run
@@ -90,34 +90,26 @@ class _Round:
         repeatable = attempts.is_repeatable(tool) and marks.enter_context(
             self.chat.log._store.running(self.chat.id, call.seq)
         )
-        if call.uncertain and not (repeatable and call.reason != "forked"):
-            return self._doubt(call)
+        if not may_run(call, repeatable):
+            self._doubt(call)
+            return None
         made = next(r.event for r in self.run if r.seq == call.seq)
         assert isinstance(made, ToolCall)
         if call.held or (made.direct and tool is None):
             return None
-        if tool is None:
-            known = ", ".join(self.tools) or "none"
-            return self._refuse(
-                call, "UnknownTool", f"No tool is named {call.name}. Tools: {known}."
-            )
-        if self._cut_off(call):
-            return self._refuse(call, "CutOff", _CUT_OFF)
-        given = self.chat.log._unmasked.get((self.chat.id, call.seq), made.arguments)
-        if made.masked and given is made.arguments:
-            return self._refuse(call, "MaskedArguments", _MASKED)
         try:
-            arguments = fit(tool, given)
-        except Misfit as misfit:
-            text = f"The arguments do not fit {call.name}: {misfit}."
-            return self._refuse(call, "InvalidArguments", text)
+            tool, arguments = self._fitted(call, made)
+        except Refusal as refusal:
+            # "Not run" would be a lie about a call that may have run before.
+            self._doubt(call) if call.uncertain else self._answer(call, *refusal.args)
+            return None
         if not (call.allowed or call.started) and self.hold(call):
             claims.if_unchanged(self.chat, call, Decision(call.seq, None))
             return None
         key = claims.claim(self.chat, call)
         if key is None:
             return None
-        replay = None if call.started else []
+        replay: list[int] | None = None if call.started else []
         return _Ready(Attempt(self.chat, call.seq, call.name, key, replay), tool, arguments)
 
     def finish(self) -> list[Record]:
@@ -131,9 +123,17 @@ class _Round:
         else:
             self._answer(call, "UncertainCall", claims.OUTCOME_UNKNOWN)
 
-    def _refuse(self, call: PendingCall, kind: str, text: str) -> None:
-        # "Not run" would be a lie about a call that may have run before.
-        self._doubt(call) if call.uncertain else self._answer(call, kind, text)
+    def _fitted(self, call: PendingCall, made: ToolCall) -> tuple[Tool, dict[str, Any]]:
+        if call.name not in self.tools:
+            known = ", ".join(self.tools) or "none"
+            raise Refusal("UnknownTool", f"No tool is named {call.name}. Tools: {known}.")
+        if self._cut_off(call):
+            raise Refusal("CutOff", _CUT_OFF)
+        unmasked = self.chat.log._unmasked.get((self.chat.id, call.seq))
+        if made.masked and unmasked is None:
+            raise Refusal("MaskedArguments", _MASKED)
+        tool = self.tools[call.name]
+        return tool, fit(tool, call.name, unmasked or made.arguments)
 
     def _answer(self, call: PendingCall, kind: str, text: str) -> None:
         result = ToolResult(error=text, call=call.seq, name=call.name, error_type=kind)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (
     *("", "-wal", "-shm", "-journal", "-lock", "-live", "-calls"),
-    *("-derived", "-derived-journal", "-derived-lock"),
+    *("-derived", "-derived-journal", "-derived-lock", "-recovery", "-recovery-lock"),
 )
 
 # OR FAIL, like the triggers' RAISE(FAIL), spares SQLite a statement journal for each row.

@@ -1,0 +1,290 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pydantic
+import pytest
+
+import kernel
+import projections
+from kernel import Import, Reply, ToolCall, ToolResult, ToolStarted, UserTurn
+from tests import processes
+
+
+def ask(chat, *calls, stop=None):
+    """A run in which the model has made these calls. Gives their seqs."""
+    made = [ToolCall(name, arguments, id=f"c{n}") for n, (name, arguments) in enumerate(calls)]
+    return [record.seq for record in chat.append(UserTurn("go"), Reply("", stop=stop), *made)[2:]]
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def pay(paid):
+    def pay(order: str):
+        paid.append(order)
+        return f"paid {order}"
+
+    return pay
+
+
+def test_open_calls_are_claimed_run_and_answered_once(chat, pay, paid):
+    seqs = ask(chat, ("pay", {"order": "A"}), ("send", {"order": "B"}))
+    results = chat.run_tools([pay, {"send": pay}])
+    assert [(r.event.call, r.event.output) for r in results] == [(3, "paid A"), (4, "paid B")]
+    assert [r.event.call for r in chat.events() if type(r.event) is ToolStarted] == seqs
+    assert (chat.run_tools([pay]), chat.pending(), paid) == ([], [], ["A", "B"])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "kind", "says"),
+    [
+        ("divide", {"by": 0}, "ZeroDivisionError", "ZeroDivisionError: division by zero"),
+        ("multiply", {}, "UnknownTool", "Tools: divide"),
+        ("divide", {}, "InvalidArguments", "it takes (by)"),
+        ("divide", {"by": 1, "also": 2}, "InvalidArguments", "'also'"),
+        ("divide", {"by": "two"}, "InvalidArguments", "by: Expected `int`"),
+        ("divide", '{"by": ', "InvalidArguments", "not a JSON object"),
+    ],
+)
+def test_what_goes_wrong_becomes_a_result_that_the_model_can_read(
+    chat, name, arguments, kind, says
+):
+    def divide(by: int):
+        return 1 / by
+
+    ask(chat, (name, arguments))
+    result = chat.run_tools([divide])[0].event
+    assert result.error_type == kind
+    assert says in projections.context(chat).to("openai")["messages"][-1]["content"]
+    assert (result.traceback is not None) == (kind == "ZeroDivisionError")
+
+
+def test_arguments_are_converted_to_the_annotated_types(chat):
+    class Seat(pydantic.BaseModel):
+        row: int
+
+    def book(day: date, seats: list[Seat], count: int, note=None):
+        return [day.month, seats[0].row, count + 1]
+
+    ask(chat, ("book", {"day": "2026-03-01", "seats": [{"row": 4}], "count": "2"}))
+    assert chat.run_tools([book])[0].event.output == [3, 4, 3]
+
+
+def test_the_last_call_of_a_reply_that_was_cut_off_is_not_run(chat, pay, paid):
+    ask(chat, ("pay", {"order": "A"}), ("pay", {"order": "B-par"}), stop="length")
+    assert [r.event.error_type for r in chat.run_tools([pay])] == [None, "CutOff"]
+    assert paid == ["A"]
+
+
+@pytest.mark.parametrize("doubt", [ToolStarted(3), Import("history.json", "openai")])
+def test_a_call_that_may_have_run_is_raised_or_reported(chat, pay, paid, doubt):
+    ask(chat, ("pay", {"order": "B"}))
+    chat.append(doubt, ToolCall("pay", {"order": "C"}))
+    with (
+        pytest.raises(kernel.UncertainCall, match=r"pay \(event 3\).*settle") as caught,
+        chat.run(),
+    ):
+        chat.run_tools([pay])
+    assert caught.value.calls == chat.pending()
+    with pytest.raises(kernel.OpenCalls):
+        projections.context(chat)
+    assert "unknown" in chat.run_tools([pay], uncertain="report")[0].event.error
+    assert (paid, projections.runs(chat).failed) == (["C"], 0)
+
+
+def test_a_repeatable_tool_runs_again_with_the_same_key(chat):
+    keys = []
+
+    @kernel.repeatable
+    def pay():
+        keys.append(kernel.idempotency_key())
+        if len(keys) == 1:
+            raise KeyboardInterrupt
+
+    ask(chat, ("pay", {}), ("pay", {}))
+    with pytest.raises(KeyboardInterrupt):
+        chat.run_tools([pay])
+    assert chat.pending()[0].idempotency_key == keys[0]
+    chat.run_tools([pay])
+    assert keys[0] == keys[1] != keys[2]
+    with pytest.raises(kernel.InvalidInput):
+        kernel.idempotency_key()
+
+
+def test_a_repeatable_tool_is_not_run_beside_a_live_worker(path, tmp_path):
+    @kernel.repeatable
+    def slow():
+        processes.note(tmp_path / "ran", "once")
+        processes.until((tmp_path / "go").exists)
+
+    with kernel.open(path) as log:
+        chat = log.session()
+        ask(chat, ("slow", {}))
+        worker = processes.start(chat.run_tools, [slow])
+        processes.until((tmp_path / "ran").exists)
+        with pytest.raises(kernel.UncertainCall):
+            chat.run_tools([slow])
+        processes.kill(worker)
+        (tmp_path / "go").touch()
+        assert len(chat.run_tools([slow])) == 1
+
+
+def test_held_calls_wait_across_restarts_until_settled(log, chat, pay, paid):
+    a, b, _ = ask(chat, *[("pay", {"order": order}) for order in "ABC"])
+    chat.run_tools([pay], hold=lambda call: call.arguments["order"] != "C")
+    chat = log.session("chat")
+    assert chat.run_tools([pay]) == []
+    assert [(c.seq, c.held, c.started) for c in chat.pending()] == [
+        (a, True, False),
+        (b, True, False),
+    ]
+    chat.settle(a, allow=True)
+    assert "too much" in chat.settle(b, allow=False, error="too much").event.error
+    chat.run_tools([pay], hold=["pay"])
+    assert (paid, chat.pending()) == (["C", "A"], [])
+
+
+def test_a_mistyped_hold_runs_nothing(chat, pay, paid):
+    ask(chat, ("pay", {"order": "A"}))
+    with pytest.raises(kernel.InvalidInput, match="pya"):
+        chat.run_tools([pay], hold=["pya"])
+    assert (chat.run_tools([pay], hold=pay), paid) == ([], [])
+
+
+def test_settling_records_the_truth_or_allows_one_more_try(chat, pay, paid):
+    a, b = ask(chat, ("pay", {"order": "A"}), ("pay", {"order": "B"}))
+    chat.append(ToolStarted(a), ToolStarted(b))
+    assert chat.settle(a, output=None).event.call == a
+    chat.settle(b, allow=True)
+    chat.run_tools([pay])
+    assert paid == ["B"]
+    with pytest.raises(kernel.NotFound):
+        chat.settle(a, error="again")
+    with pytest.raises(kernel.InvalidInput):
+        chat.settle(a, output="x", allow=True)
+
+
+def test_a_late_result_is_kept_and_is_no_second_answer(log, chat):
+    started, go = threading.Event(), threading.Event()
+
+    def slow():
+        started.set()
+        go.wait(60)
+        return "the slow answer"
+
+    (seq,) = ask(chat, ("slow", {}))
+    with ThreadPoolExecutor() as pool:
+        worker = pool.submit(log.session("chat").run_tools, [slow])
+        started.wait(60)
+        chat.settle(seq, error="gave up")
+        go.set()
+    assert worker.result()[0].event.late
+    messages = projections.history(chat).to("openai")["messages"]
+    assert [m["content"] for m in messages[2:]] == ["Error: gave up"]
+
+
+def test_a_masked_argument_reaches_its_tool_or_the_call_is_refused(path):
+    secret = {"password": "hunter2-Xk29"}
+    tools = {"login": lambda password: password == secret["password"]}
+    with kernel.open(path, redact=True) as log:
+        ask(log.session(), ("login", secret))
+        assert log.session().run_tools(tools)[0].event.output is True
+        ask(log.session(), ("login", secret))
+    with kernel.open(path, redact=True) as log:
+        assert log.session().run_tools(tools)[0].event.error_type == "MaskedArguments"
+
+
+def test_async_and_plain_tools_run_at_once_and_are_recorded_as_they_end(chat):
+    both = threading.Barrier(2, timeout=60)
+
+    def plain():
+        both.wait()
+        processes.until(lambda: len(chat.pending()) == 1)
+        return kernel.idempotency_key()
+
+    async def awaited():
+        await asyncio.to_thread(both.wait)
+        return "first"
+
+    ask(chat, ("plain", {}), ("awaited", {}))
+    with pytest.raises(kernel.InvalidInput, match="arun_tools"):
+        chat.run_tools([plain, awaited])
+    first, second = asyncio.run(chat.arun_tools([plain, awaited]))
+    assert (first.event.output, len(second.event.output)) == ("first", 32)
+
+
+def test_a_cancelled_call_is_left_uncertain(chat):
+    async def cancel_it():
+        started = asyncio.Event()
+
+        async def slow():
+            started.set()
+            await asyncio.sleep(60)
+
+        task = asyncio.create_task(chat.arun_tools([slow]))
+        await started.wait()
+        task.cancel()
+        await task
+
+    ask(chat, ("slow", {}))
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cancel_it())
+    assert [call.uncertain for call in chat.pending()] == [True]
+
+
+def test_call_returns_or_raises_as_its_function_did(chat, pay, paid):
+    async def later():
+        return 7
+
+    with chat.run("go"):
+        assert [chat.call(pay, {"order": "A"}) for _ in range(2)] == ["paid A"] * 2
+        assert asyncio.run(chat.call(later)) == 7
+        with pytest.raises(ZeroDivisionError):
+            chat.call(lambda: 1 / 0)
+    results = [r.event for r in chat.events() if type(r.event) is ToolResult]
+    assert ([r.failed for r in results], paid) == ([False, False, False, True], ["A", "A"])
+
+
+def test_a_resumed_program_repeats_none_of_its_calls(log, paid):
+    def pay(order):
+        paid.append(order)
+        if order == "B":
+            raise KeyboardInterrupt
+        return f"paid {order}"
+
+    def program():
+        chat = log.session("chat")
+        with chat.run("pay", key="ticket"):
+            return [chat.call(pay, {"order": order}) for order in "AABC"]
+
+    with pytest.raises(KeyboardInterrupt):
+        program()
+    with pytest.raises(kernel.UncertainCall) as caught:
+        program()
+    log.session("chat").settle(caught.value.calls[0].seq, output="B went through")
+    assert program() == program() == ["paid A", "paid A", "B went through", "paid C"]
+    assert paid == list("AABC")
+
+
+def test_a_call_inside_a_tool_is_counted_but_not_in_the_history(chat, pay, paid):
+    attempts = []
+
+    @kernel.repeatable
+    def checkout():
+        attempts.append(chat.call(pay, {"order": "A"}))
+        if len(attempts) == 1:
+            raise KeyboardInterrupt
+        return "checked out"
+
+    ask(chat, ("checkout", {}))
+    with pytest.raises(KeyboardInterrupt):
+        chat.run_tools([checkout])
+    chat.run_tools([checkout])
+    assert (attempts, paid) == (["paid A"] * 2, ["A"])
+    assert "paid A" not in str(projections.history(chat).to("openai"))
+    assert projections.runs(chat).tool_calls == 2

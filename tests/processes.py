@@ -1,0 +1,60 @@
+"""Real processes for tests, forked so that each starts at once."""
+
+import os
+import signal
+import time
+import traceback
+
+
+def start(work, *arguments):
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        work(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def wait(pid):
+    """Its exit status, or minus the signal that ended it."""
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def kill(pid=None):
+    os.kill(pid or os.getpid(), signal.SIGKILL)
+    return wait(pid)
+
+
+def together(count, work):
+    """Run `work(number)` in that many processes, released at one moment. Gives their statuses."""
+    gate, opener = os.pipe()
+
+    def after_gate(number):
+        os.close(opener)
+        os.read(gate, 1)
+        work(number)
+
+    pids = [start(after_gate, number) for number in range(count)]
+    os.close(opener)
+    os.close(gate)
+    return [wait(pid) for pid in pids]
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
+
+
+def note(path, line):
+    """A side effect that outlives the process."""
+    with open(path, "a") as file:
+        file.write(f"{line}\n")
+
+
+def noted(path):
+    return path.read_text().splitlines() if path.exists() else []
