@@ -1,0 +1,127 @@
+"""Creating a log's schema, and telling one from any other."""
+
+from typing import Any
+
+from sqlalchemy import Column, Dialect, String
+from sqlalchemy.dialects.postgresql.base import PGDDLCompiler
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from ...errors import NotFound, UnsupportedLog
+from ..base import Options
+from ..schema import APPEND_ONLY, FORMAT_VERSION, metadata
+from . import writes
+from .address import Address
+from .connections import Connection, begin
+
+MARKER = "kernel_format"
+UNGUARDED = "kernel.unguarded"
+
+
+class BytewiseText(PGDDLCompiler):
+    """Text sorts as it does in SQLite, and no upgrade of the C library can spoil an index."""
+
+    def get_column_specification(self, column: Column[Any], **options: Any) -> str:
+        plain: str = super().get_column_specification(column, **options)  # type: ignore[no-untyped-call]
+        return f'{plain} COLLATE "C"' if isinstance(column.type, String) else plain
+
+
+DIALECT: Dialect = PGDialect_psycopg(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+DIALECT.ddl_compiler = BytewiseText
+
+TRIGGERS = {
+    "events_append_only": "BEFORE UPDATE OR DELETE OR TRUNCATE ON events",
+    "sessions_no_delete": "BEFORE DELETE OR TRUNCATE ON sessions",
+}
+_REFUSE = f"""
+CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+  IF TG_OP <> 'UPDATE' OR current_setting('{UNGUARDED}', true) IS DISTINCT FROM 'on' THEN
+    RAISE integrity_constraint_violation USING MESSAGE = '{APPEND_ONLY}';
+  ELSIF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = TG_RELID), 'USAGE') THEN
+    RAISE insufficient_privilege USING MESSAGE = 'only the owner of a log may erase from it';
+  END IF;
+  RETURN NULL;
+END $$"""
+
+_TUNING = (
+    # Room on each page lets a head move without touching an index.
+    "ALTER TABLE sessions SET (fillfactor = 70)",
+    # The planner's statistics are samples of values, which would outlive an erasure.
+    "ALTER TABLE sessions ALTER user_id SET STATISTICS 0",
+    *(f"ALTER TABLE events ALTER {name} SET STATISTICS 0" for name in ("body", "key", "salt")),
+)
+
+
+def prepare(connection: Connection, address: Address, options: Options) -> None:
+    """Check that the schema holds a log that we can use, creating one if it is empty."""
+    _check_server(connection, address)
+    if not is_ours(connection, address, address.schema):
+        if options.read_only:
+            raise NotFound(
+                f"There is no log at {address.name}. Name one with --log or $KERNEL_LOG."
+            )
+        lock = f"SELECT pg_advisory_xact_lock({address.lock('creation')})"
+        connection.execute(begin(max(options.timeout, 15)) + lock)
+        if not is_ours(connection, address, address.schema):
+            is_ours(connection, address, address.derived_schema)
+            _create(connection, address)
+        connection.commit()
+    ((version,),) = connection.execute(f'SELECT version FROM "{address.schema}".{MARKER}')
+    if version > FORMAT_VERSION:
+        raise UnsupportedLog(
+            f"{address.name} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade agent-event-kernel."
+        )
+
+
+def is_ours(connection: Connection, address: Address, schema: str) -> bool:
+    """False for a schema that is absent or empty. One that holds anything else is refused."""
+    ((marked,),) = connection.execute(
+        "SELECT bool_or(relname = %s) FROM pg_class "
+        "WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = %s)",
+        (MARKER, schema),
+    )
+    if marked is False:
+        raise UnsupportedLog(
+            f'The schema "{schema}" of {address.name} holds tables that are not a kernel log\'s, '
+            "and was left untouched. Choose another with ?schema=NAME."
+        )
+    return bool(marked)
+
+
+def adopt(connection: Connection, schema: str) -> None:
+    """Mark an absent or empty schema as ours."""
+    # IF NOT EXISTS would ask for a privilege that a role with a schema made for it may lack.
+    if not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", (schema,)).rowcount:
+        connection.execute(f'CREATE SCHEMA "{schema}"')
+    connection.execute(f'CREATE VIEW "{schema}".{MARKER} AS SELECT {FORMAT_VERSION} AS version')
+
+
+def _check_server(connection: Connection, address: Address) -> None:
+    ((standby, encoding),) = connection.execute(
+        "SELECT pg_is_in_recovery(), current_setting('server_encoding')"
+    )
+    if standby:
+        raise UnsupportedLog(
+            f"{address.name} is a standby, where a reader cannot tell which appends are still on "
+            "their way. Connect to the primary."
+        )
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise UnsupportedLog(
+            f"The database of {address.name} is in {encoding}, which cannot hold all text. "
+            "Use one created with ENCODING 'UTF8'."
+        )
+
+
+def _create(connection: Connection, address: Address) -> None:
+    adopt(connection, address.schema)
+    statements: list[object] = [f'SET LOCAL search_path = "{address.schema}"']
+    for table in metadata.sorted_tables:
+        statements.append(CreateTable(table).compile(dialect=DIALECT))
+        statements += [CreateIndex(index).compile(dialect=DIALECT) for index in table.indexes]
+    statements += [*_TUNING, writes.functions(address), _REFUSE]
+    statements += [
+        f"CREATE TRIGGER {t} {on} EXECUTE FUNCTION refuse()" for t, on in TRIGGERS.items()
+    ]
+    connection.execute(";".join(map(str, statements)))
