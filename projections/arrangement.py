@@ -4,23 +4,20 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from kernel.calls import open_calls
 from kernel.events import (
-    Damaged,
     Erased,
     Erasure,
     Event,
-    Import,
     Instructions,
     Record,
     Reply,
     ToolCall,
     ToolResult,
-    ToolStarted,
     UserTurn,
 )
-from kernel.formats.turns import Answer, Call, Repair, Said, Spoken, Step, Turn
+from kernel.formats.turns import ERASED, Answer, Call, Repair, Said, Spoken, Step, Turn
 
-ERASED = "[erased]"
 NEVER_RAN = "This call never ran, so it has no result."
 MAY_HAVE_RUN = (
     "This call may have run, but no result was recorded. Check its effect before repeating it."
@@ -51,22 +48,21 @@ def _stand_in(event: Event) -> Event:
             return Reply(ERASED)
         case "tool_result" if event.call is not None:
             return ToolResult(ERASED, call=event.call)
-        case "tool_started" if event.call is not None:
-            return ToolStarted(event.call)
     return event
 
 
 class _Arranger:
     def __init__(self, records: Sequence[Record], repair: bool) -> None:
-        self.repair = repair
+        self.records, self.repair = records, repair
         self.done = Arrangement(None, [], [])
         self.calls: dict[int, tuple[Call, Step]] = {}
         self.open: dict[int, Call] = {}
-        self.uncertain: set[int] = set()
         self.early: dict[int, tuple[int, ToolResult]] = {}
         self.call_seqs: set[int] = set()
         self.answered_at: dict[int, int] = {}
-        # Replies up to this seq were written before the prompt changed.
+        # Where the last result of the latest step's calls is; None while it has no call.
+        self.awaited: int | None = None
+        # Replies before this seq were written before the prompt changed.
         self.prompt_seq = 0
         self.erasures: list[tuple[int, int]] = []
         for at, record in enumerate(records):
@@ -91,10 +87,6 @@ class _Arranger:
             self.done.turns.append(Said(seq, event))
         elif isinstance(event, Instructions):
             self.done.opening, self.prompt_seq = Said(seq, event), seq
-        elif isinstance(event, ToolStarted):
-            self.uncertain.add(event.call)
-        elif isinstance(event, Import | Damaged):
-            self.uncertain.update(self.open)
 
     def _last_step(self) -> Step | None:
         last = self.done.turns[-1] if self.done.turns else None
@@ -102,19 +94,16 @@ class _Arranger:
 
     def _new_step(self) -> Step:
         self.done.turns.append(step := Step([], []))
+        self.awaited = None
         return step
 
     def _reply(self, at: int, seq: int, reply: Reply) -> None:
         step = self._last_step()
-        if step is None or step.answers or self._is_over(step, at):
+        over = self.repair and self.awaited is not None and self.awaited < at
+        if step is None or step.answers or over:
             step = self._new_step()
         stale = 0 < seq < self.prompt_seq or any(a < seq < b for a, b in self.erasures)
         step.spoken.append(Spoken(seq, reply, [], stale))
-
-    def _is_over(self, step: Step, at: int) -> bool:
-        """Whether the step has calls, and no result of theirs is still to come."""
-        calls = step.calls if self.repair else []
-        return bool(calls) and all(self.answered_at.get(call.seq, -1) < at for call in calls)
 
     def _call(self, seq: int, event: ToolCall) -> None:
         step = self._last_step()
@@ -124,6 +113,7 @@ class _Arranger:
         call = Call(seq, event, event.id, event.name)
         step.spoken[-1].calls.append(call)
         self.calls[seq], self.open[seq] = (call, step), call
+        self.awaited = max(self.awaited or 0, self.answered_at.get(seq, 0))
 
     def _result(self, seq: int, result: ToolResult) -> None:
         target = result.call or 0
@@ -145,12 +135,15 @@ class _Arranger:
             self.done.turns.append(Said(seq, UserTurn(text, media=result.media)))
 
     def finish(self) -> Arrangement:
-        for target, call in self.open.items() if self.repair else ():
+        if not (self.repair and self.open):
+            return self.done
+        uncertain = {c.seq for c in open_calls(self.records) if c.uncertain or c.started}
+        for target, call in self.open.items():
             if target in self.early:
                 seq, result = self.early[target]
                 self._note("moved_result", seq, f"sent after its call, event {target}")
             else:
-                text = MAY_HAVE_RUN if target in self.uncertain else NEVER_RAN
+                text = MAY_HAVE_RUN if target in uncertain else NEVER_RAN
                 seq, result = target, ToolResult(error=text, call=target, name=call.name)
                 self._note("unanswered_call", seq, text)
             self.calls[target][1].answers.append(Answer(seq, result, call))

@@ -1,18 +1,28 @@
 """A session's history, in any provider's format or as text."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kernel.events import Event, Instructions, Media, Record, Reply, ToolCall, ToolResult, UserTurn
+from kernel import view
+from kernel.errors import InvalidInput
+from kernel.events import (
+    Erased,
+    Event,
+    Instructions,
+    Media,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
 from kernel.formats.arguments import as_text
 from kernel.formats.media import mention
 from kernel.formats.rendering import render
 from kernel.formats.turns import Repair, Said
+from kernel.session import Session
 
 from .arrangement import arrange
-
-if TYPE_CHECKING:
-    from kernel.session import Session
 
 
 class Conversation:
@@ -74,12 +84,19 @@ class Conversation:
             yield from (answer.event for answer in turn.answers)
 
 
-def history(chat: "Session", *, upto: int | None = None) -> Conversation:
+def history(chat: Session, *, upto: int | None = None) -> Conversation:
     """The whole conversation as it stands, or as it stood at the event with seq `upto`."""
-    from kernel import view
-
-    opening = view.instructions(chat, upto)
-    return Conversation([*([opening] if opening else []), *view.standing(chat, upto=upto)])
+    if not isinstance(chat, Session):
+        raise InvalidInput('history needs a session. Pass log.session("name").')
+    if upto is not None and (type(upto) is not int or upto < 0):
+        raise InvalidInput(f"upto is the seq of an event, so 0 or more, not {upto!r}.")
+    records = view.standing(chat, upto=upto)
+    if opening := view.instructions(chat, upto):
+        records.insert(0, opening)
+    if any(type(record.event) is Erased for record in records):
+        # They tell which signed thinking was written before its past changed.
+        records += chat._read(topic="erasure")
+    return Conversation(records)
 
 
 def _line(event: Event) -> str:

@@ -5,10 +5,9 @@ from typing import Any, TypeAlias
 
 from ..events import Instructions, Media, UserTurn
 from .anthropic import DISCARDED, NAME, THINKING
-from .arguments import as_object
 from .media import is_image, is_pdf, mime_of, padded
 from .payloads import Json, kind_of, obj, objs, string
-from .template import SLOT, copied, fill, splice
+from .template import SLOT, fill, splice
 from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, hoisted
 
 Sent: TypeAlias = list[tuple[Said | Spoken | Answer, Json]]
@@ -43,15 +42,12 @@ class AnthropicWriter(Writer):
             self._pair_server_calls(sent)
             sent = self._with_valid_endings(sent)
             self._place_system_messages(sent)
-        messages = [message for source, message in sent if message["content"] or self._own(source)]
+        messages = [m for source, m in sent if m["content"] or self.marks(source.event)]
         if self.repair:
             if not messages and (leading or turns):
                 messages.append({"role": "user", "content": self.placeholder(0)})
             self._limit_cache_marks(request.get("system"), messages)
         return {"messages": messages, **request}
-
-    def _own(self, source: Said | Spoken | Answer) -> bool:
-        return bool(self.marks(source.event))
 
     def _prompt(self, leading: list[Said]) -> Json:
         if len(leading) == 1 and isinstance(self.marks(leading[0].event).get("form"), str | list):
@@ -142,20 +138,13 @@ class AnthropicWriter(Writer):
         return {**message, "content": content}
 
     def _call(self, call: Call) -> Json:
-        self.check_arguments(call)
-        block = self.own(call.seq, call.event, call.id, call.name) or {}
-        if block and not self.repair:
-            return block
+        own: Json | None = self.own(call.seq, call.event, call.id, call.name)
+        if own and not self.repair:
+            return own
+        block = {"type": "tool_use", **(own or {}), "id": call.id, "name": call.name}
         if not isinstance(block.get("input"), dict):
-            block["input"] = copied(as_object(call.event.arguments))
-        return (
-            {"type": "tool_use", "id": call.id, "name": call.name}
-            | block
-            | {
-                "id": call.id,
-                "name": call.name,
-            }
-        )
+            block["input"] = self.arguments_object(call)
+        return block
 
     def _results(self, sent: Sent, answers: list[Answer]) -> None:
         for at, answer in enumerate(answers):
@@ -268,11 +257,8 @@ def _is_valid(block: Any, role: str) -> bool:
     if kind == "redacted_thinking":
         return role == "assistant" and bool(block.get("data"))
     if kind.endswith("_tool_use"):
-        return (
-            role == "assistant"
-            and bool(string(block.get("id")))
-            and type(block.get("input")) is dict
-        )
+        named = all(string(block.get(key)) for key in ("id", "name"))
+        return role == "assistant" and named and isinstance(block.get("input"), dict)
     if kind.endswith("_tool_result"):
         return role == "assistant"
     return kind not in ("", "tool_use", "tool_result")

@@ -1,22 +1,18 @@
-"""OpenAI Chat Completions: the format named `openai`."""
+"""Reading OpenAI Chat Completions: the format named `openai`."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..events import Event, Instructions, Media, Reply, ToolCall, Usage, UserTurn
-from .arguments import as_text
+from ..events import Event, Usage
 from .draft import Draft, holed, identifier, with_arguments
-from .media import address, is_image, is_pdf
 from .payloads import Json, kind_of, obj, objs, string, tokens, unreadable, without, without_nulls
-from .template import SLOT, Hole, splice
-from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, attached_to
+from .template import Hole
 
 NAME = "openai"
 
-_MAX_CALLS = 128
 _STOPS = {"stop": "end", "function_call": "tool_calls", "content_filter": "refusal"}
-_USER_PARTS = ("image_url", "input_audio", "file")
+USER_PARTS = ("image_url", "input_audio", "file")
 # What the writer builds from neutral fields alone needs no wire.
 _USUAL = [
     {"form": form}
@@ -42,7 +38,7 @@ def read_request(request: Json) -> tuple[list[Event], Any]:
 def read_response(response: Json) -> list[Event]:
     choice = next(iter(objs(response.get("choices"))), {})
     given = without_nulls(obj(choice.get("message")))
-    message = {"role": "assistant", "content": None} | without(given, "annotations", "tool_calls")
+    message = {"content": None, **without(given, "annotations", "tool_calls"), "role": "assistant"}
     if calls := objs(given.get("tool_calls")):
         message["tool_calls"] = [without(without_nulls(call), "index") for call in calls]
     draft = Draft(NAME)
@@ -56,21 +52,22 @@ def read_response(response: Json) -> list[Event]:
         _assistant(draft, message),
         {"aside": given.get("annotations")},
         model=string(response.get("model")),
-        usage=_usage(response.get("usage")),
+        usage=read_usage(response.get("usage"), "prompt", "completion"),
         stop="tool_calls" if stop == "end" and draft.calls else stop,
     )
     return [_lean(event) for event in events]
 
 
-def _usage(usage: Any) -> Usage | None:
+def read_usage(usage: Any, sent: str, received: str) -> Usage | None:
+    """OpenAI's two formats differ only in their words for what was `sent` and `received`."""
     if not obj(usage):
         return None
     return Usage(
-        input=tokens(usage, "prompt_tokens"),
-        output=tokens(usage, "completion_tokens"),
-        cached=tokens(usage, "prompt_tokens_details", "cached_tokens"),
-        reasoning=tokens(usage, "completion_tokens_details", "reasoning_tokens"),
-        cache_write=tokens(usage, "prompt_tokens_details", "cache_write_tokens"),
+        input=tokens(usage, f"{sent}_tokens"),
+        output=tokens(usage, f"{received}_tokens"),
+        cached=tokens(usage, f"{sent}_tokens_details", "cached_tokens"),
+        reasoning=tokens(usage, f"{received}_tokens_details", "reasoning_tokens"),
+        cache_write=tokens(usage, f"{sent}_tokens_details", "cache_write_tokens"),
     )
 
 
@@ -98,7 +95,7 @@ def _read(message: Json) -> list[Any]:
     if isinstance(content, str):
         return [draft.result({**form, "content": Hole("text")}, output=content, **fields)]
     if isinstance(content, list) and any(
-        kind_of(part) in ("text", *_USER_PARTS) for part in content
+        kind_of(part) in ("text", *USER_PARTS) for part in content
     ):
         return [draft.result(_with_content(draft, form), **fields)]
     return [draft.result({**form, "content": Hole("output")}, output=content, **fields)]
@@ -165,141 +162,3 @@ def _call(draft: Draft, call: Json) -> Hole:
     form, arguments = with_arguments(holed(body, name="name"), key)
     form = {**holed(call, id="id"), kind: form}
     return draft.call(form, body.get("name"), arguments, call.get("id"))
-
-
-class ChatWriter(Writer):
-    format = NAME
-
-    def request(self, opening: Said | None, turns: list[Turn]) -> Json:
-        messages = []
-        for turn in [opening, *turns] if opening else turns:
-            messages += [self._said(turn)] if isinstance(turn, Said) else self._step(turn)
-        if self.repair and turns and not messages:
-            messages.append({"role": "user", "content": self.placeholder(0)})
-        return {"messages": messages}
-
-    def _said(self, said: Said) -> Json:
-        event = said.event
-        own: Json | None = self.sound(said.seq, self.own(said.seq, event), _has_valid_content)
-        if own is not None:
-            return own
-        if isinstance(event, Instructions):
-            return {"role": "system", "content": event.text}
-        return self._user(said.seq, event)
-
-    def _user(self, seq: int, turn: UserTurn) -> Json:
-        if not turn.media:
-            return {"role": "user", "content": turn.text}
-        text = [{"type": "text", "text": turn.text}] if turn.text else []
-        return {"role": "user", "content": text + [self._media(seq, m) for m in turn.media]}
-
-    def _media(self, seq: int, media: Media) -> Json:
-        if is_image(media):
-            return {"type": "image_url", "image_url": {"url": address(media)}}
-        if is_pdf(media) and media.data:
-            file = {"filename": media.name or "document.pdf", "file_data": address(media)}
-            return {"type": "file", "file": file}
-        # Audio too: all but the audio models refuse it.
-        return {"type": "text", "text": self.instead_of(seq, media)}
-
-    def _step(self, step: Step) -> list[Json]:
-        first = next((at for at, spoken in enumerate(step.spoken) if spoken.calls), None)
-        if first is None or not self.repair:
-            return self._round(step.spoken, step.answers)
-        # Nothing may come between calls and their results, so what follows joins their message.
-        before, (last, *after) = step.spoken[:first], step.spoken[first:]
-        calls = step.calls
-        if not after and len(calls) <= _MAX_CALLS:
-            return self._round(step.spoken, step.answers)
-        texts = []
-        for spoken in (last, *after):
-            self.own(spoken.seq, replace(spoken.event, wire=None))
-            texts.append(self.reply_text(spoken))
-        messages, text = self._round(before, []), "\n\n".join(filter(None, texts))
-        for at in range(0, len(calls), _MAX_CALLS):
-            batch = calls[at : at + _MAX_CALLS]
-            seqs = {call.seq for call in batch}
-            answers = [a for a in step.answers if a.call and a.call.seq in seqs]
-            messages += self._round([Spoken(last.seq, Reply("" if at else text), batch)], answers)
-        return messages
-
-    def _round(self, replies: list[Spoken], answers: list[Answer]) -> list[Json]:
-        messages = [message for spoken in replies if (message := self._assistant(spoken))]
-        legacy = bool(messages and messages[-1].get("function_call"))
-        attachments = []
-        for answer in answers:
-            own = self.own(answer.seq, answer.event, answer.id, answer.event.name)
-            message = self._result(answer, own, legacy)
-            messages.append(message)
-            if message is not own and answer.event.media:
-                turn = UserTurn(attached_to(answer), media=answer.event.media)
-                attachments.append(self._user(answer.seq, turn))
-        return messages + attachments
-
-    def _result(self, answer: Answer, own: Json | None, legacy: bool) -> Json:
-        address = {"role": "tool", "tool_call_id": answer.id}
-        if legacy:
-            address = {"role": "function", "name": answer.name}
-        own = self.sound(
-            answer.seq, own, lambda m: _has_valid_content(m) and address.items() <= m.items()
-        )
-        return own or {**address, "content": answer.words}
-
-    def _assistant(self, spoken: Spoken) -> Json | None:
-        calls, own = spoken.calls, self.own(spoken.seq, spoken.event)
-        if own is not None and own.get("function_call") is SLOT:
-            if len(calls) == 1 and _is_legacy(calls[0].event):
-                body = self.own(calls[0].seq, calls[0].event, None, calls[0].name)
-                if not self.repair or isinstance(body.get("arguments"), str):
-                    return {**own, "function_call": body}
-            del own["function_call"]
-        if own is not None:
-            if calls or own.get("tool_calls"):
-                slots = own.get("tool_calls") or []
-                own["tool_calls"] = splice(slots, [self._call(call) for call in calls])
-            if self.repair and own.get("tool_calls") is not None and not calls:
-                del own["tool_calls"]
-        message: Json | None = self.sound(spoken.seq, own, _has_valid_content)
-        if message is not None:
-            return message
-        text = self.reply_text(spoken)
-        if calls:
-            tool_calls = [self._call(call) for call in calls]
-            return {"role": "assistant", "content": text or None, "tool_calls": tool_calls}
-        return {"role": "assistant", "content": text} if text else None
-
-    def _call(self, call: Call) -> Json:
-        def valid(own: Json) -> bool:
-            body = obj(own.get(kind_of(own)))
-            text = body.get("arguments", body.get("input"))
-            return (own.get("id"), body.get("name")) == (call.id, call.name) and type(text) is str
-
-        own = self.sound(call.seq, self.own(call.seq, call.event, call.id, call.name), valid)
-        return own or {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": as_text(call.event.arguments)},
-        }
-
-
-def _is_legacy(call: ToolCall) -> bool:
-    wire = call.wire
-    return wire is not None and wire.format == NAME and "name" in wire.data["form"]
-
-
-def _has_valid_content(message: Json) -> bool:
-    content, role = message.get("content"), message.get("role")
-    if content is None:
-        return any(message.get(key) for key in ("tool_calls", "audio", "refusal"))
-    if not isinstance(content, list):
-        return isinstance(content, str)
-    barred = {"user": ("refusal",), "assistant": _USER_PARTS}.get(str(role))
-    for part in content:
-        kind = kind_of(part)
-        if not kind or kind in (barred or ("refusal", *_USER_PARTS)):
-            return False
-        if kind in ("text", "refusal") and not isinstance(part.get(kind), str):
-            return False
-        if kind in _USER_PARTS and not isinstance(part.get(kind), dict):
-            return False
-    return bool(content)

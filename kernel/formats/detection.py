@@ -4,6 +4,7 @@ from typing import Any
 
 from ..errors import InvalidInput
 from .payloads import Json, as_data, kind_of, obj, objs, string
+from .streams import assembled, refuse_piece
 
 _CHAT_PARTS = ("image_url", "input_audio", "file", "refusal", "video_url", "audio_url")
 _RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
@@ -13,13 +14,7 @@ _GEMINI_RESPONSE = ("candidates", "usageMetadata", "usage_metadata", "promptFeed
 
 def detect(payload: Any) -> str:
     """The format of a response, request, message or list. Plain messages count as `openai`."""
-    return format_of(unwrapped(as_data(payload)))
-
-
-def unwrapped(data: Any) -> Any:
-    """The response inside the last event of a Responses stream; anything else as it is."""
-    ends = ("response.completed", "response.incomplete", "response.failed")
-    return data.get("response") if kind_of(data) in ends else data
+    return format_of(assembled(as_data(payload)))
 
 
 def format_of(data: Any) -> str:
@@ -96,6 +91,13 @@ def certain_format(entry: Json) -> str | None:
     return None
 
 
+def entry_format(entry: Json, usual: str) -> str:
+    """The format of one entry in a list whose `usual` format is known. Lists may mix."""
+    if usual == "gemini" and "content" in entry:
+        usual = _likely_format(entry) or "openai"
+    return certain_format(entry) or usual
+
+
 def _likely_format(entry: Json) -> str | None:
     parts = objs(entry.get("content"))
     kinds = set(map(kind_of, parts))
@@ -118,14 +120,9 @@ def _unknown(entry: Json) -> InvalidInput:
         return InvalidInput(
             "This is a provider's error, not a response. There is nothing to record."
         )
-    if kind_of(entry).startswith(("response.", "message_", "content_block_")):
-        return stream_piece()
+    refuse_piece(entry)
     keys = ", ".join(sorted(f"{key!r:.30}" for key in entry)[:8]) or "none"
     return InvalidInput(
         f"Cannot tell the format of an object with these keys: {keys}. Pass a provider's "
         "response, request, message or list of messages, or name the format."
     )
-
-
-def stream_piece() -> InvalidInput:
-    return InvalidInput("This is one piece of a stream. Record the stream's final object instead.")

@@ -57,12 +57,12 @@ class Draft:
         kind = kind or kind_for(string(mime))
         return self.attach(Media(kind, string(mime), url=value, name=string(name)), "url")
 
-    def file(self, value: Json, data_key: str = "file_data") -> Json:
+    def file(self, value: Json) -> Json:
         """A file as both of OpenAI's formats give it: by data, by URL or by id."""
-        name, data = value.get("filename"), string(value.get(data_key))
+        name, data = value.get("filename"), string(value.get("file_data"))
         if data:
             read = self.url if data.startswith("data:") else self.data
-            return {**value, data_key: read(None, data, name=name)}
+            return {**value, "file_data": read(None, data, name=name)}
         if value.get("file_url"):
             return {**value, "file_url": self.url("document", value["file_url"], name=name)}
         self.attach(Media("document", name=string(name)))

@@ -77,7 +77,8 @@ def read_response(*chunks: Json) -> list[Event]:
     """One response, whole or as the chunks of its stream."""
     parts: list[Json] = []
     aside: Json = {}
-    model = usage = reason = None
+    counts: Json = {}
+    model = reason = None
     for chunk in chunks:
         candidates = objs(chunk.get("candidates"))
         candidate = next((one for one in candidates if not one.get("index")), {})
@@ -85,7 +86,8 @@ def read_response(*chunks: Json) -> list[Event]:
             _add(parts, _without_sdk_nulls(part), streamed=len(chunks) > 1)
         aside |= without_nulls({key: get(candidate, key) for key in _ANNOTATIONS})
         model = string(get(chunk, "modelVersion")) or model
-        usage = _usage(get(chunk, "usageMetadata")) or usage
+        # The last chunk may leave out a count that an earlier one gave.
+        counts |= without_nulls(obj(get(chunk, "usageMetadata")))
         reason = string(get(candidate, "finishReason")) or reason
         if get(feedback := get(chunk, "promptFeedback"), "blockReason"):
             aside["promptFeedback"], reason = feedback, "refusal"
@@ -93,7 +95,7 @@ def read_response(*chunks: Json) -> list[Event]:
     form = _model(draft, {"role": "model", "parts": parts})
     stop = _STOPS.get(reason, reason) if reason else "interrupted"
     stop = "tool_calls" if stop == "end" and draft.calls else stop
-    return [*draft.reply(form, {"aside": aside}, model=model, usage=usage, stop=stop)]
+    return [*draft.reply(form, {"aside": aside}, model=model, usage=_usage(counts), stop=stop)]
 
 
 def _without_sdk_nulls(part: Json) -> Json:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..events import Media, UserTurn
-from .arguments import as_object
 from .gemini import NAME, get, key_in
 from .media import mime_of, padded
 from .payloads import Json, obj, without, without_nulls
@@ -80,12 +79,13 @@ class GeminiWriter(Writer):
         if not self.repair:
             contents += [content for _, content in said]
             return
-        for spoken, content in said:
-            given = all(spoken.given_in(NAME) for spoken, _ in said)
-            if not contents and (step.calls or not given):
-                contents.append(_from_user(self.placeholder(spoken.seq)))
+        given, calling = all(spoken.given_in(NAME) for spoken, _ in said), bool(step.calls)
+        follows_user = bool(contents) and contents[-1].get("role") != "model"
+        if said and not follows_user and (calling or not (given or contents)):
+            contents.append(_from_user(self.placeholder(said[0][0].seq)))
+        for _, content in said:
             # A call has to follow the user or a result directly, so the model's contents are one.
-            if step.calls and not given and contents[-1].get("role") == "model":
+            if calling and not given and contents[-1].get("role") == "model":
                 contents[-1]["parts"] += content["parts"]
             else:
                 contents.append(content)
@@ -96,19 +96,22 @@ class GeminiWriter(Writer):
         if content is None:
             content = {"role": "model", "parts": self._parts(seq, reply.text, reply.media)}
         calls = [self._call(call) for call in spoken.calls]
+        intact = content["parts"].count(SLOT) == len(calls)
+        if self.repair and calls and not intact and not get(calls[0], "thoughtSignature"):
+            # The call that carried the signature is gone.
+            calls[0]["thoughtSignature"] = _FOREIGN
         parts = splice(self._valid_parts(seq, content["parts"]), calls)
         if self.repair and not spoken.given_in(NAME) and all(p == {"text": ""} for p in parts):
             return None
         return {**content, "parts": parts} if parts else None
 
     def _call(self, call: Call) -> Json:
-        self.check_arguments(call)
         part: Json | None = self.own(call.seq, call.event, call.id, call.name)
         if part is not None:
             if self.repair:
                 get(part, "functionCall")["name"] = call.name
             return part
-        body = {"id": call.id, "name": call.name, "args": copied(as_object(call.event.arguments))}
+        body = {"id": call.id, "name": call.name, "args": self.arguments_object(call)}
         return {"functionCall": without_nulls(body), "thoughtSignature": _FOREIGN}
 
     def _results(self, contents: list[Json], step: Step) -> None:

@@ -8,15 +8,9 @@ from msgspec.structs import replace
 from ..errors import InvalidInput
 from ..events import Event, Instructions
 from . import anthropic, chat, gemini, responses
-from .detection import (
-    certain_format,
-    format_of,
-    is_request,
-    response_format,
-    stream_piece,
-    unwrapped,
-)
-from .payloads import Json, as_data, kind_of, objs, unreadable
+from .detection import certain_format, entry_format, format_of, is_request, response_format
+from .payloads import Json, as_data, objs, unreadable
+from .streams import assembled, refuse_piece
 
 _READERS = {reader.NAME: reader for reader in (chat, responses, anthropic, gemini)}
 FORMATS: tuple[str, ...] = tuple(_READERS)
@@ -35,7 +29,7 @@ def parse(payload: Any, format: str | None = None) -> list[Event]:
     """
     if format is not None:
         check_format(format)
-    data = unwrapped(as_data(payload))
+    data = assembled(as_data(payload))
     usual = format if format and isinstance(data, dict | list) else format_of(data)
     events: list[Event] = []
     entries = data if isinstance(data, list) else [data]
@@ -49,7 +43,7 @@ def parse(payload: Any, format: str | None = None) -> list[Event]:
 
     def kind(entry: Json) -> tuple[str, bool]:
         _check(entry, format)
-        return format or certain_format(entry) or usual, response_format(entry) is not None
+        return format or entry_format(entry, usual), response_format(entry) is not None
 
     for (name, are_responses), group in groupby(entries, kind):
         if not are_responses:
@@ -66,12 +60,7 @@ def parse(payload: Any, format: str | None = None) -> list[Event]:
 
 
 def _check(entry: Json, format: str | None) -> None:
-    if kind_of(entry).startswith("response.") or any(
-        "delta" in choice and "message" not in choice for choice in objs(entry.get("choices"))
-    ):
-        raise stream_piece()
-    if entry.get("object") == "chat.completion.chunk" and not objs(entry.get("choices")):
-        raise stream_piece()
+    refuse_piece(entry)
     if format and (found := certain_format(entry)) not in (format, None):
         raise unreadable(format, f"it has the shape of {found}")
 

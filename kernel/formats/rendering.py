@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from .anthropic_writer import AnthropicWriter
-from .chat import ChatWriter
+from .chat_writer import ChatWriter
 from .gemini_writer import GeminiWriter
 from .parsing import check_format
 from .payloads import Json

@@ -3,14 +3,16 @@
 from itertools import groupby
 from typing import Any
 
-from ..events import Event, Media, Usage
+from ..events import Event, Media
+from .chat import read_usage
 from .draft import Draft, holed, identifier, with_arguments
-from .payloads import Json, kind_of, obj, objs, string, tokens, unreadable, without, without_nulls
+from .payloads import Json, kind_of, obj, objs, string, unreadable, without, without_nulls
 from .template import Hole
 
 NAME = "openai-responses"
 
 FUNCTION_CALLS = ("function_call", "custom_tool_call")
+ROLES = ("system", "developer", "user", "assistant")
 _STOPS = {"max_output_tokens": "length", "content_filter": "refusal", "completed": "end"}
 
 
@@ -45,22 +47,10 @@ def read_response(response: Json) -> list[Event]:
             form,
             {"aside": response.get("error")},
             model=string(response.get("model")),
-            usage=_usage(response.get("usage")),
+            usage=read_usage(response.get("usage"), "input", "output"),
             stop="tool_calls" if stop == "end" and draft.calls else stop,
         )
     ]
-
-
-def _usage(usage: Any) -> Usage | None:
-    if not obj(usage):
-        return None
-    return Usage(
-        input=tokens(usage, "input_tokens"),
-        output=tokens(usage, "output_tokens"),
-        cached=tokens(usage, "input_tokens_details", "cached_tokens"),
-        reasoning=tokens(usage, "output_tokens_details", "reasoning_tokens"),
-        cache_write=tokens(usage, "input_tokens_details", "cache_write_tokens"),
-    )
 
 
 def read_messages(items: list[Json]) -> list[Event]:
@@ -80,22 +70,15 @@ def _is_from_model(item: Json) -> bool:
     if kind in ("", "message"):
         if role is None and not kind and item.keys() == {"id"}:
             return True
-        if role not in ("system", "developer", "user", "assistant"):
+        if role not in ROLES:
             raise unreadable(NAME, f"a message has the role {role!r:.40}")
         if not isinstance(item.get("content"), str | list):
             raise unreadable(NAME, f'a {role} message has no text or list as "content"')
     return role not in ("system", "developer", "user") and not _is_result(item)
 
 
-def _is_for_the_client(item: Json) -> bool:
-    return bool(item.get("call_id")) and item.get("execution") != "server"
-
-
 def _is_result(item: Json) -> bool:
-    kind = kind_of(item)
-    return kind.endswith("_output") and (
-        _is_for_the_client(item) or kind.removesuffix("_output") in FUNCTION_CALLS
-    )
+    return kind_of(item).endswith("_output") and item.get("execution") != "server"
 
 
 def _said(item: Json) -> Event:
@@ -147,7 +130,8 @@ def _model_item(draft: Draft, item: Json) -> Any:
     kind = kind_of(item)
     if kind in ("", "message") and "content" in item:
         return _with_parts(draft, item, "content", "\n\n")
-    if kind in FUNCTION_CALLS or (kind.endswith("_call") and _is_for_the_client(item)):
+    for_the_client = item.get("call_id") and item.get("execution") != "server"
+    if kind in FUNCTION_CALLS or (kind.endswith("_call") and for_the_client):
         keys = ("arguments", "input", "action", "operation")
         key = next((key for key in keys if key in item), "arguments")
         form = holed(without(item, "parsed_arguments"), id="call_id", name="name")

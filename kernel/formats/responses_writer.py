@@ -7,9 +7,9 @@ from ..events import Instructions, Media
 from .arguments import as_text
 from .media import address, is_image, is_pdf
 from .payloads import Json, kind_of, obj, objs, without
-from .responses import FUNCTION_CALLS, NAME
+from .responses import FUNCTION_CALLS, NAME, ROLES
 from .template import splice
-from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer
+from .turns import ERASED, Answer, Call, Said, Spoken, Step, Turn, Writer
 
 _ITEM_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _PREFIXES = {"": "msg", "message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -70,12 +70,14 @@ class ResponsesWriter(Writer):
     def _step(self, step: Step) -> list[Json]:
         answered = {a.call.seq for a in step.answers if a.call and self.marks(a.event)}
         calls = {call.seq: self._call(call, call.seq in answered) for call in step.calls}
-        items = [
-            (spoken, item)
+        said = [
+            (spoken, splice(self._reply(spoken), [calls[call.seq] for call in spoken.calls]))
             for spoken in step.spoken
-            for item in splice(self._reply(spoken), [calls[call.seq] for call in spoken.calls])
         ]
-        sent = self._linked(step, items) if self.repair else [item for _, item in items]
+        if self.repair:
+            sent = self._without_dangling_reasoning(self._with_valid_ids(said))
+        else:
+            sent = [item for _, items in said for item in items]
         return sent + [
             self._result(answer, calls.get(answer.call.seq) if answer.call else None)
             for answer in step.answers
@@ -122,36 +124,46 @@ class ResponsesWriter(Writer):
         output = self._content(answer.seq, answer.words, answer.event.media)
         return {"type": f"{kind}_output", "call_id": answer.id, "output": output}
 
-    def _linked(self, step: Step, items: list[tuple[Spoken, Json]]) -> list[Json]:
-        """Reasoning goes only with the item that it led to, and that item's id only with it."""
-        # From the first reply whose own items are missing on, ids would point at what is not sent.
-        broken = next((s.seq for s in step.spoken if self._lost_reasoning(s)), None)
+    def _with_valid_ids(self, said: list[tuple[Spoken, list[Json]]]) -> list[tuple[int, Json]]:
+        """An item's id goes only with the reasoning that led to it."""
         kept: list[tuple[int, Json]] = []
-        for spoken, item in items:
-            kind, seq = kind_of(item), spoken.seq
-            if kind == "reasoning" and not isinstance(item.get("summary"), list):
-                item["summary"] = []
-            cut_off = broken is not None and seq >= broken and _may_follow_reasoning(item)
-            if item.get("id") is None or (not cut_off and self._claim(item)):
-                kept.append((seq, item))
-            elif kind in _ID_OPTIONAL or item.get("call_id"):
-                self.note("left_out", seq, "an item id")
-                kept.append((seq, without(item, "id")))
-            else:
-                self.note("left_out", seq, kind)
-                broken = seq if kind == "reasoning" and broken is None else broken
+        lost = False
+        for spoken, items in said:
+            seq, lost = spoken.seq, lost or self._lost_reasoning(spoken)
+            for item in items:
+                kind = kind_of(item)
+                bereft = lost and kind != "reasoning" and _may_follow_reasoning(item)
+                valid = item.get("id") is None or (not bereft and self._claim(item))
+                if kind == "reasoning":
+                    lost = not valid
+                if valid:
+                    kept.append((seq, item))
+                elif kind in _ID_OPTIONAL or item.get("call_id"):
+                    self.note("left_out", seq, "an item id")
+                    if item.keys() != {"id"}:
+                        kept.append((seq, without(item, "id")))
+                else:
+                    self.note("left_out", seq, kind)
+        return kept
+
+    def _without_dangling_reasoning(self, items: list[tuple[int, Json]]) -> list[Json]:
+        """Reasoning goes only with the item that it led to, and that item's id."""
         sent: list[Json] = []
-        for seq, item in reversed(kept):
-            led_on = sent and sent[-1].get("id") and _may_follow_reasoning(sent[-1])
-            if kind_of(item) == "reasoning" and item.get("id") and not led_on:
-                self.note("left_out", seq, "reasoning that led to nothing")
-            else:
-                sent.append(item)
+        for seq, item in reversed(items):
+            if kind_of(item) == "reasoning":
+                led_on = sent and sent[-1].get("id") and _may_follow_reasoning(sent[-1])
+                if item.get("id") and not led_on:
+                    self.note("left_out", seq, "reasoning that led to nothing")
+                    continue
+                if not isinstance(item.get("summary"), list):
+                    item["summary"] = []
+            sent.append(item)
         return sent[::-1]
 
     def _lost_reasoning(self, spoken: Spoken) -> bool:
-        marks = self.marks(spoken.event)
-        return bool(marks.get("unreasoned") or (not marks and spoken.calls))
+        if marks := self.marks(spoken.event):
+            return bool(marks.get("unreasoned"))
+        return bool(spoken.calls) or spoken.event.text == ERASED
 
     def _claim(self, item: Json) -> bool:
         """Whether the item's id is well formed and the first of its name."""
@@ -177,7 +189,9 @@ def _may_follow_reasoning(item: Json) -> bool:
 def _has_valid_content(item: Json) -> bool:
     if kind_of(item).removesuffix("_output") in FUNCTION_CALLS:
         parts = item.get("output")
-    elif kind_of(item) in ("", "message") and "role" in item:
+    elif kind_of(item) in ("", "message") and item.keys() != {"id"}:
+        if item.get("role") not in ROLES:
+            return False
         parts = item.get("content")
     else:
         return True

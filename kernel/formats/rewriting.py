@@ -39,7 +39,8 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
     changes = {
         field: new
         for field in _READABLE
-        if (old := getattr(event, field, None)) is not None and (new := _mapped(old, fn)) != old
+        if field in event.__struct_fields__
+        and (new := _mapped(old := getattr(event, field), fn)) != old
     }
     changed = replace(event, **changes) if changes else event
     wire: Wire | None = getattr(event, "wire", None)

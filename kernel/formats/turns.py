@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from ..events import Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
+from .arguments import as_object
 from .media import as_words, mention
 from .payloads import Json, obj
-from .template import fill
+from .template import copied, fill
 
 Content: TypeAlias = Instructions | UserTurn | Reply | ToolCall | ToolResult
 
+ERASED = "[erased]"
 NO_MESSAGE = "(no message)"
 
 
@@ -119,17 +121,22 @@ class Writer:
 
     def own(self, seq: int, event: Content, id: str | None = None, name: str | None = None) -> Any:
         """The event as it arrived, or None if it has to be built from its neutral fields."""
+        if event.wire is None and not isinstance(event, Reply):
+            return None
         data = obj(event.wire and event.wire.data)
         if event.wire and "form" in data and not (isinstance(event, ToolResult) and event.clipped):
             origin = event.wire.format
             if origin == self.format or (origin == "openai" and self.borrows(data["form"])):
                 return fill(data["form"], event, id, name)
+        self.note_left_out(seq, event)
+        return None
+
+    def note_left_out(self, seq: int, event: Content) -> None:
+        """Note what an event loses when it is built from its neutral fields."""
         if isinstance(event, Reply) and event.reasoning:
             self.note("left_out", seq, "reasoning")
-        for kind in data.get("private", ()):
-            if kind != "reasoning" or not (isinstance(event, Reply) and event.reasoning):
-                self.note("left_out", seq, kind)
-        return None
+        for kind in obj(event.wire and event.wire.data).get("private", ()):
+            self.note("left_out", seq, kind)
 
     def sound(self, seq: int, own: Any, check: Callable[[Any], object]) -> Any:
         """`own`, or None when its provider would refuse it and it has to be built anew."""
@@ -159,9 +166,11 @@ class Writer:
         self.note("system", said.seq, "sent in its place as user text")
         return f"<system>\n{said.event.text}\n</system>"
 
-    def check_arguments(self, call: Call) -> None:
+    def arguments_object(self, call: Call) -> Any:
+        """A call's arguments for a format that takes only objects."""
         if isinstance(call.event.arguments, str):
             self.note("arguments", call.seq, "not a JSON object, so wrapped in one")
+        return copied(as_object(call.event.arguments))
 
 
 def attached_to(answer: Answer) -> str:
