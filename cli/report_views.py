@@ -1,0 +1,215 @@
+"""The reports as a person reads them. Times are in UTC, as `--since` and `--until` take them."""
+
+import shlex
+from collections.abc import Sequence
+from datetime import datetime
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from .output import one_line, say, table
+from .wording import counted, duration
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from projections import FailureGroup, Failures, Runs, SessionInfo, UsageReport
+    from projections.reports.token_usage import UsageRow
+
+_STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
+_TEXT_CELLS = 44
+_COMMANDS = 3
+_BAR_CELLS = 12
+
+
+def show_sessions(found: "list[SessionInfo]") -> None:
+    if not found:
+        say("No sessions.")
+        return
+    _columns(
+        {
+            "session": [row.session for row in found],
+            "user": [row.user for row in found],
+            "status": [_status(row.status) if row.status else "no runs" for row in found],
+            "runs": [row.runs for row in found],
+            "events": [row.events for row in found],
+            "open calls": [row.open_calls or None for row in found],
+            "last active (UTC)": [_minute(row.updated) for row in found],
+            "fork of": [row.parent for row in found],
+        }
+    )
+
+
+def show_runs(found: "Runs") -> None:
+    line = _text(counted(found.total, "run"), "bold")
+    for number, (status, style) in enumerate(_STATUS_STYLES.items()):
+        count = getattr(found, status)
+        line.append(", " if number else ": ").append(f"{count:,} {status}", style if count else "")
+    say(line.append(f". {counted(found.tool_calls, 'tool call')}."))
+    if not (latest := found.latest):
+        return
+    say()
+    _columns(
+        {
+            "began (UTC)": [_minute(run.at) for run in latest],
+            "session": [run.session for run in latest],
+            "run": [run.run for run in latest],
+            "status": [_status(run.status, run.undone) for run in latest],
+            "took": [duration(run.duration) if run.duration else None for run in latest],
+            "calls": [run.tool_calls or None for run in latest],
+            "errors": [run.tool_errors or None for run in latest],
+            "user turn": [_start_of(run.text) for run in latest],
+        },
+        right=["took"],
+    )
+    if len(latest) < found.total:
+        say(f"… and {found.total - len(latest):,} earlier. --limit N lists more.", "dim")
+
+
+def show_failures(found: "Failures", log: str | None) -> None:
+    """`log` is what the examples must name with --log, if anything."""
+    calls = sum(tool.calls for tool in found.tools)
+    if not found.total:
+        say(f"No failures, in {counted(calls, 'tool call')}." if calls else "No failures.", "green")
+        return
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in found.by_kind.items() if count)
+    say(_text(counted(found.total, "failure"), "bold").append(f": {kinds}."))
+    width = len(f"{found.groups[0].count:,}")
+    for group in found.groups:
+        say()
+        _show_group(group, width, log)
+    if failing := [tool for tool in found.tools if tool.errors]:
+        say()
+        _columns(
+            {
+                "tool": [tool.tool for tool in failing],
+                "calls": [tool.calls for tool in failing],
+                "errors": [tool.errors for tool in failing],
+                "error rate": [_percent(tool.error_rate) for tool in failing],
+            },
+            right=["error rate"],
+        )
+        if others := len(found.tools) - len(failing):
+            say(f"{counted(others, 'other tool')} had no errors.", "dim")
+
+
+def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
+    margin = " " * (width + 3)
+    title = _text(f"{group.count:>{width},}×", "bold red").append("  ")
+    if group.tool:
+        title.append(one_line(group.tool), "bold").append("  ")
+    title.append(group.kind, "red")
+    say(title.append("  NEW", "bold yellow") if group.new else title)
+    latest = group.examples[0]
+    say(margin + one_line(group.pattern))
+    if latest.message != group.pattern:
+        say(f"{margin}latest: {one_line(latest.message)}", "dim")
+    first, last = _minute(group.first_seen), _minute(group.last_seen)
+    seen = f"seen {last}" if first == last else f"first seen {first}, last {last}"
+    recovered = f"{group.recovered:,} of {group.count:,} recovered"
+    say(f"{margin}{seen} UTC · {counted(group.sessions, 'session')} · {recovered}", "dim")
+    if origins := [example.origin for example in group.examples if example.origin]:
+        more = ", …" * (group.count > len(origins))
+        say(f"{margin}at {one_line(', '.join(origins))}{more}")
+    commands = dict.fromkeys(_replay(e.session, e.run, e.seq, log) for e in group.examples)
+    for command in list(commands)[: 1 if origins else _COMMANDS]:
+        say(margin + command, "cyan")
+
+
+def _replay(session: str, run: int, seq: int, log: str | None) -> str:
+    options = ["--run", str(run)] if run else ["--upto", str(seq)]
+    options += ["--log", log] if log else []
+    words = [*options, "--", session] if session.startswith("-") else [session, *options]
+    return " ".join(["kernel replay", *map(_quoted, words)])
+
+
+def _quoted(word: str) -> str:
+    if not word.isprintable():
+        return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="replace")) + "'"
+    # shlex would quote Korean, which a shell leaves alone.
+    plain = "".join("a" if letter.isalnum() else letter for letter in word)
+    return word if shlex.quote(plain) == plain else shlex.quote(word)
+
+
+def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
+    if not found.rows:
+        say("No replies or tool calls.")
+        return
+    rows: list[UsageRow | UsageReport] = [*found.rows, found]
+    columns: dict[str, Sequence[object]] = {
+        key: [
+            *(_name(row, key) for row in found),
+            _text("total", "bold") if key == keys[0] else None,
+        ]
+        for key in keys
+    }
+    columns["replies"] = [row.replies for row in rows]
+    columns["calls"] = [row.tool_calls for row in rows]
+    for name in ("input", "cached", "output", "reasoning"):
+        always = name in ("input", "output")
+        columns[name] = [getattr(row, name) or (0 if always else None) for row in rows]
+    columns["cost"] = [_cost(row) for row in rows]
+    if found.by == "run" and (most := max(row.largest_input for row in found)):
+        columns["largest input"] = [*(_bar(row.largest_input, most) for row in found), None]
+    _columns(columns, right=["cost"])
+    if found.unpriced and find_spec("genai_prices") is None:
+        say(
+            'Cost needs the "prices" extra. In the project\'s folder: pip install ".[prices]"',
+            "dim",
+        )
+    elif found.unpriced:
+        say(f"No price is known for {one_line(', '.join(found.unpriced))}.", "dim")
+    if found.unmetered:
+        say(f"No tokens were recorded for {found.unmetered:,} of the replies.", "dim")
+
+
+def _name(row: "UsageRow", key: str) -> object:
+    value = getattr(row, key)
+    return _text("(none)", "dim") if value is None else value
+
+
+def _cost(row: "UsageRow | UsageReport") -> "str | Text | None":
+    if row.known_cost is None:
+        return _text("unknown", "yellow") if row.replies else None
+    amount = "<$0.0001" if 0 < row.known_cost < 0.0001 else f"${row.known_cost:,.4f}"
+    return amount if row.cost is not None else _text(f"{amount} + unknown", "yellow")
+
+
+def _bar(value: int, most: int) -> "Text":
+    cells = -(-value * _BAR_CELLS // most)
+    return _text(f"{value:>{len(f'{most:,}')},} ").append("█" * cells, "cyan")
+
+
+def _columns(columns: dict[str, Sequence[object]], right: Sequence[str] = ()) -> None:
+    """A table without the columns that are empty. Numbers align right."""
+    shown = {name: cells for name, cells in columns.items() if any(c is not None for c in cells)}
+    numbers = [name for name, cells in shown.items() if any(type(c) is int for c in cells)]
+    rows = zip(*shown.values(), strict=True)
+    table(list(shown), ([_cell(cell) for cell in row] for row in rows), [*numbers, *right])
+
+
+def _cell(value: object) -> object:
+    return "" if value is None else f"{value:,}" if type(value) is int else value
+
+
+def _status(status: str, undone: bool = False) -> "Text":
+    return _text(status, _STATUS_STYLES[status]).append(", undone" * undone, "dim")
+
+
+def _start_of(text: str) -> "Text":
+    start = _text(one_line(text))
+    start.truncate(_TEXT_CELLS, overflow="ellipsis")
+    return start
+
+
+def _percent(rate: float) -> str:
+    return "<0.1%" if rate < 0.001 else f"{rate:.1%}"
+
+
+def _minute(at: datetime) -> str:
+    return at.isoformat(" ", "minutes")[:16]
+
+
+def _text(text: str, style: str = "") -> "Text":
+    from rich.text import Text
+
+    return Text.assemble((text, style))

@@ -1,0 +1,187 @@
+"""`kernel sessions`, `runs`, `failures` and `usage`."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+import typer
+
+import kernel
+import projections
+
+from . import report_views as views
+from .options import (
+    JsonOption,
+    LogOption,
+    SinceOption,
+    TagOption,
+    UntilOption,
+    UserOption,
+    find_session,
+    parse_tags,
+    reading,
+)
+from .output import print_json
+from .spreadsheet import print_csv
+
+app = typer.Typer()
+
+_Session = Annotated[str | None, typer.Argument(help="By default, every session.")]
+_Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each line of the report.")]
+_LATEST_RUNS = 20
+
+
+@app.command()
+def sessions(
+    unfinished: Annotated[
+        bool,
+        typer.Option(
+            "--unfinished",
+            help="Only those with work to resume: an unfinished run, or a call with no result.",
+        ),
+    ] = False,
+    limit: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Only the latest N.")
+    ] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    user: UserOption = None,
+    tag: TagOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List sessions, the most recently active first."""
+    tags = parse_tags(tag)
+    with reading(target) as log:
+        found = projections.sessions(
+            log, since=since, until=until, user=user, tags=tags, unfinished=unfinished, limit=limit
+        )
+    if as_json:
+        print_json(found)
+    else:
+        views.show_sessions(found)
+
+
+@app.command()
+def runs(
+    session: _Session = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help=f"List the latest N. By default {_LATEST_RUNS}; all with --csv.",
+        ),
+    ] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    user: UserOption = None,
+    tag: TagOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+    as_csv: _Csv = False,
+) -> None:
+    """Count runs by outcome, and list the latest."""
+    _one_format(as_json, as_csv)
+    tags = parse_tags(tag)
+    if limit is None and not as_csv:
+        limit = _LATEST_RUNS
+    with _source(target, session) as source:
+        found = projections.runs(
+            source, since=since, until=until, user=user, tags=tags, limit=limit
+        )
+    if as_json:
+        print_json(found)
+    elif as_csv:
+        print_csv(projections.RunInfo.__struct_fields__, found)
+    else:
+        views.show_runs(found)
+
+
+@app.command()
+def failures(
+    session: _Session = None,
+    unbacked: Annotated[
+        bool,
+        typer.Option(
+            "--unbacked", help="Also list replies that state a figure which nothing supports."
+        ),
+    ] = False,
+    error_pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX", help="Also count a tool result as an error if its text has this."
+        ),
+    ] = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    user: UserOption = None,
+    tag: TagOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+    as_csv: _Csv = False,
+) -> None:
+    """Show what fails, how often, since when and where."""
+    _one_format(as_json, as_csv)
+    tags = parse_tags(tag)
+    rule = None if error_pattern is None else _error_rule(error_pattern)
+    with _source(target, session) as source:
+        found = projections.failures(
+            source, since=since, until=until, user=user, tags=tags, unbacked=unbacked, is_error=rule
+        )
+        name = (source if isinstance(source, kernel.Log) else source.log)._store.name
+    if as_json:
+        print_json(found)
+    elif as_csv:
+        print_csv(projections.FailureGroup.__struct_fields__, found)
+    else:
+        views.show_failures(found, name if target else None)
+
+
+@app.command()
+def usage(
+    session: _Session = None,
+    by: Annotated[
+        Literal["run", "session", "day", "model", "user"], typer.Option(help="One row for each.")
+    ] = "model",
+    since: SinceOption = None,
+    until: UntilOption = None,
+    user: UserOption = None,
+    tag: TagOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+    as_csv: _Csv = False,
+) -> None:
+    """Show tokens, tool calls and cost."""
+    from projections.reports.token_usage import KEYS, MEASURES
+
+    _one_format(as_json, as_csv)
+    tags = parse_tags(tag)
+    with _source(target, session) as source:
+        found = projections.usage(source, by=by, since=since, until=until, user=user, tags=tags)
+    if as_json:
+        print_json(found)
+    elif as_csv:
+        print_csv((*KEYS[by], *MEASURES), found)
+    else:
+        views.show_usage(found, KEYS[by])
+
+
+@contextmanager
+def _source(target: str | None, session: str | None) -> Iterator[kernel.Log | kernel.Session]:
+    with reading(target) as log:
+        yield log if session is None else find_session(log, session)
+
+
+def _one_format(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise typer.BadParameter("choose it or --json, not both.", param_hint="--csv")
+
+
+def _error_rule(text: str) -> Callable[[kernel.ToolResult], object]:
+    try:
+        pattern = re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--error-pattern") from None
+    return lambda result: result.failed or pattern.search(result.text)

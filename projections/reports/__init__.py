@@ -1,0 +1,1 @@
+"""What ran, what failed and what it cost."""

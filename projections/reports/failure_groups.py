@@ -1,0 +1,201 @@
+"""What fails, how often, since when and where."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from typing import get_args
+
+from msgspec import Struct
+from sqlalchemy import Connection, bindparam, func, select
+
+from kernel.errors import InvalidInput
+from kernel.events import ToolResult
+from kernel.times import When
+
+from ..stored import unescape
+from . import tables
+from .scope import Scope, Source, Tags
+from .state import Fault, Kind
+from .tables import time_of
+from .unbacked import runs_to_check, unbacked_numbers
+
+_EXAMPLES = 5
+
+
+class Example(Struct, frozen=True):
+    """One failure. `origin` is the file and line that it was imported from, if that is known."""
+
+    session: str
+    seq: int
+    run: int
+    at: datetime
+    message: str
+    recovered: bool
+    origin: str | None
+
+
+class FailureGroup(Struct, frozen=True):
+    """The failures of one cause, with the latest `examples`, newest first.
+
+    `recovered` counts those whose run went on to complete. `first_seen` looks back before the
+    period too, and a `new` pattern had not been seen before it.
+    """
+
+    kind: Kind
+    tool: str | None
+    pattern: str
+    count: int
+    sessions: int
+    recovered: int
+    new: bool
+    first_seen: datetime
+    last_seen: datetime
+    examples: list[Example]
+
+
+class ToolErrors(Struct, frozen=True):
+    """A tool's `error_rate`: its `errors` over its `calls`, from 0 to 1."""
+
+    tool: str
+    calls: int
+    errors: int
+    error_rate: float
+
+
+class Failures(Struct, frozen=True):
+    """Failures by kind, by cause and by tool. Iterating gives the `groups`, most frequent first."""
+
+    total: int
+    by_kind: dict[Kind, int]
+    groups: list[FailureGroup]
+    tools: list[ToolErrors]
+
+    def __iter__(self) -> Iterator[FailureGroup]:
+        return iter(self.groups)
+
+
+def failures(
+    source: Source,
+    *,
+    since: When | None = None,
+    until: When | None = None,
+    user: str | None = None,
+    tags: Tags | None = None,
+    unbacked: bool = False,
+    is_error: Callable[[ToolResult], object] | None = None,
+) -> Failures:
+    """Group the failures of a period by kind, tool and pattern. Secrets are masked.
+
+    `is_error(result)` takes the place of `result.failed` in deciding what a tool error is; the
+    whole log or session is then read. `unbacked` also reads the period's sessions for replies
+    that state a figure which nothing before them supports.
+    """
+    scope = Scope.of(source, since, until, user, tags)
+    if is_error is not None and not callable(is_error):
+        raise InvalidInput("is_error must be a function that takes a ToolResult.")
+
+    def ask(connection: Connection) -> tuple[list[FailureGroup], Counter[str], dict[str, set[int]]]:
+        to_check = runs_to_check(connection, scope) if unbacked else {}
+        return _stored_groups(connection, scope), _calls(connection, scope), to_check
+
+    groups, calls, to_check = scope.answer(ask, is_error)
+    groups += _unbacked_groups(scope, to_check)
+    groups.sort(key=lambda group: (-group.count, group.kind, group.tool or "", group.pattern))
+    by_kind = {kind: 0 for kind in get_args(Kind) if unbacked or kind != "unbacked_number"}
+    for group in groups:
+        by_kind[group.kind] += group.count
+    return Failures(sum(by_kind.values()), by_kind, groups, _tools(calls, groups))
+
+
+class _Tally:
+    """The failures of one cause, added oldest first."""
+
+    def __init__(self) -> None:
+        self.count = self.recovered = 0
+        self.sessions: set[str] = set()
+        self.latest: deque[tuple[Fault, bool]] = deque(maxlen=_EXAMPLES)
+
+    def add(self, fault: Fault, recovered: bool) -> None:
+        self.count += 1
+        self.recovered += recovered
+        self.sessions.add(fault.session)
+        self.latest.appendleft((fault, recovered))
+
+    def group(self, first_seen: int, since: int | None) -> FailureGroup:
+        last = self.latest[0][0]
+        return FailureGroup(
+            kind=last.kind,
+            tool=last.tool and unescape(last.tool),
+            pattern=unescape(last.pattern),
+            count=self.count,
+            sessions=len(self.sessions),
+            recovered=self.recovered,
+            new=since is not None and first_seen >= since,
+            first_seen=time_of(first_seen),
+            last_seen=time_of(last.at),
+            examples=[_example(*found) for found in self.latest],
+        )
+
+
+def _example(fault: Fault, recovered: bool) -> Example:
+    at, message = time_of(fault.at), unescape(fault.message)
+    origin = fault.origin and unescape(fault.origin)
+    return Example(fault.session, fault.seq, fault.run, at, message, recovered, origin)
+
+
+def _stored_groups(connection: Connection, scope: Scope) -> list[FailureGroup]:
+    table, runs = tables.failures, tables.runs
+    its_run = (runs.c.session == table.c.session) & (runs.c.run == table.c.run)
+    found = (
+        select(table, runs.c.answer)
+        .select_from(table.outerjoin(runs, its_run))
+        .where(*scope.covers(table))
+        .order_by(table.c.at, table.c.position)
+    )
+    tallies: defaultdict[int, _Tally] = defaultdict(_Tally)
+    for *fields, answer in connection.execute(found):
+        fault = Fault(*fields)
+        tallies[fault.cause].add(fault, (answer or 0) > fault.seq)
+    earliest = (
+        select(table.c.at)
+        .where(table.c.cause == bindparam("of"), *scope.at_any_time(table))
+        .order_by(table.c.at)
+        .limit(1)
+    )
+    return [
+        tally.group(connection.execute(earliest, {"of": cause}).scalar_one(), scope.since)
+        for cause, tally in tallies.items()
+    ]
+
+
+def _unbacked_groups(scope: Scope, to_check: dict[str, set[int]]) -> list[FailureGroup]:
+    found = sorted(
+        fault
+        for session, runs in to_check.items()
+        for fault in unbacked_numbers(scope.log._session(session), scope.session is not None)
+        if fault.run in runs and scope.holds(fault.at)
+    )
+    tally = _Tally()
+    for fault in found:
+        tally.add(fault, recovered=False)
+    # Earlier sessions are not read, so this is never said to be new.
+    return [tally.group(found[0].at, since=None)] if found else []
+
+
+def _calls(connection: Connection, scope: Scope) -> Counter[str]:
+    table = tables.calls
+    counts = select(table.c.tool, func.count()).where(*scope.covers(table)).group_by(table.c.tool)
+    return Counter({unescape(tool): count for tool, count in connection.execute(counts)})
+
+
+def _tools(calls: Counter[str], groups: Iterable[FailureGroup]) -> list[ToolErrors]:
+    errors: Counter[str] = Counter()
+    for group in groups:
+        if group.kind == "tool_error":
+            errors[group.tool or ""] += group.count
+    # An error's call may lie before the period, or before the start of an imported file.
+    tools = [
+        ToolErrors(tool, count, errors[tool], errors[tool] / count)
+        for tool, count in (calls | errors).items()
+    ]
+    return sorted(tools, key=lambda found: (-found.errors, -found.calls, found.tool))

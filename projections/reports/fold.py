@@ -1,0 +1,216 @@
+"""From records to runs, calls, tokens and failures: the definition of what the reports count."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import astuple, replace
+
+from kernel import events as e
+from kernel.events import Record
+from kernel.restating import restated_run
+from kernel.view import tag_of
+
+from ..stored import escape
+from . import rewinding
+from .patterns import message, pattern, result_message
+from .state import (
+    CUT_OFF,
+    Call,
+    Fold,
+    Kind,
+    Run,
+    SessionState,
+    count_repeat,
+    end_in_reply,
+    fault,
+    leave,
+    place,
+    take_back,
+    wait_for,
+)
+from .tables import micros, tag_lines
+
+_ERASED = "(erased)"
+_LOOP = 3
+# Far above any real count, and low enough that a sum of them fits the database's integers.
+_MOST_TOKENS = 2**36
+_NOT_METERED = (None,) * 5
+
+
+def begin(record: Record) -> SessionState:
+    """The state of a session before its first record."""
+    at = micros(record.at)
+    return SessionState(Run(record.session, 0, at, record.position, 0, at), at, at)
+
+
+def step(fold: Fold, state: SessionState, record: Record) -> None:
+    at, event = micros(record.at), record.event
+    fold.changes.events += 1
+    state.events += 1
+    if at > state.last_at:
+        state.last_at = at
+    elif at < state.first_at:
+        state.first_at = at
+    if type(event) is e.Erased:
+        event = _stand_in(event)
+    if getattr(event, "wire", None) and type(first_in := restated_run(event)) is int:
+        rewinding.restate(fold, state, record, first_in)
+        return
+    kind = type(event)
+    # A run begins with its number and not with its user turn, which damage may have taken.
+    if record.run != state.number and kind is not e.Retraction and kind is not e.Fork:
+        if record.run > state.highest:
+            _begin_run(fold, state, record, at)
+        else:
+            rewinding.go_back(fold, state, record)
+    if handle := _HANDLERS.get(kind):
+        handle(fold, state, record, event, at)
+
+
+def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None:
+    if state.waiting:
+        leave(fold, state)
+    state.run = run = Run(record.session, record.run, at, record.position, record.seq, at)
+    if type(turn := record.event) is e.UserTurn and turn.tags:
+        run.tags = tag_lines(turn.tags)
+    state.number = state.highest = record.run
+    state.runs += 1
+    state.open.clear()
+    state.repeats.clear()
+    fold.changes.runs[record.session, record.run] = run
+
+
+def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: int) -> None:
+    run = state.run
+    run.last_at = at
+    end_in_reply(state, record.seq, reply.stop)
+    if reply.stop in CUT_OFF:
+        _report(fold, state, record, "cut_off", None, CUT_OFF[reply.stop])
+    state.model = model = escape(reply.model) if reply.model else None
+    tokens = _NOT_METERED if reply.usage is None else _tokens(reply.usage)
+    fold.changes.replies.append((at, record.position, run.session, run.run, model, *tokens))
+
+
+def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at: int) -> None:
+    run, tool = state.run, escape(call.name)
+    run.tool_calls += 1
+    if call.parent is None:
+        run.status, run.answer, run.last_at = "unfinished", 0, at
+    if record.seq in state.early:
+        state.early.remove(record.seq)
+    else:
+        wait_for(state, record, call, at)
+    model = None if call.direct else state.model
+    row = (at, record.position, run.session, run.run, model, tool, None)
+    fold.changes.calls[record.position] = row
+    erased = call is not record.event
+    if run.run and not erased and count_repeat(state, call) == _LOOP:
+        why = "called three times in a run with the same arguments"
+        _report(fold, state, record, "loop", tool, why)
+
+
+def _result(fold: Fold, state: SessionState, record: Record, result: e.ToolResult, at: int) -> None:
+    if result.late:
+        return
+    run, seq = state.run, result.call or 0
+    call = state.waiting.pop(seq, None) or take_back(fold, state, seq)
+    tool = call.tool if call else _tool_of_stray(fold, state, record, result)
+    if tool is None:
+        return
+    if call and result.duration is not None and seq > state.base:
+        _time(fold, call, result.duration)
+    if call is None or not call.nested:
+        state.open.discard(seq)
+        run.status, run.answer, run.last_at = "unfinished", 0, at
+    if fold.is_error is None:
+        failed: object = result.failed
+    else:
+        failed = result is record.event and fold.is_error(replace(result, name=tool))
+    if failed:
+        run.tool_errors += 1
+        line = result_message(result)
+        _report(fold, state, record, "tool_error", tool, pattern(line), line, result.origin)
+
+
+def _tool_of_stray(
+    fold: Fold, state: SessionState, record: Record, result: e.ToolResult
+) -> str | None:
+    """The tool of a result that no call waits for. None if it is a call's second result."""
+    name, seq = result.name or "(unknown)", result.call
+    if seq is None or not 0 < seq < 2**63:
+        return escape(name)
+    found = fold.log._session(record.session)._read(after=seq - 1, upto=seq)
+    call = next((r.event for r in found if tag_of(r.event) == "tool_call"), None)
+    if seq > record.seq:
+        state.early.add(seq)
+    elif call is not None and seq > state.base:
+        return None
+    return escape(getattr(call, "name", name))
+
+
+def _time(fold: Fold, call: Call, duration: float) -> None:
+    if row := fold.changes.calls.get(call.position):
+        fold.changes.calls[call.position] = (*row[:-1], duration)
+    else:
+        fold.changes.durations.append((call, duration))
+
+
+def _failure(fold: Fold, state: SessionState, record: Record, failure: e.Failure, at: int) -> None:
+    run = state.run
+    run.status, run.answer, run.last_at = "failed", 0, at
+    leave(fold, state)
+    line = message(failure.error, failure.error_type)
+    _report(fold, state, record, "run_failed", None, pattern(line), line)
+
+
+def _report(
+    fold: Fold,
+    state: SessionState,
+    record: Record,
+    kind: Kind,
+    tool: str | None,
+    pattern: str,
+    line: str | None = None,
+    origin: str | None = None,
+) -> None:
+    fold.changes.faults.append(
+        fault(place(record, state.run.run), kind, tool, pattern, line, origin)
+    )
+
+
+_HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], None]] = {
+    e.Reply: _reply,
+    e.ToolCall: _call,
+    e.ToolResult: _result,
+    e.Failure: _failure,
+    e.Import: lambda fold, state, *_: leave(fold, state),
+    e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
+    e.Retraction: lambda fold, state, record, event, _: rewinding.retract(
+        fold, state, record, event
+    ),
+}
+
+
+def _stand_in(erased: e.Erased) -> e.Event:
+    """An erased event still counts as what it was."""
+    match erased.tag:
+        case "reply":
+            return e.Reply("")
+        case "tool_call":
+            return e.ToolCall(_ERASED, {}, parent=erased.call)
+        case "tool_result":
+            return e.ToolResult(call=erased.call)
+        case "failure":
+            return e.Failure(_ERASED)
+        case "import":
+            return e.Import(_ERASED, _ERASED)
+        case "fork":
+            return e.Fork(_ERASED, 0)
+    return erased
+
+
+def _tokens(usage: e.Usage) -> tuple[int, ...]:
+    counts: tuple[int, ...] = astuple(usage)
+    if min(counts) >= 0 and max(counts) <= _MOST_TOKENS:
+        return counts
+    return tuple(min(max(count, 0), _MOST_TOKENS) for count in counts)

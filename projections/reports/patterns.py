@@ -1,0 +1,105 @@
+"""From the text of an error to its pattern, so that one cause is one row."""
+
+import json
+import re
+
+from kernel.events import ToolResult
+from kernel.redaction import mask
+
+_READ = 8000  # far more than is kept, so that a secret is masked before it can be cut in two
+_KEPT = 200
+_TRACEBACK = "Traceback (most recent call last)"
+
+# The edges are ASCII because Korean joins its particles to a value: 4471은.
+_VALUE = re.compile(
+    r"""
+      (?P<url>   (?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]*://[^\s"'<>]*[^\s"'<>.,;:)] )
+    | (?P<value> (?<![A-Za-z0-9])
+                 (?: '[^']*'(?![A-Za-z0-9]) | "(?:[^"\\]|\\.)*" | `[^`]*`
+                   | “[^”]*” | ‘[^’]*’ | 「[^」]*」 ) )
+    | (?P<email> (?<![\w.+-])[\w.+-]+@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+ )
+    | (?P<path>  (?<![\w/\\.~-])
+                 (?: (?:[A-Za-z]:|~|\.{1,2})?[/\\]+[\w.~%+@-][\w.~%+@/\\-]*(?<!\.)
+                   | [\w.-]+(?:[/\\][\w.-]+){2,}(?<!\.)
+                   | (?:[\w.-]+[/\\])?[\w.-]+\.(?:
+                        txt|md|jsonl?|csv|tsv|ya?ml|toml|ini|xml|html?|pdf|docx?|xlsx?|pptx?|hwp
+                       |png|jpe?g|gif|zip|log|db|py|js|ts|sh)(?![A-Za-z0-9]) ) )
+    | (?P<n>     (?<![A-Za-z0-9_])-?\d+(?:[.,:]\d+)*
+                 (?=(?:ms|s|m|h|[kKMG]i?B)?(?![A-Za-z0-9_]|[-.,:]\d|-[A-Za-z])) )
+    | (?P<id>    (?<![A-Za-z0-9_])(?<![A-Za-z0-9_]-)
+                 (?![A-Za-z0-9]*(?:Error|Exception)\b)(?=[A-Za-z_-]*\d)
+                 [A-Za-z0-9_]+(?:-[A-Za-z0-9_]+|[.:+]\d[A-Za-z0-9_]*)* )
+    """,
+    re.VERBOSE,
+)
+# A booking code may happen to have no digit. Only the word before tells it from a word like DNS.
+_CODE = re.compile(
+    r"\b((?i:id|sku|order|reservation|booking|ticket|invoice|account)[ :=#]+)[A-Z]{4,}(?![A-Za-z])"
+)
+_LIST = re.compile(r"(<[a-z]+>)(?:, ?<[a-z]+>)+")
+_PLACEHOLDER = re.compile(r"<(?:url|value|email|path|n|id)>")
+
+
+def result_message(result: ToolResult) -> str:
+    """The line that says why a tool failed, with secrets masked."""
+    return message(_error_field(result) or result.text, result.error_type)
+
+
+def message(text: str, error_type: str | None = None) -> str:
+    """The line of `text` that says what went wrong, with secrets masked."""
+    if _TRACEBACK in text:
+        frames = text.rpartition(_TRACEBACK)[2].splitlines()[1:]
+        text = next((line for line in frames if line[:1].strip()), text)
+    lines = [line for line in mask(text[:_READ]).splitlines() if line.strip()] or [""]
+    # A line such as "Error:" only announces the next one.
+    announces = lines[0].rstrip().endswith((":", "{", "[")) or len(lines[0].split()) == 1
+    line = " ".join(" ".join(lines[: 2 if announces else 1]).split())
+    if error_type and error_type.rpartition(".")[2] not in line:
+        line = f"{error_type}: {line}" if line else error_type
+    return _clipped(line) or "(no message)"
+
+
+def excerpt(text: str) -> str:
+    """The start of `text` on one line, with secrets masked."""
+    return _clipped(" ".join(mask(text[:_READ]).split()))
+
+
+def pattern(line: str) -> str:
+    """`line` with its ids, numbers, paths and quoted values replaced by placeholders."""
+    line = _VALUE.sub(lambda found: f"<{found.lastgroup}>", line)
+    return _LIST.sub(r"\1", _CODE.sub(r"\1<id>", line))
+
+
+def shape(pattern: str) -> str:
+    """What patterns of one cause share: an id may be all digits one time and not the next."""
+    return _PLACEHOLDER.sub("<>", pattern)
+
+
+def _clipped(line: str) -> str:
+    return line[: _KEPT - 1] + "…" if len(line) > _KEPT else line
+
+
+def _error_field(result: ToolResult) -> str | None:
+    """The message inside a JSON error, which would otherwise be masked as a quoted value."""
+    value = result.output if result.error is None else result.error
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return None
+    return _message_in(value)
+
+
+def _message_in(value: object) -> str | None:
+    if not isinstance(value, dict):
+        return None
+    parts = []
+    for key in ("error", "message", "msg", "detail", "reason"):
+        inner = value.get(key)
+        if isinstance(inner, list) and inner:
+            inner = inner[0]
+        parts.append(inner if isinstance(inner, str) else _message_in(inner))
+    if any(parts):
+        return ": ".join(part for part in parts if part)
+    named = (value.get(key) for key in ("code", "type", "status"))
+    return next((name for name in named if isinstance(name, str)), None)

@@ -1,0 +1,148 @@
+"""The fold as a stored projection: loading the states that a batch needs, and saving it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+from msgspec.structs import astuple
+from sqlalchemy import Connection, bindparam, select
+
+from kernel.chain import RELEASED
+from kernel.errors import CorruptLog
+from kernel.events import Record
+from kernel.log import Log
+from kernel.names import RESERVED
+
+from ..stored import Stored, delete_rows, insert_rows
+from . import tables
+from .fold import begin, step
+from .state import Changes, ErrorRule, Fold, Run, SessionState
+
+# Records held at a time: enough to load their sessions in one query, few in case they are large.
+_CHUNK = 128
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(SessionState).decode
+_STATES = select(tables.sessions.c.session, tables.sessions.c.state).where(
+    tables.sessions.c.session.in_(bindparam("ids", expanding=True))
+)
+
+
+def reset(log: Log, connection: Connection) -> None:
+    tables.metadata.drop_all(connection)
+    tables.metadata.create_all(connection)
+    insert_rows(connection, tables.totals, [(0,) * len(tables.totals.columns)])
+
+
+def apply(
+    log: Log, connection: Connection, records: Iterator[Record], is_error: ErrorRule | None = None
+) -> None:
+    batch = _Batch(log, connection, is_error)
+    while chunk := list(islice(records, _CHUNK)):
+        batch.fold(chunk)
+    batch.save()
+
+
+REPORTS = Stored("reports", 1, reset, apply)
+
+
+class _Batch:
+    def __init__(self, log: Log, connection: Connection, is_error: ErrorRule | None) -> None:
+        self._log = log
+        self._connection = connection
+        self._changes = Changes()
+        self._fold = Fold(log, self._find_run, is_error, self._changes)
+        self._states: dict[str, SessionState] = {}
+        self._old_sessions: set[str] = set()
+        self._old_runs: list[tuple[str, int]] = []
+        self._totals: Counter[str] = Counter()
+
+    def fold(self, records: list[Record]) -> None:
+        states, fold = self._states, self._fold
+        firsts = {r.session: r for r in reversed(records) if r.session not in states}
+        if begun_before := [session for session, first in firsts.items() if first.seq > 1]:
+            self._load(begun_before)
+        for record in records:
+            if (state := states.get(record.session)) is None:
+                if record.session.startswith(RESERVED):
+                    continue
+                state = states[record.session] = begin(record)
+            step(fold, state, record)
+
+    def save(self) -> None:
+        connection, changes, totals = self._connection, self._changes, self._totals
+        self._save_sessions()
+        delete_rows(connection, tables.runs, self._old_runs)
+        insert_rows(connection, tables.runs, [astuple(run) for run in changes.runs.values()])
+        insert_rows(connection, tables.replies, changes.replies)
+        insert_rows(connection, tables.calls, list(changes.calls.values()))
+        insert_rows(connection, tables.failures, changes.faults)
+        self._amend()
+        totals.update(run.status for run in changes.runs.values() if not run.shared)
+        totals["events"] = changes.events
+        totals["sessions"] = len(self._states) - len(self._old_sessions)
+        totals["tool_calls"] = len(changes.calls)
+        totals["failures"] = len(changes.faults) - len(changes.not_unanswered)
+        sums = {column: column + totals[column.name] for column in tables.totals.columns}
+        connection.execute(tables.totals.update().values(sums))
+
+    def _load(self, ids: list[str]) -> None:
+        for session, stored in self._connection.execute(_STATES, {"ids": ids}).all():
+            try:
+                state = self._states[session] = _decode(stored)
+            except (ValueError, TypeError) as error:
+                raise CorruptLog("The stored reports are damaged. Ask again.") from error
+            self._old_sessions.add(session)
+            if state.run.run:
+                self._reopen(state.run)
+
+    def _find_run(self, session: str, number: int) -> Run | None:
+        runs = tables.runs
+        wanted = select(runs).where(runs.c.session == session, runs.c.run == number)
+        row = self._connection.execute(wanted).first()
+        return self._reopen(Run(*row)) if row else None
+
+    def _reopen(self, run: Run) -> Run:
+        """Take a stored run out of the totals; `save` puts it back as it is by then."""
+        self._changes.runs[run.session, run.run] = run
+        self._old_runs.append((run.session, run.run))
+        if not run.shared:
+            self._totals[run.status] -= 1
+        return run
+
+    def _save_sessions(self) -> None:
+        states = self._states
+        # A session whose user was erased may be taken by another.
+        unknown = [
+            id for id, s in states.items() if id not in self._old_sessions or s.user == RELEASED
+        ]
+        for head in self._log._store.heads(unknown):
+            states[head.id].user, states[head.id].parent = head.user, head.parent
+        delete_rows(self._connection, tables.sessions, [(id,) for id in self._old_sessions])
+        rows = [
+            (
+                *(id, s.user or None, s.parent, s.run.status if s.run.run else None),
+                *(s.events, s.runs, len(s.open), s.first_at, s.last_at, _encode(s)),
+            )
+            for id, s in states.items()
+        ]
+        insert_rows(self._connection, tables.sessions, rows)
+
+    def _amend(self) -> None:
+        """Change the rows that later records bear on."""
+        changes, calls, runs = self._changes, tables.calls, tables.runs
+        answered = [(c.at, c.position, "unanswered_call") for c in changes.not_unanswered]
+        delete_rows(self._connection, tables.failures, answered)
+        if changes.durations:
+            self._connection.execute(
+                calls.update()
+                .where(calls.c.at == bindparam("when"), calls.c.position == bindparam("place"))
+                .values(duration=bindparam("took")),
+                [{"when": c.at, "place": c.position, "took": t} for c, t in changes.durations],
+            )
+        if changes.undone:
+            taken = runs.c.seq.between(bindparam("first"), bindparam("last"))
+            self._connection.execute(
+                runs.update().where(runs.c.session == bindparam("of"), taken).values(undone=1),
+                [{"of": id, "first": first, "last": last} for id, first, last in changes.undone],
+            )

@@ -1,0 +1,98 @@
+"""The steps of the fold that return to an earlier run: fork, undo, and restating.
+
+They count nothing, since all of it was counted when it first happened.
+"""
+
+from kernel import events as e
+from kernel import view
+from kernel.calls import open_calls
+from kernel.events import Record
+from kernel.restating import restated_run
+
+from ..stored import escape
+from .state import (
+    Fold,
+    Run,
+    SessionState,
+    count_repeat,
+    end_in_reply,
+    leave,
+    take_back,
+    wait_for,
+)
+from .tables import micros, tag_lines
+
+
+def fork(fold: Fold, state: SessionState, record: Record) -> None:
+    # It is not the first record when a fork is reported alone, with the shared past as its own.
+    if state.events == 1:
+        state.base, state.highest = record.seq - 1, record.run
+        go_back(fold, state, record)
+
+
+def retract(fold: Fold, state: SessionState, record: Record, taken: e.Retraction) -> None:
+    if taken.scope is None:
+        first, last = (min(max(seq, 0), record.seq) for seq in (taken.first, taken.last))
+        fold.changes.undone.append((record.session, first, last))
+        go_back(fold, state, record)
+
+
+def go_back(fold: Fold, state: SessionState, record: Record) -> None:
+    """Go on from the run that is current at `record`, as the log shows it to stand."""
+    chat = fold.log._session(record.session)
+    earlier = view.backward(chat, record.seq)
+    turns = (r for r in earlier if view.tag_of(r.event) == "user" and r.run <= record.run)
+    turn = next(turns, None)
+    if record.run != state.number:
+        _enter(fold, state, record, (turn and restated_run(turn.event)) or record.run, turn)
+    after = turn.seq - 1 if turn else 0
+    steps = view.standing(chat, after, record.seq, nested=True)
+    pending = {call.seq for call in open_calls(steps)}
+    state.open, state.waiting, state.repeats = set(), {}, {}
+    for step in steps:
+        if isinstance(step.event, e.ToolCall):
+            count_repeat(state, step.event)
+            if step.seq in pending:
+                wait_for(state, step, step.event, micros(step.at))
+    history = [r for r in view.standing(chat, after, record.seq) if r.run == record.run]
+    state.run.status, state.run.answer = view.status(history), 0
+    if state.run.status == "completed":
+        reply = next(r for r in reversed(history) if view.tag_of(r.event) == "reply")
+        end_in_reply(state, reply.seq, getattr(reply.event, "stop", None))
+
+
+def restate(fold: Fold, state: SessionState, record: Record, first_in: int) -> None:
+    """Follow an event that was first recorded in run `first_in`, was retracted, and is back."""
+    event = record.event
+    if isinstance(event, e.UserTurn):
+        _enter(fold, state, record, first_in, record)
+        state.run.seq, state.run.undone = record.seq, 0
+        state.open, state.repeats = set(), {}
+    state.run.status, state.run.answer = "unfinished", 0
+    if isinstance(event, e.Reply):
+        end_in_reply(state, record.seq, event.stop)
+    elif isinstance(event, e.ToolCall):
+        same = (first_in, escape(event.name))
+        first = next((s for s, call in state.left.items() if (call.run, call.tool) == same), 0)
+        take_back(fold, state, first)
+        count_repeat(state, event)
+        wait_for(state, record, event, micros(record.at))
+    elif isinstance(event, e.ToolResult) and event.call:
+        state.open.discard(event.call)
+        state.waiting.pop(event.call, None)
+        take_back(fold, state, event.call)
+
+
+def _enter(
+    fold: Fold, state: SessionState, record: Record, number: int, turn: Record | None
+) -> None:
+    leave(fold, state)
+    key = (record.session, number)
+    run = fold.changes.runs.get(key) or fold.find_run(*key)
+    if run is None:
+        at, tags = micros(record.at), getattr(turn and turn.event, "tags", None) or {}
+        run = Run(*key, at, record.position, turn.seq if turn else 0, at, shared=1)
+        run.tags = tag_lines(tags)
+    if number:
+        fold.changes.runs[key] = run
+    state.run, state.number, state.highest = run, record.run, max(state.highest, record.run, number)

@@ -1,0 +1,124 @@
+"""What a report covers: a log or one session, a period, a user and tags."""
+
+import sqlite3
+from collections.abc import Callable, Mapping
+from itertools import chain, islice
+from typing import Self, TypeAlias, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine, func, select
+
+from kernel.errors import InvalidInput
+from kernel.log import Log
+from kernel.names import check_name
+from kernel.session import Session
+from kernel.times import When, moment
+
+from ..stored import query
+from . import projection, tables
+from .state import ErrorRule
+
+T = TypeVar("T")
+Source: TypeAlias = Log | Session
+Tags: TypeAlias = Mapping[str, object]
+Conditions: TypeAlias = list[ColumnElement[bool]]
+
+
+class Scope(Struct, frozen=True):
+    """`since` is inside the period and `until` is not."""
+
+    log: Log
+    session: str | None = None
+    since: int | None = None
+    until: int | None = None
+    user: str | None = None
+    tags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        since: When | None,
+        until: When | None,
+        user: str | None,
+        tags: Tags | None,
+    ) -> Self:
+        if not isinstance(source, Log | Session):
+            raise InvalidInput(
+                f"A report is of a log or a session, not of a {type(source).__name__}. "
+                "Pass what kernel.open() or log.session() returns."
+            )
+        if not isinstance(tags, Mapping | None):
+            raise InvalidInput(f'tags must be a dict, such as {{"prompt": "v7"}}, not {tags!r}.')
+        if user is not None:
+            check_name("user", user)
+        start = None if since is None else tables.micros(moment(since))
+        end = None if until is None else tables.micros(moment(until, end=True))
+        if start is not None and end is not None and start > end:
+            raise InvalidInput(f"since ({since}) is later than until ({until}). Swap them.")
+        lines = tuple(tables.tag_lines({name: str(value)}) for name, value in (tags or {}).items())
+        if isinstance(source, Session):
+            return cls(source.log, source.id, start, end, user, lines)
+        return cls(source, None, start, end, user, lines)
+
+    @property
+    def is_everything(self) -> bool:
+        return self == Scope(self.log)
+
+    def holds(self, at: int) -> bool:
+        return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
+
+    def answer(self, ask: Callable[[Connection], T], is_error: ErrorRule | None = None) -> T:
+        """Ask the stored tables or, where they cannot know, tables made for this one question."""
+        head = None if self.session is None else self.log._store.head(self.session)
+        if is_error is None and not (head and head.parent):
+            return query(self.log, projection.REPORTS, ask)
+        if self.session is None:
+            records = self.log.read()
+        else:
+            shared_too = self.log._session(self.session).events()
+            records = (replace(record, session=self.session) for record in shared_too)
+        # An empty name is a private file that SQLite deletes, and keeps in memory while small.
+        scratch = create_engine(
+            "sqlite://", creator=lambda: sqlite3.connect(""), poolclass=NullPool
+        )
+        with scratch.begin() as connection:
+            projection.reset(self.log, connection)
+            for first in records:
+                batch = chain([first], islice(records, projection.REPORTS.batch))
+                projection.apply(self.log, connection, batch, is_error)
+            return ask(connection)
+
+    def covers(self, table: Table) -> Conditions:
+        """For the rows of a table that has a time, a session and a run."""
+        conditions = self.at_any_time(table)
+        if self.since is not None:
+            conditions.append(table.c.at >= self.since)
+        if self.until is not None:
+            conditions.append(table.c.at < self.until)
+        if self.session is not None and table is not tables.runs:
+            # These tables have no index by session, so go by when the session was active.
+            own = tables.sessions.alias()
+            first, last = (
+                select(edge).where(own.c.session == self.session).scalar_subquery()
+                for edge in (own.c.first_at, own.c.last_at)
+            )
+            conditions.append(table.c.at.between(first, last))
+        return conditions
+
+    def at_any_time(self, table: Table) -> Conditions:
+        conditions = []
+        if self.session is not None:
+            conditions.append(table.c.session == self.session)
+        if self.user is not None:
+            own = tables.sessions.alias()
+            theirs = select(own.c.session).where(own.c.user_id == self.user)
+            conditions.append(table.c.session.in_(theirs))
+        if self.tags:
+            runs = tables.runs.alias()
+            same = [runs.c[key] == table.c[key] for key in ("session", "run") if key in table.c]
+            # LIKE would ignore case on one backend and not on the other.
+            has = [func.replace(runs.c.tags, line, "") != runs.c.tags for line in self.tags]
+            conditions.append(select(runs.c.run).where(*same, *has).exists())
+        return conditions

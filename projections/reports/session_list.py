@@ -1,0 +1,70 @@
+"""The sessions of a log."""
+
+from datetime import datetime
+
+from msgspec import Struct
+from sqlalchemy import select
+
+from kernel.names import check_count
+from kernel.times import When
+from kernel.view import Status
+
+from ..stored import query
+from . import tables
+from .projection import REPORTS
+from .scope import Scope, Source, Tags
+from .tables import time_of
+
+
+class SessionInfo(Struct, frozen=True):
+    """A session, with the `status` of its current run (None before the first).
+
+    A fork has a `parent`, and its `events` and `runs` leave out those that it shares.
+    """
+
+    session: str
+    user: str | None
+    events: int
+    runs: int
+    status: Status | None
+    open_calls: int
+    started: datetime
+    updated: datetime
+    parent: str | None
+
+
+def sessions(
+    source: Source,
+    *,
+    since: When | None = None,
+    until: When | None = None,
+    user: str | None = None,
+    tags: Tags | None = None,
+    unfinished: bool = False,
+    limit: int | None = None,
+) -> list[SessionInfo]:
+    """The sessions that were going on in a period, the most recently active first.
+
+    With `tags`, those that have a run with these tags. With `unfinished`, those that have work
+    to resume: the current run is unfinished, or has a call with no result.
+    """
+    scope = Scope.of(source, since, until, user, tags)
+    c = tables.sessions.c
+    wanted = select(
+        *(c.session, c.user_id, c.events, c.runs, c.status, c.open_calls),
+        *(c.first_at, c.last_at, c.parent),
+    ).where(*scope.at_any_time(tables.sessions))
+    if scope.since is not None:
+        wanted = wanted.where(c.last_at >= scope.since)
+    if scope.until is not None:
+        wanted = wanted.where(c.first_at < scope.until)
+    if unfinished:
+        wanted = wanted.where((c.status == "unfinished") | (c.open_calls > 0))
+    if limit is not None:
+        check_count("limit", limit)
+    wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)
+    rows = query(scope.log, REPORTS, lambda connection: connection.execute(wanted).all())
+    return [
+        SessionInfo(id, user, events, runs, status, calls, time_of(first), time_of(last), parent)
+        for id, user, events, runs, status, calls, first, last, parent in rows
+    ]

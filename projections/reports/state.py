@@ -1,0 +1,200 @@
+"""What the fold remembers about a session, the rows that it makes, and their small moves."""
+
+import json
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from kernel.events import Record, ToolCall, ToolResult
+from kernel.log import Log
+from kernel.view import Status
+
+from ..stored import escape
+from .patterns import shape
+from .tables import micros
+
+Kind: TypeAlias = Literal[
+    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "unbacked_number"
+]
+ErrorRule: TypeAlias = Callable[[ToolResult], object]
+
+CUT_OFF = {
+    "length": "the reply reached the token limit",
+    "refusal": "the model refused",
+    "interrupted": "the reply was interrupted",
+}
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+class Run(Struct, array_like=True, gc=False):
+    """A `shared` run began before a fork, and is counted in the session that began it.
+
+    `answer` is the seq of the whole reply that it now ends in, or 0.
+    """
+
+    session: str
+    run: int
+    at: int
+    position: int
+    seq: int
+    last_at: int
+    status: Status = "unfinished"
+    tags: str = ""
+    shared: int = 0
+    undone: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    answer: int = 0
+
+
+class Place(Struct, array_like=True, gc=False):
+    """Where an event is."""
+
+    at: int
+    position: int
+    session: str
+    run: int
+    seq: int
+
+
+class Call(Place, array_like=True, gc=False):
+    """A call with no result. A `nested` one was made by a tool."""
+
+    tool: str
+    nested: bool
+
+
+class SessionState(Struct, array_like=True, gc=False):
+    """`run` is the current run, numbered 0 before the first user turn. `number` is what its
+    records are numbered, which differs once it is restated, and `highest` the most that has been.
+
+    `open` holds the seqs of the calls that keep that run from completing. A call with no result is
+    `waiting` until its run is left, and `left` from then on. `early` calls got their result before
+    they came. `repeats` counts the run's calls by tool and arguments.
+    """
+
+    run: Run
+    first_at: int
+    last_at: int
+    number: int = 0
+    highest: int = 0
+    user: str | None = None
+    parent: str | None = None
+    base: int = 0
+    events: int = 0
+    runs: int = 0
+    model: str | None = None
+    open: set[int] = set()
+    waiting: dict[int, Call] = {}
+    left: dict[int, Call] = {}
+    early: set[int] = set()
+    repeats: dict[bytes, int] = {}
+
+
+class Fault(NamedTuple):
+    """One failure. Those with the same `cause` are one group in the report."""
+
+    at: int
+    position: int
+    session: str
+    run: int
+    kind: Kind
+    seq: int
+    cause: int
+    tool: str | None
+    pattern: str
+    message: str
+    origin: str | None
+
+
+def fault(
+    place: Place,
+    kind: Kind,
+    tool: str | None,
+    pattern: str,
+    message: str | None = None,
+    origin: str | None = None,
+) -> Fault:
+    pattern = escape(pattern)
+    digest = blake2b(f"{kind}\0{tool}\0{shape(pattern)}".encode(), digest_size=7).digest()
+    return Fault(
+        *(place.at, place.position, place.session, place.run),
+        *(kind, place.seq, int.from_bytes(digest), tool),
+        *(pattern, escape(message or pattern), origin and escape(origin)),
+    )
+
+
+def place(record: Record, run: int) -> Place:
+    return Place(micros(record.at), record.position, record.session, run, record.seq)
+
+
+class Changes:
+    """What a batch of records adds to the tables, and what it changes in rows from before."""
+
+    def __init__(self) -> None:
+        self.events = 0
+        self.runs: dict[tuple[str, int], Run] = {}
+        self.replies: list[tuple[Any, ...]] = []
+        self.calls: dict[int, tuple[Any, ...]] = {}
+        self.faults: list[Fault] = []
+        self.durations: list[tuple[Call, float]] = []
+        self.not_unanswered: list[Call] = []
+        self.undone: list[tuple[str, int, int]] = []
+
+
+class Fold(Struct):
+    """What each step of the fold may consult, and where its `changes` go."""
+
+    log: Log
+    find_run: Callable[[str, int], Run | None]
+    is_error: ErrorRule | None
+    changes: Changes
+
+
+def leave(fold: Fold, state: SessionState) -> None:
+    """The run has been left, so the calls that still wait are unanswered."""
+    for seq, call in state.waiting.items():
+        if seq > state.base:
+            why = "the run was left before the call had a result"
+            fold.changes.faults.append(fault(call, "unanswered_call", call.tool, why))
+    state.left |= state.waiting
+    state.waiting = {}
+
+
+def take_back(fold: Fold, state: SessionState, seq: int) -> Call | None:
+    """The call at `seq` if it had been left. It is no longer unanswered."""
+    call = state.left.pop(seq, None)
+    if call is not None and seq > state.base:
+        fold.changes.not_unanswered.append(call)
+    return call
+
+
+def wait_for(state: SessionState, record: Record, call: ToolCall, at: int) -> None:
+    seq, nested = record.seq, call.parent is not None
+    if not nested:
+        state.open.add(seq)
+    if seq not in state.left:
+        tool, run = escape(call.name), state.run.run
+        state.waiting[seq] = Call(at, record.position, record.session, run, seq, tool, nested)
+
+
+def end_in_reply(state: SessionState, seq: int, stop: str | None) -> None:
+    run = state.run
+    if state.open or stop == "paused":
+        run.status, run.answer = "unfinished", 0
+    else:
+        run.status, run.answer = "completed", 0 if stop in CUT_OFF else seq
+
+
+def count_repeat(state: SessionState, call: ToolCall) -> int:
+    """How many times the run has now made this call."""
+    try:
+        text = _sorted_json((call.name, call.arguments))
+    except UnicodeEncodeError:
+        text = json.dumps((call.name, call.arguments), sort_keys=True).encode()
+    digest = blake2b(text, digest_size=8).digest()
+    count = state.repeats[digest] = state.repeats.get(digest, 0) + 1
+    return count

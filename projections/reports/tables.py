@@ -1,0 +1,112 @@
+"""The tables that the reports are answered from. Times are microseconds since 1970, in UTC."""
+
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Double,
+    Index,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+DAY = 86_400_000_000
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_DAYS_BEFORE_1970 = _EPOCH.toordinal()
+_MICROSECOND = timedelta(microseconds=1)
+
+metadata = MetaData()
+
+
+def micros(at: datetime) -> int:
+    return (at - _EPOCH) // _MICROSECOND
+
+
+def time_of(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)
+
+
+def day_of(at: ColumnElement[int]) -> ColumnElement[int]:
+    """Days since 1970. SQL divides toward zero, so count from before the earliest date."""
+    return (at + _DAYS_BEFORE_1970 * DAY) // DAY - _DAYS_BEFORE_1970
+
+
+def tag_lines(tags: Mapping[str, str]) -> str:
+    """Each tag as JSON between line breaks, so that having a tag is having a substring."""
+    return "".join(f"\n{json.dumps(tag)}\n" for tag in tags.items())
+
+
+def _numbers(*names: str) -> list[Column[Any]]:
+    return [Column(name, BigInteger) for name in names]
+
+
+def _by_time(name: str, *columns: Column[Any]) -> Table:
+    """A row for an event. They lie in order of time, so a period costs the same in any log."""
+    return Table(
+        name,
+        metadata,
+        Column("at", BigInteger, primary_key=True),
+        Column("position", BigInteger, primary_key=True),
+        Column("session", Text),
+        Column("run", BigInteger),
+        *columns,
+        sqlite_with_rowid=False,
+    )
+
+
+totals = Table(
+    "report_totals",
+    metadata,
+    *_numbers("events", "sessions", "completed", "failed", "unfinished", "tool_calls", "failures"),
+)
+
+sessions = Table(
+    "report_sessions",
+    metadata,
+    Column("session", Text, primary_key=True),
+    Column("user_id", Text, index=True),
+    Column("parent", Text),
+    Column("status", Text),
+    *_numbers("events", "runs", "open_calls", "first_at", "last_at"),
+    Column("state", LargeBinary),
+)
+
+# The columns are the fields of `state.Run`.
+runs = Table(
+    "report_runs",
+    metadata,
+    Column("session", Text, primary_key=True),
+    Column("run", BigInteger, primary_key=True),
+    *_numbers("at", "position", "seq", "last_at"),
+    Column("status", Text),
+    Column("tags", Text),
+    *_numbers("shared", "undone", "tool_calls", "tool_errors", "answer"),
+    Index("report_runs_by_time", "at", "position"),
+    sqlite_with_rowid=False,
+)
+
+replies = _by_time(
+    "report_replies",
+    Column("model", Text),
+    *_numbers("input", "output", "cached", "reasoning", "cache_write"),
+)
+
+calls = _by_time(
+    "report_calls", Column("model", Text), Column("tool", Text), Column("duration", Double)
+)
+
+# The columns are the fields of `state.Fault`.
+failures = _by_time(
+    "report_failures",
+    Column("kind", Text, primary_key=True),
+    *_numbers("seq", "cause"),
+    *(Column(name, Text) for name in ("tool", "pattern", "message", "origin")),
+)
+Index("report_failures_by_cause", failures.c.cause, failures.c.at)

@@ -1,0 +1,221 @@
+"""Projections that are kept in the derived store and catch up from a checkpoint.
+
+Rows and checkpoint move in one transaction under the derived store's write lock, so a crash or
+a second process counts nothing twice.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from msgspec import Struct
+from sqlalchemy import (
+    BigInteger,
+    ClauseElement,
+    Column,
+    Connection,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    bindparam,
+    inspect,
+    select,
+)
+
+from kernel.diagnostics import logger
+from kernel.errors import CorruptLog
+from kernel.events import Erasure, Record
+from kernel.log import Log
+from kernel.reading import log_records
+
+T = TypeVar("T")
+Progress: TypeAlias = Callable[[int, int], object]
+
+# As a primary key, only a column called INTEGER is SQLite's row id and needs no second index.
+POSITION = BigInteger().with_variant(Integer, "sqlite")
+
+# Seconds between batches, in which a waiting report gets the lock instead of waiting for them all.
+_TURN_FOR_OTHERS = 0.003
+
+_checkpoints = Table(
+    "checkpoints",
+    MetaData(),
+    Column("name", Text, primary_key=True),
+    Column("version", Integer, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("fingerprint", LargeBinary),
+    Column("begun", BigInteger, nullable=False),
+)
+
+
+class Stored(Struct, frozen=True):
+    """A stored projection. `reset` leaves its tables empty; `apply` folds the next records in.
+
+    Raise `version` whenever either would store something else, and it is rebuilt.
+    """
+
+    name: str
+    version: int
+    reset: Callable[[Log, Connection], None]
+    apply: Callable[[Log, Connection, Iterator[Record]], None]
+    batch: int = 10_000
+
+
+class _Checkpoint(NamedTuple):
+    """`begun` is where the log ended at the last reset: erasures up to there are in the rows."""
+
+    name: str
+    version: int
+    position: int
+    fingerprint: bytes | None
+    begun: int
+
+
+def query(
+    log: Log, stored: Stored, ask: Callable[[Connection], T], progress: Progress | None = None
+) -> T:
+    """Catch `stored` up with every append that has returned, then answer `ask` from its tables."""
+    try:
+        return _query(log, stored, ask, progress)
+    except CorruptLog:
+        logger().warning("rebuilding_damaged_derived_store")
+        log._store.derived().drop()
+        return _query(log, stored, ask, progress)
+
+
+def is_built(log: Log, stored: Stored) -> bool:
+    """Whether anyone has asked `stored` a question since derived data was last dropped."""
+    try:
+        with log._store.derived().reading() as connection:
+            return _checkpoint(stored, connection) is not None
+    except CorruptLog:
+        return False
+
+
+def _query(
+    log: Log, stored: Stored, ask: Callable[[Connection], T], progress: Progress | None
+) -> T:
+    target = log._store.last_position()
+    # Another process may drop the store between our last write and our read, hence the loop.
+    while True:
+        with log._store.derived().reading() as connection:
+            checkpoint = _valid_checkpoint(log, stored, connection)
+            if checkpoint is not None and checkpoint.position >= target:
+                return ask(connection)
+        _catch_up(log, stored, target, progress)
+
+
+def _catch_up(log: Log, stored: Stored, target: int, progress: Progress | None) -> None:
+    while True:
+        with log._store.derived().writing() as connection:
+            position = _step(log, stored, connection, target)
+        if progress:
+            progress(min(position, target), target)
+        if position >= target:
+            return
+        time.sleep(_TURN_FOR_OTHERS)
+
+
+def _step(log: Log, stored: Stored, connection: Connection, target: int) -> int:
+    """Apply one batch, and return the position reached."""
+    checkpoint = _valid_checkpoint(log, stored, connection) or _reset(log, stored, connection)
+    position = checkpoint.position
+    if position >= target:
+        return position
+    upto, erased = log._store.settled(position), False
+
+    def batch() -> Iterator[Record]:
+        nonlocal position, erased
+        count = 0
+        for record in islice(log_records(log._store, position, upto), stored.batch):
+            if type(record.event) is Erasure and record.position > checkpoint.begun:
+                erased = True
+                return
+            position = record.position
+            count += 1
+            yield record
+        if count < stored.batch:
+            position = max(position, upto)  # the last events may be damaged, and never come
+
+    stored.apply(log, connection, batch())
+    if erased:
+        return _reset(log, stored, connection).position
+    connection.execute(
+        _checkpoints.update()
+        .where(_checkpoints.c.name == stored.name)
+        .values(position=position, fingerprint=log._store.fingerprint(position))
+    )
+    return position
+
+
+def _reset(log: Log, stored: Stored, connection: Connection) -> _Checkpoint:
+    begun = log._store.last_position()
+    checkpoint = _Checkpoint(stored.name, stored.version, 0, log._store.fingerprint(0), begun)
+    stored.reset(log, connection)
+    _checkpoints.create(connection, checkfirst=True)
+    connection.execute(_checkpoints.delete().where(_checkpoints.c.name == stored.name))
+    connection.execute(_checkpoints.insert().values(checkpoint._asdict()))
+    return checkpoint
+
+
+def _valid_checkpoint(log: Log, stored: Stored, connection: Connection) -> _Checkpoint | None:
+    checkpoint = _checkpoint(stored, connection)
+    if checkpoint is None or checkpoint.version != stored.version:
+        return None
+    same_log = checkpoint.fingerprint == log._store.fingerprint(checkpoint.position)
+    return checkpoint if same_log else None
+
+
+def _checkpoint(stored: Stored, connection: Connection) -> _Checkpoint | None:
+    if not inspect(connection).has_table(_checkpoints.name):
+        return None
+    row = connection.execute(select(_checkpoints).where(_checkpoints.c.name == stored.name)).first()
+    return _Checkpoint(*row) if row else None
+
+
+def insert_rows(connection: Connection, table: Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Insert tuples of numbers, text and bytes, in the order of the table's columns."""
+    if rows:
+        _for_each(connection, table.insert(), table.columns.keys(), rows)
+
+
+def delete_rows(connection: Connection, table: Table, keys: Sequence[tuple[Any, ...]]) -> None:
+    """Delete the rows with these primary keys."""
+    if keys:
+        names = table.primary_key.columns.keys()
+        statement = table.delete().where(*(table.c[name] == bindparam(name) for name in names))
+        _for_each(connection, statement, names, keys)
+
+
+def _for_each(
+    connection: Connection,
+    statement: ClauseElement,
+    names: Sequence[str],
+    rows: Sequence[tuple[Any, ...]],
+) -> None:
+    # Straight to the driver: SQLAlchemy's work on each row would double a rebuild.
+    sql = str(statement.compile(connection))
+    if connection.dialect.positional:
+        connection.exec_driver_sql(sql, list(rows))
+    else:
+        connection.exec_driver_sql(sql, [dict(zip(names, row, strict=True)) for row in rows])
+
+
+_UNSTORABLE = re.compile("[\x00\x01\ud800-\udfff]")
+_ESCAPED = re.compile("\x01([0-9a-f]{4})")
+
+
+def escape(text: str) -> str:
+    """`text` as any database can hold it: without NUL and lone surrogates."""
+    if text.isprintable():
+        return text
+    return _UNSTORABLE.sub(lambda found: f"\x01{ord(found[0]):04x}", text)
+
+
+def unescape(text: str) -> str:
+    """The text that `escape` was given."""
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text) if "\x01" in text else text
