@@ -12,9 +12,11 @@ from .events import Record
 from .names import RESERVED, check_count, check_name
 from .session import Session
 from .store import open_store
+from .times import When
 
 if TYPE_CHECKING:
     from .store.base import Store
+    from .upkeep.results import Backup, ErasureReport, Verification
 
 _POLL_SECONDS = 0.05
 
@@ -68,6 +70,44 @@ class Log:
                 time.sleep(_POLL_SECONDS)
             after = max(after, upto)
 
+    def verify(self, *, against: str | None = None) -> "Verification":
+        """Check the database and every hash chain, and name each event that is not as written.
+
+        `against` is the `digest` of an earlier check: the log must still begin with those events.
+        """
+        from .upkeep.verification import verify
+
+        return verify(self._store, against)
+
+    def backup(self, path: str | os.PathLike[str]) -> "Backup":
+        """Write a verified, private copy, itself a SQLite log, while others go on writing.
+
+        `path` is a new file, or a folder in which one is named after the time.
+        """
+        from .upkeep.backups import backup
+
+        return backup(self, path)
+
+    def erase(
+        self,
+        *,
+        session: str | None = None,
+        seq: int | None = None,
+        user: str | None = None,
+        before: When | None = None,
+        dry_run: bool = False,
+    ) -> "ErasureReport":
+        """Remove for good the content of a `session`, its event `seq`, or a `user`'s sessions.
+
+        `before` picks sessions idle since then, less notes in force and what a live fork builds
+        on. Given several, a session must match them all. Backups keep their copies. After
+        `ErasureIncomplete` or a crash, the same call finishes the job.
+        """
+        from .upkeep.erasing import erase
+        from .upkeep.selecting import selection
+
+        return erase(self, selection(session, seq, user, before), dry_run)
+
     def close(self) -> None:
         """Let go of the database. Nothing is waiting to be written."""
         self._closed = True
@@ -100,8 +140,8 @@ def open(
 
     `target` is a path, ":memory:" or a URL: by default $KERNEL_LOG, then agent_data/log.db.
     `durability="normal"` is faster, and may lose the last appends if the power fails.
-    `redact` masks secrets before they are stored. `recover` rebuilds a damaged file rather
-    than raise `CorruptLog`. `timeout` is the seconds to wait for another writer.
+    `redact` masks secrets before they are stored. `recover` verifies the file first, and
+    rebuilds it if it is damaged. `timeout` is the seconds to wait for another writer.
     """
     # Imported here so that `import kernel` does not pay for SQLAlchemy.
     from .store.base import Options
@@ -114,5 +154,8 @@ def open(
         raise InvalidInput("Recovery writes a fresh log, so it cannot go with read_only=True.")
     check_count("max_event_bytes", max_event_bytes, least=1024)
     check_count("max_note_chars", max_note_chars, least=1)
-    store = open_store(target, Options(durability == "full", read_only, timeout))
+    options = Options(durability == "full", read_only, timeout)
+    if recover:
+        from .upkeep.recovery import open_recovered
+    store = (open_recovered if recover else open_store)(target, options)
     return Log(store, redact, max_event_bytes, max_note_chars)

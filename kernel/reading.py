@@ -16,6 +16,11 @@ from .events import Damaged, Erased, Record
 if TYPE_CHECKING:
     from .store.base import Checked, Store
 
+# The tag of a row that stands where a recovery found no event, and what is read in its place.
+# That loss has been reported, so it gives no warning.
+LOST = "lost"
+RECOVERED_GAP = Damaged()
+
 _END = 2**63 - 1
 _PAGE_BYTES = 1 << 21
 _PAGE_ROWS = 1024
@@ -37,7 +42,10 @@ def records(rows: "Iterable[Checked]") -> list[Record]:
                     raise ValueError
                 event = from_json(body)
             except _UNREADABLE:
-                event = codec.decode(tag, version, body) if body else Erased(tag, link)
+                if body:
+                    event = codec.decode(tag, version, body)
+                else:
+                    event = RECOVERED_GAP if tag == LOST else Erased(tag, link)
             found.append(Record(position, session, seq, time(at), event, run))
         except _UNREADABLE:
             found.append(Record(position, session, seq, _NO_TIME, Damaged()))
@@ -97,7 +105,8 @@ def log_records(store: "Store", after: int, upto: int | None = None) -> Iterator
         for record in records(rows):
             session, seq = record.session, record.seq
             if type(record.event) is Damaged:
-                _lost(session, seq, seq)
+                if record.event is not RECOVERED_GAP:
+                    _lost(session, seq, seq)
                 last_seq.pop(session, None)
                 continue
             if last_seq.get(session, seq) < seq - 1:
@@ -160,7 +169,9 @@ class _Part(msgspec.Struct):
             return [record for record in intact(page) if record.session == session]
         expected, whole = low + 1, []
         for record in reversed(page) if self.backward else page:
-            if type(record.event) is Damaged or record.session != session:
+            if record.session != session or (
+                type(record.event) is Damaged and record.event is not RECOVERED_GAP
+            ):
                 continue
             if record.seq != expected:
                 if not expected < record.seq <= high:

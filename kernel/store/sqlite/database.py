@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..base import Options
 from . import layout
 from .failures import FAILURES, corrupt, translate
 from .locks import FileLock, beside, timed_out
+from .swapping import marker
 
 
 def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
@@ -35,6 +36,7 @@ class Database:
         self._options = options
         self._writing = threading.RLock()
         self._reading = threading.RLock() if path else self._writing
+        self._aside = threading.RLock()
         self._depth = 0
         self._closed = False
         self._writer: sqlite3.Connection | None = None
@@ -88,11 +90,27 @@ class Database:
     def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
         try:
             with self._reading:
-                if reader := self._reader or self._connect_reader():
+                self._reader = reader = self._reader or self._new_reader()
+                if reader:
                     return _fetch(reader, sql, parameters)
                 # Nothing may be cached from a file that is read without locks.
                 with closing(self._connect("immutable=1")) as unlocked:
                     return _fetch(unlocked, sql, parameters)
+        except FAILURES as error:
+            raise self.translate(error) from error
+
+    @contextmanager
+    def aside(self) -> Iterator[sqlite3.Connection]:
+        """A connection for a long read, which holds up neither appends nor other reads."""
+        try:
+            with self._aside, ExitStack() as stack:
+                if self.path is None:
+                    stack.enter_context(self._reading)
+                    yield self._reader or self._connect("mode=memory")
+                    return
+                connection = self._new_reader() or self._connect("immutable=1")
+                connection.text_factory = _lenient
+                yield stack.enter_context(closing(connection))
         except FAILURES as error:
             raise self.translate(error) from error
 
@@ -101,7 +119,7 @@ class Database:
 
     @contextmanager
     def disconnected(self) -> Iterator[None]:
-        with self._writing, self._reading:
+        with self._aside, self._writing, self._reading:
             if self.path or self._closed:
                 # The writer goes last, to fold the WAL into the file if nobody else has it open.
                 for held in (self._reader, self._writer, self._lock):
@@ -124,6 +142,11 @@ class Database:
     def _open_file(self, path: Path) -> None:
         if path.is_dir():
             raise StorageError(f"{path} is a folder. Name a file, such as {path / 'log.db'}.")
+        # First, since a recovery that is under way moves the file.
+        if beside(path, "-live").exists():
+            self._join(path)
+        if marker(path).exists():
+            raise corrupt(path, "a recovery was interrupted")
         size = path.stat().st_size if path.exists() else None
         if size and not beside(path, "-lock").exists():
             layout.refuse_foreign(path)
@@ -133,8 +156,9 @@ class Database:
         if self._options.read_only:
             self._open_for_reading(path, exists=bool(size))
             return
-        layout.create_private(beside(path, "-live"))
-        self._join(path)
+        if self._live is None:
+            layout.create_private(beside(path, "-live"))
+            self._join(path)
         layout.create_private(path)
         with self.locked() as writer:
             if not layout.has_tables(writer, path):
@@ -144,10 +168,7 @@ class Database:
 
     def _open_for_reading(self, path: Path, exists: bool) -> None:
         if exists:
-            if beside(path, "-live").exists():
-                self._join(path)
-            with closing(self._connect_reader() or self._connect("immutable=1")) as connection:
-                self._reader = None
+            with closing(self._new_reader() or self._connect("immutable=1")) as connection:
                 if layout.has_tables(connection, path):
                     return
         raise NotFound(f"There is no log at {path}. Name one with --log or $KERNEL_LOG.")
@@ -190,18 +211,17 @@ class Database:
         self._writer = writer
         return writer
 
-    def _connect_reader(self) -> sqlite3.Connection | None:
+    def _new_reader(self) -> sqlite3.Connection | None:
         """None for a closed log in a folder where SQLite cannot make its side files."""
         reader = self._connect("mode=ro")
         try:
             reader.execute("PRAGMA cell_size_check=ON")
             reader.execute("PRAGMA schema_version")
-        except sqlite3.Error as error:
+        except FAILURES as error:
             reader.close()
             if isinstance(self.translate(error), ReadOnlyLog) and not _has_wal(Path(self.name)):
                 return None
             raise
-        self._reader = reader
         return reader
 
 
@@ -210,6 +230,10 @@ def _has_wal(path: Path) -> bool:
         return beside(path, "-wal").stat().st_size > 0
     except FileNotFoundError:
         return False
+
+
+def _lenient(raw: bytes) -> str:
+    return raw.decode(errors="replace")
 
 
 def _fetch(
@@ -221,7 +245,7 @@ def _fetch(
         if "decode to UTF-8" not in str(error):
             raise
     # Damaged text is let through, to fail its row's checksum rather than the whole read.
-    connection.text_factory = lambda raw: raw.decode(errors="replace")
+    connection.text_factory = _lenient
     try:
         return connection.execute(sql, parameters).fetchall()
     finally:

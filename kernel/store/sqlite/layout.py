@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -11,10 +12,13 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 from ...errors import UnsupportedLog
 from ..schema import APPEND_ONLY, FORMAT_VERSION, metadata
 from .failures import corrupt
+from .salvage import Pages
 
 APPLICATION_ID = int.from_bytes(b"AEKL")
 DIALECT = sqlite.dialect(paramstyle="named")
 
+# A version beyond any that there will be is damage, not a newer release.
+_LAST_VERSION = 99
 _REFUSE = f"BEGIN SELECT RAISE(FAIL, '{APPEND_ONLY}'); END"
 TRIGGERS = {
     "events_no_update": f"BEFORE UPDATE ON events {_REFUSE}",
@@ -32,11 +36,27 @@ END""",
 }
 
 
-def create_private(path: Path) -> None:
-    """Make the file, if there is none, and its folders, for their owner alone."""
+def create_folders(path: Path) -> None:
+    """Make the folders that a file needs, for their owner alone."""
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Make a closed file, or the names in a folder, durable."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def create_private(path: Path) -> None:
+    """Make the file, if there is none, and its folders, for their owner alone."""
+    create_folders(path)
     try:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:
@@ -60,20 +80,21 @@ def create_tables(connection: sqlite3.Connection) -> None:
 def has_tables(connection: sqlite3.Connection, name: object) -> bool:
     """False for an empty database. One that is not ours, or is newer, is refused."""
     # One statement, so that a log that is being created is seen whole or not at all.
-    application, version, tables = connection.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+    application, version, tables, guards = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master), "
+        "(SELECT count(*) FROM sqlite_master WHERE name = 'events_move_head') "
         "FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if (application, version, tables) == (0, 0, 0):
         return False
     if application != APPLICATION_ID:
-        raise not_ours(name)
-    if version > FORMAT_VERSION:
+        raise corrupt(name, "its header has changed") if guards else not_ours(name)
+    if FORMAT_VERSION < version <= _LAST_VERSION:
         raise UnsupportedLog(
             f"{name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade agent-event-kernel."
         )
-    if version < 1:
+    if not 1 <= version <= FORMAT_VERSION:
         raise corrupt(name, "it has no format version")
     return True
 
@@ -87,7 +108,8 @@ def refuse_foreign(path: Path) -> None:
         # No connection to it can work, so opening it here costs none its locks.
         with path.open("rb") as file:
             start = file.read(1 << 17)
-        if start[68:72] == APPLICATION_ID.to_bytes(4) or APPEND_ONLY.encode() in start:
+        marked = start[68:72] == APPLICATION_ID.to_bytes(4) or APPEND_ONLY.encode() in start
+        if marked or next(Pages(start).rows(), None):
             raise corrupt(path, error) from None
         raise not_ours(path) from None
 

@@ -1,0 +1,188 @@
+"""Looking after a log: verify, backup, recover and erase."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import kernel
+
+from .options import JsonOption, LogOption, check_time, find_session, reading, writing
+from .output import one_line, print_json, say
+
+if TYPE_CHECKING:
+    from kernel.upkeep.results import ErasureReport, Problem
+
+app = typer.Typer()
+
+_SHOWN = 10
+
+
+@app.command()
+def verify(
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="DIGEST", help="Also check a digest that was printed earlier."),
+    ] = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the database and every hash chain, and print a digest to keep elsewhere."""
+    from kernel.upkeep.verification import unopenable
+
+    try:
+        with reading(target) as log:
+            found = log.verify(against=against)
+    except kernel.CorruptLog as error:
+        if not as_json:
+            raise
+        found = unopenable(error)
+    if as_json:
+        print_json(found)
+    elif found.ok:
+        _list(found.lost)
+        erased = f", {found.erased:,} of them erased" if found.erased else ""
+        say(f"Sound: {_count(found.events, 'event')}{erased}; {_count(found.sessions, 'session')}.")
+        if against:
+            say("It still begins with the events of the digest that was given.")
+        say(f"Digest: {found.digest}")
+    else:
+        _list(found.lost + found.problems)
+        damaged = any(problem.kind != "digest" for problem in found.problems)
+        step = "Restore a backup, or run `kernel recover`." if damaged else "Compare a backup."
+        say(f"{_count(len(found.problems), 'problem')}. {step}", "bold")
+    raise typer.Exit(not found.ok)
+
+
+@app.command()
+def backup(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A new file, or a folder.")],
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a verified, private copy of the log while agents write. The copy is a SQLite log."""
+    with reading(target) as log:
+        made = log.backup(path)
+    if as_json:
+        print_json(made)
+    else:
+        say(f"Backed up and verified {_count(made.events, 'event')}: {made.path}")
+        say(f"Digest: {made.digest}")
+
+
+@app.command()
+def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
+    """Carry every readable event of a damaged file into a fresh log, and keep the old file."""
+    from kernel.upkeep import recovery
+
+    done = recovery.recover(target)
+    if as_json:
+        print_json(done)
+    elif done.kept is None:
+        say(f"The log is sound, with {_count(done.events, 'event')}. Nothing was changed.")
+    else:
+        say(f"Recovered {_count(done.events, 'event')} into a fresh log.")
+        _list(done.lost)
+        if not done.lost:
+            say("No event is known to be lost.")
+        if done.ownerless:
+            say(f"These sessions lost their user, and go to the next: {_some(done.ownerless)}")
+        say("Any open call is now uncertain: see `kernel pending`.")
+        say(f"The damaged file is kept as {done.kept}")
+
+
+@app.command()
+def erase(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[SESSION]", help="The session to erase.")
+    ] = None,
+    session: Annotated[
+        str | None, typer.Option("--session", metavar="SESSION", help="The same, as an option.")
+    ] = None,
+    seq: Annotated[
+        int | None, typer.Option("--seq", metavar="SEQ", min=1, help="Only this event of it.")
+    ] = None,
+    user: Annotated[
+        str | None,
+        typer.Option("--user", metavar="USER", help="This user's sessions, notes and id."),
+    ] = None,
+    before: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            callback=check_time,
+            help="Sessions idle since this date or age, less notes in force and what a live "
+            "fork builds on.",
+        ),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the content of an event, a session, a user or idle sessions, for good.
+
+    If it is blocked or interrupted, run it again to finish.
+    """
+    if name is not None and session is not None:
+        raise typer.BadParameter("Name one session.")
+    session = session if name is None else name
+    if session is None and (seq is not None or (user is None and before is None)):
+        raise typer.BadParameter("Name a SESSION (--seq needs one), --user or --before.")
+    with (reading if dry_run else writing)(target) as log:
+        if session and not log._store.head(session):
+            session = find_session(log, session).id
+        if not (yes or dry_run):
+            _ask(log.erase(session=session, seq=seq, user=user, before=before, dry_run=True))
+        done = log.erase(session=session, seq=seq, user=user, before=before, dry_run=dry_run)
+    if as_json:
+        print_json(done)
+    else:
+        for line in _describe(done)[: None if yes or dry_run or not done.sessions else 1]:
+            say(line)
+
+
+def _ask(plan: "ErasureReport") -> None:
+    if not plan.sessions:
+        return
+    print("\n".join(_describe(plan)), file=sys.stderr)
+    print("This cannot be undone. Erase? [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not sys.stdin.isatty():
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise kernel.KernelError("Nothing was erased. Answer y, or pass --yes.")
+
+
+def _describe(report: "ErasureReport") -> list[str]:
+    if report.sessions:
+        counts = [(report.summaries, "summaries"), (report.notes, "notes")]
+        among = ", ".join(f"{kind}: {count:,}" for count, kind in counts if count)
+        lines = [
+            f"{'Would erase' if report.dry_run else 'Erased'} {_count(report.events, 'event')}"
+            f"{among and f' ({among})'} in {_count(len(report.sessions), 'session')}: "
+            + _some(report.sessions)
+        ]
+    else:
+        lines = ["Nothing to erase: nothing matches, or it has been erased already."]
+        lines += [] if report.dry_run else ["Traces of earlier erasures have been cleared."]
+    if report.spared:
+        lines.append(f"Spared, as notes in force or for a live fork: {report.spared:,}.")
+    if report.quoted:
+        places = _some([f"{place.session} #{place.seq}" for place in report.quoted])
+        lines.append(f"These events stay and may quote the text; erase them by --seq: {places}")
+    return [one_line(line) for line in lines + report.remains]
+
+
+def _list(problems: "list[Problem]") -> None:
+    for problem in problems:
+        say(one_line(problem.message))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more (see --json)" if len(names) > _SHOWN else ""
+    return one_line(", ".join(names[:_SHOWN]) + more)

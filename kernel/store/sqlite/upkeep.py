@@ -1,0 +1,108 @@
+"""Checking, scrubbing and copying a SQLite file."""
+
+import glob
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Text, bindparam, cast
+
+from ...chain import Row
+from ...errors import CorruptLog, DiskFull, ErasureIncomplete
+from ..schema import events
+from ..upkeep import Upkeep
+from . import layout
+from .swapping import KEPT
+
+if TYPE_CHECKING:
+    from .store import SQLiteStore
+
+_RETRY_SECONDS = 0.05
+_RESTORE = str(
+    events.insert()
+    .values({column.name: bindparam(column.name) for column in events.columns})
+    .values(body=cast(bindparam("body"), Text))
+    .compile(dialect=layout.DIALECT)
+)
+
+
+class SQLiteUpkeep(Upkeep):
+    positions_skip = False
+
+    def __init__(self, store: "SQLiteStore") -> None:
+        self._database = store.database
+        self._timeout = store.options.timeout
+
+    def faults(self) -> list[str]:
+        faults = []
+        try:
+            # Pages that were read before the damage would hide it from the checks that follow.
+            self._database.fetch("PRAGMA shrink_memory", {})
+            with self._database.aside() as connection:
+                found = _definitions(connection)
+                faults += [
+                    f"The {name} is {'altered' if name in found else 'missing'}."
+                    for name, sql in _expected().items()
+                    if found.get(name) != sql
+                ]
+                for (text,) in connection.execute("PRAGMA integrity_check(10)"):
+                    lines = [line for line in text.splitlines() if not line.startswith("***")]
+                    faults += [f"SQLite reports: {line}." for line in lines if line != "ok"]
+        except CorruptLog as error:
+            faults.append(f"SQLite reports: {error.__cause__ or error}.")
+        return faults
+
+    def scrub(self) -> None:
+        # secure_delete is not enough: a page that was rebalanced keeps copies of rows that left it.
+        with self._database.locked() as writer:
+            writer.execute("VACUUM")
+        deadline = time.monotonic() + self._timeout
+        while not self._empty_wal():
+            if time.monotonic() >= deadline:
+                raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
+            time.sleep(_RETRY_SECONDS)
+
+    def beyond_reach(self) -> list[str]:
+        path = self._database.path
+        kept = path.parent.glob(f"{glob.escape(path.name)}{KEPT}*") if path else ()
+        return [f"{file}, which a recovery kept, is not erased." for file in sorted(kept)]
+
+    def snapshot(self, path: Path) -> None:
+        layout.create_private(path)
+        try:
+            with self._database.aside() as connection:
+                connection.execute("VACUUM INTO ?", [str(path)])
+        except DiskFull as error:
+            raise DiskFull("There is no room for the backup. Free space and retry.") from error
+
+    def _empty_wal(self) -> bool:
+        """One try that does not wait, since agents cannot write while it does."""
+        with self._database.locked() as writer:
+            writer.execute("PRAGMA busy_timeout=0")
+            try:
+                return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            finally:
+                writer.execute(f"PRAGMA busy_timeout={int(self._timeout * 1000)}")
+
+
+def restore(store: "SQLiteStore", rows: Sequence[tuple[int, Row]]) -> None:
+    """Inside `exclusive`, add rows at the positions that are given."""
+    store.execute(_RESTORE, [row._asdict() | {"position": position} for position, row in rows])
+
+
+@cache
+def _expected() -> dict[str, str]:
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
+        layout.create_tables(connection)
+        return _definitions(connection)
+
+
+def _definitions(connection: sqlite3.Connection) -> dict[str, str]:
+    found = connection.execute("SELECT type, name, sql FROM sqlite_master")
+    return {
+        f"{kind} {name}": "".join(str(sql).replace('"', "").split()) for kind, name, sql in found
+    }

@@ -1,0 +1,1 @@
+"""Looking after a log: verify, back up, recover, erase and copy."""

@@ -1,0 +1,174 @@
+"""Making whole sessions of the rows that were salvaged.
+
+Each event keeps its seq and, unless that is damaged, its position. A `LOST` row fills each seq
+that is gone, and the hashes are made anew from there on.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from heapq import heappop, heappush, merge
+from itertools import islice, repeat
+from typing import Any
+
+from msgspec import Struct, structs
+
+from .. import codec
+from ..chain import GENESIS, RELEASED, Head, Row, checksum, head_checksum, header
+from ..events import Fork
+from ..reading import LOST
+from ..store.sqlite.salvage import Cell, Pages
+from ..store.sqlite.store import SQLiteStore
+from ..store.sqlite.upkeep import restore
+from .rows import PAGE, digest_of, erased_by, hash_after, is_readable
+
+_NO_TIME = "1970-01-01T00:00:00.000000Z"
+# No checksum covers a head's seq. One that claims more lost events than this is itself damaged.
+_MOST_LOST = 1_000_000
+
+
+class _Session(Struct):
+    head: Head
+    cells: dict[int, Cell]
+    erased: set[int]
+    # By seq: first those that the rows claim, then those that they are given.
+    positions: dict[int, int]
+
+
+class Mended:
+    def __init__(self, pages: Pages) -> None:
+        self.ownerless: list[str] = []
+        self._pages = pages
+        cells: dict[str, dict[int, Cell]] = defaultdict(dict)
+        for _, row, cell in pages.rows():
+            if is_readable(row) and row.tag != LOST:
+                cells[row.session].setdefault(row.seq, cell)
+        versions, self._users = pages.heads_and_users()
+        heads = {head.id: head for head in reversed(versions) if head.crc == head_checksum(head)}
+        self._sessions = {
+            id: self._session(id, heads.get(id), cells[id]) for id in sorted({*cells, *heads})
+        }
+        self.events = sum(len(session.cells) for session in self._sessions.values())
+        self._reach_forks()
+        _place(list(self._sessions.values()))
+
+    def write_to(self, store: SQLiteStore) -> None:
+        # Parents first, since a fork's chain starts from theirs.
+        sessions = sorted(self._sessions.values(), key=lambda session: session.head.base)
+        forked = {(session.head.parent, session.head.base): GENESIS for session in sessions}
+        with store.exclusive(None):
+            for session in sessions:
+                head, rows = session.head, self._rows(session, forked)
+                head = structs.replace(head, hash=forked[head.parent, head.base])
+                while page := list(islice(rows, PAGE)):
+                    restore(store, page)
+                    head = structs.replace(head, run=page[-1][1].run, hash=page[-1][1].hash)
+                store.create_session(head)
+
+    def _session(self, id: str, head: Head | None, cells: dict[int, Cell]) -> _Session:
+        session = _Session(head or Head(id, self._user(id)), cells, set(), {})
+        blank, last = set(), None
+        previous: list[bytes] = [GENESIS]
+        for seq in sorted(cells):
+            position, row = self._pages.row(cells[seq])
+            if head is None and row.tag == "fork" and last is None:
+                session.head = _forked(session.head, row)
+            adjacent = seq == (last.seq if last else 0) + 1
+            expected = [hash_after(before, row) for before in previous if adjacent]
+            previous, last = [row.hash], row
+            if expected and row.hash not in expected:
+                previous.append(expected[0])
+                # Where only its hash was hit, what comes next still vouches for the row.
+                if not self._vouched(expected[0], cells.get(seq + 1), head):
+                    continue
+            session.positions[seq] = position
+            if row.body is None:
+                blank.add(seq)
+            for first, end in erased_by(row):
+                session.erased.update(range(max(first, 1), min(end, seq) + 1))
+        for seq in blank - session.erased:
+            del session.positions[seq]
+        session.cells = {seq: cells[seq] for seq in session.positions}
+        end = last.seq if last else session.head.base
+        if head and head.hash not in previous and head.seq > end:
+            end = head.seq if head.seq - end <= _MOST_LOST else end + 1
+        session.head = structs.replace(session.head, seq=end)
+        return session
+
+    def _vouched(self, hash: bytes, following: Cell | None, head: Head | None) -> bool:
+        if following is None:
+            return head is not None and head.hash == hash
+        row = self._pages.row(following)[1]
+        return hash_after(hash, row) == row.hash
+
+    def _user(self, id: str) -> str | None:
+        if id not in self._users:
+            self.ownerless.append(id)
+        return self._users.get(id, RELEASED)
+
+    def _reach_forks(self) -> None:
+        """A fork shows that its parent existed, and how long it was."""
+        for fork in [session.head for session in self._sessions.values()]:
+            if fork.parent is not None:
+                empty = _Session(Head(fork.parent, fork.user), {}, set(), {})
+                parent = self._sessions.setdefault(fork.parent, empty)
+                parent.head = structs.replace(parent.head, seq=max(parent.head.seq, fork.base))
+
+    def _rows(
+        self, session: _Session, forked: dict[tuple[str | None, int], bytes]
+    ) -> Iterator[tuple[int, Row]]:
+        head = session.head
+        chained, run, at = forked[head.parent, head.base], 0, _NO_TIME
+        for seq in range(head.base + 1, head.seq + 1):
+            if seq in session.cells:
+                row = self._pages.row(session.cells[seq])[1]
+                run, at = row.run, row.at
+                # An old copy of a page must not undo an erasure.
+                row = _blank(row[:9], digest_of(row)) if seq in session.erased else row
+            else:
+                row = _blank((head.id, seq, run, at, LOST, codec.VERSION, None, None, 1), GENESIS)
+            row = row._replace(hash=(chained := hash_after(chained, row)))
+            if (head.id, seq) in forked:
+                forked[head.id, seq] = chained
+            yield session.positions[seq], row
+
+
+def _blank(fields: tuple[Any, ...], digest: bytes) -> Row:
+    return Row._make((*fields, None, None, digest, b"", checksum(header(*fields), b""), None))
+
+
+def _forked(head: Head, row: Row) -> Head:
+    fork = codec.decode(row.tag, row.version, row.body) if row.body else None
+    if isinstance(fork, Fork) and fork.upto == row.seq - 1:
+        return structs.replace(head, parent=fork.parent, base=fork.upto)
+    return head
+
+
+def _place(sessions: list[_Session]) -> None:
+    """Give every seq a position. Lost ones take the free positions, the most urgent first."""
+    claims = [session.positions for session in sessions]
+    waiting: list[tuple[float, int, int]] = []
+    last = 0
+
+    def queue_lost(number: int, after: int) -> None:
+        end = after + 1
+        while end <= sessions[number].head.seq and end not in claims[number]:
+            end += 1
+        for seq in range(after + 1, end):
+            heappush(waiting, (claims[number].get(end, float("inf")), number, seq))
+
+    def give(number: int, seq: int, least: int = 0) -> None:
+        nonlocal last
+        sessions[number].positions[seq] = last = max(least, last + 1)
+
+    for number, session in enumerate(sessions):
+        session.positions = {session.head.base: 0}
+        queue_lost(number, session.head.base)
+    # Merged rather than sorted, so that a damaged position cannot reorder its session.
+    streams = [zip(claim.values(), repeat(n), claim) for n, claim in enumerate(claims)]
+    for position, number, seq in merge(*streams):
+        while waiting and (last + 1 < position or seq - 1 not in sessions[number].positions):
+            give(*heappop(waiting)[1:])
+        give(number, seq, position)
+        queue_lost(number, seq)
+    while waiting:
+        give(*heappop(waiting)[1:])

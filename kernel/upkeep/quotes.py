@@ -1,0 +1,79 @@
+"""Finding events that outlive an erasure and seem to repeat its text. A hint, not a proof."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ..events import Event, Record, Reply
+from ..reading import lineage
+from .results import Place
+from .selecting import Plan
+
+if TYPE_CHECKING:
+    from ..log import Log
+
+# Latin runs apart from others, so that a number is found under a Korean particle.
+_WORD = re.compile(r"[a-z0-9]+(?:[@._-][a-z0-9]+)*|[^\W\x00-\x7f]+")
+_CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags")
+_PHRASE = 3
+
+
+def quoting(log: "Log", plan: Plan) -> list[Place]:
+    """Later events of the sessions touched, and replies that were shown an erased event."""
+    store = log._store
+
+    @cache
+    def marks_of(owner: str) -> set[str]:
+        seqs = plan.erased[owner]
+        records = log._session(owner)._read(min(seqs) - 1, max(seqs))
+        texts = (text for r in records if r.seq in seqs for text in _texts(r.event))
+        return {mark for text in texts for mark in _marks(text, whole=True)}
+
+    @cache
+    def owners(session: str) -> list[str]:
+        head = plan.heads[session]
+        return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in plan.erased]
+
+    def sources(record: Record) -> Iterator[str]:
+        gone = plan.touched.get(record.session)
+        if gone and record.seq > gone[0]:
+            yield from owners(record.session)
+        if isinstance(record.event, Reply) and (receipt := record.event.receipt):
+            shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
+            shown += [hit[:2] for hit in receipt.recalled]
+            yield from (owner for owner, seq in shown if seq in plan.erased.get(owner, ()))
+
+    firsts = (store.rows_of(id, min(seqs) - 1, min(seqs), 1) for id, seqs in plan.erased.items())
+    start = min((position for rows in firsts for position, _ in rows), default=None)
+    found = []
+    for record in () if start is None else log.read(after=start):
+        if record.seq not in plan.erased.get(record.session, ()) and (seen := {*sources(record)}):
+            marks = {mark for text in _texts(record.event) for mark in _marks(text, whole=False)}
+            if marks and any(not marks.isdisjoint(marks_of(owner)) for owner in seen):
+                found.append(Place(record.session, record.seq))
+    return found
+
+
+def _texts(event: Event) -> Iterator[str]:
+    values = [msgspec.to_builtins(getattr(event, name, None)) for name in _CONTENT]
+    while values:
+        value = values.pop()
+        if isinstance(value, dict | list | tuple):
+            values += value.values() if isinstance(value, dict) else value
+        elif value is not None:
+            yield str(value)
+
+
+def _marks(text: str, whole: bool) -> Iterator[str]:
+    """What gives a text away: its phrases and unusual words, or all of it if it is short.
+
+    Without `whole`, everything in it that could be such a mark of another text.
+    """
+    words = _WORD.findall(text.casefold())
+    for length in [min(_PHRASE, len(words))] if whole else range(1, _PHRASE + 1):
+        phrases = (" ".join(words[at : at + length]) for at in range(len(words) - length + 1))
+        yield from (phrase for phrase in phrases if len(phrase.encode()) >= 4)
+    yield from (w for w in words if len(w.encode()) >= (8 if w.isalpha() else 4))

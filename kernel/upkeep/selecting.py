@@ -1,0 +1,195 @@
+"""Which events an erasure takes, and which sessions it touches."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from .. import notes
+from ..chain import Head, Row, head_checksum
+from ..errors import CorruptLog, InvalidInput, NotFound
+from ..events import Erased, Import, Record, Summary
+from ..names import RESERVED, check_count, check_name
+from ..reading import lineage
+from ..times import When, moment
+from ..view import tag_of
+from .rows import own_rows
+from .verification import RECOVERY
+
+if TYPE_CHECKING:
+    from ..log import Log
+
+# These hold only numbers and session ids. Without them, what was undone would come back.
+_STRUCTURE = {"fork", "retraction", "decision", "erasure"}
+# A local time that is read as UTC can be this far ahead.
+_LEEWAY = timedelta(days=1)
+
+
+class Selection(Struct, frozen=True):
+    session: str | None = None
+    seq: int | None = None
+    user: str | None = None
+    before: datetime | None = None
+
+
+def selection(
+    session: str | None, seq: int | None, user: str | None, before: When | None
+) -> Selection:
+    """The arguments of `Log.erase`, checked so that no slip widens them."""
+    if seq is not None and (session is None or before is not None):
+        raise InvalidInput("To erase one event, give its session and its seq, and no time.")
+    if session is None and user is None and before is None:
+        raise InvalidInput("Say what to erase: a session (and a seq in it), a user, or a time.")
+    if session is not None:
+        check_name("session id", session)
+    if user is not None:
+        check_name("user", user)
+    if seq is not None:
+        check_count("seq", seq, least=1)
+    time = None if before is None else moment(before)
+    if time and time > datetime.now(UTC) + _LEEWAY:
+        raise InvalidInput(
+            f"{time:%Y-%m-%d} is in the future, so it would erase every session. Give a past "
+            "date, or an age such as 90d."
+        )
+    return Selection(session, seq, user, time)
+
+
+class Plan:
+    """`erased` gives the tag of each seq to blank, by the session that owns its row.
+
+    `touched` gives the seqs that go from each session's history, shared ones included.
+    `released` are the sessions that lose their user.
+    """
+
+    def __init__(self, log: "Log", wanted: Selection, among: Iterable[str] | None = None) -> None:
+        self.erased: dict[str, dict[int, str]] = defaultdict(dict)
+        self.touched: dict[str, list[int]] = {}
+        self.released: list[Head] = []
+        self.spared = 0
+        self._log, self._store = log, log._store
+        self.heads = {head.id: head for head in self._store.sessions()}
+        # For each session, the forks that share its rows, and through which seq.
+        self._sharers: dict[str, dict[str, int]] = defaultdict(dict)
+        for head in self.heads.values():
+            if head.crc != head_checksum(head):
+                raise _damaged(head.id)
+            for owner, _, upto in lineage(self._store, head, 0, head.base):
+                self._sharers[owner][head.id] = upto
+        chosen = self._matching(wanted, self.heads if among is None else among)
+        if wanted.seq is not None:
+            self._take_event(chosen[0], wanted.seq)
+        elif wanted.before is not None:
+            self._take_idle(chosen, wanted.before)
+        else:
+            for head in chosen:
+                self._take(self._erasable(head.id, head.base, head.seq))
+            self.released = chosen if wanted.session is None else []
+        self._take_summaries()
+        for id in sorted({*self._reached(), *(head.id for head in self.released)}):
+            self.touched[id] = self._gone_from(id)
+
+    def _matching(self, wanted: Selection, ids: Iterable[str]) -> list[Head]:
+        if wanted.session is None:
+            return [self.heads[id] for id in ids if wanted.user in (None, self.heads[id].user)]
+        head = self.heads.get(wanted.session)
+        if head is None or wanted.user not in (None, head.user):
+            whose = "" if wanted.user is None else " of that user"
+            raise NotFound(
+                f'There is no session "{wanted.session}"{whose}. `kernel sessions` lists them.'
+            )
+        return [head]
+
+    def _take_event(self, head: Head, seq: int) -> None:
+        if seq > head.seq:
+            raise NotFound(f'Session "{head.id}" has events 1 to {head.seq}, and no {seq}.')
+        (row,) = self._rows(lineage(self._store, head, seq - 1, seq)[0][0], seq - 1, seq)
+        if row.tag in _STRUCTURE:
+            raise InvalidInput(
+                f'Event {seq} of session "{head.id}" is a {row.tag}, which holds no content and '
+                "has to stay. `kernel replay` shows each event's seq."
+            )
+        self._take([row] if row.body is not None else [])
+
+    def _take_idle(self, chosen: list[Head], before: datetime) -> None:
+        in_force = {
+            (record.session, record.seq)
+            for user in (None, *notes.users_with_notes(self._log))
+            for record in notes.standing(self._log, "project" if user is None else "user", user)
+        }
+        for head in chosen:
+            ours = head.id.startswith(RESERVED) and not head.id.startswith(notes.NOTEBOOK)
+            if ours or not self._is_idle(head, before):
+                continue
+            forks = self._sharers[head.id].items()
+            live = [upto for id, upto in forks if not self._is_idle(self.heads[id], before)]
+            built_on = max(live, default=0)
+            for row in self._erasable(head.id, head.base, head.seq):
+                if row.seq <= built_on or (row.session, row.seq) in in_force:
+                    self.spared += 1
+                else:
+                    self._take([row])
+
+    def _is_idle(self, head: Head, before: datetime) -> bool:
+        # Every event, not just the last: `append(at=...)` can put times out of order.
+        own = self._log._session(head.id)._read(head.base, backward=True)
+        return all(record.at < before or _is_upkeep(record) for record in own)
+
+    def _take_summaries(self) -> None:
+        for id in self._reached():
+            first = self._gone_from(id)[0]
+            # A summary is made from the one before it, so every later one goes too.
+            gone = False
+            for record in self._log._session(id)._read(first - 1, topic="summary"):
+                gone = gone or record.seq in self.erased.get(record.session, ())
+                if isinstance(record.event, Summary) and (gone or record.event.upto >= first):
+                    self.erased[record.session][record.seq] = "summary"
+
+    def _reached(self) -> set[str]:
+        found = set(self.erased)
+        for owner, seqs in self.erased.items():
+            first = min(seqs)
+            found.update(id for id, upto in self._sharers[owner].items() if upto >= first)
+        return found
+
+    def _gone_from(self, id: str) -> list[int]:
+        head = self.heads[id]
+        parts = lineage(self._store, head, 0, head.seq)
+        return sorted(
+            seq for owner, _, upto in parts for seq in self.erased.get(owner, ()) if seq <= upto
+        )
+
+    def _take(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.erased[row.session][row.seq] = row.tag
+
+    def _erasable(self, session: str, after: int, upto: int) -> Iterator[Row]:
+        rows = self._rows(session, after, upto)
+        return (row for row in rows if row.body is not None and row.tag not in _STRUCTURE)
+
+    def _rows(self, session: str, after: int, upto: int) -> Iterator[Row]:
+        """A row that cannot be reached cannot be erased, so none may be missing."""
+        for _, row in own_rows(self._store, session, after, upto):
+            after += 1
+            shaped = type(row.salt) is bytes or row.body is None
+            if (row.session, row.seq) != (session, after) or not shaped:
+                raise _damaged(session)
+            yield row
+        if after < upto:
+            raise _damaged(session)
+
+
+def _is_upkeep(record: Record) -> bool:
+    event = record.event
+    if isinstance(event, Import):
+        return event.format == RECOVERY
+    return tag_of(event) == "erasure" or event == Erased("import")
+
+
+def _damaged(session: str) -> CorruptLog:
+    return CorruptLog(
+        f'Session "{session}" is damaged, so nothing was erased. Run `kernel recover`, erase '
+        "again, and then delete the damaged file that recovery keeps."
+    )
