@@ -1,0 +1,164 @@
+"""`kernel import` and `kernel export`."""
+
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import kernel
+
+from .options import JsonOption, LogOption, find_session, reading, writing
+from .output import print_json, progress, say, warn
+
+if TYPE_CHECKING:
+    from kernel.files import Imported, Skipped
+
+app = typer.Typer()
+
+_MOST_SHOWN = 50
+
+
+@app.command("import")
+def import_(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Files, folders, or - for stdin.")
+    ],
+    target: LogOption = None,
+    user: Annotated[
+        str | None, typer.Option("--user", metavar="USER", help="Whose sessions or notes they are.")
+    ] = None,
+    session: Annotated[
+        str | None,
+        typer.Option("--session", metavar="ID", help="The session's id, in place of the file's."),
+    ] = None,
+    date: Annotated[
+        datetime | None,
+        typer.Option(
+            "--date",
+            formats=["%Y-%m-%d"],
+            metavar="DATE",
+            help="The day on which an event log begins, as 2026-03-01. By default, the file's own.",
+        ),
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(
+            "--encoding", metavar="NAME", help="For a file that is not UTF-8, UTF-16 or CP949."
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Import nothing if anything would be skipped.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Import chat histories, run logs, event logs, notes and exports.
+
+    The kind of each file is detected. Importing again adds only what is new.
+    """
+    from kernel.files import import_files
+    from kernel.files.sources import require_present
+
+    require_present(paths)
+    try:
+        with writing(target, create=True) as log, progress("Importing") as advance:
+            result = import_files(
+                log,
+                *paths,
+                user=user,
+                session=session,
+                date=date and date.date(),
+                encoding=encoding,
+                strict=strict,
+                progress=advance,
+            )
+    except kernel.InvalidInput as error:
+        # The error itself names the first.
+        _list_skipped(getattr(error, "skipped", [])[1:], "")
+        raise
+    _list_skipped(result.skipped, " --json lists them all.")
+    for warning in result.warnings:
+        warn(warning)
+    if as_json:
+        print_json(result)
+    else:
+        say(_summary(result))
+
+
+@app.command()
+def export(
+    session: Annotated[
+        str | None, typer.Argument(help="The session's id. Without one, the whole log.")
+    ] = None,
+    target: LogOption = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            "--to",
+            "--format",
+            metavar="FORMAT",
+            help="For a session: history ([{role, content}], the default), markdown (the default "
+            "for a .md file), openai, openai-responses, anthropic or gemini.",
+        ),
+    ] = None,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="The file to write, or -.")
+    ] = "-",
+    as_json: JsonOption = False,
+) -> None:
+    """Write a session as a file, or the whole log as JSON Lines that `import` restores."""
+    from kernel.files import export_log
+    from kernel.names import RESERVED
+    from projections import exports
+
+    if format is not None and format not in exports.FORMATS:
+        raise typer.BadParameter(f"use one of {', '.join(exports.FORMATS)}.", param_hint="--to")
+    if format is not None and session is None:
+        raise typer.BadParameter("name the session to export.", param_hint="--to")
+    file = None if output == "-" else output
+    with reading(target) as log:
+        if session is None:
+            events = export_log(log, file or sys.stdout.buffer)
+            sessions = sum(not head.id.startswith(RESERVED) for head in log._store.sessions())
+        else:
+            chat = find_session(log, session)
+            usual = "markdown" if Path(output).suffix.lower() in (".md", ".markdown") else "history"
+            text = exports.export(chat, format or usual, to=file)
+            sessions, events = 1, sum(1 for _ in chat.events())
+            if file is None:
+                print_json(text) if as_json and format == "markdown" else print(text, end="")
+    if file and as_json:
+        print_json({"sessions": sessions, "events": events, "skipped": [], "file": file})
+    elif file:
+        say(f"Wrote {_count(sessions, 'session')} to {file}.")
+
+
+def _list_skipped(skipped: "list[Skipped]", advice: str) -> None:
+    for loss in skipped[:_MOST_SHOWN]:
+        warn(f"skipped {loss}")
+    if skipped[_MOST_SHOWN:]:
+        warn(f"skipped {len(skipped) - _MOST_SHOWN:,} more.{advice}")
+
+
+def _summary(result: "Imported") -> str:
+    said = []
+    if result.sessions:
+        where = f'session "{result.names[0]}"' if result.sessions == 1 else None
+        events = _count(result.events - result.notes, "event")
+        said.append(f"Imported {events} into {where or _count(result.sessions, 'session')}.")
+    if result.notes:
+        said.append(f"Imported {_count(result.notes, 'note')}; `kernel notes` lists them.")
+    if not said:
+        said.append(
+            f"Imported {_count(result.events, 'event')}." if result.events else "Nothing new."
+        )
+    if result.known:
+        said.append(f"The log already had {_count(result.known, 'conversation')}.")
+    if result.skipped:
+        said.append(f"Skipped {len(result.skipped):,}.")
+    return " ".join(said)
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"

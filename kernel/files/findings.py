@@ -1,0 +1,63 @@
+"""What an import has to tell: its counts, what it left out, and its warnings."""
+
+from msgspec import Struct
+
+from ..errors import InvalidInput
+
+_MOST_LISTED = 10_000
+
+
+class Skipped(Struct, frozen=True):
+    """Something that was left out: its `file`, its `line` (None for the whole file), and why."""
+
+    file: str
+    line: int | None
+    reason: str
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}, line {self.line}"
+        return f"{place}: {self.reason}"
+
+
+class Imported(Struct):
+    """What an import did.
+
+    It added `events` to `sessions` sessions, whose ids are `names`, and wrote `notes` notes.
+    `known` conversations were in the log already.
+    """
+
+    sessions: int = 0
+    events: int = 0
+    notes: int = 0
+    known: int = 0
+    names: list[str] = []
+    skipped: list[Skipped] = []
+    warnings: list[str] = []
+
+
+class Findings:
+    """The losses and warnings of one file. Readers add one to `read` for each good entry."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.read = 0
+        self.warnings: list[str] = []
+        self._skipped: list[Skipped] = []
+        self._unlisted = 0
+
+    def lose(self, line: int | None, reason: str) -> None:
+        if len(self._skipped) < _MOST_LISTED:
+            self._skipped.append(Skipped(self.file, line, reason))
+        elif self.read:
+            self._unlisted += 1
+        else:
+            raise InvalidInput(f"its first {_MOST_LISTED:,} entries are all unreadable")
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(f"{self.file}: {text}")
+
+    def skipped(self) -> list[Skipped]:
+        listed = sorted(self._skipped, key=lambda loss: loss.line or 0)
+        if self._unlisted:
+            listed.append(Skipped(self.file, None, f"{self._unlisted:,} more were left out"))
+        return listed

@@ -1,0 +1,194 @@
+"""`import_files`: any of the files that people keep, into a log."""
+
+import datetime
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import chain
+
+from .. import note_files
+from ..errors import InvalidInput, NoteRefused, StorageError
+from ..log import Log
+from ..log import open as open_log
+from ..names import RESERVED, check_name
+from ..times import moment
+from . import agents_database, decoding, merging, restoring, sources
+from .conversation import Conversation
+from .findings import Findings, Imported, Skipped
+from .reader import Reader, from_database
+from .sources import Source
+
+_LONGEST_NOTES = 1 << 22
+
+
+def import_files(
+    log: Log,
+    *paths: str | os.PathLike[str],
+    user: str | None = None,
+    session: str | None = None,
+    date: datetime.date | str | None = None,
+    encoding: str | None = None,
+    strict: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Imported:
+    """Import files, folders and "-" (standard input). What the log already has is not added again.
+
+    The sessions belong to `user`, and `session` names them in place of the file. `date` is the
+    day on which an event log begins. `encoding` is for a file that is not UTF-8, UTF-16 or CP949.
+    What cannot be read is listed in the result's `skipped`; with `strict`, or if nothing can be
+    read, `InvalidInput` is raised and nothing is imported. `progress` gets (bytes done, total).
+    """
+    if not paths:
+        raise InvalidInput('Name a file or folder to import, or "-" for standard input.')
+    sources.require_present(paths)
+    if user is not None:
+        check_name("user", user)
+    if session is not None:
+        log.session(session)
+    if encoding is not None:
+        decoding.require_known(encoding)
+    day = None if date is None else moment(date).date()
+    warnings: list[str] = []
+    with ExitStack() as stack:
+        found = sources.find(log, paths, stack, warnings)
+        passes = (False, True) if strict else (True,)
+        done, total = 0, sum(source.size for source in found) * len(passes)
+
+        def advance(read: int) -> None:
+            if progress:
+                progress(min(done + read, total), total)
+
+        for write in passes:
+            run = _Pass(log, write, user, session, day, encoding, advance)
+            for source in found:
+                run.take(source)
+                done += source.size
+                advance(0)
+            _require_success(run, strict and not write, paths)
+    result = run.result
+    result.names, result.sessions = list(run.names), len(run.names)
+    result.warnings[:0] = warnings
+    return result
+
+
+@dataclass
+class _Pass:
+    """One reading of the sources. Without `write` it only finds what would be left out."""
+
+    log: Log
+    write: bool
+    user: str | None
+    session: str | None
+    day: datetime.date | None
+    encoding: str | None
+    advance: Callable[[int], None]
+    result: Imported = field(default_factory=Imported)
+    names: dict[str, None] = field(default_factory=dict)
+    readable: bool = False
+
+    def take(self, source: Source) -> None:
+        findings = Findings(source.label)
+        try:
+            self._read(source, findings)
+        except (InvalidInput, NoteRefused) as error:
+            self.result.skipped.append(Skipped(source.label, None, str(error).rstrip(".")))
+        except OSError as error:
+            if error.filename != str(source.path):
+                raise StorageError(
+                    f"Importing {source.label} stopped: {error.strerror}. Check the disk and "
+                    "$TMPDIR, then import again; what was added will not be added twice."
+                ) from error
+            reason = f"it cannot be read: {error.strerror}"
+            self.result.skipped.append(Skipped(source.label, None, reason))
+        self.result.skipped += findings.skipped()
+        self.result.warnings += findings.warnings
+
+    def _read(self, source: Source, findings: Findings) -> None:
+        limit = self.log._max_event_bytes
+        if not source.copy and agents_database.is_database(source.path):
+            return self._merge(source, from_database(source, findings, limit), findings)
+        with source.open() as file:
+            reader = Reader(source, file, findings, limit, self.encoding, self.advance)
+            if note_files.is_notes_file(source.path.name):
+                return self._notes(reader)
+            if (kind := reader.kind()) == "archive":
+                return self._restore(reader)
+            return self._merge(source, reader.conversations(kind, self.day), findings)
+
+    def _merge(self, source: Source, found: Iterable[Conversation], findings: Findings) -> None:
+        unnamed, empty = 0, True
+        for conversation in found:
+            name = None if self.session else conversation.name
+            if name is None:
+                unnamed += 1
+                name = (self.session or source.name) + (f"-{unnamed}" if unnamed > 1 else "")
+            if conversation.items:
+                self.readable, empty = True, False
+                if self.write:
+                    self._add(source, conversation, merging.session_id(name), findings)
+        if empty and not findings.skipped():
+            raise InvalidInput("it holds no messages")
+
+    def _add(self, source: Source, found: Conversation, name: str, findings: Findings) -> None:
+        names: Iterable[str] = merging.alternatives(name)
+        if source.folder:
+            # A folder may hold a thousand history.json, each under a name of its own.
+            further = merging.session_id(f"{name}~{source.folder}")
+            names = chain([name], merging.alternatives(further))
+        home, added = merging.merge(self.log, found, names, self.user, source.label)
+        self._count(home, added)
+        if added and home != name:
+            findings.warn(f'session "{name}" holds a different conversation; this is "{home}"')
+
+    def _restore(self, reader: Reader) -> None:
+        if self.user or self.session or self.log._redact:
+            raise InvalidInput(
+                "it is an export of a log, which is restored exactly. "
+                "Import it without a user, a session or redaction"
+            )
+        lines = decoding.lines(reader.text(), reader.findings, 3 * reader.limit)
+        for name, added in restoring.restore(self.log._store, lines, reader.findings, self.write):
+            self.readable = True
+            self._count(name, added)
+
+    def _notes(self, reader: Reader) -> None:
+        if reader.source.size > _LONGEST_NOTES:
+            raise InvalidInput(f"a file of notes has at most {_LONGEST_NOTES:,} bytes. Split it")
+        text, name = "".join(reader.text()), reader.source.path.name
+        if not text.strip():
+            raise InvalidInput("it is empty")
+        refused = []
+
+        def refuse(line: int, why: str) -> None:
+            refused.append(line)
+            reader.findings.read = 1
+            reader.findings.lose(line, why.rstrip("."))
+
+        if self.write:
+            added = note_files.import_notes(self.log, name, text, self.user, refuse)
+        else:
+            with open_log(":memory:", max_note_chars=self.log._max_note_chars) as trial:
+                added = note_files.import_notes(trial, name, text, self.user, refuse)
+        self.result.notes += added
+        self.result.events += added
+        self.readable |= bool(added) or len(refused) < len(list(filter(None, text.split("\n"))))
+
+    def _count(self, name: str, added: int) -> None:
+        self.result.events += added
+        if not name.startswith(RESERVED):
+            self.result.known += not added
+            if added:
+                self.names[name] = None
+
+
+def _require_success(run: _Pass, strict: bool, paths: Iterable[str | os.PathLike[str]]) -> None:
+    skipped = run.result.skipped
+    if run.readable and not (strict and skipped):
+        return
+    if not skipped:
+        folders = ", ".join(map(str, paths))
+        raise InvalidInput(f"{folders} has no file to import. Name the files.", skipped=[])
+    more = f" (and {len(skipped) - 1:,} more)" if skipped[1:] else ""
+    step = "Mend that, or import without --strict." if run.readable else "Check the file."
+    raise InvalidInput(f"Nothing was imported. {skipped[0]}{more}. {step}", skipped=skipped)

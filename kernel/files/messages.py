@@ -1,0 +1,148 @@
+"""The entries of one conversation, as events. One that cannot be read costs only itself."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from msgspec.structs import replace
+
+from .. import formats
+from ..errors import InvalidInput, LimitExceeded
+from ..events import Event, Instructions
+from ..formats.detection import certain_format
+from ..formats.payloads import Json
+from . import langchain, shapes, spellings
+from .conversation import Entry, Holder, Item
+from .findings import Findings
+
+_SAMPLE = 200
+_MOST_IN_A_REPLY = 1000
+_LISTS = {"openai-responses": "input", "gemini": "contents"}
+# The keys under which a request holds its system prompt, and the format that reads each.
+_PROMPTS = {
+    "system": "anthropic",
+    "system_prompt": "anthropic",
+    "instructions": "openai-responses",
+    "system_instruction": "gemini",
+    "systemInstruction": "gemini",
+    "config": "gemini",
+}
+
+
+def format_of(holder: Holder) -> str:
+    """The format of the messages that could be of any, going by the others."""
+    sample = [entry.value for entry in _spelled(islice(_entries(holder), _SAMPLE), Findings(""))]
+    if sample and all(map(langchain.is_message, sample)):
+        return "langchain"
+    sample = [message for message in sample if not langchain.is_message(message)]
+    request = {key: holder.fields[key] for key in ("system", "model") if key in holder.fields}
+    with suppress(InvalidInput):
+        return formats.detect({**request, "messages": sample})
+    return "openai"
+
+
+def items(holder: Holder, format: str, findings: Findings) -> Iterator[Item]:
+    usual = format if format in formats.FORMATS else "openai"
+    first, at = True, None
+    for event in _prompt(holder, usual, findings):
+        yield Item(holder.line, len(str(event)), event)
+        first = False
+    for group in _groups(_spelled(_entries(holder), findings), usual):
+        events = _events(group, usual, findings)
+        size, at = sum(entry.size for entry in group), group[0].at or at
+        for event in events:
+            if isinstance(event, Instructions) and event.inline == first:
+                event = replace(event, inline=not first)
+            yield Item(group[0].line, size // len(events), event, at)
+            first = False
+
+
+def _entries(holder: Holder) -> Iterator[Entry]:
+    yield from holder.entries
+    for key in ("request", "response"):
+        payload = holder.fields.get(key)
+        if isinstance(payload, dict) and shapes.is_entry(payload):
+            yield Entry(holder.line, 0, payload)
+
+
+def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
+    for key, format in _PROMPTS.items():
+        if prompt := holder.fields.get(key):
+            format = "openai" if (format, usual) == ("anthropic", "openai") else format
+            request = {key.removesuffix("_prompt"): prompt, _LISTS.get(format, "messages"): []}
+            try:
+                if events := formats.parse(request, format):
+                    return events
+            except InvalidInput as error:
+                findings.lose(holder.line, f"the system prompt is unreadable: {cause(error)}")
+    return []
+
+
+def _spelled(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
+    for line, size, value, given in entries:
+        value, at = spellings.split_time(value)
+        try:
+            found = [value] if langchain.is_message(value) else spellings.messages(value)
+        except InvalidInput as error:
+            findings.lose(line, str(error))
+        else:
+            yield from (Entry(line, size, message, given or at) for message in found)
+
+
+def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
+    """Each entry alone, except that the items or chunks of one response stay together."""
+    group: list[Entry] = []
+    kind = None
+    for entry in entries:
+        previous, kind = kind, _piece_of(entry.value, usual)
+        if group and (kind is None or kind != previous or len(group) >= _MOST_IN_A_REPLY):
+            yield group
+            group = []
+        group.append(entry)
+    if group:
+        yield group
+
+
+def _piece_of(message: Json, usual: str) -> str | None:
+    if "candidates" in message:
+        return "gemini"
+    if shapes.is_item(message):
+        return None if message["type"].endswith("_output") else "openai-responses"
+    if message.get("role") == "assistant":
+        format = certain_format(message) or usual
+        return format if format == "openai-responses" else None
+    return None
+
+
+def _events(group: list[Entry], usual: str, findings: Findings) -> list[Event]:
+    try:
+        return _parse(group, usual)
+    except (InvalidInput, LimitExceeded) as error:
+        if len(group) == 1:
+            findings.lose(group[0].line, cause(error))
+            return []
+    readable = [entry for entry in group if _events([entry], usual, findings)]
+    if len(readable) == len(group):
+        return [event for entry in group for event in _parse([entry], usual)]
+    return _events(readable, usual, findings) if readable else []
+
+
+def _parse(group: list[Entry], usual: str) -> list[Event]:
+    first = group[0].value
+    if langchain.is_message(first):
+        return langchain.message_events(first)
+    if len(group) == 1 and shapes.is_payload(first):
+        return formats.parse(first)
+    values = [entry.value for entry in group]
+    format = next(filter(None, map(certain_format, values)), None)
+    if format is None and usual != "openai":
+        # A plain message among Gemini's contents, say, is not theirs.
+        with suppress(InvalidInput):
+            return formats.parse(values, usual)
+    return formats.parse(values, format)
+
+
+def cause(error: Exception) -> str:
+    """The error's first sentence: its advice is for a caller of `record`."""
+    cause = str(error).partition(". ")[0].rstrip(".")
+    return cause[:1].lower() + cause[1:]

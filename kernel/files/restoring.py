@@ -1,0 +1,229 @@
+"""Putting the rows of an export back, into a log that may hold some of them already.
+
+A row is known by its salted digest, which erasure keeps. Hashes are made anew from the log's own
+chain, and so come out the same unless a line was lost or a session had to be renamed.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from .. import codec
+from ..chain import GENESIS, Head, Row, checksum, header
+from ..errors import Conflict, InvalidInput
+from ..events import Fork
+from ..reading import LOST
+from ..upkeep.rows import digest_of, hash_after
+from .archive import VERSION, Line, read_line
+from .findings import Findings
+from .merging import alternatives
+
+if TYPE_CHECKING:
+    from ..store.base import Store
+
+_ROWS_AT_ONCE = 2000
+_BYTES_AT_ONCE = 1 << 22
+_LONGEST_GAP = 10_000
+
+
+@dataclass
+class _Target:
+    """Where one session of the export goes. The log `held` it through that seq at the start."""
+
+    head: Head
+    exists: bool
+    held: int
+    seq: int
+    hash: bytes
+    last_read: Row | None = None
+    batch: list[Row] = field(default_factory=list)
+    added: int = 0
+    stopped: bool = False
+
+
+def restore(
+    store: "Store", lines: Iterable[tuple[int, str]], findings: Findings, write: bool
+) -> Iterator[tuple[str, int]]:
+    """Gives each session's id and the number of events that it gained."""
+    restorer = _Restorer(store, findings, write)
+    number, awaited = 0, set[int]()
+    for number, text in lines:
+        if found := _parsed(number, text, findings):
+            line, row = found
+            findings.read += 1
+            (awaited.add if line.position < line.until else awaited.discard)(line.until)
+            restorer.take(number, line, row)
+    if awaited:
+        findings.lose(number, "the export is cut off here: the log had more events")
+    restorer.finish()
+    for target in restorer.targets.values():
+        if target.added or not target.stopped:
+            yield target.head.id, target.added
+
+
+def _parsed(number: int, text: str, findings: Findings) -> tuple[Line, Row] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        findings.lose(number, "the line is not valid JSON")
+        return None
+    version = value.get("kernel_export") if isinstance(value, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise InvalidInput("it was exported by a newer version. Upgrade agent-event-kernel")
+    found = read_line(value)
+    if found is None:
+        findings.lose(number, "the line is not an event as it was exported")
+    return found
+
+
+class _Restorer:
+    def __init__(self, store: "Store", findings: Findings, write: bool) -> None:
+        self.store, self.findings, self.write = store, findings, write
+        self.targets: dict[str, _Target] = {}
+        self._claimed: set[str] = set()
+        self._renamed: set[str] = set()
+        self._heads: list[Head] = []
+        self._rows: list[Row] = []
+        self._bytes = 0
+
+    def take(self, number: int, line: Line, row: Row) -> None:
+        target = self.targets.get(line.session) or self._begin(number, line, row)
+        if target.stopped:
+            return None
+        before = target.last_read
+        if before and row.seq <= before.seq and row.seq > target.held:
+            return self.findings.lose(number, "the event is repeated or out of order")
+        # The checksum leaves out the salt and the key; the chain covers them.
+        previous = GENESIS if row.seq == 1 else None
+        previous = before.hash if before and before.seq == row.seq - 1 else previous
+        if previous and hash_after(previous, row) != row.hash:
+            return self.findings.lose(number, "the line is not an event as it was exported")
+        target.last_read, row = row, self._moved(row, target.head)
+        if row.seq <= target.held:
+            if problem := self._difference(row):
+                self._stop(target, number, problem)
+        elif row.seq - target.seq > _LONGEST_GAP:
+            self._stop(target, number, f"lacks over {_LONGEST_GAP:,} events before {row.seq}")
+        else:
+            self._fill_gap(target, number, row)
+            target.batch.append(row)
+            target.seq = row.seq
+            if row.batch:
+                self._close(target)
+        return None
+
+    def finish(self) -> None:
+        for target in self.targets.values():
+            self._close(target)
+        self._flush()
+
+    def _begin(self, number: int, line: Line, row: Row) -> _Target:
+        source = self.targets.get(line.parent or "")
+        parent = source.head.id if source else line.parent
+        for name in alternatives(line.session):
+            head, found = Head(name, line.user, parent, line.base, line.base), self.store.head(name)
+            if name not in self._claimed and (not found or self._holds(self._moved(row, head))):
+                break
+        self._claimed.add(name)
+        if name != line.session:
+            self._renamed.add(name)
+        tip = found or head
+        target = self.targets[line.session] = _Target(tip, bool(found), tip.seq, tip.seq, tip.hash)
+        if not found and parent is not None:
+            self._branch(target, source, number, line, row)
+        if not found and name != line.session and not target.stopped:
+            taken = f'session "{line.session}" holds a different conversation'
+            self.findings.warn(f'{taken}; this is "{name}"')
+        return target
+
+    def _branch(
+        self, target: _Target, source: _Target | None, number: int, line: Line, row: Row
+    ) -> None:
+        """A fork's chain goes on from its parent's row at the branch point."""
+        if source:
+            self._close(source)
+            self._flush()
+            if source.last_read and source.last_read.seq - source.stopped >= line.base:
+                if self.write:
+                    shared = self._stored(source.head.id, line.base)
+                    target.hash = shared.hash if shared else GENESIS
+                return
+        # With no parent in the file, the fork's first hash shows whether the log has the right one.
+        shared = self._stored(line.parent or "", line.base)
+        if shared and not source and hash_after(shared.hash, row) == row.hash:
+            target.hash = shared.hash
+        else:
+            self._stop(target, number, f'is a fork of "{line.parent}", which was not restored')
+
+    def _moved(self, row: Row, head: Head) -> Row:
+        """The row as it reads under the names that its session and its parent were given."""
+        if row.tag == "fork" and row.body and head.parent in self._renamed:
+            row = row._replace(body=codec.dump(Fork(head.parent, head.base)))
+        return row._replace(session=head.id)
+
+    def _stored(self, session: str, seq: int) -> Row | None:
+        found = self.store.rows_of(session, seq - 1, seq, 1)
+        return found[0][1] if found else None
+
+    def _holds(self, row: Row) -> bool:
+        stored = self._stored(row.session, row.seq)
+        if stored and LOST in (stored.tag, row.tag):
+            return stored.at == row.at
+        return stored is not None and digest_of(stored) == digest_of(row)
+
+    def _difference(self, row: Row) -> str | None:
+        stored = self._stored(row.session, row.seq)
+        if stored is None or LOST in (stored.tag, row.tag):
+            return None
+        if digest_of(stored) != digest_of(row):
+            return f"went on differently in this log from event {row.seq}"
+        if stored.body and not row.body:
+            return f"has had event {row.seq} erased, which this log still holds"
+        return None
+
+    def _stop(self, target: _Target, number: int, problem: str) -> None:
+        target.stopped = True
+        rest = "the rest of it was left out; a fresh log would take it"
+        self.findings.lose(number, f'session "{target.head.id}" {problem}, so {rest}')
+
+    def _fill_gap(self, target: _Target, number: int, row: Row) -> None:
+        """Later events refer to earlier ones by seq, so a missing one keeps its place."""
+        missing = range(target.seq + 1, row.seq)
+        if missing:
+            which = f"event {missing[0]}" + (f" to {missing[-1]}" if missing[1:] else "")
+            self.findings.lose(number, f'session "{row.session}" lacks {which} before this line')
+        for seq in missing:
+            fields = (row.session, seq, row.run, row.at, LOST, codec.VERSION, None, None, None)
+            target.batch.append(Row(*fields, None, None, GENESIS, b"", 0, None))
+
+    def _close(self, target: _Target) -> None:
+        """Queue the session's open batch. Only a batch's last row moves the head."""
+        rows, target.batch = target.batch, []
+        if not rows:
+            return
+        rows[-1] = rows[-1]._replace(batch=rows[-1].batch or len(rows))
+        if not target.exists:
+            target.exists = True
+            self._heads.append(replace(target.head, hash=target.hash))
+        for row in rows:
+            target.hash = hash_after(target.hash, row)
+            crc = checksum(header(*row[:9]), row.body or b"")
+            self._rows.append(row._replace(hash=target.hash, crc=crc))
+            self._bytes += len(row.body or b"")
+            target.added += row.tag != LOST
+        if len(self._rows) >= _ROWS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        heads, rows, self._heads, self._rows, self._bytes = self._heads, self._rows, [], [], 0
+        if not (rows and self.write):
+            return
+        with self.store.exclusive(None):
+            free = not self.store.heads([head.id for head in heads])
+            for head in heads if free else ():
+                self.store.create_session(head)
+            if not free or self.store.insert(rows) is None:
+                raise Conflict("A session was written to while it was restored. Import again.")

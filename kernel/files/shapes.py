@@ -1,0 +1,150 @@
+"""Tells messages, and the things that hold them, from other JSON."""
+
+import re
+import unicodedata
+from typing import Any
+
+from . import langchain
+
+ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
+PAIR_KEYS = (
+    ("user", "assistant"),
+    ("user", "bot"),
+    ("user", "ai"),
+    ("human", "ai"),
+    ("human", "assistant"),
+    ("question", "answer"),
+    ("prompt", "response"),
+    ("prompt", "completion"),
+)
+_ROLES = {
+    **dict.fromkeys(("user", "human", "customer", "사용자"), "user"),
+    **dict.fromkeys(
+        ("assistant", "ai", "model", "gpt", "chatgpt", "bot", "chatbot", "agent", "어시스턴트"),
+        "assistant",
+    ),
+    **dict.fromkeys(("system", "시스템"), "system"),
+    **dict.fromkeys(("tool", "observation", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    "developer": "developer",
+    "function": "function",
+}
+_NAME_KEYS = ("id", "session_id", "conversation_id", "thread_id", "chat_id", "session", "custom_id")
+_LIST_KEYS = frozenset(
+    ("messages", "contents", "input", "history", "chat_history", "conversation", "conversations")
+) | {"chat", "chats", "turns", "items", "sessions", "dialog", "dialogue", "transcript", "data"}
+_BODY_KEYS = frozenset(("request", "body"))
+# What lies under these keys is a part of one message or request, whatever it looks like.
+_PART_KEYS = frozenset(
+    ("content", "parts", "tool_calls", "output", "choices", "candidates", "message", "response")
+) | {"system", "system_instruction", "systemInstruction", "instructions", "tools", "metadata"}
+_ITEM_TYPE = re.compile(
+    r"reasoning|item_reference|compaction|mcp_\w+|\w+_(?:call|output)(?<!^tool_call)"
+)
+
+
+def role_of(word: Any) -> str | None:
+    """The usual name of a role, however it was typed."""
+    if not isinstance(word, str) or len(word) > 40:
+        return None
+    return _ROLES.get(word) or _ROLES.get(plain_word(word))
+
+
+def plain_word(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).strip(" \t\n.:").lower()
+
+
+def is_entry(value: Any) -> bool:
+    """Whether this stands for one step of a conversation, in any shape that we know."""
+    if not isinstance(value, dict):
+        return False
+    if "role" in value or "parts" in value or is_item(value) or is_payload(value):
+        return True
+    keys = {plain_word(key): held for key, held in value.items()}
+    return (
+        langchain.is_message(value)
+        or any(role_of(keys.get(key)) for key in (*ROLE_KEYS, "type"))
+        or any(asked in keys and answered in keys for asked, answered in PAIR_KEYS)
+        or is_lone_question(keys)
+        or wrapped(value) is not None
+    )
+
+
+def is_lone_question(keys: dict[str, Any]) -> bool:
+    """A pair that was saved before its answer came."""
+    return isinstance(keys.get("user"), str) and keys.keys() <= {"id", "user", "timestamp"}
+
+
+def is_item(value: dict[str, Any]) -> bool:
+    """Whether this is one of the Responses API's items that have no role."""
+    kind = value.get("type")
+    return isinstance(kind, str) and len(kind) < 80 and _ITEM_TYPE.fullmatch(kind) is not None
+
+
+def is_payload(value: dict[str, Any]) -> bool:
+    """Whether this is a whole response, or a request whose input is one text."""
+    return (
+        isinstance(value.get("choices") or value.get("candidates"), list)
+        or value.get("object") == "response"
+        or ("model" in value and isinstance(value.get("input") or value.get("contents"), str))
+    )
+
+
+def is_exchange(fields: dict[str, Any]) -> bool:
+    return isinstance(fields.get("request"), dict) and is_payload(fields["request"])
+
+
+def wrapped(value: dict[str, Any]) -> dict[str, Any] | None:
+    """The message inside `{"timestamp": ..., "message": {...}}`."""
+    inner = value.get("message")
+    return inner if isinstance(inner, dict) and "role" in inner and "role" not in value else None
+
+
+def name_of(fields: dict[str, Any]) -> str | None:
+    for key in _NAME_KEYS:
+        name = fields.get(key)
+        if type(name) in (str, int) and str(name).strip():
+            return str(name)
+    return None
+
+
+def is_list_key(key: str) -> bool:
+    """Whether the key is a usual word for the messages, and so no name of a conversation."""
+    return key.lower() in _LIST_KEYS or key in _BODY_KEYS
+
+
+def may_hold(key: str, fields: dict[str, Any]) -> bool:
+    """Whether messages may lie under `key` of an object with these other fields."""
+    if key in _PART_KEYS:
+        return False
+    if key == "messages":
+        return role_of(fields.get("role")) is None
+    return not is_entry(fields) or is_lone_question(fields)
+
+
+def holds_messages(value: Any, depth: int = 0) -> bool:
+    """Whether this object has a list of messages in it, rather than being one."""
+    if not isinstance(value, dict) or depth > 3:
+        return False
+    if is_entry(value):
+        return isinstance(value.get("messages"), list) and may_hold("messages", value)
+    return is_exchange(value) or any(
+        key not in _PART_KEYS and holds_under(key, held, depth) for key, held in value.items()
+    )
+
+
+def holds_under(key: str, value: Any, depth: int = 0) -> bool:
+    if isinstance(value, list):
+        return (
+            key in ("messages", "contents")
+            or (is_list_key(key) and not value)
+            or any(_is_message(item) or holds_messages(item, depth + 1) for item in value[:20])
+        )
+    return not is_entry(value) and holds_messages(value, depth + 1)
+
+
+def _is_message(value: Any) -> bool:
+    """Stricter than `is_entry`: a list of people also has roles."""
+    if not is_entry(value):
+        return False
+    return "role" not in value or (role_of(value["role"]) is not None and len(value) > 1)

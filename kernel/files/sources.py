@@ -1,0 +1,101 @@
+"""The files that an import's arguments name."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+from unicodedata import normalize
+
+from ..errors import InvalidInput, NotFound
+from ..note_files import is_notes_file
+
+if TYPE_CHECKING:
+    from ..log import Log
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".txt", ".db", ".sqlite", ".sqlite3")
+_IN_MEMORY = 1 << 24
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or the `copy` of a stream. `folder` is where it lies inside an imported folder."""
+
+    label: str
+    path: Path
+    size: int
+    folder: str = ""
+    copy: IO[bytes] | None = None
+
+    @property
+    def name(self) -> str:
+        return normalize("NFC", self.path.stem)
+
+    def open(self) -> AbstractContextManager[IO[bytes]]:
+        return nullcontext(self.copy) if self.copy else self.path.open("rb")
+
+
+def require_present(given: Iterable[str | os.PathLike[str]]) -> None:
+    for one in given:
+        if not isinstance(one, str | os.PathLike):
+            raise InvalidInput(f'Give each file as a path, or "-", not as a {type(one).__name__}.')
+        if one != "-" and not (os.fspath(one) and os.path.exists(os.path.expanduser(one))):
+            raise NotFound(f'There is no file or folder "{os.fspath(one)}". Check the path.')
+
+
+def find(
+    log: "Log", given: Iterable[str | os.PathLike[str]], stack: ExitStack, warnings: list[str]
+) -> list[Source]:
+    found = []
+    for one in given:
+        path = Path(os.path.expanduser(one))
+        if one == "-":
+            found.append(_copied("stdin", Path("stdin"), sys.stdin.buffer, stack))
+        elif path.is_dir():
+            found += _inside(log, path, warnings)
+        elif is_part_of(log, path):
+            raise InvalidInput(f"{path} is a file of the log itself. Name another file or --log.")
+        elif path.is_file():
+            found.append(Source(str(path), path, path.stat().st_size))
+        else:
+            with path.open("rb") as pipe:
+                found.append(_copied(str(path), path, pipe, stack))
+    return found
+
+
+def is_part_of(log: "Log", path: Path) -> bool:
+    """Whether this is one of the log's files, by any name. It must then never be opened."""
+    real = Path(os.path.realpath(path))
+    for own in log._store.files():
+        with suppress(OSError):
+            if real == own or path.samefile(own):
+                return True
+    return False
+
+
+def _copied(label: str, path: Path, stream: IO[bytes], stack: ExitStack) -> Source:
+    """A stream can be read only once, and telling what it holds takes a look ahead."""
+    copy = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))  # noqa: SIM115
+    shutil.copyfileobj(stream, copy)
+    return Source(label, path, copy.tell(), copy=copy)
+
+
+def _inside(log: "Log", root: Path, warnings: list[str]) -> Iterator[Source]:
+    others = []
+    for folder, below, names in os.walk(root, onerror=lambda error: warnings.append(str(error))):
+        below[:] = sorted(name for name in below if not name.startswith((".", "__")))
+        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if not path.is_file() or is_part_of(log, path) or path.name.endswith(("-wal", "-shm")):
+                continue
+            if path.suffix.lower() in _SUFFIXES or is_notes_file(path.name):
+                within = "/".join(path.parent.relative_to(root).parts)
+                yield Source(str(path), path, path.stat().st_size, within)
+            else:
+                others.append(path.name)
+    if others:
+        listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if others[3:] else "")
+        warnings.append(f"{root}: passed over {listed}. To import such a file, name it")

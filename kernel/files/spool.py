@@ -1,0 +1,46 @@
+"""A list that moves to a temporary file as it grows, so that any size of conversation fits."""
+
+import pickle
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Generic, TypeVar
+
+Item = TypeVar("Item")
+
+_HELD = 1 << 21
+_OVERHEAD = 200
+
+
+class Spool(Generic[Item]):
+    """Filled once, then read any number of times. Its file has no name and is private."""
+
+    def __init__(self) -> None:
+        self._held: list[Item] = []
+        self._size = 0
+        self._count = 0
+        self._file: IO[bytes] | None = None
+        self._offsets: list[int] = []
+
+    def add(self, item: Item, size: int) -> None:
+        self._held.append(item)
+        self._count += 1
+        self._size += size + _OVERHEAD
+        if self._size > _HELD:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._offsets.append(self._file.tell())
+            pickle.dump(self._held, self._file, pickle.HIGHEST_PROTOCOL)
+            self._held, self._size = [], 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Item]:
+        if self._file:
+            for offset in self._offsets:
+                self._file.seek(offset)
+                yield from pickle.load(self._file)
+        yield from self._held
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()

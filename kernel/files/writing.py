@@ -1,0 +1,55 @@
+"""Writing a file so that it is either the old one or the whole new one."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from ..errors import InvalidInput, StorageError
+from .agents_database import is_database
+from .sources import is_part_of
+
+if TYPE_CHECKING:
+    from ..log import Log
+
+
+@contextmanager
+def replacing(log: "Log", target: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `target` once written. A new one is private to its owner."""
+    path = Path(os.path.expanduser(target))
+    if is_part_of(log, path):
+        raise InvalidInput(f"{path} is a file of the log itself. Export to another file.")
+    try:
+        if path.is_dir():
+            raise InvalidInput(f"{path} is a folder. Name a file in it.")
+        if path.is_file() and is_database(path):
+            raise InvalidInput(f"{path} is a database. Export to another file.")
+        # A pipe or a device cannot be replaced, only written to.
+        special = path.exists() and not path.is_file()
+        with path.open("wb") if special else _draft(path.resolve()) as file:
+            yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror}. Check its folder and the disk."
+        ) from error
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[IO[bytes]]:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(".part", ".export-", path.parent)
+    try:
+        with open(handle, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(handle)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -1,0 +1,107 @@
+"""One session as a file: a provider's request, `[{role, content}]`, or Markdown."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+
+from kernel.errors import InvalidInput
+from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
+from kernel.files.writing import replacing
+from kernel.formats import FORMATS as PROVIDERS
+from kernel.formats.arguments import as_text
+from kernel.formats.media import mention
+from kernel.session import Session
+
+from .conversation import Conversation, history
+
+FORMATS = ("history", "markdown", *PROVIDERS)
+
+_ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
+# What JSON may hold raw but a terminal acts on, and what UTF-8 cannot hold.
+_UNSAFE = "\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
+_UNSAFE_IN_JSON = re.compile(f"[{_UNSAFE}]")
+_UNSAFE_IN_TEXT = re.compile(f"[\0-\x08\x0b-\x1f{_UNSAFE}]")
+# The start of a tag, of a link or image, or of a link's definition.
+_ACTIVE = re.compile(r"<[A-Za-z/!?]|\][(:\[]|```|~~~|^ {0,3}(?:#|[-=]+ *$)", re.MULTILINE)
+
+
+def export(
+    chat: Session, format: str = "history", *, to: str | os.PathLike[str] | None = None
+) -> str:
+    """The session's history as the text of a file; with `to`, that file is replaced atomically.
+
+    `format` is `history` (`[{role, content}]`, the text alone), `markdown`, or a provider's.
+    """
+    if format not in FORMATS:
+        raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
+    conversation = history(chat)
+    if format == "markdown":
+        text = "\n\n".join([f"# {_code(chat.id)}", *_markdown(conversation)]) + "\n"
+    else:
+        data = list(_said(conversation)) if format == "history" else conversation.to(format)
+        text = json.dumps(data, ensure_ascii=False, indent=2) + "\n"
+        text = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    if to is not None:
+        with replacing(chat.log, to) as file:
+            file.write(text.encode())
+    return text
+
+
+def _said(conversation: Conversation) -> Iterator[dict[str, str]]:
+    for event in conversation._events():
+        if isinstance(event, Instructions | UserTurn | Reply):
+            text = _words(event.text, getattr(event, "media", ()))
+            if text or isinstance(event, UserTurn):
+                yield {"role": _ROLES[type(event)], "content": text}
+
+
+def _markdown(conversation: Conversation) -> Iterator[str]:
+    speaker = None
+    for event in conversation._events():
+        role = _ROLES.get(type(event), "assistant")
+        if role != speaker or role == "user":
+            yield f"## {role.capitalize()}"
+        speaker = role
+        yield from filter(None, _blocks(event))
+
+
+def _blocks(event: Event) -> list[str]:
+    match event:
+        case Instructions():
+            return [_prose(event.text)]
+        case UserTurn() | Reply():
+            return [_prose(_words(event.text, event.media))]
+        case ToolCall():
+            return [f"**Call** {_code(event.name)}", _fenced(as_text(event.arguments, "spaced"))]
+        case ToolResult():
+            label = "**Error**" if event.failed else "**Result**"
+            return [label, _fenced(_words(event.text, event.media))]
+    return []
+
+
+def _words(text: str, media: tuple[Media, ...]) -> str:
+    return "\n".join(filter(None, [text, *map(mention, media)]))
+
+
+def _prose(text: str) -> str:
+    """As it is, unless a viewer would run it, fetch something, or take it for our structure."""
+    return _fenced(text) if _ACTIVE.search(text) else _shown(text)
+
+
+def _fenced(text: str) -> str:
+    fence = _ticks(text, 3)
+    return f"{fence}\n{_shown(text)}\n{fence}"
+
+
+def _code(text: str) -> str:
+    ticks, pad = _ticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{pad}{_shown(' '.join(text.split()))}{pad}{ticks}"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _shown(text: str) -> str:
+    return _UNSAFE_IN_TEXT.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
