@@ -2,9 +2,6 @@
 
 from msgspec import Struct
 
-Places = tuple[tuple[str, tuple[int, ...]], ...]
-"""Events anywhere in the log: each session's id, with seqs in it."""
-
 
 class Receipt(Struct, frozen=True, omit_defaults=True):
     """Enough to rebuild a context from the log, which had reached seq `seen`. It holds no text.
@@ -12,8 +9,9 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     The history after seq `cut` was sent, behind the user turn at seq `turn` if the cut fell
     inside a run. `summary` is the seq of the summary that stood for the rest, or 0 for the one
     stored with this reply. `shortened` pairs a seq with the estimated tokens left of its event,
-    and `summary_length` says the same of the summary. `digest` is keyed with the salts of the
-    events that were sent, so it gives nothing away once one of them is erased.
+    and `summary_length` says the same of the summary. `notes` are seqs by session, and `recalled`
+    gives session, seq, and the start and end of an excerpt. `digest` is keyed with the salts of
+    the events that were sent, so it gives nothing away once one of them is erased.
     """
 
     seen: int
@@ -27,5 +25,6 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     summary: int | None = None
     summary_length: int | None = None
     shortened: tuple[tuple[int, int], ...] = ()
-    notes: Places = ()
-    recalled: Places = ()
+    notes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    notes_left_out: int = 0
+    recalled: tuple[tuple[str, int, int, int], ...] = ()

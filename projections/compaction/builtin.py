@@ -1,0 +1,227 @@
+"""The built-in summariser: deterministic, and made of the conversation's own words.
+
+A summary has a line for each message or tool call that it keeps something of. The next summary
+reads those lines back, so old and new compete for the room on equal terms.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from kernel.events import Failure, Instructions, Record, Reply, ToolCall, ToolResult, UserTurn
+from kernel.redaction import mask
+
+from .outline import AGAIN, FIELDS, GROUPS, OUTPUT, VALUES, Line, anchors, outline
+from .pieces import DATE, Piece, facts_in, field, fields, is_outcome, prose, shape
+from .tokens import weight
+
+_USER, _ASSISTANT, _SYSTEM, _FAILED = "User: ", "Assistant: ", "Notice: ", "Run failed: "
+_HEAD = re.compile(rf"{_USER}|{_ASSISTANT}|{_SYSTEM}|{_FAILED}|(Tool \S+(?: failed)?:) ?")
+_LABELLED = re.compile(r"([^\s=]+)=(.+)")
+_TERM = re.compile(r"[a-z]{4,}|[^\x00-\x7f\W]{2}")
+_DECIDES = re.compile(
+    r"\b(?:want|need|like to|prefer|please|must|never|always|don't|do not|only|instead|remember"
+    r"|go with|go ahead|let's|decided?|choose|confirm|cancel|change|yes|no|my|i am|i'm)\b"
+    r"|[줘죠요]\W*$|싶|주세요|할게|하자|말고|마세요|하지 ?마|대신|항상|절대|반드시|기억|취소|변경|결정"
+    r"|(?:^| )(?:내|제|나는|저는) ",
+    re.IGNORECASE,
+)
+_COURTESY = re.compile(
+    r"\b(?:thanks?|hello|hi|sorry|apologi[sz]e|appreciate|welcome|feel free|let me know"
+    r"|anything else)\b|감사|고마|안녕|죄송|천만에|언제든",
+    re.IGNORECASE,
+)
+_CONSENTS = re.compile(r"(?:yes|no|ok|okay|네|예|응|아니요?|아뇨|좋아요?|그래)\b", re.IGNORECASE)
+_MOST_CHARACTERS = 40_000
+_MOST_PIECES = 400
+# What the user first asked for is usually the task.
+_OPENING = 3
+
+
+def summarise(previous: str, records: Iterable[Record], limit: int) -> str:
+    """The `previous` summary and the `records` after it, in at most `limit` estimated tokens."""
+    lines = [*_read_back(mask(previous)), *_lines(list(records))]
+    _appraise(lines)
+    # A label and its value may only now read as a secret.
+    return mask(outline(lines, limit))
+
+
+def data_pieces(text: str, most: int) -> list[Piece] | None:
+    """The first fields of `text`, if it is a JSON object or list."""
+    if not text.lstrip().startswith(("{", "[")):
+        return None
+    try:
+        return list(islice(fields(json.loads(text)), most))
+    except (ValueError, RecursionError):
+        return None
+
+
+def appraise_call(line: Line) -> None:
+    """Weigh each field: an id for itself, anything else for what it says of its object."""
+    failed = line.head.endswith(" failed: ")
+    given = {id(piece) for piece in line.arguments or ()}
+    call = line.head + " ".join(piece.text for piece in (line.arguments or [])[:3])
+    told: Counter[bool] = Counter()
+    for piece, needs in anchors(line):
+        argument = id(piece) in given
+        if argument:
+            worth = 3.0 if len(piece.text) < 30 else 1.0
+        elif failed:
+            worth = 25
+        else:
+            worth = 5.0 if is_outcome(piece) or not piece.label else 1.0
+        worth += min(1, _weigh_ids(piece))
+        if piece.text not in piece.facts:
+            # The first few fields of a call say what it did; the hundredth adds little.
+            worth *= 0.3 + 1 / (1 + told[argument])
+            told[argument] += 1
+            owner = needs[-1].text if needs and not failed else f"{call}{piece.group}"
+            piece.facts[f"{owner} {piece.label}={piece.text}"] = worth
+    # That the call was made is a fact too. Any of its output tells it, and its outcome best.
+    for piece in line.pieces or (line.arguments or [])[:1] if line.head else ():
+        piece.facts[call] = 8 if is_outcome(piece) or piece.names else 4
+
+
+def _weigh_ids(piece: Piece) -> float:
+    """Leave only its ids and dates as facts, and return the worth of its other figures."""
+    figures = sum(worth for worth in piece.facts.values() if worth < DATE)
+    # An id cannot be worked out again, and a long one is needed no less than a short one.
+    piece.facts = {
+        fact: worth * (1 + min(weight(fact), 15) / 4)
+        for fact, worth in piece.facts.items()
+        if worth >= DATE
+    }
+    return figures
+
+
+def _lines(records: list[Record]) -> Iterator[Line]:
+    results = {r.event.call: r.event for r in records if isinstance(r.event, ToolResult)}
+    calls = {record.seq for record in records if isinstance(record.event, ToolCall)}
+    question = ""
+    for record in records:
+        match event := record.event:
+            case UserTurn():
+                attached = "".join(f"\n[{media.name or media.kind}]" for media in event.media)
+                yield _answer(_prose(_USER, event.text + attached), question)
+                question = ""
+            case Reply():
+                yield (line := _prose(_ASSISTANT, event.text))
+                asked = [piece.text for piece in line.pieces if piece.text.endswith("?")]
+                question = (asked or [piece.text for piece in line.pieces] or [""])[-1]
+            case ToolCall():
+                yield _call(event.name, event.arguments, results.get(record.seq))
+            case ToolResult() if event.call not in calls:
+                yield _call(event.name or "result", {}, event)
+            case Instructions():
+                yield _prose(_SYSTEM, event.text)
+            case Failure():
+                yield _prose(_FAILED, event.error or event.error_type or "")
+
+
+def _prose(head: str, text: str) -> Line:
+    return Line(head, _sentence_pieces(_masked(text)))
+
+
+def _masked(text: str) -> str:
+    # Mask before clipping: half of a key is no longer recognised.
+    text = mask(text)
+    if len(text) <= _MOST_CHARACTERS or text.lstrip().startswith(("{", "[")):
+        return text
+    return f"{text[: _MOST_CHARACTERS * 3 // 4]}\n{text[-_MOST_CHARACTERS // 4 :]}"
+
+
+def _sentence_pieces(text: str) -> list[Piece]:
+    return list(islice(prose(text), _MOST_PIECES * 3))
+
+
+def _answer(line: Line, question: str) -> Line:
+    """Put its question before an answer, such as "Yes" or "A7731", that means nothing alone."""
+    text = " ".join(piece.text for piece in line.pieces)
+    bare = len(text.split()) <= 2 or (_CONSENTS.match(text) and weight(text) < 16)
+    if question and text and bare:
+        asked = re.sub(r"[.!?。]", "", " ".join(question.split()[-12:]))
+        line.pieces = [Piece(f"(to “{asked}”) {text}", facts_in(text))]
+    return line
+
+
+def _call(name: str, arguments: object, result: ToolResult | None) -> Line:
+    given = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    output = _data(result.text) if result else [Piece("no result", {})]
+    failed = " failed" if result and result.failed else ""
+    head, inputs = f"Tool {'_'.join(name.split()) or '?'}{failed}: ", _data(given)
+    return Line(head, output if output or inputs else [Piece("no output", {})], inputs)
+
+
+def _data(text: str) -> list[Piece]:
+    text = _masked(text)
+    pieces = data_pieces(text, _MOST_PIECES)
+    return _sentence_pieces(text) if pieces is None else pieces
+
+
+def _read_back(summary: str) -> Iterator[Line]:
+    tool = ""
+    for text in summary.splitlines():
+        if tool and text.startswith(AGAIN):
+            text = f"{tool} {text.removeprefix(AGAIN)}"
+        head = _HEAD.match(text)
+        tool = head[1] if head else ""
+        if head is None:
+            yield Line("", _sentence_pieces(text))
+        elif tool:
+            given, _, output = f" {text[head.end() :]}".partition(OUTPUT)
+            yield Line(f"{tool} ", list(_read_fields(output)), list(_read_fields(given)))
+        else:
+            yield Line(head[0], _sentence_pieces(text[head.end() :]))
+
+
+def _read_fields(text: str) -> Iterator[Piece]:
+    for group, listed in enumerate(text.strip().split(GROUPS)):
+        for item in filter(None, listed.split(FIELDS)):
+            found = _LABELLED.fullmatch(item)
+            label, value = found.groups() if found else ("", item)
+            values = value.split(VALUES)
+            for each in values if label and not any(" " in v for v in values) else [value]:
+                yield field(label, each, group)
+
+
+def _appraise(lines: list[Line]) -> None:
+    """Weigh every fact by who told it, how lately, and how often it came up."""
+    spoken = [piece.text for line in lines if line.arguments is None for piece in line.pieces]
+    terms = Counter(term for text in spoken for term in set(_TERM.findall(text.lower())))
+    shapes = Counter(map(shape, spoken))
+    opening = next((line for line in lines if line.head == _USER), None)
+    standing: dict[str, float] = {}
+    for age, line in zip(range(len(lines) - 1, -1, -1), lines, strict=True):
+        recency = _OPENING if line is opening else 0.5 + 4 / (8 + age) - 0.1 * age / len(lines)
+        if line.arguments is None:
+            for piece in line.pieces:
+                _appraise_sentence(piece, line.head, terms, shapes[shape(piece.text)])
+        else:
+            appraise_call(line)
+        used = line.pieces if line.head == _USER else line.arguments or []
+        for pieces, interest in (line.pieces, 1.0), (used, 1.5):
+            for fact in (fact for piece in pieces for fact in piece.facts):
+                standing[fact] = max(standing.get(fact, 0), recency * interest)
+    for line in lines:
+        for piece in (*(line.arguments or ()), *line.pieces):
+            piece.facts = {fact: worth * standing[fact] for fact, worth in piece.facts.items()}
+
+
+def _appraise_sentence(piece: Piece, head: str, terms: Counter[str], repeats: int) -> None:
+    text = piece.text
+    figures = min(4, _weigh_ids(piece))
+    novelty = min(4, sum(1 / terms[term] for term in set(_TERM.findall(text.lower()))))
+    if not head:
+        worth = weight(text) * 0.8  # Another summariser already chose these words.
+    elif head == _FAILED:
+        worth = 25
+    elif head == _ASSISTANT:
+        piece.facts = {fact: worth * 0.4 for fact, worth in piece.facts.items()}
+        worth = (0.3 + novelty + figures) * (0.15 if text.endswith(("?", ":")) else 0.5)
+    else:
+        worth = 1 + novelty + figures + (6 if _DECIDES.search(text) else 0)
+    if head and len(text) < 100 and not figures and _COURTESY.search(text):
+        worth /= 5
+    piece.facts[head + text] = worth / repeats**0.5

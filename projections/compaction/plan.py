@@ -1,0 +1,128 @@
+"""Decide what to cut and what to shorten.
+
+The plan is a fold: it replays the decision at every model call since the last summary. So each
+request repeats the one before it until the room runs out, and then moves once, by a long way.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from .shortening import SHORTEST, length_for_ids
+from .steps import Step
+
+_SMALL_SUMMARY = 700
+_LARGE_SUMMARY = 4000
+
+
+class Plan(Struct):
+    """Send the steps from `start` on, with the summary and the results in `caps` at these costs."""
+
+    start: int
+    summary: int
+    caps: dict[int, int]
+    free: int = 0
+
+
+def summary_size(room: int) -> int:
+    """The tokens that a summary gets: a fifth of the room, or most of a small one."""
+    return min(max(room // 5, min(_SMALL_SUMMARY, room * 7 // 10)), _LARGE_SUMMARY)
+
+
+def cut_keeping(steps: Sequence[Step], start: int, end: int, keep: int) -> int:
+    """The first step to keep so that those up to `end` cost about `keep`. The last one stays."""
+    first, cost = end - 1, steps[end - 1].cost
+    while first > start and cost + steps[first - 1].cost + steps[first - 1].behind <= keep:
+        first -= 1
+        cost += steps[first].cost
+    # Whole runs read best, but not at the price of the reply that the user is answering.
+    openings = [index for index in range(first, end) if steps[index].opens]
+    return openings[0] if len(openings) > 1 else first
+
+
+class Planner:
+    """Plans for `room` tokens, less `spare` once anything is cut."""
+
+    def __init__(self, steps: Sequence[Step], room: int, spare: int, *, summarising: bool) -> None:
+        self._steps = steps
+        self._room = room
+        self._spare = spare
+        self._share = summary_size(room) if summarising else 0
+        self._plan = Plan(0, 0, {})
+        self._was_cut = False
+        self._end = 0
+        self._stubs: dict[int, int] = {}
+
+    def plan(self, summary: int | None, was_cut: bool) -> Plan:
+        """The plan for all the steps, after a summary of that cost, or one yet to be written."""
+        self._fold(self._share if summary is None else summary, was_cut)
+        self._plan.free = self._free() + (self._spare if self._was_cut else 0)
+        return self._plan
+
+    def _fold(self, summary: int, was_cut: bool) -> None:
+        steps = self._steps
+        self._plan.summary, self._was_cut, self._end = summary, was_cut, len(steps)
+        if self._free() >= 0:
+            return
+        self._plan.summary, self._end = min(summary, self._share), 0
+        free = self._free()
+        for self._end, step in enumerate(steps, 1):
+            free -= step.cost
+            if free < 0 and (step.asks or self._end == len(steps)):
+                self._make_room()
+                free = self._free()
+
+    def _free(self) -> int:
+        plan, steps = self._plan, self._steps
+        kept = steps[plan.start : self._end]
+        used = plan.summary + sum(step.cost_within(plan.caps) for step in kept)
+        if plan.start < len(steps) and (kept or not self._end):
+            used += steps[plan.start].behind
+        elif self._end:
+            used += steps[self._end - 1].turn
+        return self._room - used - (self._spare if self._was_cut else 0)
+
+    def _make_room(self) -> None:
+        plan, newest = self._plan, self._steps[self._end - 1]
+        self._shorten(self._steps[plan.start : self._end - 1])
+        # Freeing only a little would move the start of the request again a moment later.
+        if self._free() >= (self._room * 2 // 5 if self._was_cut else 0):
+            return
+        # Output that the model has yet to read is shortened only if no cut would make it fit.
+        left = newest.output + min(0, self._free())
+        if newest.output > self._room - self._share and left >= self._room // 2:
+            self._squeeze(newest, left)
+            if self._free() >= 0:
+                return
+        self._cut()
+
+    def _cut(self) -> None:
+        plan, newest = self._plan, self._steps[self._end - 1]
+        plan.start = cut_keeping(self._steps, plan.start, self._end, self._room // 5)
+        plan.caps = {}
+        self._was_cut = self._was_cut or plan.start > 0
+        plan.summary = self._share if self._was_cut else 0
+        if self._free() < 0:
+            self._squeeze(newest, max(newest.output + self._free(), self._room // 4))
+        if self._free() < -plan.summary // 2 and not newest.is_turn:
+            plan.start, plan.caps, plan.summary = self._end, {}, self._share
+            self._was_cut = True
+        plan.summary = max(0, plan.summary + min(0, self._free()))
+
+    def _shorten(self, steps: Sequence[Step]) -> None:
+        caps = self._plan.caps
+        for seq, result, cost in (result for step in steps for result in step.results):
+            if cost > 2 * SHORTEST:
+                if seq not in self._stubs:
+                    self._stubs[seq] = length_for_ids(result) or SHORTEST + self._room // 200
+                if self._stubs[seq] < min(cost * 0.8, caps.get(seq, cost)):
+                    caps[seq] = self._stubs[seq]
+
+    def _squeeze(self, step: Step, room: int) -> None:
+        """Share `room` among the results of `step`; what a small one leaves goes to the rest."""
+        results = sorted(step.results, key=lambda result: result[2])
+        for left, (seq, _, cost) in zip(range(len(results), 0, -1), results, strict=True):
+            cap = max(room // left, SHORTEST)
+            if cost > cap:
+                self._plan.caps[seq] = cap
+            room -= min(cost, cap)

@@ -1,0 +1,108 @@
+"""History in steps, which are the only places to cut: a call and its result are in one step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from kernel.events import Record, ToolResult, UserTurn
+from kernel.view import tag_of
+
+from .costs import call_of, cost, costs
+from .tokens import Count
+
+SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
+
+
+class Step(Struct):
+    """A user turn, or a reply with its calls and their `results` (seq, event and cost).
+
+    A window that starts here has to open with its run's user turn: that is `pin`, and costs
+    `behind`. `turn` is the cost of the user turn that is current when the step ends.
+    """
+
+    records: list[Record]
+    tags: list[str]
+    cost: int
+    results: list[tuple[int, ToolResult, int]]
+    pin: Record | None
+    behind: int
+    turn: int
+
+    @property
+    def opens(self) -> bool:
+        return self.tags[:1] == ["user"]
+
+    @property
+    def is_turn(self) -> bool:
+        """Whether it holds nothing that could be left out."""
+        return self.tags in ([], ["user"])
+
+    @property
+    def asks(self) -> bool:
+        """Whether the model is called after it."""
+        return self.tags[-1:] != ["reply"]
+
+    @property
+    def output(self) -> int:
+        return sum(cost for _, _, cost in self.results)
+
+    def cost_within(self, caps: Mapping[int, int]) -> int:
+        if not (caps and self.results):
+            return self.cost
+        return self.cost - sum(cost - caps.get(seq, cost) for seq, _, cost in self.results)
+
+
+def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> list[Step]:
+    """`pin` is the user turn of the run in which `records` begin. There is always one step."""
+    tags = [tag_of(record.event) for record in records]
+    prices = costs(records, count)
+    # With no user turn to open it, a request gets a placeholder.
+    turn = cost(pin.event if pin else UserTurn(""), count)
+    starts = [0, *_boundaries(records, tags)]
+    steps = []
+    for start, end in zip(starts, [*starts[1:], len(records)], strict=True):
+        sent = [tag for tag in tags[start:end] if tag in SENT]
+        step = Step(list(records[start:end]), sent, sum(prices[start:end]), [], pin, turn, turn)
+        if step.opens:
+            step.pin, step.behind = None, 0
+        for at in range(start, end):
+            record = records[at]
+            if tags[at] == "user":
+                pin, turn = record, prices[at]
+            elif isinstance(record.event, ToolResult):
+                step.results.append((record.seq, record.event, cost(record.event, count)))
+        step.turn = turn
+        steps.append(step)
+    return steps
+
+
+def _boundaries(records: Sequence[Record], tags: list[str]) -> Iterator[int]:
+    place = {record.seq: at for at, record in enumerate(records) if tags[at] == "tool_call"}
+    tied: dict[int, int] = {}
+    for at, record in enumerate(records):
+        if (
+            tags[at] == "tool_result"
+            and (call := place.get(call_of(record.event) or 0)) is not None
+        ):
+            tied[min(at, call)] = max(at, call)
+    reach, previous = -1, None
+    for at, tag in enumerate(tags):
+        if tag in SENT:
+            joins = tag == "tool_call" and previous in ("reply", "tool_call")
+            if previous and at > reach and not joins:
+                yield at
+            reach, previous = max(reach, tied.get(at, 0)), tag
+
+
+def without_past_tools(records: Sequence[Record]) -> list[Record]:
+    """Of each run before the last, only its user turn, system messages and final answer."""
+    tags = [tag_of(record.event) for record in records]
+    current = max((at for at, tag in enumerate(tags) if tag == "user"), default=0)
+    kept, final = [], True
+    for record, tag in zip(records[:current][::-1], tags[:current][::-1], strict=True):
+        if tag in ("user", "system") or (tag == "reply" and final):
+            kept.append(record)
+        if tag in ("user", "reply", "tool_call"):
+            final = tag == "user"
+    past = {record.seq for record in records[:current]}
+    return kept[::-1] + [r for r in records[current:] if call_of(r.event) not in past]
