@@ -1,4 +1,4 @@
-"""The connections to one server. None keeps any state between transactions, as poolers need."""
+"""The connections to one server. Settings last one transaction, as poolers need."""
 
 import os
 import time
@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from queue import Empty, LifoQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 import psycopg
@@ -48,8 +48,10 @@ class Connections:
         self._closed = False
         self._reached = False
         self._made: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._idle: LifoQueue[Connection | None] = LifoQueue()
-        self._empty_pool()
+        self._idle: list[Connection] = []
+        self._turns = _turns()
+        # Not at exit, when another handler may still want to append.
+        weakref.finalize(self, _close_all, self._idle).atexit = False
         forking.watch(self)
 
     def connect(self) -> Connection:
@@ -65,34 +67,50 @@ class Connections:
         except UnicodeError:
             raise psycopg.OperationalError("its host name is not valid") from None
         self._made.add(connection)
+        try:
+            ((process,),) = connection.execute("SELECT pg_backend_pid()")
+        except BaseException:
+            connection.close()
+            raise
+        # A pooler makes up the process id that it reports, and may lose prepared statements.
+        if process == connection.info.backend_pid:
+            connection.prepare_threshold = 2
         self._reached = True
         return connection
 
     def take(self) -> Connection:
         try:
-            connection = self._idle.get(timeout=self._timeout)
+            self._turns.get(timeout=self._timeout)
         except Empty:
             raise timed_out(self.address.name, self._timeout) from None
         try:
-            return connection or self.connect()
+            try:
+                return self._idle.pop()
+            except IndexError:
+                pass
+            return self.connect()
         except BaseException:
-            self._idle.put(None)
+            self._turns.put(None)
             raise
 
     def give_back(self, connection: Connection) -> None:
         """Rolls back whatever is still open."""
-        status, kept = connection.pgconn.transaction_status, None
+        status = connection.pgconn.transaction_status
         try:
             if status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+                # Through libpq, since psycopg's own would discard the prepared statements.
                 with suppress(psycopg.Error):
-                    connection.rollback()
+                    connection.pgconn.exec_(b"ROLLBACK")
                 status = connection.pgconn.transaction_status
-            if status == TransactionStatus.IDLE and not self._closed:
-                kept = connection
         finally:
-            if kept is None:
+            if status == TransactionStatus.IDLE:
+                self._idle.append(connection)
+            else:
                 connection.close()
-            self._idle.put(kept)
+            # What ended one connection, such as a restart, has probably ended the others.
+            if self._closed or status == TransactionStatus.UNKNOWN:
+                _close_all(self._idle)
+            self._turns.put(None)
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """Do `work`, which must be safe to repeat, on a connection from the pool."""
@@ -150,28 +168,27 @@ class Connections:
         if os.getpid() != parent:
             for connection in list(self._made):
                 _disown(connection)
-            self._empty_pool()
+            self._idle.clear()
+            self._turns = _turns()
 
     def close(self) -> None:
         """Connections that are in use close when they are given back."""
         self._closed = True
-        self._close_idle()
-
-    def _empty_pool(self) -> None:
-        self._idle = LifoQueue()
-        for _ in range(POOL_SIZE):
-            self._idle.put(None)
-        self._close_idle = weakref.finalize(self, _close_idle, self._idle, os.getpid())
-        # Another exit handler may still want to append.
-        self._close_idle.atexit = False
+        _close_all(self._idle)
 
 
-def _close_idle(idle: LifoQueue[Connection | None], owner: int) -> None:
-    if os.getpid() == owner:
-        with idle.mutex:
-            connections, idle.queue[:] = list(idle.queue), [None] * len(idle.queue)
-        for connection in filter(None, connections):
-            connection.close()
+def _turns() -> SimpleQueue[None]:
+    """A semaphore that costs less than threading's."""
+    turns: SimpleQueue[None] = SimpleQueue()
+    for _ in range(POOL_SIZE):
+        turns.put(None)
+    return turns
+
+
+def _close_all(idle: list[Connection]) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop().close()
 
 
 def _disown(connection: Connection) -> None:

@@ -12,11 +12,13 @@ from ...chain import Row, content_digest, header
 from ..base import Options
 from .address import Address
 from .connections import Connection, milliseconds
+from .direct_call import DirectCall
 
 _TYPES = dict.fromkeys(Row._fields, "text")
 _TYPES |= dict.fromkeys(("seq", "run", "link", "crc"), "bigint")
 _TYPES |= dict.fromkeys(("version", "batch"), "integer")
 _TYPES |= dict.fromkeys(("salt", "digest", "hash", "body"), "bytea")
+_HOW = ["text", "boolean", "bigint", "bytea"]
 _COLUMNS = ", ".join(Row._fields)
 _NAMES = ", ".join(f"_{name}" for name in Row._fields)
 _AS_TEXT = "convert_from({}, 'UTF8')"
@@ -32,19 +34,24 @@ _COMMIT_MODE = """set_config('synchronous_commit', CASE WHEN NOT {sync} THEN 'of
 # a cached head may be one that a crash or a failover has taken back.
 _FUNCTION = """
 CREATE FUNCTION {name}(_wait text, _sync boolean, _lock bigint, _step bytea, {parameters})
-RETURNS SETOF bigint LANGUAGE plpgsql AS $$
+RETURNS {result} LANGUAGE plpgsql AS $$
 DECLARE
-  done text;
+  done boolean;
+  drawn bigint;
 BEGIN
-  done := set_config('lock_timeout', _wait, true) || {commit_mode};
-  done := pg_advisory_xact_lock_shared({log})::text;
-  done := pg_advisory_xact_lock(_lock)::text;
+  done := set_config('lock_timeout', _wait, true) IS NULL;
+  IF _sync = (current_setting('synchronous_commit') = 'off') THEN
+    done := {commit_mode} IS NULL;
+  END IF;
+  done := pg_advisory_xact_lock_shared({log}) IS NULL;
+  done := pg_advisory_xact_lock(_lock) IS NULL;
   UPDATE "{schema}".sessions SET seq = _seq{last}, run = _run{last}, hash = _hash{last}
     WHERE id = _session{first} AND sha256(hash || _step) = _hash{first};
   IF FOUND THEN
-    done := pg_advisory_xact_lock_shared({fence})::text;
-    RETURN QUERY INSERT INTO "{schema}".events ({columns}) {source} RETURNING position;
+    done := pg_advisory_xact_lock_shared({fence}) IS NULL;
+    {insert};
   END IF;
+  {end};
 END $$"""
 
 
@@ -55,22 +62,28 @@ def functions(address: Address) -> str:
         "log": address.lock("log"),
         "fence": address.lock("fence"),
         "commit_mode": _COMMIT_MODE.format(sync="_sync"),
-        "columns": _COLUMNS,
     }
+    insert = f'INSERT INTO "{address.schema}".events ({_COLUMNS})'
+    values = _NAMES.replace("_body", _AS_TEXT.format("_body"))
     one = _FUNCTION.format(
         name="append_one",
         parameters=", ".join(f"_{name} {kind}" for name, kind in _TYPES.items()),
+        result="bigint",
         first="",
         last="",
-        source=f"VALUES ({_NAMES.replace('_body', _AS_TEXT.format('_body'))})",
+        insert=f"{insert} VALUES ({values}) RETURNING position INTO drawn",
+        end="RETURN drawn",
         **shared,
     )
     many = _FUNCTION.format(
         name="append_many",
         parameters=", ".join(f"_{name} {kind}[]" for name, kind in _TYPES.items()),
+        result="SETOF bigint",
         first="[1]",
         last="[cardinality(_seq)]",
-        source=f"SELECT {_VALUES} FROM unnest({_NAMES}) AS new ({_COLUMNS})",
+        insert=f"RETURN QUERY {insert} SELECT {_VALUES} FROM unnest({_NAMES}) AS new ({_COLUMNS}) "
+        "RETURNING position",
+        end="RETURN",
         **shared,
     )
     return f"{one};{many}"
@@ -82,7 +95,7 @@ class Writes:
         self._durable = options.durable
         self._wait = str(milliseconds(options.timeout))
         self._schema = schema = f'"{address.schema}"'
-        self._one = f"SELECT {schema}.append_one({', '.join(['%s'] * (4 + len(_TYPES)))})"
+        self._one = DirectCall(f"{schema}.append_one", _HOW + list(_TYPES.values()))
         self._many = f"SELECT {schema}.append_many(%s, %s, %s, %s, {_ARRAYS})"
 
     def commit_mode(self, sync: bool) -> str:
@@ -107,9 +120,9 @@ class Writes:
         step = digest + header(*first[:9])
         how = (self._wait, sync or self._durable, self._session_lock(first.session), step)
         if len(rows) == 1:
-            found = connection.execute(self._one, (*how, *rows[0]))
-        else:
-            found = connection.execute(self._many, (*how, *_columns(rows)))
+            position = self._one(connection, (*how, *rows[0]))
+            return [] if position is None else [position]
+        found = connection.execute(self._many, (*how, *_columns(rows)))
         return [position for (position,) in found.fetchall()]
 
     def add(self, connection: Connection, rows: Sequence[tuple[Any, ...]]) -> list[int]:

@@ -1,0 +1,105 @@
+"""Appends on a throwaway PostgreSQL, beside plain one-row INSERTs through psycopg.
+
+Each writer is a process with a connection of its own, and every commit is synced.
+"""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import psycopg
+
+import kernel
+from tests import postgres_server
+
+from . import harness
+
+Writer = Callable[[int], AbstractContextManager[Callable[[], object]]]
+
+TEXT = "There are 12 of item 4471 left in the Busan warehouse. " * 4
+
+
+@contextmanager
+def plain(url: str, number: int) -> Iterator[Callable[[], object]]:
+    with psycopg.connect(url, autocommit=True) as connection:
+        insert = "INSERT INTO plain (session, body) VALUES (%s, %s)"
+        yield lambda: connection.execute(insert, (f"s{number}", TEXT))
+
+
+@contextmanager
+def ours(target: str, number: int, shared: bool = False) -> Iterator[Callable[[], object]]:
+    with kernel.open(target) as log:
+        chat = log.session("shared" if shared else f"s{number}")
+        yield lambda: chat.reply(TEXT)
+
+
+def rate(writer: Writer, writers: int, seconds: float, follow: str | None = None) -> float:
+    """Commits a second, of all the writers together."""
+    context = multiprocessing.get_context("fork")
+    ready, done = context.Barrier(writers), context.Queue()
+
+    def work(number: int) -> None:
+        with writer(number) as commit:
+            for _ in range(10):
+                commit()
+            ready.wait()
+            commits, start = 0, time.perf_counter()
+            while (spent := time.perf_counter() - start) < seconds:
+                commit()
+                commits += 1
+            done.put(commits / spent)
+
+    processes = [context.Process(target=work, args=(number,)) for number in range(writers)]
+    processes += [context.Process(target=_follow, args=(follow,))] if follow else []
+    for process in processes:
+        process.start()
+    try:
+        return float(sum(done.get(timeout=seconds + 60) for _ in range(writers)))
+    finally:
+        for process in processes[writers:]:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def _follow(target: str) -> None:
+    with kernel.open(target) as log:
+        for _ in log.follow(log._store.last_position()):
+            pass
+
+
+def main(quick: bool) -> None:
+    if reason := postgres_server.why_unavailable():
+        print(f"Skipped: {reason}")
+        return
+    seconds, rounds = (0.7, 3) if quick else (2.0, 5)
+    with postgres_server.throwaway(fsync=True) as server, harness.scratch() as folder:
+        with server.connect() as admin:
+            admin.execute("CREATE TABLE plain (id bigserial PRIMARY KEY, session text, body text)")
+        url, file = server.url, str(folder / "log.db")
+        kernel.open(url).close()
+        cases: dict[str, tuple[Any, ...]] = {
+            "plain INSERT, 1 writer": (partial(plain, url), 1),
+            "plain INSERT, 8 writers": (partial(plain, url), 8),
+            "PostgreSQL, 1 writer": (partial(ours, url), 1),
+            "PostgreSQL, 8 writers": (partial(ours, url), 8),
+            "PostgreSQL, 8 writers on one session": (partial(ours, url, shared=True), 8),
+            "SQLite, 1 writer": (partial(ours, file), 1),
+            "SQLite, 8 writers": (partial(ours, file), 8),
+        }
+        contenders = {name: partial(rate, *case, seconds) for name, case in cases.items()}
+        contenders["PostgreSQL, 8 writers and a follower"] = partial(
+            rate, partial(ours, url), 8, seconds, url
+        )
+        figures = harness.interleave(contenders, rounds)
+    for name, figure in figures.items():
+        print(f"{name}: {figure.median:,.0f} commits/s ({figure.low:,.0f} to {figure.high:,.0f})")
+    ratio = figures["PostgreSQL, 8 writers"].median / figures["plain INSERT, 8 writers"].median
+    harness.verdict("8 writers on 8 sessions, over plain INSERTs", ratio, at_least=0.5)
+
+
+if __name__ == "__main__":
+    main(harness.quick())
