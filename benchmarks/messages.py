@@ -4,7 +4,8 @@ import random
 
 _WORDS = (
     "the order was shipped from our warehouse and should arrive by Friday please check stock for "
-    "item 4471 refund policy customer reservation flight 2026-03-01 $129.50 HAT069 주문 재고 확인 환불"
+    "item 4471 refund policy customer reservation flight 2026-03-01 $129.50 HAT069 "
+    "주문 재고 확인 환불"
 )
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ import typer
 import kernel
 
 from .output import one_line, warn
+
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(
     name="kernel",
@@ -82,5 +85,7 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> int:
+    # A URL given in the wrong place is quoted back.
+    message = _PASSWORD.sub(r"\1\2***", message)
     print(f"error: {one_line(message)}", file=sys.stderr)
     return status

@@ -1,5 +1,7 @@
 """A durable, append-only event log for AI agents. Start with `kernel.open()`."""
 
+from typing import TYPE_CHECKING
+
 from .attempts import idempotency_key, repeatable
 from .calls import PendingCall
 from .errors import (
@@ -54,10 +56,39 @@ from .log import Log, open
 from .runs import Run
 from .session import Session
 
+if TYPE_CHECKING:
+    from .files import Imported, Skipped, export_log, import_files
+    from .notes import approve_note, correct_note, withdraw_note
+    from .upkeep.copying import Copied, copy_log
+    from .upkeep.results import Backup, ErasureReport, Problem, Verification
+else:
+    from .lazy import loader as _loader
+
+    __getattr__ = _loader(
+        __name__,
+        {
+            "Backup": "upkeep.results",
+            "Copied": "upkeep.copying",
+            "ErasureReport": "upkeep.results",
+            "Imported": "files",
+            "Problem": "upkeep.results",
+            "Skipped": "files",
+            "Verification": "upkeep.results",
+            "approve_note": "notes",
+            "copy_log": "upkeep.copying",
+            "correct_note": "notes",
+            "export_log": "files",
+            "import_files": "files",
+            "withdraw_note": "notes",
+        },
+    )
+
 __all__ = [
+    "Backup",
     "BudgetTooSmall",
     "Conflict",
     "ConnectionLost",
+    "Copied",
     "CorruptLog",
     "Custom",
     "DamageWarning",
@@ -66,10 +97,12 @@ __all__ = [
     "Erased",
     "Erasure",
     "ErasureIncomplete",
+    "ErasureReport",
     "Event",
     "Failure",
     "Fork",
     "Import",
+    "Imported",
     "Instructions",
     "InvalidInput",
     "Job",
@@ -84,12 +117,14 @@ __all__ = [
     "NoteRefused",
     "OpenCalls",
     "PendingCall",
+    "Problem",
     "ReadOnlyLog",
     "Record",
     "Reply",
     "Retraction",
     "Run",
     "Session",
+    "Skipped",
     "State",
     "StorageError",
     "Summary",
@@ -102,8 +137,19 @@ __all__ = [
     "UnsupportedLog",
     "Usage",
     "UserTurn",
+    "Verification",
     "WrongUser",
+    "approve_note",
+    "copy_log",
+    "correct_note",
+    "export_log",
     "idempotency_key",
+    "import_files",
     "open",
     "repeatable",
+    "withdraw_note",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 DEFAULT_PATH = "agent_data/log.db"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9]+)(?:\+\w+)?://")
+_MANGLED_URL = re.compile(r"postgres(ql)?(\+\w+)?:/|\b(password|dbname)=", re.IGNORECASE)
 
 
 def locate(target: str | os.PathLike[str] | None) -> tuple[str, str]:
@@ -23,6 +24,9 @@ def locate(target: str | os.PathLike[str] | None) -> tuple[str, str]:
     name = os.fspath(target)
     url = _URL.match(name)
     if url is None:
+        # It would become a file, named after its password.
+        if _MANGLED_URL.search(name):
+            raise InvalidInput("Name a PostgreSQL log by a str that starts with postgresql://.")
         return "sqlite", name
     if url[1] == "sqlite":
         from sqlalchemy import make_url
