@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kernel.events import Damaged, Erased, Record, Summary, ToolResult, UserTurn
 from kernel.receipt import Receipt
 from kernel.recording import Basis
+from kernel.session import Session
 from kernel.view import tag_of
 
 from ..conversation import Conversation
@@ -19,9 +20,6 @@ from .inserts import Recalled, notes_message, recalled_message, summary_message
 from .steps import SENT, without_past_tools
 from .tail import last_run
 from .tokens import Count
-
-if TYPE_CHECKING:
-    from kernel.session import Session
 
 Fate = Literal["kept", "shortened", "summarised", "dropped", "added"]
 _NO_TIME = datetime.fromtimestamp(0, UTC)
@@ -77,7 +75,7 @@ class Contents(Struct):
     recalled: list[Recalled]
 
 
-def assemble(chat: "Session", receipt: Receipt, contents: Contents, count: Count) -> Context:
+def assemble(chat: Session, receipt: Receipt, contents: Contents, count: Count) -> Context:
     """The context. A receipt that has no digest yet gets one, and its count of tokens."""
     kept = contents.history if receipt.past_tools else without_past_tools(contents.history)
     sent = {record.seq for record in kept}
@@ -112,7 +110,7 @@ def assemble(chat: "Session", receipt: Receipt, contents: Contents, count: Count
 class _Inserts:
     """The added messages: those that go `ahead` of the history, and before the current turn."""
 
-    def __init__(self, chat: "Session", receipt: Receipt, contents: Contents, count: Count) -> None:
+    def __init__(self, chat: Session, receipt: Receipt, contents: Contents, count: Count) -> None:
         self._chat, self._count = chat, count
         self.ahead: list[Record] = []
         self.late: list[Record] = []

@@ -24,8 +24,8 @@ _TERM = re.compile(r"[a-z]{4,}|[^\x00-\x7f\W]{2}")
 _DECIDES = re.compile(
     r"\b(?:want|need|like to|prefer|please|must|never|always|don't|do not|only|instead|remember"
     r"|go with|go ahead|let's|decided?|choose|confirm|cancel|change|yes|no|my|i am|i'm)\b"
-    r"|[줘죠요]\W*$|싶|주세요|할게|하자|말고|마세요|하지 ?마|대신|항상|절대|반드시|기억|취소|변경|결정"
-    r"|(?:^| )(?:내|제|나는|저는) ",
+    r"|[줘죠요]\W*$|싶|주세요|할게|하자|말고|마세요|하지 ?마|대신|항상|절대|반드시|기억|취소|변경"
+    r"|결정|(?:^| )(?:내|제|나는|저는) ",
     re.IGNORECASE,
 )
 _COURTESY = re.compile(

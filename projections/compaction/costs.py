@@ -11,10 +11,10 @@ from kernel.errors import InvalidInput
 from kernel.formats import unseen_text
 from kernel.formats.arguments import as_text
 from kernel.formats.media import as_words
-from kernel.formats.turns import NO_MESSAGE
+from kernel.formats.turns import ERASED, NO_MESSAGE
 from kernel.view import tag_of
 
-from ..arrangement import ERASED, MAY_HAVE_RUN
+from ..arrangement import MAY_HAVE_RUN
 from .tokens import Count, estimate
 
 MESSAGE = 4
@@ -39,7 +39,7 @@ def counter(count: Count | None) -> Count:
                 f"count must return a number of tokens, 0 or more, not {tokens!r:.40}. "
                 "For a tokenizer, pass lambda text: len(tokenizer.encode(text))."
             )
-        return ceil(tokens)
+        return ceil(float(tokens))
 
     return cache(checked)
 
@@ -86,11 +86,14 @@ def cost(event: e.Event, count: Count) -> int:
     return MESSAGE + tokens + sum(_attachment(each, count) for each in getattr(event, "media", ()))
 
 
-def fitted(make: Callable[[int], T], price: Callable[[T], int], room: int) -> tuple[int, T]:
+def fitted(
+    make: Callable[[int], T], price: Callable[[T], int], room: int, overhead: int = MESSAGE
+) -> tuple[int, T]:
     """A length at which what `make` gives is priced within `room`, else 0, and what it gives."""
-    length = max(room - MESSAGE, 0)
+    length = max(room - overhead, 0)
     while (tokens := price(made := make(length))) > room and length:
-        length = max(0, min(length - 2, length * room // tokens))
+        scale = (room - overhead) / max(tokens - overhead, 1)
+        length = max(0, int(length * min(scale, 1) * 0.98) - 1)
     return length, made
 
 

@@ -7,25 +7,22 @@ the reply's receipt holds, all that precedes the reply is as the model saw it.
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from kernel.codec import dump
 from kernel.events import Damaged, Erased, Event, Record, Reply
 from kernel.formats import without_reasoning
 from kernel.formats.turns import Said
+from kernel.session import Session
 
 from ..arrangement import arrange
-
-if TYPE_CHECKING:
-    from kernel.session import Session
 
 _NEARBY = 256
 
 
-def salts_of(chat: "Session", records: Iterable[Record]) -> dict[tuple[str, int], bytes]:
+def salts_of(chat: Session, records: Iterable[Record]) -> dict[tuple[str, int], bytes]:
     """The records' salts, by session and seq. An erased one has none."""
     places = sorted({(record.session, record.seq) for record in records if record.seq})
-    salts = {}
+    salts: dict[tuple[str, int], bytes] = {}
     for (session, _), near in groupby(places, lambda place: (place[0], place[1] // _NEARBY)):
         seqs = [seq for _, seq in near]
         found = chat.log._session(session)._salts(seqs[0] - 1, seqs[-1])
@@ -34,7 +31,7 @@ def salts_of(chat: "Session", records: Iterable[Record]) -> dict[tuple[str, int]
 
 
 def seal(
-    chat: "Session", records: Sequence[Record], stand_ins: Mapping[int, bytes], whole_upto: int
+    chat: Session, records: Sequence[Record], stand_ins: Mapping[int, bytes], whole_upto: int
 ) -> tuple[str, dict[int, Reply]]:
     """The digest, and the replies that have to lose their thinking, by seq.
 

@@ -4,19 +4,17 @@ Each goes as a user message under a heading. None is given the system prompt's a
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from kernel.events import Record, UserTurn
 from kernel.notes import in_force, note_of
+from kernel.session import Session
 from kernel.view import tag_of
 
 from ..memory.excerpts import excerpt
 from .costs import cost
 from .tail import record_at
 from .tokens import Count
-
-if TYPE_CHECKING:
-    from kernel.session import Session
 
 Recalled: TypeAlias = tuple[Record, tuple[int, int]]
 T = TypeVar("T")
@@ -45,7 +43,7 @@ def recalled_message(recalled: Sequence[Recalled]) -> UserTurn:
     return UserTurn("\n".join([_RECALLED, *lines]))
 
 
-def notes_within(chat: "Session", room: int | None, count: Count) -> tuple[list[Record], int]:
+def notes_within(chat: Session, room: int | None, count: Count) -> tuple[list[Record], int]:
     """The notes that fit, the user's own and the newest first, and how many do not."""
     notes = in_force(chat.log, chat.user_id)[::-1]
     chosen = notes if room is None else _within(notes, notes_message, room, count)
@@ -53,7 +51,7 @@ def notes_within(chat: "Session", room: int | None, count: Count) -> tuple[list[
 
 
 def recalled_within(
-    chat: "Session", question: str, before: int, room: int, count: Count
+    chat: Session, question: str, before: int, pin: Record | None, room: int, count: Count
 ) -> list[Recalled]:
     """The most relevant turns that fit, read from the log so that `explain` finds the same."""
     from ..memory.recall import recall
@@ -62,6 +60,7 @@ def recalled_within(
         (record, hit.span)
         for hit in recall(chat, question, before)
         if (record := record_at(chat.log._session(hit.session), hit.seq))
+        and record != pin
         and excerpt(record.event, hit.span).strip("…")
     ]
     return _within(found, recalled_message, room, count)

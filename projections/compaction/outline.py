@@ -15,8 +15,8 @@ GROUPS = " | "
 FIELDS = "; "
 VALUES = ", "
 _VALUES_PER_LABEL = 4
-# Each piece like one already chosen is worth less, so that no list crowds out the rest.
-_SAMENESS = 0.08
+# After this many of a kind the next is worth half, so that no list crowds out the rest.
+_SAMENESS = 24
 
 
 class Line(Struct):
@@ -114,7 +114,7 @@ class _Choice:
         for fact, worth in piece.facts.items():
             if fact not in self.told:
                 gain += worth
-        sameness = 1 + _SAMENESS * self.alike[self.kinds[index]]
+        sameness = 1 + (self.alike[self.kinds[index]] / _SAMENESS) ** 2
         return -gain / cost / sameness, index, cost
 
     def _take(self, index: int) -> list[int]:

@@ -1,12 +1,11 @@
 """Rebuild a past context from the receipt on its reply."""
 
-from typing import TYPE_CHECKING
-
 from kernel import view
 from kernel.errors import NotFound
 from kernel.events import Erased, Note, Record, Reply, Summary, ToolResult
 from kernel.names import check_count
 from kernel.receipt import Receipt
+from kernel.session import Session
 
 from ..memory.excerpts import searchable_text
 from . import tail
@@ -15,11 +14,8 @@ from .builtin import summarise
 from .costs import counter
 from .shortening import shorten
 
-if TYPE_CHECKING:
-    from kernel.session import Session
 
-
-def explain(chat: "Session", seq: int) -> Context:
+def explain(chat: Session, seq: int) -> Context:
     """What the model was sent for the reply at `seq`, whatever has happened to the session since.
 
     The reply must have been recorded with its context. `exact` says whether the result matches
@@ -62,7 +58,7 @@ def explain(chat: "Session", seq: int) -> Context:
     return assemble(chat, receipt, contents, counter(None))
 
 
-def _receipt(chat: "Session", seq: int) -> Receipt:
+def _receipt(chat: Session, seq: int) -> Receipt:
     where = f'Event {seq} of session "{chat.id}"'
     record = tail.record_at(chat, seq) if seq <= tail.last_seq(chat) else None
     if record is None:
@@ -84,7 +80,7 @@ def _receipt(chat: "Session", seq: int) -> Receipt:
     return event.receipt
 
 
-def _summary(chat: "Session", receipt: Receipt, reply: int) -> Summary | None:
+def _summary(chat: Session, receipt: Receipt, reply: int) -> Summary | None:
     if receipt.summary is None:
         return None
     if receipt.summary:
@@ -93,5 +89,5 @@ def _summary(chat: "Session", receipt: Receipt, reply: int) -> Summary | None:
     return tail.summary_of(next((r for r in since if view.tag_of(r.event) == "summary"), None))
 
 
-def _elsewhere(chat: "Session", session: str, seq: int) -> Record | None:
+def _elsewhere(chat: Session, session: str, seq: int) -> Record | None:
     return tail.record_at(chat.log._session(session), seq)

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from kernel.events import Record, ToolResult, UserTurn
+from kernel.events import Record, ToolCall, ToolResult, UserTurn
 from kernel.view import tag_of
 
 from .costs import call_of, cost, costs
 from .tokens import Count
 
 SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
+_MEMORY_TOOLS = ("read_memory", "search_memory")
 
 
 class Step(Struct):
@@ -106,3 +108,16 @@ def without_past_tools(records: Sequence[Record]) -> list[Record]:
             final = tag == "user"
     past = {record.seq for record in records[:current]}
     return kept[::-1] + [r for r in records[current:] if call_of(r.event) not in past]
+
+
+def without_memory(records: Sequence[Record]) -> list[Record]:
+    """With the memory tools' output blanked: in a summary it would outlive its source's erasure."""
+    calls = {
+        r.seq for r in records if isinstance(r.event, ToolCall) and r.event.name in _MEMORY_TOOLS
+    }
+    return [
+        replace(record, event=ToolResult("", call=call))
+        if (call := call_of(record.event)) in calls
+        else record
+        for record in records
+    ]

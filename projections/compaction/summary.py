@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from kernel import view
 from kernel.calls import open_calls
@@ -10,16 +9,14 @@ from kernel.diagnostics import logger
 from kernel.errors import InvalidInput
 from kernel.events import Event, Record, Retraction, Summary
 from kernel.names import check_count
+from kernel.session import Session
 
 from ..conversation import Conversation
 from . import tail
 from .builtin import summarise
 from .plan import cut_keeping, summary_size
-from .steps import Step, steps_of
+from .steps import Step, steps_of, without_memory
 from .tokens import estimate, start_of
-
-if TYPE_CHECKING:
-    from kernel.session import Session
 
 SUMMARY_PROMPT = """\
 You keep the memory of an assistant. The text that follows is the older part of its conversation, \
@@ -43,7 +40,7 @@ _BUILTIN_BATCH = 1000
 
 
 def compact(
-    chat: "Session",
+    chat: Session,
     *,
     over: int = 8000,
     keep: int | None = None,
@@ -79,15 +76,14 @@ def compact(
     if estimate(previous) + sum(step.cost for step in steps) <= over:
         return None
     start = min(cut_keeping(steps, 0, len(steps), keep), _first_open(steps, records))
-    old = [record for step in steps[:start] for record in step.records]
+    old = without_memory([record for step in steps[:start] for record in step.records])
     if not old:
         return None
 
     size = estimate(previous) + sum(step.cost for step in steps[:start])
     if summarize is None:
-        text = _by_builtin(
-            previous, steps[:start], min(summary_size(max(over, 1000)), size * 3 // 4)
-        )
+        limit = min(summary_size(max(over, 1000)), size * 3 // 4)
+        text = _by_builtin(previous, steps[:start], limit)
     else:
         piece = min(max(over, _SMALLEST_PIECE), _LARGEST_PIECE)
         text = _by_function(summarize, previous, Conversation(old).transcript(), piece)
@@ -123,7 +119,8 @@ def _overtakes(event: Event, made: Summary) -> bool:
 def _by_builtin(summary: str, steps: list[Step], limit: int) -> str:
     for start in range(0, len(steps), _BUILTIN_BATCH):
         batch = steps[start : start + _BUILTIN_BATCH]
-        summary = summarise(summary, (record for step in batch for record in step.records), limit)
+        records = without_memory([record for step in batch for record in step.records])
+        summary = summarise(summary, records, limit)
     return summary
 
 
