@@ -22,7 +22,7 @@ _UNITS = r"(?:[십백천][만억조]?|[만억조])"
 _FIGURE = re.compile(
     rf"""(?<!\d)(?P<currency>[$€£₩¥]\ ?)?
     (?: (?P<korean>{_DIGITS}{_UNITS}(?:\ ?{_DIGITS}{_UNITS}){{0,6}}
-                  (?:{_DIGITS}|\ \d{{3,4}}(?=\ ?원))?)
+                  (?:{_DIGITS}|\ (?:\d,)?\d{{1,4}}(?=\ ?원))?)
       | (?P<digits>{_DIGITS})
         (?P<suffix>(?:[kKMB]|bn|(?(currency)[mb]|(?!))|\ (?:thousand|[mb]illion|trillion))
                    (?![A-Za-z]))?
@@ -31,7 +31,8 @@ _FIGURE = re.compile(
 )
 _TERM = re.compile(rf"({_DIGITS})|([십백천만억조])")
 _DATE_OR_TIME = re.compile(
-    r"""\d{1,4}([-/.])\d{1,2}\1\d{1,4} | \d{1,2}:\d\d(?::\d\d)? | \d+\ ?(?:년|월|일|시|분)
+    r"""\d{1,4}([-/.])\d{1,2}\1\d{1,4} | \d{1,2}:\d\d(?::\d\d)?
+    | (?<![\d.,])\d{1,4}[년월일시분]
     | \b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?\ \d{1,4}(?:st|nd|rd|th)?
       (?:,?\ \d{4})?
     | ^[\s*#>-]{0,12}\d{1,3}[.)](?=[\s*])""",

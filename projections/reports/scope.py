@@ -57,7 +57,9 @@ class Scope(Struct, frozen=True):
         end = None if until is None else tables.micros(moment(until, end=True))
         if start is not None and end is not None and start > end:
             raise InvalidInput(f"since ({since}) is later than until ({until}). Swap them.")
-        lines = tuple(tables.tag_lines({name: str(value)}) for name, value in (tags or {}).items())
+        lines = tuple(
+            tables.tag_lines({str(name): str(value)}) for name, value in (tags or {}).items()
+        )
         if isinstance(source, Session):
             return cls(source.log, source.id, start, end, user, lines)
         return cls(source, None, start, end, user, lines)

@@ -1,8 +1,8 @@
 """The tables that the reports are answered from. Times are microseconds since 1970, in UTC."""
 
-import json
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
 from sqlalchemy import (
@@ -40,7 +40,7 @@ def day_of(at: ColumnElement[int]) -> ColumnElement[int]:
 
 def tag_lines(tags: Mapping[str, str]) -> str:
     """Each tag as JSON between line breaks, so that having a tag is having a substring."""
-    return "".join(f"\n{json.dumps(tag)}\n" for tag in tags.items())
+    return "".join([f"\n[{_quoted(name)},{_quoted(value)}]\n" for name, value in tags.items()])
 
 
 def _numbers(*names: str) -> list[Column[Any]]:

@@ -72,11 +72,11 @@ class _Known:
         self._sorted += new
 
     def supports(self, figure: Figure) -> bool:
-        """Whether a known number is the figure, or rounds to it: 1,234 supports $1.2k."""
+        """Whether a known number is the figure, exactly or rounded: 1,234 supports $1.2k."""
         if figure.value in self._seen:
             return True
         self._sorted.sort()
         # "2만" is too coarse a way to say 15,000, though it rounds so.
-        slack = min(figure.step / 2, figure.value / 20)
-        nearest = bisect_left(self._sorted, figure.value - slack)
-        return nearest < len(self._sorted) and self._sorted[nearest] <= figure.value + slack
+        slack = min(figure.step, figure.value / 10)
+        nearest = bisect_left(self._sorted, figure.value - slack / 2)
+        return nearest < len(self._sorted) and self._sorted[nearest] < figure.value + slack

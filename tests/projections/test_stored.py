@@ -1,0 +1,216 @@
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import kernel
+import projections
+from kernel import Reply, UserTurn, view
+from projections import stored
+from projections.reports.projection import REPORTS
+from tests.projections.reports.stories import anything, every_report, outcomes, used
+
+IN_SMALL_BATCHES = replace(REPORTS, batch=7)
+
+
+def catch_up(log, projection=IN_SMALL_BATCHES, progress=None):
+    stored.query(log, projection, lambda _: None, progress)
+
+
+def fill(log, runs):
+    run = [UserTurn("go"), *used("tool", "Error: no"), Reply("done")]
+    log.session("chat").append(*run * runs)
+
+
+def in_a_child(work):
+    if pid := os.fork():
+        return pid
+    code = 1
+    try:
+        work()
+        code = 0
+    finally:
+        os._exit(code)
+
+
+def derived(path):
+    return Path(f"{path}-derived")
+
+
+def check_steps_against_a_rebuild(log, seed):
+    chance = random.Random(seed)
+    for _ in anything(log, seed, 70):
+        if chance.random() < 0.3:
+            catch_up(log, replace(REPORTS, batch=chance.randint(1, 6)))
+    in_steps = every_report(log)
+    projections.refresh(log, rebuild=True)
+    assert every_report(log) == in_steps
+    assert in_steps[0].events == len(list(log.read())) > 50
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_catching_up_in_any_steps_equals_a_rebuild(seed):
+    with kernel.open(":memory:") as log:
+        check_steps_against_a_rebuild(log, seed)
+
+
+def test_steps_equal_a_rebuild_on_each_backend(log):
+    check_steps_against_a_rebuild(log, seed=100)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_reports_agree_with_the_sessions_as_they_stand(seed):
+    with kernel.open(":memory:") as log:
+        for chats in anything(log, seed, 60):
+            listed = {row.session: row.status for row in projections.sessions(log)}
+            for chat in chats:
+                run = view.current_run(chat)
+                begun = run and isinstance(run[0].event, UserTurn)
+                assert listed.get(chat.id) == (view.status(run) if begun else None)
+        events = [record.event for record in log.read()]
+        found = projections.runs(log)
+        assert found.total == sum(isinstance(event, UserTurn) for event in events)
+        assert found.tool_calls == sum(isinstance(event, kernel.ToolCall) for event in events)
+        assert outcomes(log) == outcomes(log, since="2000-01-01")
+        assert projections.refresh(log).failures == projections.failures(log).total
+
+
+def test_kills_during_catch_up_count_nothing_twice(target):
+    with kernel.open(target) as log:
+        fill(log, 500)
+    chance = random.Random(1)
+    for _ in range(12):
+        started, starting = os.pipe()
+
+        def work(starting=starting):
+            catch_up(kernel.open(target), progress=lambda *_: os.write(starting, b"."))
+
+        pid = in_a_child(work)
+        os.close(starting)
+        os.read(started, 1)
+        time.sleep(chance.uniform(0, 0.015))
+        os.kill(pid, signal.SIGKILL)
+        assert os.WIFSIGNALED(os.waitpid(pid, 0)[1])
+        os.close(started)
+    with kernel.open(target) as log:
+        reached = []
+        catch_up(log, replace(REPORTS, batch=1000), lambda done, _: reached.append(done))
+        assert reached[0] >= 1000 + 12 * IN_SMALL_BATCHES.batch
+        assert projections.refresh(log) == projections.Totals(2000, 1, 500, 500, 500)
+        assert projections.failures(log).total == projections.usage(log).replies == 500
+
+
+def test_two_processes_that_catch_up_at_once_count_nothing_twice(target):
+    with kernel.open(target) as log:
+        fill(log, 80)
+    for pid in [in_a_child(lambda: catch_up(kernel.open(target))) for _ in range(2)]:
+        assert os.waitpid(pid, 0)[1] == 0
+    with kernel.open(target) as log:
+        assert projections.refresh(log) == projections.Totals(320, 1, 80, 80, 80)
+        assert projections.failures(log).total == projections.usage(log).replies == 80
+
+
+def test_a_report_reads_only_what_is_new_until_the_version_changes(log):
+    seen = []
+    counting = stored.Stored("n", 1, lambda *_: seen.clear(), lambda _, __, new: seen.extend(new))
+    fill(log, 2)
+    catch_up(log, counting)
+    seen.clear()
+    log.session("chat").user("more")
+    catch_up(log, counting)
+    assert [record.seq for record in seen] == [9]
+    catch_up(log, replace(counting, version=2))
+    assert len(seen) == 9
+
+
+def test_a_drop_in_the_middle_of_a_catch_up_starts_it_again(log):
+    fill(log, 6)
+    drops = [log._store.derived().drop] * 2
+    catch_up(log, progress=lambda done, total: drops and done > 10 and drops.pop()())
+    assert not drops
+    assert outcomes(log) == (6, 0, 0)
+
+
+def zero_all_but_the_first_page(file):
+    data = file.read_bytes()
+    file.write_bytes(data[:4096].ljust(len(data), b"\0"))
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        Path.unlink,
+        lambda file: file.write_bytes(b""),
+        lambda file: file.write_bytes(b"not a database" * 500),
+        lambda file: os.truncate(file, 6000),
+        zero_all_but_the_first_page,
+        lambda file: file.write_bytes(file.read_bytes().replace(b"report_runs", b"report_ruin")),
+        lambda file: file.write_bytes(
+            file.read_bytes().replace(b"\xa9completed", b"\xa9complXted")
+        ),
+    ],
+)
+def test_a_lost_or_damaged_derived_file_is_rebuilt(path, harm):
+    with kernel.open(path) as log:
+        fill(log, 3)
+        projections.refresh(log)
+        harm(derived(path))
+        fill(log, 1)
+        assert outcomes(log) == (4, 0, 0)
+
+
+@pytest.mark.parametrize("runs_since", [0, 2, 5])
+def test_a_log_restored_from_a_backup_is_reported_as_it_now_is(path, tmp_path, runs_since):
+    with kernel.open(path) as log:
+        fill(log, 1)
+    shutil.copy(path, tmp_path / "backup")
+    with kernel.open(path) as log:
+        fill(log, 2)
+        assert outcomes(log) == (3, 0, 0)
+    shutil.copy(tmp_path / "backup", path)
+    with kernel.open(path) as log:
+        for _ in range(runs_since * 4):
+            log.session("other").user("hello")
+        assert outcomes(log) == (1, 0, runs_since * 4)
+
+
+def test_a_log_in_a_folder_that_cannot_be_written_still_answers(path, monkeypatch):
+    with kernel.open(path) as log:
+        fill(log, 2)
+    with kernel.open(path, read_only=True) as log:
+        # Permissions do not bind root, whom tests often run as.
+        monkeypatch.setattr(os, "access", lambda *_, **__: False)
+        assert outcomes(log) == (2, 0, 0)
+    assert not derived(path).exists()
+
+
+def test_a_rebuild_reports_its_progress_and_leaves_an_unused_search_index_alone(log):
+    from projections.memory.index import INDEX
+
+    fill(log, 2)
+    steps = []
+    projections.refresh(log, rebuild=True, progress=lambda *step: steps.append(step))
+    assert steps == [(8, 8)]
+    assert not stored.is_built(log, INDEX)
+
+    projections.search(log, "done")
+    projections.refresh(log, rebuild=True, progress=lambda *step: steps.append(step))
+    assert steps[1:] == [(8, 16), (16, 16)]
+    assert stored.is_built(log, INDEX)
+
+
+def test_derived_data_from_before_an_erasure_is_rebuilt(path, tmp_path):
+    with kernel.open(path) as log:
+        log.session("chat").append(UserTurn("go"), *used("tool", "Error: no MARKER"), Reply("no"))
+        projections.refresh(log)
+        shutil.copy(derived(path), tmp_path / "stale")
+        log.erase(session="chat", seq=3)
+        shutil.copy(tmp_path / "stale", derived(path))
+        assert projections.failures(log).total == 0
+        assert outcomes(log) == (1, 0, 0)
+    assert b"MARKER" not in derived(path).read_bytes()
