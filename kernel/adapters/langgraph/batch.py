@@ -1,0 +1,231 @@
+"""One transaction on a thread: each message that it meets is found, or stored once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ... import appending
+from ... import events as e
+from ...events import Event, Record
+from ...recording import _outdates
+from ...restating import RESTATES
+from ...values import too_deep
+from . import messages, state
+from .ledger import FRAMEWORK, Entry
+from .state import Json
+from .thread import Thread
+
+_T = TypeVar("_T")
+# A list of messages in more pieces than this is stored once, and later ones build on it.
+_MOST_RANGES = 8
+_LISTS_TRIED = 8
+
+
+def write(thread: Thread, fill: Callable[["Batch"], _T]) -> _T:
+    """Commit, all or nothing, what `fill` adds to a batch."""
+    result: list[_T] = []
+
+    def plan(_: int) -> appending.Encoded:
+        thread.catch_up()
+        result.append(fill(batch := Batch(thread)))
+        return batch.encoded
+
+    with thread.lock:
+        # A long first read must not hold up the log's other writers.
+        thread.catch_up()
+        try:
+            appending._commit_locked(thread.chat, plan)
+        except BaseException as error:
+            thread.forget()
+            if isinstance(error, RecursionError):
+                raise too_deep() from None
+            raise
+    return result[0]
+
+
+class Batch:
+    """Events are folded into the thread as they are added, so each sees those before it."""
+
+    def __init__(self, thread: Thread) -> None:
+        self.thread, self.ledger = thread, thread.ledger
+        self.encoded: appending.Encoded = []
+
+    def add(self, *events: Event) -> int:
+        """Gives the seq of the first."""
+        thread, records = self.thread, []
+        encoded = appending.encode(thread.chat, events)
+        self.encoded += encoded
+        for seq, (event, _) in enumerate(encoded, thread.seq + 1):
+            run = next(reversed(self.ledger.turns.values()), 0)
+            run = thread.runs + 1 if isinstance(event, e.UserTurn) else run
+            records.append(Record(0, thread.chat.id, seq, datetime.now(UTC), event, run))
+        thread.absorb(records)
+        return records[0].seq
+
+    def state(self, kind: str, data: Json) -> int:
+        return self.add(e.State(FRAMEWORK, kind, data))
+
+    def encode(self, value: Any, name: str = "", *, main: bool = False) -> Any:
+        """`value` as JSON that refers to its messages. `main`: they belong to the conversation."""
+        return state.encode(value, lambda found: self._refer(found, main), name)
+
+    def find(self, values: Sequence[Any]) -> list[Entry | None]:
+        """Each message's entry, if it is stored. No two get the same place."""
+        taken: set[int] = set()
+        return [self._find(value, taken) for value in values]
+
+    def store(self, value: Any, *, main: bool, first: bool = False, **facts: Any) -> Entry:
+        """Store a message that `find` did not. `facts` are further fields of its event."""
+        events = messages.neutral(value)
+        if not events or (not main and isinstance(events[0], e.UserTurn | e.Instructions)):
+            # A prompt for a sub-agent is not the user's turn, and must not begin a run.
+            return self.ledger.by_seq[self.state("message", {"value": state.encode(value)})]
+        earlier = self._earlier_version(value, events[0])
+        events = messages.take_apart(value, events)
+        if isinstance(head := events[0], e.Instructions):
+            opens = first or (earlier is not None and earlier.place == self.ledger.opening)
+            events[0] = replace(head, inline=not opens)
+        elif isinstance(head, e.ToolResult):
+            events[0] = replace(head, **{"call": self._call_for(head, earlier), **facts})
+        elif isinstance(head, e.Reply) and earlier is None and main:
+            events[0] = self._with_receipt(head)
+        return self._append(_as_repeat(events, earlier) if earlier else events)
+
+    def restate(self, entry: Entry, *, first: bool = False) -> None:
+        """Put a stored message, which the history does not show, at its end."""
+        source = self.ledger.by_seq[entry.place]
+        events = [record.event for record in source.records] or messages.neutral(entry.value)
+        if not events:
+            return
+        events = [messages.marked(event, {"place": entry.place}) for event in events]
+        if isinstance(head := events[0], e.Instructions):
+            events[0] = replace(head, inline=not first)
+        elif isinstance(head, e.ToolResult):
+            events[0] = replace(head, call=self._call_for(head, None), duration=None)
+        told = source if source.records else self._promotion_of(source)
+        self._append(_as_repeat(events, told) if told else events)
+
+    def _promotion_of(self, aside: Entry) -> Entry | None:
+        later = self.ledger.entries[self.ledger.ordinal[aside.seq] + 1 :]
+        return next((entry for entry in later if entry.place == aside.place), None)
+
+    def _append(self, events: list[Event]) -> Entry:
+        entry = self.ledger.by_seq[self.add(*events)]
+        for call in entry.calls:
+            # Saying a call again must not make it look as if it had never run.
+            if self.ledger.calls[call.seq] in self.ledger.started:
+                self.add(e.ToolStarted(call.seq))
+        return entry
+
+    def _refer(self, values: list[Any], main: bool) -> Json:
+        entries: list[Entry] = []
+        for value, found in zip(values, self.find(values), strict=True):
+            first = not entries and not self.ledger.shown
+            entries.append(found or self.store(value, main=main, first=first))
+        bounds = self.ledger.ranges(entries)
+        if len(bounds) <= 2 * _MOST_RANGES:
+            return {"ranges": bounds}
+        recent = islice(reversed(self.thread.lists.items()), _LISTS_TRIED)
+        lists = ((seq, self.thread.bounds(data)) for seq, data in recent)
+        after, known = next(((s, b) for s, b in lists if bounds[: len(b)] == b), (0, []))
+        bounds = bounds[len(known) :]
+        if len(bounds) > 2 * _MOST_RANGES:
+            # The last range is left out, because the next step may lengthen it.
+            after, bounds = self.state("list", {"after": after, "ranges": bounds[:-2]}), bounds[-2:]
+        return {"after": after, "ranges": bounds}
+
+    def _find(self, value: Any, taken: set[int]) -> Entry | None:
+        id, text = messages.identity(value)
+        candidates = self._candidates(id or (text,), taken)
+        found = next((entry for entry in candidates if messages.same(entry.value, value)), None)
+        if found := found or self._find_as_stored(value, taken):
+            taken.add(found.place)
+        return found
+
+    def _find_as_stored(self, value: Any, taken: set[int]) -> Entry | None:
+        """Look for what the log would make of it, then for the same words in another shape."""
+        value = self._as_stored(value)
+        id, text = messages.identity(value)
+        candidates, form = self._candidates(id or (text,), taken), state.encode(value)
+        for entry in candidates:
+            if state.encode(entry.value) == form:
+                return entry
+        if id is None:
+            return None
+        # LangGraph turns a dict into a message, and a reducer may be the first to give it an id.
+        unnamed = self._candidates((text,), taken | self.ledger.reworded)
+        events = messages.neutral(value)
+        for entry in [*candidates, *(u for u in unnamed if u.place in self.ledger.shown)]:
+            if entry.records and messages.neutral(entry.value) == events:
+                wires = [messages.marks(event) for event in messages.take_apart(value, events)]
+                seq = self.state("message", {"place": entry.place, "wires": wires})
+                return self.ledger.by_seq[seq]
+        return None
+
+    def _as_stored(self, value: Any) -> Any:
+        chat = self.thread.chat
+        if not chat.log._redact:
+            return value
+        if events := messages.neutral(value):
+            masked = appending.encode(chat, messages.take_apart(value, events))
+            return messages.rebuild([event for event, _ in masked])
+        ((kept, _),) = appending.encode(chat, [e.State(FRAMEWORK, "", state.encode(value))])
+        return state.decode(getattr(kept, "data", None))
+
+    def _candidates(self, identity: Hashable, taken: set[int]) -> list[Entry]:
+        found = [c for c in self.ledger.by_identity.get(identity, ()) if c.place not in taken]
+        if len(found) > 1:
+            found.sort(key=lambda entry: entry.place not in self.ledger.shown)
+        return found
+
+    def _earlier_version(self, value: Any, event: Event) -> Entry | None:
+        """The message of which this is an edit. Usage of its own shows a new model call."""
+        id, _ = messages.identity(value)
+        usage = getattr(event, "usage", None)
+        for entry in reversed(self.ledger.by_identity.get(id, ())):
+            same_kind = entry.records and type(entry.event) is type(event)
+            if same_kind and usage in (
+                None,
+                getattr(messages.neutral(entry.value)[0], "usage", None),
+            ):
+                return entry
+        return None
+
+    def _call_for(self, result: e.ToolResult, earlier: Entry | None) -> int | None:
+        """The latest call in the history with the result's id. Providers repeat them."""
+        if earlier and earlier.place in self.ledger.shown:
+            return getattr(self.ledger.shown[earlier.place].event, "call", None)
+        answered = set()
+        for entry in reversed(self.ledger.shown.values()):
+            answered.add(getattr(entry.event, "call", None))
+            if seqs := [r.seq for r in entry.calls if getattr(r.event, "id", None) == result.id]:
+                return next((seq for seq in seqs if seq not in answered), seqs[-1])
+        return None
+
+    def _with_receipt(self, reply: e.Reply) -> e.Reply:
+        basis, self.thread.basis = self.thread.basis, None
+        if basis is None:
+            return reply
+        since = [record.event for record in self.thread.chat._read(basis.receipt.seen)]
+        if any(map(_outdates, [*since, *(event for event, _ in self.encoded)])):
+            return reply
+        if basis.summary:
+            self.add(basis.summary)
+        return replace(reply, receipt=basis.receipt)
+
+
+def _as_repeat(events: list[Event], earlier: Entry) -> list[Event]:
+    """The events marked so that reports count nothing twice. A call that is new still counts."""
+    run = (messages.marks(earlier.event) or {}).get(RESTATES, earlier.records[0].run)
+    known = {getattr(record.event, "id", None) for record in earlier.calls}
+    repeats = []
+    for event in events:
+        if isinstance(event, e.Reply):
+            event = replace(event, usage=None, receipt=None)
+        if not isinstance(event, e.ToolCall) or event.id in known:
+            event = messages.marked(event, {**(messages.marks(event) or {}), RESTATES: run})
+        repeats.append(event)
+    return repeats

@@ -1,0 +1,134 @@
+"""Making a session's history show the graph's conversation, after any edit or time travel."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import groupby
+from math import inf
+from typing import Any
+
+from ...events import Instructions, Retraction, ToolResult, UserTurn
+from . import messages, state
+from .batch import Batch
+from .ledger import Entry, Ledger
+
+Wanted = tuple[Any, Entry | None]
+
+
+def conversation(values: Mapping[str, Any], known: str | None) -> tuple[str, list[Any]] | None:
+    """The channel that holds the conversation, and its messages. `known` held it last time."""
+    for name in dict.fromkeys(["messages", *filter(None, [known]), *values]):
+        value = values.get(name)
+        if type(value).__name__ == "_DeltaSnapshot":
+            value = getattr(value, "value", None)
+        if isinstance(value, list) and (name[:2] != "__" or name in ("__root__", "__previous__")):
+            found = [item for item in value if state.is_message(item, name)]
+            if found or (not value and name == known):
+                return name, found
+    return None
+
+
+def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
+    """Retract what is no longer among the messages `values`, and append what is missing."""
+    ledger = batch.ledger
+    wanted: list[Wanted] = list(zip(values, batch.find(values), strict=True))
+    wanted = _in_arrival_order(_after_opening(batch, wanted), ledger, step)
+    kept: dict[int, Entry] = {}
+    missing: list[Wanted] = []
+    reached = run = 0
+    since = batch.thread.checkpoints.get("", {}).get(step or "", inf)
+    for value, entry in wanted:
+        shown = ledger.shown.get(entry.place) if entry else None
+        if shown and shown.seq > reached and not missing and not _strayed(shown, since, run):
+            kept[shown.seq], reached, run = shown, shown.seq, shown.records[0].run
+        elif entry is None or entry.records or messages.neutral(value):
+            missing.append((value, entry))
+    if len(kept) < len(ledger.shown):
+        _retract_all_but(batch, kept | _results_that_stay(ledger, kept, missing))
+    for value, entry in missing:
+        batch.restate(entry) if entry else batch.store(value, main=True)
+
+
+def _strayed(entry: Entry, since: float, run: int) -> bool:
+    """Whether this step's write landed in a run that the message turns out not to belong to."""
+    is_turn = isinstance(entry.event, UserTurn)
+    return entry.seq > since and not is_turn and run not in (0, entry.records[0].run)
+
+
+def _after_opening(batch: Batch, wanted: list[Wanted]) -> list[Wanted]:
+    """Make a leading system message the session's instructions, and give the other messages."""
+    value, entry = wanted[0] if wanted else (None, None)
+    events = [entry.event] if entry and entry.records else messages.neutral(value)
+    if not (events and isinstance(events[0], Instructions) and not events[0].inline):
+        if batch.ledger.opening is not None:
+            batch.add(messages.marked(Instructions(""), {}))
+        return wanted
+    if entry is None:
+        batch.store(value, main=True, first=True)
+    elif entry.place != batch.ledger.opening:
+        batch.restate(entry, first=True)
+    return wanted[1:]
+
+
+def _in_arrival_order(wanted: list[Wanted], ledger: Ledger, step: str | None) -> list[Wanted]:
+    """What was produced in parallel stays as it arrived, rather than being stored again."""
+    stepless = {entry.seq for entry in ledger.stepless}
+
+    def together(item: Wanted) -> Hashable:
+        value, entry = item
+        if getattr(value, "type", None) == "tool":
+            return "results"
+        if entry is None:
+            edited = messages.identity(value)[0] in ledger.by_identity
+            return object() if edited else step
+        first = ledger.by_seq[entry.place]
+        return first.step or (step if first.seq in stepless else object())
+
+    def arrival(item: Wanted) -> float:
+        value, entry = item
+        if entry and getattr(value, "type", None) == "tool":
+            entry = ledger.shown.get(entry.place)
+            return entry.seq if entry else inf
+        return entry.place if entry else inf
+
+    return [item for _, group in groupby(wanted, together) for item in sorted(group, key=arrival)]
+
+
+def _results_that_stay(
+    ledger: Ledger, kept: dict[int, Entry], missing: list[Wanted]
+) -> dict[int, Entry]:
+    """A call that will not run again keeps its result, though the graph has yet to see it."""
+    answered = {getattr(entry.event, "call", None) for entry in kept.values()}
+    coming = {getattr(value, "tool_call_id", None) for value, _ in missing}
+    waiting = {
+        call.seq
+        for entry in kept.values()
+        for call in entry.calls
+        if call.seq not in answered
+        and getattr(call.event, "id", "") not in coming
+        and ledger.calls[call.seq] in ledger.outcomes
+    }
+    return {
+        entry.seq: entry
+        for entry in ledger.shown.values()
+        if isinstance(entry.event, ToolResult) and entry.event.call in waiting
+    }
+
+
+def _retract_all_but(batch: Batch, kept: dict[int, Entry]) -> None:
+    """One retraction for each stretch, sparing what others wrote in between."""
+    ledger = batch.ledger
+    dropped = {entry.seq: entry for entry in ledger.shown.values() if entry.seq not in kept}
+    calls = {call.seq for entry in dropped.values() for call in entry.calls}
+    spared = [seq for seq, call in ledger.others.items() if call not in calls]
+    current = next(reversed(ledger.turns), None)
+    run = next((ledger.turns[seq] for seq in reversed(ledger.turns) if seq not in dropped), 0)
+    stretches: list[list[int]] = []
+    joined = False
+    for seq in sorted([*dropped, *kept, *spared]):
+        if entry := dropped.get(seq):
+            if not joined or seq == current:
+                stretches.append([seq, seq])
+            stretches[-1][1] = entry.records[-1].seq
+        # A retraction that changes the current run would spare results, so it takes the turn alone.
+        joined = entry is not None and seq != current
+    for first, last in stretches:
+        batch.add(Retraction(first, last, run=run if first == current else None))

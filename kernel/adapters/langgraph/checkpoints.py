@@ -1,0 +1,152 @@
+"""A checkpoint and its pending writes as `State` events, and back."""
+
+from asyncio import CancelledError
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple, PendingWrite
+from langgraph.checkpoint.serde.types import ERROR
+from langgraph.constants import START
+
+from ... import codec
+from ...claims import describe_error
+from ...events import Failure, UserTurn
+from ...runs import _is_pause
+from . import branch
+from .batch import Batch
+from .state import Json
+from .thread import Thread
+
+# An unchanged value of more bytes than this is not stored again.
+_SMALL = 64
+_HANDLED = "__error_source_node__"
+
+
+def address(thread: str, ns: str, id: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": id}}
+
+
+def put(
+    batch: Batch,
+    ns: str,
+    parent_id: str | None,
+    checkpoint: Checkpoint,
+    metadata: Mapping[str, Any],
+    changed: Mapping[str, Any],
+) -> None:
+    values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+    parent_seq, parent = batch.thread.checkpoint(ns, parent_id) or (0, {})
+    talk, said = branch.conversation(values, parent.get("talk")) or (parent.get("talk"), None)
+    if ns and not (said and _is_shared(batch, said)):
+        talk = None
+    elif not ns and said is not None:
+        branch.show(batch, said, parent_id)
+    stored, old_versions = {}, _unpaired(parent.get("versions", []))
+    before = batch.thread.seq
+    for name in sorted(values.keys() - {START}, key=lambda name: (name != talk, name)):
+        old = parent.get("values", {}).get(name)
+        unchanged = name not in changed and old_versions.get(name, ()) == versions.get(name)
+        if unchanged and name != talk and isinstance(old, dict) and old.get("$") == "same":
+            stored[name] = old
+        elif unchanged and name != talk and len(codec.dump(old)) > _SMALL:
+            stored[name] = {"$": "same", "seq": parent_seq}
+        else:
+            stored[name] = batch.encode(values[name], name, main=name == talk)
+    if not ns and said is not None and batch.thread.seq > before:
+        branch.show(batch, said, parent_id)
+    # The input joins the conversation in the next step, so it goes after it.
+    if START in values:
+        stored[START] = batch.encode(values[START], main=not ns)
+    seen = checkpoint["versions_seen"]
+    apart = ("id", "channel_values", "channel_versions", "versions_seen")
+    data = {
+        "ns": ns,
+        "id": checkpoint["id"],
+        "parent": parent_id,
+        "talk": talk,
+        "values": stored,
+        "versions": _paired(versions),
+        "seen": _paired({node: _paired(its) for node, its in seen.items()}),
+        "rest": batch.encode({key: v for key, v in checkpoint.items() if key not in apart}),
+        "metadata": batch.encode(dict(metadata)),
+    }
+    batch.state("checkpoint", data)
+
+
+def put_writes(
+    batch: Batch, ns: str, id: str, writes: Sequence[tuple[str, Any]], task: str, path: str
+) -> None:
+    _, checkpoint = batch.thread.checkpoint(ns, id) or (0, {})
+    talk = checkpoint.get("talk")
+    stored = {}
+    for index, (name, value) in enumerate(writes):
+        main = name == talk or (not ns and talk is None and not name.startswith("__pregel"))
+        stored[WRITES_IDX_MAP.get(name, index)] = {name: batch.encode(value, name, main=main)}
+    numbered = [[index, write] for index, write in stored.items()]
+    batch.state("writes", {"ns": ns, "id": id, "task": task, "path": path, "writes": numbered})
+    named = dict(writes)
+    if not ns and _HANDLED not in named and _ends_the_run(error := named.get(ERROR)):
+        text, kind, trace = describe_error(cast(BaseException, error))
+        room = batch.thread.chat.log._max_event_bytes // 16
+        batch.add(Failure(text[:room], kind, trace[-room:]))
+
+
+def load(thread: Thread, data: Json) -> CheckpointTuple:
+    ns, id, parent = data["ns"], data["id"], data["parent"]
+    values = {}
+    for name, value in data["values"].items():
+        if isinstance(value, dict) and value.get("$") == "same":
+            if (holder := thread.data(value["seq"])) is None:
+                continue
+            value = holder["values"][name]
+        values[name] = thread.decode(value)
+    checkpoint = {
+        **thread.decode(data["rest"]),
+        "id": id,
+        "channel_values": values,
+        "channel_versions": _unpaired(data["versions"]),
+        "versions_seen": {node: _unpaired(its) for node, its in _unpaired(data["seen"]).items()},
+    }
+    return CheckpointTuple(
+        address(thread.chat.id, ns, id),
+        cast(Checkpoint, checkpoint),
+        thread.decode(data["metadata"]),
+        address(thread.chat.id, ns, parent) if parent else None,
+        _pending(thread, ns, id),
+    )
+
+
+def _pending(thread: Thread, ns: str, id: str) -> list[PendingWrite]:
+    """A task's first write at an index stands. Its errors and interrupts replace each other."""
+    found: dict[tuple[str, int], tuple[str, Json]] = {}
+    for data in filter(None, map(thread.data, thread.writes.get((ns, id), ()))):
+        for index, write in data["writes"]:
+            if index < 0 or (data["task"], index) not in found:
+                found[data["task"], index] = data["path"], write
+    return [
+        (task, name, thread.decode(value))
+        for task, index in sorted(found, key=lambda key: (found[key][0], *key))
+        for name, value in found[task, index][1].items()
+    ]
+
+
+def _is_shared(batch: Batch, said: list[Any]) -> bool:
+    """Whether a subgraph goes on with the user's conversation, rather than one of its own."""
+    shown = (batch.ledger.shown.get(entry.place) for entry in batch.find(said) if entry)
+    return any(entry and isinstance(entry.event, UserTurn) for entry in shown)
+
+
+def _ends_the_run(error: object) -> bool:
+    # When one task fails, LangGraph cancels the others.
+    failed = isinstance(error, BaseException) and not isinstance(error, CancelledError)
+    return failed and not _is_pause(cast(BaseException, error))
+
+
+def _paired(named: Mapping[str, Any]) -> list[Any]:
+    """Names and values in turn: in a dict, redaction would mask the version of `password`."""
+    return [part for pair in named.items() for part in pair]
+
+
+def _unpaired(parts: list[Any]) -> Json:
+    return dict(zip(parts[::2], parts[1::2], strict=True))

@@ -1,0 +1,199 @@
+"""A fold of a session: the messages that it stores, and which of them its history shows."""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Iterable
+
+from langchain_core.messages import ToolMessage
+from msgspec import Struct
+
+from ... import events as e
+from ...events import Event, Record
+from ...view import _hides, call_of, tag_of
+from . import messages, state
+from .state import Json
+
+FRAMEWORK = "langgraph"
+
+
+class Entry(Struct, eq=False):
+    """A stored message.
+
+    Entries with one `place` say the same, and the history shows at most one of them. `step` is
+    the checkpoint whose tasks produced it.
+    """
+
+    records: list[Record]
+    seq: int
+    place: int
+    value: object = None
+    step: str | None = None
+
+    @property
+    def event(self) -> Event:
+        return self.records[0].event
+
+    @property
+    def calls(self) -> list[Record]:
+        return self.records[1:]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.by_seq: dict[int, Entry] = {}
+        self.ordinal: dict[int, int] = {}
+        self.by_identity: dict[Hashable, list[Entry]] = {}
+        # Places that have a second entry in another shape, and entries of the step in hand.
+        self.reworded: set[int] = set()
+        self.stepless: list[Entry] = []
+        # The history: our messages by place, in order, and each user turn's run.
+        self.shown: dict[int, Entry] = {}
+        self.opening: int | None = None
+        self.turns: dict[int, int] = {}
+        # What else stands in the history, each with the call that it belongs to.
+        self.others: dict[int, int | None] = {}
+        # Calls by seq. A call keeps its name here when it is restated.
+        self.calls: dict[int, Hashable] = {}
+        self.started: set[Hashable] = set()
+        self.outcomes: dict[Hashable, Entry] = {}
+        self.commands: dict[Hashable, Json] = {}
+        self._lost_calls: set[int | None] = set()
+        self._unfinished: list[Record] = []
+
+    def between(self, first: int, last: int) -> list[Entry]:
+        start = bisect_left(self.entries, first, key=lambda entry: entry.seq)
+        return self.entries[start : bisect_right(self.entries, last, key=lambda entry: entry.seq)]
+
+    def ranges(self, entries: Iterable[Entry]) -> list[int]:
+        """First and last seqs, in turn, of stretches in which no stored message is skipped."""
+        bounds: list[int] = []
+        expected = -1
+        for entry in entries:
+            ordinal = self.ordinal[entry.seq]
+            if ordinal == expected:
+                bounds[-1] = entry.seq
+            else:
+                bounds += [entry.seq, entry.seq]
+            expected = ordinal + 1
+        return bounds
+
+    def add(self, record: Record) -> None:
+        event = record.event
+        ours = messages.marks(event) is not None
+        if not (ours and isinstance(event, e.ToolCall)):
+            self.finish()
+        if isinstance(event, e.UserTurn) or tag_of(event) == "user":
+            self.turns[record.seq] = record.run
+        if ours:
+            self._unfinished.append(record)
+        elif isinstance(event, e.Retraction):
+            self._retract(event)
+        elif isinstance(event, e.State):
+            if event.framework == FRAMEWORK:
+                self._state(record, event.kind, event.data)
+        else:
+            self._other(record)
+
+    def finish(self) -> None:
+        """Take in the last message, whose calls have all been added."""
+        records, self._unfinished = self._unfinished, []
+        if not records:
+            return
+        first = records[0]
+        data = messages.marks(first.event) or {}
+        entry = Entry(records, first.seq, data.get("place", first.seq))
+        if isinstance(first.event, e.ToolCall):  # Its reply was erased.
+            self._lost_calls.update(record.seq for record in records)
+            return
+        if "message" in data and call_of(first.event) not in self._lost_calls:
+            entry.value = messages.rebuild([record.event for record in records])
+        if isinstance(first.event, e.Instructions) and not first.event.inline:
+            self.opening = entry.place if data else None
+        else:
+            self._show(entry)
+        self._enter(entry)
+        if "restates" not in data:
+            self.stepless.append(entry)
+        id = self.by_seq.get(entry.place, entry).value
+        owner = (id is not None and messages.identity(id)[0]) or entry.place
+        for record in entry.calls:
+            if isinstance(call := record.event, e.ToolCall):
+                name = (owner, call.id, call.name, json.dumps(call.arguments, sort_keys=True))
+                earlier = sum(self.calls.get(r.seq, ())[:4] == name for r in entry.calls)  # type: ignore[index]
+                self.calls[record.seq] = (*name, earlier)
+        if (call_name := self.calls.get(call_of(first.event) or 0)) in self.started:
+            self.outcomes.setdefault(call_name, self.by_seq.get(entry.place, entry))
+
+    def _state(self, record: Record, kind: str, data: Json) -> None:
+        if kind == "message" and "value" in data:
+            self._enter(Entry([], record.seq, record.seq, state.decode(data["value"])))
+        elif kind == "message" and (base := self.by_seq.get(data["place"])):
+            # With a call erased, nobody can tell which wire went with which event.
+            if len(base.records) == len(data["wires"]):
+                pairs = zip(base.records, data["wires"], strict=True)
+                value = messages.rebuild([messages.marked(r.event, wire) for r, wire in pairs])
+                self._enter(Entry(base.records, record.seq, base.place, value))
+                self.reworded.add(base.place)
+        elif kind == "command" and data["call"] in self.calls:
+            self.commands[self.calls[data["call"]]] = data["value"]
+        elif kind in ("checkpoint", "writes"):
+            for entry in self.stepless:
+                entry.step = data.get("parent" if kind == "checkpoint" else "id")
+            self.stepless.clear()
+
+    def _other(self, record: Record) -> None:
+        """An event that no graph wrote: a claim, a settled call, a plain loop's turn."""
+        event, tag, call = record.event, tag_of(record.event), call_of(record.event)
+        name = self.calls.get(call or 0)
+        if tag == "tool_result" and name and not getattr(event, "late", False):
+            entry = Entry([record], record.seq, record.seq, self._as_message(record))
+            self._show(entry)
+            self._enter(entry)
+            self.outcomes.setdefault(name, entry)
+            return
+        if tag == "tool_started" and name:
+            self.started.add(name)
+        if tag == "tool_call" and isinstance(event, e.Erased):
+            self._lost_calls.add(record.seq)
+        if tag in ("user", "reply", "tool_call", "tool_started", "tool_result", "decision"):
+            self.others[record.seq] = call
+        elif isinstance(event, e.Instructions) and event.inline:
+            self.others[record.seq] = None
+
+    def _as_message(self, record: Record) -> ToolMessage:
+        result = record.event if isinstance(record.event, e.ToolResult) else None
+        seq = call_of(record.event) or 0
+        reply = self.between(0, seq)[-1]
+        call = next(r.event for r in reply.calls if r.seq == seq)
+        assert isinstance(call, e.ToolCall)
+        return ToolMessage(
+            result.text if result else "[erased]",
+            id=f"kernel-{record.seq}",
+            name=call.name,
+            tool_call_id=call.id or "",
+            status="success" if result is None or result.error is None else "error",
+        )
+
+    def _show(self, entry: Entry) -> None:
+        self.shown.pop(entry.place, None)
+        self.shown[entry.place] = entry
+
+    def _enter(self, entry: Entry) -> None:
+        self.ordinal[entry.seq] = len(self.entries)
+        self.entries.append(entry)
+        self.by_seq[entry.seq] = entry
+        if entry.value is not None:
+            id, text = messages.identity(entry.value)
+            self.by_identity.setdefault(id or (text,), []).append(entry)
+
+    def _retract(self, retraction: e.Retraction) -> None:
+        if retraction.scope is not None:
+            return
+        first, last = retraction.first, retraction.last
+        for entry in self.between(first, last):
+            if self.shown.get(entry.place) is entry and _hides(retraction, entry.records[0]):
+                del self.shown[entry.place]
+        for index in (self.turns, self.others):
+            for seq in [seq for seq in index if first <= seq <= last]:
+                del index[seq]

@@ -1,0 +1,152 @@
+"""One LangChain message as our events, and back exactly.
+
+The first event's wire holds the message, with holes where the events have its content. The parts
+that describe a tool call ride on that call, so erasing the call leaves nothing of it.
+"""
+
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage, convert_to_messages
+from msgspec.structs import replace
+
+from ...events import Event, ToolCall, Wire
+from ...files.langchain import message_events
+from ...formats.arguments import read_arguments
+from ...formats.template import Hole, fill, seal
+from . import state
+from .state import Json
+
+FORMAT = "langchain"
+_NEVER_CONTENT = {"$", "class", "id", "type", "role"}
+_PIECES = {"text": "text", "thinking": "reasoning", "reasoning": "reasoning"}
+
+
+def marks(event: Event) -> Json | None:
+    """The event's wire data, if this adapter wrote it."""
+    wire: Wire | None = getattr(event, "wire", None)
+    return wire.data if wire and wire.format == FORMAT else None
+
+
+def marked(event: Event, data: Json) -> Event:
+    return replace(event, wire=Wire(FORMAT, data))
+
+
+def neutral(message: Any) -> list[Event]:
+    """What any provider could be told of it. Nothing, if it has no known role."""
+    try:
+        known = message if isinstance(message, BaseMessage) else convert_to_messages([message])[0]
+        return message_events(dict(known))
+    except (ValueError, KeyError, TypeError, NotImplementedError):
+        return []
+
+
+def take_apart(message: Any, events: Sequence[Event]) -> list[Event]:
+    """The message's `events`, with the wires that `rebuild` needs."""
+    first, *calls = events
+    parts: dict[str, list[Any]] = {}
+    by_id = {call.id: call for call in reversed(calls) if isinstance(call, ToolCall) and call.id}
+    reached = dict.fromkeys(_PIECES.values(), 0)
+
+    def punch(form: Any, event: Event, key: str = "") -> Any:
+        if key not in _NEVER_CONTENT and (hole := _hole(form, event, key, reached)):
+            return Hole(hole)
+        if isinstance(form, dict):
+            return {name: punch(item, event, name) for name, item in form.items()}
+        return [item_of(item, event) for item in form] if isinstance(form, list) else form
+
+    def item_of(form: Any, event: Event) -> Any:
+        id = form.get("id") if event is first and isinstance(form, dict) else None
+        if not isinstance(id, str) or id not in by_id:
+            return punch(form, event)
+        parts.setdefault(id, []).append(seal(punch(form, by_id[id])))
+        return {"$": "call", "id": id, "part": len(parts[id]) - 1}
+
+    head = marked(first, {"message": seal(punch(state.encode(message), first))})
+    return [head, *(marked(c, {"parts": parts.pop(getattr(c, "id", ""), [])}) for c in calls)]
+
+
+def rebuild(events: Sequence[Event]) -> Any:
+    first, *calls = events
+    parts: dict[str | None, list[Any]] = {}
+    for call in calls:
+        id = getattr(call, "id", None)
+        parts.setdefault(id, fill((marks(call) or {})["parts"], call))
+
+    def splice(form: Any) -> Any:
+        if isinstance(form, dict):
+            if form.get("$") == "call":
+                return parts[form["id"]][form["part"]]
+            return {key: splice(item) for key, item in form.items()}
+        if isinstance(form, list):
+            return [splice(item) for item in form if not is_erased_call(item)]
+        return form
+
+    def is_erased_call(form: Any) -> bool:
+        return isinstance(form, dict) and form.get("$") == "call" and not parts.get(form["id"])
+
+    return state.decode(splice(fill((marks(first) or {})["message"], first)))
+
+
+def identity(message: Any) -> tuple[Hashable, Hashable]:
+    """Its id and its text. A message with no id is looked up by its text."""
+    if isinstance(message, tuple):
+        id, content = None, message[1]
+    else:
+        fields = message if isinstance(message, dict) else message.__dict__
+        id, content = fields.get("id"), fields.get("content")
+    return id if isinstance(id, str) else None, content if isinstance(content, str) else None
+
+
+def same(one: Any, other: Any) -> bool:
+    try:
+        if type(one) is not type(other):
+            return False
+        if isinstance(one, BaseMessage):
+            return one.__dict__ == other.__dict__ and one.model_extra == other.model_extra
+        return bool(one == other)
+    except ValueError:  # Arrays refuse to say.
+        return False
+
+
+def fresh(value: Any) -> Any:
+    """A deep copy, since nodes change messages in place. Several times as fast as `deepcopy`."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if type(value) is dict:
+        return {key: fresh(item) for key, item in value.items()}
+    if type(value) is list:
+        return [fresh(item) for item in value]
+    if isinstance(value, BaseMessage) and not value.model_extra:
+        made = copy.copy(value)
+        made.__dict__.update(fresh(value.__dict__))
+        return made
+    return copy.deepcopy(value)
+
+
+def _hole(form: Any, event: Event, key: str, reached: dict[str, int]) -> str | None:
+    if not form:
+        return None
+    if isinstance(event, ToolCall):
+        if key in ("args", "input", "arguments") and isinstance(form, dict):
+            return "arguments" if form == event.arguments else None
+        if key in ("args", "partial_json", "arguments") and isinstance(form, str):
+            arguments, layout = read_arguments(form)
+            return f"json:{layout}" if arguments == event.arguments else None
+        return None
+    if not isinstance(form, str):
+        return "output" if key == "content" and form == getattr(event, "output", None) else None
+    for field in reached:
+        text = getattr(event, field, None) or ""
+        if form == text:
+            return field
+        if _PIECES.get(key or "text") == field and text.startswith(form, start := reached[field]):
+            reached[field] += len(form)
+            return f"{field}:{start}:{reached[field]}"
+    for number, media in enumerate(getattr(event, "media", ())):
+        if form == media.data:
+            return f"data:{number}"
+        if form.startswith("data:") and form == f"data:{media.mime};base64,{media.data}":
+            return f"dataurl:{number}"
+    return None

@@ -1,0 +1,267 @@
+"""The checkpointer."""
+
+import asyncio
+import builtins
+import threading
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tools import BaseTool
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_metadata,
+)
+from langgraph.prebuilt import ToolNode
+
+from ...errors import InvalidInput
+from ...log import Log
+from ...names import RESERVED
+from ...session import Session
+from ...tools import OnUncertain
+from ...view import retract
+from . import checkpoints, state, waiting
+from .batch import write
+from .budgeting import ModelInput
+from .thread import Thread
+from .tool_calls import Guard
+
+_THREADS_KEPT = 128
+# LangGraph saves on several threads at once. Each save waits this long for the one that it
+# follows, so that messages are stored in order. If it gives up, the next checkpoint mends that.
+_PATIENCE = 2.0
+_NO_TASK = "00000000-0000-0000-0000-000000000000"
+
+
+class KernelSaver(BaseCheckpointSaver[int]):
+    """A checkpointer, sync and async, that stores a thread as a session and each message once.
+
+    `user_key` names the entry of `config["configurable"]` that holds the session's user.
+    """
+
+    def __init__(self, log: Log, *, user_key: str | None = None) -> None:
+        if not isinstance(log, Log):
+            raise InvalidInput("KernelSaver takes an open log: KernelSaver(kernel.open(path)).")
+        super().__init__(serde=state.SERDE)
+        self._log, self._user_key = log, user_key
+        self._threads: OrderedDict[tuple[str, str | None], Thread] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def tool_node(
+        self,
+        tools: Sequence[BaseTool | Callable[..., Any]],
+        *,
+        uncertain: OnUncertain = "raise",
+        **options: Any,
+    ) -> ToolNode:
+        """A `ToolNode`, with its `options`, that runs each call at most once.
+
+        A call that may have run raises `UncertainCall`, or is reported to the model as such.
+        """
+        return Guard(self._running, uncertain, options).node(tools)
+
+    def model_input(
+        self, context: Callable[[Session], Any], *, system: str | None = None
+    ) -> Runnable[Any, builtins.list[BaseMessage]]:
+        """A runnable that gives, inside a node, the messages of `context(session)`.
+
+        Pass `partial(projections.context, budget=8000)`. The budget includes `system`.
+        """
+        return ModelInput(self._running, context, system).runnable()
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """The checkpoint that `config` names, or the latest of its thread and namespace."""
+        thread, (ns, id) = self._thread(config), _where(config)
+        with thread.lock:
+            thread.catch_up()
+            found = thread.checkpoint(ns, id or thread.latest.get(ns))
+            return found and checkpoints.load(thread, found[1])
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """Checkpoints, newest first: of one thread, or of all when `config` names none."""
+        settings = (config or {}).get("configurable", {})
+        names = [settings["thread_id"]] if "thread_id" in settings else self._session_ids()
+        only_ns, only_id = settings.get("checkpoint_ns"), settings.get("checkpoint_id")
+        bound = _where(before or {})[1]
+        found = []
+        for name in names:
+            its: RunnableConfig = {"configurable": {**settings, "thread_id": name}}
+            with (thread := self._thread(its)).lock:
+                thread.catch_up()
+                found += [
+                    (id, ns, its)
+                    for ns, ids in thread.checkpoints.items()
+                    if only_ns in (None, ns)
+                    for id in ids
+                    if id == (only_id or id) and (not bound or id < bound)
+                ]
+        found.sort(key=lambda item: item[:2], reverse=True)
+        loaded = (self._matching(*item, filter or {}) for item in found)
+        return islice(builtins.filter(None, loaded), None if limit is None else max(limit, 0))
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        """Store a checkpoint and its new messages in one transaction."""
+        waiting.wait(self._thread(config), _parents(config, metadata), _PATIENCE)
+        return self._put(config, checkpoint, metadata, new_versions)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        """Store what one task wrote, and its new messages, in one transaction."""
+        waiting.wait(self._thread(config), _own(config, task_id), _PATIENCE)
+        self._put_writes(config, writes, task_id, task_path)
+
+    def delete_thread(self, thread_id: str) -> None:
+        """Erase the thread's session for good. Its id can be used again."""
+        thread = self._thread({"configurable": {"thread_id": thread_id}})
+        if head := thread.chat._head():
+            self._log.erase(session=thread.chat.id)
+            # Otherwise the next conversation would open with a stand-in for each erased event.
+            thread.chat.append(retract(thread.chat, 1, head.seq))
+        with self._lock:
+            for key in [key for key in self._threads if key[0] == thread.chat.id]:
+                del self._threads[key]
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        found = await asyncio.to_thread(
+            self.list, config, filter=filter, before=before, limit=limit
+        )
+        while item := await asyncio.to_thread(lambda: next(found, None)):
+            yield item
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        await waiting.await_(self._thread(config), _parents(config, metadata), _PATIENCE)
+        return await asyncio.to_thread(self._put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await waiting.await_(self._thread(config), _own(config, task_id), _PATIENCE)
+        await asyncio.to_thread(self._put_writes, config, writes, task_id, task_path)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await asyncio.to_thread(self.delete_thread, thread_id)
+
+    def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        changed: ChannelVersions,
+    ) -> RunnableConfig:
+        thread, (ns, parent) = self._thread(config), _where(config)
+        about = get_checkpoint_metadata(config, metadata)
+        write(thread, lambda batch: checkpoints.put(batch, ns, parent, checkpoint, about, changed))
+        return checkpoints.address(thread.chat.id, ns, checkpoint["id"])
+
+    def _put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, path: str
+    ) -> None:
+        thread, (ns, id) = self._thread(config), _where(config)
+        if not id:
+            raise InvalidInput("Writes belong to a checkpoint. Give its checkpoint_id in config.")
+        write(thread, lambda batch: checkpoints.put_writes(batch, ns, id, writes, task, path))
+
+    def _matching(
+        self, id: str, ns: str, config: RunnableConfig, wanted: dict[str, Any]
+    ) -> CheckpointTuple | None:
+        with (thread := self._thread(config)).lock:
+            thread.catch_up()
+            if (found := thread.checkpoint(ns, id)) is None:
+                return None
+            metadata = thread.decode(found[1]["metadata"])
+            fits = all(metadata.get(key) == value for key, value in wanted.items())
+            return checkpoints.load(thread, found[1]) if fits else None
+
+    def _session_ids(self) -> builtins.list[str]:
+        heads = self._log._store.sessions()
+        return [head.id for head in heads if not head.id.startswith(RESERVED)]
+
+    def _running(self, config: RunnableConfig) -> Thread:
+        """The thread of a node that needs its graph's steps to be in this log."""
+        saver = config.get("configurable", {}).get("__pregel_checkpointer")
+        if not isinstance(saver, KernelSaver) or saver._log is not self._log:
+            raise InvalidInput(
+                "This runs only in a graph that saves to its log. Use compile(checkpointer=saver)."
+            )
+        if not waiting.saves_each_step(config):
+            raise InvalidInput(
+                'With durability="exit" nothing is in the log until the graph ends. '
+                'Use "async", the default, or "sync".'
+            )
+        return saver._thread(config)
+
+    def _thread(self, config: RunnableConfig) -> Thread:
+        settings = config.get("configurable", {})
+        if settings.get("thread_id") is None:
+            raise InvalidInput('Name the thread: config={"configurable": {"thread_id": ...}}.')
+        user = settings.get(self._user_key) if self._user_key else None
+        key = str(settings["thread_id"]), None if user is None else str(user)
+        with self._lock:
+            thread = self._threads.pop(key, None) or Thread(self._log.session(key[0], user=key[1]))
+            self._threads[key] = thread
+            if len(self._threads) > _THREADS_KEPT:
+                self._threads.popitem(last=False)
+        return thread
+
+
+def _where(config: RunnableConfig) -> tuple[str, str | None]:
+    settings = config.get("configurable", {})
+    return settings.get("checkpoint_ns") or "", settings.get("checkpoint_id")
+
+
+def _parents(config: RunnableConfig, metadata: CheckpointMetadata) -> dict[str, str]:
+    """The checkpoints of the graphs around a subgraph."""
+    ns, parents = _where(config)[0], metadata.get("parents") or {}
+    around = {name: id for name, id in parents.items() if name != ns and ns.startswith(name)}
+    return around if waiting.saves_each_step(config) else {}
+
+
+def _own(config: RunnableConfig, task: str) -> dict[str, str]:
+    """The checkpoint that a task ran from. A `Command` may come before there is any."""
+    ns, id = _where(config)
+    return {ns: id} if id and task != _NO_TASK and waiting.saves_each_step(config) else {}

@@ -1,0 +1,224 @@
+"""A `ToolNode` that claims each call before it runs, and records its result at once."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphBubbleUp, is_invalid_resume
+from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command
+
+from ... import attempts, claims
+from ...attempts import Attempt
+from ...errors import InvalidInput, UncertainCall
+from ...events import Decision, State, ToolResult
+from ...tools import OnUncertain
+from ..guarding import admit, check_policy
+from . import messages, waiting
+from .batch import Batch, write
+from .ledger import FRAMEWORK
+from .thread import Thread
+
+_ONE_QUESTION = (
+    "Another call is waiting for a person's answer, so this one was stopped at its question. "
+    "Ask again."
+)
+
+
+# `handle_tool_errors` turns any other exception into a result, and the graph would go on.
+class _Uncertain(UncertainCall, GraphBubbleUp):
+    pass
+
+
+class _Misused(InvalidInput, GraphBubbleUp):
+    pass
+
+
+class Guard:
+    def __init__(
+        self,
+        running: Callable[[RunnableConfig], Thread],
+        uncertain: OnUncertain,
+        options: dict[str, Any],
+    ) -> None:
+        check_policy(uncertain)
+        if options.keys() & {"wrap_tool_call", "awrap_tool_call"}:
+            raise InvalidInput("tool_node wraps the calls itself. Wrap the tools' own functions.")
+        self.uncertain, self.options, self._running = uncertain, options, running
+
+    def node(self, tools: Sequence[Any]) -> ToolNode:
+        return ToolNode(tools, wrap_tool_call=self._run, awrap_tool_call=self._arun, **self.options)
+
+    def _run(self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
+        with _past_the_error_handler(), ExitStack() as marks:
+            config = request.runtime.config
+            waiting.until_saved(thread := self._running(config), config)
+            call = _Call(self, thread, request)
+            if (attempt := call.begin(marks)) is None:
+                return call.recorded()
+            try:
+                with attempts.inside(attempt):
+                    output = execute(request)
+            except Exception as error:
+                return call.raised(error)
+            return call.returned(output)
+
+    async def _arun(
+        self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        with _past_the_error_handler(), ExitStack() as marks:
+            config = request.runtime.config
+            await waiting.auntil_saved(thread := self._running(config), config)
+            call = _Call(self, thread, request)
+            if (attempt := await _to_the_end(partial(call.begin, marks))) is None:
+                return await asyncio.to_thread(call.recorded)
+            try:
+                with attempts.inside(attempt):
+                    output = await execute(request)
+            except Exception as error:
+                return await _to_the_end(partial(call.raised, error))
+            return await _to_the_end(partial(call.returned, output))
+
+
+class _Call:
+    def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
+        self.guard, self.thread, self.request = guard, thread, request
+        self.call = request.tool_call
+        self.task = request.runtime.config["configurable"]["__pregel_task_id"]
+
+    def begin(self, marks: ExitStack) -> Attempt | None:
+        """Claim the call, unless it has its outcome."""
+        with self.thread.lock:
+            self.seq = write(self.thread, self._locate)
+            self.name = self.thread.ledger.calls[self.seq]
+            if self.name in self.thread.ledger.outcomes:
+                return None
+        tool = self.request.tool
+        admitted = admit(
+            self.thread.chat,
+            self.seq,
+            self.call["args"],
+            marks,
+            repeatable=any(map(attempts.is_repeatable, [tool, getattr(tool, "coroutine", None)])),
+            uncertain=self.guard.uncertain,
+        )
+        self.start = time.perf_counter()
+        return admitted if isinstance(admitted, Attempt) else None
+
+    def recorded(self) -> Any:
+        with self.thread.lock:
+            self.thread.catch_up()
+            ledger = self.thread.ledger
+            if self.name in ledger.commands:
+                return self.thread.decode(ledger.commands[self.name])
+            # Without an outcome, the result in the history came from an unguarded run.
+            answers = (e for e in ledger.shown.values() if getattr(e.event, "call", 0) == self.seq)
+            entry = ledger.outcomes.get(self.name) or next(answers)
+            return messages.fresh(ledger.by_seq[entry.place].value)
+
+    def returned(self, output: Any) -> Any:
+        duration = self._duration()
+        answer = next((m for m in _answers(output) if m.tool_call_id == self.call["id"]), None)
+
+        def record(batch: Batch) -> None:
+            if answer is None:
+                batch.add(claims.returned(self.seq, self.call["name"], "", duration))
+            else:
+                answer.id = answer.id or str(uuid.uuid4())
+                batch.store(answer, main=True, call=self.seq, duration=duration)
+            if output is not answer:
+                batch.state("command", {"call": self.seq, "value": batch.encode(output)})
+
+        write(self.thread, record)
+        return output
+
+    def raised(self, error: Exception) -> Any:
+        chat, name = self.thread.chat, self.call["name"]
+        if isinstance(error, UncertainCall):
+            raise error
+        if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
+            # LangGraph hands a node's answers out by position, so with two calls asking, one
+            # could get the approval that was meant for the other.
+            asker = State(FRAMEWORK, "asker", {"call": self.call["id"]})
+            if chat.append(asker, key=f"langgraph:asker:{self.task}")[0].event == asker:
+                chat.append(Decision(self.seq, True))
+                raise error
+            result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=name, error_type="Busy")
+            claims.finish(chat, result)
+            return self.recorded()
+        claims.finish(chat, claims.raised(self.seq, name, error, self._duration()))
+        if "handle_tool_errors" in self.guard.options:
+            raise error
+        return self.recorded()
+
+    def _locate(self, batch: Batch) -> int:
+        """The seq of the call in the history, where it is put if need be."""
+        said = self._messages()
+        at = next((at for at in reversed(range(len(said))) if self._is_in(said[at])), None)
+        if at is None:  # The graph made the call up.
+            said, at = (
+                [AIMessage("", id=self.task + str(self.call["id"]), tool_calls=[self.call])],
+                0,
+            )
+        entry = batch.find(said[: at + 1])[at] or batch.store(said[at], main=False)
+        if entry.place not in batch.ledger.shown:
+            batch.restate(entry)
+        calls = batch.ledger.shown[entry.place].calls
+        made = said[at].tool_calls
+        exact = (index for index, call in enumerate(made) if call is self.call)
+        alike = (index for index, call in enumerate(made) if self._is(call))
+        return calls[next(exact, None) or next(alike)].seq
+
+    def _messages(self) -> list[Any]:
+        state, key = self.request.state, self.guard.options.get("messages_key", "messages")
+        found = state.get(key) if isinstance(state, dict) else getattr(state, key, state)
+        return [m for m in found if isinstance(m, AIMessage)] if isinstance(found, list) else []
+
+    def _is_in(self, message: AIMessage) -> bool:
+        return any(map(self._is, message.tool_calls))
+
+    def _is(self, call: Any) -> bool:
+        return all(call[key] == self.call[key] for key in ("id", "name", "args"))
+
+    def _duration(self) -> float:
+        return round(time.perf_counter() - self.start, 6)
+
+
+def _answers(output: Any) -> Iterator[ToolMessage]:
+    """The tool messages in what a tool returned, last first."""
+    if isinstance(output, ToolMessage):
+        yield output
+    elif isinstance(output, Command):
+        yield from _answers(output.update)
+    elif isinstance(output, dict | list):
+        for item in reversed(output.values() if isinstance(output, dict) else output):
+            yield from _answers(item)
+
+
+@contextmanager
+def _past_the_error_handler() -> Iterator[None]:
+    try:
+        yield
+    except UncertainCall as error:
+        step = 'tool_node(tools, uncertain="report")'
+        text = str(error).replace('run_tools(uncertain="report")', step)
+        raise _Uncertain(text, **vars(error)) from None
+    except InvalidInput as error:
+        raise _Misused(str(error)) from error
+
+
+async def _to_the_end(step: Callable[[], Any]) -> Any:
+    """A claim or a result is written even if the task is cancelled meanwhile."""
+    running = asyncio.ensure_future(asyncio.to_thread(step))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.wait([running])
+        raise

@@ -1,0 +1,66 @@
+"""A small LangGraph agent whose model reads from a script."""
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import tools_condition
+
+
+class Scripted(BaseChatModel):
+    """Gives its replies in turn: a text, or a list of (call id, tool name, arguments)."""
+
+    script: list
+    asked: list = []  # noqa: RUF012
+
+    @property
+    def _llm_type(self):
+        return "scripted"
+
+    def bind_tools(self, tools, **options):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **options):
+        self.asked.append(messages)
+        return ChatResult(generations=[ChatGeneration(message=reply(self.script.pop(0)))])
+
+
+def reply(line):
+    if isinstance(line, Exception):
+        raise line
+    if isinstance(line, AIMessage):
+        return line
+    calls = [] if isinstance(line, str) else line
+    return AIMessage(
+        "" if calls else line,
+        tool_calls=[{"id": id, "name": name, "args": args} for id, name, args in calls],
+        usage_metadata={"input_tokens": 10, "output_tokens": 5, "total_tokens": 15},
+        response_metadata={"model_name": "scripted"},
+    )
+
+
+def builder(model, tool_node=None):
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    graph.add_edge(START, "model")
+    if tool_node:
+        graph.add_node("tools", tool_node)
+        graph.add_conditional_edges("model", tools_condition)
+        graph.add_edge("tools", "model")
+    return graph
+
+
+def agent(saver, script, tools=(), **options):
+    """A compiled graph. `tools` are functions with docstrings; `options` go to `tool_node`."""
+    node = saver.tool_node(tools, **options) if tools else None
+    return builder(Scripted(script=list(script)), node).compile(checkpointer=saver)
+
+
+def thread(id="chat"):
+    return {"configurable": {"thread_id": id}}
+
+
+def say(graph, text, id="chat", **options):
+    """Run one user turn, and give the thread's messages."""
+    turn = {"messages": [{"role": "user", "content": text}]}
+    return graph.invoke(turn, thread(id), **options)["messages"]
