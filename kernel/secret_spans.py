@@ -31,7 +31,8 @@ def spans(text: str) -> list[Span]:
         for match in pattern.finditer(text)
         if _fits_its_shape(kind, match["secret"])
     ]
-    return sorted([*found, *_labelled(text, lowered)])
+    found += _labelled(text, lowered)
+    return sorted(span for span in found if not _in_base64(text, span.start))
 
 
 def is_secret_field(name: str, value: str) -> bool:
@@ -132,7 +133,8 @@ _LABELLED = re.compile(
 )
 _VALUE = re.compile(
     r"(?P<quote>\\{0,3}[\"'`]|[“‘])(?P<quoted>(?:\\.|[^\n\\]){0,200}?)(?:(?P=quote)|[”’])"
-    r"|[\"'`]?(?P<bare>(?:[가-힣]{1,9}(?=\d\d))?(?:(?!\\[nrtu\"]|&\w{1,30}=|;\w{1,30}=|</)[!#-&(-_a-~])++)"
+    r"|[\"'`]?(?P<bare>(?:[가-힣]{1,9}(?=\d\d))?"
+    r"(?:(?!\\[nrtu\"]|&\w{1,30}=|;\w{1,30}=|</)[!#-&(-_a-~])++)"
 )
 _LONGEST_JUDGED = 200
 
@@ -155,9 +157,16 @@ _DESCRIPTION = re.compile(
 )
 _CLAUSE_END = re.compile(
     r"[ \t]{0,9}(?:$|[^\w\s]|\n)| (?:and|but|so|for|on|now|please|if|btw)\b"
-    r"| ?(?:입니|이다|이야|이에|이고|이니|이라|예요|에요|야|임|다|(?:으로|로) ?(?:바[꾸꿨꿔]|변경|설정))"
+    r"| ?(?:입니|이다|이야|이에|이고|이니|이라|예요|에요|야|임|다)"
+    r"| ?(?:으로|로) ?(?:바[꾸꿨꿔]|변경|설정)"
 )
+_BASE64 = re.compile(r"(?=.*[A-Z][a-z][A-Z])(?=.*\d)[\w+/-]+=?", re.ASCII)
 _KOREAN_UNIT = re.compile(r"[년월일자개번회원에]|글자")
+
+
+def _in_base64(text: str, start: int) -> bool:
+    """An image or a signature that is long enough has every short prefix in it somewhere."""
+    return start >= 80 and _BASE64.fullmatch(text, start - 80, start) is not None
 
 
 def _fits_its_shape(kind: str, secret: str) -> bool:

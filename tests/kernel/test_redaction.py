@@ -1,8 +1,11 @@
+import base64
 import json
 import random
 
 import pytest
 
+import kernel
+import projections
 from kernel.redaction import find_secret, mask
 
 # Built from parts, so that no secret scanner takes this file for a leak.
@@ -130,3 +133,53 @@ def test_masked_json_is_still_json():
         value = {key: chance.choice(values) for key in chance.sample(keys, 3)}
         masked = mask(json.dumps(value, ensure_ascii=chance.random() < 0.5))
         assert json.loads(masked).keys() == value.keys(), masked
+
+
+def test_a_chance_prefix_inside_base64_is_no_secret():
+    blob = base64.b64encode(random.Random(1).randbytes(90)).decode() + f"-hf_{BODY}+AIza{BODY}3pw=="
+    assert mask(blob) == blob
+
+
+def test_events_are_stored_as_given_unless_redaction_is_asked_for(chat):
+    assert chat.user("my password is hunter2").event.text == "my password is hunter2"
+
+
+def test_no_secret_reaches_the_disk_and_signatures_and_media_stay(path):
+    key, signature = f"sk-{BODY}", f"sk-{BODY[::-1]}"
+    image = {"type": "base64", "media_type": "image/png", "data": f"AIza{BODY[::-1]}"}
+    login = {"account": {"password": "swordfish", "pin": 48219}, "user": "kim"}
+    blocks = [
+        {"type": "thinking", "thinking": "Log in.", "signature": signature},
+        {"type": "mcp_tool_use", "id": "m", "name": "a", "server_name": "s", "input": login},
+        {"type": "text", "text": f"Using {key}."},
+        {"type": "tool_use", "id": "t", "name": "log_in", "input": login},
+    ]
+    asked = [{"type": "text", "text": f"키는 {key}야"}, {"type": "image", "source": image}]
+    with kernel.open(path, redact=True) as log:
+        chat = log.session()
+        chat.record({"role": "user", "content": asked}, format="anthropic")
+        _, call = chat.record({"role": "assistant", "content": blocks}, format="anthropic")
+        (result,) = chat.run_tools({"log_in": lambda account, user: [account]})
+        chat.append(kernel.Custom("config", {"비밀번호": ["swordfish"], key: 1}))
+        chat.append(kernel.Failure(f"bad key {key}", traceback=f"connect({key!r})"))
+        request = json.dumps(projections.history(chat).to("anthropic"))
+    stored = b"".join(file.read_bytes() for file in path.parent.iterdir())
+    assert not any(secret.encode() in stored for secret in (key, "swordfish", "48219"))
+    assert call.event.masked and call.event.arguments["user"] == "kim"
+    assert result.event.output == [{"password": "[REDACTED]", "pin": "[REDACTED]"}]
+    assert signature in request and image["data"] in request
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{ "password" :"swordfish" }',
+        '{"password": "swordfish", "password": "b"}',
+        '{"password": "swordfish',
+    ],
+)
+def test_arguments_are_masked_however_their_json_is_laid_out(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "a", "arguments": arguments}}
+    with kernel.open(":memory:", redact=True) as log:
+        records = log.session().record({"role": "assistant", "tool_calls": [call]})
+    assert "swordfish" not in repr(records)

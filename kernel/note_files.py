@@ -1,0 +1,123 @@
+"""Notes as files that a person edits: `project.md`, `user.md` and a plain `notes.txt`."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
+
+from . import notes
+from .errors import InvalidInput, NoteRefused
+from .events import Note, Scope
+from .names import check_name
+
+if TYPE_CHECKING:
+    from .log import Log
+
+_NAMES = ("project.md", "user.md", "notes.txt")
+_BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
+_NO_NOTE = re.compile(r"#{1,6}(?: .*)?|[-*_=]{3,}|<!--.*-->")
+_OWNER = re.compile(
+    r'^<!-- user: ("[^\\"]*+(?:\\(?:["\\bfnrt]|u[0-9a-f]{4})[^\\"]*+)*+") -->', re.M
+)
+
+
+def is_notes_file(name: str) -> bool:
+    return PurePath(name).name.lower() in _NAMES
+
+
+def export_notes(log: "Log", folder: Path, user: str | None) -> dict[str, int]:
+    """Write the notes in force, and count them by file. A log's only user need not be named."""
+    from .files.writing import replacing  # kernel.files imports this module
+
+    if user is not None:
+        check_name("user", user)
+    elif len(users := notes.users_with_notes(log)) == 1:
+        user = users[0]
+    scopes = notes.SCOPES if user is not None else notes.SCOPES[:1]
+    paths = {scope: folder / f"{scope}.md" for scope in scopes}
+    for scope, path in paths.items():
+        if path.is_file() and not path.read_bytes().startswith(_heading(scope).encode()):
+            raise InvalidInput(f"{path} is not an export of notes. Move it, or choose --out.")
+    in_force = [notes.note_of(record) for record in notes.in_force(log, user)]
+    counts = {}
+    for scope, path in paths.items():
+        bullets = ["- " + n.text.replace("\n", "\n  ") for n in in_force if n.scope == scope]
+        owner = [f"<!-- user: {json.dumps(user)} -->", ""] if scope == "user" else []
+        with replacing(log, path) as file:
+            text = "\n".join([_heading(scope), "", *owner, *bullets, ""])
+            file.write(text.encode(errors="backslashreplace"))
+        counts[str(path)] = len(bullets)
+    return counts
+
+
+def import_notes(
+    log: "Log",
+    name: str,
+    text: str,
+    user: str | None,
+    refused: Callable[[int, str], None] | None = None,
+) -> int:
+    """Add the notes of a file and count the new ones. Each refusal goes to `refused(line, why)`.
+
+    Without `refused`, a refusal is raised before anything is written.
+    """
+    name = PurePath(name).name.lower()
+    held = name == "notes.txt"
+    if name == "user.md" and user is None:
+        user = _owner(text)
+    scope: Scope = "project" if name == "project.md" or user is None else "user"
+    accepted = []
+    for line, entry in _entries(text, continued=not held):
+        note = Note(entry, scope, held=held, by="import")
+        try:
+            notes.check(note, user, log._max_note_chars)
+        except NoteRefused as refusal:
+            if refused is None:
+                raise NoteRefused(f"{name}, line {line}: {refusal}") from None
+            refused(line, str(refusal))
+        else:
+            accepted.append(note)
+    return _append_new(log, scope, user if scope == "user" else None, accepted, held)
+
+
+def _append_new(log: "Log", scope: Scope, user: str | None, new: list[Note], held: bool) -> int:
+    def decide(_head: int) -> list[Note]:
+        # A line that a person has turned down once is not put before them again.
+        records = notes.events(log, scope, user) if held else notes.standing(log, scope, user)
+        said = [record.event for record in records if isinstance(record.event, Note)]
+        known = {notes.gist(note.text) for note in said if held or not note.held}
+        distinct: dict[str, Note] = {}
+        for note in new:
+            distinct.setdefault(notes.gist(note.text), note)
+        return [note for gist, note in distinct.items() if gist not in known]
+
+    return len(notes.notebook(log, user)._transact(decide))
+
+
+def _heading(scope: Scope) -> str:
+    return f"# {scope.capitalize()} notes"
+
+
+def _owner(text: str) -> str:
+    if named := _OWNER.search(text):
+        return str(json.loads(named[1], strict=False))
+    raise NoteRefused("user.md does not say whose notes it holds. Pass user= (--user).")
+
+
+def _entries(text: str, continued: bool) -> Iterator[tuple[int, str]]:
+    """Each note with its line number. With `continued`, indented lines go on with a bullet."""
+    start, lines = 0, list[str]()
+    open_bullet = False
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        if open_bullet and line.startswith("  "):
+            lines.append(line[2:])
+            continue
+        if entry := "\n".join(lines).strip():
+            yield start, entry
+        bullet = _BULLET.match(line)
+        open_bullet = continued and bullet is not None and not line[0].isspace()
+        body = line[bullet.end() :] if bullet else line
+        start, lines = number, [] if _NO_NOTE.fullmatch(line.strip()) else [body]
+    if entry := "\n".join(lines).strip():
+        yield start, entry

@@ -1,0 +1,88 @@
+"""The order of hits: BM25 over a text together with the texts around it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import date
+from heapq import nlargest
+from typing import NamedTuple
+
+from .periods import Period
+
+_SATURATION = 1.2
+_LENGTH_EFFECT = 0.5
+# An answer seldom repeats the words of its question, so a match also counts, by this share,
+# for the texts that many places later or earlier.
+_SHARES = {0: 1.0, 1: 0.25, 2: 0.25, 3: 0.1, -1: 0.35, -2: 0.2, -3: 0.1}
+_SHARES_OF_A_QUESTION = {**_SHARES, 1: 0.7}
+# A gap in places that no share crosses.
+APART = max(_SHARES)
+_TOPIC_BOOST = 2.0
+_PERIOD_BOOST = 2.0
+
+
+class Entry(NamedTuple):
+    """What ranking knows of a text. `place` rises through its session, and jumps with the day."""
+
+    position: int
+    session: int
+    seq: int
+    place: int
+    length: int
+    topic: str
+    asks: bool
+    day: int
+
+
+class Corpus(NamedTuple):
+    """The texts that are searched: how many, and their terms in all."""
+
+    texts: int
+    length: int
+
+
+def rarities(having: Mapping[str, Sequence[int]], corpus: Corpus) -> dict[str, float]:
+    """How much each term says, given the positions of the texts that have it."""
+    return {
+        term: math.log(1 + (max(corpus.texts - len(found), 0) + 0.5) / (len(found) + 0.5))
+        for term, found in having.items()
+    }
+
+
+def shortlist(
+    having: Mapping[str, Sequence[int]], rarity: Mapping[str, float], size: int
+) -> list[int]:
+    """The positions that are worth ranking in full."""
+    scores: defaultdict[int, float] = defaultdict(float)
+    for term, positions in having.items():
+        for position in positions:
+            scores[position] += rarity[term]
+    return nlargest(size, scores, key=lambda position: (scores[position], position))
+
+
+def rank(
+    entries: Sequence[Entry],
+    having: Mapping[str, Sequence[int]],
+    corpus: Corpus,
+    period: Period | None,
+) -> list[tuple[float, Entry]]:
+    """`entries` with their scores, the best first and, of equals, the newest."""
+    by_position = {entry.position: entry for entry in entries}
+    by_place = {(entry.session, entry.place): entry for entry in entries}
+    scores: defaultdict[Entry, float] = defaultdict(float)
+    for term, rarity in rarities(having, corpus).items():
+        weights: defaultdict[Entry, float] = defaultdict(float)
+        for entry in filter(None, map(by_position.get, having[term])):
+            relative_length = entry.length * corpus.texts / corpus.length
+            weight = 1 / (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * relative_length)
+            for distance, share in (_SHARES_OF_A_QUESTION if entry.asks else _SHARES).items():
+                if near := by_place.get((entry.session, entry.place + distance)):
+                    weights[near] += weight * share
+        for entry, weight in weights.items():
+            scores[entry] += rarity * weight * (_SATURATION + 1) / (weight + _SATURATION)
+    for entry in scores:
+        if entry.topic in having:
+            scores[entry] *= _TOPIC_BOOST
+        if period is not None and period.covers(date.fromordinal(entry.day)):
+            scores[entry] *= _PERIOD_BOOST
+    return sorted(((score, entry) for entry, score in scores.items()), reverse=True)

@@ -1,0 +1,66 @@
+"""Which texts a search may see. What keeps one user from another's text is all here."""
+
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, case, not_, or_, true
+
+from kernel.chain import Head
+from kernel.events import Retraction
+from kernel.reading import lineage
+from kernel.session import Session
+
+from .index import entries, owner, sessions
+
+END = 2**63 - 1
+_SHOWN = not_(entries.c.hidden)
+
+
+class Reach(NamedTuple):
+    """`owners` is whom the terms are filed under (None: anyone); the two conditions select.
+
+    A fork has its own undos, so for the sessions that it `shares`, `undone` decides.
+    """
+
+    owners: list[str | None]
+    sessions: ColumnElement[bool]
+    entries: ColumnElement[bool] = _SHOWN
+    shares: frozenset[str] = frozenset()
+    undone: tuple[Retraction, ...] = ()
+
+    def is_undone(self, session: str, seq: int) -> bool:
+        return session in self.shares and any(r.first <= seq <= r.last for r in self.undone)
+
+
+def of_log(user: str | None) -> Reach:
+    if user is None:
+        return Reach([None], true())
+    return Reach([owner(user)], sessions.c.user_id == user)
+
+
+def of_session(chat: Session, upto: int = END) -> Reach:
+    """The session through seq `upto`, with the past that it shares."""
+    parts = lineage(chat.log._store, chat._head() or Head(chat.id), 0, END)
+    last = {session: min(high, upto) for session, _, high in parts}
+    shares = frozenset(last) - {chat.id}
+    undos = (record.event for record in chat._read(topic="retraction")) if shares else ()
+    return Reach(
+        list({owner(chat.log._session(session).user_id or session) for session in last}),
+        sessions.c.id.in_(last),
+        (entries.c.seq <= case(last, value=sessions.c.id, else_=0))
+        & or_(_SHOWN, sessions.c.id.in_(shares) & not_(entries.c.note)),
+        shares,
+        tuple(undo for undo in undos if isinstance(undo, Retraction)),
+    )
+
+
+def of_past(chat: Session, before_seq: int) -> Reach:
+    """The turns and results of this session before a seq, and of its user's other sessions."""
+    own, user = of_session(chat, before_seq - 1), chat.user_id
+    if user is not None:
+        others = of_log(user)
+        own = own._replace(
+            owners=list({*own.owners, *others.owners}),
+            sessions=or_(own.sessions, others.sessions),
+            entries=or_(own.entries, not_(own.sessions) & others.entries),
+        )
+    return own._replace(entries=own.entries & not_(entries.c.note))

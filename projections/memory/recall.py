@@ -1,0 +1,207 @@
+"""Search: the past turns, results and notes that bear on a query, best first."""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from itertools import chain, islice
+from typing import Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from kernel.errors import InvalidInput
+from kernel.events import Event, Note, Record, Reply, Retraction, ToolResult, UserTurn
+from kernel.log import Log
+from kernel.names import check_count, check_name
+from kernel.session import Session
+
+from .. import stored
+from . import ranking, reach
+from .excerpts import best_span, excerpt, searchable_text
+from .index import INDEX, entries, sessions
+from .periods import named_period
+from .terms import matches, query_terms
+
+Kind: TypeAlias = Literal["user", "reply", "result", "note"]
+
+_KINDS: dict[type[Event], Kind] = {
+    UserTurn: "user",
+    Reply: "reply",
+    ToolResult: "result",
+    Note: "note",
+}
+# A term that more texts have than this says little, and only the newest of them count.
+_MOST_A_TERM = 20_000
+_SHORTLIST = 1000
+_MOST_RECALLED = 12
+# Recall is unasked, so it leaves out what matches far worse than the best.
+_RECALL_FLOOR = 0.3
+_REPLY_WITHIN = 40
+_WITH_SESSION = entries.join(sessions, sessions.c.number == entries.c.session)
+
+
+class Hit(Struct, frozen=True):
+    """A text that was found, and where. `matches` holds each matching word's (start, end) in it.
+
+    Of a text over 1,000 characters, `text` is the best stretch, which `span` places.
+    """
+
+    session: str
+    seq: int
+    at: datetime
+    kind: Kind
+    text: str
+    matches: tuple[tuple[int, int], ...]
+    span: tuple[int, int]
+    score: float
+
+
+class _Found(NamedTuple):
+    score: float
+    session: str
+    seq: int
+
+
+def search(
+    log_or_chat: Log | Session, query: str, *, user: str | None = None, limit: int = 10
+) -> list[Hit]:
+    """Find turns, tool results and notes in a session, in one `user`'s sessions, or in a log.
+
+    `query` is plain text in which nothing is an operator.
+    """
+    return find(log_or_chat, query, user, limit)
+
+
+def find(
+    source: Log | Session,
+    query: str,
+    user: str | None,
+    limit: int,
+    progress: stored.Progress | None = None,
+) -> list[Hit]:
+    if not isinstance(query, str):
+        raise InvalidInput(f"A query is a str, not {type(query).__name__}.")
+    check_count("limit", limit)
+    if user is not None:
+        check_name("user", user)
+    if isinstance(source, Session):
+        log, within = source.log, reach.of_session(source.log._session(source.id, user))
+    elif isinstance(source, Log):
+        log, within = source, reach.of_log(user)
+    else:
+        raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
+    terms = query_terms(query) or query_terms(query, stop_words=True)
+    ranked, rarity = _ranked(log, within, query, terms, max(limit, _SHORTLIST), progress)
+    return list(islice(_hits(log, ranked, rarity), limit))
+
+
+def recall(chat: Session, question: str, before_seq: int) -> list[Hit]:
+    """What was said before that bears on `question`. A user's turn brings its answer along."""
+    log, within = chat.log, reach.of_past(chat, before_seq)
+    ranked, rarity = _ranked(log, within, question, query_terms(question), _SHORTLIST)
+    relevant = [found for found in ranked if found.score >= ranked[0].score * _RECALL_FLOOR]
+    hits: dict[tuple[str, int], Hit] = {}
+    said: set[str] = set()
+    for hit in _hits(log, relevant[: 10 * _MOST_RECALLED], rarity):
+        if len(hits) >= _MOST_RECALLED:
+            break
+        if hit.text in said:
+            continue
+        said.add(hit.text)
+        hits.setdefault((hit.session, hit.seq), hit)
+        if hit.kind == "user" and (answer := _answer(chat, hit, within, before_seq)):
+            hits.setdefault((answer.session, answer.seq), _hit(answer, hit.score, rarity))
+    return list(hits.values())
+
+
+def _ranked(
+    log: Log,
+    within: reach.Reach,
+    query: str,
+    terms: list[str],
+    size: int,
+    progress: stored.Progress | None = None,
+) -> tuple[list[_Found], dict[str, float]]:
+    """The best `size` texts, and how much each term says."""
+    period = named_period(query, datetime.now(UTC).date())
+
+    def ask(connection: Connection) -> tuple[list[_Found], dict[str, float]]:
+        totals = select(func.sum(sessions.c.texts), func.sum(sessions.c.length))
+        texts, length = connection.execute(totals.where(within.sessions)).one()
+        corpus = ranking.Corpus(int(texts or 0), int(length or 0))
+        having = {term: _having(log, connection, within, term) for term in terms}
+        rarity = ranking.rarities(having, corpus)
+        candidates, ids = _entries(connection, within, ranking.shortlist(having, rarity, size))
+        ranked = ranking.rank(candidates, having, corpus, period)
+        return [_Found(score, ids[entry.session], entry.seq) for score, entry in ranked], rarity
+
+    return stored.query(log, INDEX, ask, progress) if terms else ([], {})
+
+
+def _having(log: Log, connection: Connection, within: reach.Reach, term: str) -> list[int]:
+    def keep(position: ColumnElement[int]) -> ColumnElement[bool]:
+        # As a join, a planner could start from the entries, and walk through everyone's.
+        entry = select(entries.c.position).select_from(_WITH_SESSION)
+        allowed = entry.where(entries.c.position == position, within.sessions, within.entries)
+        return allowed.scalar_subquery().is_not(None)
+
+    index = log._store.derived().text_index()
+    found = (index.having(connection, term, owner, keep, _MOST_A_TERM) for owner in within.owners)
+    return list(chain.from_iterable(found))
+
+
+def _entries(
+    connection: Connection, within: reach.Reach, positions: list[int]
+) -> tuple[list[ranking.Entry], dict[int, str]]:
+    """What ranking needs of these positions, and the ids of their sessions."""
+    columns = select(sessions.c.id, entries.c.note, *entries.c[ranking.Entry._fields])
+    found, ids = [], {}
+    for start in range(0, len(positions), _SHORTLIST):
+        wanted = entries.c.position.in_(positions[start : start + _SHORTLIST])
+        for session, note, *fields in connection.execute(
+            columns.select_from(_WITH_SESSION).where(wanted)
+        ):
+            entry = ranking.Entry(*fields)
+            if note or not within.is_undone(session, entry.seq):
+                found.append(entry)
+                ids[entry.session] = session
+    return found, ids
+
+
+def _hits(log: Log, ranked: list[_Found], rarity: Mapping[str, float]) -> Iterator[Hit]:
+    for score, session, seq in ranked:
+        for record in log._session(session)._read(after=seq - 1, upto=seq):
+            if type(record.event) in _KINDS:
+                yield _hit(record, score, rarity)
+
+
+def _hit(record: Record, score: float, rarity: Mapping[str, float]) -> Hit:
+    span = best_span(searchable_text(record.event), rarity)
+    text = excerpt(record.event, span)
+    marks: list[tuple[int, int]] = []
+    for start, end, _ in sorted(matches(text, rarity)):
+        if marks and start < marks[-1][1]:
+            marks[-1] = marks[-1][0], max(end, marks[-1][1])
+        else:
+            marks.append((start, end))
+    kind = _KINDS[type(record.event)]
+    return Hit(
+        record.session, record.seq, record.at, kind, text, tuple(marks), span, round(score, 3)
+    )
+
+
+def _answer(chat: Session, turn: Hit, within: reach.Reach, before_seq: int) -> Record | None:
+    """The last reply in the run of a user's turn, unless it was taken back."""
+    upto = turn.seq + _REPLY_WITHIN
+    if turn.session == chat.id or turn.session in within.shares:
+        upto = min(upto, before_seq - 1)
+    else:
+        chat = chat.log._session(turn.session)
+    undos = [record.event for record in chat._read(after=turn.seq, topic="retraction")]
+    answer = None
+    for record in chat._read(after=turn.seq, upto=upto):
+        if isinstance(record.event, UserTurn):
+            break
+        undone = any(isinstance(u, Retraction) and u.first <= record.seq <= u.last for u in undos)
+        if isinstance(record.event, Reply) and record.event.text.strip() and not undone:
+            answer = record
+    return answer
