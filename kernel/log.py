@@ -3,11 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import reading
 from .appending import check_user
-from .errors import InvalidInput, StorageError
+from .errors import InvalidInput, LockTimeout, StorageError
 from .events import Record
 from .names import RESERVED, check_count, check_name
 from .session import Session
@@ -60,7 +61,10 @@ class Log:
         check_count("after", after)
         while not self._closed:
             try:
-                upto = self._store.settled(after)
+                upto = after
+                # A long append elsewhere delays what comes after it, and that is all.
+                with suppress(LockTimeout):
+                    upto = self._store.settled(after)
                 yield from reading.log_records(self._store, after, upto)
             except StorageError:
                 if self._closed:

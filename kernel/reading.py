@@ -84,7 +84,11 @@ def session_pages(
     first_page: int = 64,
 ) -> Iterator[list[Record]]:
     """A session's records, shared ones too, with one `Damaged` for each stretch that is lost."""
-    head = checked_head(store, session) or Head(session)
+    head = checked_head(store, session)
+    # Looked up twice, since the session may have begun in between.
+    if head is None and store.rows_of(session, 0, _END, 1) and not store.head(session):
+        _warn(f'The head of session "{session}" is missing.')
+    head = head or Head(session)
     parts = lineage(store, head, after, _END if upto is None else min(upto, _END))
     for owner, low, high in parts if backward else reversed(parts):
         part = _Part(store, owner, low, high, backward, topic)
@@ -92,8 +96,10 @@ def session_pages(
 
 
 def log_records(store: "Store", after: int, upto: int | None = None) -> Iterator[Record]:
+    # A read of the whole log can also tell what is missing from either end of a session.
+    heads = _sound_heads(store) if after == 0 and upto is None else []
     upto, limit = store.settled(after) if upto is None else upto, 64
-    last_seq: dict[str, int] = {}
+    last_seq = {head.id: head.base for head in heads}
     while after < upto:
         try:
             rows = store.read_log(after, upto, limit)
@@ -109,11 +115,17 @@ def log_records(store: "Store", after: int, upto: int | None = None) -> Iterator
                     _lost(session, seq, seq)
                 last_seq.pop(session, None)
                 continue
-            if last_seq.get(session, seq) < seq - 1:
-                _lost(session, last_seq[session] + 1, seq - 1)
+            if (before := last_seq.get(session, seq - 1)) != seq - 1:
+                if before >= seq:
+                    _warn(f'Event {seq} of session "{session}": out of order, and left out.')
+                    continue
+                _lost(session, before + 1, seq - 1)
             last_seq[session] = seq
             yield record
         after, limit = max(reached, after + 1), _next_limit(rows, limit)
+    for head in heads:
+        if last_seq.get(head.id, head.seq) < head.seq:
+            _lost(head.id, last_seq[head.id] + 1, head.seq)
 
 
 def intact(found: Iterable[Record]) -> list[Record]:
@@ -182,6 +194,15 @@ class _Part(msgspec.Struct):
         if expected <= min(high, last):
             whole.append(_lost(session, expected, min(high, last)))
         return whole[::-1] if self.backward else whole
+
+
+def _sound_heads(store: "Store") -> list[Head]:
+    try:
+        heads = store.sessions()
+    except CorruptLog:
+        _warn("The list of sessions is unreadable.")
+        return []
+    return [head for head in heads if type(head.seq) is int and head.crc == head_checksum(head)]
 
 
 def _one_by_one(

@@ -118,10 +118,14 @@ class Mended:
     ) -> Iterator[tuple[int, Row]]:
         head = session.head
         chained, run, at = forked[head.parent, head.base], 0, _NO_TIME
+        keys: set[str | None] = set()
         for seq in range(head.base + 1, head.seq + 1):
             if seq in session.cells:
                 row = self._pages.row(session.cells[seq])[1]
                 run, at = row.run, row.at
+                # A damaged index can have let a key in twice.
+                row = row._replace(key=None) if row.key in keys else row
+                keys.add(row.key)
                 # An old copy of a page must not undo an erasure.
                 row = _blank(row[:9], digest_of(row)) if seq in session.erased else row
             else:

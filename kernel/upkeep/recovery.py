@@ -39,7 +39,8 @@ def recover(target: Target = None) -> Recovery:
     with suppress(CorruptLog, LockTimeout):
         _reader(path).close()
     try:
-        with holding(beside(path, "-recovery-lock"), _PATIENCE):
+        with holding(lock := beside(path, "-recovery-lock"), _PATIENCE):
+            swapping.hand_over(lock, path)
             return _recover(path)
     except FAILURES as error:
         raise translate(error, path, _PATIENCE) from error
@@ -85,7 +86,12 @@ def _recover(path: Path) -> Recovery:
     with swapping.alone(path):
         if not swapping.marker(path).exists():
             swapping.clear(path)
-            swapping.begin(path, msgspec.json.encode(_rebuild(path)))
+            try:
+                note = msgspec.json.encode(_rebuild(path))
+            except BaseException:
+                swapping.clear(path)
+                raise
+            swapping.begin(path, note)
         done = msgspec.json.decode(swapping.marker(path).read_bytes(), type=Recovery)
         swapping.finish(path, path.with_name(Path(done.kept or "").name))
     return done

@@ -28,7 +28,7 @@ def own_rows(
             continue
         reached = after
         for position, row in page:
-            if type(row.seq) is int and reached < row.seq <= upto:
+            if type(row.seq) is type(position) is int and reached < row.seq <= upto:
                 reached = row.seq
                 yield position, row
         if len(page) < PAGE or reached == after:
@@ -77,4 +77,4 @@ def _one_by_one(store: Store, session: str, after: int, upto: int) -> Iterator[t
             found = store.rows_of(session, seq - 1, seq, 1)
         except CorruptLog:
             continue
-        yield from (pair for pair in found if pair[1].seq == seq)
+        yield from (pair for pair in found if pair[1].seq == seq and type(pair[0]) is int)

@@ -1,19 +1,24 @@
 """The connections to one log file, and the locks around them."""
 
 import sqlite3
+import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...errors import NotFound, ReadOnlyLog, StorageError
+from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
 from .. import forking
 from ..base import Options
 from . import layout
 from .failures import FAILURES, corrupt, translate
 from .locks import FileLock, beside, timed_out
 from .swapping import marker
+from .wal import commits, mapped
+
+_POLL_SECONDS = 0.005
 
 
 def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
@@ -143,13 +148,15 @@ class Database:
         if path.is_dir():
             raise StorageError(f"{path} is a folder. Name a file, such as {path / 'log.db'}.")
         # First, since a recovery that is under way moves the file.
-        if beside(path, "-live").exists():
+        if known := beside(path, "-live").exists():
             self._join(path)
         if marker(path).exists():
             raise corrupt(path, "a recovery was interrupted")
         size = path.stat().st_size if path.exists() else None
         if size and not beside(path, "-lock").exists():
             layout.refuse_foreign(path)
+        if not known:
+            _refuse_broken_wal(path)
         # SQLite would take an empty file for a new one and delete the WAL.
         if size == 0 and _has_wal(path) and path.stat().st_size == 0:
             raise corrupt(path, "the file is empty, but its WAL is not")
@@ -179,9 +186,20 @@ class Database:
         except PermissionError:
             # A log may be shared for reading while its lock files stay private.
             if self._options.read_only:
-                return
+                return None
             raise
-        self._live.acquire(self._options.timeout, shared=True)
+        deadline = time.monotonic() + self._options.timeout
+        while True:
+            # The first to come checks what a crash left. Windows cannot tell who is first.
+            with suppress(LockTimeout):
+                if _has_wal(path) and sys.platform != "win32":
+                    self._live.acquire(0)
+                    _refuse_broken_wal(path)
+            with suppress(LockTimeout):
+                return self._live.acquire(0, shared=True)
+            if time.monotonic() >= deadline:
+                raise timed_out(path, self._options.timeout)
+            time.sleep(_POLL_SECONDS)
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         if self._closed:
@@ -223,6 +241,13 @@ class Database:
                 return None
             raise
         return reader
+
+
+def _refuse_broken_wal(path: Path) -> None:
+    # SQLite holds no lock on the WAL, so opening it here drops none.
+    with mapped(beside(path, "-wal")) as wal:
+        if path.exists() and commits(wal).broken:
+            raise corrupt(path, "its WAL has a hole, and the commits after it would be dropped")
 
 
 def _has_wal(path: Path) -> bool:

@@ -4,24 +4,19 @@ Every leaf page is tried on its own, so no other page has to be intact. What com
 unchecked. The layout is that of https://www.sqlite.org/fileformat2.html.
 """
 
-import mmap
-import struct
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...chain import Head, Row
 from .locks import beside
+from .wal import USUAL_PAGE_SIZE, Bytes, commits, mapped
 
-_USUAL_SIZE = 4096
-_OTHER_SIZES = {1: 65536} | {2**n: 2**n for n in range(9, 16) if 2**n != _USUAL_SIZE}
+_OTHER_SIZES = {1: 65536} | {2**n: 2**n for n in range(9, 16) if 2**n != USUAL_PAGE_SIZE}
 _TABLE_LEAF, _INDEX_LEAF, _INDEX_INTERIOR = 13, 10, 2
-_WAL_HEADER, _FRAME_HEADER = 32, 24
 _FIXED_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0)
-_GARBLED = (IndexError, ValueError, struct.error)
-
-Bytes = bytes | mmap.mmap
+_GARBLED = (IndexError, ValueError)
 
 
 class Cell(NamedTuple):
@@ -35,10 +30,10 @@ class Cell(NamedTuple):
 class Pages:
     """A database file and the commits in its WAL."""
 
-    def __init__(self, database: Bytes, wal: Bytes = b"", size: int = _USUAL_SIZE) -> None:
+    def __init__(self, database: Bytes, wal: Bytes = b"", size: int = USUAL_PAGE_SIZE) -> None:
         self._size = size
         stored = [(start // size + 1, (database, start)) for start in range(0, len(database), size)]
-        versions = stored + self._frames(wal)
+        versions = stored + [(number, (wal, start)) for number, start in commits(wal, size).pages]
         self._latest = dict(versions)
         self._newest_first = [place for _, place in reversed(versions)]
 
@@ -71,19 +66,6 @@ class Pages:
                 case [str() | None as user, str(session)] if session not in users:
                     users[session] = user
         return heads, users
-
-    def _frames(self, wal: Bytes) -> list[tuple[int, tuple[Bytes, int]]]:
-        """Unlike SQLite, this reads on past a damaged frame: each row has its own checksum."""
-        # Frames with other salts are left over from before the last checkpoint.
-        salts = (wal[16:24], wal[_WAL_HEADER + 8 : _WAL_HEADER + 16])
-        frames, committed = [], 0
-        step = _FRAME_HEADER + self._size
-        for start in range(_WAL_HEADER, len(wal) - step + 1, step):
-            number, commits, salt = struct.unpack_from(">II8s", wal, start)
-            if salt in salts:
-                frames.append((number, (wal, start + _FRAME_HEADER)))
-                committed = len(frames) if commits else committed
-        return frames[:committed]
 
     def _cells(self, *kinds: int) -> Iterator[Cell]:
         for file, page in self._newest_first:
@@ -124,15 +106,7 @@ class Pages:
 @contextmanager
 def pages_of(path: Path) -> Iterator[Pages]:
     """Only for a file that nobody has open: closing it would drop this process's locks on it."""
-    with ExitStack() as stack:
-
-        def mapped(file: Path) -> Bytes:
-            if not file.exists() or not file.stat().st_size:
-                return b""
-            with file.open("rb") as opened:
-                return stack.enter_context(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ))
-
-        database, wal = mapped(path), mapped(beside(path, "-wal"))
+    with mapped(path) as database, mapped(beside(path, "-wal")) as wal:
         pages = Pages(database, wal)
         # The header may be what is damaged, so another size has to prove itself.
         if (stated := int.from_bytes(database[16:18])) in _OTHER_SIZES:

@@ -78,14 +78,19 @@ def finish(path: Path, kept: Path) -> None:
             if beside(path, suffix).exists():
                 beside(path, suffix).replace(beside(kept, suffix))
         sync(path.parent)
-        if sys.platform != "win32" and os.geteuid() == 0 and kept.exists():
-            # An administrator's recovery must not lock the agent out of its log.
-            os.chown(fresh, kept.stat().st_uid, kept.stat().st_gid)
+        for made in (fresh, beside(path, "-live")):
+            hand_over(made, kept)
         fresh.replace(path)
         sync(path.parent)
     clear(path)
     marker(path).unlink()
     sync(path.parent)
+
+
+def hand_over(made: Path, log: Path) -> None:
+    """What an administrator's recovery makes must not lock the agent out of its log."""
+    if sys.platform != "win32" and os.geteuid() == 0 and log.exists():
+        os.chown(made, log.stat().st_uid, log.stat().st_gid, follow_symlinks=False)
 
 
 def _refuse_other_programs(path: Path) -> None:

@@ -1,0 +1,74 @@
+"""A log with a bit of everything, and ways to damage it from outside."""
+
+import sqlite3
+import subprocess
+import warnings
+from contextlib import closing, contextmanager
+
+import kernel
+from kernel import Custom, Summary, ToolCall, ToolResult
+
+PAGE = 4096
+
+
+def converse(chat, runs, text="question"):
+    for number in range(runs):
+        chat.append(kernel.UserTurn(f"{text} {number}"), key=f"{text}-{number}")
+        _, call = chat.append(
+            kernel.Reply(""), ToolCall("look_up", {"about": f"{text} {number}"}, f"c{number}")
+        )
+        chat.append(ToolResult({"found": f"{text} " * 12}, call=call.seq))
+        chat.reply(f"answer to {text} {number}")
+
+
+def varied(path, runs=4):
+    with kernel.open(path, durability="normal") as log:
+        kim, lee = log.session("kim-1", user="kim"), log.session("lee-1", user="lee")
+        kim.system("Be brief.")
+        for number in range(runs):
+            converse(kim, 1, f"환불 {number}")
+            converse(lee, 1, f"stock {number}")
+        kim.note("Kim prefers mail.", scope="user")
+        kim.append(Summary("So far: refunds.", upto=6), Custom("long", "x" * 6000))
+        converse(kim.fork(11, "branch"), 1, "instead")
+        lee.undo()
+        log.erase(session="lee-1", seq=1)
+        return list(log.read())
+
+
+@contextmanager
+def outside(path):
+    """The file as someone who takes the guards off, and puts them back, would have it."""
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        guards = connection.execute("SELECT name, sql FROM sqlite_master WHERE type = 'trigger'")
+        guards = guards.fetchall()
+        for name, _ in guards:
+            connection.execute(f"DROP TRIGGER {name}")
+        yield connection
+        for _, sql in guards:
+            connection.execute(sql)
+
+
+def tamper(path, script):
+    with outside(path) as connection:
+        connection.executescript(script)
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+@contextmanager
+def heard():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", kernel.DamageWarning)
+        yield caught
+
+
+def holding(folder, marker):
+    """The files that hold `marker`. Read by a child, so that this process keeps its locks."""
+    found = subprocess.run(["grep", "-rlaiF", marker, folder], capture_output=True, text=True)
+    assert found.returncode in (0, 1), found.stderr
+    return found.stdout.split()

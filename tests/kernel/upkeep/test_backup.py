@@ -1,0 +1,80 @@
+import stat
+import threading
+from pathlib import Path
+
+import pytest
+
+import kernel
+from kernel.upkeep.backups import rotate
+from tests.kernel.upkeep.samples import converse, tamper, varied
+
+
+def contents(log):
+    return [(r.session, r.seq, r.at, r.event) for r in log.read()]
+
+
+def test_a_backup_is_one_private_file_and_itself_a_log(log, chat, tmp_path):
+    converse(chat, 2)
+    chat.fork(3, "branch")
+    made = log.backup(copy := tmp_path / "new folder" / "백업 #1?.db")
+    assert (made.path, made.events, made.digest) == (str(copy), 11, log.verify().digest)
+    assert list(copy.parent.iterdir()) == [copy]
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (copy, copy.parent)] == [0o600, 0o700]
+    with kernel.open(copy) as restored:
+        assert contents(restored) == contents(log)
+        assert restored.session("branch").user("on we go").seq == 5
+
+
+def test_a_log_in_memory_can_be_backed_up(tmp_path):
+    with kernel.open(":memory:") as log:
+        log.session().user("hi")
+        with kernel.open(log.backup(tmp_path).path) as restored:
+            assert contents(restored) == contents(log)
+
+
+def test_a_backup_made_while_agents_write_holds_whole_batches(log, chat, tmp_path):
+    stop = threading.Event()
+
+    def write():
+        while not stop.wait(0.001):
+            chat.append(*[kernel.Custom("part")] * 3)
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        made = [log.backup(tmp_path / f"{number}.db") for number in range(4)]
+    finally:
+        stop.set()
+        writer.join()
+    assert all(copy.events % 3 == 0 and log.verify(against=copy.digest) for copy in made)
+
+
+def test_a_backup_replaces_nothing(path, tmp_path):
+    (taken := tmp_path / "taken.db").write_text("precious")
+    with kernel.open(path) as log:
+        for place in (taken, path, f"{path}-derived", "", ":memory:", "postgresql:///db", None):
+            with pytest.raises(kernel.InvalidInput):
+                log.backup(place)
+        with pytest.raises(kernel.StorageError, match="Choose another place"):
+            log.backup(taken / "inside.db")
+    assert taken.read_text() == "precious"
+
+
+def test_a_damaged_log_gives_no_backup_and_costs_no_older_one(path, tmp_path):
+    varied(path)
+    with kernel.open(path) as log:
+        good = rotate(log, tmp_path / "backups", keep=1)
+    tamper(path, "UPDATE events SET body = '{}' WHERE position = 2")
+    with kernel.open(path) as log, pytest.raises(kernel.CorruptLog, match='"kim-1", event 2'):
+        rotate(log, tmp_path / "backups", keep=1)
+    assert list((tmp_path / "backups").iterdir()) == [Path(good.path)]
+
+
+def test_rotation_keeps_the_latest_and_touches_nothing_else(log, tmp_path):
+    folder = tmp_path / "backups"
+    with kernel.open(tmp_path / "other" / "log.db") as other:
+        others = rotate(other, folder, keep=1).path
+    made = [rotate(log, folder, keep=2).path]
+    kernel.open(made[0]).close()
+    made += [rotate(log, folder, keep=2).path for _ in range(3)]
+    assert {str(file) for file in folder.iterdir()} == {others, *made[-2:]}

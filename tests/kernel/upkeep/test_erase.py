@@ -1,0 +1,292 @@
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import pytest
+
+import kernel
+import projections
+from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
+from kernel.formats import FORMATS
+from kernel.notes import notebook, withdraw_note
+from kernel.upkeep.erasing import expire
+from tests import processes
+from tests.kernel.upkeep.samples import converse, heard, holding, tamper
+
+MARK = "zqmarker"
+LONG_AGO = "2020-01-01"
+
+
+def events(chat):
+    return [record.event for record in chat.events()]
+
+
+def erased(chat):
+    return [record.seq for record in chat.events() if isinstance(record.event, Erased)]
+
+
+def test_an_event_keeps_only_its_place_tag_and_call(log, chat):
+    converse(chat, 1)
+    report = log.erase(session="chat", seq=4)
+    assert (report.events, report.sessions, report.dry_run) == (1, ["chat"], False)
+    assert events(chat)[3] == Erased("tool_result", 3)
+    assert events(chat)[-1] == Erasure(((4, 4),))
+    assert chat.pending() == []
+    log.erase(session="chat", seq=1)
+    row = log._store.rows_of("chat", 0, 1, 1)[0][1]
+    assert (row.body, row.salt, row.key) == (None, None, None)
+    assert (log.verify().ok, log.verify().erased) == (True, 2)
+
+
+def test_equal_secrets_leave_different_digests(log, chat):
+    chat.append(UserTurn("1234"), UserTurn("1234"))
+    log.erase(session="chat")
+    assert len({row.digest for _, row in log._store.rows_of("chat", 0, 2, 2)}) == 2
+
+
+def test_a_shared_event_goes_from_every_fork_with_the_summaries_that_cover_it(log, chat):
+    converse(chat, 2)
+    chat.append(Summary("first run", upto=5), Summary("both runs", upto=10))
+    early, late = chat.fork(5, "early"), chat.fork(id="late")
+    deep = late.fork(id="deep")
+    deep.append(Summary("again", upto=10))
+    report = log.erase(session="deep", seq=6)
+    assert (report.events, report.summaries, report.sessions) == (3, 2, ["chat", "deep", "late"])
+    assert [erased(s) for s in (chat, early, late, deep)] == [[6, 12], [], [6, 12], [6, 12, 15]]
+    assert events(deep)[-1] == Erasure(((6, 6), (12, 12), (15, 15)))
+    assert log.verify().ok
+
+
+def test_a_summary_takes_with_it_those_made_from_it(log, chat):
+    converse(chat, 2)
+    chat.append(Summary("first run", upto=5), Summary("both runs", upto=10))
+    log.erase(session="chat", seq=11)
+    assert erased(chat) == [11, 12]
+
+
+def test_erasing_a_fork_leaves_its_parent_and_says_so(log, chat):
+    converse(chat, 1)
+    chat.fork(id="branch").user("mine")
+    report = log.erase(session="branch")
+    assert (erased(chat), erased(log.session("branch"))) == ([], [7])
+    assert 'belong to session "chat"' in report.remains[-1]
+
+
+def test_nothing_undone_or_withdrawn_comes_back(log, chat):
+    converse(chat, 2)
+    chat.undo()
+    withdraw_note(log, chat.note("Old rule.", scope="project").position)
+    for seq in (11, 13):
+        with pytest.raises(kernel.InvalidInput, match="has to stay"):
+            log.erase(session="chat", seq=seq)
+    log.erase(session="chat", seq=6)
+    assert "question 1" not in projections.history(chat).transcript()
+
+
+def test_a_claimed_call_stays_uncertain(log, chat):
+    chat.append(UserTurn("pay"), ToolCall("pay", {}), kernel.ToolStarted(2, "key"))
+    log.erase(session="chat", seq=3)
+    with pytest.raises(kernel.UncertainCall):
+        chat.run_tools({"pay": pytest.fail})
+
+
+def test_a_context_built_before_an_erasure_cannot_be_answered(log, chat):
+    chat.user("my secret")
+    branch = chat.fork()
+    context = projections.context(branch)
+    log.erase(session="chat", seq=1)
+    with pytest.raises(kernel.Conflict):
+        branch.record({"role": "assistant", "content": "your secret"}, context=context)
+
+
+@pytest.mark.parametrize("seq", [1, 2, 3, 4, 5, 6, 10, None])
+def test_what_remains_is_a_valid_request(rules, seq):
+    log = kernel.open(":memory:")
+    converse(chat := log.session("chat"), 2)
+    log.erase(session="chat", seq=seq)
+    chat.user("and now?")
+    for format in FORMATS:
+        for conversation in projections.history(chat), projections.context(chat, budget=4000):
+            assert rules.problems(format, conversation.to(format)) == []
+
+
+def test_later_events_that_quote_the_text_are_pointed_out(log, chat):
+    chat.append(Reply("4471 came earlier"), UserTurn("비밀번호는 4471입니다"), Reply("Noted."))
+    chat.append(ToolCall("unlock", {"pin": 4471}), kernel.ToolResult("ok", call=4))
+    chat.fork(3, "branch").reply("So 4471 it is.")
+    quoted = log.erase(session="chat", seq=2).quoted
+    assert [(place.session, place.seq) for place in quoted] == [("chat", 4), ("branch", 5)]
+
+
+def test_a_reply_that_was_shown_an_erased_note_is_pointed_out(log, chat):
+    log.session("kim-1", user="kim").note("The door code is 4471.", scope="project")
+    chat.user("Code?")
+    chat.record({"role": "assistant", "content": "4471."}, context=projections.context(chat))
+    assert [(place.session, place.seq) for place in log.erase(user="kim").quoted] == [("chat", 2)]
+
+
+def test_a_dry_run_says_the_same_and_changes_nothing(log, chat):
+    converse(chat, 1)
+    digest, plan = log.verify().digest, log.erase(session="chat", dry_run=True)
+    assert (log.verify().digest, erased(chat)) == (digest, [])
+    assert log.erase(session="chat") == msgspec.structs.replace(plan, dry_run=False)
+    assert log.erase(session="chat").events == 0
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {},
+        {"seq": 1},
+        {"seq": 1, "user": "kim"},
+        {"session": ""},
+        {"user": ""},
+        {"user": 0},
+        {"before": ""},
+        {"before": 0},
+        {"before": True},
+        {"before": "90"},
+        {"before": "2999-01-01"},
+        {"session": "chat", "seq": 0},
+        {"session": "chat", "seq": "1"},
+        {"session": "chat", "seq": 9},
+        {"session": "cha"},
+        {"session": "chat", "user": "lee"},
+    ],
+)
+def test_a_slip_erases_nothing(wrong):
+    log = kernel.open(":memory:")
+    log.session("chat", user="kim").user("keep me")
+    with pytest.raises((kernel.InvalidInput, kernel.NotFound)):
+        log.erase(**wrong)
+    assert log.erase(user="kin").events == 0
+    assert events(log.session("chat")) == [UserTurn("keep me")]
+
+
+def test_idle_sessions_go_but_for_notes_in_force_and_what_a_live_fork_builds_on(log):
+    old, live = log.session("old", user="kim"), log.session("live")
+    notes = [Note("Kept.", "user"), Note("Withdrawn.", "user"), kernel.Retraction(4, 4, "user")]
+    old.append(UserTurn("shared"), Reply("not shared"), *notes, at=LONG_AGO)
+    old.fork(1, "branch")
+    live.user("today")
+    live.append(Custom("backdated"), at=LONG_AGO)
+    report = log.erase(before="30d")
+    assert (report.events, report.spared, report.sessions) == (2, 2, ["old"])
+    assert (erased(old), erased(live), old.user_id) == ([2, 4], [], "kim")
+    assert [note.text for note in projections.notes(log, "user", user="kim")] == ["Kept."]
+    # The record of an erasure does not make a session live again.
+    assert log.erase(before=datetime.now(UTC) + timedelta(seconds=1), user="kim").events == 1
+    assert (erased(old), erased(live)) == ([1, 2, 4], [])
+
+
+def test_retention_with_nothing_to_erase_keeps_derived_data(path):
+    with kernel.open(path) as log:
+        log.session().user(MARK)
+        projections.search(log, MARK)
+        derived = path.with_name("log.db-derived")
+        assert (expire(log, "30d").events, derived.exists()) == (0, True)
+        assert (expire(log, "30d", unfinished=True).events, derived.exists()) == (0, False)
+
+
+def test_masked_arguments_are_forgotten_too():
+    log = kernel.open(":memory:", redact=True)
+    log.session("chat").append(ToolCall("log_in", {"password": "hunter2hunter2"}))
+    assert log._unmasked
+    log.erase(session="chat")
+    assert not log._unmasked
+
+
+def two_users(log, runs):
+    """Interleaved, so that their rows share pages and the indexes split."""
+    for number in range(runs):
+        gone = log.session(f"a{number % 5}", user=f"{MARK}@example.com")
+        converse(gone, 1, f"{MARK} {number} " * (1 + number % 9))
+        converse(log.session(f"b{number % 5}", user="lee"), 1, f"stock {number}")
+    gone.append(UserTurn(f"{MARK} " * 3000, tags={"who": MARK}), kernel.State("app", MARK, MARK))
+    gone.note(f"Likes {MARK}.", scope="user")
+    notebook(log, gone.user_id).note(f"Born in {MARK}.", scope="user")
+    branch = gone.fork(5, "branch")
+    converse(branch, 2, f"{MARK} instead")
+    assert projections.compact(branch, over=1, summarize=lambda *_, **__: f"All {MARK}")
+    assert projections.search(log, MARK)
+    assert projections.runs(log).total
+
+
+def others(log):
+    return [list(log.session(f"b{number}").events()) for number in range(5)]
+
+
+def test_an_erased_user_is_gone_and_others_are_unchanged(log):
+    two_users(log, runs=5)
+    before = others(log)
+    assert log.erase(user=f"{MARK}@example.com").notes == 2
+    assert MARK not in repr([log._store.sessions(), log._store.rows_after(0, 1000)])
+    assert (others(log), log.verify().ok) == (before, True)
+    assert not projections.search(log, MARK)
+    assert projections.search(log, "stock")
+    log.session("a0", user="next").user("The id is free again.")
+
+
+def test_no_byte_of_an_erased_user_is_left_while_another_process_has_the_log_open(path, tmp_path):
+    def agent():
+        with kernel.open(path) as log:
+            assert projections.search(log, MARK)
+            (tmp_path / "ready").touch()
+            processes.until((tmp_path / "erased").exists)
+            assert not projections.search(log, MARK)
+            log.session("b0").user("still writing")
+
+    with kernel.open(path, durability="normal") as log:
+        two_users(log, runs=60)
+        before, other = others(log), processes.start(agent)
+        processes.until((tmp_path / "ready").exists)
+        assert len(holding(path.parent, MARK)) >= 2
+        log.erase(user=f"{MARK}@example.com")
+        left, after = holding(path.parent, MARK), others(log)
+        (tmp_path / "erased").touch()
+        assert (processes.wait(other), left, after) == (0, [], before)
+        assert holding(path.parent, MARK) == []
+
+
+def test_a_reader_in_the_way_is_reported_and_erasing_again_finishes(path):
+    with kernel.open(path, timeout=0.1) as log:
+        log.session("chat", user=MARK).user(MARK)
+        with closing(sqlite3.connect(path, isolation_level=None)) as reader:
+            reader.executescript("BEGIN; SELECT * FROM events")
+            with pytest.raises(kernel.ErasureIncomplete, match="reader"):
+                log.erase(user=MARK)
+        assert holding(path.parent, MARK)
+        log.erase(user=MARK)
+        assert holding(path.parent, MARK) == []
+
+
+@pytest.mark.parametrize("step", ["_record", "_clean_up"])
+def test_an_erasure_that_is_killed_is_finished_by_the_next(path, step):
+    def die():
+        setattr(kernel.upkeep.erasing, step, lambda *_: processes.kill())
+        kernel.open(path).erase(user=MARK)
+
+    with kernel.open(path) as log:
+        log.session("chat", user=MARK).user(MARK)
+        projections.search(log, MARK)
+        assert processes.wait(processes.start(die)) == -9
+        assert log.verify().ok
+        assert holding(path.parent, MARK)
+        log.erase(user=MARK)
+        assert holding(path.parent, MARK) == []
+        assert events(log.session("chat")) == [Erased("user"), Erasure(((1, 1),))]
+
+
+def test_rows_that_cannot_be_reached_stop_an_erasure(path):
+    with kernel.open(path) as log:
+        converse(log.session("chat"), 1)
+    tamper(path, "UPDATE events SET session = 'chaX' WHERE seq = 3")
+    with kernel.open(path) as log, heard(), pytest.raises(kernel.CorruptLog, match="nothing was"):
+        log.erase(session="chat")
+
+
+def test_a_read_only_log_is_not_erased(target, log, chat):
+    chat.user("keep me")
+    with kernel.open(target, read_only=True) as reader, pytest.raises(kernel.ReadOnlyLog):
+        reader.erase(session="chat")
