@@ -68,7 +68,7 @@ def call_of(event: e.Event) -> int | None:
 def cost(event: e.Event, count: Count) -> int:
     match event:
         case e.UserTurn():
-            tokens = count(event.text if event.text.strip() or event.media else NO_MESSAGE)
+            tokens = count(event.text if event.text.strip() else event.text + NO_MESSAGE)
         case e.Reply():
             tokens = count(event.text) + _reasoning(event, count)
         case e.ToolCall():

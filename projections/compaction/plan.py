@@ -55,21 +55,32 @@ class Planner:
 
     def plan(self, summary: int | None, was_cut: bool) -> Plan:
         """The plan for all the steps, after a summary of that cost, or one yet to be written."""
-        self._fold(self._share if summary is None else summary, was_cut)
+        summary = self._share if summary is None else summary
+        self._restart(summary, was_cut, len(self._steps))
+        if self._free() < 0:
+            summary = min(summary, self._share)
+            self._restart(summary, was_cut, 0)
+            self._replay()
+        if self._plan.start:
+            # A cut that an earlier call needed for its new output may not be needed any more.
+            replayed = self._plan
+            self._restart(summary, was_cut, len(self._steps))
+            if not self._shortening_is_enough():
+                self._plan, self._was_cut = replayed, True
         self._plan.free = self._free() + (self._spare if self._was_cut else 0)
         return self._plan
 
-    def _fold(self, summary: int, was_cut: bool) -> None:
-        steps = self._steps
-        self._plan.summary, self._was_cut, self._end = summary, was_cut, len(steps)
-        if self._free() >= 0:
-            return
-        self._plan.summary, self._end = min(summary, self._share), 0
+    def _restart(self, summary: int, was_cut: bool, end: int) -> None:
+        self._plan, self._was_cut, self._end = Plan(0, summary, {}), was_cut, end
+
+    def _replay(self) -> None:
         free = self._free()
-        for self._end, step in enumerate(steps, 1):
+        for end, step in enumerate(self._steps, 1):
+            self._end = end
             free -= step.cost
-            if free < 0 and (step.asks or self._end == len(steps)):
-                self._make_room()
+            if free < 0 and (step.asks or end == len(self._steps)):
+                if not self._shortening_is_enough():
+                    self._cut()
                 free = self._free()
 
     def _free(self) -> int:
@@ -82,19 +93,18 @@ class Planner:
             used += steps[self._end - 1].turn
         return self._room - used - (self._spare if self._was_cut else 0)
 
-    def _make_room(self) -> None:
-        plan, newest = self._plan, self._steps[self._end - 1]
-        self._shorten(self._steps[plan.start : self._end - 1])
+    def _shortening_is_enough(self) -> bool:
+        newest = self._steps[self._end - 1]
+        self._shorten(self._steps[self._plan.start : self._end - 1])
         # Freeing only a little would move the start of the request again a moment later.
         if self._free() >= (self._room * 2 // 5 if self._was_cut else 0):
-            return
+            return True
         # Output that the model has yet to read is shortened only if no cut would make it fit.
         left = newest.output + min(0, self._free())
-        if newest.output > self._room - self._share and left >= self._room // 2:
-            self._squeeze(newest, left)
-            if self._free() >= 0:
-                return
-        self._cut()
+        if newest.output <= self._room - self._share or left < self._room // 2:
+            return False
+        self._squeeze(newest, left)
+        return self._free() >= 0
 
     def _cut(self) -> None:
         plan, newest = self._plan, self._steps[self._end - 1]

@@ -10,7 +10,7 @@ Count: TypeAlias = Callable[[str], int]
 # Fitted to o200k, then raised by a quarter so that Claude's tokenizer is covered too.
 _WEIGHTS_BY_KIND: list[tuple[bytes | range, int]] = [
     (range(0x80), 100),
-    (string.ascii_letters.encode(), 30),
+    (string.ascii_letters.encode(), 31),
     (string.digits.encode(), 122),
     (string.punctuation.encode(), 53),
     (b" ", 10),
