@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psycopg
 
 import kernel
+from kernel.upkeep.copying import copy_log
 from tests import postgres_server
 
 from . import harness
@@ -71,11 +73,34 @@ def _follow(target: str) -> None:
             pass
 
 
+def at_size(url: str, file: Path, events: int) -> None:
+    """What a log of 100-event sessions costs to keep, to move and to look after."""
+    turns = [kernel.UserTurn("How many of item 4471 are left?"), kernel.Reply(TEXT)] * 50
+    with kernel.open(file, durability="normal") as log:
+        for number in range(events // len(turns)):
+            log.session(f"s{number}").append(*turns)
+    seconds = harness.timed(lambda: copy_log(file, url))
+    print(f"{events:,} events, copy to PostgreSQL, verified: {events / seconds:,.0f} events/s")
+    with kernel.open(url) as log:
+        schema = url.rpartition("=")[2]
+        ((size,),) = log._store.fetch(f"SELECT pg_total_relation_size('{schema}.events')", {})
+    print(f"bytes an event: SQLite {file.stat().st_size // events}, PostgreSQL {size // events}")
+    for name, target in (("SQLite", str(file)), ("PostgreSQL", url)):
+        with kernel.open(target) as log:
+            read = harness.timed(lambda: sum(1 for _ in log.read()))
+            verify = harness.timed(log.verify)
+            erase = harness.timed(lambda: log.erase(session="s1"))
+        print(
+            f"{name}: read {events / read:,.0f} events/s, verify {events / verify:,.0f} events/s, "
+            f"erase a session {erase:.2f} s"
+        )
+
+
 def main(quick: bool) -> None:
     if reason := postgres_server.why_unavailable():
         print(f"Skipped: {reason}")
         return
-    seconds, rounds = (0.7, 3) if quick else (2.0, 5)
+    seconds, rounds = (0.7, 3) if quick else (1.5, 5)
     with postgres_server.throwaway(fsync=True) as server, harness.scratch() as folder:
         with server.connect() as admin:
             admin.execute("CREATE TABLE plain (id bigserial PRIMARY KEY, session text, body text)")
@@ -95,6 +120,7 @@ def main(quick: bool) -> None:
             rate, partial(ours, url), 8, seconds, url
         )
         figures = harness.interleave(contenders, rounds)
+        at_size(server.fresh_url(), folder / "large.db", 10_000 if quick else 200_000)
     for name, figure in figures.items():
         print(f"{name}: {figure.median:,.0f} commits/s ({figure.low:,.0f} to {figure.high:,.0f})")
     ratio = figures["PostgreSQL, 8 writers"].median / figures["plain INSERT, 8 writers"].median

@@ -97,9 +97,9 @@ class _Copier:
             position, row = next(rows, (0, None))
             if row is None or row.hash != held.hash:
                 raise InvalidInput(
-                    f"{self._target.name} has gone its own way: its event {held.seq} of session "
-                    f'"{held.session}" does not come from {self._source.name}. Nothing was '
-                    "copied. Copy to a new place, or merge with `kernel export` and `import`."
+                    f"{self._target.name} is not an earlier copy of {self._source.name}: they part "
+                    f'at its event {held.seq} of session "{held.session}". Copy to a new place, '
+                    "or merge them with `kernel export` and `kernel import`."
                 )
             if row.body is None and held.body is not None:
                 blanked.append(row)

@@ -1,4 +1,4 @@
-"""The connections to one server. Settings last one transaction, as poolers need."""
+"""The connections to one server. Through a pooler, they keep nothing between transactions."""
 
 import os
 import time
@@ -24,6 +24,9 @@ POOL_SIZE = 10
 # A peer that vanishes is noticed in half a minute, not after the system's two hours.
 _KEEPALIVES = {"keepalives_idle": 15, "keepalives_interval": 5, "keepalives_count": 3}
 _DEFAULTS = _KEEPALIVES | {"tcp_user_timeout": 30_000, "fallback_application_name": "kernel"}
+# Every read of the log has an index that gives its order. Misled by an average session, or by
+# having no statistics yet, the planner would sort a long session to find its last event.
+_BY_INDEX = "SET enable_sort = off; SET enable_seqscan = off; SET jit = off"
 
 
 def milliseconds(seconds: float) -> int:
@@ -54,8 +57,8 @@ class Connections:
         weakref.finalize(self, _close_all, self._idle).atexit = False
         forking.watch(self)
 
-    def connect(self) -> Connection:
-        """A new connection, outside the pool."""
+    def connect(self, tuning: str = "") -> Connection:
+        """A new connection, outside the pool. It runs `tuning` unless it is shared by a pooler."""
         if self._closed:
             raise StorageError(
                 f"{self.address.name} has been closed. Open it again with kernel.open."
@@ -69,12 +72,13 @@ class Connections:
         self._made.add(connection)
         try:
             ((process,),) = connection.execute("SELECT pg_backend_pid()")
+            # A pooler makes up the process id that it reports.
+            if process == connection.info.backend_pid:
+                connection.execute(tuning)
+                connection.prepare_threshold = 2
         except BaseException:
             connection.close()
             raise
-        # A pooler makes up the process id that it reports, and may lose prepared statements.
-        if process == connection.info.backend_pid:
-            connection.prepare_threshold = 2
         self._reached = True
         return connection
 
@@ -88,7 +92,7 @@ class Connections:
                 return self._idle.pop()
             except IndexError:
                 pass
-            return self.connect()
+            return self.connect(_BY_INDEX)
         except BaseException:
             self._turns.put(None)
             raise

@@ -124,7 +124,7 @@ class PostgresDerived(Derived):
         self._owner = sql.Identifier(owner[0]).as_string()
         self._engine = sqlalchemy.create_engine(
             "postgresql+psycopg://",
-            creator=self._connections.connect,
+            creator=lambda: self._connections.connect(),
             pool_size=1,
             max_overflow=_POOL_SIZE - 1,
             pool_timeout=_PATIENCE,

@@ -70,10 +70,7 @@ class PostgresUpkeep(Upkeep):
             for table in metadata.tables:
                 self._rewrite(table)
         except StorageError as error:
-            raise ErasureIncomplete(
-                f"The content is erased from every read, but not yet from the server's files, "
-                f"which need rewriting. Erase again once this is resolved: {error}"
-            ) from None
+            raise ErasureIncomplete(f"The server's files could not be rewritten: {error}") from None
 
     def beyond_reach(self) -> list[str]:
         return [
@@ -108,8 +105,8 @@ class PostgresUpkeep(Upkeep):
         while older := store.fetch(_OLDER, {"now": now}):
             if time.monotonic() >= deadline:
                 raise ErasureIncomplete(
-                    "The content is erased from every read, but the server keeps it on disk for "
-                    f"an older transaction ({older[0][0]}). Erase again when that has ended."
+                    "The server keeps the old rows for a transaction that began before the erasure "
+                    f"({older[0][0]}). Let it end."
                 )
             time.sleep(0.05)
 

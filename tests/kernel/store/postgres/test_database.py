@@ -73,6 +73,12 @@ def test_foreign_tables_are_never_dropped_as_derived_data(admin, schema, log):
     assert admin.execute(f"SELECT id FROM {schema}_derived.checkpoints").fetchall() == []
 
 
+def test_a_database_that_cannot_hold_all_text_is_refused(admin, postgres):
+    admin.execute("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
+    with pytest.raises(kernel.UnsupportedLog, match="LATIN1"):
+        kernel.open(postgres.url.removesuffix("postgres") + "latin")
+
+
 def test_a_newer_format_is_refused(admin, schema, log, postgres_url):
     admin.execute(f"CREATE OR REPLACE VIEW {schema}.kernel_format AS SELECT 2 AS version")
     with pytest.raises(kernel.UnsupportedLog, match="version 2"):
@@ -132,13 +138,18 @@ def test_a_role_that_may_append_cannot_erase(admin, schema, role, chat):
     admin.execute(
         f"GRANT USAGE ON SCHEMA {schema} TO {name};"
         f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {schema} TO {name};"
-        f"GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA {schema} TO {name}"
+        f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {name};"
+        f"GRANT INSERT ON {schema}.events TO {name};"
+        f"GRANT INSERT, UPDATE ON {schema}.sessions TO {name}"
     )
     with kernel.open(url) as log:
-        log.session("chat").user("one")
+        writer = log.session("chat")
+        writer.user("one")
+        writer.reply("two")
+        admin.execute(f"GRANT UPDATE ON {schema}.events TO {name}")
         with pytest.raises(kernel.ReadOnlyLog, match="only the owner"):
             log.erase(session="chat")
-    assert [record.event.text for record in chat.events()] == ["one"]
+    assert [record.event.text for record in chat.events()] == ["one", "two"]
 
 
 @pytest.mark.parametrize(

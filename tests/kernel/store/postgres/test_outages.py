@@ -140,6 +140,16 @@ def test_a_cached_head_that_a_failover_took_back_breaks_no_chain(log, chat, post
     assert log.verify().ok
 
 
+def test_a_standby_is_refused(postgres, postgres_url):
+    with down(postgres):
+        (postgres.data / "standby.signal").touch()
+    try:
+        with pytest.raises(kernel.UnsupportedLog, match="standby"):
+            kernel.open(postgres_url)
+    finally:
+        postgres.run("pg_ctl", "promote", "-D", postgres.data)
+
+
 def test_every_append_that_returned_survives_an_immediate_stop(postgres, postgres_url, tmp_path):
     # Even where the server's own default would lose the last commits.
     url = postgres_url + "&options=-c%20synchronous_commit%3Doff"
