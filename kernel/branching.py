@@ -52,8 +52,7 @@ def fork(chat: "Session", upto: int | None, id: str | None) -> "Session":
         branch = log.session(name)
         if branch._head():
             continue
-        # The whole log, so that an erasure sees either no fork or one that knows its outcome.
-        with store.exclusive(None):
+        with store.exclusive(name):
             if store.head(name) is None:
                 user = (store.head(chat.id) or head).user
                 store.create_session(Head(name, user, parent, upto, upto, row.run, row.hash))

@@ -86,7 +86,7 @@ class Session:
         current: list[Record | None] = []
 
         def decide(_: int) -> list[Event]:
-            current[:] = [found := view.instructions(self)]
+            current[:] = [found := next(self._read(backward=True, topic="instructions"), None)]
             same = found and getattr(found.event, "text", None) == getattr(event, "text", None)
             return [] if same else [event]
 

@@ -45,9 +45,11 @@ def current_run(chat: "Session", *, nested: bool = False) -> list[Record]:
 
 
 def instructions(chat: "Session", upto: int | None = None) -> Record | None:
-    """The opening instructions in force. Undo leaves them alone."""
+    """The opening instructions in force. Undo leaves them alone, and empty ones clear them."""
     latest = next(chat._read(upto=upto, backward=True, topic="instructions"), None)
-    return latest if latest and isinstance(latest.event, e.Instructions) else None
+    if latest and isinstance(latest.event, e.Instructions):
+        return latest if latest.event.text or latest.event.wire else None
+    return None
 
 
 def summary(chat: "Session", upto: int | None = None) -> Record | None:

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from .compaction.receipt import explain
     from .compaction.summary import SUMMARY_PROMPT, compact
     from .compaction.window import Context, context
-    from .conversation import Conversation, history
+    from .conversation import Conversation, Repair, history
     from .custom import Projection
     from .exports import export
     from .jobs import schedule
@@ -32,6 +32,7 @@ else:
             "ListedNote": "memory.note_list",
             "MemoryTools": "memory.model_tools",
             "Projection": "custom",
+            "Repair": "conversation",
             "RunInfo": "reports.run_counts",
             "Runs": "reports.run_counts",
             "SUMMARY_PROMPT": "compaction.summary",
@@ -65,6 +66,7 @@ __all__ = [
     "ListedNote",
     "MemoryTools",
     "Projection",
+    "Repair",
     "RunInfo",
     "Runs",
     "SessionInfo",

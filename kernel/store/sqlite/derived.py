@@ -114,9 +114,9 @@ def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
         connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
         try:
             connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA cache_size=-32000")
-        except sqlite3.Error:
+        except (sqlite3.Error, UnicodeDecodeError) as error:
             connection.close()
-            raise
+            raise translate(error, name, _PATIENCE) from error
         return connection
 
     return create_engine("sqlite://", creator=connect, poolclass=pool, hide_parameters=True)
