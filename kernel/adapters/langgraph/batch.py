@@ -52,6 +52,8 @@ class Batch:
     def __init__(self, thread: Thread) -> None:
         self.thread, self.ledger = thread, thread.ledger
         self.encoded: appending.Encoded = []
+        # By the `id` of the message, which is held so that no other object gets it.
+        self._found: dict[int, tuple[Any, Entry]] = {}
 
     def add(self, *events: Event) -> int:
         """Gives the seq of the first."""
@@ -138,12 +140,20 @@ class Batch:
         return {"after": after, "ranges": bounds}
 
     def _find(self, value: Any, taken: set[int]) -> Entry | None:
-        id, text = messages.identity(value)
-        candidates = self._candidates(id or (text,), taken)
-        found = next((entry for entry in candidates if messages.same(entry.value, value)), None)
-        if found := found or self._find_as_stored(value, taken):
+        _, found = self._found.get(id(value), (None, None))
+        if found is None or found.place in taken:
+            found = self._find_equal(value, taken) or self._find_as_stored(value, taken)
+        if found:
             taken.add(found.place)
+            self._found[id(value)] = value, found
         return found
+
+    def _find_equal(self, value: Any, taken: set[int]) -> Entry | None:
+        id, text = messages.identity(value)
+        for entry in self._candidates(id or (text,), taken):
+            if messages.same(entry.value, value):
+                return entry
+        return None
 
     def _find_as_stored(self, value: Any, taken: set[int]) -> Entry | None:
         """Look for what the log would make of it, then for the same words in another shape."""
@@ -186,12 +196,10 @@ class Batch:
         id, _ = messages.identity(value)
         usage = getattr(event, "usage", None)
         for entry in reversed(self.ledger.by_identity.get(id, ())):
-            same_kind = entry.records and type(entry.event) is type(event)
-            if same_kind and usage in (
-                None,
-                getattr(messages.neutral(entry.value)[0], "usage", None),
-            ):
-                return entry
+            if entry.records and type(entry.event) is type(event):
+                its_usage = getattr(messages.neutral(entry.value)[0], "usage", None)
+                if usage in (None, its_usage):
+                    return entry
         return None
 
     def _call_for(self, result: e.ToolResult, earlier: Entry | None) -> int | None:

@@ -2,10 +2,12 @@
 
 import json
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from langchain_core.messages import ToolMessage
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event, Record
@@ -115,15 +117,20 @@ class Ledger:
         self._enter(entry)
         if "restates" not in data:
             self.stepless.append(entry)
-        id = self.by_seq.get(entry.place, entry).value
-        owner = (id is not None and messages.identity(id)[0]) or entry.place
+        original = self.by_seq.get(entry.place, entry)
+        self._name_calls(entry, original.value)
+        if (name := self.calls.get(call_of(first.event) or 0)) in self.started:
+            self.outcomes.setdefault(name, original)
+
+    def _name_calls(self, entry: Entry, message: object) -> None:
+        """A call is the same call while its message's id, its own id and its arguments are."""
+        owner = (message is not None and messages.identity(message)[0]) or entry.place
+        twins: Counter[Hashable] = Counter()
         for record in entry.calls:
             if isinstance(call := record.event, e.ToolCall):
                 name = (owner, call.id, call.name, json.dumps(call.arguments, sort_keys=True))
-                earlier = sum(self.calls.get(r.seq, ())[:4] == name for r in entry.calls)  # type: ignore[index]
-                self.calls[record.seq] = (*name, earlier)
-        if (call_name := self.calls.get(call_of(first.event) or 0)) in self.started:
-            self.outcomes.setdefault(call_name, self.by_seq.get(entry.place, entry))
+                twins[name] += 1
+                self.calls[record.seq] = name, twins[name]
 
     def _state(self, record: Record, kind: str, data: Json) -> None:
         if kind == "message" and "value" in data:
@@ -147,7 +154,7 @@ class Ledger:
         event, tag, call = record.event, tag_of(record.event), call_of(record.event)
         name = self.calls.get(call or 0)
         if tag == "tool_result" and name and not getattr(event, "late", False):
-            entry = Entry([record], record.seq, record.seq, self._as_message(record))
+            entry = self._answer(record)
             self._show(entry)
             self._enter(entry)
             self.outcomes.setdefault(name, entry)
@@ -161,19 +168,22 @@ class Ledger:
         elif isinstance(event, e.Instructions) and event.inline:
             self.others[record.seq] = None
 
-    def _as_message(self, record: Record) -> ToolMessage:
-        result = record.event if isinstance(record.event, e.ToolResult) else None
+    def _answer(self, record: Record) -> Entry:
+        """A result that did not come as a message, with the message that stands for it."""
         seq = call_of(record.event) or 0
-        reply = self.between(0, seq)[-1]
-        call = next(r.event for r in reply.calls if r.seq == seq)
+        call = next(r.event for r in self.between(0, seq)[-1].calls if r.seq == seq)
         assert isinstance(call, e.ToolCall)
-        return ToolMessage(
-            result.text if result else "[erased]",
+        result = record.event
+        result = result if isinstance(result, e.ToolResult) else e.ToolResult("[erased]", call=seq)
+        message = ToolMessage(
+            result.text,
             id=f"kernel-{record.seq}",
             name=call.name,
             tool_call_id=call.id or "",
-            status="success" if result is None or result.error is None else "error",
+            status="success" if result.error is None else "error",
         )
+        records = [replace(record, event=replace(result, id=call.id))]
+        return Entry(records, record.seq, record.seq, message)
 
     def _show(self, entry: Entry) -> None:
         self.shown.pop(entry.place, None)

@@ -20,6 +20,7 @@ from .state import Json
 
 FORMAT = "langchain"
 _NEVER_CONTENT = {"$", "class", "id", "type", "role"}
+_FIXED = {str, int, float, bool, type(None)}
 _PIECES = {"text": "text", "thinking": "reasoning", "reasoning": "reasoning"}
 
 
@@ -84,7 +85,9 @@ def rebuild(events: Sequence[Event]) -> Any:
         return form
 
     def is_erased_call(form: Any) -> bool:
-        return isinstance(form, dict) and form.get("$") == "call" and not parts.get(form["id"])
+        if isinstance(form, dict) and form.get("$") == "call":
+            return not parts.get(form["id"])
+        return False
 
     return state.decode(splice(fill((marks(first) or {})["message"], first)))
 
@@ -100,27 +103,28 @@ def identity(message: Any) -> tuple[Hashable, Hashable]:
 
 
 def same(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
     try:
-        if type(one) is not type(other):
-            return False
-        if isinstance(one, BaseMessage):
-            return one.__dict__ == other.__dict__ and one.model_extra == other.model_extra
-        return bool(one == other)
+        if isinstance(one, dict | tuple):
+            return bool(one == other)
+        # Every step compares every message, and Pydantic's own `==` is slow.
+        extras = one.__pydantic_extra__ == other.__pydantic_extra__
+        return bool(extras and one.__dict__ == other.__dict__)
     except ValueError:  # Arrays refuse to say.
         return False
 
 
 def fresh(value: Any) -> Any:
     """A deep copy, since nodes change messages in place. Several times as fast as `deepcopy`."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if type(value) is dict:
-        return {key: fresh(item) for key, item in value.items()}
-    if type(value) is list:
-        return [fresh(item) for item in value]
-    if isinstance(value, BaseMessage) and not value.model_extra:
-        made = copy.copy(value)
-        made.__dict__.update(fresh(value.__dict__))
+    kind = type(value)
+    if kind is dict:
+        return {key: item if type(item) in _FIXED else fresh(item) for key, item in value.items()}
+    if kind is list:
+        return [item if type(item) in _FIXED else fresh(item) for item in value]
+    if kind in state.PLAIN_MESSAGES and not value.__pydantic_extra__:
+        made = value.__copy__()
+        object.__setattr__(made, "__dict__", fresh(value.__dict__))
         return made
     return copy.deepcopy(value)
 

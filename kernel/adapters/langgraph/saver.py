@@ -5,6 +5,7 @@ import builtins
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -121,7 +122,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """Store a checkpoint and its new messages in one transaction."""
-        waiting.wait(self._thread(config), _parents(config, metadata), _PATIENCE)
+        waiting.poll(partial(self._may_put, config, metadata), _PATIENCE)
         return self._put(config, checkpoint, metadata, new_versions)
 
     def put_writes(
@@ -132,7 +133,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         """Store what one task wrote, and its new messages, in one transaction."""
-        waiting.wait(self._thread(config), _own(config, task_id), _PATIENCE)
+        waiting.poll(partial(self._may_write, config, task_id), _PATIENCE)
         self._put_writes(config, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
@@ -170,7 +171,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        await waiting.await_(self._thread(config), _parents(config, metadata), _PATIENCE)
+        await waiting.apoll(partial(self._may_put, config, metadata), _PATIENCE)
         return await asyncio.to_thread(self._put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
@@ -180,11 +181,28 @@ class KernelSaver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await waiting.await_(self._thread(config), _own(config, task_id), _PATIENCE)
+        await waiting.apoll(partial(self._may_write, config, task_id), _PATIENCE)
         await asyncio.to_thread(self._put_writes, config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:
         await asyncio.to_thread(self.delete_thread, thread_id)
+
+    def _may_put(self, config: RunnableConfig, metadata: CheckpointMetadata) -> bool:
+        """A subgraph's checkpoint follows the root one that it runs from."""
+        root = (metadata.get("parents") or {}).get("")
+        if not (root and _where(config)[0] and waiting.saves_each_step(config)):
+            return True
+        # A node may have given the subgraph a thread of its own.
+        with self._lock:
+            saved = any(root in other.checkpoints.get("", ()) for other in self._threads.values())
+        return saved or self._thread(config).reached({"": root})
+
+    def _may_write(self, config: RunnableConfig, task: str) -> bool:
+        """Writes follow their checkpoint. Only a `Command` can come before there is one."""
+        ns, id = _where(config)
+        if not id or task == _NO_TASK or not waiting.saves_each_step(config):
+            return True
+        return self._thread(config).reached({ns: id})
 
     def _put(
         self,
@@ -252,16 +270,3 @@ class KernelSaver(BaseCheckpointSaver[int]):
 def _where(config: RunnableConfig) -> tuple[str, str | None]:
     settings = config.get("configurable", {})
     return settings.get("checkpoint_ns") or "", settings.get("checkpoint_id")
-
-
-def _parents(config: RunnableConfig, metadata: CheckpointMetadata) -> dict[str, str]:
-    """The checkpoints of the graphs around a subgraph."""
-    ns, parents = _where(config)[0], metadata.get("parents") or {}
-    around = {name: id for name, id in parents.items() if name != ns and ns.startswith(name)}
-    return around if waiting.saves_each_step(config) else {}
-
-
-def _own(config: RunnableConfig, task: str) -> dict[str, str]:
-    """The checkpoint that a task ran from. A `Command` may come before there is any."""
-    ns, id = _where(config)
-    return {ns: id} if id and task != _NO_TASK and waiting.saves_each_step(config) else {}

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
+from functools import cache
 from itertools import groupby
 from typing import Any
 from weakref import WeakValueDictionary
@@ -32,10 +33,14 @@ Resolve = Callable[[Json], list[Any]]
 # Dates, UUIDs, paths and the like are left to LangGraph, with its list of harmless types.
 SERDE = JsonPlusSerializer(allowed_msgpack_modules=[SecretStr])
 
-_MESSAGES: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (lc.HumanMessage, lc.AIMessage, lc.SystemMessage, lc.ToolMessage)
+PLAIN_MESSAGES: set[type[BaseModel]] = {
+    lc.HumanMessage,
+    lc.AIMessage,
+    lc.SystemMessage,
+    lc.ToolMessage,
 }
+
+_MESSAGES = {kind.__name__: kind for kind in PLAIN_MESSAGES}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
 # A class that was defined inside a function can be found in no other way.
 _written: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -43,6 +48,8 @@ _written: WeakValueDictionary[str, type] = WeakValueDictionary()
 
 def is_message(value: object, name: str) -> bool:
     """Whether this is a message, in a channel or under a key of this `name`."""
+    if type(value) in PLAIN_MESSAGES:
+        return True
     if isinstance(value, lc.BaseMessage):
         return not isinstance(value, lc.RemoveMessage)
     if isinstance(value, dict):
@@ -133,7 +140,7 @@ def _items(items: list[Any], refer: Refer | None, name: str) -> list[Any]:
 
 
 def _fields(value: Any) -> Mapping[str, Any] | None:
-    if type(value) in _MESSAGES.values():
+    if type(value) in PLAIN_MESSAGES:
         return {
             name: item
             for name, item in value
@@ -170,13 +177,17 @@ def _is_default(item: object, default: object) -> bool:
 
 def _object(value: object, fields: Mapping[str, Any], refer: Refer | None) -> Json:
     kind = type(value)
-    name = kind.__name__ if kind in _MESSAGES.values() else f"{kind.__module__}:{kind.__qualname__}"
+    name = kind.__name__ if kind in PLAIN_MESSAGES else f"{kind.__module__}:{kind.__qualname__}"
     _written[name] = kind
     return {"$": "object", "class": name, "fields": encode(dict(fields), refer)}
 
 
 def _instance(name: str, fields: Json) -> Any:
-    kind = _MESSAGES.get(name) or _imported(name) or _written.get(name)
+    if name in _MESSAGES:
+        # Left to itself, Pydantic inspects each default's factory for each message.
+        defaults = {key: make() for key, make in _factories(name).items()}
+        return _MESSAGES[name].model_construct(**defaults | fields)
+    kind = _imported(name) or _written.get(name)
     if kind and issubclass(kind, BaseModel):
         return kind.model_construct(**fields)
     if kind and issubclass(kind, Enum):
@@ -200,6 +211,12 @@ def _instance(name: str, fields: Json) -> Any:
         stacklevel=2,
     )
     return fields
+
+
+@cache
+def _factories(message: str) -> dict[str, Any]:
+    fields = _MESSAGES[message].model_fields
+    return {name: field.default_factory for name, field in fields.items() if field.default_factory}
 
 
 def _imported(name: str) -> type | None:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from .batch import Batch, write
 from .ledger import FRAMEWORK
 from .thread import Thread
 
+_Execute = Callable[[ToolCallRequest], Awaitable[Any]]
 _ONE_QUESTION = (
     "Another call is waiting for a person's answer, so this one was stopped at its question. "
     "Ask again."
@@ -33,11 +35,11 @@ _ONE_QUESTION = (
 
 
 # `handle_tool_errors` turns any other exception into a result, and the graph would go on.
-class _Uncertain(UncertainCall, GraphBubbleUp):
+class _UncertainCall(UncertainCall, GraphBubbleUp):
     pass
 
 
-class _Misused(InvalidInput, GraphBubbleUp):
+class _InvalidInput(InvalidInput, GraphBubbleUp):
     pass
 
 
@@ -52,6 +54,7 @@ class Guard:
         if options.keys() & {"wrap_tool_call", "awrap_tool_call"}:
             raise InvalidInput("tool_node wraps the calls itself. Wrap the tools' own functions.")
         self.uncertain, self.options, self._running = uncertain, options, running
+        self._in_flight: dict[str, list[asyncio.Event]] = {}
 
     def node(self, tools: Sequence[Any]) -> ToolNode:
         return ToolNode(tools, wrap_tool_call=self._run, awrap_tool_call=self._arun, **self.options)
@@ -70,9 +73,24 @@ class Guard:
                 return call.raised(error)
             return call.returned(output)
 
-    async def _arun(
-        self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Awaitable[Any]]
-    ) -> Any:
+    async def _arun(self, request: ToolCallRequest, execute: _Execute) -> Any:
+        """A node ends at its first exception, which must not abandon the calls still in flight."""
+        task, done = _task(request), asyncio.Event()
+        others = self._in_flight.setdefault(task, [])
+        others.append(done)
+        try:
+            return await self._arun_one(request, execute)
+        except Exception:
+            done.set()
+            for other in others:
+                await other.wait()
+            raise
+        finally:
+            done.set()
+            if all(other.is_set() for other in others):
+                self._in_flight.pop(task, None)
+
+    async def _arun_one(self, request: ToolCallRequest, execute: _Execute) -> Any:
         with _past_the_error_handler(), ExitStack() as marks:
             config = request.runtime.config
             await waiting.auntil_saved(thread := self._running(config), config)
@@ -91,7 +109,11 @@ class _Call:
     def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
         self.guard, self.thread, self.request = guard, thread, request
         self.call = request.tool_call
-        self.task = request.runtime.config["configurable"]["__pregel_task_id"]
+        self.task = _task(request)
+        # LangGraph hands out a node's answers by position, so with two calls asking, one could
+        # get the approval that was meant for the other. Only the first to ask is answered.
+        self.asker_key = f"langgraph:asker:{self.task}"
+        self.as_asker = State(FRAMEWORK, "asker", {"call": self.call["id"]})
 
     def begin(self, marks: ExitStack) -> Attempt | None:
         """Claim the call, unless it has its outcome."""
@@ -100,6 +122,9 @@ class _Call:
             self.name = self.thread.ledger.calls[self.seq]
             if self.name in self.thread.ledger.outcomes:
                 return None
+        asker = self.thread.chat._keyed(self.asker_key)
+        if asker and asker[0].event != self.as_asker:
+            _hide_answers(self.request.runtime.config)
         tool = self.request.tool
         admitted = admit(
             self.thread.chat,
@@ -125,7 +150,9 @@ class _Call:
 
     def returned(self, output: Any) -> Any:
         duration = self._duration()
-        answer = next((m for m in _answers(output) if m.tool_call_id == self.call["id"]), None)
+        answer = next(
+            (m for m in _tool_messages(output) if m.tool_call_id == self.call["id"]), None
+        )
 
         def record(batch: Batch) -> None:
             if answer is None:
@@ -144,10 +171,7 @@ class _Call:
         if isinstance(error, UncertainCall):
             raise error
         if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
-            # LangGraph hands a node's answers out by position, so with two calls asking, one
-            # could get the approval that was meant for the other.
-            asker = State(FRAMEWORK, "asker", {"call": self.call["id"]})
-            if chat.append(asker, key=f"langgraph:asker:{self.task}")[0].event == asker:
+            if chat.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
                 chat.append(Decision(self.seq, True))
                 raise error
             result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=name, error_type="Busy")
@@ -172,9 +196,8 @@ class _Call:
             batch.restate(entry)
         calls = batch.ledger.shown[entry.place].calls
         made = said[at].tool_calls
-        exact = (index for index, call in enumerate(made) if call is self.call)
-        alike = (index for index, call in enumerate(made) if self._is(call))
-        return calls[next(exact, None) or next(alike)].seq
+        alike = [index for index, call in enumerate(made) if self._is(call)]
+        return calls[next((index for index in alike if made[index] is self.call), alike[0])].seq
 
     def _messages(self) -> list[Any]:
         state, key = self.request.state, self.guard.options.get("messages_key", "messages")
@@ -191,15 +214,31 @@ class _Call:
         return round(time.perf_counter() - self.start, 6)
 
 
-def _answers(output: Any) -> Iterator[ToolMessage]:
+def _task(request: ToolCallRequest) -> str:
+    return str(request.runtime.config.get("configurable", {}).get("__pregel_task_id"))
+
+
+def _hide_answers(config: RunnableConfig) -> None:
+    """Make `interrupt()` find no answer in this one call."""
+    settings = config["configurable"]
+    empty = replace(
+        settings["__pregel_scratchpad"],
+        resume=[],
+        get_null_resume=lambda _: None,
+        interrupt_counter=lambda: 0,
+    )
+    config["configurable"] = {**settings, "__pregel_scratchpad": empty}
+
+
+def _tool_messages(output: Any) -> Iterator[ToolMessage]:
     """The tool messages in what a tool returned, last first."""
     if isinstance(output, ToolMessage):
         yield output
     elif isinstance(output, Command):
-        yield from _answers(output.update)
+        yield from _tool_messages(output.update)
     elif isinstance(output, dict | list):
         for item in reversed(output.values() if isinstance(output, dict) else output):
-            yield from _answers(item)
+            yield from _tool_messages(item)
 
 
 @contextmanager
@@ -209,9 +248,9 @@ def _past_the_error_handler() -> Iterator[None]:
     except UncertainCall as error:
         step = 'tool_node(tools, uncertain="report")'
         text = str(error).replace('run_tools(uncertain="report")', step)
-        raise _Uncertain(text, **vars(error)) from None
+        raise _UncertainCall(text, **vars(error)) from None
     except InvalidInput as error:
-        raise _Misused(str(error)) from error
+        raise _InvalidInput(str(error)) from error
 
 
 async def _to_the_end(step: Callable[[], Any]) -> Any:

@@ -2,12 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from langchain_core.runnables import RunnableConfig
 
 from ...errors import LockTimeout
 from .thread import Thread
+
+Ready = Callable[[], bool]
 
 
 def saves_each_step(config: RunnableConfig) -> bool:
@@ -23,31 +26,31 @@ def current(config: RunnableConfig) -> dict[str, str]:
 
 def until_saved(thread: Thread, config: RunnableConfig) -> None:
     """Inside a node: return once a restart would come back to this very step."""
-    if not wait(thread, current(config), _timeout(thread)):
+    if not poll(partial(thread.reached, current(config)), _timeout(thread)):
         raise _not_saved(thread)
 
 
 async def auntil_saved(thread: Thread, config: RunnableConfig) -> None:
-    if not await await_(thread, current(config), _timeout(thread)):
+    if not await apoll(partial(thread.reached, current(config)), _timeout(thread)):
         raise _not_saved(thread)
 
 
-def wait(thread: Thread, wanted: dict[str, str], seconds: float) -> bool:
-    """Whether the `wanted` checkpoint of each namespace was stored in time."""
-    for pause in _pauses(seconds if wanted else 0):
-        if thread.reached(wanted):
+def poll(ready: Ready, seconds: float) -> bool:
+    """Whether it became ready in time."""
+    for pause in _pauses(seconds):
+        if ready():
             return True
         time.sleep(pause)
-    return not wanted or thread.reached(wanted)
+    return ready()
 
 
-async def await_(thread: Thread, wanted: dict[str, str], seconds: float) -> bool:
-    """As `wait`, without holding one of the threads that the save itself needs."""
-    for pause in _pauses(seconds if wanted else 0):
-        if await asyncio.to_thread(thread.reached, wanted):
+async def apoll(ready: Ready, seconds: float) -> bool:
+    """As `poll`, without holding one of the threads that the save itself needs."""
+    for pause in _pauses(seconds):
+        if await asyncio.to_thread(ready):
             return True
         await asyncio.sleep(pause)
-    return not wanted or await asyncio.to_thread(thread.reached, wanted)
+    return await asyncio.to_thread(ready)
 
 
 def _pauses(seconds: float) -> Iterator[float]:
@@ -64,5 +67,6 @@ def _timeout(thread: Thread) -> float:
 def _not_saved(thread: Thread) -> LockTimeout:
     return LockTimeout(
         f'The last step of thread "{thread.chat.id}" was not saved in {_timeout(thread):g} '
-        'seconds, so the next did not run. Invoke it with durability="sync" to see why.'
+        "seconds, so the next did not run. Is it in a subgraph with checkpointer=False? If not, "
+        'invoke it with durability="sync" to see why.'
     )

@@ -1,8 +1,11 @@
 import asyncio
 import dataclasses
 import enum
+import functools
+import importlib
 import operator
 import random
+import sys
 import uuid
 from collections import deque
 from datetime import UTC, datetime
@@ -21,6 +24,7 @@ from langchain_core.messages import (
     SystemMessage,
     ToolMessage,
 )
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -369,6 +373,20 @@ def test_a_subgraph_that_shares_the_conversation_duplicates_nothing(memory):
         assert stored(memory).count(text) == 1
 
 
+def test_a_delta_channel_is_rebuilt_from_its_writes(memory):
+    def merge(messages, writes):
+        return functools.reduce(add_messages, writes, messages)
+
+    class Deltas(TypedDict):
+        messages: Annotated[list, DeltaChannel(merge, snapshot_frequency=3)]
+
+    graph = of_one_node(memory, lambda state: {"messages": [reply("Hello")]}, Deltas)
+    for _ in range(4):
+        messages = say(graph, "Hi")
+    assert graph.get_state(thread()).values["messages"] == messages
+    assert lines(memory) == ["User: Hi", "Assistant: Hello"] * 4
+
+
 def test_a_sub_agent_is_counted_and_stays_out_of_the_conversation(memory):
     expert = builder(Scripted(script=[[("c9", "stock", {"part": 2})], "22"]), ToolNode([stock]))
 
@@ -509,3 +527,10 @@ def test_a_thread_can_belong_to_a_user(memory):
     assert memory.session("7").user_id == "kim"
     with pytest.raises(kernel.WrongUser):
         graph.get_state({"configurable": {"thread_id": 7, "user_id": "lee"}})
+
+
+def test_without_langgraph_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "langgraph.prebuilt", None)
+    monkeypatch.delitem(sys.modules, "kernel.adapters.langgraph")
+    with pytest.raises(kernel.MissingExtra, match=r"\[langgraph\]"):
+        importlib.import_module("kernel.adapters.langgraph")

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import threading
 import time
 import warnings
 from functools import partial
@@ -10,8 +11,9 @@ import pytest
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import create_react_agent
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, RetryPolicy, interrupt
 
 import kernel
 import projections
@@ -125,6 +127,25 @@ def test_an_error_handler_does_not_swallow_the_doubt(log, paid):
     assert invoke(graph, None)["messages"][2].content == "refunded"
 
 
+def test_a_subgraph_resumes_at_its_call_in_doubt(memory, paid):
+    def refund(order: str):
+        """Pay an order back."""
+        paid.append(order)
+        raise KeyboardInterrupt
+
+    saver = KernelSaver(memory)
+    inner = builder(Scripted(script=[BOTH[:1], "Done"]), saver.tool_node([refund])).compile()
+    graph = StateGraph(MessagesState).add_node("inner", inner, retry_policy=RetryPolicy())
+    graph = graph.add_edge(START, "inner").compile(checkpointer=saver)
+    with pytest.raises(KeyboardInterrupt):
+        say(graph, "Refund A")
+    with pytest.raises(kernel.UncertainCall) as doubt:
+        invoke(graph, None)
+    memory.session("chat").settle(doubt.value.calls[0].seq, output="paid")
+    assert [m.content for m in invoke(graph, None)["messages"][2:]] == ["paid", "Done"]
+    assert paid == ["A"]
+
+
 def test_the_doubt_can_be_reported_to_the_model(memory, paid):
     told = invoke(stopped(memory, paid, uncertain="report"), None)["messages"][2]
     assert (told.status, len(paid)) == ("error", 1)
@@ -179,12 +200,17 @@ def test_an_exception_goes_to_the_model_and_the_log_keeps_its_traceback(memory):
         """Pay an order back."""
         raise ValueError("no such order")
 
-    told = say(agent(KernelSaver(memory), [BOTH[:1], "Sorry"], [refund]), "Refund A")[2]
+    graph = agent(KernelSaver(memory), [BOTH[:1], "Sorry"], [refund])
+    turn, _, told, _ = say(graph, "Refund A")
     assert (told.status, told.content) == ("error", "ValueError: no such order")
     (result,) = [r.event for r in memory.read() if isinstance(r.event, kernel.ToolResult)]
     assert result.error_type == "ValueError"
     assert "in refund" in result.traceback
     assert result.duration > 0
+
+    graph.update_state(thread(), {"messages": [turn.model_copy(update={"content": "Refund!"})]})
+    assert memory.session("chat").pending() == []
+    assert [group.count for group in projections.failures(memory)] == [1]
 
 
 @pytest.mark.parametrize("run", [invoke, ainvoke])
@@ -200,6 +226,29 @@ def test_one_approval_pays_for_one_call(memory, paid, run):
     assert not any(call.uncertain for call in memory.session("chat").pending())
     assert run(graph, Command(resume="yes"))["messages"][-1].content == "Done"
     assert paid == [question.value]
+
+
+def test_a_call_that_had_not_asked_cannot_take_the_approval(memory, paid):
+    resumed, other_asked = threading.Event(), threading.Event()
+
+    @kernel.repeatable
+    def refund(order: str):
+        """Pay an order back, if a person agrees."""
+        if order == "B" and not resumed.is_set():
+            raise KeyboardInterrupt
+        if order == "A" and resumed.is_set():
+            other_asked.wait(5)
+        try:
+            paid.append((order, interrupt(order)))
+        finally:
+            if order == "B":
+                other_asked.set()
+
+    graph = agent(KernelSaver(memory), [BOTH, "Done"], [refund])
+    assert invoke(graph, {"messages": ["Go"]})["__interrupt__"][0].value == "A"
+    resumed.set()
+    invoke(graph, Command(resume="yes"))
+    assert paid == [("A", "yes")]
 
 
 def test_a_command_from_a_tool_is_given_again_without_running_it(memory, paid):
@@ -221,6 +270,17 @@ def test_a_call_in_a_reply_that_was_cut_off_does_not_run(memory, refund, paid):
     cut = AIMessage("", tool_calls=calls, response_metadata={"finish_reason": "length"})
     assert "cut off" in say(agent(KernelSaver(memory), [cut, "Oh"], [refund]), "Go")[2].content
     assert paid == []
+
+
+def test_a_call_whose_secret_was_masked_runs_only_while_the_real_one_is_at_hand(refund, paid):
+    secret = "sk-proj-" + "aB3dE6gH9jK2mN5p" * 3
+    script = [[("a", "refund", {"order": secret})], "Done"]
+    with kernel.open(":memory:", redact=True) as log:
+        say(agent(KernelSaver(log), script, [refund]), "Go", "live")
+        graph = agent(KernelSaver(log), script, [refund])
+        say(graph, "Go", interrupt_before=["tools"])
+        assert "was not run" in invoke(graph, None)["messages"][2].content
+    assert paid == [secret]
 
 
 def test_it_refuses_to_run_tools_where_it_could_not_keep_its_promise(memory, refund, paid):
