@@ -94,7 +94,7 @@ def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
 @app.command()
 def erase(
     name: Annotated[
-        str | None, typer.Argument(metavar="[SESSION]", help="The session to erase.")
+        str | None, typer.Argument(metavar="SESSION", help="The session to erase.")
     ] = None,
     session: Annotated[
         str | None, typer.Option("--session", metavar="SESSION", help="The same, as an option.")

@@ -35,8 +35,11 @@ class _Session(Struct):
 
 
 class Mended:
+    """`unrecorded` gives, by session, the erased seqs whose `Erasure` has to be written again."""
+
     def __init__(self, pages: Pages) -> None:
         self.ownerless: list[str] = []
+        self.unrecorded: dict[str, list[int]] = defaultdict(list)
         self._pages = pages
         cells: dict[str, dict[int, Cell]] = defaultdict(dict)
         for _, row, cell in pages.rows():
@@ -85,14 +88,25 @@ class Mended:
                 blank.add(seq)
             for first, end in erased_by(row):
                 session.erased.update(range(max(first, 1), min(end, seq) + 1))
-        for seq in blank - session.erased:
-            del session.positions[seq]
-        session.cells = {seq: cells[seq] for seq in session.positions}
-        end = last.seq if last else session.head.base
+        # A row with no `batch` was not the last of its append.
+        end = last.seq + (last.batch is None) if last else session.head.base
         if head and head.hash not in previous and head.seq > end:
             end = head.seq if head.seq - end <= _MOST_LOST else end + 1
         session.head = structs.replace(session.head, seq=end)
+        self._explain(session, blank - session.erased)
+        session.cells = {seq: cells[seq] for seq in session.positions}
         return session
+
+    def _explain(self, session: _Session, blank: set[int]) -> None:
+        """An empty row with no `Erasure` is damage, unless that may be among the events lost."""
+        last_lost = session.head.seq
+        while last_lost in session.positions:
+            last_lost -= 1
+        for seq in blank:
+            if seq < last_lost:
+                self.unrecorded[session.head.id].append(seq)
+            else:
+                del session.positions[seq]
 
     def _vouched(self, hash: bytes, following: Cell | None, head: Head | None) -> bool:
         if following is None:

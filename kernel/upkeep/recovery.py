@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound
-from ..events import Import
+from ..events import Erasure, Import
 from ..log import open
 from ..store import locate, open_store
 from ..store.base import Options, Store
@@ -18,7 +18,7 @@ from ..store.sqlite.locks import beside, holding
 from ..store.sqlite.salvage import pages_of
 from ..store.sqlite.store import SQLiteStore
 from .mending import Mended
-from .results import Recovery
+from .results import Recovery, ranges
 from .verification import RECOVERIES, RECOVERY, first_problem, verify
 
 # Whoever holds the lock is doing the work that the waiter came to do.
@@ -105,6 +105,8 @@ def _rebuild(path: Path) -> Recovery:
         with pages_of(path) as pages:
             mended = Mended(pages)
             mended.write_to(store)
+        for session, seqs in mended.unrecorded.items():
+            log._session(session).append(Erasure(ranges(seqs)))
         # What was lost may have been a claim or a result, so any open call may have run.
         doubt = Import(kept.name, RECOVERY)
         for head in store.sessions():

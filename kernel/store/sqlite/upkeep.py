@@ -1,6 +1,7 @@
 """Checking, scrubbing and copying a SQLite file."""
 
 import glob
+import re
 import sqlite3
 import time
 from collections.abc import Sequence
@@ -69,7 +70,8 @@ class SQLiteUpkeep(Upkeep):
     def beyond_reach(self) -> list[str]:
         path = self._database.path
         kept = path.parent.glob(f"{glob.escape(path.name)}{KEPT}*") if path else ()
-        return [f"{file}, which a recovery kept, is not erased." for file in sorted(kept)]
+        names = sorted({re.sub("-(wal|shm|journal)$", "", str(file)) for file in kept})
+        return [f"A recovery kept {name}. Delete it, and its -wal, yourself." for name in names]
 
     def snapshot(self, path: Path) -> None:
         layout.create_private(path)

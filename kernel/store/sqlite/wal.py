@@ -39,9 +39,9 @@ def commits(wal: Bytes, page_size: int = USUAL_PAGE_SIZE) -> Commits:
     step = _FRAME_HEADER + page_size
     if len(wal) < _HEADER + step:
         return Commits([], False)
-    order = _BYTE_ORDERS.get(wal[:4], "=")
-    previous = wal[24:_HEADER]
-    whole = order != "=" and _checksum(order, bytes(8), wal[:24]) == previous
+    order, previous = _BYTE_ORDERS.get(wal[:4], ""), wal[24:_HEADER]
+    whole = bool(order) and _checksum(order, bytes(8), wal[:24]) == previous
+    order = order if whole else "="
     # Frames with another salt are left over from before the last checkpoint.
     salt = wal[16:24] if whole else wal[_HEADER + 8 : _HEADER + 16]
     pages: list[tuple[int, int]] = []

@@ -1,3 +1,4 @@
+import random
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -246,6 +247,17 @@ def test_no_byte_of_an_erased_user_is_left_while_another_process_has_the_log_ope
         left, after = holding(path.parent, MARK), others(log)
         (tmp_path / "erased").touch()
         assert (processes.wait(other), left, after) == (0, [], before)
+        assert holding(path.parent, MARK) == []
+
+
+def test_no_trace_stays_in_pages_that_were_split(path):
+    chance = random.Random(1)
+    with kernel.open(path, durability="normal") as log:
+        for _ in range(600):
+            user = chance.choice([MARK, "lee"])
+            chat = log.session(str(chance.random()), user=user)
+            chat.append(UserTurn(user), key=user + "k" * chance.randrange(100))
+        log.erase(user=MARK)
         assert holding(path.parent, MARK) == []
 
 

@@ -119,6 +119,20 @@ def test_a_changed_event_is_not_passed_off_as_good(path, written, change, lost):
     assert [problem.seq for problem in recover(path).lost] == lost
 
 
+def test_an_erased_event_stays_erased_when_the_record_of_that_is_lost(path):
+    varied(path)
+    tamper(path, "DELETE FROM events WHERE tag = 'erasure'")
+    assert [(p.session, p.seq) for p in recover(path).lost] == [("lee-1", 22)]
+    assert kernel.Erased("user") in [record.event for record in carried(path)]
+
+
+def test_half_an_append_shows_that_more_was_lost(path):
+    with kernel.open(path) as log:
+        log.session().append(Custom("one"), Custom("two"))
+    tamper(path, "DELETE FROM events WHERE seq = 2; DELETE FROM sessions")
+    assert [problem.seq for problem in recover(path).lost] == [2]
+
+
 def test_a_key_that_a_damaged_index_let_in_twice_stays_with_the_first(path):
     with kernel.open(path) as log:
         log.session().append(Custom("first"), key="k")
