@@ -59,7 +59,7 @@ def _after_opening(batch: Batch, wanted: list[Wanted]) -> list[Wanted]:
     events = [entry.event] if entry and entry.records else messages.neutral(value)
     if not (events and isinstance(events[0], Instructions) and not events[0].inline):
         if batch.ledger.opening is not None:
-            batch.add(messages.marked(Instructions(""), {}))
+            batch.add(Instructions(""))
         return wanted
     if entry is None:
         batch.store(value, main=True, first=True)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event, Record
+from ...restating import RESTATES
 from ...view import _hides, call_of, tag_of
 from . import messages, state
 from .state import Json
@@ -111,11 +112,11 @@ class Ledger:
         if "message" in data and call_of(first.event) not in self._lost_calls:
             entry.value = messages.rebuild([record.event for record in records])
         if isinstance(first.event, e.Instructions) and not first.event.inline:
-            self.opening = entry.place if data else None
+            self.opening = entry.place
         else:
             self._show(entry)
         self._enter(entry)
-        if "restates" not in data:
+        if RESTATES not in data:
             self.stepless.append(entry)
         original = self.by_seq.get(entry.place, entry)
         self._name_calls(entry, original.value)
@@ -167,6 +168,8 @@ class Ledger:
             self.others[record.seq] = call
         elif isinstance(event, e.Instructions) and event.inline:
             self.others[record.seq] = None
+        elif event == e.Instructions(""):
+            self.opening = None
 
     def _answer(self, record: Record) -> Entry:
         """A result that did not come as a message, with the message that stands for it."""
