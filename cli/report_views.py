@@ -4,9 +4,11 @@ import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.util import find_spec
+from math import ceil
 from typing import TYPE_CHECKING
 
-from .output import one_line, say, table
+from .listing import Styled, print_columns
+from .output import one_line, say
 from .wording import counted, duration
 
 if TYPE_CHECKING:
@@ -16,16 +18,16 @@ if TYPE_CHECKING:
     from projections.reports.token_usage import UsageRow
 
 _STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
-_TEXT_CELLS = 44
+_TEXT_CELLS = 60
 _COMMANDS = 3
-_BAR_CELLS = 12
+_BAR_CELLS = 10
 
 
 def show_sessions(found: "list[SessionInfo]") -> None:
     if not found:
         say("No sessions.")
         return
-    _columns(
+    print_columns(
         {
             "session": [row.session for row in found],
             "user": [row.user for row in found],
@@ -48,7 +50,7 @@ def show_runs(found: "Runs") -> None:
     if not (latest := found.latest):
         return
     say()
-    _columns(
+    print_columns(
         {
             "began (UTC)": [_minute(run.at) for run in latest],
             "session": [run.session for run in latest],
@@ -57,9 +59,10 @@ def show_runs(found: "Runs") -> None:
             "took": [duration(run.duration) if run.duration else None for run in latest],
             "calls": [run.tool_calls or None for run in latest],
             "errors": [run.tool_errors or None for run in latest],
-            "user turn": [_start_of(run.text) for run in latest],
+            "user turn": [run.text for run in latest],
         },
         right=["took"],
+        cut=_TEXT_CELLS,
     )
     if len(latest) < found.total:
         say(f"… and {found.total - len(latest):,} earlier. --limit N lists more.", "dim")
@@ -79,7 +82,7 @@ def show_failures(found: "Failures", log: str | None) -> None:
         _show_group(group, width, log)
     if failing := [tool for tool in found.tools if tool.errors]:
         say()
-        _columns(
+        print_columns(
             {
                 "tool": [tool.tool for tool in failing],
                 "calls": [tool.calls for tool in failing],
@@ -138,7 +141,7 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
     columns: dict[str, Sequence[object]] = {
         key: [
             *(_name(row, key) for row in found),
-            _text("total", "bold") if key == keys[0] else None,
+            Styled("total", "bold") if key == keys[0] else None,
         ]
         for key in keys
     }
@@ -149,8 +152,10 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
         columns[name] = [getattr(row, name) or (0 if always else None) for row in rows]
     columns["cost"] = [_cost(row) for row in rows]
     if found.by == "run" and (most := max(row.largest_input for row in found)):
-        columns["largest input"] = [*(_bar(row.largest_input, most) for row in found), None]
-    _columns(columns, right=["cost"])
+        bars = ("█" * ceil(_BAR_CELLS * row.largest_input / most) for row in found)
+        columns["max input"] = [*(row.largest_input for row in found), None]
+        columns[""] = [*(Styled(bar, "cyan") for bar in bars), None]
+    print_columns(columns, right=["cost"])
     if found.unpriced and find_spec("genai_prices") is None:
         say(
             'Cost needs the "prices" extra. In the project\'s folder: pip install ".[prices]"',
@@ -164,41 +169,18 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
 
 def _name(row: "UsageRow", key: str) -> object:
     value = getattr(row, key)
-    return _text("(none)", "dim") if value is None else value
+    return Styled("(none)", "dim") if value is None else value
 
 
-def _cost(row: "UsageRow | UsageReport") -> "str | Text | None":
+def _cost(row: "UsageRow | UsageReport") -> str | Styled | None:
     if row.known_cost is None:
-        return _text("unknown", "yellow") if row.replies else None
+        return Styled("unknown", "yellow") if row.replies else None
     amount = "<$0.0001" if 0 < row.known_cost < 0.0001 else f"${row.known_cost:,.4f}"
-    return amount if row.cost is not None else _text(f"{amount} + unknown", "yellow")
+    return amount if row.cost is not None else Styled(f"{amount} + unknown", "yellow")
 
 
-def _bar(value: int, most: int) -> "Text":
-    cells = -(-value * _BAR_CELLS // most)
-    return _text(f"{value:>{len(f'{most:,}')},} ").append("█" * cells, "cyan")
-
-
-def _columns(columns: dict[str, Sequence[object]], right: Sequence[str] = ()) -> None:
-    """A table without the columns that are empty. Numbers align right."""
-    shown = {name: cells for name, cells in columns.items() if any(c is not None for c in cells)}
-    numbers = [name for name, cells in shown.items() if any(type(c) is int for c in cells)]
-    rows = zip(*shown.values(), strict=True)
-    table(list(shown), ([_cell(cell) for cell in row] for row in rows), [*numbers, *right])
-
-
-def _cell(value: object) -> object:
-    return "" if value is None else f"{value:,}" if type(value) is int else value
-
-
-def _status(status: str, undone: bool = False) -> "Text":
-    return _text(status, _STATUS_STYLES[status]).append(", undone" * undone, "dim")
-
-
-def _start_of(text: str) -> "Text":
-    start = _text(one_line(text))
-    start.truncate(_TEXT_CELLS, overflow="ellipsis")
-    return start
+def _status(status: str, undone: bool = False) -> Styled:
+    return Styled(f"{status}, undone", "dim") if undone else Styled(status, _STATUS_STYLES[status])
 
 
 def _percent(rate: float) -> str:

@@ -42,7 +42,13 @@ class Projection:
         self._name = escape(name)
         self._fold = fold
         self._mine = _values.c.projection == self._name
-        self._stored = Stored(f"custom:{self._name}", version, self._reset, self._apply)
+        self._stored = Stored(
+            f"custom:{self._name}",
+            version,
+            self._reset,
+            self._apply,
+            damage=(json.JSONDecodeError,),
+        )
 
     def read(self, log: Log) -> dict[str, Any]:
         """Catch up, and return the whole state, sorted by key."""

@@ -27,7 +27,7 @@ from sqlalchemy import (
 )
 
 from kernel.diagnostics import logger
-from kernel.errors import CorruptLog
+from kernel.errors import CorruptLog, StorageError
 from kernel.events import Erasure, Record
 from kernel.log import Log
 from kernel.reading import log_records
@@ -55,7 +55,8 @@ _checkpoints = Table(
 class Stored(Struct, frozen=True):
     """A stored projection. `reset` leaves its tables empty; `apply` folds the next records in.
 
-    Raise `version` whenever either would store something else, and it is rebuilt.
+    Raise `version` whenever either would store something else, and it is rebuilt. So it is after
+    an error in `damage`: what its code raises on rows that are not as it wrote them.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Stored(Struct, frozen=True):
     reset: Callable[[Log, Connection], None]
     apply: Callable[[Log, Connection, Iterator[Record]], None]
     batch: int = 10_000
+    damage: tuple[type[Exception], ...] = ()
 
 
 class _Checkpoint(NamedTuple):
@@ -81,10 +83,13 @@ def query(
     """Catch `stored` up with every append that has returned, then answer `ask` from its tables."""
     try:
         return _query(log, stored, ask, progress)
-    except CorruptLog:
-        logger().warning("rebuilding_damaged_derived_store")
-        log._store.derived().drop()
-        return _query(log, stored, ask, progress)
+    except Exception as error:
+        if type(error) not in (CorruptLog, StorageError) and not isinstance(error, stored.damage):
+            raise
+        logger().warning("rebuilding_derived_store", cause=type(error).__name__)
+    # If the cause was not damage after all, it comes again and is raised.
+    log._store.derived().drop()
+    return _query(log, stored, ask, progress)
 
 
 def is_built(log: Log, stored: Stored) -> bool:
@@ -92,7 +97,7 @@ def is_built(log: Log, stored: Stored) -> bool:
     try:
         with log._store.derived().reading() as connection:
             return _checkpoint(stored, connection) is not None
-    except CorruptLog:
+    except StorageError:
         return False
 
 

@@ -115,13 +115,15 @@ def _result(fold: Fold, state: SessionState, record: Record, result: e.ToolResul
     run, seq = state.run, result.call or 0
     call = state.waiting.pop(seq, None) or take_back(fold, state, seq)
     tool = call.tool if call else _tool_of_stray(fold, state, record, result)
-    if tool is None:
+    if tool is None and seq > run.seq:
         return
     if call and result.duration is not None and seq > state.base:
         _time(fold, call, result.duration)
     if call is None or not call.nested:
         state.open.discard(seq)
         run.status, run.answer, run.last_at = "unfinished", 0, at
+    if tool is None:
+        return
     if fold.is_error is None:
         failed: object = result.failed
     else:

@@ -7,9 +7,9 @@ from itertools import islice
 import msgspec
 from msgspec.structs import astuple
 from sqlalchemy import Connection, bindparam, select
+from sqlalchemy.exc import InvalidRequestError
 
 from kernel.chain import RELEASED
-from kernel.errors import CorruptLog
 from kernel.events import Record
 from kernel.log import Log
 from kernel.names import RESERVED
@@ -43,7 +43,13 @@ def apply(
     batch.save()
 
 
-REPORTS = Stored("reports", 1, reset, apply)
+REPORTS = Stored(
+    "reports",
+    1,
+    reset,
+    apply,
+    damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
+)
 
 
 class _Batch:
@@ -76,22 +82,22 @@ class _Batch:
         insert_rows(connection, tables.runs, [astuple(run) for run in changes.runs.values()])
         insert_rows(connection, tables.replies, changes.replies)
         insert_rows(connection, tables.calls, list(changes.calls.values()))
-        insert_rows(connection, tables.failures, changes.faults)
+        answered = [(c.at, c.position, "unanswered_call") for c in changes.not_unanswered]
+        delete_rows(connection, tables.failures, answered)
+        faults = [*changes.faults, *changes.unanswered.values()]
+        insert_rows(connection, tables.failures, faults)
         self._amend()
         totals.update(run.status for run in changes.runs.values() if not run.shared)
         totals["events"] = changes.events
         totals["sessions"] = len(self._states) - len(self._old_sessions)
         totals["tool_calls"] = len(changes.calls)
-        totals["failures"] = len(changes.faults) - len(changes.not_unanswered)
+        totals["failures"] = len(faults) - len(answered)
         sums = {column: column + totals[column.name] for column in tables.totals.columns}
         connection.execute(tables.totals.update().values(sums))
 
     def _load(self, ids: list[str]) -> None:
         for session, stored in self._connection.execute(_STATES, {"ids": ids}).all():
-            try:
-                state = self._states[session] = _decode(stored)
-            except (ValueError, TypeError) as error:
-                raise CorruptLog("The stored reports are damaged. Ask again.") from error
+            state = self._states[session] = _decode(stored)
             self._old_sessions.add(session)
             if state.run.run:
                 self._reopen(state.run)
@@ -131,8 +137,6 @@ class _Batch:
     def _amend(self) -> None:
         """Change the rows that later records bear on."""
         changes, calls, runs = self._changes, tables.calls, tables.runs
-        answered = [(c.at, c.position, "unanswered_call") for c in changes.not_unanswered]
-        delete_rows(self._connection, tables.failures, answered)
         if changes.durations:
             self._connection.execute(
                 calls.update()

@@ -54,7 +54,10 @@ def go_back(fold: Fold, state: SessionState, record: Record) -> None:
             count_repeat(state, step.event)
             if step.seq in pending:
                 wait_for(state, step, step.event, micros(step.at))
-    history = [r for r in view.standing(chat, after, record.seq) if r.run == record.run]
+    history = view.standing(chat, after, record.seq)
+    if not isinstance(record.event, e.Retraction | e.Fork):
+        # Only the run numbers still tell of an undo that is erased or damaged.
+        history = [r for r in history if r.run == record.run]
     state.run.status, state.run.answer = view.status(history), 0
     if state.run.status == "completed":
         reply = next(r for r in reversed(history) if view.tag_of(r.event) == "reply")

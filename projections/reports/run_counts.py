@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from kernel.events import UserTurn
 from kernel.log import Log
 from kernel.names import check_count
-from kernel.redaction import mask
+from kernel.redaction import MASK, mask
+from kernel.secret_spans import is_secret_field
 from kernel.times import When
 from kernel.view import Status
 
@@ -73,7 +75,7 @@ def runs(
     covered = [c.shared == 0, *scope.covers(tables.runs)]
     newest = select(tables.runs).where(*covered).order_by(c.at.desc(), c.position.desc())
 
-    def ask(connection: Connection) -> tuple[dict[str, int], list[Run]]:
+    def ask(connection: Connection) -> tuple[dict[str, int], list[RunInfo]]:
         if scope.is_everything:
             counts = connection.execute(select(tables.totals)).one()._asdict()
         else:
@@ -81,20 +83,24 @@ def runs(
             calls = select(func.count()).select_from(tables.calls)
             counts = {status: count for status, count in connection.execute(by_status)}  # noqa: C416
             counts["tool_calls"] = connection.scalar(calls.where(*scope.covers(tables.calls)))
-        return counts, [Run(*row) for row in connection.execute(newest.limit(limit))]
+        return counts, [_describe(Run(*row)) for row in connection.execute(newest.limit(limit))]
 
     counts, latest = scope.answer(ask)
     completed, failed, unfinished = (
         counts.get(status, 0) for status in ("completed", "failed", "unfinished")
     )
-    listed = [_describe(scope.log, run) for run in latest]
+    listed = [replace(run, text=_text(scope.log, run)) for run in latest]
     total = completed + failed + unfinished
     return Runs(total, completed, failed, unfinished, counts["tool_calls"], listed)
 
 
-def _describe(log: Log, run: Run) -> RunInfo:
+def _text(log: Log, run: RunInfo) -> str:
     found = log._session(run.session)._read(after=run.seq - 1, upto=run.seq)
     turn = next((record.event for record in found), None)
+    return excerpt(turn.text) if isinstance(turn, UserTurn) else ""
+
+
+def _describe(run: Run) -> RunInfo:
     tags = (json.loads(line) for line in run.tags.split("\n") if line)
     return RunInfo(
         session=run.session,
@@ -106,6 +112,6 @@ def _describe(log: Log, run: Run) -> RunInfo:
         duration=max(0, run.last_at - run.at) / 1e6,
         tool_calls=run.tool_calls,
         tool_errors=run.tool_errors,
-        tags={name: mask(f"{name}={value}").partition("=")[2] for name, value in tags},
-        text=excerpt(turn.text) if isinstance(turn, UserTurn) else "",
+        tags={name: MASK if is_secret_field(name, text) else mask(text) for name, text in tags},
+        text="",
     )

@@ -1,6 +1,8 @@
 """The sessions of a log."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from msgspec import Struct
 from sqlalchemy import select
@@ -63,8 +65,9 @@ def sessions(
     if limit is not None:
         check_count("limit", limit)
     wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)
-    rows = query(scope.log, REPORTS, lambda connection: connection.execute(wanted).all())
-    return [
-        SessionInfo(id, user, events, runs, status, calls, time_of(first), time_of(last), parent)
-        for id, user, events, runs, status, calls, first, last, parent in rows
-    ]
+    return query(scope.log, REPORTS, lambda held: [_describe(row) for row in held.execute(wanted)])
+
+
+def _describe(row: Sequence[Any]) -> SessionInfo:
+    id, user, events, runs, status, calls, first, last, parent = row
+    return SessionInfo(id, user, events, runs, status, calls, time_of(first), time_of(last), parent)

@@ -141,6 +141,7 @@ class Changes:
         self.calls: dict[int, tuple[Any, ...]] = {}
         self.faults: list[Fault] = []
         self.durations: list[tuple[Call, float]] = []
+        self.unanswered: dict[int, Fault] = {}
         self.not_unanswered: list[Call] = []
         self.undone: list[tuple[str, int, int]] = []
 
@@ -159,7 +160,7 @@ def leave(fold: Fold, state: SessionState) -> None:
     for seq, call in state.waiting.items():
         if seq > state.base:
             why = "the run was left before the call had a result"
-            fold.changes.faults.append(fault(call, "unanswered_call", call.tool, why))
+            fold.changes.unanswered[call.position] = fault(call, "unanswered_call", call.tool, why)
     state.left |= state.waiting
     state.waiting = {}
 
@@ -167,7 +168,7 @@ def leave(fold: Fold, state: SessionState) -> None:
 def take_back(fold: Fold, state: SessionState, seq: int) -> Call | None:
     """The call at `seq` if it had been left. It is no longer unanswered."""
     call = state.left.pop(seq, None)
-    if call is not None and seq > state.base:
+    if call and seq > state.base and not fold.changes.unanswered.pop(call.position, None):
         fold.changes.not_unanswered.append(call)
     return call
 

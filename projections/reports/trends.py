@@ -40,22 +40,22 @@ def days(scope: Scope) -> list[Day]:
     faults = select(tables.day_of(failures.c.at).label("key"), func.count())
     faults = faults.where(*scope.covers(failures))
 
-    def ask(connection: Connection) -> dict[int, Counter[str]]:
+    def ask(connection: Connection) -> list[Day]:
         counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
         key = literal_column("key", runs.c.at.type)
         for day, status, count in connection.execute(outcomes.group_by(key, runs.c.status)):
             counts[day][status] = count
         for day, count in connection.execute(faults.group_by(key)):
             counts[day]["failures"] = count
-        return counts
+        return [
+            Day(
+                tables.time_of(day * tables.DAY).date(),
+                *(n["completed"], n["failed"], n["unfinished"], n["failures"]),
+            )
+            for day, n in sorted(counts.items())
+        ]
 
-    return [
-        Day(
-            tables.time_of(day * tables.DAY).date(),
-            *(n[name] for name in Day.__struct_fields__[1:]),
-        )
-        for day, n in sorted(scope.answer(ask).items())
-    ]
+    return scope.answer(ask)
 
 
 def latencies(scope: Scope) -> dict[str, Latency]:

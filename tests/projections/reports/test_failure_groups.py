@@ -60,6 +60,13 @@ def test_a_call_is_unanswered_from_when_its_run_is_left_until_a_result_comes(alo
     assert projections.failures(alone).tools[0].error_rate == 1
 
 
+def test_a_call_whose_result_is_taken_back_is_unanswered_once(alone):
+    alone.append(UserTurn("a"), ToolCall("t", {}, "c"), Failure("boom"), ToolResult("ok", id="c"))
+    alone._transact(lambda last: [kernel.view.retract(alone, last, last)])
+    alone.user("b")
+    assert kinds(alone)["unanswered_call"] == 1
+
+
 def test_a_result_just_before_its_call_answers_it(alone):
     alone.append(UserTurn("a"), ToolResult("Error: x", id="c"), ToolCall("t", {}, "c"), Reply("."))
     alone.user("b")
