@@ -59,7 +59,7 @@ def list_(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the notes in force and those that are held: the project's and every user's."""
+    """List the notes, in force and held."""
     from projections.memory.note_list import for_review
 
     with reading(target) as log:
@@ -134,7 +134,10 @@ def export(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the notes in force to project.md and, with --user, to user.md."""
+    """Write the notes in force to project.md and user.md.
+
+    If several users have notes, user.md needs --user.
+    """
     with reading(target) as log:
         counts = note_files.export_notes(log, out, user)
     said = [f"{path}: {count} note{'s' * (count != 1)}" for path, count in counts.items()]

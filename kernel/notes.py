@@ -181,9 +181,7 @@ def copies(log: "Log", id: int) -> list[Record]:
         same = [r for r in _unwithdrawn(records) if gist(note_of(r).text) == gist(note.text)]
         if any(record.position == id for record in same):
             return sorted(same, key=lambda record: record.position != id)
-    raise NotFound(
-        "No note in force or held has that id. `kernel notes` and projections.notes list them."
-    )
+    raise NotFound(f"No note in force or held has the id {id!r}. `kernel notes` lists them.")
 
 
 def _is_id(id: object) -> bool:

@@ -62,4 +62,7 @@ def _mask_fields(value: Any, name: str = "") -> Any:
             return [_mask_fields(item, name) for item in value]
         case str() | int() if is_secret_field(name, str(value)):
             return MASK
+        case str() if value.startswith("$json:"):
+            # A wire keeps arguments with a repeated key as their raw text, which no field holds.
+            return mask(value)
     return value

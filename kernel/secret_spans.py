@@ -52,11 +52,15 @@ def _either(words: str) -> str:
 
 # Inside JSON text, the letter of an escape may stand right before a word.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=\\u[0-9a-f]{4}))"
+_PLAIN_WORD = (
+    r"(?!(?:the|and|not|for|too|very|with|from|over|only|every|that|than|must|has|have|needs?"
+    r"|should|least|long|[a-z]{3,9}(?:ed|ing|ly))\b)[a-z]{3,12}"
+)
 _NEWLINE = r"(?:\s|\\{1,2}[nr])"
 
 
 def _prefixed(kind: str, prefixes: str) -> tuple[str, list[str], re.Pattern[str]]:
-    body = r"[\w-]{12,}+(?:\.[\w-]{6,}+)*+"
+    body = r"[\w-]{8,}+(?:\.[\w-]{6,}+)*+"
     pattern = re.compile(rf"{_START}(?P<secret>{_either(prefixes)}{body})", re.ASCII)
     return kind, prefixes.lower().split(), pattern
 
@@ -86,6 +90,20 @@ _SHAPES = [
                 r"(?i:authorization\W{1,6}basic) (?P<secret>[A-Za-z0-9+/=]{8,}+)",
             ),
             (PASSWORD, "://", r"://[^\s:/@\"]{0,99}+:(?P<secret>[^\s/\"]{1,200})@[\w\[]"),
+            (API_KEY, "_key", r"[A-Z]_KEY ?= ?['\"]?(?P<secret>[\w+/=-]{16,}+)"),
+            (API_KEY, "key", r"(?i:\b(?:my|our|the) key is )(?P<secret>[A-Za-z0-9]{20,}+)"),
+            (
+                PASSWORD,
+                "passw passp",
+                r"(?i:pass(?:word|phrase)(?: is|:) )"
+                rf"(?P<secret>(?:{_PLAIN_WORD} ){{3,7}}{_PLAIN_WORD})(?![ \w-])",
+            ),
+            (
+                PASSWORD,
+                "password",
+                r"(?<![^\s\"'])(?P<secret>(?=[^\s\d]{1,40}\d)[!#-&(-\[^-~]{6,64}+)['\"]?"
+                r" (?:is|as) (?:my|our|the)(?: \w{1,20})? password(?![ -]?\w)",
+            ),
             (PASSWORD, "curl", r" (?:-u|--user) ['\"]?[\w.@-]{1,99}+:(?P<secret>[^\s'\"\\]++)"),
             (PRIVATE_KEY, "age-secret-key-", r"(?P<secret>AGE-SECRET-KEY-1[A-Z0-9]{20,}+)"),
             (
@@ -109,7 +127,7 @@ _LABEL_HINTS = _forms(
 _LONGEST_LABEL = 30
 _LABEL = (
     rf"(?:(?P<password>pass(?:word|wd|phrase|code)|(?<![a-z])(?:pwd?|pin(?: code| number)?)"
-    rf"|(?<=_)pass|비밀 번호|{_either(_KOREAN_PASSWORDS)})"
+    rf"|(?<=_)pass|(?<![a-z])pass(?=: ?[a-z]{{1,20}}\d)|비밀 번호|{_either(_KOREAN_PASSWORDS)})"
     r"|(?P<key>(?:api|access|secret|private|auth|signing|encryption|license|master|account"
     rf"|subscription|{_either('인증 비밀 액세스 엑세스 시크릿 개인 서비스')})"
     rf"[ _-]?(?:key|{_either('키')}))"
@@ -121,13 +139,14 @@ _LABEL_ALONE = re.compile(_LABEL, re.IGNORECASE)
 _FIELD = re.compile(rf"{_LABEL}(?:[_-]?(?:confirm|confirmation|value|\d))?$", re.IGNORECASE)
 _LABELLED = re.compile(
     rf"{_LABEL}(?:[_-](?:confirmation|confirm|value))?(?![a-z0-9_])(?:"
-    r"(?P<assigned>(?:\\{0,3}[\"']|[`*\]]{1,2})?[ \t]{0,20}(?:=>|:=|->|[=:：])(?:\*\* )?"
+    r"(?P<assigned>(?:\\{0,3}[\"']|[`*\]]{1,2})?[ \t]{0,20}(?:=>|:=|==|->|[=:：])(?:\*\* )?"
     r"(?:\s{0,9}\[\s{0,20}(?=[\d\"']))?"
     r"|>(?=[^<]{1,200}</))"
     r"|(?P<said>(?: (?:for|of|to|on|at|in)(?: [^\s:=]{1,40}){1,5}?)?"
-    r"(?::|'s| =|(?: is| was| has been| will be)?(?: now| still)?(?: (?:re)?set| changed)? to"
+    r"(?: (?:we|i) use)?(?::|'s| =| -|[,.] it(?:'s| is)|"
+    r"(?: is| was| has been| will be)?(?: now| still)?(?: (?:re)?set| changed)? to"
     r"| (?:is|was|will be)(?: now| still| just)?:?)(?=\s)"
-    rf"|(?: ?{_either('값')})?{_either('는 은 가 이 를 을 도')}:?)"
+    rf"|(?: ?{_either('값')})?{_either('는 은 가 이 를 을 도')}(?::| 바로| 이제)?)"
     r"|(?= ))(?:[ \t]{0,20}\r?\n(?=[ \t]{0,20}\S{1,200}+(?:\n|$)))?[ \t]{0,20}",
     re.IGNORECASE,
 )
@@ -140,19 +159,20 @@ _LONGEST_JUDGED = 200
 
 # What stands where a secret would: a variable, a template, a path, code, or a mask.
 _STAND_IN = re.compile(
-    r"\$\{.*|\$\(.*|\$[A-Z_]+|%\(?\w+[%)]s?|[<{\[].*[>}\]]|[{\[(].?|\{\{.*|\[REDACTED.*|[*xX•.#_-]+"
+    r"\$\{.*|\$\(.*|\$[A-Z_]+|%\(?\w+[%)]s?|[<{\[].*[>}\]]|[{\[(].?|\{\{.*|\[REDACTED.*|[*xX•.#_=-]+"
     r"|[A-Z]+(?:_[A-Z]+)+|(?:~|\.{0,2})/[a-z._-]+(?:/.*)?|\.env\S*|(?:https?|op)://.*"
     r"|[a-z_.]+[(\[](?:[a-z_.]*[)\]]*|[A-Z_]+[)\]])|(?:self|os|process|settings|config|args)\..*"
-    r"|(?i:your[ _-].*|null|none|nil|true|false|undefined|str|string|n/a|password|redacted)"
+    r"|(?i:your[ _-].*|null|none|nil|true|false|undefined|str|string|n/a|redacted)"
 )
 # What people say about a password, as opposed to the password.
 _DESCRIPTION = re.compile(
-    r"(?i:[a-z-]{2,}(?:ed|ing|ly|[ai]ble|ive|less)|\d{1,3}\+?-[a-z-]+|[a-z]+(?:n't|-[a-z]+)"
+    r"(?i:[a-z-]{2,}(?:ed|ing|ly|[ai]ble|ive|less)|\d{1,3}\+?-(?:[a-z-]+|\d{1,3})|[a-z]+(?:n't|-[a-z]+)"
     r"|not|never|always|also|only|too|very|the|that|this|what|same|different|wrong|right|correct"
     r"|incorrect|valid|invalid|weak|strong|long|short|safe|unsafe|secure|insecure|secret|private"
     r"|public|confidential|empty|blank|optional|mandatory|necessary|unknown|known|hidden|shown"
     r"|kept|sent|set|reset|lost|forgotten|stolen|given|written|fine|good|bad|okay|new|old|here"
     r"|there|below|above|unique|random|temporary|important|case|yes|log|login|access|continue"
+    r"|(?:any|some|every)(?:one|body|thing|where)|others|users?|them|oauth2?"
     r"|1password|bitwarden|lastpass|keepass|vault|bcrypt|scrypt|argon2(?:id)?|pbkdf2|sha-?\d+)"
 )
 _CLAUSE_END = re.compile(
@@ -174,8 +194,7 @@ def _fits_its_shape(kind: str, secret: str) -> bool:
         return True
     if kind == PASSWORD:
         return not _STAND_IN.fullmatch(secret)
-    # Rules out `sk-learn-compatible-models` and `hf_hub_download_url`.
-    return bool(re.search(r"\d|[A-Z]{16}|[a-zA-Z]{20}", secret)) or _looks_random(secret)
+    return _looks_random(secret)
 
 
 def _hinted(lowered: str) -> Iterator[int]:
@@ -235,10 +254,16 @@ def _is_secret(label: re.Match[str], value: str, delimited: bool) -> bool:
 
 
 def _looks_random(value: str) -> bool:
+    """Rules out `base64-encoded`, `sk-learn-compatible-models` and `hf_hub_download_url`."""
     word = value.rpartition(" ")[2] if value[:7].lower().startswith(("bearer", "basic")) else value
-    if len(word) < 8 or " " in word or not re.search("[a-zA-Z]", word):
+    if " " in word or not re.search("[a-zA-Z]", word):
         return False
-    return bool(re.search(r"\d|[a-zA-Z]{20}", word)) or len(re.findall("[a-z][A-Z]", word)) > 3
+    runs = re.findall("[a-zA-Z0-9]{8,}", word)
+    return (
+        any(len(run) >= 16 or not run.isalpha() for run in runs)
+        or (len(word) >= 16 and len(re.findall(r"\d", word)) > 3)
+        or len(re.findall("[a-z][A-Z]", word)) > 3
+    )
 
 
 def _kind(label: re.Match[str]) -> str:

@@ -4,8 +4,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import Note, NoteRefused, NotFound
-from kernel.notes import approve_note, correct_note, withdraw_note
+from kernel import Note, NoteRefused, NotFound, approve_note, correct_note, withdraw_note
 from tests import processes
 
 

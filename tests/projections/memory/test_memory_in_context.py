@@ -5,8 +5,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import Reply, ToolCall, ToolResult, UserTurn
-from kernel.notes import approve_note, correct_note
+from kernel import Reply, ToolCall, ToolResult, UserTurn, approve_note, correct_note
 
 STORIES = {
     "English": (
@@ -88,7 +87,7 @@ def test_nothing_of_one_user_reaches_another(log):
     users = ["kim", "Kim", "kim2", "김", "s1", None, None, None]
     owned = [(log.session(f"s{n}", user=user), f"owner{n}x") for n, user in enumerate(users)]
     owned += [(log.session(f"t{n}", user=users[n]), f"owner{n}x") for n in range(3)]
-    owned[5], owned[1] = (log.session("kim"), "owner5x"), owned[1]
+    owned[5] = log.session("kim"), "owner5x"  # a visitor whose session is named like a user
     topics = ["refund", "pallet", "재고가", "4471은"]
     everything = " ".join([*topics, *(owner for _, owner in owned)])
     for step in range(200):

@@ -3,8 +3,7 @@ from msgspec.structs import replace
 
 import kernel
 import projections
-from kernel import Reply, ToolCall
-from kernel.notes import approve_note, withdraw_note
+from kernel import Reply, ToolCall, approve_note, withdraw_note
 
 
 @pytest.fixture

@@ -8,8 +8,16 @@ import pytest
 
 import kernel
 from benchmarks import recall
-from kernel import Note, Reply, ToolCall, ToolResult, UserTurn
-from kernel.notes import approve_note, correct_note, withdraw_note
+from kernel import (
+    Note,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    approve_note,
+    correct_note,
+    withdraw_note,
+)
 from projections import search
 from projections.memory.periods import named_period
 
