@@ -14,6 +14,7 @@ import pytest
 
 # Its input ends when we do, however we die, so no server is ever left behind.
 _JANITOR = 'read _; "$0" stop -D "$1/data" -m immediate; rm -rf "$1"'
+_MEMORY = "/dev/shm"
 
 
 def binaries():
@@ -86,7 +87,10 @@ class Server:
 @contextmanager
 def throwaway(fsync=False):
     """A running server. Without `fsync` it survives its own crash, but not the machine's."""
-    server = Server(Path(tempfile.mkdtemp(prefix="kernel-postgres-")), fsync)
+    # Removing the thousands of files that a test run makes takes seconds on a disk.
+    in_memory = not fsync and os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > 4e9
+    folder = tempfile.mkdtemp(prefix="kernel-postgres-", dir=_MEMORY if in_memory else None)
+    server = Server(Path(folder), fsync)
     janitor = subprocess.Popen(
         ["sh", "-c", _JANITOR, binaries() / "pg_ctl", server.folder],
         stdin=subprocess.PIPE,

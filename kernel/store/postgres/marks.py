@@ -43,33 +43,32 @@ class Marks:
             self._using, self._connection, self._keys = threading.Lock(), None, set()
 
     def _take(self, key: int) -> bool:
-        try:
-            if self._connection is None:
-                self._connection = self._connections.take()
-                self._connection.execute(
-                    begin(1) + "SET LOCAL idle_in_transaction_session_timeout = 0"
-                )
-            ((mine,),) = self._connection.execute(f"SELECT pg_try_advisory_lock({key})")
-        except BaseException:
-            self._leave()
-            raise
-        if mine:
+        start = ""
+        if self._connection is None:
+            self._connection = self._connections.take()
+            start = f"{begin(1)} SET LOCAL idle_in_transaction_session_timeout = 0;"
+        if mine := self._ask(self._connection, f"{start} SELECT pg_try_advisory_lock({key})"):
             self._keys.add(key)
-        return bool(mine)
+        return mine
 
     def _release(self, key: int) -> None:
         if self._connection and key in self._keys:
             self._keys.remove(key)
             # A connection that is lost has lost its marks too.
             with suppress(psycopg.Error):
-                self._connection.execute(f"SELECT pg_advisory_unlock({key})")
-        if not self._keys:
-            self._leave()
+                self._ask(self._connection, f"SELECT pg_advisory_unlock({key})")
+        if self._connection and not self._keys:
+            self._leave(self._connection)
 
-    def _leave(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            if self._keys:
-                connection.close()
-            self._connections.give_back(connection)
-        self._keys.clear()
+    def _ask(self, connection: Connection, sql: str) -> bool:
+        try:
+            return connection.execute(sql).set_result(-1).fetchone() == (True,)
+        except BaseException:
+            # Nobody knows which locks it has now, so it must not be used again.
+            connection.close()
+            self._leave(connection)
+            raise
+
+    def _leave(self, connection: Connection) -> None:
+        self._connection, self._keys = None, set()
+        self._connections.give_back(connection)

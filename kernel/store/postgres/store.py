@@ -10,6 +10,7 @@ from msgspec import Struct
 from psycopg.errors import SerializationFailure, UniqueViolation
 from sqlalchemy import func, literal_column
 
+from ...chain import Row
 from ...errors import ConnectionLost, ReadOnlyLog, StorageError
 from ..base import Options, Store
 from ..derived import Derived
@@ -29,6 +30,8 @@ class _Transaction(Struct):
     """`witness` is its last row so far, by which a commit that was not confirmed is looked up."""
 
     connection: Connection
+    session: str | None = None
+    sync: bool = False
     changed: bool = False
     witness: tuple[Any, ...] | None = None
 
@@ -71,12 +74,18 @@ class PostgresStore(Store):
     def insert(self, rows: Sequence[tuple[Any, ...]], sync: bool = False) -> Sequence[int] | None:
         if not rows:
             return ()
-        if self._thread.transaction is None and all([row[0] == rows[0][0] for row in rows]):  # noqa: C419
+        sessions = {row[0] for row in rows}
+        if self._thread.transaction is None and len(sessions) == 1:
             return self._append(rows, sync) or None
         with self._joined(sync) as transaction:
+            connection, last, positions = transaction.connection, Row(*rows[-1]), []
             try:
-                with transaction.connection.transaction():
-                    positions = self._writes.add(transaction.connection, rows)
+                # A plain append to the session that is held cannot clash, so needs no savepoint.
+                if sessions == {transaction.session} and last.batch == len(rows) and not last.key:
+                    positions = self._writes.append(connection, rows, transaction.sync)
+                if not positions:
+                    with connection.transaction():
+                        positions = self._writes.add(connection, rows)
             except UniqueViolation:
                 return None
             transaction.changed, transaction.witness = True, rows[-1]
@@ -87,7 +96,7 @@ class PostgresStore(Store):
         self._require_writable()
         locks = self._writes.locks(session)
         if outer := self._thread.transaction:
-            inner = self._thread.transaction = _Transaction(outer.connection)
+            inner = self._thread.transaction = _Transaction(outer.connection, session, outer.sync)
             try:
                 with self._translating(), outer.connection.transaction():
                     outer.connection.execute(locks)
@@ -102,6 +111,7 @@ class PostgresStore(Store):
             f"{self._writes.commit_mode(sync)};{locks}"
         )
         with self._transaction(start) as transaction:
+            transaction.session, transaction.sync = session, sync
             yield
             confirmed = self._commit(transaction.connection)
         if transaction.changed and not confirmed:

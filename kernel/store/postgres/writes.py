@@ -114,7 +114,7 @@ class Writes:
     def append(
         self, connection: Connection, rows: Sequence[tuple[Any, ...]], sync: bool
     ) -> list[int]:
-        """Commit one session's batch. Gives no positions unless it follows the session's head."""
+        """Add one session's batch. Gives no positions unless it follows the session's head."""
         first = Row(*rows[0])
         digest = first.digest or content_digest(first.salt or b"", first.body or b"", first.key)
         step = digest + header(*first[:9])

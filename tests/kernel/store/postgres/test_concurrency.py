@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 import pytest
 
@@ -110,6 +111,20 @@ def test_the_applications_long_transaction_holds_no_report_back(log, postgres):
         assert projections.runs(log).total == 2
 
 
+def test_an_inner_transaction_can_fail_alone(log):
+    chat, other = log.session("chat"), log.session("other")
+    for _ in range(4):
+        chat.user("before")
+    other.user("before")
+    with held_open(chat, kernel.Reply("outer")):
+        with suppress(RolledBack), held_open(other, kernel.Reply("never")):
+            raise RolledBack
+        other.reply("inner")
+    chat.reply("after")
+    chat.reply("from a cached head")
+    assert texts(log.read())[5:] == ["outer", "inner", "after", "from a cached head"]
+
+
 def test_more_threads_than_connections_take_turns(log):
     def write(number):
         chat = log.session(f"s{number}")
@@ -127,7 +142,7 @@ def test_a_strict_default_isolation_changes_nothing(postgres_url):
         return [chat.reply("hi").seq for _ in range(20)]
 
     with kernel.open(postgres_url + strict) as log, ThreadPoolExecutor(4) as pool:
-        assert sorted(sum(pool.map(write, range(4)), [])) == list(range(1, 81))  # noqa: RUF017
+        assert sorted(chain(*pool.map(write, range(4)))) == list(range(1, 81))
 
 
 def test_a_fork_leaves_another_threads_transaction_alone(log):
@@ -168,3 +183,9 @@ def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
     processes.kill(worker)
     assert while_alive == (False, True)
     processes.until(lambda: free(2))
+
+
+def test_marks_hold_back_no_erasure(postgres_url):
+    with kernel.open(postgres_url, timeout=2) as log, log._store.running("chat", 2) as mine:
+        log.session("other").user("hi")
+        assert mine and log.erase(session="other").events == 1
