@@ -22,8 +22,13 @@ _ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
 _UNSAFE = "\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
 _UNSAFE_IN_JSON = re.compile(f"[{_UNSAFE}]")
 _UNSAFE_IN_TEXT = re.compile(f"[\0-\x08\x0b-\x1f{_UNSAFE}]")
-# The start of a tag, of a link or image, or of a link's definition.
-_ACTIVE = re.compile(r"<[A-Za-z/!?]|\][(:\[]|```|~~~|^ {0,3}(?:#|[-=]+ *$)", re.MULTILINE)
+# What would open a tag, a link, an image, a heading like ours, or a block that never ends.
+_ACTIVE = re.compile(
+    r"<(?=[A-Za-z/!?])|(?<=\])[(:]|`(?=``)|~(?=~~)"
+    r"|^ {0,3}#(?=#?\s)|(?<=[^\n]\n) {0,3}[-=](?=[-=]* *$)",
+    re.MULTILINE,
+)
+_CODE_BLOCK = re.compile(r"^```([\w+-]*)\n(.*?)\n```$", re.MULTILINE | re.DOTALL)
 
 
 def export(
@@ -85,13 +90,25 @@ def _words(text: str, media: tuple[Media, ...]) -> str:
 
 
 def _prose(text: str) -> str:
-    """As it is, unless a viewer would run it, fetch something, or take it for our structure."""
-    return _fenced(text) if _ACTIVE.search(text) else _shown(text)
+    """The text's own Markdown, less what a viewer would run or fetch."""
+    *pieces, last = _CODE_BLOCK.split(_shown(text))
+    blocks = []
+    for at in range(0, len(pieces), 3):
+        before, language, code = pieces[at : at + 3]
+        blocks += [_inert(before), _fenced(code, language)]
+    return "\n\n".join(filter(None, [*blocks, _inert(last)]))
 
 
-def _fenced(text: str) -> str:
+def _inert(text: str) -> str:
+    def reference(found: re.Match[str]) -> str:
+        return "&lt;" if found[0] == "<" else f"&#{ord(found[0][-1])};"
+
+    return _ACTIVE.sub(reference, text).strip("\n")
+
+
+def _fenced(text: str, language: str = "") -> str:
     fence = _ticks(text, 3)
-    return f"{fence}\n{_shown(text)}\n{fence}"
+    return f"{fence}{language}\n{_shown(text)}\n{fence}"
 
 
 def _code(text: str) -> str:

@@ -45,7 +45,7 @@ def holders(path: Path, findings: Findings, limit: int) -> Iterator[Holder]:
                     (limit,),
                 )
                 for session, own in groupby(rows, lambda row: row[0]):
-                    holder = Holder(None, fields={"id": session})
+                    holder = Holder(None, list_key="input", fields={"id": session})
                     for _, row, created, text in own:
                         _add(holder, row, created, text, findings)
                     yield holder

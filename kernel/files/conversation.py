@@ -8,7 +8,7 @@ from ..errors import LimitExceeded
 from ..events import Event
 from ..values import MAX_DEPTH, check_depth
 from .findings import Findings
-from .shapes import is_entry
+from .shapes import is_entry, is_typed
 from .spool import Spool
 
 
@@ -23,15 +23,19 @@ class Entry(NamedTuple):
 
 @dataclass
 class Holder:
-    """A list of entries, the `key` that it lay under, and the other `fields` of its object."""
+    """A list of entries under `list_key`, and the other `fields` of the object that has it.
+
+    `key` is what that object or list lay under, if that may be its name.
+    """
 
     line: int | None
     key: str | None = None
+    list_key: str = ""
     fields: dict[str, Any] = field(default_factory=dict)
     entries: Spool[Entry] = field(default_factory=Spool)
 
     def add(self, entry: Entry, findings: Findings) -> None:
-        if not is_entry(entry.value):
+        if not (is_entry(entry.value) or is_typed(entry.value)):
             why = "it has no role" if isinstance(entry.value, dict) else "it is no JSON object"
             return findings.lose(entry.line, f"the entry is not a message: {why}")
         try:

@@ -18,8 +18,8 @@ _MARKS = (
 )
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19]")
-# In UTF-8 and CP949 alike, these bytes are never part of a longer character.
-_UP_TO_A_BOUNDARY = re.compile(rb".*[\x00-\x3f]", re.DOTALL)
+# In UTF-8 and CP949 alike, only these bytes can be part of a longer character.
+_MAYBE_INSIDE = bytes(range(0x40, 0x100))
 _UTF8_WIDE = re.compile(rb"[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
@@ -27,6 +27,8 @@ def pieces(file: IO[bytes], findings: Findings, encoding: str | None = None) -> 
     """The file's text with "\\n" line ends. Bytes that mean nothing become U+FFFD, reported."""
     file.seek(0)
     head = file.read(4096)
+    if head.startswith(_ARCHIVES):
+        raise InvalidInput("it is compressed. Unpack it first")
     encoding = _wide_encoding(head) or encoding
     if encoding is None:
         _require_text(head)
@@ -39,7 +41,7 @@ def pieces(file: IO[bytes], findings: Findings, encoding: str | None = None) -> 
         if not whole:
             for offset, broken in enumerate(text.split("\n")):
                 if "\ufffd" in broken:
-                    findings.lose(line + offset, "bytes that are not text were replaced by \ufffd")
+                    findings.garble(line + offset)
         line += text.count("\n")
         if text:
             yield text
@@ -87,8 +89,6 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _require_text(head: bytes) -> None:
-    if head.startswith(_ARCHIVES):
-        raise InvalidInput("it is compressed. Unpack it first")
     if len(_CONTROL.findall(head)) > 2 + len(head) // 50:
         raise InvalidInput("it is not a text file. Give a JSON, JSON Lines or text log file")
 
@@ -137,8 +137,7 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     rest = b""
     while data := file.read(_PIECE):
         data = rest + data
-        whole = _UP_TO_A_BOUNDARY.match(data)
-        end = whole.end() if whole else _last_utf8_start(data)
+        end = len(data.rstrip(_MAYBE_INSIDE)) or _last_utf8_start(data)
         yield data[:end]
         rest = data[end:]
     yield rest

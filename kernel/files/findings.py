@@ -43,9 +43,15 @@ class Findings:
         self.read = 0
         self.warnings: list[str] = []
         self._skipped: list[Skipped] = []
+        self._garbled: dict[int, Skipped] = {}
         self._unlisted = 0
 
-    def lose(self, line: int | None, reason: str) -> None:
+    def lose(self, line: int | None, reason: str, last: int = 0) -> None:
+        """Something that begins on `line`, and may go on through `last`, is left out."""
+        if line is not None:
+            for covered in range(line, max(line, last) + 1) if self._garbled else ():
+                self._garbled.pop(covered, None)
+            reason += f" (through line {last})" if last > line else ""
         if len(self._skipped) < _MOST_LISTED:
             self._skipped.append(Skipped(self.file, line, reason))
         elif self.read:
@@ -53,11 +59,19 @@ class Findings:
         else:
             raise InvalidInput(f"its first {_MOST_LISTED:,} entries are all unreadable")
 
+    def garble(self, line: int) -> None:
+        """The line had bytes that mean nothing. That is worth telling only if it is kept."""
+        if len(self._garbled) < _MOST_LISTED:
+            reason = "bytes that are not text; \ufffd stands in for them"
+            self._garbled[line] = Skipped(self.file, line, reason)
+        else:
+            self._unlisted += 1
+
     def warn(self, text: str) -> None:
         self.warnings.append(f"{self.file}: {text}")
 
     def skipped(self) -> list[Skipped]:
-        listed = sorted(self._skipped, key=lambda loss: loss.line or 0)
+        listed = sorted([*self._skipped, *self._garbled.values()], key=lambda loss: loss.line or 0)
         if self._unlisted:
             listed.append(Skipped(self.file, None, f"{self._unlisted:,} more were left out"))
         return listed

@@ -156,23 +156,20 @@ class _Pass:
         if reader.source.size > _LONGEST_NOTES:
             raise InvalidInput(f"a file of notes has at most {_LONGEST_NOTES:,} bytes. Split it")
         text, name = "".join(reader.text()), reader.source.path.name
-        if not text.strip():
-            raise InvalidInput("it is empty")
-        refused = []
 
         def refuse(line: int, why: str) -> None:
-            refused.append(line)
-            reader.findings.read = 1
             reader.findings.lose(line, why.rstrip("."))
 
-        if self.write:
-            added = note_files.import_notes(self.log, name, text, self.user, refuse)
-        else:
-            with open_log(":memory:", max_note_chars=self.log._max_note_chars) as trial:
-                added = note_files.import_notes(trial, name, text, self.user, refuse)
-        self.result.notes += added
-        self.result.events += added
-        self.readable |= bool(added) or len(refused) < len(list(filter(None, text.split("\n"))))
+        # An empty log shows what the file holds, whatever this one has of it already.
+        with open_log(":memory:", max_note_chars=self.log._max_note_chars) as trial:
+            held = note_files.import_notes(trial, name, text, self.user, refuse)
+        if not (held or reader.findings.skipped()):
+            raise InvalidInput("it holds no notes")
+        self.readable |= held > 0
+        if held and self.write:
+            added = note_files.import_notes(self.log, name, text, self.user, lambda *_: None)
+            self.result.notes += added
+            self.result.events += added
 
     def _count(self, name: str, added: int) -> None:
         self.result.events += added

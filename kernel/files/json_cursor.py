@@ -9,13 +9,17 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-WINDOW = 1 << 20
-_MOST_VALUES = 2_000_000
+_WINDOW = 1 << 18
+# Decoded, each `{},` takes twenty times its size.
+_MOST_VALUES = 1_000_000
+_MOST_FALSE_STARTS = 50
 
 _BLANK = re.compile(r"(?:[\s\ufeff\x1a]++|//[^\n]*+|#[^\n]*+|```\w*+|/\*.*?\*/)*+", re.DOTALL)
 _STRUCTURE = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{}]')
 _OPENING = re.compile(r'\{\s*"')
 _LINE_OPENING = re.compile(r'\n([ \t]*)(?=\{\s*"|\[\s*\{)')
+_NEXT_LINE = re.compile(r"\n()(?=[^\s\]}])")
+_ALONE_ON_ITS_LINE = re.compile(r"\A[\[{] *\n")
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -38,18 +42,20 @@ class Cursor:
         self._base = 0
         self._kept = 0
         self._ended = False
+        self._values = self._false_starts = 0
         self.line, self._counted = 1, 0
 
     def release(self) -> int:
         """Let go of all before the position, and give its line."""
         self.line += self._text.count("\n", self._counted - self._base, self.at - self._base)
         self._counted = self._kept = self.at
+        self._values = 0
         return self.line
 
     def peek(self) -> str:
         """The next character that is not blank or a comment; "" at the end."""
         while True:
-            self._fill(WINDOW // 4)
+            self._fill(_WINDOW)
             blank = _BLANK.match(self._text, self.at - self._base)
             end = blank.end() if blank else 0
             self.at = self._base + end
@@ -79,15 +85,13 @@ class Cursor:
 
     def value(self) -> Any:
         """Decode the value here, reading on as far as the limit, and move past it."""
-        if found := self.peek() in "[{" and self._small(self.at):
-            value, self.at = found
-            return value
-        reach = 4096
+        self.peek()
+        reach = 256
         while True:
             self._fill(reach + 1)
             start = self.at - self._base
             text = self._text[start : start + reach]
-            if text[:1] != '"' and sum(map(text.count, ",[{")) > _MOST_VALUES:
+            if self._values + _values_in(text) > _MOST_VALUES:
                 raise Broken(f"the entry holds over {_MOST_VALUES:,} values", self.at + len(text))
             try:
                 value, end = _DECODER.raw_decode(text)
@@ -103,10 +107,11 @@ class Cursor:
             else:
                 if end < reach:
                     self.at += end
+                    self._values += _values_in(text, end)
                     return value
             if reach > self.limit:
                 raise self.too_large(self.at + reach)
-            reach = min(reach * 8, self.limit + 1)
+            reach = min(reach * 4, self.limit + 1)
 
     def too_large(self, at: int) -> Broken:
         return Broken(f"the entry is over the limit of {self.limit:,} characters", at)
@@ -122,30 +127,32 @@ class Cursor:
         """
         self.at = self._kept
         indent = self.indent() or 0
-        brackets: list[str] | None = []
+        self._false_starts, first = 0, True
+        spread = self.sees(_ALONE_ON_ITS_LINE)
+        lines = _LINE_OPENING if in_list or spread else _NEXT_LINE
         while True:
-            self._fill(fault.at - self.at + WINDOW // 4)
+            self._fill(max(fault.at - self.at, 0) + _WINDOW)
             start = self.at - self._base
             stop = len(self._text) if self._ended else len(self._text) - 256
-            found = self._sibling(start, indent, fault.at - self._base)
+            found = self._sibling(lines, start, indent, fault.at - self._base if spread else 0)
             end = self._wanted(start, fault.at - self._base, found or stop, wanted) or found
-            if brackets is not None:
-                end = self._closing(start, end or stop, brackets, in_list) or end
+            if first:
+                end = self._closing(start, end or stop, in_list) or end
             self.at = self._base + (end or stop)
             if end or self._ended:
                 return
             self.release()
-            brackets = None
+            first = False
 
     @staticmethod
     def _fault(ran_out: bool) -> str:
         return "the file is cut off inside this entry" if ran_out else "the entry is not valid JSON"
 
-    def _sibling(self, start: int, indent: int, fault: int) -> int | None:
-        for line in _LINE_OPENING.finditer(self._text, start):
+    def _sibling(self, lines: re.Pattern[str], start: int, indent: int, fault: int) -> int | None:
+        for line in lines.finditer(self._text, start):
             # Without indentation, the parts of a value look like its siblings.
             inner = line.end() < fault and self._text[line.start() - 1] in "[,"
-            if len(line[1]) <= indent and not (inner and self._text[start + 1] == "\n"):
+            if len(line[1]) <= indent and not inner:
                 return line.end()
         return None
 
@@ -155,15 +162,21 @@ class Cursor:
         # A string that was cut off runs on through the next object's brace, to its first quote.
         brace = self._text.rfind("{", start + 1, max(fault, 0))
         swallowed = brace > 0 and (hit := _OPENING.match(self._text, brace)) and hit.end() == fault
-        first = brace if swallowed else max(fault, start + 1)
-        for opening in _OPENING.finditer(self._text, first, stop):
+        at = brace if swallowed else max(fault, start + 1)
+        while self._false_starts < _MOST_FALSE_STARTS:
+            opening = _OPENING.search(self._text, at, stop)
+            if opening is None:
+                break
             found = self._small(self._base + opening.start())
             if found and wanted(found[0]):
                 return opening.start()
+            self._false_starts += not found
+            at = found[1] - self._base if found else opening.end()
         return None
 
-    def _closing(self, start: int, stop: int, brackets: list[str], in_list: bool) -> int | None:
-        for token in _STRUCTURE.finditer(self._text, start, min(stop, start + WINDOW)):
+    def _closing(self, start: int, stop: int, in_list: bool) -> int | None:
+        brackets = []
+        for token in _STRUCTURE.finditer(self._text, start, min(stop, start + 4 * _WINDOW)):
             char = token[0]
             if char in ("[", "{"):
                 brackets.append("]" if char == "[" else "}")
@@ -178,7 +191,7 @@ class Cursor:
     def _small(self, at: int) -> tuple[Any, int] | None:
         # A failed decode counts the lines before its fault, so it gets a slice, not the window.
         start = at - self._base
-        for reach in (2048, 1 << 15, WINDOW // 4):
+        for reach in (2048, 1 << 15, _WINDOW):
             try:
                 value, end = _DECODER.raw_decode(self._text[start : start + reach])
             except json.JSONDecodeError as error:
@@ -203,6 +216,10 @@ class Cursor:
             missing -= len(parts[-1])
             self._ended = not parts[-1]
         self._text = "".join(parts)
+
+
+def _values_in(text: str, end: int | None = None) -> int:
+    return 0 if text.startswith('"') else text.count(",", 0, end)
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:

@@ -12,7 +12,7 @@ from .json_cursor import Broken, Cursor
 _DEEPEST_WRAPPING = 8
 _MOST_FIELDS = 10_000
 _MESSAGE_KEY = re.compile(r'"(?:role|from|user|messages)"\s*:')
-_LISTS_IN_LISTS = re.compile(r"\A(?:\[\s*){4}")
+_NO_MESSAGES = re.compile(r"\A(?:(?:\[\s*){4}|\[\s*\]\s*,)")
 
 
 def holders(cursor: Cursor, findings: Findings) -> Iterator[Holder]:
@@ -40,7 +40,7 @@ class _Walk:
         line, start = cursor.release(), cursor.at
         own = Holder(line)
         try:
-            if char == "[" and depth < _DEEPEST_WRAPPING and not cursor.sees(_LISTS_IN_LISTS):
+            if char == "[" and depth < _DEEPEST_WRAPPING and not cursor.sees(_NO_MESSAGES):
                 yield from self.items(into if into.entries else own, depth + 1)
             elif char == "{" and depth < _DEEPEST_WRAPPING:
                 whole = cursor.glance()
@@ -53,7 +53,7 @@ class _Walk:
             elif depth or char in "[{":
                 self.add(into, line, start, cursor.value())
             else:
-                raise cursor.fault()
+                raise Broken("the line is no JSON object", cursor.at)
         except Broken as fault:
             self.skip(fault, in_list=depth > 0)
             if not own.entries:
@@ -90,15 +90,17 @@ class _Walk:
     def members(self, into: Holder, depth: int) -> Generator[Holder, None, bool]:
         """Read an object into `into`. True if it held messages, and so is no entry itself."""
         cursor = self.cursor
-        held, size = False, 0
+        held, size, separated = False, 0, True
         cursor.at += 1
         while not cursor.take("}"):
             if cursor.take(","):
+                separated = True
                 continue
             if cursor.at == self.resumed and held:
                 break
-            if cursor.peek() != '"':
+            if cursor.peek() != '"' or not separated:
                 raise cursor.fault()
+            separated = False
             start, key = cursor.at, cursor.value()
             if not cursor.take(":"):
                 raise cursor.fault()
@@ -120,6 +122,7 @@ class _Walk:
         read = self.items if self.cursor.peek() == "[" else self.members
         own = shapes.is_list_key(key) or shapes.name_of(parent.fields) is not None
         into = parent if own and not parent.entries else Holder(self.cursor.release(), key)
+        into.list_key = key
         try:
             yield from read(into, depth + 1)
         except Broken as fault:
@@ -142,7 +145,7 @@ class _Walk:
         cursor.peek()
         last = cursor.release() - (cursor.indent() is not None)
         self.resumed = cursor.at
-        self.findings.lose(line, str(fault) + (f" (through line {last})" if last > line else ""))
+        self.findings.lose(line, str(fault), last)
 
     def cut_off(self) -> None:
         cursor = self.cursor

@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Any
+from unicodedata import normalize
 
 from msgspec import ValidationError, convert
 
@@ -45,7 +46,7 @@ def _unwrap(message: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     kind, fields = message.get("type"), message.get("data")
     if kind == "constructor" and isinstance(path := message.get("id"), list) and path:
         kind, fields = path[-1], message.get("kwargs")
-    name = kind.strip().lower() if isinstance(kind, str) else ""
+    name = normalize("NFKC", kind).strip(" .").lower() if isinstance(kind, str) else ""
     name = name.removesuffix("chunk").removesuffix("message")
     return name, fields if isinstance(fields, dict) else message
 
@@ -142,14 +143,14 @@ def _calls(fields: dict[str, Any]) -> list[ToolCall]:
     return [
         ToolCall(
             convert(call.get("name") or "unnamed", str),
-            call_arguments(call.get("args", call.get("arguments"))),
+            _arguments(call.get("args", call.get("arguments"))),
             id=convert(call.get("id"), str | None),
         )
         for call in calls
     ]
 
 
-def call_arguments(given: Any) -> dict[str, Any] | str:
+def _arguments(given: Any) -> dict[str, Any] | str:
     """Arguments as a `ToolCall` holds them: an object if they are one, else their text."""
     if given is None or isinstance(given, dict):
         return given or {}

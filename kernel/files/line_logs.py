@@ -21,7 +21,7 @@ _STAMP = re.compile(
     re.IGNORECASE,
 )
 _STEP = re.compile(
-    r'[|\s"]*+(?:(?:step|단계)\s*#?(\d{1,9})|(\d{1,9})\s*(?:단계|step)?)[ ".:]*+([|｜\t,;])',
+    r'[|\s"]*+(?:(?:step|단계) *+#?(\d{1,9})|(\d{1,9}) *+(?:단계|step)?)[ ".:]*+([|｜\t,;])',
     re.IGNORECASE,
 )
 _STATUS = re.compile(r"\W*+(\w+(?: out)?)\W*+", re.IGNORECASE)
@@ -31,7 +31,7 @@ _OK = frozenset(
 _FAILED = frozenset(
     ("failed", "fail", "failure", "error", "err", "exception", "timeout", "timed out")
 ) | {"실패", "오류", "에러"}
-_DECORATION = re.compile(r"```.*|#.*|[-=|,;:\s]*")
+_DECORATION = re.compile(r"```.*|#.*|[-=|,;:\s]*|\W*(?:step|단계)\W+(?:tool|도구)\b.*", re.I)
 _DATE_IN_NAME = re.compile(r"(?<!\d)(\d{4})([-._]?)(\d\d)\2(\d\d)(?!\d)")
 # Lines of several threads, and the end of summer time, step back a little without a new day.
 _A_NEW_DAY = timedelta(hours=2)
@@ -79,7 +79,7 @@ def event_log(lines: Lines, day: date, findings: Findings) -> Iterator[Item]:
             at = _moment(stamp, day + timedelta(days)) or at
         latest, day = at, at.date()
         findings.read += 1
-        data = {"time": stamp[0].strip("[] \t|,;-"), "text": line[stamp.end() :]}
+        data = {"time": stamp[0].strip("[] \t\xa0|,;-"), "text": line[stamp.end() :]}
         yield Item(number, len(line), Custom("event", data), at.astimezone(UTC))
 
 

@@ -159,5 +159,5 @@ def _gist(event: Event) -> object:
         case ToolCall():
             return ToolCall, event.name, event.arguments, event.id
         case ToolResult():
-            return ToolResult, event.text, event.id, event.error is None
+            return ToolResult, event.output, event.error, event.id
     return event

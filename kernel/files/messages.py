@@ -10,7 +10,7 @@ from .. import formats
 from ..errors import InvalidInput, LimitExceeded
 from ..events import Event, Instructions
 from ..formats.detection import certain_format
-from ..formats.payloads import Json
+from ..formats.payloads import Json, kind_of
 from . import langchain, shapes, spellings
 from .conversation import Entry, Holder, Item
 from .findings import Findings
@@ -34,10 +34,12 @@ def format_of(holder: Holder) -> str:
     sample = [entry.value for entry in _spelled(islice(_entries(holder), _SAMPLE), Findings(""))]
     if sample and all(map(langchain.is_message, sample)):
         return "langchain"
-    sample = [message for message in sample if not langchain.is_message(message)]
+    sample = [one for one in sample if shapes.is_entry(one) and not langchain.is_message(one)]
     request = {key: holder.fields[key] for key in ("system", "model") if key in holder.fields}
-    with suppress(InvalidInput):
-        return formats.detect({**request, "messages": sample})
+    with suppress(InvalidInput, LimitExceeded):
+        found = formats.detect({**request, "messages": sample})
+        plain = found == "openai" and not any(map(certain_format, sample))
+        return "openai-responses" if plain and holder.list_key == "input" else found
     return "openai"
 
 
@@ -67,7 +69,7 @@ def _entries(holder: Holder) -> Iterator[Entry]:
 
 def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
     for key, format in _PROMPTS.items():
-        if prompt := holder.fields.get(key):
+        if (prompt := holder.fields.get(key)) is not None:
             format = "openai" if (format, usual) == ("anthropic", "openai") else format
             request = {key.removesuffix("_prompt"): prompt, _LISTS.get(format, "messages"): []}
             try:
@@ -106,8 +108,8 @@ def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
 def _piece_of(message: Json, usual: str) -> str | None:
     if "candidates" in message:
         return "gemini"
-    if shapes.is_item(message):
-        return None if message["type"].endswith("_output") else "openai-responses"
+    if shapes.is_item(message) or (usual == "openai-responses" and shapes.is_typed(message)):
+        return None if kind_of(message).endswith("_output") else "openai-responses"
     if message.get("role") == "assistant":
         format = certain_format(message) or usual
         return format if format == "openai-responses" else None
@@ -133,6 +135,8 @@ def _parse(group: list[Entry], usual: str) -> list[Event]:
         return langchain.message_events(first)
     if len(group) == 1 and shapes.is_payload(first):
         return formats.parse(first)
+    if usual != "openai-responses" and not shapes.is_entry(first):
+        raise InvalidInput("the entry is not a message: it has no role")
     values = [entry.value for entry in group]
     format = next(filter(None, map(certain_format, values)), None)
     if format is None and usual != "openai":

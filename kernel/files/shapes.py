@@ -30,9 +30,14 @@ _ROLES = {
     "function": "function",
 }
 _NAME_KEYS = ("id", "session_id", "conversation_id", "thread_id", "chat_id", "session", "custom_id")
-_LIST_KEYS = frozenset(
-    ("messages", "contents", "input", "history", "chat_history", "conversation", "conversations")
-) | {"chat", "chats", "turns", "items", "sessions", "dialog", "dialogue", "transcript", "data"}
+# An object with messages under one of these holds them, whatever else it has.
+_SURE_KEYS = frozenset(
+    ("messages", "contents", "history", "chat_history", "conversation", "conversations", "turns")
+)
+_LIST_KEYS = _SURE_KEYS.union(
+    ("input", "chat", "chats", "items", "sessions", "dialog", "dialogue", "transcript", "data")
+)
+_MOST_KEYS_OF_A_MESSAGE = 50
 _BODY_KEYS = frozenset(("request", "body"))
 # What lies under these keys is a part of one message or request, whatever it looks like.
 _PART_KEYS = frozenset(
@@ -81,6 +86,13 @@ def is_item(value: dict[str, Any]) -> bool:
     return isinstance(kind, str) and len(kind) < 80 and _ITEM_TYPE.fullmatch(kind) is not None
 
 
+def is_typed(value: Any) -> bool:
+    """Whether this could be an item of a type that the Responses API has added since."""
+    if not isinstance(value, dict) or "role" in value:
+        return False
+    return isinstance(value.get("type"), str) or value.keys() == {"id"}
+
+
 def is_payload(value: dict[str, Any]) -> bool:
     """Whether this is a whole response, or a request whose input is one text."""
     return (
@@ -117,7 +129,7 @@ def may_hold(key: str, fields: dict[str, Any]) -> bool:
     """Whether messages may lie under `key` of an object with these other fields."""
     if key in _PART_KEYS:
         return False
-    if key == "messages":
+    if key in _SURE_KEYS or len(fields) > _MOST_KEYS_OF_A_MESSAGE:
         return role_of(fields.get("role")) is None
     return not is_entry(fields) or is_lone_question(fields)
 
@@ -127,7 +139,8 @@ def holds_messages(value: Any, depth: int = 0) -> bool:
     if not isinstance(value, dict) or depth > 3:
         return False
     if is_entry(value):
-        return isinstance(value.get("messages"), list) and may_hold("messages", value)
+        sure = value.keys() & _SURE_KEYS
+        return any(may_hold(key, value) and holds_under(key, value[key], depth) for key in sure)
     return is_exchange(value) or any(
         key not in _PART_KEYS and holds_under(key, held, depth) for key, held in value.items()
     )

@@ -25,7 +25,7 @@ def split_time(entry: Json) -> tuple[Json, datetime | None]:
 def messages(entry: Json) -> list[Json]:
     """The provider's messages that an entry stands for. A provider's own is left as it is."""
     entry = shapes.wrapped(entry) or entry
-    if shapes.is_item(entry) or shapes.is_payload(entry):
+    if shapes.is_item(entry) or shapes.is_payload(entry) or not shapes.is_entry(entry):
         return [entry]
     if "role" not in entry or entry.keys().isdisjoint(_BODY_KEYS):
         entry = {shapes.plain_word(key): value for key, value in entry.items()}

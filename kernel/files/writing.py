@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from ..errors import InvalidInput, StorageError
+from ..store.sqlite.layout import create_folders
 from .agents_database import is_database
 from .sources import is_part_of
 
@@ -41,7 +42,7 @@ def replacing(log: "Log", target: str | os.PathLike[str]) -> Iterator[IO[bytes]]
 
 @contextmanager
 def _draft(path: Path) -> Iterator[IO[bytes]]:
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    create_folders(path)
     handle, draft = tempfile.mkstemp(".part", ".export-", path.parent)
     try:
         with open(handle, "wb") as file:
