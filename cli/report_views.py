@@ -108,8 +108,10 @@ def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
         say(f"{margin}latest: {one_line(latest.message)}", "dim")
     first, last = _minute(group.first_seen), _minute(group.last_seen)
     seen = f"seen {last}" if first == last else f"first seen {first}, last {last}"
-    recovered = f"{group.recovered:,} of {group.count:,} recovered"
-    say(f"{margin}{seen} UTC · {counted(group.sessions, 'session')} · {recovered}", "dim")
+    facts = [f"{seen} UTC", counted(group.sessions, "session")]
+    if group.kind != "unbacked_number" and any(example.run for example in group.examples):
+        facts.append(f"{group.recovered:,} of {group.count:,} recovered")
+    say(margin + " · ".join(facts), "dim")
     if origins := [example.origin for example in group.examples if example.origin]:
         more = ", …" * (group.count > len(origins))
         say(f"{margin}at {one_line(', '.join(origins))}{more}")
