@@ -44,7 +44,7 @@ class Played:
 
 def main(quick: bool) -> None:
     compare_strategies(60 if quick else 500)
-    compare_sizes(10_000 if quick else 100_000, 3 if quick else 9)
+    compare_sizes(10_000 if quick else 100_000, 3 if quick else 5)
     if not os.environ.get("KERNEL_CORPUS"):
         print("Skipped the ids and the count: $KERNEL_CORPUS is not set.")
         return
@@ -85,7 +85,8 @@ def compare_sizes(large: int, rounds: int) -> None:
         def compare(what: str, calls: int, **options: Any) -> None:
             def work(chat: kernel.Session) -> None:
                 for _ in range(calls):
-                    projections.context(chat, **options)
+                    # A new Session each time, so that nothing is remembered from the last call.
+                    projections.context(log.session(chat.id), **options)
 
             timers = {str(n): partial(timed, partial(work, chat)) for n, chat in chats.items()}
             small, big = (f.median * 1000 / calls for f in interleave(timers, rounds).values())

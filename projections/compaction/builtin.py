@@ -13,12 +13,14 @@ from itertools import islice
 from kernel.events import Failure, Instructions, Record, Reply, ToolCall, ToolResult, UserTurn
 from kernel.redaction import mask
 
-from .outline import AGAIN, FIELDS, GROUPS, OUTPUT, VALUES, Line, anchors, outline
+from .outline import AGAIN, FIELDS, GIVEN, GROUPS, OUTPUT, VALUES, Line, anchors, outline
 from .pieces import DATE, Piece, facts_in, field, fields, is_outcome, prose, shape
 from .tokens import weight
 
 _USER, _ASSISTANT, _SYSTEM, _FAILED = "User: ", "Assistant: ", "Notice: ", "Run failed: "
-_HEAD = re.compile(rf"{_USER}|{_ASSISTANT}|{_SYSTEM}|{_FAILED}|(Tool \S+(?: failed)?:) ?")
+_HEAD = re.compile(
+    rf"{_USER}|{_ASSISTANT}|{_SYSTEM}|{_FAILED}|(Tool \S+(?: failed)?)(?={GIVEN}|{OUTPUT})"
+)
 _LABELLED = re.compile(r"([^\s=]+)=(.+)")
 _TERM = re.compile(r"[a-z]{4,}|[^\x00-\x7f\W]{2}")
 _DECIDES = re.compile(
@@ -36,6 +38,7 @@ _COURTESY = re.compile(
 _CONSENTS = re.compile(r"(?:yes|no|ok|okay|네|예|응|아니요?|아뇨|좋아요?|그래)\b", re.IGNORECASE)
 _MOST_CHARACTERS = 40_000
 _MOST_PIECES = 400
+_CALLS_READ_IN_FULL = 30
 # What the user first asked for is usually the task.
 _OPENING = 3
 
@@ -60,9 +63,9 @@ def data_pieces(text: str, most: int) -> list[Piece] | None:
 
 def appraise_call(line: Line) -> None:
     """Weigh each field: an id for itself, anything else for what it says of its object."""
-    failed = line.head.endswith(" failed: ")
+    failed = line.head.endswith(" failed")
     given = {id(piece) for piece in line.arguments or ()}
-    call = line.head + " ".join(piece.text for piece in (line.arguments or [])[:3])
+    call = f"{line.head} " + " ".join(piece.text for piece in (line.arguments or [])[:3])
     told: Counter[bool] = Counter()
     for piece, needs in anchors(line):
         argument = id(piece) in given
@@ -99,6 +102,8 @@ def _weigh_ids(piece: Piece) -> float:
 def _lines(records: list[Record]) -> Iterator[Line]:
     results = {r.event.call: r.event for r in records if isinstance(r.event, ToolResult)}
     calls = {record.seq for record in records if isinstance(record.event, ToolCall)}
+    # Far less than this of an older result could win a place, so no more of it is read.
+    newest = set(sorted(calls)[-_CALLS_READ_IN_FULL:])
     question = ""
     for record in records:
         match event := record.event:
@@ -111,9 +116,10 @@ def _lines(records: list[Record]) -> Iterator[Line]:
                 asked = [piece.text for piece in line.pieces if piece.text.endswith("?")]
                 question = (asked or [piece.text for piece in line.pieces] or [""])[-1]
             case ToolCall():
-                yield _call(event.name, event.arguments, results.get(record.seq))
+                most = _MOST_PIECES if record.seq in newest else _MOST_PIECES // 10
+                yield _call(event.name, event.arguments, results.get(record.seq), most)
             case ToolResult() if event.call not in calls:
-                yield _call(event.name or "result", {}, event)
+                yield _call(event.name or "result", {}, event, _MOST_PIECES)
             case Instructions():
                 yield _prose(_SYSTEM, event.text)
             case Failure():
@@ -146,17 +152,17 @@ def _answer(line: Line, question: str) -> Line:
     return line
 
 
-def _call(name: str, arguments: object, result: ToolResult | None) -> Line:
+def _call(name: str, arguments: object, result: ToolResult | None, most: int) -> Line:
     given = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    output = _data(result.text) if result else [Piece("no result", {})]
+    output = _data(result.text, most) if result else [Piece("no result", {})]
     failed = " failed" if result and result.failed else ""
-    head, inputs = f"Tool {'_'.join(name.split()) or '?'}{failed}: ", _data(given)
+    head, inputs = f"Tool {'_'.join(name.split()) or '?'}{failed}", _data(given, most)
     return Line(head, output if output or inputs else [Piece("no output", {})], inputs)
 
 
-def _data(text: str) -> list[Piece]:
+def _data(text: str, most: int) -> list[Piece]:
     text = _masked(text)
-    pieces = data_pieces(text, _MOST_PIECES)
+    pieces = data_pieces(text, most)
     return _sentence_pieces(text) if pieces is None else pieces
 
 
@@ -164,14 +170,14 @@ def _read_back(summary: str) -> Iterator[Line]:
     tool = ""
     for text in summary.splitlines():
         if tool and text.startswith(AGAIN):
-            text = f"{tool} {text.removeprefix(AGAIN)}"
+            text = tool + text.removeprefix(AGAIN)
         head = _HEAD.match(text)
         tool = head[1] if head else ""
         if head is None:
             yield Line("", _sentence_pieces(text))
         elif tool:
-            given, _, output = f" {text[head.end() :]}".partition(OUTPUT)
-            yield Line(f"{tool} ", list(_read_fields(output)), list(_read_fields(given)))
+            given, _, output = text[head.end() :].removeprefix(GIVEN).partition(OUTPUT)
+            yield Line(tool, list(_read_fields(output)), list(_read_fields(given)))
         else:
             yield Line(head[0], _sentence_pieces(text[head.end() :]))
 

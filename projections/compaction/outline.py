@@ -9,7 +9,8 @@ from msgspec import Struct
 from .pieces import Piece, is_whole, shape
 from .tokens import weight
 
-AGAIN = "Again: "
+AGAIN = "Again"
+GIVEN = " with "
 OUTPUT = " → "
 GROUPS = " | "
 FIELDS = "; "
@@ -67,7 +68,7 @@ class _Choice:
     """Greedy budgeted coverage: a fact counts once, wherever it is told most cheaply."""
 
     def __init__(self, lines: list[Line]) -> None:
-        self.heads = [weight(line.head) + 2 for line in lines]
+        self.heads = [weight(line.head) + (1 if line.arguments is None else 3) for line in lines]
         self.options = [
             (number, piece, needs)
             for number, line in enumerate(lines)
@@ -84,13 +85,16 @@ class _Choice:
         self.chosen: dict[int, Piece] = {}
         self.told: set[str] = set()
         self.alike: Counter[str] = Counter()
+        self.hopeful = list(range(len(self.options)))
 
     def spend(self, limit: float) -> bool:
         """Choose more pieces for `limit` tokens, and say whether there were any."""
         before = len(self.chosen)
         if limit < 5:
             return False
-        queue = [self._ranked(index) for index in range(len(self.options))]
+        # What has no worth or no room now will have none in a later round.
+        queue = [rank for rank in map(self._ranked, self.hopeful) if rank[0] and rank[2] <= limit]
+        self.hopeful = [index for _, index, _ in queue]
         heapq.heapify(queue)
         while queue and limit > 2:
             promised, index, _ = heapq.heappop(queue)
@@ -135,8 +139,7 @@ def _text(lines: list[Line], chosen: Container[int]) -> str:
     for line in lines:
         if body := _body(line, chosen):
             again = line.head == last and line.arguments is not None and "failed" not in last
-            head = AGAIN if again and last else line.head
-            written.append(head.rstrip() + body if body.startswith(OUTPUT) else head + body)
+            written.append((AGAIN if again and last else line.head) + body)
             last = line.head
     return "\n".join(written)
 
@@ -148,7 +151,7 @@ def _body(line: Line, chosen: Container[int]) -> str:
         return said.removesuffix(" · ").rstrip()
     given = _listed([piece for piece in line.arguments if id(piece) in chosen])
     output = _listed(pieces)
-    return given + OUTPUT + output if output and line.head else given + output
+    return (given and GIVEN + given) + (output and OUTPUT + output) if line.head else output
 
 
 def _listed(pieces: list[Piece]) -> str:

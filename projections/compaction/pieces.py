@@ -20,7 +20,7 @@ _QUANTITY = re.compile(r"[$€£₩].*|\d{1,3}(?:,\d{3})*|[\d,]+\.\d+|\d{1,3}-?[
 _NAMED = re.compile(r"\S+@\S+|[A-Z]{5,12}|\S*/\S+\.\w+|https?:.*")
 _DIGITS = re.compile(r"\d+")
 _SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?。])\s+|(?<=\d\d[.!?])\s+| · ")
-_MARKUP = re.compile(r"\*\*|`+|^\s*(?:#+|[-*•]|\d\d?\.)\s", re.MULTILINE)
+_MARKUP = re.compile(r"\*\*|`+|^[ \t]*(?:#+|[-*•]|\d\d?\.)\s", re.MULTILINE)
 _ID_LABEL = re.compile(r"(?:\b|_)(?:ids?|code|number|no|key|sku|ref)$|[a-z]Ids?$|번호$|코드$")
 _VAGUE_LABEL = re.compile(r"id|value|type|name|amount|count|total|code|number")
 _OUTCOME_LABEL = re.compile(r"error|status|message|result|reason|answer|상태|결과|오류")

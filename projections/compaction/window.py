@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -28,6 +29,9 @@ from .tokens import Count, estimate
 _UNBUDGETED_SUMMARY = 2000
 _UNBUDGETED_RECALL = 1000
 _SMALLEST_STORED_SUMMARY = 400
+
+# A caller who never stores a summary would otherwise have the same one written at every call.
+_last_summary: WeakKeyDictionary[Session, tuple[object, str]] = WeakKeyDictionary()
 
 
 def context(
@@ -187,7 +191,11 @@ class _Draft:
         gap = f"(Events {skipped[0]} to {skipped[-1]} are not summarised.)\n" if skipped else ""
 
         def make(length: int) -> str:
-            return gap + summarise(previous, records, length - estimate(gap))
+            source = (previous, records, length - estimate(gap))
+            last = _last_summary.get(self.recent.chat)
+            if last is None or last[0] != source:
+                last = _last_summary[self.recent.chat] = source, summarise(*source)
+            return gap + last[1]
 
         # What is stored outlives this call, so one tight budget must not shrink it for good.
         least = max(_SMALLEST_STORED_SUMMARY, estimate(previous) * 3 // 4)

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 import kernel
-from kernel import Reply, UserTurn
+from kernel import Reply, ToolCall, ToolResult, UserTurn
 from kernel.formats import FORMATS
 from projections import compact, context, explain
 from tests.kernel.upkeep.samples import tamper
@@ -68,6 +68,17 @@ def test_the_digest_cannot_be_had_from_the_text_alone(memory):
         ask(chat := memory.session(name), "The PIN is 1234.")
         digests.add(next(chat.events(last=1)).event.receipt.digest)
     assert len(digests) == 2
+
+
+def test_it_is_exact_in_a_log_that_redacts():
+    with kernel.open(":memory:", redact=True) as log:
+        chat = log.session()
+        call = ToolCall("reset_password", {"user_id": "kim_4471", "token": "9f8e7d6c5b4a3928"})
+        chat.append(UserTurn("Reset it."), call, ToolResult({"password": "x7!pq2"}, call=2))
+        fill(chat, 60)
+        sent, seq = ask(chat, budget=1500)
+        assert "user_id=kim_4471" in said(sent)[0]
+        assert said(explain(chat, seq)) == said(sent)
 
 
 def test_damage_is_passed_over_and_makes_it_inexact(path):
