@@ -22,9 +22,7 @@ _MOST_SHOWN = 50
 
 @app.command("import")
 def import_(
-    paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Files, folders, or - for stdin.")
-    ],
+    paths: Annotated[list[str], typer.Argument(help="Files, folders, or - for stdin.")],
     target: LogOption = None,
     user: Annotated[
         str | None, typer.Option("--user", metavar="USER", help="Whose sessions or notes they are.")
@@ -124,7 +122,7 @@ def export(
         else:
             chat = find_session(log, session)
             usual = "markdown" if Path(output).suffix.lower() in (".md", ".markdown") else "history"
-            text = exports.export(chat, format or usual, to=file)
+            text = exports.export(chat, format or usual, file=file)
             sessions, events = 1, sum(1 for _ in chat.events())
             if file is None:
                 print_json(text) if as_json and format == "markdown" else print(text, end="")

@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from kernel.errors import InvalidInput
 from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.writing import replacing
@@ -32,9 +34,9 @@ _CODE_BLOCK = re.compile(r"^```([\w+-]*)\n(.*?)\n```$", re.MULTILINE | re.DOTALL
 
 
 def export(
-    chat: Session, format: str = "history", *, to: str | os.PathLike[str] | None = None
+    chat: Session, format: str = "history", *, file: str | os.PathLike[str] | None = None
 ) -> str:
-    """The session's history as the text of a file; with `to`, that file is replaced atomically.
+    """The session's history as the text of a file; a `file` that is named is replaced atomically.
 
     `format` is `history` (`[{role, content}]`, the text alone), `markdown`, or a provider's.
     """
@@ -47,9 +49,9 @@ def export(
         data = list(_said(conversation)) if format == "history" else conversation.to(format)
         text = json.dumps(data, ensure_ascii=False, indent=2) + "\n"
         text = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-    if to is not None:
-        with replacing(chat.log, to) as file:
-            file.write(text.encode())
+    if file is not None:
+        with replacing(chat.log, file) as out:
+            out.write(text.encode())
     return text
 
 
@@ -62,12 +64,16 @@ def _said(conversation: Conversation) -> Iterator[dict[str, str]]:
 
 
 def _markdown(conversation: Conversation) -> Iterator[str]:
-    speaker = None
+    speaker, tools = None, dict[str | None, str]()
     for event in conversation._events():
         role = _ROLES.get(type(event), "assistant")
         if role != speaker or role == "user":
             yield f"## {role.capitalize()}"
         speaker = role
+        if isinstance(event, ToolCall):
+            tools[event.id] = event.name
+        elif isinstance(event, ToolResult) and not event.name:
+            event = replace(event, name=tools.get(event.id) if event.id else None)
         yield from filter(None, _blocks(event))
 
 
@@ -81,6 +87,7 @@ def _blocks(event: Event) -> list[str]:
             return [f"**Call** {_code(event.name)}", _fenced(as_text(event.arguments, "spaced"))]
         case ToolResult():
             label = "**Error**" if event.failed else "**Result**"
+            label += f" of {_code(event.name)}" if event.name else ""
             return [label, _fenced(_words(event.text, event.media))]
     return []
 

@@ -30,6 +30,8 @@ def is_database(path: Path) -> bool:
             connection.execute("PRAGMA schema_version")
     except sqlite3.Error as error:
         return error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT
+    except UnicodeDecodeError:  # SQLite's message quotes a damaged schema
+        return True
     return True
 
 
@@ -49,8 +51,9 @@ def holders(path: Path, findings: Findings, limit: int) -> Iterator[Holder]:
                     for _, row, created, text in own:
                         _add(holder, row, created, text, findings)
                     yield holder
-    except sqlite3.Error as error:
-        raise InvalidInput(f"SQLite cannot read it ({error}). Import a backup of it") from None
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        cause = error if isinstance(error, sqlite3.Error) else "its schema is damaged"
+        raise InvalidInput(f"SQLite cannot read it ({cause}). Import a backup of it") from None
 
 
 def _add(holder: Holder, row: int, created: object, text: str | None, findings: Findings) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -27,6 +28,8 @@ _Number = Annotated[int, Meta(ge=0, lt=2**62)]
 _Small = Annotated[int, Meta(ge=0, lt=2**31)]
 _Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,100}\Z")]
 _PAGE_BYTES = 1 << 22
+# In UTF-8: the controls, line separators and direction marks that JSON leaves raw.
+_ACTIVE = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
 class Line(Struct, omit_defaults=True, kw_only=True):
@@ -65,24 +68,21 @@ class Line(Struct, omit_defaults=True, kw_only=True):
         return Row(**fields, body=None if self.event is None else codec.dump(self.event))
 
 
-def export_log(log: "Log", to: str | os.PathLike[str] | IO[bytes]) -> int:
+def export_log(log: "Log", file: str | os.PathLike[str] | IO[bytes]) -> int:
     """Write the whole log as JSON Lines, which `import_files` restores without loss.
 
-    `to` is a binary file, or a path, which is replaced atomically. Gives the number of events.
+    `file` is open for bytes, or is a path, replaced atomically. Gives the number of events.
     """
     count = 0
-    with replacing(log, to) if isinstance(to, str | os.PathLike) else nullcontext(to) as file:
+    with replacing(log, file) if isinstance(file, str | os.PathLike) else nullcontext(file) as out:
         for line in _lines(log._store):
-            file.write(one_line(codec.dump(line).lstrip()) + b"\n")
+            out.write(_ACTIVE.sub(_escape, codec.dump(line).lstrip()) + b"\n")
             count += 1
     return count
 
 
-def one_line(data: bytes) -> bytes:
-    """JSON with the characters escaped that some programs take for a line's end."""
-    for char in "\x85\u2028\u2029":
-        data = data.replace(char.encode(), b"\\u%04x" % ord(char))
-    return data
+def _escape(found: re.Match[bytes]) -> bytes:
+    return b"\\u%04x" % ord(found[0].decode())
 
 
 def read_line(value: object) -> tuple[Line, Row] | None:

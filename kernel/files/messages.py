@@ -16,7 +16,8 @@ from .conversation import Entry, Holder, Item
 from .findings import Findings
 
 _SAMPLE = 200
-_MOST_IN_A_REPLY = 1000
+_SAMPLE_SIZE = 1 << 20
+_LARGEST_REPLY = 1 << 23
 _LISTS = {"openai-responses": "input", "gemini": "contents"}
 # The keys under which a request holds its system prompt, and the format that reads each.
 _PROMPTS = {
@@ -31,7 +32,7 @@ _PROMPTS = {
 
 def format_of(holder: Holder) -> str:
     """The format of the messages that could be of any, going by the others."""
-    sample = [entry.value for entry in _spelled(islice(_entries(holder), _SAMPLE), Findings(""))]
+    sample = [entry.value for entry in _spelled(_first_entries(holder), Findings(""))]
     if sample and all(map(langchain.is_message, sample)):
         return "langchain"
     sample = [one for one in sample if shapes.is_entry(one) and not langchain.is_message(one)]
@@ -67,6 +68,14 @@ def _entries(holder: Holder) -> Iterator[Entry]:
             yield Entry(holder.line, 0, payload)
 
 
+def _first_entries(holder: Holder) -> Iterator[Entry]:
+    size = 0
+    for entry in islice(_entries(holder), _SAMPLE):
+        yield entry
+        if (size := size + entry.size) > _SAMPLE_SIZE:
+            return
+
+
 def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
     for key, format in _PROMPTS.items():
         if (prompt := holder.fields.get(key)) is not None:
@@ -94,13 +103,14 @@ def _spelled(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
 def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
     """Each entry alone, except that the items or chunks of one response stay together."""
     group: list[Entry] = []
-    kind = None
+    kind, size = None, 0
     for entry in entries:
         previous, kind = kind, _piece_of(entry.value, usual)
-        if group and (kind is None or kind != previous or len(group) >= _MOST_IN_A_REPLY):
+        if group and (kind is None or kind != previous or size > _LARGEST_REPLY):
             yield group
-            group = []
+            group, size = [], 0
         group.append(entry)
+        size += entry.size
     if group:
         yield group
 

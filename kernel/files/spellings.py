@@ -38,6 +38,8 @@ def messages(entry: Json) -> list[Json]:
     if "parts" in entry:
         return [{**entry, "role": "model" if role == "assistant" else role}]
     if key == "role" and role != "call" and not entry.keys().isdisjoint(_BODY_KEYS):
+        if isinstance(calls := entry.get("tool_calls"), list):
+            entry = {**entry, "tool_calls": [_nested(call) for call in calls]}
         return [_with_text({**entry, "role": role})]
     if key == "role" and entry.get("type") not in (None, "message", "text"):
         return [entry]
@@ -83,16 +85,23 @@ def _calls(said: Any) -> Json:
     """ShareGPT's `function_call`: JSON text of one call or several, without ids."""
     try:
         given = json.loads(said) if isinstance(said, str) else said
-        calls = [
-            {
-                "type": "function",
-                "function": {"name": call["name"], "arguments": _text(call.get("arguments", {}))},
-            }
-            for call in (given if isinstance(given, list) else [given])
-        ]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise InvalidInput("the function call is not JSON with a name") from None
+    except (ValueError, RecursionError):
+        raise InvalidInput("the function call is not JSON") from None
+    calls = [_nested(call) for call in (given if isinstance(given, list) else [given])]
     return {"role": "assistant", "content": None, "tool_calls": calls}
+
+
+def _nested(call: Any) -> Any:
+    """A call written as `{name, arguments}`, in OpenAI's shape."""
+    if not isinstance(call, dict) or "name" not in call or call.keys() & {"function", "custom"}:
+        return call
+    arguments: Any = next((call[key] for key in ("arguments", "args", "input") if key in call), {})
+    function = {"name": call["name"], "arguments": _text(arguments)}
+    return {
+        **({"id": call["id"]} if "id" in call else {}),
+        "type": "function",
+        "function": function,
+    }
 
 
 def _text(arguments: Any) -> str:

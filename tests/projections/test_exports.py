@@ -20,7 +20,7 @@ def test_history_is_the_text_that_was_said_with_korean_unescaped(chat):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_providers_file_imports_as_the_same_conversation(chat, tmp_path, format):
     chat.record(STOCK)
-    projections.export(chat, format, to=tmp_path / "new" / "copy.json")
+    projections.export(chat, format, file=tmp_path / "new" / "copy.json")
     import_files(chat.log, tmp_path / "new" / "copy.json")
     copy = chat.log.session("copy")
     assert projections.history(copy).to(format) == projections.history(chat).to(format)
@@ -29,7 +29,7 @@ def test_a_providers_file_imports_as_the_same_conversation(chat, tmp_path, forma
 def test_any_text_survives_a_file_that_is_private(chat, tmp_path):
     text = "caf\udce9\0\u2028\x9b"
     chat.user(text)
-    projections.export(chat, to=tmp_path / "a.json")
+    projections.export(chat, file=tmp_path / "a.json")
     assert json.loads((tmp_path / "a.json").read_text("ascii")) == [said("user", text)]
     assert stat.S_IMODE((tmp_path / "a.json").stat().st_mode) == 0o600
 
@@ -45,7 +45,7 @@ def test_markdown_shows_turns_calls_and_results(chat):
         "## Assistant",
         "**Call** `stock`",
         '```\n{"item": 4471}\n```',
-        "**Error**",
+        "**Error** of `stock`",
         "```\nError: x\n```",
         "*No*\n",
     ]

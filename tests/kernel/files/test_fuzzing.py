@@ -8,7 +8,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kernel
@@ -86,6 +86,7 @@ def survives(log, path):
 
 @settings(max_examples=3 * EXAMPLES)
 @given(st.integers(0, 999), EDITS)
+@example(108, [(4543, 0, b"\x80")])  # inside a database's schema
 def test_damaged_bytes(shared, files, tmp_path, which, edits):
     name, data = files[which % len(files)]
     for at, length, splinter in edits:

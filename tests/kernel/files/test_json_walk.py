@@ -99,6 +99,11 @@ def test_a_malformed_entry_in_a_list_costs_only_itself(file, bad, indent, place)
         assert (outcome.names, len(outcome.skipped)) == (["named"], 1)
 
 
+def test_each_of_several_bad_lines_in_a_row_is_reported(file):
+    found, outcome = imported(file, '{"role": "us\nnot json\n42\n{oops}\n' + as_lines(talk(1)))
+    assert (len(found), [loss.line for loss in outcome.skipped]) == (2, [1, 2, 3, 4])
+
+
 def test_hand_editing_is_forgiven_where_nothing_is_lost(file):
     text = '[\n {"role": "user", "content": "a\tb\nc",}\n {"role": "ai", "content": "d"},\n]'
     found, outcome = imported(file, text)

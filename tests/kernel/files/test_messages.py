@@ -67,6 +67,11 @@ def test_sharegpt_calls_are_answered_in_order(file):
     assert (found[4].output, found[4].call) == ("rain", 4)
 
 
+def test_a_call_may_be_written_flat(file):
+    flat = {"role": "assistant", "tool_calls": [{"id": "c", "name": "stock", "args": {"n": 1}}]}
+    assert imported(file, [flat])[0][1].arguments == {"n": 1}
+
+
 def test_nan_lone_surrogates_and_nul_are_kept(file):
     text = '[{"role": "user", "content": "caf\\udce9\\u0000"}, {"role": "tool", "content": [NaN]}]'
     found, _ = imported(file, text)
