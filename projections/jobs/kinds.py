@@ -1,0 +1,204 @@
+"""What a job can do. Each kind checks its settings, and gives the work to be run."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from functools import wraps
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from kernel.errors import InvalidInput, KernelError
+from kernel.log import Log
+from kernel.names import RESERVED, check_name
+from kernel.times import moment
+from kernel.upkeep.backups import rotate
+from kernel.upkeep.erasing import expire
+from kernel.upkeep.verification import require_sound
+
+from ..compaction.summary import compact
+from ..refreshing import refresh
+from ..reports.page import write_page
+from ..reports.patterns import message
+from .settings import Settings
+
+
+class Occasion(Struct, frozen=True):
+    """`after_failure` says that the job's previous run did not end well."""
+
+    log: Log
+    after_failure: bool
+    stopping: threading.Event
+
+
+# Returns a line about what it did.
+Work: TypeAlias = Callable[[Occasion], str | None]
+
+# An erasure cannot clean up while a backup or a check is reading.
+_upkeep = threading.Lock()
+
+
+def _refresh(settings: Settings) -> Work:
+    settings.allow()
+    return lambda occasion: f"caught up with {refresh(occasion.log).events:,} event(s)"
+
+
+def _compact(settings: Settings) -> Work:
+    settings.allow("over", "keep", "summarize")
+    over = settings.count("over", 8000, least=1)
+    keep = settings.count("keep", over // 4, least=0)
+    if keep >= over:
+        raise settings.wrong("keep", f"it must be less than over ({over}).")
+    summarize = settings.function("summarize") if "summarize" in settings.table else None
+    if inspect.iscoroutinefunction(summarize):
+        raise settings.wrong("summarize", "it must be a plain function, not an async one.")
+    # Where each session ended when it was last looked at: an idle one is not read again.
+    seen: dict[str, int] = {}
+
+    def work(occasion: Occasion) -> str:
+        log, made = occasion.log, 0
+        errors: list[Exception] = []
+        watched = None if summarize is None else _watched(summarize, errors)
+        for head in log._store.sessions():
+            if occasion.stopping.is_set():
+                return f"stopped after compacting {made:,} session(s)"
+            if head.id.startswith(RESERVED) or seen.get(head.id) == head.seq:
+                continue
+            before = len(errors)
+            try:
+                made += bool(compact(log.session(head.id), over=over, keep=keep, summarize=watched))
+            except KernelError as error:
+                errors.append(error)
+            if len(errors) == before:
+                seen[head.id] = head.seq
+        if errors:
+            cause = message(str(errors[0]), type(errors[0]).__name__)
+            raise KernelError(f"Compacted {made:,} session(s); {len(errors):,} failed: {cause}")
+        return f"compacted {made:,} session(s)"
+
+    return work
+
+
+def _watched(summarize: Callable[[str], str], errors: list[Exception]) -> Callable[[str], str]:
+    """`compact` keeps quiet about a summariser that raises, and a job must not."""
+
+    @wraps(summarize)
+    def watched(text: str) -> str:
+        try:
+            return summarize(text)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    return watched
+
+
+def _report(settings: Settings) -> Work:
+    settings.allow("out", "since", "user", "tags")
+    out = settings.path("out", "report.html")
+    if out.is_dir():
+        raise settings.wrong("out", f"{out} is a folder. Name a file in it.")
+    since, user, tags = (settings.table.get(key) for key in ("since", "user", "tags"))
+    if since is not None:
+        with settings.checking("since"):
+            moment(since)
+    if user is not None:
+        with settings.checking("user"):
+            check_name("user", user)
+    if not isinstance(tags, Mapping | None):
+        raise settings.wrong("tags", 'it must be a table, such as { prompt = "v7" }.')
+
+    def work(occasion: Occasion) -> str:
+        return f"wrote {write_page(occasion.log, out, since=since, user=user, tags=tags).out}"
+
+    return work
+
+
+def _backup(settings: Settings) -> Work:
+    settings.allow("path", "keep")
+    folder, keep = settings.path("path", "backups"), settings.count("keep", 7, least=1)
+    if folder.is_file():
+        raise settings.wrong("path", f"{folder} is a file. Name a folder.")
+
+    def work(occasion: Occasion) -> str:
+        files = occasion.log._store.files()
+        beside_log = files and "path" not in settings.table
+        with _upkeep:
+            made = rotate(occasion.log, files[0].parent / "backups" if beside_log else folder, keep)
+        return f"copied {made.events:,} event(s) to {made.path}"
+
+    return work
+
+
+def _verify(settings: Settings) -> Work:
+    settings.allow()
+
+    def work(occasion: Occasion) -> str:
+        with _upkeep:
+            found = require_sound(occasion.log)
+        return f"{found.events:,} event(s) are as written, digest {found.digest}"
+
+    return work
+
+
+def _retention(settings: Settings) -> Work:
+    settings.allow("before")
+    with settings.checking("before"):
+        if "before" not in settings.table:
+            raise InvalidInput('it is required. before = "90d" erases sessions idle that long.')
+        before = settings.table["before"]
+        if moment(before) > datetime.now(UTC) - timedelta(seconds=0.5):
+            raise InvalidInput(f'{before} would erase sessions in use. Give an age such as "90d".')
+
+    def work(occasion: Occasion) -> str:
+        with _upkeep:
+            done = expire(occasion.log, before, unfinished=occasion.after_failure)
+        return f"erased {done.events:,} event(s) in {len(done.sessions):,} session(s)"
+
+    return work
+
+
+KINDS: dict[str, Callable[[Settings], Work]] = {
+    "refresh": _refresh,
+    "compact": _compact,
+    "report": _report,
+    "backup": _backup,
+    "verify": _verify,
+    "retention": _retention,
+}
+
+
+def own_function(settings: Settings) -> Work:
+    settings.allow()
+    function = settings.function("job")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise settings.wrong("job", "calling a generator runs nothing. Give a plain function.")
+    takes_log = _takes_log(function, settings)
+
+    def work(occasion: Occasion) -> str | None:
+        result = function(occasion.log) if takes_log else function()
+        if inspect.isawaitable(result):
+            result = asyncio.run(_awaited(result))
+        return result if isinstance(result, str) else None
+
+    return work
+
+
+def _takes_log(function: Callable[..., object], settings: Settings) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return False
+    for arguments in ((), (None,)):
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            continue
+        return bool(arguments) or next(iter(signature.parameters), None) == "log"
+    raise settings.wrong("job", f"it takes {signature}, and must take the log or nothing.")
+
+
+async def _awaited(result: Awaitable[object]) -> object:
+    return await result
