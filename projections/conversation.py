@@ -19,7 +19,8 @@ from kernel.events import (
 from kernel.formats.arguments import as_text
 from kernel.formats.media import mention
 from kernel.formats.rendering import render
-from kernel.formats.turns import Repair, Said
+from kernel.formats.turns import Repair as Repair
+from kernel.formats.turns import Said
 from kernel.session import Session
 
 from .arrangement import arrange
