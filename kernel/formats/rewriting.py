@@ -40,7 +40,7 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
         field: new
         for field in _READABLE
         if field in event.__struct_fields__
-        and (new := _mapped(old := getattr(event, field), fn)) != old
+        and (new := map_strings(old := getattr(event, field), fn)) != old
     }
     changed = replace(event, **changes) if changes else event
     wire: Wire | None = getattr(event, "wire", None)
@@ -61,12 +61,12 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
     return changed if data == wire.data else replace(changed, wire=Wire(wire.format, data))
 
 
-def _mapped(value: Any, fn: Callable[[str], str]) -> Any:
+def map_strings(value: Any, fn: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return fn(value)
     if isinstance(value, dict):
-        return {_mapped(key, fn): _mapped(item, fn) for key, item in value.items()}
-    return [_mapped(item, fn) for item in value] if isinstance(value, list) else value
+        return {map_strings(key, fn): map_strings(item, fn) for key, item in value.items()}
+    return [map_strings(item, fn) for item in value] if isinstance(value, list) else value
 
 
 def _holes(form: Any, prefix: str) -> list[str]:

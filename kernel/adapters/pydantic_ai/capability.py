@@ -1,0 +1,163 @@
+"""The hooks through which Pydantic AI reads from a session and writes to it."""
+
+import copy
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, UserPromptNode
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    SystemPromptPart,
+    ToolCallPart,
+)
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.tools import ToolDefinition
+
+from ...errors import KernelError
+from ...session import Session
+from ...tools import OnUncertain
+from .. import running
+from ..guarding import check_policy
+from .reading import to_messages
+from .recorder import Recorder
+from .tool_calls import guarded
+
+
+class KernelCapability(AbstractCapability[Any]):
+    """Gives each run the history in `chat`, records it as it happens, and guards its tool calls.
+
+    Pass it in `capabilities=[...]`, to an agent or to one run. With `context`, such as
+    `functools.partial(projections.context, budget=8000)`, the model is sent `context(chat)`.
+    A call that may have run raises `UncertainCall`, unless `uncertain` is "report".
+    """
+
+    def __init__(
+        self,
+        chat: Session,
+        *,
+        context: running.Projection | None = None,
+        uncertain: OnUncertain = "raise",
+    ) -> None:
+        running.check_session(chat)
+        check_policy(uncertain)
+        if context is not None:
+            running.check_projection(context)
+        self._chat, self._context = chat, context
+        self._recorder = Recorder(chat, uncertain)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        """None: an open session cannot be written in an agent's spec."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """Outermost, so that it records what the other capabilities made of a call."""
+        return CapabilityOrdering(position="outermost")
+
+    async def for_run(self, ctx: RunContext[Any]) -> "KernelCapability":
+        """A copy with the state of one run."""
+        fresh = copy.copy(self)
+        fresh._recorder = Recorder(self._chat, self._recorder.uncertain)
+        return fresh
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        """Record how the run ends."""
+        try:
+            result: AgentRunResult[Any] = await handler()
+        except BaseException as error:
+            await running.off_loop(self._failed, ctx.run_id, error)
+            raise
+        self._recorder.messages = result.all_messages()
+        await running.off_loop(self._recorder.catch_up, ctx.run_id)
+        if not isinstance(result.output, DeferredToolRequests):
+            await running.off_loop(self._recorder.complete)
+        return result
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        """Load the history before the first step, and record what is new before each other."""
+        if not isinstance(node, UserPromptNode):
+            await self._catch_up(ctx)
+            return node
+        node, history = await running.off_loop(self._recorder.begin, node, list(ctx.messages))
+        if history and ctx.agent is not None:
+            # The agent adds its system prompt only to an empty history.
+            prompt = await ctx.agent.system_prompt_parts(
+                deps=ctx.deps,
+                model=ctx.model if isinstance(ctx.model, Model) else None,
+                message_history=history,
+                prompt=ctx.prompt,
+                usage=ctx.usage,
+            )
+            history = _opened_with(prompt, history)
+        ctx.messages[:] = history
+        return node
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        """Record the request before any history processor changes it."""
+        await self._catch_up(ctx)
+        response: ModelResponse = await handler(request_context)
+        return response
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Record the instructions, and with a `context`, send that in place of the history."""
+        await self._catch_up(ctx)
+        messages = request_context.messages
+        prompt = _system_prompt(messages)
+        instructions = getattr(messages[-1], "instructions", None)
+        text = "\n\n".join(filter(None, [*(part.content for part in prompt), instructions]))
+        await running.off_loop(running.instruct, self._chat, text)
+        if self._context is not None:
+            sent = await running.off_loop(self._project, self._context)
+            if isinstance(sent[-1], ModelRequest):
+                sent[-1].instructions = instructions
+            request_context.messages = _opened_with(prompt, sent)
+        return request_context
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: Any,
+    ) -> Any:
+        """Run the call at most once, and record its result, duration and any exception."""
+        return await guarded(self._recorder, ctx, call, partial(handler, args))
+
+    async def _catch_up(self, ctx: RunContext[Any]) -> None:
+        self._recorder.messages = ctx.messages
+        await running.off_loop(self._recorder.catch_up, ctx.run_id)
+
+    def _project(self, context: running.Projection) -> list[ModelMessage]:
+        self._recorder.sent = context(self._chat)
+        return to_messages(self._recorder.sent)
+
+    def _failed(self, run_id: str | None, error: BaseException) -> None:
+        with suppress(KernelError):
+            self._recorder.catch_up(run_id, failed=True)
+        if self._recorder.begun:
+            running.fail(self._chat, error)
+
+
+def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:
+    opening = takewhile(lambda part: isinstance(part, SystemPromptPart), messages[0].parts)
+    return [part for part in opening if isinstance(part, SystemPromptPart)]
+
+
+def _opened_with(
+    prompt: list[SystemPromptPart], messages: list[ModelMessage]
+) -> list[ModelMessage]:
+    first, *rest = messages
+    if isinstance(first, ModelRequest):
+        return [replace(first, parts=[*prompt, *first.parts]), *rest]
+    return [ModelRequest(prompt), *messages] if prompt else messages

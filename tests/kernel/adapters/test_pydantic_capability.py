@@ -1,0 +1,232 @@
+from functools import partial
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import (
+    ApprovalRequired,
+    BinaryContent,
+    CallDeferred,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ImageUrl,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolReturn,
+)
+from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+)
+
+import kernel
+import projections
+from kernel import view
+from tests.kernel.adapters.pydantic_agent import agent, say
+
+STOCK = [("c1", "stock", {"part": 7})]
+PICTURE = BinaryContent(b"\xff\xfe\xfd\x00", media_type="image/png")
+streaming = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture
+def chat():
+    with kernel.open(":memory:") as log:
+        yield log.session("chat")
+
+
+def stock(part: int):
+    if part < 0:
+        raise ModelRetry("Use a positive number.")
+    if part == 0:
+        raise ValueError("no such part")
+    return {"left": part}
+
+
+def events(chat, kind):
+    return [record.event for record in chat.events() if isinstance(record.event, kind)]
+
+
+def status(chat):
+    return view.status(view.current_run(chat))
+
+
+def parts(messages):
+    """Every part, less its time."""
+    dumped = ModelMessagesTypeAdapter.dump_python(messages, mode="json")
+    return [{**part, "timestamp": None} for message in dumped for part in message["parts"]]
+
+
+@streaming
+def test_a_run_is_recorded_once_and_the_next_one_gets_it(chat, stream):
+    calls = [(f"c{n}", "stock", {"part": n}) for n in (1, 2, 3)]
+    helper = agent([calls, "Plenty", "Bye"], [stock], instructions="Help.", system_prompt="Shop.")
+    first = say(helper, chat, "How many?", stream=stream)
+    say(helper, chat, "Thanks", stream=stream)
+    assert parts(helper.asked[-1][:-1]) == parts(first.all_messages())
+    kinds = kernel.UserTurn, kernel.Reply, kernel.ToolCall, kernel.ToolStarted, kernel.ToolResult
+    assert [len(events(chat, kind)) for kind in kinds] == [2, 3, 3, 3, 3]
+    assert [event.text for event in events(chat, kernel.Instructions)] == ["Shop.\n\nHelp."]
+    assert all(reply.model == "scripted" and reply.usage for reply in events(chat, kernel.Reply))
+    assert all(result.duration for result in events(chat, kernel.ToolResult))
+
+
+def test_media_thinking_and_retries_come_back_as_they_were(chat):
+    def photo():
+        return ToolReturn(["A photo", PICTURE], content=["Look", PICTURE], metadata={"n": 1})
+
+    thought = ThinkingPart("Hm", signature="sig", provider_name="anthropic")
+    script = [
+        ModelResponse([thought, ToolCallPart("photo", "{ }", "p"), TextPart("$5")]),
+        [("c1", "stock", {"part": -1}), ("c2", "stock", {"part": "x"}), ("c3", "nope", {})],
+        "Done",
+        "Bye",
+    ]
+    helper = agent(script, [stock, photo], retries=5)
+    first = say(helper, chat, ["See", PICTURE, ImageUrl("https://example.com/a.png")])
+    say(helper, chat, "Thanks")
+    assert parts(helper.asked[-1][:-1]) == parts(first.all_messages())
+    turn, _ = events(chat, kernel.UserTurn)
+    assert (turn.text, turn.media[0].data) == ("See", "//79AA==")
+    assert sum(result.failed for result in events(chat, kernel.ToolResult)) == 3
+    assert projections.history(chat).to("anthropic")["messages"][-1]["role"] == "assistant"
+
+
+@streaming
+def test_structured_output_completes_the_run(chat, stream):
+    class Count(BaseModel):
+        left: int
+
+    helper = agent([[(id, "final_result", {"left": 3})] for id in "ab"], output_type=Count)
+    for _ in "ab":
+        say(helper, chat, "How many?", stream=stream)
+        assert status(chat) == "completed"
+    assert len(events(chat, kernel.UserTurn)) == len(events(chat, kernel.ToolResult)) == 2
+
+
+@streaming
+@pytest.mark.parametrize("strategy", ["early", "graceful", "exhaustive"])
+def test_a_call_beside_the_final_result_is_claimed_if_it_runs(chat, stream, strategy):
+    ran = []
+
+    def stock(part: int):
+        ran.append(kernel.idempotency_key())
+
+    script = [
+        [*STOCK, ("f", "final_result", {"response": 3})],
+        [("g", "final_result", {"response": 4})],
+    ]
+    helper = agent(script, [stock], output_type=int, end_strategy=strategy)
+    say(helper, chat, "Go", stream=stream)
+    assert len(events(chat, kernel.ToolStarted)) == len(ran) == (strategy != "early")
+    assert len(events(chat, kernel.ToolCall)) == len(events(chat, kernel.ToolResult)) == 2
+    assert status(chat) == "completed" and say(helper, chat, "More").output == 4
+
+
+@streaming
+@pytest.mark.parametrize("script", [[STOCK, ValueError("down")], [[("c1", "stock", {"part": 0})]]])
+def test_an_exception_fails_the_run_and_the_same_prompt_continues_it(chat, stream, script):
+    helper = agent([*script, "Done"], [stock], system_prompt="Shop.")
+    with pytest.raises(ValueError):
+        say(helper, chat, "Go", stream=stream)
+    assert status(chat) == "failed" and chat.pending() == []
+    say(helper, chat, "Go", stream=stream)
+    kinds = kernel.UserTurn, kernel.ToolStarted, kernel.ToolResult, kernel.Failure
+    assert [len(events(chat, kind)) for kind in (*kinds, kernel.Instructions)] == [1] * 5
+    assert status(chat) == "completed"
+
+
+def test_a_first_request_that_failed_is_sent_again_as_it_was(chat):
+    helper = agent([ValueError("down"), "Done"], system_prompt="Shop.")
+    with pytest.raises(ValueError):
+        say(helper, chat, "Go")
+    say(helper, chat, "Go")
+    assert parts(helper.asked[1]) == parts(helper.asked[0])
+    assert projections.history(chat).transcript() == "System: Shop.\nUser: Go\nAssistant: Done"
+
+
+@pytest.mark.parametrize("asks_itself", [False, True])
+@pytest.mark.parametrize("approve", [True, False])
+def test_an_approval_that_is_sent_twice_pays_once(chat, approve, asks_itself):
+    paid = []
+
+    def pay(ctx: RunContext):
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        paid.append(1)
+        return "paid"
+
+    tools = [stock, Tool(pay, requires_approval=not asks_itself)]
+    script = [[*STOCK, ("p", "pay", {})], ValueError("down"), "Done"]
+    helper = agent(script, tools, output_type=[str, DeferredToolRequests])
+    paused = say(helper, chat, "Go")
+    assert [call.uncertain for call in chat.pending()] == [False]
+    answers = DeferredToolResults(approvals={"p": approve})
+    resume = partial(say, helper, chat, None, deferred_tool_results=answers)
+    with pytest.raises(ValueError):
+        resume(message_history=paused.all_messages())
+    assert resume().output == "Done"
+    assert len(paid) == approve and len(events(chat, kernel.ToolResult)) == 2
+
+
+def test_a_deferred_call_takes_its_result_from_outside(chat):
+    def order():
+        raise CallDeferred
+
+    helper = agent([[("o", "order", {})], "Done"], [order], output_type=[str, DeferredToolRequests])
+    say(helper, chat, "Go")
+    say(helper, chat, None, deferred_tool_results=DeferredToolResults(calls={"o": "shipped"}))
+    assert [result.output for result in events(chat, kernel.ToolResult)] == ["shipped"]
+
+
+def test_a_message_history_fills_an_empty_session_and_no_other(chat):
+    earlier = agent([STOCK, "Plenty"], [stock], system_prompt="Shop.").run_sync("How many?")
+    helper = agent(["Bye", "Bye"], system_prompt="Shop.")
+    result = say(helper, chat, "Thanks", message_history=earlier.all_messages())
+    assert parts(helper.asked[0][:-1]) == parts(earlier.all_messages())
+    say(helper, chat, "Again", message_history=result.all_messages())
+    assert len(events(chat, kernel.UserTurn)) == 3
+    with pytest.raises(kernel.InvalidInput, match="holds another"):
+        say(helper, chat, "Hi", message_history=agent(["Hm"]).run_sync("Other").all_messages())
+    assert status(chat) == "completed"
+
+
+def test_a_history_processor_does_not_change_the_record(chat):
+    latest = ProcessHistory(lambda messages: messages[-3:])
+    helper = agent(["A", "B", STOCK, "C"], [stock], capabilities=[latest])
+    for prompt in "123":
+        say(helper, chat, prompt)
+    assert [reply.text for reply in events(chat, kernel.Reply)] == ["A", "B", "", "C"]
+    assert [turn.text for turn in events(chat, kernel.UserTurn)] == list("123")
+
+
+@streaming
+def test_a_budget_bounds_what_is_sent_and_leaves_a_receipt(chat, stream):
+    for n in range(60):
+        chat.append(kernel.UserTurn(f"Question {n} " * 20), kernel.Reply("Answer " * 40))
+    helper = agent([STOCK, "Done"], [stock], instructions="Help.", system_prompt="Shop.")
+    say(helper, chat, "Go", stream=stream, context=partial(projections.context, budget=1500))
+    sent = helper.asked[-1]
+    assert len(sent) < 30 and sent[-1].parts[0].content == {"left": 7}
+    assert (sent[0].parts[0].content, sent[-1].instructions) == ("Shop.", "Help.")
+    explained = projections.explain(chat, list(chat.events())[-1].seq)
+    assert explained.exact and explained.tokens <= 1500
+
+
+def test_a_repeatable_tool_runs_again_under_the_same_key(chat):
+    keys = []
+
+    @kernel.repeatable
+    def stock(part: int):
+        keys.append(kernel.idempotency_key())
+        return "12"
+
+    chat.user("Go")
+    _, call = chat.append(kernel.Reply(""), kernel.ToolCall("stock", {"part": 7}))
+    chat.append(kernel.ToolStarted(call.seq, "first-key"))
+    assert say(agent(["Done"], [stock]), chat, "Go").output == "Done"
+    assert keys == ["first-key"] and len(events(chat, kernel.ToolResult)) == 1
