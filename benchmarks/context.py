@@ -1,7 +1,7 @@
 """What each strategy sends over 500 turns, and what `context` costs in a long session.
 
 With $KERNEL_CORPUS it also measures the ids that survive, and the default count. `--chart`
-redraws docs/context.png.
+redraws docs/images/context.png.
 """
 
 import json
@@ -68,7 +68,7 @@ def compare_strategies(turns: int) -> None:
             )
     verdict("share that repeat under budget=8000", results["budget=8000"].repeats, at_least=0.85)
     if "--chart" in sys.argv:
-        draw(results, Path(__file__).parents[1] / "docs" / "context.png")
+        draw(results, Path(__file__).parents[1] / "docs" / "images" / "context.png")
 
 
 def compare_sizes(large: int, rounds: int) -> None:
