@@ -36,6 +36,8 @@ def encode(event: e.Event, limit: int) -> tuple[e.Event, bytes]:
         )
     try:
         body = _to_json(event)
+        if _is_only_text(event) and len(body) <= limit:
+            return event, body
         # A body over the limit is not worth decoding.
         stored = from_json(body) if len(body) <= limit else event
         exact = stored == event
@@ -80,6 +82,13 @@ def load(body: bytes) -> Any:
         lambda found: chr(int(found[1], 16)) if found[1] else found[0], body.decode()
     )
     return json.loads(text)
+
+
+def _is_only_text(event: e.Event) -> bool:
+    """Such an event holds nothing that could change, or fail to come back."""
+    if type(event) is e.UserTurn or type(event) is e.Reply:
+        return type(event.text) is str and event == type(event)(event.text)
+    return False
 
 
 def _normalised(event: e.Event) -> e.Event:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .memory.recall import Hit, search
     from .refreshing import Totals, refresh
     from .reports.failure_groups import FailureGroup, Failures, failures
+    from .reports.page import report
     from .reports.run_counts import RunInfo, Runs, runs
     from .reports.session_list import SessionInfo, sessions
     from .reports.token_usage import UsageReport, usage
@@ -48,6 +49,7 @@ else:
             "memory_tools": "memory.model_tools",
             "notes": "memory.note_list",
             "refresh": "refreshing",
+            "report": "reports.page",
             "runs": "reports.run_counts",
             "schedule": "jobs",
             "search": "memory.recall",
@@ -81,6 +83,7 @@ __all__ = [
     "memory_tools",
     "notes",
     "refresh",
+    "report",
     "runs",
     "schedule",
     "search",
