@@ -39,7 +39,7 @@ def render(
         except UnicodeEncodeError:
             # The SDKs encode a request as UTF-8, and would raise here too.
             writer.note("text", 0, "lone surrogates were replaced with U+FFFD")
-            request = _encodable(request)
+            request = encodable(request)
     return request, writer.repairs
 
 
@@ -81,9 +81,9 @@ def _fresh_id(call: Call, taken: dict[str, bool]) -> str:
     return id
 
 
-def _encodable(value: Any) -> Any:
+def encodable(value: Any) -> Any:
     if isinstance(value, str):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
-        return {_encodable(key): _encodable(item) for key, item in value.items()}
-    return [_encodable(item) for item in value] if isinstance(value, list) else value
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    return [encodable(item) for item in value] if isinstance(value, list) else value

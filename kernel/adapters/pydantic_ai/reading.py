@@ -15,6 +15,7 @@ from pydantic_ai.messages import (
 from ...events import Erased, Instructions, Media, Record, Reply, ToolCall, ToolResult, UserTurn
 from ...formats.media import as_words
 from ...formats.payloads import Json
+from ...formats.rendering import encodable
 from ...formats.template import fill, splice
 from ...formats.turns import ERASED
 from ..grouping import call_ids, messages_of
@@ -40,12 +41,12 @@ def to_messages(records: Iterable[Record]) -> list[ModelMessage]:
             forms[-1]["parts"] += parts
         elif parts:
             forms.append({"kind": "request", "parts": parts})
-    return ModelMessagesTypeAdapter.validate_python(_decoded(forms))
+    return ModelMessagesTypeAdapter.validate_python(_decoded(encodable(forms)))
 
 
 def to_part(result: Record, id: str, name: str) -> ToolReturnPart:
     request = {"kind": "request", "parts": [_result(result, id, name)]}
-    (part,) = ModelMessagesTypeAdapter.validate_python(_decoded([request]))[0].parts
+    (part,) = ModelMessagesTypeAdapter.validate_python(_decoded(encodable([request])))[0].parts
     assert isinstance(part, ToolReturnPart)
     return part
 

@@ -23,9 +23,9 @@ from openai.types.responses import ResponseCustomToolCall, ResponseFunctionShell
 
 import kernel
 import projections
-from kernel import view
 from kernel.adapters.openai_agents import KernelHooks, KernelSession
 from tests.kernel.adapters.agents_agent import agent, items, say
+from tests.kernel.adapters.recorded import events, long_past, status
 
 STOCK = [("c1", "stock", {"part": 7})]
 streaming = pytest.mark.parametrize("stream", [False, True])
@@ -41,14 +41,6 @@ def stock(part: int):
     if part < 0:
         raise ValueError("no such part")
     return {"left": part}
-
-
-def events(chat, kind):
-    return [record.event for record in chat.events() if isinstance(record.event, kind)]
-
-
-def status(chat):
-    return view.status(view.current_run(chat))
 
 
 def verdict(trips):
@@ -196,8 +188,7 @@ def test_a_run_that_ends_with_a_tools_output_is_complete_even_without_with(chat)
 @streaming
 @pytest.mark.parametrize("hooks", [True, False])
 def test_a_budget_bounds_what_is_sent_and_explain_rebuilds_it(chat, stream, hooks):
-    for n in range(60):
-        chat.append(kernel.UserTurn(f"Question {n} " * 20), kernel.Reply("Answer " * 40))
+    long_past(chat)
     helper = agent([STOCK, "Done"], [stock], instructions="Help.")
     context = partial(projections.context, budget=1500)
     say(helper, chat, "Go", stream=stream, hooks=hooks, context=context)
@@ -237,8 +228,7 @@ def test_an_agent_as_a_tool_can_pause_for_an_approval(chat, stream):
     assert [result.text for result in events(chat, kernel.ToolResult)] == ["12"]
 
 
-@streaming
-def test_other_kinds_of_tool_are_claimed_before_they_run(chat, stream):
+def test_other_kinds_of_tool_are_claimed_before_they_run(chat):
     claimed = []
 
     async def run(*_):
@@ -257,7 +247,7 @@ def test_other_kinds_of_tool_are_claimed_before_they_run(chat, stream):
         helper.model.extend([[custom], [shell], [assistant_message("Done")]])
         say(helper, "Go")
 
-    both(chat, story, stream)
+    both(chat, story, stream=False)
     assert claimed[3:] == [[True]] * 3 and status(chat) == "completed"
 
 

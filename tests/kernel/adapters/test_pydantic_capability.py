@@ -25,8 +25,8 @@ from pydantic_ai.messages import (
 
 import kernel
 import projections
-from kernel import view
 from tests.kernel.adapters.pydantic_agent import agent, say
+from tests.kernel.adapters.recorded import events, long_past, status
 
 STOCK = [("c1", "stock", {"part": 7})]
 PICTURE = BinaryContent(b"\xff\xfe\xfd\x00", media_type="image/png")
@@ -45,14 +45,6 @@ def stock(part: int):
     if part == 0:
         raise ValueError("no such part")
     return {"left": part}
-
-
-def events(chat, kind):
-    return [record.event for record in chat.events() if isinstance(record.event, kind)]
-
-
-def status(chat):
-    return view.status(view.current_run(chat))
 
 
 def parts(messages):
@@ -206,8 +198,7 @@ def test_a_history_processor_does_not_change_the_record(chat):
 
 @streaming
 def test_a_budget_bounds_what_is_sent_and_leaves_a_receipt(chat, stream):
-    for n in range(60):
-        chat.append(kernel.UserTurn(f"Question {n} " * 20), kernel.Reply("Answer " * 40))
+    long_past(chat)
     helper = agent([STOCK, "Done"], [stock], instructions="Help.", system_prompt="Shop.")
     say(helper, chat, "Go", stream=stream, context=partial(projections.context, budget=1500))
     sent = helper.asked[-1]
@@ -230,3 +221,10 @@ def test_a_repeatable_tool_runs_again_under_the_same_key(chat):
     chat.append(kernel.ToolStarted(call.seq, "first-key"))
     assert say(agent(["Done"], [stock]), chat, "Go").output == "Done"
     assert keys == ["first-key"] and len(events(chat, kernel.ToolResult)) == 1
+
+
+def test_text_that_pydantic_cannot_encode_does_not_block_a_session(chat):
+    chat.append(kernel.UserTurn("Half \ud800"), kernel.Reply("Yes"))
+    helper = agent(["Done"])
+    say(helper, chat, "Go")
+    assert helper.asked[0][0].parts[0].content == "Half \ufffd"
