@@ -76,6 +76,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if sys.stdout is None:
+        sys.exit(_fail("Standard output is closed. Send it to a file, or to /dev/null.", 1))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # Files and pipes get UTF-8 whatever the locale, as JSON must be.

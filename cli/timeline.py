@@ -1,8 +1,7 @@
 """A session drawn run by run, each call beside its result."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
@@ -41,6 +40,8 @@ class Timeline:
             self._print(Text())
             if view.tag_of(run[0].event) == "user":
                 self._print(self._heading(run))
+            elif run[0].run:
+                self._print(Text(f"Run {run[0].run}  ", "bold").append("continued", "not bold dim"))
             self._draw_run(run)
 
     def _heading(self, run: list[e.Record]) -> Text:
@@ -132,15 +133,18 @@ class Timeline:
             print(line.plain)
 
 
-def _by_run(records: Iterable[e.Record]) -> Iterable[list[e.Record]]:
-    turns = 0
-
-    def turns_so_far(record: e.Record) -> int:
-        nonlocal turns
-        turns += view.tag_of(record.event) == "user"
-        return turns
-
-    return (list(run) for _, run in groupby(records, turns_so_far))
+def _by_run(records: Iterable[e.Record]) -> Iterator[list[e.Record]]:
+    """A stretch begins at each user turn, and after an undo, which goes back to an earlier run."""
+    stretch: list[e.Record] = []
+    for record in records:
+        last = stretch[-1].event if stretch else None
+        undone = isinstance(last, e.Retraction) and last.run is not None
+        if last and (undone or view.tag_of(record.event) == "user"):
+            yield stretch
+            stretch = []
+        stretch.append(record)
+    if stretch:
+        yield stretch
 
 
 def _fold(text: str, lines: int, characters: int) -> str:

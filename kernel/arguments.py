@@ -3,9 +3,15 @@
 import inspect
 import typing
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+
+from .claims import describe_error
 
 
 class Refusal(Exception):
@@ -33,30 +39,44 @@ def _fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str,
         signature.bind(**arguments)
     except TypeError as error:
         raise ValueError(f"{error}; it takes ({', '.join(signature.parameters)})") from None
-    try:
-        hints = typing.get_type_hints(tool if inspect.isroutine(tool) else tool.__call__)  # type: ignore[operator]
-    except Exception:
-        # An annotation that cannot be resolved is the tool's business.
-        return arguments
+    parameters = signature.parameters
     return {
-        name: _converted(name, value, hints[name], signature.parameters[name].default)
-        if name in hints and name in signature.parameters
-        else value
+        name: _converted(value, parameters[name], tool) if name in parameters else value
         for name, value in arguments.items()
     }
 
 
-def _converted(name: str, value: Any, hint: Any, default: Any) -> Any:
-    if value is default or (hint is float and type(value) is int):
+def _converted(value: Any, parameter: inspect.Parameter, tool: Callable[..., Any]) -> Any:
+    hint = _hint(parameter, tool)
+    if value is parameter.default or (hint is float and type(value) is int):
         return value
     try:
         return msgspec.convert(value, hint, strict=False, dec_hook=_custom)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise ValueError(f"{name}: {error}") from None
-    except TypeError:
+        raise ValueError(f"{parameter.name}: {error}") from None
+    except (TypeError, NameError):
         # A type that msgspec cannot check.
         return value
+    except Exception as error:
+        # The type's own validation. If this escaped, no resume could get past the call.
+        raise ValueError(f"{parameter.name}: {describe_error(error)[0]}") from None
+
+
+def _hint(parameter: inspect.Parameter, tool: Callable[..., Any]) -> Any:
+    """Resolved alone, so that an annotation that cannot be leaves the others checked."""
+    while isinstance(tool, partial):
+        tool = tool.func
+    variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    if parameter.annotation is not parameter.empty and not variadic:
+        with suppress(Exception):
+            tool = inspect.unwrap(tool)
+            names = getattr(tool, "__globals__", None) or vars(inspect.getmodule(tool))
+            alone = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+            return typing.get_type_hints(alone, names)["hint"]
+    return Any
 
 
 def _custom(kind: Any, value: Any) -> Any:
-    return kind.model_validate(value) if hasattr(kind, "model_validate") else value
+    if hasattr(kind, "model_validate"):
+        return kind.model_validate(value)
+    return kind(value) if isinstance(kind, type) and issubclass(kind, PurePath) else value

@@ -12,22 +12,25 @@ from msgspec import Struct
 from . import claims
 from .errors import InvalidInput, UncertainCall
 from .events import Record
+from .progress import Met
 
 if TYPE_CHECKING:
     from .session import Session
 
 Tool = Callable[..., Any]
 _T = TypeVar("_T", bound=Tool)
+_R = TypeVar("_R")
 
 
 class Attempt(Struct):
-    """A claimed call. `replay` holds the seqs of the calls that earlier attempts made."""
+    """A claimed call. `met` holds the calls that its tool has come to so far."""
 
     chat: "Session"
     seq: int
     name: str
     key: str
     replay: list[int] | None = None
+    met: Met = {}
 
 
 class Outcome(Struct, frozen=True):
@@ -87,9 +90,8 @@ def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
         if inspect.iscoroutine(value):
             value.close()
             raise TypeError(f"{attempt.name} returned a coroutine, which needs arun_tools")
-    except UncertainCall:
-        raise
     except Exception as error:
+        _pass_on_doubt(error)
         return _record(attempt, time.perf_counter() - start, None, error)
     return _record(attempt, time.perf_counter() - start, value, None)
 
@@ -104,13 +106,33 @@ async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outco
             value = tool(**arguments) if is_async(tool) else await _in_thread(tool, arguments)
             if inspect.isawaitable(value):
                 value = await value
-    except UncertainCall:
-        raise
     except Exception as error:
+        _pass_on_doubt(error)
         value, failure = None, error
     duration = time.perf_counter() - start
     # The tool has finished, so its result is recorded even if this task is cancelled now.
     return await asyncio.shield(asyncio.to_thread(_record, attempt, duration, value, failure))
+
+
+async def to_its_end(step: Callable[..., _R], *arguments: Any) -> _R:
+    """Run a step on a thread. Cancelling waits for it, since it may yet take a mark."""
+    import asyncio
+
+    running = asyncio.ensure_future(asyncio.to_thread(step, *arguments))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise
+
+
+def _pass_on_doubt(error: BaseException) -> None:
+    """Told of an error, the model would ask again for a tool whose inner call may have run."""
+    if isinstance(error, UncertainCall):
+        raise error
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            _pass_on_doubt(inner)
 
 
 async def _in_thread(tool: Tool, arguments: dict[str, Any]) -> Any:

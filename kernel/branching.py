@@ -27,7 +27,8 @@ def undo(chat: "Session", runs: int) -> Record:
                 "be undone."
             )
         first = turns[-1].seq
-        if doubts := [c for c in open_calls(view.standing(chat, first - 1)) if c.uncertain]:
+        calls = open_calls(view.standing(chat, first - 1, nested=True))
+        if doubts := [call for call in calls if call.uncertain]:
             raise uncertain_error(chat, doubts)
         return [view.retract(chat, first, last)]
 
@@ -36,6 +37,7 @@ def undo(chat: "Session", runs: int) -> Record:
 
 def fork(chat: "Session", upto: int | None, id: str | None) -> "Session":
     log, store, head = chat.log, chat.log._store, chat._head()
+    appending.check_user(head, chat._user)
     if head is None:
         raise NotFound(f'Session "{chat.id}" has no events, so there is nothing to fork.')
     upto = head.seq if upto is None else upto

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from . import codec
+from . import appending
 from .calls import PendingCall, open_calls
 from .errors import InvalidInput, LimitExceeded, NotFound
 from .events import Decision, Event, Record, ToolResult, ToolStarted
@@ -55,7 +55,7 @@ def if_unchanged(
 def finish(chat: "Session", result: ToolResult) -> Record:
     """Record the result of the call at seq `result.call`: as late, if that has its answer."""
     seq = result.call or 0
-    result = _fitted(result, chat.log._max_event_bytes)
+    result = fitted(chat, result)
 
     def decide(_: int) -> list[Event]:
         since = standing(chat, seq - 1, nested=True)
@@ -93,6 +93,8 @@ def describe_error(error: BaseException) -> tuple[str, str, str]:
 
 
 def settle(chat: "Session", seq: int, output: Any, error: str | None, allow: bool | None) -> Record:
+    if not isinstance(allow, bool | None):
+        raise InvalidInput(f"allow must be True or False, not {allow!r}.")
     denial_with_reason = allow is False and error is not None
     if (output is not UNSET) + (error is not None) + (allow is not None) - denial_with_reason != 1:
         raise InvalidInput("Settle a call with exactly one of output, error and allow.")
@@ -108,7 +110,7 @@ def settle(chat: "Session", seq: int, output: Any, error: str | None, allow: boo
             return [Decision(seq, True)]
         if allow is None:
             value = None if output is UNSET else plain(output, lenient=True)
-            return [ToolResult(value, error, seq, name=call.name)]
+            return [fitted(chat, ToolResult(value, error, seq, name=call.name))]
         text = DENIED_RETRY if call.uncertain else DENIED
         text = f"{text} Reason: {error}" if error else text
         return [
@@ -124,14 +126,14 @@ def _still_open(chat: "Session", seq: int) -> PendingCall | None:
     return calls[0] if calls and calls[0].seq == seq else None
 
 
-def _fitted(result: ToolResult, limit: int) -> ToolResult:
+def fitted(chat: "Session", result: ToolResult) -> ToolResult:
     """The tool has run, so a result that is too large is clipped rather than refused."""
     text, candidate = None, result
-    keep = limit
+    keep = chat.log._max_event_bytes
     while True:
         try:
             # Room is left for the `late` mark.
-            codec.encode(candidate, limit - 16)
+            appending.encode(chat, [replace(candidate, late=True)])
         except LimitExceeded:
             if keep == 0:
                 raise

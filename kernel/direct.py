@@ -1,19 +1,26 @@
 """`Session.call`: calls that the program makes itself, under the same rules as the model's."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
-from . import appending, attempts, claims
+from . import appending, attempts, claims, progress
 from .attempts import Attempt, Outcome, Tool
 from .calls import PendingCall, may_run, open_calls, require_none_open, uncertain_error
-from .errors import InvalidInput, ToolFailed
+from .errors import Conflict, InvalidInput, ToolFailed
 from .events import Record, ToolCall, ToolResult, ToolStarted
+from .progress import Met, Progress
 from .values import plain
 from .view import current_run, standing
 
 if TYPE_CHECKING:
     from .session import Session
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
+# Outside any run, only the calls in flight are remembered.
+_in_flight: "WeakKeyDictionary[Session, Met]" = WeakKeyDictionary()
 
 
 def call(chat: "Session", function: Tool, arguments: Mapping[str, Any] | None) -> Any:
@@ -24,28 +31,17 @@ def call(chat: "Session", function: Tool, arguments: Mapping[str, Any] | None) -
         return _acall(chat, function, given)
     with ExitStack() as marks:
         step = _begin(chat, function, given, marks)
-        return _value(attempts.run(step, function, given) if isinstance(step, Attempt) else step)
+        if isinstance(step, Attempt):
+            step = attempts.run(step, function, given)
+    return _value(step)
 
 
 async def _acall(chat: "Session", function: Tool, given: dict[str, Any]) -> Any:
-    import asyncio
-
     with ExitStack() as marks:
-        step = await asyncio.to_thread(_begin, chat, function, given, marks)
+        step = await attempts.to_its_end(_begin, chat, function, given, marks)
         if isinstance(step, Attempt):
             step = await attempts.arun(step, function, given)
-        return _value(step)
-
-
-def made_directly(records: list[Record], parent: int | None) -> list[int]:
-    """The seqs of the calls that `call` made at one level, which a resumed program makes again."""
-    return [
-        record.seq
-        for record in records
-        if isinstance(record.event, ToolCall)
-        and record.event.direct
-        and record.event.parent == parent
-    ]
+    return _value(step)
 
 
 def _value(outcome: Outcome) -> Any:
@@ -58,8 +54,9 @@ def _begin(
     chat: "Session", function: Tool, given: dict[str, Any], marks: ExitStack
 ) -> Attempt | Outcome:
     outer = attempts.current.get()
-    if outer and (outer.chat.id, outer.chat.log._store.name) != (chat.id, chat.log._store.name):
+    if outer and not progress.same_session(outer.chat, chat):
         outer = None
+    run = None if outer else progress.find(chat)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     wanted = ToolCall(
         name, plain(given, lenient=True), direct=True, parent=outer.seq if outer else None
@@ -67,45 +64,77 @@ def _begin(
     ((stored, _),) = appending.encode(chat, [wanted])
     assert isinstance(stored, ToolCall)
     key = claims.new_key()
-    earlier: list[int] = []
+    met = outer.met if outer else run.met if run else _in_flight.setdefault(chat, {})
+    # Known by its key before it has a seq, so that a like call made at once is not taken for it.
+    met[key] = key
+    seq = 0
+
+    def forget(failure: object, *_: object) -> None:
+        """A call that ends with no outcome is met again when the program retries it."""
+        if failure or not (outer or run):
+            met.pop(key, None)
+            met.pop(seq, None)
 
     def decide(last: int) -> list[ToolCall | ToolStarted]:
-        earlier[:] = _same_call(chat, stored, outer)
-        return [] if earlier else [stored, ToolStarted(last + 1, key)]
+        nonlocal seq
+        for earlier in _like_calls(chat, stored, outer, run, met):
+            if met.setdefault(earlier, key) is key:
+                seq = earlier
+                return []
+        if run and run.left:
+            raise Conflict(
+                f'Run {run.run} of session "{chat.id}" was undone or another has begun, so '
+                f"{name} was not called. Call it in a new run.",
+                session=chat.id,
+                expected=run.turn,
+                actual=last,
+            )
+        return [stored, ToolStarted(last + 1, key)]
 
-    if records := chat._transact(decide, sync=True):
-        seq = records[0].seq
-        chat._made.add(seq)
-        marks.callback(chat._made.discard, seq)
-        if attempts.is_repeatable(function):
-            marks.enter_context(chat.log._store.running(chat.id, seq))
-        return Attempt(chat, seq, name, key, [])
-    step = _take_up(chat, function, earlier[0], marks)
-    replay = (outer.replay if outer else chat._replay) or []
-    if earlier[0] in replay:
-        replay.remove(earlier[0])
-    return step
+    marks.push(forget)
+    if not (records := chat._transact(decide, sync=True)):
+        return _take_up(chat, function, seq, marks)
+    seq = records[0].seq
+    met[seq] = key
+    if attempts.is_repeatable(function):
+        marks.enter_context(chat.log._store.running(chat.id, seq))
+    return Attempt(chat, seq, name, key)
 
 
-def _same_call(chat: "Session", wanted: ToolCall, outer: Attempt | None) -> list[int]:
-    """Recorded calls that this one repeats: open ones, and those from before a resume."""
-    if outer is None:
-        replay = chat._replay
-        records = standing(chat, replay[0] - 1) if replay else current_run(chat)
-    else:
+def _like_calls(
+    chat: "Session", wanted: ToolCall, outer: Attempt | None, run: Progress | None, met: Met
+) -> Iterator[int]:
+    """The seqs of the recorded calls that this one may repeat, whichever worker made them."""
+    if outer:
         records = standing(chat, outer.seq, nested=True)
-        if outer.replay is None:
-            outer.replay = made_directly(records, outer.seq)
-        replay = outer.replay
-    unanswered = {call.seq for call in open_calls(records)} - chat._made
-    return [
-        record.seq
-        for record in records
-        if isinstance(made := record.event, ToolCall)
-        and (record.seq in unanswered or record.seq in replay)
-        and (made.name, made.arguments or {}, made.parent)
-        == (wanted.name, wanted.arguments, wanted.parent)
-    ]
+    elif run:
+        records = standing(chat, run.turn - 1)
+    else:
+        records = current_run(chat)
+    unanswered = {call.seq for call in open_calls(records)}
+    keys = {r.event.call: r.event.idempotency_key for r in records if type(r.event) is ToolStarted}
+    arguments = _comparable(wanted.arguments)
+    for record in records:
+        if run and run.left and record.run != run.run:
+            return
+        if (
+            isinstance(made := record.event, ToolCall)
+            and record.seq not in met
+            and keys.get(record.seq) not in met
+            and (record.seq in unanswered or (made.direct and (outer or run)))
+            and (made.name, made.parent) == (wanted.name, wanted.parent)
+            and _comparable(made.arguments or {}) == arguments
+        ):
+            yield record.seq
+
+
+def _comparable(value: object) -> object:
+    """Without the addresses in the `repr` of objects, which change from process to process."""
+    if isinstance(value, dict):
+        return {name: _comparable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    return _ADDRESS.sub("", value) if isinstance(value, str) else value
 
 
 def _take_up(chat: "Session", function: Tool, seq: int, marks: ExitStack) -> Attempt | Outcome:

@@ -12,7 +12,7 @@ from .attempts import Attempt, Tool
 from .calls import PendingCall, may_run, open_calls, uncertain_error
 from .errors import InvalidInput
 from .events import Decision, Record, Reply, ToolCall, ToolResult
-from .view import current_run
+from .view import current_run, standing
 
 if TYPE_CHECKING:
     from .session import Session
@@ -52,14 +52,7 @@ async def arun_tools(
 
     async def answer(call: PendingCall) -> None:
         with ExitStack() as marks:
-            preparing = asyncio.ensure_future(asyncio.to_thread(work.prepare, call, marks))
-            try:
-                ready = await asyncio.shield(preparing)
-            except asyncio.CancelledError:
-                # The thread goes on, and may yet take a mark that must be given back.
-                await asyncio.wait([preparing])
-                raise
-            if ready:
+            if ready := await attempts.to_its_end(work.prepare, call, marks):
                 outcome = await attempts.arun(ready.attempt, ready.tool, ready.arguments)
                 work.results.append(outcome.record)
 
@@ -67,7 +60,7 @@ async def arun_tools(
     for error in await asyncio.gather(*map(answer, work.calls), return_exceptions=True):
         if error is not None:
             raise error
-    return work.finish()
+    return await asyncio.to_thread(work.finish)
 
 
 class _Round:
@@ -79,8 +72,7 @@ class _Round:
         self.chat, self.uncertain = chat, uncertain
         self.tools = _by_name(tools)
         self.hold = _as_predicate(hold, self.tools)
-        self.run = current_run(chat)
-        self.calls = open_calls(self.run)
+        self.run, self.calls = _due(chat)
         self.results: list[Record] = []
         self.doubts: list[PendingCall] = []
 
@@ -109,12 +101,14 @@ class _Round:
         key = claims.claim(self.chat, call)
         if key is None:
             return None
-        replay: list[int] | None = None if call.started else []
-        return _Ready(Attempt(self.chat, call.seq, call.name, key, replay), tool, arguments)
+        return _Ready(Attempt(self.chat, call.seq, call.name, key), tool, arguments)
 
     def finish(self) -> list[Record]:
-        if self.doubts:
-            raise uncertain_error(self.chat, sorted(self.doubts, key=lambda call: call.seq))
+        if seqs := {call.seq for call in self.doubts}:
+            # While our tools ran, another worker may have finished theirs.
+            calls = open_calls(standing(self.chat, min(seqs) - 1))
+            if doubts := [call for call in calls if call.seq in seqs and call.uncertain]:
+                raise uncertain_error(self.chat, doubts)
         return sorted(self.results, key=lambda record: record.seq)
 
     def _doubt(self, call: PendingCall) -> None:
@@ -137,7 +131,7 @@ class _Round:
 
     def _answer(self, call: PendingCall, kind: str, text: str) -> None:
         result = ToolResult(error=text, call=call.seq, name=call.name, error_type=kind)
-        self.results += claims.if_unchanged(self.chat, call, result)
+        self.results += claims.if_unchanged(self.chat, call, claims.fitted(self.chat, result))
 
     def _cut_off(self, call: PendingCall) -> bool:
         """SDKs complete half-written arguments into a plausible object, which must not run."""
@@ -147,6 +141,17 @@ class _Round:
         last = not any(type(r.event) is ToolCall for r in self.run[index + 1 : index + 2])
         cut = isinstance(reply, Reply) and reply.stop in ("length", "interrupted")
         return cut and last and not call.allowed
+
+
+def _due(chat: "Session") -> tuple[list[Record], list[PendingCall]]:
+    """The current run's open calls and earlier ones allowed during it, with their records."""
+    run = current_run(chat)
+    start = run[0].seq if run else 0
+    decisions = (record.event for record in run if isinstance(record.event, Decision))
+    earlier = {made.target for made in decisions if made.allow and 0 < made.target < start}
+    if earlier:
+        run = standing(chat, min(earlier) - 1)
+    return run, [call for call in open_calls(run) if call.seq >= start or call.seq in earlier]
 
 
 def _by_name(tools: Tools) -> dict[str, Tool]:
@@ -172,10 +177,14 @@ def _by_name(tools: Tools) -> dict[str, Tool]:
 
 def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall], bool]:
     if callable(hold) and hold not in tools.values():
+        if attempts.is_async(hold):
+            raise InvalidInput("hold cannot be async. Give it a plain function, or tool names.")
         return hold
+    if not (callable(hold) or isinstance(hold, Iterable | None)):
+        raise InvalidInput(f"hold takes tool names or a function of the call, not {hold!r}.")
     picked: list[Any] = [hold] if isinstance(hold, str) or callable(hold) else list(hold or ())
     for pick in picked:
         # A mistyped name would let through what was meant to wait.
-        if pick not in tools and pick not in tools.values():
+        if pick not in [*tools, *tools.values()]:
             raise InvalidInput(f"hold names {pick!r}, which is not one of: {', '.join(tools)}.")
     return lambda call: call.name in picked or tools[call.name] in picked

@@ -14,11 +14,12 @@ from uuid import UUID
 
 import msgspec
 
-from .errors import InvalidInput, LimitExceeded
+from .errors import InvalidInput, KernelError, LimitExceeded
 
 MAX_DEPTH = 200
 # Python refuses to read an integer of more than 4,300 digits.
 _MAX_INT_BITS = 14_000
+_NOT_SCALAR = object()
 
 
 def plain(value: object, *, lenient: bool = False) -> Any:
@@ -56,11 +57,35 @@ def describe(value: object, show: Any = repr) -> str:
 
 
 def _convert(value: Any, lenient: bool, inside: set[int]) -> Any:
+    entered = False
+    try:
+        while isinstance(value, Enum):
+            value = value.value
+        if (scalar := _scalar(value)) is not _NOT_SCALAR:
+            return scalar
+        if id(value) in inside or len(inside) >= MAX_DEPTH:
+            if lenient:
+                return "[nested too deep]"
+            raise too_deep()
+        inside.add(id(value))
+        entered = True
+        return _container(value, lenient, inside)
+    except Exception as error:
+        # Even asking for its type may run an object's own code, as it does for a proxy.
+        if lenient:
+            return describe(value)
+        if isinstance(error, KernelError):
+            raise
+        raise _unstorable(value) from error
+    finally:
+        if entered:
+            inside.discard(id(value))
+
+
+def _scalar(value: Any) -> Any:
     match value:
         case None | bool():
             return value
-        case Enum():
-            return _convert(value.value, lenient, inside)
         case str():
             return str.__str__(value)
         case int():
@@ -77,19 +102,7 @@ def _convert(value: Any, lenient: bool, inside: set[int]) -> Any:
             return str(value)
         case bytes() | bytearray() | memoryview():
             return {"base64": base64.b64encode(value).decode()}
-    if id(value) in inside or len(inside) >= MAX_DEPTH:
-        if lenient:
-            return "[nested too deep]"
-        raise too_deep()
-    inside.add(id(value))
-    try:
-        return _container(value, lenient, inside)
-    except Exception:
-        if lenient:
-            return describe(value)
-        raise
-    finally:
-        inside.discard(id(value))
+    return _NOT_SCALAR
 
 
 def _container(value: Any, lenient: bool, inside: set[int]) -> Any:
@@ -110,7 +123,11 @@ def _container(value: Any, lenient: bool, inside: set[int]) -> Any:
         return copy
     if isinstance(value, list | tuple | deque | MappingView):
         return [_convert(item, lenient, inside) for item in value]  # type: ignore[union-attr]
-    raise InvalidInput(
+    raise _unstorable(value)
+
+
+def _unstorable(value: object) -> InvalidInput:
+    return InvalidInput(
         f"A {type(value).__qualname__} cannot be stored. Convert it to a dict, list, str or number."
     )
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -143,3 +144,21 @@ def test_a_person_finds_settles_and_forks(cli, shop):
     assert cli("pending", "support-42", "--json").json == []
     assert cli("fork", "support-42", "--upto", 7, "--id", "retry", "--json").json["upto"] == 7
     assert "Refund it" not in cli("replay", "retry").out
+
+
+def test_what_follows_an_undo_is_shown_under_the_run_that_goes_on(cli, path):
+    with kernel.open(path) as log:
+        chat = log.session()
+        chat.user("first")
+        chat.user("second")
+        chat.undo()
+        chat.reply("to the first")
+    undone, continued = cli("replay", "--log", path).out.split("Run 1  continued")
+    assert "took back" in undone
+    assert "to the first" in continued
+
+
+def test_a_closed_output_is_one_line_of_error():
+    command = [sys.executable, "-c", "from kernel_cli.main import main; main()", "tail"]
+    done = subprocess.run(command, preexec_fn=lambda: os.close(1), stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)

@@ -131,3 +131,24 @@ def test_a_result_just_before_its_call_answers_it(chat):
 def test_a_result_with_no_flag_is_an_error_when_it_plainly_is(output, failed):
     assert ToolResult(output).failed is failed
     assert not ToolResult(output, flagged_ok=True).failed
+
+
+def test_a_run_stays_done_when_the_next_begins(chat):
+    with chat.run("first") as run:
+        chat.reply("done")
+    chat.user("second")
+    assert run.done
+
+
+def test_tags_are_a_mapping_and_add_to_those_of_the_turn(chat):
+    with pytest.raises(kernel.InvalidInput, match="tags"):
+        chat.run("go", tags=["v7"])
+    with chat.run(UserTurn("go", {"a": "1"}), tags={"b": 2}):
+        assert events(chat)[0].tags == {"a": "1", "b": "2"}
+
+
+def test_another_users_session_cannot_be_forked(log):
+    kims = log.session("shared", user="kim")
+    log.session("shared", user="lee").user("private")
+    with pytest.raises(kernel.WrongUser):
+        kims.fork()

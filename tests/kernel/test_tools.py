@@ -1,7 +1,11 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import date
+from functools import partial
+from pathlib import Path
+from unittest.mock import Mock
 
 import pydantic
 import pytest
@@ -288,3 +292,72 @@ def test_a_call_inside_a_tool_is_counted_but_not_in_the_history(chat, pay, paid)
     assert (attempts, paid) == (["paid A"] * 2, ["A"])
     assert "paid A" not in str(projections.history(chat).to("openai"))
     assert projections.runs(chat).tool_calls == 2
+
+
+def test_a_call_that_another_worker_has_finished_meanwhile_is_no_doubt(chat):
+    theirs, _ = ask(chat, ("slow", {}), ("slow", {}))
+    chat.append(ToolStarted(theirs))
+    assert len(chat.run_tools({"slow": lambda: chat.settle(theirs, output="done").seq})) == 1
+
+
+def test_paths_and_the_arguments_of_wrapped_tools_are_converted(chat):
+    def read(root, file: Path, day: date, client: "Unresolved" = None):  # noqa: F821
+        return f"{root}/{file.stem}/{day.year}"
+
+    ask(chat, ("read", {"file": "a.txt", "day": "2026-03-01"}))
+    assert chat.run_tools({"read": partial(read, "top")})[0].event.output == "top/a/2026"
+
+
+def test_a_validator_that_raises_anything_gives_an_error_result(chat):
+    @dataclass
+    class Seat:
+        row: str
+
+        def __post_init__(self):
+            raise KeyError(self.row)
+
+    def book(seat: Seat): ...
+
+    ask(chat, ("book", {"seat": {"row": "Z"}}))
+    assert "seat: KeyError: 'Z'" in chat.run_tools([book])[0].event.error
+
+
+def test_refusals_and_results_that_masking_lengthens_are_clipped_to_fit():
+    with kernel.open(":memory:", max_event_bytes=1024, redact=True) as log:
+        ask(log.session(), ("x" * 600, {}), ("env", {}))
+        results = log.session().run_tools({"env": lambda: "password=Xk29ab!\n" * 48})
+    assert [record.event.clipped for record in results] == [True, True]
+
+
+@pytest.mark.parametrize("hold", [True, 5, [["pay"]], asyncio.sleep])
+def test_a_hold_of_the_wrong_kind_runs_nothing(chat, pay, paid, hold):
+    ask(chat, ("pay", {"order": "A"}))
+    with pytest.raises(kernel.InvalidInput, match="hold"):
+        chat.run_tools([pay], hold=hold)
+    assert not paid
+
+
+def test_only_true_allows_a_call(chat):
+    (seq,) = ask(chat, ("pay", {"order": "A"}))
+    with pytest.raises(kernel.InvalidInput, match="True or False"):
+        chat.settle(seq, allow="no")
+
+
+def test_a_held_call_that_is_allowed_after_the_next_user_turn_is_run(chat, pay, paid):
+    a, _ = ask(chat, ("pay", {"order": "A"}), ("pay", {"order": "B"}))
+    chat.run_tools([pay], hold=["pay"])
+    chat.user("Yes, pay A.")
+    chat.settle(a, allow=True)
+    assert [record.event.call for record in chat.run_tools([pay])] == [a]
+    assert (chat.run_tools([pay]), paid) == ([], ["A"])
+    assert "paid A" in str(projections.context(chat).to("openai"))
+
+
+def test_a_value_that_cannot_be_inspected_does_not_cost_the_result(chat):
+    released = memoryview(b"x")
+    released.release()
+    odd = [released, Mock(spec=str), "kept"]
+    ask(chat, ("odd", {}))
+    assert chat.run_tools({"odd": lambda: odd})[0].event.output[-1] == "kept"
+    with pytest.raises(kernel.InvalidInput):
+        chat.append(kernel.Custom("odd", Mock(spec=str)))
