@@ -150,14 +150,15 @@ def _commit_locked(
 ) -> list[Record]:
     """Append what `plan` makes of the session's last seq, with other writers kept out."""
     store = chat.log._store
-    with store.exclusive(chat.id, sync):
+
+    def step() -> tuple[list[Record], Tip | None]:
         head = checked_head(store, chat.id)
         check_user(head, chat._user)
         if key is not None and (first := chat._keyed(key)) is not None:
-            return first
+            return first, chat._tip
         encoded = plan(head.seq if head else 0)
         if not encoded:
-            return []
+            return [], chat._tip
         if head is None:
             store.create_session(head := Head(chat.id, chat._user))
         elif head.user == RELEASED and chat._user:
@@ -167,7 +168,9 @@ def _commit_locked(
             raise CorruptLog(
                 f'The head of session "{chat.id}" is behind its events. Run `kernel recover`.'
             )
-    records, chat._tip = done
+        return done
+
+    records, chat._tip = store.exclusively(chat.id, sync, step)
     return records
 
 

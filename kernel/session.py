@@ -39,9 +39,6 @@ class Session:
     def __init__(self, log: "Log", id: str, user: str | None) -> None:
         self.id, self.log, self._user = id, log, user
         self._tip: appending.Tip | None = None
-        # Direct calls: those that a resumed run will make again, and those in flight here.
-        self._replay: list[int] = []
-        self._made: set[int] = set()
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"

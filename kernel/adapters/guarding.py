@@ -56,7 +56,7 @@ def admit(
             answer = ToolResult(error=text, call=seq, id=call.id, name=call.name, error_type=kind)
             claims.if_unchanged(chat, call, answer)
         elif key := claims.claim(chat, call):
-            return Attempt(chat, seq, call.name, key, None if call.started else [])
+            return Attempt(chat, seq, call.name, key)
 
 
 def _cut_off(chat: Session, since: list[Record]) -> bool:

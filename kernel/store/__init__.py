@@ -31,7 +31,10 @@ def locate(target: str | os.PathLike[str] | None) -> tuple[str, str]:
     if url[1] == "sqlite":
         from sqlalchemy import make_url
 
-        return "sqlite", make_url(name).database or ":memory:"
+        try:
+            return "sqlite", make_url(name).database or ":memory:"
+        except ValueError:
+            raise InvalidInput("Write a SQLite URL as sqlite:///PATH, or give the path.") from None
     if url[1] in ("postgresql", "postgres"):
         return "postgres", name
     raise InvalidInput(f"{url[1]}:// is not supported. Use a path, sqlite:// or postgresql://.")

@@ -2,11 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Dialect
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 END = 2**63 - 1
 # Position, the first nine fields of `Row`, crc and body: all that a read needs.
 Checked: TypeAlias = tuple[Any, ...]
+
+_T = TypeVar("_T")
 
 
 class Options(Struct, frozen=True):
@@ -85,6 +87,11 @@ class Store(ABC):
     def settled(self, after: int) -> int:
         """A position up to which no event can still appear, for a reader that is at `after`."""
         return self.last_position()
+
+    def exclusively(self, session: str, sync: bool, step: Callable[[], _T]) -> _T:
+        """Call `step` under `exclusive`, in the way that best survives an interrupt."""
+        with self.exclusive(session, sync):
+            return step()
 
     @contextmanager
     def running(self, session: str, seq: int) -> Iterator[bool]:

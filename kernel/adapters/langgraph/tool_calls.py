@@ -22,6 +22,7 @@ from ...errors import InvalidInput, UncertainCall
 from ...events import Decision, State, ToolResult
 from ...tools import OnUncertain
 from ..guarding import admit, check_policy
+from ..running import off_loop
 from . import messages, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
@@ -95,14 +96,14 @@ class Guard:
             config = request.runtime.config
             await waiting.auntil_saved(thread := self._running(config), config)
             call = _Call(self, thread, request)
-            if (attempt := await _to_the_end(partial(call.begin, marks))) is None:
+            if (attempt := await off_loop(partial(call.begin, marks))) is None:
                 return await asyncio.to_thread(call.recorded)
             try:
                 with attempts.inside(attempt):
                     output = await execute(request)
             except Exception as error:
-                return await _to_the_end(partial(call.raised, error))
-            return await _to_the_end(partial(call.returned, output))
+                return await off_loop(partial(call.raised, error))
+            return await off_loop(partial(call.returned, output))
 
 
 class _Call:
@@ -251,13 +252,3 @@ def _past_the_error_handler() -> Iterator[None]:
         raise _UncertainCall(text, **vars(error)) from None
     except InvalidInput as error:
         raise _InvalidInput(str(error)) from error
-
-
-async def _to_the_end(step: Callable[[], Any]) -> Any:
-    """A claim or a result is written even if the task is cancelled meanwhile."""
-    running = asyncio.ensure_future(asyncio.to_thread(step))
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await asyncio.wait([running])
-        raise

@@ -4,10 +4,10 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
 from .. import forking
@@ -18,6 +18,7 @@ from .locks import FileLock, beside, timed_out
 from .swapping import marker
 from .wal import commits, mapped
 
+_T = TypeVar("_T")
 _POLL_SECONDS = 0.005
 
 
@@ -42,7 +43,7 @@ class Database:
         self._writing = threading.RLock()
         self._reading = threading.RLock() if path else self._writing
         self._aside = threading.RLock()
-        self._depth = 0
+        self._is_writing: Callable[[], bool] = self._writing._is_owned  # type: ignore[attr-defined]
         self._closed = False
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
@@ -50,7 +51,7 @@ class Database:
         self._live: FileLock | None = None
         forking.watch(self)
         try:
-            with self._writing:
+            with self._aside:
                 self._open_file(path) if path else self._open_memory()
         except BaseException as error:
             self.close()
@@ -58,37 +59,34 @@ class Database:
                 raise self.translate(error) from error
             raise
 
-    def acquire(self) -> sqlite3.Connection:
-        """Take the write lock, which `release` gives back. It may be taken again inside."""
-        if not self._writing.acquire(timeout=self._options.timeout):
-            raise timed_out(self.name, self._options.timeout)
-        try:
-            writer = self._writer or self._connect_writer()
-            if self._lock and not self._depth:
-                self._lock.acquire(self._options.timeout)
-            self._depth += 1
-        except BaseException:
-            self._writing.release()
-            raise
-        return writer
+    def write(self, step: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `step` with the writing connection, under the write lock, which it may take again.
 
-    def release(self) -> None:
+        Unlike a `with`, this leaves no moment at which Ctrl+C would keep the lock held.
+        """
+        if self._is_writing():
+            return step(self._writer or self._connect_writer(), *arguments)
         try:
-            self._depth -= 1
-            if self._lock and not self._depth:
-                self._lock.release()
-        finally:
-            self._writing.release()
+            result = step(self._acquire(), *arguments)
+            self._release()
+        except BaseException:
+            self._release()
+            raise
+        return result
 
     @contextmanager
     def locked(self) -> Iterator[sqlite3.Connection]:
         """The writing connection, under the write lock, with its errors as ours."""
         try:
-            writer = self.acquire()
+            if self._is_writing():
+                yield self._writer or self._connect_writer()
+                return
             try:
-                yield writer
-            finally:
-                self.release()
+                yield self._acquire()
+                self._release()
+            except BaseException:
+                self._release()
+                raise
         except FAILURES as error:
             raise self.translate(error) from error
 
@@ -138,6 +136,23 @@ class Database:
         with self.disconnected():
             if self._live:
                 self._live.close()
+
+    def _acquire(self) -> sqlite3.Connection:
+        if not self._writing.acquire(timeout=self._options.timeout):
+            raise timed_out(self.name, self._options.timeout)
+        writer = self._writer or self._connect_writer()
+        if self._lock:
+            self._lock.acquire(self._options.timeout)
+        return writer
+
+    def _release(self) -> None:
+        """Give back whatever is held, however far `_acquire` or an earlier `_release` came."""
+        if self._is_writing():
+            if self._writer and self._writer.in_transaction:
+                self._writer.rollback()
+            if self._lock:
+                self._lock.release()
+            self._writing.release()
 
     def _open_memory(self) -> None:
         self._reader = self._connect("mode=memory")

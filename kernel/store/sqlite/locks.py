@@ -5,7 +5,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -21,7 +21,9 @@ if sys.platform == "win32":
             msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
 
     def _unlock(fd: int) -> None:
-        msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
+        # As with flock, letting go of what is not held is no error.
+        with suppress(PermissionError):
+            msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
 
     def _mark(fd: int, place: int, on: bool) -> None:
         os.lseek(fd, place, os.SEEK_SET)

@@ -1,16 +1,17 @@
 """The log in a SQLite file."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import LargeBinary, Text, bindparam, cast
 from sqlalchemy.dialects import sqlite
 
 from ...chain import Row
+from ...errors import InvalidInput
 from ..base import Options, Store
 from ..schema import events
 from .database import Database
@@ -22,6 +23,7 @@ from .locks import beside, marking
 if TYPE_CHECKING:
     from ..upkeep import Upkeep
 
+_T = TypeVar("_T")
 _SUFFIXES = (
     *("", "-wal", "-shm", "-journal", "-lock", "-live", "-calls"),
     *("-derived", "-derived-journal", "-derived-lock", "-recovery", "-recovery-lock"),
@@ -42,7 +44,10 @@ class SQLiteStore(Store):
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(DIALECT, cast(events.c.body, LargeBinary), options)
         # Resolved, so that every name for one file finds the same locks, in any working folder.
-        path = None if name == ":memory:" else Path(name).expanduser().resolve()
+        try:
+            path = None if name == ":memory:" else Path(name).expanduser().resolve()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InvalidInput(f"{name!r} cannot name a log ({error}). Choose another.") from None
         self.database = Database(path, options)
         self.name = self.database.name
         self._derived = SQLiteDerived(path)
@@ -55,22 +60,18 @@ class SQLiteStore(Store):
             writer.executemany(sql, parameters)
 
     def insert(self, rows: Sequence[tuple[Any, ...]], sync: bool = False) -> Sequence[int] | None:
-        database = self.database
         try:
-            writer = database.acquire()
-            try:
-                if len(rows) == 1 and (self.options.durable or not sync):
-                    return (writer.execute(_INSERT, rows[0]).lastrowid or 0,)
-                with self._transaction(writer, sync):
-                    writer.executemany(_INSERT, rows)
-                    (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()
-                return range(last - len(rows) + 1, last + 1)
-            finally:
-                database.release()
+            return self.database.write(self._insert, rows, sync)
         except sqlite3.IntegrityError:
             return None
         except FAILURES as error:
-            raise database.translate(error) from error
+            raise self.database.translate(error) from error
+
+    def exclusively(self, session: str, sync: bool, step: Callable[[], _T]) -> _T:
+        try:
+            return self.database.write(lambda _: Store.exclusively(self, session, sync, step))
+        except FAILURES as error:
+            raise self.database.translate(error) from error
 
     @contextmanager
     def exclusive(self, session: str | None, sync: bool = False) -> Iterator[None]:
@@ -111,21 +112,33 @@ class SQLiteStore(Store):
         self._derived.close()
         self.database.close()
 
+    def _insert(
+        self, writer: sqlite3.Connection, rows: Sequence[tuple[Any, ...]], sync: bool
+    ) -> Sequence[int]:
+        if len(rows) == 1 and (self.options.durable or not sync):
+            return (writer.execute(_INSERT, rows[0]).lastrowid or 0,)
+        with self._transaction(writer, sync):
+            writer.executemany(_INSERT, rows)
+            (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()
+        return range(last - len(rows) + 1, last + 1)
+
     @contextmanager
     def _transaction(self, writer: sqlite3.Connection, sync: bool) -> Iterator[None]:
         if writer.in_transaction:
             writer.execute("SAVEPOINT part")
             try:
                 yield
+            except GeneratorExit:
+                raise
             except BaseException:
                 if writer.in_transaction:
                     writer.execute("ROLLBACK TO part")
-                raise
-            finally:
-                if writer.in_transaction:
                     writer.execute("RELEASE part")
+                raise
+            writer.execute("RELEASE part")
             return
         raised = sync and not self.options.durable
+        abandoned = False
         try:
             if raised:
                 writer.execute("PRAGMA synchronous=FULL")
@@ -133,7 +146,12 @@ class SQLiteStore(Store):
             writer.execute("BEGIN IMMEDIATE")
             yield
             writer.execute("COMMIT")
+        except GeneratorExit:
+            # Collected after Ctrl+C struck inside `with` itself: the writer may be another's now.
+            abandoned = True
+            raise
         finally:
-            writer.rollback()
-            if raised:
-                writer.execute("PRAGMA synchronous=NORMAL")
+            if not abandoned:
+                writer.rollback()
+                if raised:
+                    writer.execute("PRAGMA synchronous=NORMAL")

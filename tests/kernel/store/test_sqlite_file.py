@@ -179,3 +179,9 @@ def test_100_kills_lose_no_returned_append_and_leave_no_half_batch(path, tmp_pat
 def test_versions_with_the_wal_reset_bug_are_known():
     assert all(map(has_wal_reset_bug, [(3, 40, 1), (3, 45, 0), (3, 50, 6), (3, 51, 2)]))
     assert not any(map(has_wal_reset_bug, [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 55, 0)]))
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/log.db", "\ud800.db", "sqlite://a:b/log.db"])
+def test_a_name_that_no_file_can_have_is_refused(name):
+    with pytest.raises(kernel.InvalidInput):
+        kernel.open(name)
