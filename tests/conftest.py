@@ -25,10 +25,7 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ.pop("KERNEL_LOG", None)
 
-BACKENDS = ["sqlite"]
-if (Path(__file__).parent / "postgres_server.py").exists():
-    pytest_plugins = ["tests.postgres_server"]
-    BACKENDS.append("postgres")
+pytest_plugins = ["tests.postgres_server"]
 
 
 @pytest.fixture
@@ -37,7 +34,7 @@ def path(tmp_path):
     return tmp_path / "data" / "log.db"
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["sqlite", "postgres"])
 def target(request, path):
     """Where a new log can go, on each backend."""
     return str(path) if request.param == "sqlite" else request.getfixturevalue("postgres_url")

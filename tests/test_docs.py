@@ -1,0 +1,63 @@
+"""The manual's examples run, its links lead somewhere, and its commands exist."""
+
+import re
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from tests import reference
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@each([page for page in PAGES if BLOCK.search(page.read_text())])
+def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    for needs_a_service, code in BLOCK.findall(page.read_text()):
+        compiled = compile(code, page.name, "exec")
+        if not needs_a_service:
+            exec(compiled, vars(module))
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@each(PAGES)
+def test_the_commands_and_flags_on_a_page_exist(page):
+    commands = reference.commands()
+    for line in re.findall(r"(?:^\$ |^|`)kernel ([a-z][^`\n#|]*)", page.read_text(), re.MULTILINE):
+        words = shlex.split(line.rstrip("\\"))
+        name = " ".join(words[:2]) if " ".join(words[:2]) in commands else words[0]
+        if name in commands or "-" in line:
+            flags = {word.split("=")[0] for word in words if re.match(r"--[a-z]", word)}
+            assert flags - {"--help"} <= reference.flags(commands[name]), line
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_a_reference_page_is_true(name):
+    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "run `make reference`"
