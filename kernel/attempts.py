@@ -29,7 +29,6 @@ class Attempt(Struct):
     seq: int
     name: str
     key: str
-    replay: list[int] | None = None
     met: Met = {}
 
 

@@ -27,6 +27,8 @@ def call(chat: "Session", function: Tool, arguments: Mapping[str, Any] | None) -
     if not callable(function) or not isinstance(arguments, Mapping | None):
         raise InvalidInput("call takes a function and a dict of its keyword arguments.")
     given = dict(arguments or {})
+    if not all(isinstance(name, str) for name in given):
+        raise InvalidInput("The keys of the arguments are names, so each must be a str.")
     if attempts.is_async(function):
         return _acall(chat, function, given)
     with ExitStack() as marks:
@@ -74,6 +76,8 @@ def _begin(
         if failure or not (outer or run):
             met.pop(key, None)
             met.pop(seq, None)
+        elif run:
+            run.over.add(seq)
 
     def decide(last: int) -> list[ToolCall | ToolStarted]:
         nonlocal seq
@@ -108,20 +112,27 @@ def _like_calls(
     if outer:
         records = standing(chat, outer.seq, nested=True)
     elif run:
-        records = standing(chat, run.turn - 1)
+        records = standing(chat, max(run.passed, run.turn - 1))
     else:
         records = current_run(chat)
     unanswered = {call.seq for call in open_calls(records)}
     keys = {r.event.call: r.event.idempotency_key for r in records if type(r.event) is ToolStarted}
     arguments = _comparable(wanted.arguments)
-    for record in records:
-        if run and run.left and record.run != run.run:
-            return
+    matchable = [
+        (record, made)
+        for record in records
+        if isinstance(made := record.event, ToolCall)
+        and (record.seq in unanswered or (made.direct and (outer or run)))
+    ]
+    if run and records:
+        # So that a long run is not read again for each of its calls.
+        ahead = (record.seq - 1 for record, _ in matchable if record.seq not in run.over)
+        run.passed = next(ahead, records[-1].seq)
+    for record, made in matchable:
         if (
-            isinstance(made := record.event, ToolCall)
-            and record.seq not in met
+            record.seq not in met
             and keys.get(record.seq) not in met
-            and (record.seq in unanswered or (made.direct and (outer or run)))
+            and not (run and run.left and record.run != run.run)
             and (made.name, made.parent) == (wanted.name, wanted.parent)
             and _comparable(made.arguments or {}) == arguments
         ):
@@ -142,7 +153,8 @@ def _take_up(chat: "Session", function: Tool, seq: int, marks: ExitStack) -> Att
         chat.log._store.running(chat.id, seq)
     )
     while True:
-        records = standing(chat, seq - 1, nested=True)
+        # From the event before the call, since damage there puts it in doubt.
+        records = standing(chat, max(seq - 2, 0), nested=True)
         call = next((call for call in open_calls(records) if call.seq == seq), None)
         if call is None:
             return _recorded(chat, records, seq)

@@ -13,13 +13,18 @@ Met: TypeAlias = dict[int | str, str]
 
 
 class Progress(Struct, eq=False):
-    """One pass through the run whose user turn is at seq `turn`, and if it had been `left`."""
+    """One pass through the run whose user turn is at seq `turn`, and if it had been `left`.
+
+    Calls that are `over` gave it their outcome. Through seq `passed`, none is left to meet.
+    """
 
     chat: "Session"
     turn: int
     run: int
     left: bool
     met: Met = {}
+    over: set[int] = set()
+    passed: int = 0
 
 
 _everyones: list[Progress] = []

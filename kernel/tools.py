@@ -104,11 +104,12 @@ class _Round:
         return _Ready(Attempt(self.chat, call.seq, call.name, key), tool, arguments)
 
     def finish(self) -> list[Record]:
-        if seqs := {call.seq for call in self.doubts}:
+        if self.doubts:
             # While our tools ran, another worker may have finished theirs.
-            calls = open_calls(standing(self.chat, min(seqs) - 1))
-            if doubts := [call for call in calls if call.seq in seqs and call.uncertain]:
-                raise uncertain_error(self.chat, doubts)
+            doubts = {call.seq: call for call in self.doubts}
+            since = open_calls(standing(self.chat, min(doubts) - 1))
+            if remaining := [doubts[call.seq] for call in since if call.seq in doubts]:
+                raise uncertain_error(self.chat, remaining)
         return sorted(self.results, key=lambda record: record.seq)
 
     def _doubt(self, call: PendingCall) -> None:

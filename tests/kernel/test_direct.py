@@ -1,7 +1,8 @@
 import asyncio
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -132,3 +133,32 @@ def test_a_doubt_inside_a_task_group_leaves_the_outer_call_open(chat):
     chat.settle(outer.seq, error="gave up")
     with pytest.raises(kernel.UncertainCall, match="pay"):
         chat.undo()
+
+
+@pytest.mark.filterwarnings("ignore::kernel.DamageWarning")
+def test_an_open_call_just_after_damage_is_in_doubt_however_it_is_run(path, pay, paid):
+    with kernel.open(path) as log:
+        call = kernel.ToolCall("pay", {"order": "A"})
+        log.session().append(kernel.UserTurn("go"), kernel.Reply(""), call)
+    with closing(sqlite3.connect(path)) as raw:
+        raw.executescript("DROP TRIGGER events_no_update; UPDATE events SET crc = 0 WHERE seq = 2")
+    with kernel.open(path) as log:
+        with pytest.raises(kernel.UncertainCall, match="damaged"):
+            log.session().run_tools([pay])
+        with pytest.raises(kernel.UncertainCall, match="damaged"):
+            log.session().call(pay, {"order": "A"})
+    assert not paid
+
+
+def test_a_resumed_program_may_make_its_calls_in_another_order(chat, pay, paid):
+    for orders in ("ABCA", "CBAAD"):
+        with chat.run("pay", key="ticket"):
+            for order in orders:
+                chat.call(pay, {"order": order})
+    assert paid == list("ABCAD")
+
+
+def test_arguments_without_names_are_refused_before_anything_is_recorded(chat, pay):
+    with pytest.raises(kernel.InvalidInput):
+        chat.call(pay, {1: "A"})
+    assert list(chat.events()) == []
