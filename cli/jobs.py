@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -92,11 +92,6 @@ def run_jobs(
 
     SIGTERM or Ctrl-C waits for the jobs that are running; a second one does not.
     """
-    from projections.jobs.config import read_plans
-    from projections.jobs.runner import Runner
-    from projections.jobs.scheduler import in_background
-
-    plans = read_plans(config.expanduser())
     statuses: set[str] = set()
     printing = Lock()
 
@@ -105,21 +100,22 @@ def run_jobs(
             statuses.add(outcome.status)
             _show_outcome(outcome, as_json)
 
-    try:
-        reading(target).close()
-    except kernel.NotFound:
-        warn("There is no log there yet, so the jobs will run on a new one.")
-    with kernel.open(target) as log, _stoppable(runner := Runner(log, plans, show)):
-        if once:
-            runner.run_once()
-        else:
-            names = ", ".join(plan.name for plan in plans)
-            print(f"Scheduled {names}. Ctrl-C stops.", file=sys.stderr, flush=True)
-            with in_background(runner, lambda name, error: warn(f"{name}: {error}")):
-                # Waiting on the event would hold the lock that the signal handler needs.
-                while not runner.stopping.is_set():
-                    time.sleep(0.1)
-    if once and not statuses and not as_json:
+    with _until_signalled() as stopping:
+        from projections.jobs.config import read_plans
+        from projections.jobs.runner import Runner
+
+        plans = read_plans(config)
+        try:
+            reading(target).close()
+        except kernel.NotFound:
+            warn("There is no log there yet, so the jobs will run on a new one.")
+        with kernel.open(target) as log:
+            runner = Runner(log, plans, show, stopping)
+            if once:
+                runner.run_once()
+            else:
+                _keep_running(runner)
+    if once and not (statuses or as_json or stopping.is_set()):
         print("No job is due.", file=sys.stderr)
     if once and "failed" in statuses:
         raise typer.Exit(1)
@@ -142,7 +138,7 @@ def list_jobs(
     from projections.jobs import listing
     from projections.jobs.config import read_plans
 
-    plans = read_plans((config or _CONFIG).expanduser()) if config or _CONFIG.exists() else None
+    plans = read_plans(config or _CONFIG) if config or _CONFIG.exists() else None
     try:
         log = reading(target)
     except kernel.NotFound:
@@ -161,12 +157,25 @@ def list_jobs(
         say("No jobs have been scheduled on this log. `kernel jobs run` does that.")
 
 
+def _keep_running(runner: "Runner") -> None:
+    from projections.jobs.scheduler import in_background
+
+    names = ", ".join(plan.name for plan in runner.plans)
+    print(f"Scheduled {names}. Ctrl-C stops.", file=sys.stderr, flush=True)
+    with in_background(runner, lambda name, error: warn(f"{name}: {error}")):
+        # Waiting on the event would hold the lock that the signal handler needs.
+        while not runner.stopping.is_set():
+            time.sleep(0.1)
+
+
 @contextmanager
-def _stoppable(runner: "Runner") -> Iterator[None]:
+def _until_signalled() -> Iterator[Event]:
+    stopping = Event()
+
     def stop(number: int, _: object) -> None:
         for each in before:
             signal.signal(each, signal.SIG_DFL)
-        runner.stopping.set()
+        stopping.set()
         if number == signal.SIGINT:
             # The interrupted code may be inside a write to sys.stderr.
             os.write(2, b"Waiting for any job that is running. Ctrl-C again does not wait.\n")
@@ -175,7 +184,7 @@ def _stoppable(runner: "Runner") -> Iterator[None]:
     for number in before:
         signal.signal(number, stop)
     try:
-        yield
+        yield stopping
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -50,7 +50,7 @@ def one_run(chance: random.Random, day: int) -> list[Event]:
 def main() -> None:
     chance = random.Random(7)
     with kernel.open(":memory:") as log:
-        for day in range(-3, 31):
+        for day in range(-7, 31):
             morning = START + timedelta(days=day, hours=8)
             for number in range(chance.randrange(38, 50) + day - 22 * (morning.weekday() > 4)):
                 chat = log.session(f"ticket-{morning:%m%d}-{number}")

@@ -1,5 +1,6 @@
 """From a table of jobs, or a TOML file that holds one, to checked plans."""
 
+import os
 import sys
 import tomllib
 from collections.abc import Mapping
@@ -33,6 +34,7 @@ def plans_of(jobs: object, folder: Path) -> list[Plan]:
 
 def read_plans(path: Path) -> list[Plan]:
     """Paths and modules that the file names are looked for beside it, wherever we were started."""
+    path = Path(os.path.expanduser(path))
     config = _read(path)
     folder = path.absolute().parent
     if str(folder) not in sys.path:

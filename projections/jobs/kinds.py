@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import wraps
 from typing import TypeAlias
 
@@ -149,7 +149,8 @@ def _retention(settings: Settings) -> Work:
         if "before" not in settings.table:
             raise InvalidInput('it is required. before = "90d" erases sessions idle that long.')
         before = settings.table["before"]
-        if moment(before) > datetime.now(UTC) - timedelta(seconds=0.5):
+        now = datetime.now(UTC)
+        if moment(before) >= now:
             raise InvalidInput(f'{before} would erase sessions in use. Give an age such as "90d".')
 
     def work(occasion: Occasion) -> str:

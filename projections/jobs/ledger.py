@@ -7,7 +7,6 @@ scheduler can make a claim, and the latest is found by bisection, however many c
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -92,17 +91,9 @@ class Ledger:
             number += 1  # That claim is damaged, and must not stop the job for ever.
         return Attempt(number, due, now)
 
-    def finish(
-        self,
-        name: str,
-        attempt: Attempt,
-        status: Literal["ok", "failed"],
-        duration: float | None,
-        detail: str | None,
-    ) -> Job:
-        outcome = Job(name, status, attempt.due, duration, detail)
-        self._first_to(f"end {name} {attempt.number}", outcome)
-        return outcome
+    def finish(self, attempt: Attempt, outcome: Job) -> bool:
+        """False if it has an outcome already."""
+        return self._first_to(f"end {outcome.name} {attempt.number}", outcome)
 
     def _first_to(self, key: str, event: Event, at: datetime | None = None) -> bool:
         """Append under `key`, and say whether it was we who did."""

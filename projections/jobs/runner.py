@@ -36,12 +36,16 @@ class Runner:
     """`on_outcome` hears of each outcome that it records. Set `stopping` to cut long jobs short."""
 
     def __init__(
-        self, log: Log, plans: Sequence[Plan], on_outcome: Callable[[Job], None] | None = None
+        self,
+        log: Log,
+        plans: Sequence[Plan],
+        on_outcome: Callable[[Job], None] | None = None,
+        stopping: threading.Event | None = None,
     ) -> None:
         if log._store.options.read_only:
             raise ReadOnlyLog("Jobs are recorded in the log. Open it without read_only=True.")
         self.plans = plans
-        self.stopping = threading.Event()
+        self.stopping = stopping or threading.Event()
         self._log, self._on_outcome = log, on_outcome
         self._ledger = Ledger(log)
         timings = {plan.name: plan.timing for plan in plans}
@@ -66,7 +70,9 @@ class Runner:
                 return None
             last = ledger.last(plan.name)
             if last and not last.outcome:
-                self._tell(ledger.finish(plan.name, last, "failed", None, INTERRUPTED))
+                lost = Job(plan.name, "failed", last.due, detail=INTERRUPTED)
+                if ledger.finish(last, lost):
+                    self._tell(lost)
             now = datetime.now(UTC)
             due = now if last is None and once else next_due(entry, last, now)
             if self.stopping.is_set() or due > (now + plan.timing.slack if once else now):
@@ -88,7 +94,9 @@ class Runner:
             status, detail = "failed", message(str(error), type(error).__name__)
         duration = round(time.perf_counter() - start, 6)
         detail = detail and mask(detail[: _LONGEST_DETAIL * 16])[:_LONGEST_DETAIL]
-        self._tell(self._ledger.finish(plan.name, attempt, status, duration, detail))
+        outcome = Job(plan.name, status, attempt.due, duration, detail)
+        self._ledger.finish(attempt, outcome)
+        self._tell(outcome)
 
     def _tell(self, outcome: Job) -> None:
         if outcome.status == "failed":

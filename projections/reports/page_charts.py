@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime
 from itertools import count
+from math import ceil
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -16,7 +17,7 @@ _UNITS: tuple[_Unit, ...] = ("day", "week", "month", "year")
 _MOST_BARS = 120
 # With fewer, the bars keep their width and stand in the middle.
 _FEWEST_SLOTS = 7
-_MOST_TICKS = 5
+_MOST_TICKS, _MOST_MONTH_TICKS = 5, 3
 _GAP = 0.2
 
 
@@ -126,7 +127,7 @@ def _chart(
         )
         for n, values in sorted(sums.items())
     ]
-    step = -(-len(numbers) // _MOST_TICKS)
+    step = ceil(len(numbers) / (_MOST_MONTH_TICKS if calendar.unit == "month" else _MOST_TICKS))
     ticks = [
         (round(left(number) + slot / 2, 3), calendar.label(number, short=True))
         for number in numbers[step // 2 :: step]
