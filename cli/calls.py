@@ -35,10 +35,10 @@ def pending(
         say("No call is waiting for a result.")
     else:
         rows = [
-            (c.session, c.seq, _state(c), signature(c.name, c.arguments), c.idempotency_key or "")
+            (c.session, c.seq, _state(c), c.idempotency_key or "", signature(c.name, c.arguments))
             for c in calls
         ]
-        table(["session", "seq", "state", "call", "idempotency key"], rows, right=["seq"])
+        table(["session", "seq", "state", "idempotency key", "call"], rows, right=["seq"])
         first = f"{shlex.quote(calls[0].session)} {calls[0].seq}"
         say(f"\nkernel settle {first} --output TEXT | --error TEXT | --allow | --deny", "dim")
 

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -27,8 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in ("replay", "reports", "files", "context", "calls", "memory", "jobs", "upkeep", "copy"):
-    if find_spec(f".{_name}", __package__):
-        app.add_typer(import_module(f".{_name}", __package__).app)
+    app.add_typer(import_module(f".{_name}", __package__).app)
 
 
 def _print_version(wanted: bool) -> None:

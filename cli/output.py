@@ -2,9 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernel.codec import dump
 
@@ -17,6 +17,13 @@ _ACTIVE = re.compile(
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _UNWRAPPED = 100_000
+_GAP = "  "
+_LEAST_CELLS = 12
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str = ""
 
 
 def safe(text: str) -> str:
@@ -55,19 +62,54 @@ def warn(text: str) -> None:
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> None:
-    """Aligned columns. Those named in `right` align right; a cell may be a styled `Text`."""
-    from rich.table import Table
+    """`print_columns`, given row by row. A cell may be a styled `Text`; numbers stay as typed."""
     from rich.text import Text
 
-    grid = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        grid.add_column(header, justify="right" if header in right else "left", overflow="fold")
-    for row in rows:
-        grid.add_row(*(c if isinstance(c, Text) else Text(one_line(str(c))) for c in row))
+    cells = [
+        [Styled(c.plain, str(c.style)) if isinstance(c, Text) else str(c) for c in row]
+        for row in rows
+    ]
+    print_columns({name: [row[i] for row in cells] for i, name in enumerate(headers)}, right)
+
+
+def print_columns(
+    columns: Mapping[str, Sequence[object]], right: Collection[str] = (), cut: int | None = None
+) -> None:
+    """Print the columns that hold anything but None. Numbers, and those in `right`, align right.
+
+    With `cut`, the last column is cut to that many cells, or to what the terminal has left.
+    The layout is ours because Rich would take minutes over 100,000 rows.
+    """
+    from rich.cells import cell_len, set_cell_size
+    from rich.style import Style
+
     screen = console()
-    with screen.capture() as drawn:
-        screen.print(grid)
-    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+    shown = [name for name, values in columns.items() if any(v is not None for v in values)]
+    laid_out, room = [], screen.width
+    for name in shown:
+        cells = [Styled(name, "bold"), *map(_cell, columns[name])]
+        width = max(cell_len(cell.text) for cell in cells)
+        if cut and name == shown[-1]:
+            width = min(width, cut, max(room, _LEAST_CELLS))
+        room -= width + len(_GAP)
+        is_right = name in right or any(type(value) is int for value in columns[name])
+        texts = []
+        for text, style in cells:
+            if (spare := width - cell_len(text)) < 0:
+                text = set_cell_size(text, width - 1).rstrip() + "…"
+            if style and screen.color_system and not screen.no_color:
+                text = Style.parse(style).render(text)
+            texts.append(" " * spare + text if is_right else text + " " * spare)
+        laid_out.append(texts)
+    print("\n".join(_GAP.join(row).rstrip() for row in zip(*laid_out, strict=True)))
+
+
+def _cell(value: object) -> Styled:
+    if isinstance(value, Styled):
+        return value
+    if value is None:
+        return Styled("")
+    return Styled(f"{value:,}" if type(value) is int else one_line(str(value)))
 
 
 @contextmanager

@@ -7,8 +7,7 @@ from importlib.util import find_spec
 from math import ceil
 from typing import TYPE_CHECKING
 
-from .listing import Styled, print_columns
-from .output import one_line, say
+from .output import Styled, one_line, print_columns, say
 from .wording import counted, duration
 
 if TYPE_CHECKING:

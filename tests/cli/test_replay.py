@@ -139,7 +139,7 @@ def test_tail_shows_the_last_events_and_follows(cli, shop):
 
 def test_a_person_finds_settles_and_forks(cli, shop):
     assert [(c["seq"], c["uncertain"]) for c in cli("pending", "--json").json] == [(9, True)]
-    assert 'may have run  refund(order="B")  key-1' in cli("pending").out
+    assert 'may have run  key-1            refund(order="B")' in cli("pending").out
     assert cli("settle", "support-42", 9, "--output", "it was paid").code == 0
     assert cli("pending", "support-42", "--json").json == []
     assert cli("fork", "support-42", "--upto", 7, "--id", "retry", "--json").json["upto"] == 7
