@@ -100,7 +100,7 @@ class Session:
         if isinstance(usage, Mapping):
             if unknown := set(usage) - set(Usage.__struct_fields__):
                 known = ", ".join(Usage.__struct_fields__)
-                raise InvalidInput(f"usage has no {min(unknown)!r}. It takes: {known}.")
+                raise InvalidInput(f"usage has no {min(map(str, unknown))!r}. It takes: {known}.")
             usage = Usage(**usage)
         return self.append(Reply(text, model=model, usage=usage))[0]
 

@@ -133,9 +133,9 @@ def commands_page():
         "# Command reference",
         "",
         "Every command takes `--log PATH|URL` after its name (by default `$KERNEL_LOG`, then",
-        "`agent_data/log.db`) and `--json`. Data goes to stdout; warnings and progress go to stderr.",
-        "Exit status 0 is success, 1 a failure or a problem found, and 2 wrong usage. Reading never",
-        "creates a log. This page is made from the help texts by `make reference`.",
+        "`agent_data/log.db`) and `--json`. Data goes to stdout; warnings and progress to stderr.",
+        "Exit status 0 is success, 1 a failure or a problem found, and 2 wrong usage. Reading",
+        "never creates a log. This page is made from the help texts by `make reference`.",
         "",
     ]
     for name, command in commands().items():

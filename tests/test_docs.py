@@ -53,6 +53,17 @@ def test_the_commands_and_flags_on_a_page_exist(page):
             assert flags - {"--help"} <= reference.flags(commands[name]), line
 
 
+def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    readme = (ROOT / "README.md").read_text()
+    exec(BLOCK.search(readme)[2], {})
+    shown = re.search(r"\$ kernel replay\n(.*?)```", readme, re.DOTALL)[1]
+    times = re.compile(r"\d{4}-.* UTC.*|\([\d.]+ m?s\)")
+    assert times.sub("", cli("replay").out) == times.sub("", shown)
+    questions = re.findall(r"\? \| `kernel ((?!import|erase).*)` \|", readme)
+    assert [cli(*shlex.split(question)).code for question in questions] == [0] * 7
+
+
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
