@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from . import formats
-from .events import Custom, Event, State, ToolCall, ToolResult, Wire
+from .events import Custom, Event, State, ToolCall, ToolResult, UserTurn, Wire
 from .secret_spans import is_secret_field, spans
 
 MASK = "[REDACTED]"
@@ -46,6 +46,8 @@ def _mask_fields_of(event: E) -> E:
             changes["arguments"] = _mask_fields(event.arguments)
         case ToolResult():
             changes["output"] = _mask_fields(event.output)
+        case UserTurn():
+            changes["tags"] = _mask_fields(event.tags)
         case Custom() | State():
             changes["data"] = _mask_fields(event.data)
     if wire := getattr(event, "wire", None):
@@ -57,7 +59,13 @@ def _mask_fields(value: Any, name: str = "") -> Any:
     """Mask what only its key gives away, as in `{"password": "swordfish"}`."""
     match value:
         case dict():
-            return {key: _mask_fields(item, str(key)) for key, item in value.items()}
+            # Headers, forms and environments come as {"name": "password", "value": ...}.
+            named = (value.get(key) for key in ("name", "Name", "key", "Key"))
+            label = next((text for text in named if isinstance(text, str)), name)
+            return {
+                key: _mask_fields(item, label if key in ("value", "Value") else str(key))
+                for key, item in value.items()
+            }
         case list() | tuple():
             return [_mask_fields(item, name) for item in value]
         case str() | int() if is_secret_field(name, str(value)):

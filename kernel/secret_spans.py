@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .hangul_passwords import hangul_password
+
 API_KEY, TOKEN, PASSWORD, PRIVATE_KEY = "API key", "token", "password", "private key"
 
 
@@ -152,8 +154,11 @@ _LABELLED = re.compile(
 )
 _VALUE = re.compile(
     r"(?P<quote>\\{0,3}[\"'`]|[“‘])(?P<quoted>(?:\\.|[^\n\\]){0,200}?)(?:(?P=quote)|[”’])"
-    r"|[\"'`]?(?P<bare>(?:[가-힣]{1,9}(?=\d\d))?"
-    r"(?:(?!\\[nrtu\"]|&\w{1,30}=|;\w{1,30}=|</)[!#-&(-_a-~])++)"
+    r"|[\"'`]?(?P<bare>(?:(?!\\[nrtu\"]|&\w{1,30}=|;\w{1,30}=|</)[!#-&(-_a-~]"
+    # Accented, Greek and Cyrillic letters, also as JSON escapes them.
+    r"|[\u00c0-\u04ff]|\\u0(?:0[c-f]|[1-4][0-9a-f])[0-9a-f]"
+    # Hangul at the end is the sentence going on.
+    r"|[가-힣ㄱ-ㅣ]{1,9}+(?=\d|[!@#$%^&*][@#$%^&*]))++)"
 )
 _LONGEST_JUDGED = 200
 
@@ -213,8 +218,15 @@ def _labelled(text: str, lowered: str) -> Iterator[Span]:
             continue
         position = name.end()
         label = _LABELLED.match(text, name.start())
-        value = label and _VALUE.match(text, label.end())
-        if label is None or value is None:
+        if label is None:
+            continue
+        value = _VALUE.match(text, label.end())
+        if value is None:
+            joint = label["assigned"] or label["said"]
+            if label["password"] and joint:
+                assigned = not "가" <= joint[-1] <= "힣"
+                if word := hangul_password(text, label.end(), assigned):
+                    yield Span(*word, PASSWORD)
             continue
         quoted = value["quoted"] is not None
         start = value.start("quoted" if quoted else "bare")

@@ -71,6 +71,19 @@ SECRETS = [
     ("password", "비밀번호를 {}로 바꿨어", "abcd1234"),
     ("password", "와이파이 암호 {}", "cafe2024"),
     ("password", "비밀번호는 {}이야", "사랑해123"),
+    ("password", "비밀번호는 {}입니다", "사랑해"),
+    ("password", "내 비번은 {}이야", "무궁화꽃"),
+    ("password", "와이파이 암호는 {}야.", "우리집강아지"),
+    ("password", "비밀번호를 {}로 바꿨어", "열려라참깨"),
+    ("password", "비밀번호: {}", "우리집강아지"),
+    ("password", "DB_PASSWORD={}", "열려라참깨"),
+    ("password", "my password is {}.", "사랑해요"),
+    ("password", "비밀번호는 {}입니다", "abc사랑해1"),
+    ("password", "비밀번호는 {}입니다", "사랑해!@#"),
+    ("password", "비밀번호는 {}", "ㅁㄴㅇㄹ1234"),
+    ("password", "password={}", "pässwörd123"),
+    ("password", '"password={}"', json.dumps("pässwörd123")[1:-1]),
+    ("password", "DB_PASSWORD={}", "пароль123"),
     ("password", json.dumps("비밀번호는 {}입니다"), "hunter2"),
     ("private key", "key:\n{}\ndone", f"{PEM}\n{BODY}\nab==\n{PEM.replace('BEGIN', 'END')}"),
     ("private key", "cut off: {} ...", f"{PEM}\n{BODY}\n{BODY}"),
@@ -115,6 +128,19 @@ HARMLESS = [
     "비밀번호는 1Password에 저장한다",
     "비밀번호는 bcrypt로 해시한다",
     "비밀번호는 2024년에 바꿨다",
+    "비밀번호는 필수입니다",
+    "비밀번호는 필수 항목입니다",
+    "비밀번호는 비밀이야",
+    "비밀번호가 뭐예요?",
+    "비밀번호가 틀렸습니다",
+    "비밀번호는 바꿔야 해",
+    "비밀번호는 금고에 보관한다",
+    "비밀번호는 여덟자리입니다",
+    "비밀번호는 최소8자",
+    "비밀번호를 정기적으로 바꿔 주세요",
+    "비밀번호를 잊었어요",
+    "비밀번호: 없음",
+    "잘못된 비밀번호: 다시 시도하세요",
     "암호화는 AES256을 쓴다",
     "토큰은 100000개까지 쓴다",
 ]
@@ -176,6 +202,9 @@ def test_no_secret_reaches_the_disk_and_signatures_and_media_stay(path):
         _, call = chat.record({"role": "assistant", "content": blocks}, format="anthropic")
         (result,) = chat.run_tools({"log_in": lambda account, user: [account]})
         chat.append(kernel.Custom("config", {"비밀번호": ["swordfish"], key: 1}))
+        chat.append(kernel.UserTurn("again", tags={"password": "swordfish"}))
+        form = [{"name": "password", "value": "swordfish"}, {"password": {"value": "swordfish"}}]
+        chat.append(kernel.Custom("form", form))
         chat.append(kernel.Failure(f"bad key {key}", traceback=f"connect({key!r})"))
         request = json.dumps(projections.history(chat).to("anthropic"))
     stored = b"".join(file.read_bytes() for file in path.parent.iterdir())
