@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 SCOPES: tuple[Scope, ...] = ("project", "user")
 NOTEBOOK = f"{RESERVED}notes"
+# The model's tools, whose calls and results repeat notes and turns.
+MEMORY_TOOLS = ("read_memory", "append_memory", "search_memory")
 
 
 def check_scope(scope: object) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..events import Event, Record, Reply
+from ..events import Event, Record, Reply, ToolResult
+from ..notes import MEMORY_TOOLS
 from ..reading import lineage
 from .results import Place
 from .selecting import Plan
@@ -22,43 +23,46 @@ _PHRASE = 3
 
 
 def quoting(log: "Log", plan: Plan) -> list[Place]:
-    """Later events of the sessions touched, and replies that were shown an erased event."""
+    """Among the events of the sessions touched, and those that memory brought an erased one to."""
     store = log._store
 
     @cache
     def marks_of(owner: str) -> set[str]:
-        seqs = plan.erased[owner]
+        seqs = plan.asked[owner]
         records = log._session(owner)._read(min(seqs) - 1, max(seqs))
-        texts = (text for r in records if r.seq in seqs for text in _texts(r.event))
+        texts = (text for r in records if r.seq in seqs for text in _texts(r.event, _CONTENT))
         return {mark for text in texts for mark in _marks(text, whole=True)}
 
     @cache
     def owners(session: str) -> list[str]:
         head = plan.heads[session]
-        return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in plan.erased]
+        return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in plan.asked]
 
     def sources(record: Record) -> Iterator[str]:
-        gone = plan.touched.get(record.session)
-        if gone and record.seq > gone[0]:
+        if plan.touched.get(record.session):
             yield from owners(record.session)
+        if isinstance(record.event, ToolResult) and record.event.name in MEMORY_TOOLS:
+            yield from plan.asked
         if isinstance(record.event, Reply) and (receipt := record.event.receipt):
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
-            yield from (owner for owner, seq in shown if seq in plan.erased.get(owner, ()))
+            yield from (owner for owner, seq in shown if seq in plan.asked.get(owner, ()))
 
-    firsts = (store.rows_of(id, min(seqs) - 1, min(seqs), 1) for id, seqs in plan.erased.items())
-    start = min((position for rows in firsts for position, _ in rows), default=None)
+    # From each session's start: the call that wrote a note holds its text, and comes before it.
+    firsts = (store.rows_of(id, 0, max(seqs), 1) for id, seqs in plan.asked.items())
+    start = min((position - 1 for rows in firsts for position, _ in rows), default=None)
     found = []
     for record in () if start is None else log.read(after=start):
         if record.seq not in plan.erased.get(record.session, ()) and (seen := {*sources(record)}):
-            marks = {mark for text in _texts(record.event) for mark in _marks(text, whole=False)}
+            texts = _texts(record.event, (*_CONTENT, "traceback", "wire"))
+            marks = {mark for text in texts for mark in _marks(text, whole=False)}
             if marks and any(not marks.isdisjoint(marks_of(owner)) for owner in seen):
                 found.append(Place(record.session, record.seq))
     return found
 
 
-def _texts(event: Event) -> Iterator[str]:
-    values = [msgspec.to_builtins(getattr(event, name, None)) for name in _CONTENT]
+def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
+    values = [msgspec.to_builtins(getattr(event, name, None)) for name in fields]
     while values:
         value = values.pop()
         if isinstance(value, dict | list | tuple):

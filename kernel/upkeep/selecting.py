@@ -10,9 +10,10 @@ from msgspec import Struct
 from .. import notes
 from ..chain import Head, Row, head_checksum
 from ..errors import CorruptLog, InvalidInput, NotFound
-from ..events import Erased, Import, Record, Summary
+from ..events import Decision, Erased, Import, Record, Retraction, Summary
 from ..names import RESERVED, check_count, check_name
 from ..reading import lineage
+from ..restating import restated_run
 from ..times import When, moment
 from ..view import tag_of
 from .rows import own_rows
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # These hold only numbers and session ids. Without them, what was undone would come back.
 _STRUCTURE = {"fork", "retraction", "decision", "erasure"}
+# What an event keeps when it is restated.
+_SAID = ("text", "reasoning", "media", "name", "arguments", "id")
 # A local time that is read as UTC can be this far ahead.
 _LEEWAY = timedelta(days=1)
 
@@ -61,6 +64,7 @@ class Plan:
     """`erased` gives the tag of each seq to blank, by the session that owns its row.
 
     `touched` gives the seqs that go from each session's history, shared ones included.
+    `asked` is `erased` without the summaries that go along.
     `released` are the sessions that lose their user.
     """
 
@@ -87,6 +91,7 @@ class Plan:
             for head in chosen:
                 self._take(self._erasable(head.id, head.base, head.seq))
             self.released = chosen if wanted.session is None else []
+        self.asked = {id: set(seqs) for id, seqs in self.erased.items()}
         self._take_summaries()
         for id in sorted({*self._reached(), *(head.id for head in self.released)}):
             self.touched[id] = self._gone_from(id)
@@ -111,7 +116,20 @@ class Plan:
                 f'Event {seq} of session "{head.id}" is a {row.tag}, which holds no content and '
                 "has to stay. `kernel replay` shows each event's seq."
             )
-        self._take([row] if row.body is not None else [])
+        if row.body is None:
+            return
+        self._take([row])
+        for event in self._log._session(row.session)._read(seq - 1, seq):
+            for id in self._family(row.session):
+                own = self._log._session(id)._read(self.heads[id].base)
+                for twin in (record for record in own if _repeats(event, record)):
+                    self.erased[id][twin.seq] = row.tag
+
+    def _family(self, session: str) -> set[str]:
+        """The session, its ancestors, and all their forks."""
+        head = self.heads[session]
+        line = {owner for owner, *_ in lineage(self._store, head, 0, head.seq)}
+        return line.union(*(self._sharers[owner] for owner in line)) & self.heads.keys()
 
     def _take_idle(self, chosen: list[Head], before: datetime) -> None:
         in_force = {
@@ -181,11 +199,25 @@ class Plan:
             raise _damaged(session)
 
 
+def _repeats(one: Record, other: Record) -> bool:
+    """Whether they are the same event, which an adapter had to say again."""
+    runs = restated_run(one.event), restated_run(other.event)
+    if type(one.event) is not type(other.event) or runs == (None, None):
+        return False
+    first = [r.run if run is None else run for r, run in zip((one, other), runs, strict=True)]
+    return first[0] == first[1] and all(
+        getattr(one.event, name, None) == getattr(other.event, name, None) for name in _SAID
+    )
+
+
 def _is_upkeep(record: Record) -> bool:
+    """Whether it was done to a session, and does not show that anyone still uses it."""
     event = record.event
+    if isinstance(event, Decision | Retraction):
+        return event.scope is not None
     if isinstance(event, Import):
         return event.format == RECOVERY
-    return tag_of(event) == "erasure" or event == Erased("import")
+    return tag_of(event) in ("erasure", "summary") or event == Erased("import")
 
 
 def _damaged(session: str) -> CorruptLog:

@@ -6,9 +6,8 @@ import re
 from kernel import view
 from kernel.errors import NoteRefused
 from kernel.events import Damaged, Erased, Event, Reply, ToolCall, ToolResult
+from kernel.notes import MEMORY_TOOLS
 from kernel.session import Session
-
-from .index import MEMORY_TOOLS
 
 RECALLED_RESULT = "tool result"
 

@@ -24,14 +24,12 @@ from sqlalchemy import (
 from kernel.events import Decision, Note, Record, Reply, Retraction, ToolCall, ToolResult, UserTurn
 from kernel.log import Log
 from kernel.names import RESERVED
+from kernel.notes import MEMORY_TOOLS
 
 from ..stored import POSITION, Stored, delete_rows, insert_rows
 from .excerpts import searchable_text
 from .ranking import APART
 from .terms import text_terms, topic_term
-
-# Their results only repeat notes and turns, and would outlive the withdrawal of those.
-MEMORY_TOOLS = ("read_memory", "append_memory", "search_memory")
 
 _metadata = MetaData()
 sessions = Table(
@@ -100,7 +98,7 @@ class _Batch:
             case ToolCall(name=name):
                 self.tools[record.session, record.seq] = name
             case ToolResult() as result if self.tool(record.session, result) in MEMORY_TOOLS:
-                pass
+                pass  # It would outlive the withdrawal of what it repeats.
             case UserTurn() | Reply() | ToolResult():
                 self.add(record)
 

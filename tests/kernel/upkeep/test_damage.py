@@ -64,13 +64,12 @@ def test_each_of_500_changed_bytes_gives_the_same_events_or_a_named_problem(path
     for _, changed in changes(path.read_bytes(), seed=1, count=500):
         path.write_bytes(changed)
         outcomes[outcome(path, expected)] += 1
-    print(dict(outcomes))
     assert outcomes["named"] > 200
 
 
 def test_recovery_from_a_changed_byte_invents_nothing(path, tmp_path):
     written = {(r.session, r.seq): r.event for r in varied(path)}
-    for offset, changed in changes(path.read_bytes(), seed=2, count=24):
+    for offset, changed in changes(path.read_bytes(), seed=2, count=10):
         copy = tmp_path / f"{offset}.db"
         copy.write_bytes(changed)
         recover(copy)

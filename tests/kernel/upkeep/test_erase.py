@@ -9,8 +9,10 @@ import pytest
 import kernel
 import projections
 from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
+from kernel.events import Wire
 from kernel.formats import FORMATS
 from kernel.notes import notebook, withdraw_note
+from kernel.restating import RESTATES
 from kernel.upkeep.erasing import expire
 from tests import processes
 from tests.kernel.upkeep.samples import converse, heard, holding, tamper
@@ -112,12 +114,54 @@ def test_what_remains_is_a_valid_request(rules, seq):
             assert rules.problems(format, conversation.to(format)) == []
 
 
-def test_later_events_that_quote_the_text_are_pointed_out(log, chat):
+def test_events_that_quote_the_text_are_pointed_out(log, chat):
     chat.append(Reply("4471 came earlier"), UserTurn("비밀번호는 4471입니다"), Reply("Noted."))
     chat.append(ToolCall("unlock", {"pin": 4471}), kernel.ToolResult("ok", call=4))
     chat.fork(3, "branch").reply("So 4471 it is.")
     quoted = log.erase(session="chat", seq=2).quoted
-    assert [(place.session, place.seq) for place in quoted] == [("chat", 4), ("branch", 5)]
+    assert [(place.session, place.seq) for place in quoted] == [
+        ("chat", 1),
+        ("chat", 4),
+        ("branch", 5),
+    ]
+
+
+def test_the_memory_calls_that_repeat_an_erased_note_are_pointed_out_and_no_others(log, chat):
+    def use(session, tool, **arguments):
+        session.append(UserTurn("go"), ToolCall(tool, arguments))
+        session.run_tools(projections.memory_tools(session, approve=True))
+
+    use(chat, "append_memory", scope="project", text=f"Ask {MARK}")
+    chat.append(Summary("Nothing but small talk", upto=5), UserTurn("Nothing but small talk"))
+    use(log.session("other", user="lee"), "read_memory", scope="project")
+    (note,) = projections.notes(log, "project")
+    report = log.erase(session="chat", seq=note.seq)
+    assert [(place.session, place.seq) for place in report.quoted] == [("chat", 2), ("other", 4)]
+    assert report.summaries == 1
+
+
+@pytest.mark.parametrize(("session", "seq"), [("chat", 1), ("chat", 4), ("branch", 7)])
+def test_an_event_goes_with_the_copies_that_an_adapter_restated(log, chat, session, seq):
+    again = UserTurn(MARK, wire=Wire("langchain", {RESTATES: 1}))
+    chat.append(UserTurn(MARK), Reply("ok"), kernel.Retraction(1, 2), again)
+    branch = chat.fork(id="branch")
+    branch.append(kernel.Retraction(4, 4), again)
+    chat.user(MARK)
+    report = log.erase(session=session, seq=seq)
+    assert (erased(chat), erased(branch)) == ([1, 4], [1, 4, 7])
+    assert [(place.session, place.seq) for place in report.quoted] == [("chat", 5)]
+    assert log.verify().ok
+
+
+def test_a_summary_or_the_review_of_a_note_does_not_keep_a_session_alive(log, chat):
+    notes = Note("Uses uv", "project", held=True), Note("Uses pip", "project")
+    _, held, wrong = chat.append(UserTurn("hi"), *notes, at=LONG_AGO)
+    chat.append(Summary("A greeting.", upto=1))
+    kernel.approve_note(log, held.position)
+    withdraw_note(log, wrong.position)
+    log.erase(before="90d")
+    assert erased(chat) == [1, 3, 4]
+    assert [note.text for note in projections.notes(log, "project")] == ["Uses uv"]
 
 
 def test_a_reply_that_was_shown_an_erased_note_is_pointed_out(log, chat):

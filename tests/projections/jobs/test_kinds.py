@@ -89,8 +89,9 @@ def test_retention_erases_idle_sessions_and_spares_notes(log):
     old.append(kernel.Note("We ship on Fridays.", "project"), at=ago(days=100))
     talk(old, 12, at=ago(days=100))
     talk(log.session("new"), 1)
+    projections.compact(old, over=1000)
     (outcome,) = once(log, {"retention": {**OFTEN, "before": "90d"}})
-    assert outcome.detail == "erased 24 event(s) in 1 session(s)"
+    assert outcome.detail == "erased 25 event(s) in 1 session(s)"
     assert {r.session for r in log.read() if isinstance(r.event, UserTurn)} == {"new"}
     assert [note.text for note in projections.notes(log, "project")] == ["We ship on Fridays."]
 
