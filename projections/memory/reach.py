@@ -1,5 +1,6 @@
 """Which texts a search may see. What keeps one user from another's text is all here."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, case, not_, or_, true
@@ -19,10 +20,12 @@ class Reach(NamedTuple):
     """`owners` is whom the terms are filed under (None: anyone); the two conditions select.
 
     A fork has its own undos, so for the sessions that it `shares`, `undone` decides.
+    `admits` says whether a session is in reach by the log itself, which the index cannot sway.
     """
 
     owners: list[str | None]
     sessions: ColumnElement[bool]
+    admits: Callable[[Session], bool]
     entries: ColumnElement[bool] = _SHOWN
     shares: frozenset[str] = frozenset()
     undone: tuple[Retraction, ...] = ()
@@ -33,8 +36,8 @@ class Reach(NamedTuple):
 
 def of_log(user: str | None) -> Reach:
     if user is None:
-        return Reach([None], true())
-    return Reach([owner(user)], sessions.c.user_id == user)
+        return Reach([None], true(), lambda _: True)
+    return Reach([owner(user)], sessions.c.user_id == user, lambda chat: chat.user_id == user)
 
 
 def of_session(chat: Session, upto: int = END) -> Reach:
@@ -46,6 +49,7 @@ def of_session(chat: Session, upto: int = END) -> Reach:
     return Reach(
         list({owner(chat.log._session(session).user_id or session) for session in last}),
         sessions.c.id.in_(last),
+        lambda other: other.id in last,
         (entries.c.seq <= case(last, value=sessions.c.id, else_=0))
         & or_(_SHOWN, sessions.c.id.in_(shares) & not_(entries.c.note)),
         shares,
@@ -57,10 +61,11 @@ def of_past(chat: Session, before_seq: int) -> Reach:
     """The turns and results of this session before a seq, and of its user's other sessions."""
     own, user = of_session(chat, before_seq - 1), chat.user_id
     if user is not None:
-        others = of_log(user)
+        others, is_own = of_log(user), own.admits
         own = own._replace(
             owners=list({*own.owners, *others.owners}),
             sessions=or_(own.sessions, others.sessions),
+            admits=lambda other: is_own(other) or others.admits(other),
             entries=or_(own.entries, not_(own.sessions) & others.entries),
         )
     return own._replace(entries=own.entries & not_(entries.c.note))

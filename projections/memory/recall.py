@@ -91,7 +91,7 @@ def find(
         raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
     terms = query_terms(query) or query_terms(query, stop_words=True)
     ranked, rarity = _ranked(log, within, query, terms, max(limit, _SHORTLIST), progress)
-    return list(islice(_hits(log, ranked, rarity), limit))
+    return list(islice(_hits(log, within, ranked, rarity), limit))
 
 
 def recall(chat: Session, question: str, before_seq: int) -> list[Hit]:
@@ -101,7 +101,7 @@ def recall(chat: Session, question: str, before_seq: int) -> list[Hit]:
     relevant = [found for found in ranked if found.score >= ranked[0].score * _RECALL_FLOOR]
     hits: dict[tuple[str, int], Hit] = {}
     said: set[str] = set()
-    for hit in _hits(log, relevant[: 10 * _MOST_RECALLED], rarity):
+    for hit in _hits(log, within, relevant[: 10 * _MOST_RECALLED], rarity):
         if len(hits) >= _MOST_RECALLED:
             break
         if hit.text in said:
@@ -167,10 +167,13 @@ def _entries(
     return found, ids
 
 
-def _hits(log: Log, ranked: list[_Found], rarity: Mapping[str, float]) -> Iterator[Hit]:
+def _hits(
+    log: Log, within: reach.Reach, ranked: list[_Found], rarity: Mapping[str, float]
+) -> Iterator[Hit]:
     for score, session, seq in ranked:
-        for record in log._session(session)._read(after=seq - 1, upto=seq):
-            if type(record.event) in _KINDS:
+        chat = log._session(session)
+        for record in chat._read(after=seq - 1, upto=seq):
+            if type(record.event) in _KINDS and within.admits(chat):
                 yield _hit(record, score, rarity)
 
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,15 @@ def test_a_drop_in_the_middle_of_a_catch_up_starts_it_again(log):
     assert outcomes(log) == (6, 0, 0)
 
 
+@contextmanager
+def unnoticed(file):
+    """As a failing disk changes a file: its time stays."""
+    before = file.stat()
+    yield
+    if file.exists():
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def zero_all_but_the_first_page(file):
     data = file.read_bytes()
     file.write_bytes(data[:4096].ljust(len(data), b"\0"))
@@ -161,9 +171,66 @@ def test_a_lost_or_damaged_derived_file_is_rebuilt(path, harm):
     with kernel.open(path) as log:
         fill(log, 3)
         projections.refresh(log)
-        harm(derived(path))
+        with unnoticed(derived(path)):
+            harm(derived(path))
         fill(log, 1)
         assert outcomes(log) == (4, 0, 0)
+
+
+def test_no_write_to_the_derived_file_from_outside_changes_a_report(path):
+    chance = random.Random(3)
+    with kernel.open(path) as log:
+        fill(log, 3)
+        expected = every_report(log)
+        for _ in range(5):
+            data = bytearray(derived(path).read_bytes())
+            data[chance.choice([found.start() for found in re.finditer(b"Error: no", data)])] ^= 1
+            derived(path).write_bytes(data)
+            assert every_report(log) == expected
+
+
+def test_a_sound_derived_file_is_kept_by_the_next_process_and_after_a_move(path):
+    with kernel.open(path) as log:
+        fill(log, 3)
+        projections.refresh(log)
+    moved = shutil.copytree(path.parent, path.parent.with_name("moved")) / path.name
+    for place in path, moved:
+        with kernel.open(place) as log:
+            projections.refresh(log, progress=pytest.fail)
+
+
+def test_a_rebuild_ends_though_the_time_of_the_derived_file_keeps_changing(path):
+    touches = iter(range(10))
+    with kernel.open(path) as log:
+        fill(log, 6)
+        catch_up(log, progress=lambda *_: os.utime(derived(path), (0, next(touches))))
+        assert outcomes(log) == (6, 0, 0)
+
+
+def test_a_wrong_search_index_shows_nobody_another_users_text(path):
+    with kernel.open(path) as log:
+        log.session("kim-1", user="kim").user("my address")
+        log.session("lee-1", user="lee").user("hello")
+        assert len(projections.search(log, "hello", user="lee")) == 1
+        with log._store.derived().writing() as index:
+            index.exec_driver_sql("DELETE FROM search_sessions WHERE id = 'kim-1'")
+            index.exec_driver_sql("UPDATE search_sessions SET id = 'kim-1'")
+        assert projections.search(log, "hello", user="lee") == []
+        assert "address" not in projections.memory_tools(
+            log.session("lee-2", user="lee")
+        ).search_memory("hello")
+
+
+def test_damage_to_derived_data_is_not_blamed_on_the_log(path):
+    with kernel.open(path) as log:
+        projections.refresh(log)
+        with unnoticed(derived(path)):
+            zero_all_but_the_first_page(derived(path))
+        with (
+            pytest.raises(kernel.CorruptLog, match="kernel replay --all"),
+            log._store.derived().reading() as connection,
+        ):
+            connection.exec_driver_sql("SELECT * FROM checkpoints")
 
 
 @pytest.mark.parametrize("runs_since", [0, 2, 5])
@@ -210,9 +277,11 @@ def test_derived_data_from_before_an_erasure_is_rebuilt(path, tmp_path):
     with kernel.open(path) as log:
         log.session("chat").append(UserTurn("go"), *used("tool", "Error: no MARKER"), Reply("no"))
         projections.refresh(log)
-        shutil.copy(derived(path), tmp_path / "stale")
+        (stale := tmp_path / "stale").mkdir()
+        for file in path.parent.glob("*-derived*"):
+            shutil.copy2(file, stale)
         log.erase(session="chat", seq=3)
-        shutil.copy(tmp_path / "stale", derived(path))
+        shutil.copytree(stale, path.parent, dirs_exist_ok=True)
         assert projections.failures(log).total == 0
         assert outcomes(log) == (1, 0, 0)
     assert b"MARKER" not in derived(path).read_bytes()

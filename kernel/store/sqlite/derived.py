@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, Engine, NullPool, StaticPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
+from ...errors import CorruptLog, KernelError
 from .. import forking
 from ..derived import Derived
 from .failures import translate
 from .layout import create_private
 from .locks import beside, holding
+from .seal import Seal
 
 if TYPE_CHECKING:
     from ..text_index import TextIndex
@@ -37,6 +39,7 @@ class SQLiteDerived(Derived):
         self._using = threading.RLock()
         self._connection: Connection | None = None
         self._temporary: Engine | None = None
+        self._seal = Seal()
         forking.watch(self, first=True)
 
     @contextmanager
@@ -52,7 +55,7 @@ class SQLiteDerived(Derived):
                     yield self._connection
             except (DBAPIError, sqlite3.Error) as error:
                 cause = getattr(error, "orig", error)
-                raise translate(cause, self._path or "Derived data", _PATIENCE) from error
+                raise _translate(cause, self._path or "Derived data") from error
             finally:
                 self._connection = None
 
@@ -89,10 +92,12 @@ class SQLiteDerived(Derived):
     def _engine(self, stack: ExitStack) -> Engine:
         if self._path and self._writable(self._path):
             try:
-                stack.enter_context(holding(beside(self._path, "-lock"), _PATIENCE))
+                lock = beside(self._path, "-lock")
+                stack.enter_context(holding(lock, _PATIENCE))
+                stack.enter_context(self._seal.opened(self._path, lock))
                 create_private(self._path)
             except OSError as error:
-                raise translate(error, self._path, _PATIENCE) from error
+                raise _translate(error, self._path) from error
             return self._on_disk
         if self._temporary is None:
             # An empty name is a private file that SQLite deletes.
@@ -109,6 +114,16 @@ class SQLiteDerived(Derived):
         return all(os.access(place, os.W_OK) for place in (path.parent, *files))
 
 
+def _translate(error: BaseException, name: object) -> KernelError:
+    ours = translate(error, name, _PATIENCE)
+    if not isinstance(ours, CorruptLog):
+        return ours
+    return CorruptLog(
+        f"{name} is damaged ({error}). It holds only what is computed from the log: "
+        "`kernel replay --all` rebuilds it."
+    )
+
+
 def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
@@ -116,7 +131,7 @@ def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
             connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA cache_size=-32000")
         except (sqlite3.Error, UnicodeDecodeError) as error:
             connection.close()
-            raise translate(error, name, _PATIENCE) from error
+            raise _translate(error, name) from error
         return connection
 
     return create_engine("sqlite://", creator=connect, poolclass=pool, hide_parameters=True)

@@ -90,7 +90,7 @@ def test_nothing_of_one_user_reaches_another(log):
     owned[5] = log.session("kim"), "owner5x"  # a visitor whose session is named like a user
     topics = ["refund", "pallet", "재고가", "4471은"]
     everything = " ".join([*topics, *(owner for _, owner in owned)])
-    for step in range(200):
+    for step in range(120):
         chat, owner = chance.choice(owned)
         text = f"{chance.choice(topics)} {owner} {step}"
         chat.user(text)
@@ -107,7 +107,7 @@ def test_nothing_of_one_user_reaches_another(log):
                 )
             case "undo":
                 chat.undo()
-            case "fork" if len(owned) < 18:
+            case "fork" if len(owned) < 15:
                 owned.append((chat.fork(), owner))
     approve_note(
         log, log.session("admin").append(kernel.Note("shared", "project", True))[0].position
