@@ -6,6 +6,7 @@ a second process counts nothing twice.
 
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -27,10 +28,10 @@ from sqlalchemy import (
 )
 
 from kernel.diagnostics import logger
-from kernel.errors import CorruptLog, StorageError
-from kernel.events import Erasure, Record
+from kernel.errors import CorruptLog, DamageWarning, StorageError
+from kernel.events import Damaged, Erasure, Record
 from kernel.log import Log
-from kernel.reading import log_records
+from kernel.reading import RECOVERED_GAP, log_records, records
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]
@@ -40,6 +41,7 @@ POSITION = BigInteger().with_variant(Integer, "sqlite")
 
 # Seconds between batches, in which a waiting report gets the lock instead of waiting for them all.
 _TURN_FOR_OTHERS = 0.003
+_INCOMPLETE = "This answer leaves out events that are damaged. Run `kernel verify`."
 
 _checkpoints = Table(
     "checkpoints",
@@ -49,6 +51,7 @@ _checkpoints = Table(
     Column("position", BigInteger, nullable=False),
     Column("fingerprint", LargeBinary),
     Column("begun", BigInteger, nullable=False),
+    Column("damaged", BigInteger),
 )
 
 
@@ -68,13 +71,17 @@ class Stored(Struct, frozen=True):
 
 
 class _Checkpoint(NamedTuple):
-    """`begun` is where the log ended at the last reset: erasures up to there are in the rows."""
+    """`begun` is where the log ended at the last reset: erasures up to there are in the rows.
+
+    `damaged` is the position of the first event that could not be read, and is not in them.
+    """
 
     name: str
     version: int
     position: int
     fingerprint: bytes | None
     begun: int
+    damaged: int | None = None
 
 
 def query(
@@ -110,6 +117,8 @@ def _query(
         with log._store.derived().reading() as connection:
             checkpoint = _valid_checkpoint(log, stored, connection)
             if checkpoint is not None and checkpoint.position >= target:
+                if checkpoint.damaged:
+                    warnings.warn(_INCOMPLETE, DamageWarning, stacklevel=2)
                 return ask(connection)
         _catch_up(log, stored, target, progress)
 
@@ -131,7 +140,12 @@ def _step(log: Log, stored: Stored, connection: Connection, target: int) -> int:
     position = checkpoint.position
     if position >= target:
         return position
-    upto, erased = log._store.settled(position), False
+    upto, erased, damaged = log._store.settled(position), False, checkpoint.damaged
+
+    def passed_over(first: int) -> None:
+        nonlocal damaged
+        if damaged is None and _is_damaged(log, first):
+            damaged = first
 
     def batch() -> Iterator[Record]:
         nonlocal position, erased
@@ -140,11 +154,14 @@ def _step(log: Log, stored: Stored, connection: Connection, target: int) -> int:
             if type(record.event) is Erasure and record.position > checkpoint.begun:
                 erased = True
                 return
+            if record.position != position + 1:
+                passed_over(position + 1)
             position = record.position
             count += 1
             yield record
-        if count < stored.batch:
-            position = max(position, upto)  # the last events may be damaged, and never come
+        if count < stored.batch and position < upto:
+            passed_over(position + 1)
+            position = upto  # the last events may be damaged, and never come
 
     stored.apply(log, connection, batch())
     if erased:
@@ -152,7 +169,7 @@ def _step(log: Log, stored: Stored, connection: Connection, target: int) -> int:
     connection.execute(
         _checkpoints.update()
         .where(_checkpoints.c.name == stored.name)
-        .values(position=position, fingerprint=log._store.fingerprint(position))
+        .values(position=position, fingerprint=log._store.fingerprint(position), damaged=damaged)
     )
     return position
 
@@ -172,7 +189,17 @@ def _valid_checkpoint(log: Log, stored: Stored, connection: Connection) -> _Chec
     if checkpoint is None or checkpoint.version != stored.version:
         return None
     same_log = checkpoint.fingerprint == log._store.fingerprint(checkpoint.position)
-    return checkpoint if same_log else None
+    # A backup that took the place of a damaged file ends in the same event, and has more.
+    mended = checkpoint.damaged and not _is_damaged(log, checkpoint.damaged)
+    return checkpoint if same_log and not mended else None
+
+
+def _is_damaged(log: Log, position: int) -> bool:
+    try:
+        found = records(log._store.read_log(position - 1, position, 1))
+    except CorruptLog:
+        return True
+    return any(type(r.event) is Damaged and r.event is not RECOVERED_GAP for r in found)
 
 
 def _checkpoint(stored: Stored, connection: Connection) -> _Checkpoint | None:

@@ -15,6 +15,7 @@ import projections
 from kernel import Reply, UserTurn, view
 from projections import stored
 from projections.reports.projection import REPORTS
+from tests.kernel.upkeep.samples import PAGE, overwrite
 from tests.projections.reports.stories import anything, every_report, outcomes, used
 
 IN_SMALL_BATCHES = replace(REPORTS, batch=7)
@@ -302,3 +303,19 @@ def test_reports_go_on_past_damaged_events_with_a_warning(path, lost):
         totals = projections.refresh(log)
     assert totals.failures == 2
     assert 0 < totals.events < 13
+
+
+@pytest.mark.parametrize("whole_page", [False, True])
+def test_answers_past_damage_keep_saying_so_until_a_backup_is_restored(path, whole_page):
+    with kernel.open(path) as log:
+        turns = (UserTurn(f"turn{number}x " * 20) for number in range(60))
+        log.session("chat").append(*turns)
+    backup = path.read_bytes()
+    at = backup.index(b"turn30x")
+    overwrite(path, *((at - at % PAGE, bytes(PAGE)) if whole_page else (at, b"#")))
+    for _ in range(2):
+        with kernel.open(path) as log, pytest.warns(kernel.DamageWarning):
+            assert projections.refresh(log).runs < 60
+    path.write_bytes(backup)
+    with kernel.open(path) as log:
+        assert projections.refresh(log).runs == 60
