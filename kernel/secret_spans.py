@@ -141,7 +141,8 @@ _LABEL_ALONE = re.compile(_LABEL, re.IGNORECASE)
 _FIELD = re.compile(rf"{_LABEL}(?:[_-]?(?:confirm|confirmation|value|\d))?$", re.IGNORECASE)
 _LABELLED = re.compile(
     rf"{_LABEL}(?:[_-](?:confirmation|confirm|value))?(?![a-z0-9_])(?:"
-    r"(?P<assigned>(?:\\{0,3}[\"']|[`*\]]{1,2})?[ \t]{0,20}(?:=>|:=|==|->|[=:：])(?:\*\* )?"
+    r"(?P<assigned>(?:\\{0,3}\",\s{0,20}\\{0,3}\"value)?"
+    r"(?:\\{0,3}[\"']|[`*\]]{1,2})?[ \t]{0,20}(?:=>|:=|==|->|[=:：])(?:\*\* )?"
     r"(?:\s{0,9}\[\s{0,20}(?=[\d\"']))?"
     r"|>(?=[^<]{1,200}</))"
     r"|(?P<said>(?: (?:for|of|to|on|at|in)(?: [^\s:=]{1,40}){1,5}?)?"

@@ -50,6 +50,7 @@ SECRETS = [
     ("password", "the passphrase is '{}'", "correct horse battery staple"),
     ("password", '{{"password": "{}", "user": "kim"}}', 'a \\" b'),
     ("password", '"{{\\"password\\": \\"{}\\"}}"', "swordfish"),
+    ("password", '[{{"name": "DB_PASSWORD", "value": "{}"}}]', "swordfish"),
     ("password", "<password>{}</password>", "swordfish"),
     ("password", "postgresql://app:{}@db.example/app", "s3cr@t"),
     ("password", "curl -u kim:{} https://api.example", "swordfish"),
