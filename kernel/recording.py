@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from . import view
 from .errors import Conflict, InvalidInput
-from .events import Event, Record, Reply, Retraction, Summary
+from .events import Event, Instructions, Record, Reply, Retraction, Summary
 from .receipt import Receipt
 from .view import tag_of
 
@@ -31,9 +32,22 @@ def record(
     chat: "Session", payload: object, format: str | None, context: HasBasis | None
 ) -> list[Record]:
     from .formats import parse
+    from .formats.detection import is_request
+    from .formats.payloads import as_data
 
     events = parse(payload, format)
+    if events and isinstance(first := events[0], Instructions) and not is_request(as_data(payload)):
+        events[0] = replace(first, inline=_is_inline(chat, first))
     return chat.append(*events) if context is None else answer(chat, events, context)
+
+
+def _is_inline(chat: "Session", message: Instructions) -> bool:
+    """Whether a system message keeps its place. `inline` so far means that it came alone."""
+    prompt = view.instructions(chat)
+    if any(tag_of(record.event) in ("user", "reply") for record in view.backward(chat)):
+        repeats = prompt and getattr(prompt.event, "text", None) == message.text
+        return message.inline or not repeats
+    return message.inline and prompt is not None
 
 
 def answer(chat: "Session", events: list[Event], context: HasBasis) -> list[Record]:

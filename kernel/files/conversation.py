@@ -19,6 +19,10 @@ class Entry(NamedTuple):
     size: int
     value: Any
     at: datetime | None = None
+    column: int | None = None
+
+    def lose(self, findings: Findings, reason: str) -> None:
+        findings.lose(self.line, reason, column=self.column)
 
 
 @dataclass
@@ -36,12 +40,14 @@ class Holder:
 
     def add(self, entry: Entry, findings: Findings) -> None:
         if not (is_entry(entry.value) or is_typed(entry.value)):
-            why = "it has no role" if isinstance(entry.value, dict) else "it is no JSON object"
-            return findings.lose(entry.line, f"the entry is not a message: {why}")
+            why = (
+                "it has no known role" if isinstance(entry.value, dict) else "it is no JSON object"
+            )
+            return entry.lose(findings, f"the entry is not a message: {why}")
         try:
             check_depth(entry.value)
         except LimitExceeded:
-            return findings.lose(entry.line, f"the entry is nested over {MAX_DEPTH} deep")
+            return entry.lose(findings, f"the entry is nested over {MAX_DEPTH} deep")
         findings.read += 1
         return self.entries.add(entry, entry.size)
 

@@ -112,10 +112,14 @@ def _decode_as(file: IO[bytes], encoding: str) -> Iterator[tuple[str, bool]]:
 def _decode_guessing(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, bool]]:
     """UTF-8, with the lines that are not in the file's older encoding: logs get appended to."""
     legacy: str | None = None
-    guessed = False
+    guessed, is_utf8 = False, False
     for block in _blocks(file):
         if legacy is None and (text := _try(block, "utf-8")) is not None:
+            is_utf8 = is_utf8 or not text.isascii()
             yield text, True
+            continue
+        if is_utf8 and not guessed and _ends_inside_a_character(block):
+            yield block.decode("utf-8", "replace"), False
             continue
         if not guessed:
             legacy, guessed = _legacy_encoding(block), True
@@ -153,6 +157,15 @@ def _try(data: bytes | bytearray, encoding: str) -> str | None:
         return data.decode(encoding, "surrogatepass")
     except UnicodeDecodeError:
         return None
+
+
+def _ends_inside_a_character(block: bytes) -> bool:
+    """Whether it is UTF-8 but for its last bytes, which are too few to tell an encoding by."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(block)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _legacy_encoding(block: bytes) -> str | None:

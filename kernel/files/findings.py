@@ -8,14 +8,19 @@ _MOST_LISTED = 10_000
 
 
 class Skipped(Struct, frozen=True):
-    """Something that was left out: its `file`, its `line` (None for the whole file), and why."""
+    """Something that was left out: its `file`, its `line` (None for the whole file), and why.
+
+    `column` is where it begins, if something else comes before it on that line.
+    """
 
     file: str
     line: int | None
     reason: str
+    column: int | None = None
 
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}, line {self.line}"
+        place += f", column {self.column}" if self.column else ""
         return f"{place}: {self.reason}"
 
 
@@ -46,14 +51,14 @@ class Findings:
         self._garbled: dict[int, Skipped] = {}
         self._unlisted = 0
 
-    def lose(self, line: int | None, reason: str, last: int = 0) -> None:
+    def lose(self, line: int | None, reason: str, last: int = 0, column: int | None = None) -> None:
         """Something that begins on `line`, and may go on through `last`, is left out."""
         if line is not None:
             for covered in range(line, max(line, last) + 1) if self._garbled else ():
                 self._garbled.pop(covered, None)
             reason += f" (through line {last})" if last > line else ""
         if len(self._skipped) < _MOST_LISTED:
-            self._skipped.append(Skipped(self.file, line, reason))
+            self._skipped.append(Skipped(self.file, line, reason, column))
         elif self.read:
             self._unlisted += 1
         else:

@@ -43,12 +43,18 @@ class Cursor:
         self._kept = 0
         self._ended = False
         self._values = self._false_starts = 0
-        self.line, self._counted = 1, 0
+        self.line, self._line_start = 1, 0
+        self.column: int | None = None
 
     def release(self) -> int:
-        """Let go of all before the position, and give its line."""
-        self.line += self._text.count("\n", self._counted - self._base, self.at - self._base)
-        self._counted = self._kept = self.at
+        """Let go of all before the position, and give its line. `column` is set if it helps."""
+        span = self._kept - self._base, self.at - self._base
+        if ends := self._text.count("\n", *span):
+            self.line += ends
+            self._line_start = self._base + self._text.rfind("\n", *span) + 1
+        offset = self.at - self._line_start
+        self.column = offset + 1 if offset and self.indent() != offset else None
+        self._kept = self.at
         self._values = 0
         return self.line
 

@@ -38,7 +38,7 @@ class _Walk:
         cursor = self.cursor
         char = cursor.peek()
         line, start = cursor.release(), cursor.at
-        own = Holder(line)
+        own, place = Holder(line), Entry(line, 0, None, column=cursor.column)
         try:
             if char == "[" and depth < _DEEPEST_WRAPPING and not cursor.sees(_NO_MESSAGES):
                 yield from self.items(into if into.entries else own, depth + 1)
@@ -46,12 +46,12 @@ class _Walk:
                 whole = cursor.glance()
                 if whole and not shapes.holds_messages(whole[0]):
                     cursor.at = whole[1]
-                    self.add(into, line, start, whole[0])
+                    self.add(into, place, start, whole[0])
                 elif not (yield from self.members(own, depth + 1)):
-                    self.add(into, line, start, own.fields)
+                    self.add(into, place, start, own.fields)
                     return
             elif depth or char in "[{":
-                self.add(into, line, start, cursor.value())
+                self.add(into, place, start, cursor.value())
             else:
                 raise Broken("the line is no JSON object", cursor.at)
         except Broken as fault:
@@ -61,8 +61,8 @@ class _Walk:
         if own.entries or shapes.is_exchange(own.fields):
             yield own
 
-    def add(self, into: Holder, line: int, start: int, value: Any) -> None:
-        into.add(Entry(line, self.cursor.at - start, value), self.findings)
+    def add(self, into: Holder, place: Entry, start: int, value: Any) -> None:
+        into.add(place._replace(size=self.cursor.at - start, value=value), self.findings)
 
     def items(self, into: Holder, depth: int) -> Iterator[Holder]:
         cursor = self.cursor
@@ -140,12 +140,12 @@ class _Walk:
 
     def skip(self, fault: Broken, in_list: bool) -> None:
         cursor = self.cursor
-        line = cursor.line
+        line, column = cursor.line, cursor.column
         cursor.recover(fault, _wanted, in_list)
         cursor.peek()
         last = cursor.release() - (cursor.indent() is not None)
         self.resumed = cursor.at
-        self.findings.lose(line, str(fault), last)
+        self.findings.lose(line, str(fault), last, column)
 
     def cut_off(self) -> None:
         cursor = self.cursor

@@ -120,14 +120,29 @@ def _known(chat: "Session", upto: int, items: Iterable[Item]) -> int | None:
                 return None
         elif _gist(stored) == _gist(event) or _gist(stored) == _gist(redact(event)):
             seen = seen or not isinstance(event, Instructions)
-        elif ends_part and isinstance(stored, Reply) and not stored.text:
-            # The file ended on the reasoning of a reply that it now holds whole.
-            continue
+        elif ends_part and _was_unfinished(stored, event):
+            # A call has one result, so that is not added again. Anything else is, whole.
+            if not isinstance(stored, ToolResult):
+                continue
         else:
             return None
         known, event = known + 1, next(events, None)
     # When nothing is left to compare, to call it the same could lose a conversation.
     return known if seen or (known and not hidden) else None
+
+
+def _was_unfinished(stored: Event, event: Event) -> bool:
+    """Whether the file once ended in the middle of what it now holds whole."""
+    match stored, event:
+        case Reply(text=""), _:
+            return True
+        case ToolResult(origin=str()), ToolResult(origin=str()):
+            return event.text.startswith(stored.text)
+        case Custom(data={"time": was, "text": str(begun)}), Custom(
+            data={"time": at, "text": text}
+        ):
+            return bool(was == at and text.startswith(begun))
+    return False
 
 
 def _imported(chat: "Session", upto: int) -> Iterator[tuple[Event, bool]]:

@@ -90,14 +90,14 @@ def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
 
 
 def _spelled(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
-    for line, size, value, given in entries:
-        value, at = spellings.split_time(value)
+    for entry in entries:
+        value, at = spellings.split_time(entry.value)
         try:
             found = [value] if langchain.is_message(value) else spellings.messages(value)
         except InvalidInput as error:
-            findings.lose(line, str(error))
+            entry.lose(findings, str(error))
         else:
-            yield from (Entry(line, size, message, given or at) for message in found)
+            yield from (entry._replace(value=message, at=entry.at or at) for message in found)
 
 
 def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
@@ -131,7 +131,7 @@ def _events(group: list[Entry], usual: str, findings: Findings) -> list[Event]:
         return _parse(group, usual)
     except (InvalidInput, LimitExceeded) as error:
         if len(group) == 1:
-            findings.lose(group[0].line, cause(error))
+            group[0].lose(findings, cause(error))
             return []
     readable = [entry for entry in group if _events([entry], usual, findings)]
     if len(readable) == len(group):
@@ -146,7 +146,7 @@ def _parse(group: list[Entry], usual: str) -> list[Event]:
     if len(group) == 1 and shapes.is_payload(first):
         return formats.parse(first)
     if usual != "openai-responses" and not shapes.is_entry(first):
-        raise InvalidInput("the entry is not a message: it has no role")
+        raise InvalidInput("the entry is not a message: it has no known role")
     values = [entry.value for entry in group]
     format = next(filter(None, map(certain_format, values)), None)
     if format is None and usual != "openai":

@@ -23,6 +23,7 @@ _ROLES = {
         ("assistant", "ai", "model", "gpt", "chatgpt", "bot", "chatbot", "agent", "어시스턴트"),
         "assistant",
     ),
+    **dict.fromkeys(("bard", "bing", "claude", "gemini"), "assistant"),
     **dict.fromkeys(("system", "시스템"), "system"),
     **dict.fromkeys(("tool", "observation", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),

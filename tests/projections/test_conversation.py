@@ -103,3 +103,16 @@ def test_wrong_arguments_are_explained(log, chat):
         history(chat, upto="7d")
     with pytest.raises(kernel.InvalidInput, match="openai-responses"):
         history(chat).to("gpt")
+
+
+def test_a_system_message_is_the_prompt_only_where_it_opens_the_conversation(chat):
+    def said(role, content):
+        return {"role": role, "content": content}
+
+    chat.record(said("system", "Old."))
+    chat.system("Be kind.")
+    chat.record([said("user", "Hi"), said("assistant", "Hello")])
+    chat.record([said("system", "Be kind."), said("user", "Stock?"), said("assistant", "12")])
+    chat.record([said("system", "Now be brief."), said("user", "Sure?")])
+    contents = [message["content"] for message in history(chat).to("openai")["messages"]]
+    assert contents == ["Be kind.", "Hi", "Hello", "Stock?", "12", "Now be brief.", "Sure?"]

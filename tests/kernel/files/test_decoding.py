@@ -3,6 +3,7 @@ import codecs
 import pytest
 
 from kernel import InvalidInput
+from kernel.files import import_files
 from tests.kernel.files.samples import STOCK, as_json, as_lines, imported, said, talk
 
 SAVED_AS = {
@@ -92,3 +93,10 @@ def test_another_encoding_is_asked_for_rather_than_misread(file):
 def test_an_unknown_encoding_is_refused(file, name):
     with pytest.raises(InvalidInput, match="not a text encoding"):
         imported(file, STOCK, encoding=name)
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_utf8_cut_inside_a_character_is_not_taken_for_another_encoding(memory, file, lost):
+    file.write_bytes("21:35:12 시작\n21:35:13 끝".encode()[:-lost])
+    imported = import_files(memory, file)
+    assert imported.warnings == [] and [loss.line for loss in imported.skipped] == [2]

@@ -158,7 +158,7 @@ def test_a_conversation_larger_than_what_is_held_in_memory_keeps_its_order(file)
         (" \n\n", "empty"),
         ("[]", "no messages"),
         ('{"messages": []}', "no messages"),
-        ('{"name": "package"}', "no role"),
+        ('{"name": "package"}', "no known role"),
         ('[{"role": "us', "cut off"),
         ("Dear diary,\ntoday it rained.", "not JSON"),
         (bytes(range(256)) * 4, "not a text file"),
@@ -168,3 +168,12 @@ def test_a_conversation_larger_than_what_is_held_in_memory_keeps_its_order(file)
 def test_nothing_readable_is_an_error_with_the_file_and_the_cause(file, content, cause):
     with pytest.raises(InvalidInput, match=f"history.json.*{cause}"):
         imported(file, content)
+
+
+def test_a_loss_among_others_on_one_line_has_its_column(memory, file):
+    text = '[{"role": "user", "content": "가"}, {"role": "cat"}, 5, {"role": "user", "con'
+    file.write_text(f"\n{text}", encoding="utf-8")
+    skipped = import_files(memory, file).skipped
+    starts = [text.index('{"role": "cat"'), text.index("5"), text.rindex("{")]
+    assert sorted(loss.column - 1 for loss in skipped) == starts
+    assert all(f"line 2, column {loss.column}: " in str(loss) for loss in skipped)

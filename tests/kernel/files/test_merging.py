@@ -137,3 +137,17 @@ def test_strict_imports_nothing_from_any_file(memory, tmp_path):
         import_files(memory, good, bad, strict=True)
     assert (len(refusal.value.skipped), events(memory)) == (1, [])
     assert import_files(memory, good, strict=True).events == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cut", "added"),
+    [
+        ("step 1 | a | ok\nstep 2 | a | failed | 없는 파일\nstep 3 | a | ok\n", " | 없는", 3),
+        ("21:35:12 user turn 1\n21:35:13 user turn 2\n21:35:14 done\n", "rn 2", 3),
+    ],
+)
+def test_a_log_that_was_imported_in_the_middle_of_a_line_goes_on(memory, file, text, cut, added):
+    import_files(memory, save(file, text.partition(cut)[0]))
+    grown = import_files(memory, save(file, text))
+    assert (grown.names, grown.events, grown.warnings) == (["history"], added, [])
+    assert import_files(memory, file).events == 0
