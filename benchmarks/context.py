@@ -9,7 +9,7 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
@@ -136,7 +136,7 @@ def play(chat: kernel.Session, turns: int, /, **options: Any) -> Played:
     return Played(tokens, repeats / (len(tokens) - 1))
 
 
-def ids_kept(corpus: Path) -> tuple[int, int]:
+def ids_kept(corpus: Path, build: Callable[..., Any] = projections.context) -> tuple[int, int]:
     """Of the ids that real calls took from earlier on: how many were in the context, and all."""
     kept = needed = 0
     with kernel.open(":memory:") as log:
@@ -144,7 +144,7 @@ def ids_kept(corpus: Path) -> tuple[int, int]:
             chat, past = log.session(row["id"]), ""
             for message in row["messages"][1:]:
                 asked = message["role"] == "assistant"
-                built = projections.context(chat, budget=1000) if asked else None
+                built = build(chat, budget=1000) if asked else None
                 for call in message.get("tool_calls") or ():
                     values = set(_strings(json.loads(call["function"]["arguments"])))
                     taken = [v for v in values if _ID_LIKE.fullmatch(v) and v in past]

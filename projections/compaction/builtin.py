@@ -47,8 +47,11 @@ def summarise(previous: str, records: Iterable[Record], limit: int) -> str:
     """The `previous` summary and the `records` after it, in at most `limit` estimated tokens."""
     lines = [*_read_back(mask(previous)), *_lines(list(records))]
     _appraise(lines)
+    # Tools can be asked for their ids again; what the user wants is told only once.
+    said = (piece for line in lines if line.head == _USER for piece in line.pieces)
+    wishes = [piece for piece in said if piece.text[-1:] != "?" or _DECIDES.search(piece.text)]
     # A label and its value may only now read as a secret.
-    return mask(outline(lines, limit))
+    return mask(outline(lines, limit, wishes))
 
 
 def data_pieces(text: str, most: int) -> list[Piece] | None:

@@ -47,20 +47,20 @@ def counter(count: Count | None) -> Count:
 def costs(records: Sequence[e.Record], count: Count) -> list[int]:
     """Each record's cost, with that of the repair that it will need among these."""
     calls = {record.seq for record in records if type(record.event) is e.ToolCall}
-    answered = {call_of(record.event) for record in records}
+    answered = {answered_by(record.event) for record in records}
     found = []
     for record in records:
         event = record.event
         tokens = cost(event, count)
         if type(event) is e.ToolCall and record.seq not in answered:
             tokens += cost(e.ToolResult(error=MAY_HAVE_RUN), count)
-        elif tag_of(event) == "tool_result" and call_of(event) not in calls:
+        elif tag_of(event) == "tool_result" and answered_by(event) not in calls:
             tokens += count(_AS_TEXT + (getattr(event, "name", None) or ""))
         found.append(tokens)
     return found
 
 
-def call_of(event: e.Event) -> int | None:
+def answered_by(event: e.Event) -> int | None:
     """The seq of the call that `event` answers, if it is a result."""
     return getattr(event, "call", None) if tag_of(event) == "tool_result" else None
 

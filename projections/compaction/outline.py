@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ VALUES = ", "
 _VALUES_PER_LABEL = 4
 # After this many of a kind the next is worth half, so that no list crowds out the rest.
 _SAMENESS = 24
+_RESERVED = 0.15
 
 
 class Line(Struct):
@@ -28,12 +29,18 @@ class Line(Struct):
     arguments: list[Piece] | None = None
 
 
-def outline(lines: list[Line], limit: float) -> str:
-    """The most telling part of `lines`, in at most `limit` estimated tokens."""
-    choice, text = _Choice(lines), ""
+def outline(lines: list[Line], limit: float, favoured: Iterable[Piece] = ()) -> str:
+    """The most telling part of `lines`, in at most `limit` estimated tokens.
+
+    The `favoured` pieces have a share that no other can take.
+    """
+    choice, first = _Choice(lines), set(map(id, favoured))
+    theirs = [at for at, (_, piece, _) in enumerate(choice.options) if id(piece) in first]
+    text = _text(lines, choice.chosen) if choice.spend(limit * _RESERVED, theirs) else ""
+    hopeful = list(range(len(choice.options)))
     # Costs are guessed high, as pieces share their labels; later rounds spend what that saved.
     for _ in range(3):
-        if not choice.spend(limit - weight(text)):
+        if not choice.spend(limit - weight(text), hopeful):
             break
         text = _text(lines, choice.chosen)
     while (excess := weight(text) - limit) > 0 and choice.chosen:
@@ -85,16 +92,15 @@ class _Choice:
         self.chosen: dict[int, Piece] = {}
         self.told: set[str] = set()
         self.alike: Counter[str] = Counter()
-        self.hopeful = list(range(len(self.options)))
 
-    def spend(self, limit: float) -> bool:
-        """Choose more pieces for `limit` tokens, and say whether there were any."""
+    def spend(self, limit: float, hopeful: list[int]) -> bool:
+        """Choose more of the `hopeful` options for `limit` tokens, and say if there were any."""
         before = len(self.chosen)
         if limit < 5:
             return False
         # What has no worth or no room now will have none in a later round.
-        queue = [rank for rank in map(self._ranked, self.hopeful) if rank[0] and rank[2] <= limit]
-        self.hopeful = [index for _, index, _ in queue]
+        queue = [rank for rank in map(self._ranked, hopeful) if rank[0] and rank[2] <= limit]
+        hopeful[:] = [index for _, index, _ in queue]
         heapq.heapify(queue)
         while queue and limit > 2:
             promised, index, _ = heapq.heappop(queue)

@@ -13,15 +13,22 @@ from .steps import Step
 
 _SMALL_SUMMARY = 700
 _LARGE_SUMMARY = 4000
+# A move should last for this many model calls, where the room allows.
+_CALLS_PER_MOVE = 8
+_LEAST_KEPT = 800
 
 
 class Plan(Struct):
-    """Send the steps from `start` on, with the summary and the results in `caps` at these costs."""
+    """Send the steps from `start` on, with the summary and the results in `caps` at these costs.
+
+    `share` is what the summary gets when no large step squeezes it.
+    """
 
     start: int
     summary: int
     caps: dict[int, int]
     free: int = 0
+    share: int = 0
 
 
 def summary_size(room: int) -> int:
@@ -48,6 +55,8 @@ class Planner:
         self._room = room
         self._spare = spare
         self._share = summary_size(room) if summarising else 0
+        # Behind a result that fills the room, the answer and the next question should fit too.
+        self._headroom = room // 16
         self._plan = Plan(0, 0, {})
         self._was_cut = False
         self._end = 0
@@ -68,6 +77,7 @@ class Planner:
             if not self._shortening_is_enough():
                 self._plan, self._was_cut = replayed, True
         self._plan.free = self._free() + (self._spare if self._was_cut else 0)
+        self._plan.share = self._share
         return self._plan
 
     def _restart(self, summary: int, was_cut: bool, end: int) -> None:
@@ -97,23 +107,37 @@ class Planner:
         newest = self._steps[self._end - 1]
         self._shorten(self._steps[self._plan.start : self._end - 1])
         # Freeing only a little would move the start of the request again a moment later.
-        if self._free() >= (self._room * 2 // 5 if self._was_cut else 0):
+        by_cutting = self._after_summary() - newest.cost
+        lasting = min(self._stride(), by_cutting * 9 // 10) if self._plan.summary else 0
+        wanted = max(self._room * 2 // 5, lasting)
+        if self._free() >= (wanted if self._was_cut else 0):
             return True
         # Output that the model has yet to read is shortened only if no cut would make it fit.
         left = newest.output + min(0, self._free())
         if newest.output <= self._room - self._share or left < self._room // 2:
             return False
-        self._squeeze(newest, left)
+        self._squeeze(newest, left - self._headroom if left < newest.output else left)
         return self._free() >= 0
+
+    def _after_summary(self) -> int:
+        return self._room - self._share - self._spare
+
+    def _stride(self) -> int:
+        """The room that the next calls will take, going by the last ones."""
+        steps = self._steps[self._plan.start : self._end]
+        calls = max(1, sum(step.asks for step in steps))
+        return sum(step.cost for step in steps) * _CALLS_PER_MOVE // calls
 
     def _cut(self) -> None:
         plan, newest = self._plan, self._steps[self._end - 1]
-        plan.start = cut_keeping(self._steps, plan.start, self._end, self._room // 5)
+        keep = min(max(self._after_summary() - self._stride(), _LEAST_KEPT), self._room // 5)
+        plan.start = cut_keeping(self._steps, plan.start, self._end, keep)
         plan.caps = {}
         self._was_cut = self._was_cut or plan.start > 0
         plan.summary = self._share if self._was_cut else 0
         if self._free() < 0:
-            self._squeeze(newest, max(newest.output + self._free(), self._room // 4))
+            left = newest.output + self._free() - self._headroom
+            self._squeeze(newest, max(left, self._room // 4))
         if self._free() < -plan.summary // 2 and not newest.is_turn:
             plan.start, plan.caps, plan.summary = self._end, {}, self._share
             self._was_cut = True

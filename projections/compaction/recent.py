@@ -10,8 +10,10 @@ from . import tail
 from .steps import steps_of, without_past_tools
 from .tokens import Count
 
-# How far back to read when no stored summary is nearer, and how much of what lies before that.
+# How far back to look for what to send, when no stored summary is nearer.
 _HORIZON = 1024
+# A summary takes in all that lies before that, unless it is so much that the agent would stall.
+_MOST_SUMMARISED = 7000
 _FIRST_EVENTS = 64
 
 
@@ -70,7 +72,8 @@ class Recent:
         records = [record for record in self.records if self.covered < record.seq <= cut]
         if self.horizon <= self.covered:
             return records, range(0)
-        reached = min(self.covered + _FIRST_EVENTS, self.horizon)
+        whole = self.horizon - self.covered <= _MOST_SUMMARISED
+        reached = self.horizon if whole else self.covered + _FIRST_EVENTS
         first = tail.still_standing(self.chat, self._standing(self.covered, reached), self.seen)
         return first + records, range(reached + 1, self.horizon + 1)
 

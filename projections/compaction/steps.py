@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kernel.events import Record, ToolCall, ToolResult, UserTurn
 from kernel.view import tag_of
 
-from .costs import call_of, cost, costs
+from .costs import answered_by, cost, costs
 from .tokens import Count
 
 SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
@@ -84,7 +84,7 @@ def _boundaries(records: Sequence[Record], tags: list[str]) -> Iterator[int]:
     for at, record in enumerate(records):
         if (
             tags[at] == "tool_result"
-            and (call := place.get(call_of(record.event) or 0)) is not None
+            and (call := place.get(answered_by(record.event) or 0)) is not None
         ):
             tied[min(at, call)] = max(at, call)
     reach, previous = -1, None
@@ -107,7 +107,7 @@ def without_past_tools(records: Sequence[Record]) -> list[Record]:
         if tag in ("user", "reply", "tool_call"):
             final = tag == "user"
     past = {record.seq for record in records[:current]}
-    return kept[::-1] + [r for r in records[current:] if call_of(r.event) not in past]
+    return kept[::-1] + [r for r in records[current:] if answered_by(r.event) not in past]
 
 
 def without_memory(records: Sequence[Record]) -> list[Record]:
@@ -117,7 +117,7 @@ def without_memory(records: Sequence[Record]) -> list[Record]:
     }
     return [
         replace(record, event=ToolResult("", call=call))
-        if (call := call_of(record.event)) in calls
+        if (call := answered_by(record.event)) in calls
         else record
         for record in records
     ]

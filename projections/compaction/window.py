@@ -29,6 +29,8 @@ from .tokens import Count, estimate
 _UNBUDGETED_SUMMARY = 2000
 _UNBUDGETED_RECALL = 1000
 _SMALLEST_STORED_SUMMARY = 400
+# A small summary that is cut down to be sent anyway is stored larger, so that less is lost.
+_ROOMY_SUMMARY = 1000
 
 # A caller who never stores a summary would otherwise have the same one written at every call.
 _last_summary: WeakKeyDictionary[Session, tuple[object, str]] = WeakKeyDictionary()
@@ -150,7 +152,7 @@ class _Draft:
             for seq, result, _ in step.results
             if seq in plan.caps
         }
-        summary = self._summary(cut, pin, plan.summary) if self.summarising and cut else None
+        summary = self._summary(cut, pin, plan) if self.summarising and cut else None
         length, text = None, summary.text if summary else ""
         if self._summary_cost(text) > plan.summary:
             length, text = self._fitted(partial(summarise, text, ()), plan.summary)
@@ -181,7 +183,7 @@ class _Draft:
         )
         return assemble(recent.chat, receipt, contents, count)
 
-    def _summary(self, cut: int, pin: Record | None, room: int) -> Summary | None:
+    def _summary(self, cut: int, pin: Record | None, plan: Plan) -> Summary | None:
         """The stored summary if it reaches the cut; else a new one that builds on it."""
         stored = self.recent.stored
         records, skipped = self.recent.uncovered(cut)
@@ -197,8 +199,11 @@ class _Draft:
                 last = _last_summary[self.recent.chat] = source, summarise(*source)
             return gap + last[1]
 
-        # What is stored outlives this call, so one tight budget must not shrink it for good.
+        # What is stored outlives this call, so one tight moment must not shrink it for good.
         least = max(_SMALLEST_STORED_SUMMARY, estimate(previous) * 3 // 4)
+        room = plan.summary
+        if room < plan.share:
+            room = max(plan.share, min(plan.share * 3 // 2, _ROOMY_SUMMARY))
         length, text = self._fitted(make, room) if room > least else (0, "")
         text = text if length >= least else make(least)
         return Summary(text, cut, turn=pin.seq if pin else None) if text else None

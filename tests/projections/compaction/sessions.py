@@ -61,5 +61,4 @@ def assert_guarantees(built, budget, prompt, turn, rules=None):
     assert turn is None or turn.event in events
     for format in FORMATS:
         request = built.to(format)
-        json.dumps(request)
-        assert rules is None or rules.problems(format, request) == []
+        assert rules.problems(format, request) == [] if rules else json.dumps(request)

@@ -122,7 +122,7 @@ def test_the_builtin_keeps_requests_decisions_tools_and_failures(talk):
     for kept in [
         "I want a refund for my blender.",
         "(to “What is your customer number”) C-88410",
-        "order_id=ORD-5521; total=129.5; placed=2026-03-02",
+        "total=129.5; placed=2026-03-02",
         "(to “Shall I refund it to your card”) Yes.",
         "Tool refund failed with order_id=ORD-5521 → The card has expired",
         "Run failed: connection reset",

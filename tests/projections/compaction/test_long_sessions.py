@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.context import play
-from kernel import Reply, UserTurn
+from kernel import Reply, ToolCall, ToolResult, UserTurn
 from projections import context
 from tests.projections.compaction.sessions import OK, ask, fill, said
 
@@ -47,13 +47,47 @@ def rows_read(memory, monkeypatch):
 
 def test_it_reads_the_window_and_not_the_past(talk, rows_read):
     talk.append(UserTurn("My order number is A-7731."), Reply("Noted."))
-    fill(talk, 1000)
+    talk.append(*[UserTurn("Well?"), Reply("Wait.")] * 4100)
+    fill(talk, 10)
     assert rows_read(talk, turns=3, summary=False) < 200
     for options in {"budget": 2000}, {"budget": 2000, "summary": False}, {"turns": 3}:
-        assert rows_read(talk, **options) < 1800
+        assert rows_read(talk, **options) < 2800
     summary = said(ask(talk, budget=2000)[0])[1]
     assert "A-7731" in summary and "are not summarised" in summary
     assert rows_read(talk, budget=2000) < 150
+
+
+def test_the_first_summary_of_a_long_session_takes_in_its_middle(talk):
+    chatter = [UserTurn("Well?"), Reply("Wait.")]
+    talk.append(*chatter * 50, UserTurn("제 주문번호는 ZX-99812입니다."), *chatter * 700)
+    summary = said(ask(talk, budget=2000)[0])[1]
+    assert "ZX-99812" in summary and "not summarised" not in summary
+
+
+def use_tools(chat, runs, rows, budget):
+    """Each request of that many runs, whose tool lists that many orders."""
+    for number in range(runs):
+        chat.user(f"Page {number}?")
+        yield said(context(chat, budget=budget))
+        orders = [{"order": f"OR{number}x{row}", "sku": f"S{row}y{number}"} for row in range(rows)]
+        chat.append(
+            Reply(""), ToolCall("orders", {"page": number}, "c"), ToolResult(orders, id="c")
+        )
+        yield said(built := context(chat, budget=budget))
+        chat.record(OK, context=built)
+
+
+def test_many_ids_do_not_crowd_out_what_the_user_asked_for(talk):
+    wishes = ["Hello.", "Book only aisle seats.", "기프트카드는 절대 쓰지 마세요."]
+    talk.append(*(event for wish in wishes for event in (UserTurn(wish), Reply("Noted."))))
+    *_, last = use_tools(talk, 15, rows=12, budget=1000)
+    assert all(wish in last[1] for wish in wishes[1:])
+
+
+def test_a_result_that_fills_the_budget_leaves_room_for_the_next_question(talk):
+    fill(talk, 60)
+    _, squeezed, after, _ = use_tools(talk, 2, rows=150, budget=2000)
+    assert "[shortened" in squeezed[-1] and after[: len(squeezed)] == squeezed
 
 
 def test_a_budget_that_holds_a_long_session_gets_all_of_it(talk):
