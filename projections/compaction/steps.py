@@ -6,13 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.events import Record, ToolCall, ToolResult, UserTurn
+from kernel.notes import MEMORY_TOOLS
 from kernel.view import tag_of
 
 from .costs import answered_by, cost, costs
 from .tokens import Count
 
 SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
-_MEMORY_TOOLS = ("read_memory", "search_memory")
 
 
 class Step(Struct):
@@ -111,13 +111,18 @@ def without_past_tools(records: Sequence[Record]) -> list[Record]:
 
 
 def without_memory(records: Sequence[Record]) -> list[Record]:
-    """With the memory tools' output blanked: in a summary it would outlive its source's erasure."""
+    """With what went to and from the memory tools blanked.
+
+    In a summary it would outlive its source's erasure, and a held note would be in force.
+    """
     calls = {
-        r.seq for r in records if isinstance(r.event, ToolCall) and r.event.name in _MEMORY_TOOLS
+        r.seq for r in records if isinstance(r.event, ToolCall) and r.event.name in MEMORY_TOOLS
     }
-    return [
-        replace(record, event=ToolResult("", call=call))
-        if (call := answered_by(record.event)) in calls
-        else record
-        for record in records
-    ]
+
+    def blanked(record: Record) -> Record:
+        if isinstance(event := record.event, ToolCall) and record.seq in calls:
+            return replace(record, event=ToolCall(event.name, {}, event.id))
+        call = answered_by(event)
+        return replace(record, event=ToolResult("", call=call)) if call in calls else record
+
+    return [blanked(record) for record in records]
