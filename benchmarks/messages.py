@@ -1,22 +1,32 @@
 """The messages that every store is given."""
 
+import json
 import random
 
-_WORDS = (
-    "the order was shipped from our warehouse and should arrive by Friday please check stock for "
-    "item 4471 refund policy customer reservation flight 2026-03-01 $129.50 HAT069 "
-    "주문 재고 확인 환불"
+_ENGLISH = (
+    "The order was shipped from our warehouse and should arrive by Friday. Please check stock for "
+    "item 4471, the refund policy and the customer's reservation on flight HAT069 at $129.50."
 )
+_KOREAN = "주문하신 상품은 창고에서 출고되어 금요일까지 도착합니다. 4471 품목의 재고와 환불 규정을 확인해 주세요."
 
 
 def messages(count: int, seed: int = 1) -> list[dict[str, str]]:
-    """User and assistant in turn, of 100 bytes to 8 KB, evenly spread on a log scale."""
+    """User and assistant in turn: half English, a quarter Korean, a quarter JSON.
+
+    Sizes run from 100 bytes to 8 KB, evenly spread on a log scale.
+    """
     chance = random.Random(seed)
-    words = _WORDS.split()
-    text = " ".join(chance.choices(words, k=40_000)).encode()
+    english, korean = (
+        " ".join(chance.choices(words.split(), k=20_000)).encode() for words in (_ENGLISH, _KOREAN)
+    )
+    rows = [
+        {"order_id": f"A-{chance.randrange(10**6)}", "status": "shipped", "total": number * 1.5}
+        for number in range(2000)
+    ]
+    texts = [english, english, korean, json.dumps(rows).encode()]
     made = []
     for number in range(count):
-        size = int(100 * 80 ** chance.random())
+        text, size = chance.choice(texts), int(100 * 80 ** chance.random())
         start = chance.randrange(len(text) - size)
         content = text[start : start + size].decode(errors="ignore")
         made.append({"role": ("user", "assistant")[number % 2], "content": content})

@@ -20,7 +20,7 @@ Figures = dict[str, Figure]
 
 
 def main(quick: bool) -> None:
-    rounds, events = (3, 10_000) if quick else (21, 100_000)
+    rounds, events = (3, 10_000) if quick else (31, 100_000)
     results = {}
     for sync, target in (("full", 1.35), ("normal", 1.8)):
         title = f"One append, durability={sync} (a second)"
@@ -28,7 +28,7 @@ def main(quick: bool) -> None:
         verdict("  floor / kernel", rates["floor"].median / rates["kernel"].median, at_most=target)
         ahead(rates, PEERS, 1)
     title = "Appends in batches of 1,000 (events a second)"
-    results[title] = show(title, appends("full", 1000, 5000, rounds))
+    results[title] = show(title, appends("full", 1000, 5000, min(rounds, 11)))
     ahead(results[title], [OPENAI], 0.85)
     with opened("full") as (_, stores):
         given = messages(events)
@@ -68,7 +68,7 @@ def appends(sync: str, size: int, total: int, rounds: int) -> Figures:
 
     def rate(name: str, store: Contender) -> float:
         # The rewriters slow down as a conversation grows, and are spared all but its start.
-        some = batches[:100] if name in REWRITERS else batches
+        some = batches[:50] if name in REWRITERS else batches
         return len(some) * size / timed(partial(store.append, f"s{next(sessions)}", some))
 
     with opened(sync) as (_, stores):

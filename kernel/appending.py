@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from . import codec
 from .chain import RELEASED, SALT_BYTES, Head, content_digest, header, link_and_topic, next_hash
+from .codec import TAGS, VERSION
 from .errors import Conflict, CorruptLog, WrongUser
 from .events import Event, Note, Record, Reply, Retraction, Summary, ToolCall, ToolResult, UserTurn
 from .pairing import link
@@ -88,14 +89,16 @@ def transact(
 
 def encode(chat: "Session", events: Sequence[Event]) -> Encoded:
     log = chat.log
-    encoded = [codec.encode(event, log._max_event_bytes) for event in events]
-    for event, _ in encoded:
-        if type(event) is Note:
+    encoded = []
+    for event in events:
+        stored = codec.encode(event, log._max_event_bytes)
+        if type(stored[0]) is Note:
             from .notes import check
 
-            check(event, chat.user_id, log._max_note_chars)
-    if log._redact:
-        return [codec.encode(_masked(event), log._max_event_bytes) for event, _ in encoded]
+            check(stored[0], chat.user_id, log._max_note_chars)
+        if log._redact:
+            stored = codec.encode(_masked(stored[0]), log._max_event_bytes)
+        encoded.append(stored)
     return encoded
 
 
@@ -109,14 +112,16 @@ def commit(
 ) -> tuple[list[Record], Tip] | None:
     """Append after `tip`, giving the new one too. None if it has moved, or the key is taken."""
     session, seq, chained, run, runs = chat.id, tip.seq, tip.hash, tip.run, tip.runs
-    now = at if isinstance(at, datetime) else datetime.now(UTC)
-    times = [now] * len(encoded) if at is None or at is now else [time or now for time in at]  # type: ignore[union-attr]
-    stamped, last, version = stamp(now), seq + len(encoded), codec.VERSION
-    salts, start = os.urandom(SALT_BYTES * len(encoded)), 0
-    rows = []
-    for (event, body), when in zip(encoded, times, strict=True):
+    when = now = at if isinstance(at, datetime) else datetime.now(UTC)
+    each = None if at is None or isinstance(at, datetime) else iter(at)
+    time, size = stamp(now), len(encoded)
+    salts, start, last = os.urandom(SALT_BYTES * size), 0, seq + size
+    rows, placed = [], []
+    batch = row_key = None
+    for event, body in encoded:
         seq += 1
-        time = stamped if when is now else stamp(when)
+        if each:
+            time = stamp(when := next(each) or now)
         kind = type(event)
         call = topic = None
         if kind is UserTurn:
@@ -125,19 +130,20 @@ def commit(
             call, topic = link_and_topic(event)
             if isinstance(event, Retraction) and event.run is not None:
                 run = event.run
-        batch, row_key = (len(encoded), key) if seq == last else (None, None)
+        if seq == last:
+            batch, row_key = size, key
         salt = salts[start : (start := start + SALT_BYTES)]
-        fields = (session, seq, run, time, codec.TAGS[kind], version, call, topic, batch)
+        fields = (session, seq, run, time, TAGS[kind], VERSION, call, topic, batch)
         label = header(*fields)
         chained = next_hash(chained, content_digest(salt, body, row_key), label)
-        rows.append((*fields, row_key, salt, None, chained, crc32(body, crc32(label)), body))
+        rows.append(fields + (row_key, salt, None, chained, crc32(body, crc32(label)), body))  # noqa: RUF005
+        placed.append((session, seq, when, event, run))
     positions = chat.log._store.insert(rows, sync)
     if positions is None:
         return None
-    records = [
-        Record(position, session, row[1], when, event, row[2])
-        for position, row, (event, _), when in zip(positions, rows, encoded, times, strict=True)
-    ]
+    if size == 1:
+        return [Record(positions[0], *placed[0])], Tip(seq, chained, run, runs)
+    records = [Record(position, *rest) for position, rest in zip(positions, placed, strict=True)]
     return records, Tip(seq, chained, run, runs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from . import reading
+from . import checking, reading
 from .appending import check_user
 from .errors import InvalidInput, LockTimeout, StorageError
 from .events import Record
@@ -59,20 +59,7 @@ class Log:
     def follow(self, after: int = 0) -> Iterator[Record]:
         """As `read`, then each new record as it comes, until the log is closed."""
         check_count("after", after)
-        while not self._closed:
-            try:
-                upto = after
-                # A long append elsewhere delays what comes after it, and that is all.
-                with suppress(LockTimeout):
-                    upto = self._store.settled(after)
-                yield from reading.log_records(self._store, after, upto)
-            except StorageError:
-                if self._closed:
-                    return
-                raise
-            if upto <= after:
-                time.sleep(_POLL_SECONDS)
-            after = max(after, upto)
+        return self._follow(after)
 
     def verify(self, *, against: str | None = None) -> "Verification":
         """Check the database and every hash chain, and name each event that is not as written.
@@ -117,6 +104,22 @@ class Log:
         self._closed = True
         self._store.close()
 
+    def _follow(self, after: int) -> Iterator[Record]:
+        while not self._closed:
+            try:
+                upto = after
+                # A long append elsewhere delays what comes after it, and that is all.
+                with suppress(LockTimeout):
+                    upto = self._store.settled(after)
+                yield from reading.log_records(self._store, after, upto)
+            except StorageError:
+                if self._closed:
+                    return
+                raise
+            if upto <= after:
+                time.sleep(_POLL_SECONDS)
+            after = max(after, upto)
+
     def _session(self, id: str, user: str | None = None) -> Session:
         chat = Session(self, id, user)
         if user is not None:
@@ -125,7 +128,7 @@ class Log:
         return chat
 
     def _topic(self, topic: str, user: str | None = None) -> list[Record]:
-        found = reading.intact(reading.records(self._store.read_topic(topic, user)))
+        found = reading.intact(checking.records(self._store.read_topic(topic, user)))
         return sorted(found, key=lambda record: record.position)
 
 

@@ -1,55 +1,22 @@
-"""Rows to records. Every row is checked, and damage is named and passed over."""
+"""Reading a session or the log page by page. Damage is named and passed over."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
-from zlib import crc32
 
 import msgspec
 
-from . import codec
-from .chain import Head, head_checksum, header
+from .chain import Head, head_checksum
+from .checking import NO_TIME, RECOVERED_GAP, records, unbroken
 from .errors import CorruptLog, DamageWarning
-from .events import Damaged, Erased, Record
+from .events import Damaged, Record
 
 if TYPE_CHECKING:
     from .store.base import Checked, Store
 
-# The tag of a row that stands where a recovery found no event, and what is read in its place.
-# That loss has been reported, so it gives no warning.
-LOST = "lost"
-RECOVERED_GAP = Damaged()
-
 _END = 2**63 - 1
 _PAGE_BYTES = 1 << 21
-_PAGE_ROWS = 1024
-_NO_TIME = datetime.fromtimestamp(0, UTC)
-_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, RecursionError)
-
-
-def records(rows: "Iterable[Checked]") -> list[Record]:
-    """One record for each row, holding `Damaged` where the row is not what was written."""
-    found = []
-    from_json, time = codec.from_json, datetime.fromisoformat
-    for position, session, seq, run, at, tag, version, link, topic, batch, crc, body in rows:
-        label = header(session, seq, run, at, tag, version, link, topic, batch)
-        try:
-            if crc32(body or b"", crc32(label)) != crc:
-                raise ValueError
-            try:
-                if version != codec.VERSION or body[0] == 0x20:
-                    raise ValueError
-                event = from_json(body)
-            except _UNREADABLE:
-                if body:
-                    event = codec.decode(tag, version, body)
-                else:
-                    event = RECOVERED_GAP if tag == LOST else Erased(tag, link)
-            found.append(Record(position, session, seq, time(at), event, run))
-        except _UNREADABLE:
-            found.append(Record(position, session, seq, _NO_TIME, Damaged()))
-    return found
+_PAGE_ROWS = 256
 
 
 def checked_head(store: "Store", session: str) -> Head | None:
@@ -151,6 +118,10 @@ class _Part(msgspec.Struct):
     def pages(self, last: int, limit: int) -> Iterator[list[Record]]:
         """`last` is the highest seq that is known to have been written."""
         while self.low < self.high:
+            if self.topic is None and (quick := self._quick_page(last, limit)):
+                page, limit = quick
+                yield page
+                continue
             try:
                 rows = self._fetch(self.low, self.high, limit)
                 reached = None if len(rows) < limit else rows[-1][2]
@@ -170,6 +141,25 @@ class _Part(msgspec.Struct):
                 self.low = high = reached
             yield self._accounted(records(rows), low, high, last)
             limit = _next_limit(rows, limit)
+
+    def _quick_page(self, last: int, limit: int) -> tuple[list[Record], int] | None:
+        """The next page and the limit for the one after, if it is just as the head says."""
+        seqs = range(self.low + 1, min(self.high, last) + 1)
+        seqs = (seqs[::-1] if self.backward else seqs)[:limit]
+        try:
+            rows = self.store.read_brief(self.session, self.low, self.high, limit, self.backward)
+        except CorruptLog:
+            return None
+        page = unbroken(self.session, seqs, rows)
+        if page is None:
+            return None
+        if len(rows) < limit:
+            self.low = self.high
+        elif self.backward:
+            self.high = seqs[-1] - 1
+        else:
+            self.low = seqs[-1]
+        return page, _next_limit(rows, limit)
 
     def _fetch(self, low: int, high: int, limit: int) -> "list[Checked]":
         return self.store.read_session(self.session, low, high, limit, self.backward, self.topic)
@@ -226,7 +216,7 @@ def _next_limit(rows: "list[Checked]", limit: int) -> int:
 def _lost(session: str, first: int, last: int) -> Record:
     which = f"Event {first}" if first == last else f"Events {first} to {last}"
     _warn(f'{which} of session "{session}": damaged or missing, and left out.')
-    return Record(0, session, first, _NO_TIME, Damaged())
+    return Record(0, session, first, NO_TIME, Damaged())
 
 
 def _warn(problem: str) -> None:

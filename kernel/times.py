@@ -4,6 +4,8 @@ import re
 from datetime import UTC, date, datetime, time, timedelta
 from typing import TypeAlias
 
+from msgspec import to_builtins
+
 from .errors import InvalidInput
 
 When: TypeAlias = datetime | date | str
@@ -31,6 +33,9 @@ def moment(value: When, *, end: bool = False) -> datetime:
 
 def stamp(at: datetime) -> str:
     """A UTC time as it is stored: fixed in width, so that it sorts as text."""
+    if type(at) is datetime and at.microsecond:
+        # The same text, several times as fast.
+        return str(to_builtins(at))
     return at.isoformat("T", "microseconds")[:26] + "Z"
 
 

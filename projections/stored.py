@@ -27,11 +27,12 @@ from sqlalchemy import (
     select,
 )
 
+from kernel.checking import RECOVERED_GAP, records
 from kernel.diagnostics import logger
 from kernel.errors import CorruptLog, DamageWarning, StorageError
 from kernel.events import Damaged, Erasure, Record
 from kernel.log import Log
-from kernel.reading import RECOVERED_GAP, log_records, records
+from kernel.reading import log_records
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]

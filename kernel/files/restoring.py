@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from .. import codec
 from ..chain import GENESIS, Head, Row, checksum, header
+from ..checking import LOST
 from ..errors import Conflict, InvalidInput
 from ..events import Fork
-from ..reading import LOST
 from ..upkeep.rows import digest_of, hash_after
 from .archive import VERSION, Line, read_line
 from .findings import Findings

@@ -128,6 +128,13 @@ class Store(ABC):
         name += " topic"
         return self._query(name, session=session, after=after, upto=upto, limit=limit, topic=topic)
 
+    def read_brief(
+        self, session: str, after: int, upto: int, limit: int, backward: bool
+    ) -> list[tuple[Any, ...]]:
+        """Position, run, at, batch, crc and body: what a reader cannot work out for itself."""
+        name = "backward brief" if backward else "forward brief"
+        return self._query(name, session=session, after=after, upto=upto, limit=limit)
+
     def read_log(self, after: int, upto: int, limit: int) -> list[Checked]:
         return self._query("read after", after=after, upto=upto, limit=limit)
 

@@ -15,6 +15,7 @@ IDS = [f"id{number}" for number in range(100)]
 
 _c = events.c
 _CHECKED = [_c.position, *(_c[name] for name in Row._fields[:9]), _c.crc]
+_BRIEF = [_c.position, _c.run, _c.at, _c.batch, _c.crc]
 _WHOLE = [_c.position, *(_c[name] for name in Row._fields[:-1])]
 _of_session = _c.session == bindparam("session")
 _of_topic = _c.topic == bindparam("topic")
@@ -37,6 +38,8 @@ def _in_log(columns: list[Any]) -> Statement:
 STATEMENTS: dict[str, Statement] = {
     "forward": _in_session(_CHECKED, _c.seq),
     "backward": _in_session(_CHECKED, _c.seq.desc()),
+    "forward brief": _in_session(_BRIEF, _c.seq),
+    "backward brief": _in_session(_BRIEF, _c.seq.desc()),
     "forward topic": _in_session(_CHECKED, _c.seq, _of_topic),
     "backward topic": _in_session(_CHECKED, _c.seq.desc(), _of_topic),
     "rows of": _in_session(_WHOLE, _c.seq),

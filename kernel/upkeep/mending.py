@@ -14,8 +14,8 @@ from msgspec import Struct, structs
 
 from .. import codec
 from ..chain import GENESIS, RELEASED, Head, Row, checksum, head_checksum, header
+from ..checking import LOST
 from ..events import Fork
-from ..reading import LOST
 from ..store.sqlite.salvage import Cell, Pages
 from ..store.sqlite.store import SQLiteStore
 from ..store.sqlite.upkeep import restore

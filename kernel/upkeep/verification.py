@@ -6,9 +6,9 @@ from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from ..chain import Row
+from ..checking import LOST
 from ..errors import CorruptLog, InvalidInput
 from ..names import RESERVED
-from ..reading import LOST
 from ..store.base import Store
 from .chains import Chain
 from .results import Kind, Problem, Verification

@@ -18,6 +18,8 @@ from .locks import FileLock, beside, timed_out
 from .swapping import marker
 from .wal import commits, mapped
 
+# Twice the default: each checkpoint costs three syncs, however little it holds.
+_CHECKPOINT_PAGES = 2000
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.005
 
@@ -138,7 +140,7 @@ class Database:
                 self._live.close()
 
     def _acquire(self) -> sqlite3.Connection:
-        if not self._writing.acquire(timeout=self._options.timeout):
+        if not self._writing.acquire(True, self._options.timeout):
             raise timed_out(self.name, self._options.timeout)
         writer = self._writer or self._connect_writer()
         if self._lock:
@@ -235,7 +237,8 @@ class Database:
             synchronous = "FULL" if self._options.durable else "NORMAL"
             writer.executescript(
                 f"PRAGMA synchronous={synchronous}; PRAGMA fullfsync=ON; PRAGMA secure_delete=ON;"
-                "PRAGMA cell_size_check=ON; PRAGMA journal_size_limit=67108864"
+                "PRAGMA cell_size_check=ON; PRAGMA journal_size_limit=67108864;"
+                f"PRAGMA wal_autocheckpoint={_CHECKPOINT_PAGES}"
             )
             self._lock = FileLock(beside(Path(self.name), "-lock"))
         except BaseException:

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,20 +30,31 @@ _SUFFIXES = (
     *("-derived", "-derived-journal", "-derived-lock", "-recovery", "-recovery-lock"),
 )
 
-# OR FAIL, like the triggers' RAISE(FAIL), spares SQLite a statement journal for each row.
-_INSERT = str(
-    events.insert()
-    .prefix_with("OR FAIL")
-    .values(
-        {name: bindparam(name) for name in Row._fields} | {"body": cast(bindparam("body"), Text)}
-    )
-    .compile(dialect=sqlite.dialect())
-)
+# Every file has the same statements.
+_COMPILED: dict[str, tuple[str, dict[str, Any]]] = {}
+
+
+def _insert_of(names: Sequence[str]) -> str:
+    values = {name: bindparam(name, type_=Text) for name in names}
+    # OR FAIL, like the triggers' RAISE(FAIL), spares SQLite a statement journal for each row.
+    insert = events.insert().prefix_with("OR FAIL")
+    insert = insert.values(values | {"body": cast(values["body"], Text)})
+    return str(insert.compile(dialect=sqlite.dialect()))
+
+
+_INSERT = _insert_of(Row._fields)
+# The driver is slow to bind None, so a row that has none of these leaves them out.
+_RARE = ("link", "topic", "key", "digest")
+_USUAL = [name for name in Row._fields if name not in _RARE]
+_INSERT_USUAL = _insert_of(_USUAL)
+_rare, _usual = (itemgetter(*map(Row._fields.index, names)) for names in (_RARE, _USUAL))
+_NONE = (None,) * len(_RARE)
 
 
 class SQLiteStore(Store):
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(DIALECT, cast(events.c.body, LargeBinary), options)
+        self._compiled = _COMPILED
         # Resolved, so that every name for one file finds the same locks, in any working folder.
         try:
             path = None if name == ":memory:" else Path(name).expanduser().resolve()
@@ -116,7 +128,9 @@ class SQLiteStore(Store):
         self, writer: sqlite3.Connection, rows: Sequence[tuple[Any, ...]], sync: bool
     ) -> Sequence[int]:
         if len(rows) == 1 and (self.options.durable or not sync):
-            return (writer.execute(_INSERT, rows[0]).lastrowid or 0,)
+            if _rare(row := rows[0]) == _NONE:
+                return (writer.execute(_INSERT_USUAL, _usual(row)).lastrowid or 0,)
+            return (writer.execute(_INSERT, row).lastrowid or 0,)
         with self._transaction(writer, sync):
             writer.executemany(_INSERT, rows)
             (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()

@@ -30,7 +30,7 @@ def test_the_start_holds_even_when_no_receipt_is_stored(talk, summary):
 @pytest.fixture
 def rows_read(memory, monkeypatch):
     """How many rows one context reads."""
-    rows, read = [], memory._store.read_session
+    rows, read = [], memory._store.fetch
 
     def counted(*arguments):
         rows.extend(found := read(*arguments))
@@ -41,7 +41,7 @@ def rows_read(memory, monkeypatch):
         context(chat, **options)
         return len(rows)
 
-    monkeypatch.setattr(memory._store, "read_session", counted)
+    monkeypatch.setattr(memory._store, "fetch", counted)
     return measure
 
 

@@ -1,0 +1,74 @@
+"""Rows to records, each checked against its checksum."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
+
+import msgspec
+
+from . import codec
+from .chain import header, link_and_topic
+from .events import Damaged, Erased, Record, Reply, UserTurn
+
+if TYPE_CHECKING:
+    from .store.base import Checked
+
+# The tag of a row that stands where a recovery found no event, and what is read in its place.
+# That loss has been reported, so it gives no warning.
+LOST = "lost"
+RECOVERED_GAP = Damaged()
+
+NO_TIME = datetime.fromtimestamp(0, UTC)
+
+_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, RecursionError)
+# The tag, version, link and topic in the `header` of a type that has neither of the last two.
+_PLAIN = {kind: f"{codec.TAGS[kind]} {codec.VERSION} 0 -" for kind in (UserTurn, Reply)}
+
+
+def records(rows: "Iterable[Checked]") -> list[Record]:
+    """One record for each row, holding `Damaged` where the row is not what was written."""
+    found = []
+    from_json, time = codec.from_json, datetime.fromisoformat
+    for position, session, seq, run, at, tag, version, link, topic, batch, crc, body in rows:
+        label = header(session, seq, run, at, tag, version, link, topic, batch)
+        try:
+            if crc32(body or b"", crc32(label)) != crc:
+                raise ValueError
+            try:
+                if version != codec.VERSION or body[0] == 0x20:
+                    raise ValueError
+                event = from_json(body)
+            except _UNREADABLE:
+                if body:
+                    event = codec.decode(tag, version, body)
+                else:
+                    event = RECOVERED_GAP if tag == LOST else Erased(tag, link)
+            found.append(Record(position, session, seq, time(at), event, run))
+        except _UNREADABLE:
+            found.append(Record(position, session, seq, NO_TIME, Damaged()))
+    return found
+
+
+def unbroken(session: str, seqs: range, rows: Sequence[tuple[Any, ...]]) -> list[Record] | None:
+    """The records of brief rows, if they are exactly these seqs, whole and ordinary.
+
+    Fetching a column costs more than working it out, so the header is rebuilt from the event
+    and the seq expected. The checksum then shows whether that is what was written.
+    """
+    found = []
+    from_json, time, plain = codec.from_json, datetime.fromisoformat, _PLAIN.get
+    try:
+        for seq, (position, run, at, batch, crc, body) in zip(seqs, rows, strict=True):
+            event = from_json(body)
+            if kind := plain(type(event)):
+                label = f"{seq} {run} {at} {kind} {batch or 0} {session}".encode()
+            else:
+                tag, (link, topic) = codec.TAGS[type(event)], link_and_topic(event)
+                label = header(session, seq, run, at, tag, codec.VERSION, link, topic, batch)
+            if crc32(body, crc32(label)) != crc or body[0] == 0x20:
+                return None
+            found.append(Record(position, session, seq, time(at), event, run))
+    except _UNREADABLE:
+        return None
+    return found
