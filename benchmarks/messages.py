@@ -7,7 +7,10 @@ _ENGLISH = (
     "The order was shipped from our warehouse and should arrive by Friday. Please check stock for "
     "item 4471, the refund policy and the customer's reservation on flight HAT069 at $129.50."
 )
-_KOREAN = "주문하신 상품은 창고에서 출고되어 금요일까지 도착합니다. 4471 품목의 재고와 환불 규정을 확인해 주세요."
+_KOREAN = (
+    "주문하신 상품은 창고에서 출고되어 금요일까지 도착합니다. "
+    "4471 품목의 재고와 환불 규정을 확인해 주세요."
+)
 
 
 def messages(count: int, seed: int = 1) -> list[dict[str, str]]:

@@ -8,8 +8,8 @@ from zlib import crc32
 import msgspec
 
 from . import codec
-from .chain import header, link_and_topic
-from .events import Damaged, Erased, Record, Reply, UserTurn
+from .chain import header
+from .events import Damaged, Erased, Record
 
 if TYPE_CHECKING:
     from .store.base import Checked
@@ -22,8 +22,6 @@ RECOVERED_GAP = Damaged()
 NO_TIME = datetime.fromtimestamp(0, UTC)
 
 _UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, RecursionError)
-# The tag, version, link and topic in the `header` of a type that has neither of the last two.
-_PLAIN = {kind: f"{codec.TAGS[kind]} {codec.VERSION} 0 -" for kind in (UserTurn, Reply)}
 
 
 def records(rows: "Iterable[Checked]") -> list[Record]:
@@ -53,22 +51,17 @@ def records(rows: "Iterable[Checked]") -> list[Record]:
 def unbroken(session: str, seqs: range, rows: Sequence[tuple[Any, ...]]) -> list[Record] | None:
     """The records of brief rows, if they are exactly these seqs, whole and ordinary.
 
-    Fetching a column costs more than working it out, so the header is rebuilt from the event
-    and the seq expected. The checksum then shows whether that is what was written.
+    Each column costs time to fetch, so the session and seq are taken as expected. The checksum
+    then shows whether they were.
     """
     found = []
-    from_json, time, plain = codec.from_json, datetime.fromisoformat, _PLAIN.get
+    from_json, time = codec.from_json, datetime.fromisoformat
     try:
-        for seq, (position, run, at, batch, crc, body) in zip(seqs, rows, strict=True):
-            event = from_json(body)
-            if kind := plain(type(event)):
-                label = f"{seq} {run} {at} {kind} {batch or 0} {session}".encode()
-            else:
-                tag, (link, topic) = codec.TAGS[type(event)], link_and_topic(event)
-                label = header(session, seq, run, at, tag, codec.VERSION, link, topic, batch)
+        for seq, (position, run, at, kind, crc, body) in zip(seqs, rows, strict=True):
+            label = f"{seq} {run} {at} {kind} {session}".encode()
             if crc32(body, crc32(label)) != crc or body[0] == 0x20:
                 return None
-            found.append(Record(position, session, seq, time(at), event, run))
+            found.append(Record(position, session, seq, time(at), from_json(body), run))
     except _UNREADABLE:
         return None
     return found

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import io
 import json
@@ -26,6 +27,11 @@ os.environ["LANGSMITH_TRACING"] = "false"
 os.environ.pop("KERNEL_LOG", None)
 
 pytest_plugins = ["tests.postgres_server"]
+
+
+def pytest_collection_finish():
+    # The SDKs leave a million objects that every full collection, and every fork, would pay for.
+    gc.freeze()
 
 
 @pytest.fixture

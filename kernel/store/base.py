@@ -131,7 +131,10 @@ class Store(ABC):
     def read_brief(
         self, session: str, after: int, upto: int, limit: int, backward: bool
     ) -> list[tuple[Any, ...]]:
-        """Position, run, at, batch, crc and body: what a reader cannot work out for itself."""
+        """Position, run, at, the five fields that follow it in a header, crc and body.
+
+        Rows of another version are left out, which fails the page that should have had them.
+        """
         name = "backward brief" if backward else "forward brief"
         return self._query(name, session=session, after=after, upto=upto, limit=limit)
 

@@ -3,9 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import ClauseElement, ColumnElement, bindparam, func, null, select
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    bindparam,
+    func,
+    literal_column,
+    null,
+    select,
+)
 
 from ..chain import Row
+from ..codec import VERSION
 from .schema import events, sessions
 
 # Takes the backend's expression for a body as bytes.
@@ -15,9 +24,15 @@ IDS = [f"id{number}" for number in range(100)]
 
 _c = events.c
 _CHECKED = [_c.position, *(_c[name] for name in Row._fields[:9]), _c.crc]
-_BRIEF = [_c.position, _c.run, _c.at, _c.batch, _c.crc]
+# The middle of `chain.header`, as one column.
+_KIND: ColumnElement[str] = literal_column(
+    "tag || ' ' || version || ' ' || coalesce(link, 0) || ' ' || coalesce(topic, '-') "
+    "|| ' ' || coalesce(batch, 0)"
+)
+_BRIEF = [_c.position, _c.run, _c.at, _KIND, _c.crc]
 _WHOLE = [_c.position, *(_c[name] for name in Row._fields[:-1])]
 _of_session = _c.session == bindparam("session")
+_current = _c.version == VERSION
 _of_topic = _c.topic == bindparam("topic")
 _seqs = (_c.seq > bindparam("after")) & (_c.seq <= bindparam("upto"))
 _positions = (_c.position > bindparam("after")) & (_c.position <= bindparam("upto"))
@@ -38,8 +53,8 @@ def _in_log(columns: list[Any]) -> Statement:
 STATEMENTS: dict[str, Statement] = {
     "forward": _in_session(_CHECKED, _c.seq),
     "backward": _in_session(_CHECKED, _c.seq.desc()),
-    "forward brief": _in_session(_BRIEF, _c.seq),
-    "backward brief": _in_session(_BRIEF, _c.seq.desc()),
+    "forward brief": _in_session(_BRIEF, _c.seq, _current),
+    "backward brief": _in_session(_BRIEF, _c.seq.desc(), _current),
     "forward topic": _in_session(_CHECKED, _c.seq, _of_topic),
     "backward topic": _in_session(_CHECKED, _c.seq.desc(), _of_topic),
     "rows of": _in_session(_WHOLE, _c.seq),

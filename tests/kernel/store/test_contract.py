@@ -9,7 +9,8 @@ from itertools import islice
 import pytest
 
 import kernel
-from kernel import Custom, Reply, Summary, UserTurn
+import projections
+from kernel import Custom, Reply, Summary, UserTurn, chain
 from tests import processes
 
 
@@ -118,6 +119,24 @@ def test_the_database_refuses_changes(log, chat, sql):
     with pytest.raises(kernel.StorageError, match="append-only"), store.exclusive(None):
         store.execute(sql, [{}])
     assert list(chat.events()) == [record]
+
+
+@pytest.mark.parametrize(("tag", "version"), [("hologram", 1), ("user", 2)])
+def test_an_event_from_a_later_release_is_kept_and_passed_over(log, chat, tag, version):
+    chat.user("before")
+    body, salt = b'{"type":"%b","text":"new"}' % tag.encode(), bytes(16)
+    fields = ("chat", 2, 1, "2030-01-01T00:00:00.000000Z", tag, version, None, None, 1)
+    label = chain.header(*fields)
+    hash = chain.next_hash(chat._head().hash, chain.content_digest(salt, body, None), label)
+    log._store.insert(
+        [chain.Row(*fields, None, salt, None, hash, chain.checksum(label, body), body)]
+    )
+    chat.reply("after")
+    unknown = kernel.Unknown(tag, version, {"type": tag, "text": "new"})
+    assert [r.event for r in chat.events()] == [UserTurn("before"), unknown, Reply("after")]
+    assert list(log.read()) == list(chat.events())
+    assert projections.history(chat).transcript() == "User: before\nAssistant: after"
+    assert log.verify().ok
 
 
 def test_a_read_only_log_refuses_writes(target, chat):
