@@ -35,7 +35,7 @@ def main(quick: bool) -> None:
         for name, store in stores.items():
             store.append("long", batched(given, events if name in REWRITERS else 1000))
         title = f"Reading a {events:,}-event session (events a second)"
-        results[title] = show(title, reads(stores, events, None, 3 if quick else 7))
+        results[title] = show(title, reads(stores, events, None, 3 if quick else 11))
         ahead(results[title], [OPENAI, EVENTSOURCING], 1.3)
         title = "The last 40 events of that session (reads a second)"
         results[title] = show(title, reads(stores, 40, 40, 3 if quick else 7))

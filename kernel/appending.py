@@ -4,12 +4,20 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
-from zlib import crc32
 
 from msgspec import Struct, structs
 
 from . import codec
-from .chain import RELEASED, SALT_BYTES, Head, content_digest, header, link_and_topic, next_hash
+from .chain import (
+    RELEASED,
+    SALT_BYTES,
+    Head,
+    content_digest,
+    crc32,
+    header,
+    link_and_topic,
+    next_hash,
+)
 from .codec import TAGS, VERSION
 from .errors import Conflict, CorruptLog, WrongUser
 from .events import Event, Note, Record, Reply, Retraction, Summary, ToolCall, ToolResult, UserTurn

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
-from zlib import crc32
 
 import msgspec
 
 from . import codec
-from .chain import header
+from .chain import crc32, header
 from .events import Damaged, Erased, Record
 
 if TYPE_CHECKING:
@@ -56,9 +55,15 @@ def unbroken(session: str, seqs: range, rows: Sequence[tuple[Any, ...]]) -> list
     """
     found = []
     from_json, time = codec.from_json, datetime.fromisoformat
+    # Spelling out the usual `header` saves a call for each row.
+    usual = f" {codec.VERSION} 0 - "
     try:
-        for seq, (position, run, at, kind, crc, body) in zip(seqs, rows, strict=True):
-            label = f"{seq} {run} {at} {kind} {session}".encode()
+        for seq, row in zip(seqs, rows, strict=True):
+            position, run, at, tag, link, topic, batch, crc, body = row
+            if link is topic is None:
+                label = f"{seq} {run} {at} {tag}{usual}{batch or 0} {session}".encode()
+            else:
+                label = header(session, seq, run, at, tag, codec.VERSION, link, topic, batch)
             if crc32(body, crc32(label)) != crc or body[0] == 0x20:
                 return None
             found.append(Record(position, session, seq, time(at), from_json(body), run))

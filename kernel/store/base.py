@@ -131,7 +131,7 @@ class Store(ABC):
     def read_brief(
         self, session: str, after: int, upto: int, limit: int, backward: bool
     ) -> list[tuple[Any, ...]]:
-        """Position, run, at, the five fields that follow it in a header, crc and body.
+        """As `read_session`, less the columns session, seq and version.
 
         Rows of another version are left out, which fails the page that should have had them.
         """

@@ -8,7 +8,6 @@ from sqlalchemy import (
     ColumnElement,
     bindparam,
     func,
-    literal_column,
     null,
     select,
 )
@@ -24,12 +23,7 @@ IDS = [f"id{number}" for number in range(100)]
 
 _c = events.c
 _CHECKED = [_c.position, *(_c[name] for name in Row._fields[:9]), _c.crc]
-# The middle of `chain.header`, as one column.
-_KIND: ColumnElement[str] = literal_column(
-    "tag || ' ' || version || ' ' || coalesce(link, 0) || ' ' || coalesce(topic, '-') "
-    "|| ' ' || coalesce(batch, 0)"
-)
-_BRIEF = [_c.position, _c.run, _c.at, _KIND, _c.crc]
+_BRIEF = [_c.position, _c.run, _c.at, _c.tag, _c.link, _c.topic, _c.batch, _c.crc]
 _WHOLE = [_c.position, *(_c[name] for name in Row._fields[:-1])]
 _of_session = _c.session == bindparam("session")
 _current = _c.version == VERSION
