@@ -65,7 +65,8 @@ def in_background(
             set_alarm(plan, min(due, datetime.now(UTC) + _LONGEST_SLEEP))
 
     def set_alarm(plan: Plan, at: datetime) -> None:
-        scheduler.add_job(wake, "date", [plan], name=plan.name, run_date=at)
+        if not runner.stopping.is_set():
+            scheduler.add_job(wake, "date", [plan], name=plan.name, run_date=at)
 
     for plan in runner.plans:
         set_alarm(plan, datetime.now(UTC))
@@ -76,6 +77,8 @@ def in_background(
         runner.stopping.set()
         scheduler.pause()
         try:
+            # This waits for a round that is under way, which would hand jobs to a closed pool.
+            scheduler.remove_all_jobs()
             # The scheduler's own wait holds a lock that a job needs to set its next alarm.
             threads.shutdown()
         finally:

@@ -36,6 +36,20 @@ def test_jobs_repeat_in_the_background_outside_the_users_counts(log):
     assert not [t for t in threading.enumerate() if t.name.startswith(("kernel-job", "APSch"))]
 
 
+def test_stopping_while_a_job_is_handed_over_is_quiet(path, monkeypatch, caplog):
+    submit, handing_over = scheduler.ThreadPoolExecutor.submit_job, threading.Event()
+
+    def slowly(*arguments):
+        handing_over.set()
+        time.sleep(0.1)
+        submit(*arguments)
+
+    monkeypatch.setattr(scheduler.ThreadPoolExecutor, "submit_job", slowly)
+    with kernel.open(path) as log, projections.schedule(log, job()):
+        until(handing_over.is_set)
+    assert [record.message for record in caplog.records if record.exc_info] == []
+
+
 def test_a_failing_job_stops_no_other_and_comes_again(path):
     def leak():
         raise ValueError("refused password=swordfish99")
