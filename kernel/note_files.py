@@ -26,6 +26,11 @@ def is_notes_file(name: str) -> bool:
     return PurePath(name).name.lower() in _NAMES
 
 
+def is_export(name: str, text: str) -> bool:
+    """Whether it begins as `export_notes` wrote it, which it does for a scope with no notes too."""
+    return any(name == f"{s}.md" and text.startswith(_heading(s)) for s in notes.SCOPES)
+
+
 def export_notes(log: "Log", folder: Path, user: str | None) -> dict[str, int]:
     """Write the notes in force, and count them by file. A log's only user need not be named."""
     from .files.writing import replacing  # kernel.files imports this module

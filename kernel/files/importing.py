@@ -163,9 +163,10 @@ class _Pass:
         # An empty log shows what the file holds, whatever this one has of it already.
         with open_log(":memory:", max_note_chars=self.log._max_note_chars) as trial:
             held = note_files.import_notes(trial, name, text, self.user, refuse)
-        if not (held or reader.findings.skipped()):
+        exported = note_files.is_export(name, text)
+        if not (held or exported or reader.findings.skipped()):
             raise InvalidInput("it holds no notes")
-        self.readable |= held > 0
+        self.readable |= held > 0 or (exported and not reader.findings.skipped())
         if held and self.write:
             added = note_files.import_notes(self.log, name, text, self.user, lambda *_: None)
             self.result.notes += added

@@ -58,6 +58,13 @@ def test_exported_notes_import_into_another_log(cli, run, tmp_path):
     assert listed(lambda *arguments: cli(*arguments, *other)) == listed(run)
 
 
+def test_a_scope_exported_with_no_notes_is_no_loss_on_import(cli, run, tmp_path):
+    run("notes", "add", "Likes tea", "--user", "kim")
+    run("notes", "export", "--out", tmp_path / "out")
+    done = cli("import", tmp_path / "out", "--strict", "--json", "--log", tmp_path / "other.db")
+    assert (done.code, done.err, done.json["notes"]) == (0, "", 1)
+
+
 def test_export_spares_a_file_that_is_not_ours(run, tmp_path):
     run("notes", "add", "Uses uv")
     (tmp_path / "project.md").write_text("# Our roadmap\n")
