@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from math import ceil
 from typing import TYPE_CHECKING
 
+from kernel.errors import missing_extra
+
 from .output import Styled, one_line, print_columns, say
 from .wording import counted, duration
 
@@ -158,10 +160,7 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
         columns[""] = [*(Styled(bar, "cyan") for bar in bars), None]
     print_columns(columns, right=["cost"])
     if found.unpriced and find_spec("genai_prices") is None:
-        say(
-            'Cost needs the "prices" extra. In the project\'s folder: pip install ".[prices]"',
-            "dim",
-        )
+        say(str(missing_extra("prices", "Cost")), "dim")
     elif found.unpriced:
         say(f"No price is known for {one_line(', '.join(found.unpriced))}.", "dim")
     if found.unmetered:

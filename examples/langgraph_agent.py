@@ -1,5 +1,6 @@
 """A LangGraph agent on the log: saved steps, tools that run at most once, and a token budget.
 
+pip install ".[langgraph]"
 python examples/langgraph_agent.py      # run it twice: the thread goes on
 kernel replay support
 """

@@ -1,5 +1,6 @@
 """An OpenAI Agents SDK agent on the log. The model is a script, so it needs no key.
 
+pip install ".[openai-agents]"
 python examples/openai_agents_agent.py
 kernel replay openai-agents
 kernel failures

@@ -1,5 +1,6 @@
 """A Pydantic AI agent on the log. The model is a script, so it needs no key.
 
+pip install ".[pydantic-ai]"
 python examples/pydantic_ai_agent.py
 kernel replay pydantic-ai
 kernel failures

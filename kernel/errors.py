@@ -118,7 +118,7 @@ class DamageWarning(UserWarning):
 
 def missing_extra(extra: str, feature: str) -> MissingExtra:
     return MissingExtra(
-        f'{feature} needs the "{extra}" extra. In the project\'s folder, run: '
+        f'{feature} needs the "{extra}" extra. In a clone of agent-event-kernel, run: '
         f'pip install ".[{extra}]"',
         extra=extra,
     )

@@ -5,6 +5,7 @@ import re
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
+from importlib.util import find_spec
 
 from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
@@ -109,6 +110,7 @@ def _page(scope: Scope, source: Source, tags: Tags | None) -> _Page:
         usage=by_model,
         models=[row for row in by_model if row.input or row.output],
         most_models=_MODELS,
+        has_prices=find_spec("genai_prices") is not None,
         charts=calendar and page_charts.charts(calendar, days, by_day.rows),
         tools=failed.tools[:_TOOLS],
         latencies=trends.latencies(scope),

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -189,3 +190,11 @@ def test_any_history_has_a_page_that_marks_each_example(memory):
     for source in (memory, chats[-1]):
         page = projections.report(source)
         assert page.count(' marked"') == len(projections.failures(source).groups) > 0
+
+
+def test_without_prices_the_page_names_the_extra(monkeypatch):
+    with kernel.open(":memory:") as log:
+        log.session("chat").reply("Hi", model="m-1", usage={"input": 4, "output": 2})
+        assert "“prices” extra" not in projections.report(log)
+        monkeypatch.setitem(sys.modules, "genai_prices", None)
+        assert "“prices” extra" in projections.report(log)
