@@ -155,7 +155,7 @@ def option_row(option):
         shown = option.name.upper() + "..." * (option.nargs == -1)
         shown = shown if option.required else f"[{shown}]"
     default = getattr(option.default, "value", option.default)
-    note = "" if default is None or type(default) is bool else f" Default: {default}."
+    note = "" if default is None or type(default) is bool else f" Default: `{default}`."
     return (
         "| " + " | ".join(c.replace("|", "\\|") for c in (f"`{shown}`", option.help + note)) + " |"
     )
