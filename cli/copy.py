@@ -6,6 +6,7 @@ import typer
 
 from .options import JsonOption
 from .output import one_line, print_json, progress, say
+from .wording import counted
 
 app = typer.Typer()
 
@@ -31,7 +32,8 @@ def copy(
         print_json(done)
         return
     earlier = f", {done.events - done.added:,} there already" if done.added < done.events else ""
-    say(one_line(f"Copied to {done.target}: {done.added:,} new event(s){earlier}."))
+    say(one_line(f"Copied to {done.target}: {counted(done.added, 'new event')}{earlier}."))
     if done.erased:
         say(f"Erased {done.erased:,} there, as in the source.")
-    say(f"The chains are equal. Digest: {done.digest}")
+    say("The chains are equal.")
+    say(f"Digest: {done.digest}")

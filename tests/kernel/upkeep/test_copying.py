@@ -123,7 +123,8 @@ def test_the_target_must_be_another_lasting_place(filled, target):
 def test_the_command_says_what_it_copied(cli, filled, target, other):
     first = cli("copy", target, other)
     assert first.code == 0
-    assert "17 new" in first.out and filled.verify().digest in first.out
+    assert "17 new events" in first.out
+    assert first.out.splitlines()[-1] == f"Digest: {filled.verify().digest}"
     filled.session("lee-1").user("more")
     again = cli("copy", target, other, "--json").json
     assert (again["events"], again["added"]) == (18, 1)
