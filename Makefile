@@ -15,7 +15,7 @@ demo: $(VENV)/.installed
 	done
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

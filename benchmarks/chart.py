@@ -10,7 +10,7 @@ _COLOURS = {"kernel": "#1f6feb", "floor": "#c9ced4"}
 
 
 def draw(results: dict[str, dict[str, Figure]], path: Path) -> None:
-    canvas = Canvas(figsize=(11, 6.6), layout="constrained")
+    canvas = Canvas(figsize=(12, 6.6), layout="constrained")
     for axes, (title, figures) in zip(canvas.subplots(3, 2).flat, results.items(), strict=True):
         medians = [figure.median for figure in figures.values()]
         # One outlier would flatten every other bar, so it runs off the edge.

@@ -101,7 +101,7 @@ def export(
         ),
     ] = None,
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="The file to write, or -.")
+        str, typer.Option("--out", "-o", metavar="FILE", help="The file to write, or -.")
     ] = "-",
     as_json: JsonOption = False,
 ) -> None:

@@ -2,8 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 import traceback
+from pathlib import Path
 
 
 def start(work, *arguments):
@@ -21,6 +24,16 @@ def start(work, *arguments):
 def wait(pid):
     """Its exit status, or minus the signal that ended it."""
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def in_a_new_interpreter(function, *paths):
+    """Forking the test runner, with every SDK loaded, is too slow to do hundreds of times."""
+    code = (
+        "import pathlib, runpy, sys; "
+        "runpy.run_path(sys.argv[1])[sys.argv[2]](*map(pathlib.Path, sys.argv[3:]))"
+    )
+    command = [sys.executable, "-c", code, function.__code__.co_filename, function.__name__, *paths]
+    assert subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == 0
 
 
 def kill(pid=None):

@@ -33,8 +33,8 @@ explain shop 3
 search refund
 notes
 notes add "Invoices are in won." --scope project
-export shop --output shop.md
-export --output all.jsonl
+export shop --out shop.md
+export --out all.jsonl
 import all.jsonl
 report --out page.html
 jobs run --once --config kernel.toml

@@ -84,6 +84,10 @@ def outcomes(chat):
 
 
 def test_200_kills_repeat_no_side_effect_and_lose_no_result(path, tmp_path):
+    processes.in_a_new_interpreter(kill_and_resume_200_times, path, tmp_path)
+
+
+def kill_and_resume_200_times(path, tmp_path):
     chance, doubted = random.Random(5), 0
     with kernel.open(path) as log:
         agent(log.session("warm-up"), tmp_path / "warm-up")
