@@ -12,6 +12,8 @@ from . import events as e
 
 GENESIS = bytes(32)
 SALT_BYTES = 16
+# The highest seq or position that a database can hold.
+END = 2**63 - 1
 # The user of a session whose own was erased. The next user to write to it takes it over.
 RELEASED = ""
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from .chain import Head, head_checksum
+from .chain import END, Head, head_checksum
 from .checking import NO_TIME, RECOVERED_GAP, records, unbroken
 from .errors import CorruptLog, DamageWarning
 from .events import Damaged, Record
@@ -14,7 +14,6 @@ from .events import Damaged, Record
 if TYPE_CHECKING:
     from .store.base import Checked, Store
 
-_END = 2**63 - 1
 _PAGE_BYTES = 1 << 21
 _PAGE_ROWS = 256
 
@@ -53,10 +52,10 @@ def session_pages(
     """A session's records, shared ones too, with one `Damaged` for each stretch that is lost."""
     head = checked_head(store, session)
     # Looked up twice, since the session may have begun in between.
-    if head is None and store.rows_of(session, 0, _END, 1) and not store.head(session):
+    if head is None and store.rows_of(session, 0, END, 1) and not store.head(session):
         _warn(f'The head of session "{session}" is missing.')
     head = head or Head(session)
-    parts = lineage(store, head, after, _END if upto is None else min(upto, _END))
+    parts = lineage(store, head, after, END if upto is None else min(upto, END))
     for owner, low, high in parts if backward else reversed(parts):
         part = _Part(store, owner, low, high, backward, topic)
         yield from part.pages(min(high, head.seq), first_page)

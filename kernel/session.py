@@ -22,7 +22,6 @@ from .events import (
     UserTurn,
 )
 from .names import check_count, check_name
-from .recording import Basis as Basis
 from .runs import Run
 from .times import When, moment
 

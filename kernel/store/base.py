@@ -18,7 +18,6 @@ from .statements import IDS, STATEMENTS
 if TYPE_CHECKING:
     from .upkeep import Upkeep
 
-END = 2**63 - 1
 # Position, the first nine fields of `Row`, crc and body: all that a read needs.
 Checked: TypeAlias = tuple[Any, ...]
 

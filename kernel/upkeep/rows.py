@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import msgspec
 
 from .. import codec
-from ..chain import Row, checksum, content_digest, header, next_hash
+from ..chain import END, Row, checksum, content_digest, header, next_hash
 from ..errors import CorruptLog
 from ..events import Erasure
-from ..store.base import END, Store
+from ..store.base import Store
 
 PAGE = 256
 

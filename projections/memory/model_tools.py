@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from kernel import notes, view
 from kernel.attempts import repeatable
+from kernel.chain import END
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Note, Scope
 from kernel.session import Session
 
 from . import guard, tool_schemas
-from .reach import END
 from .recall import recall
 from .terms import query_terms, text_terms
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, case, not_, or_, true
 
-from kernel.chain import Head
+from kernel.chain import END, Head
 from kernel.events import Retraction
 from kernel.reading import lineage
 from kernel.session import Session
 
 from .index import entries, owner, sessions
 
-END = 2**63 - 1
 _SHOWN = not_(entries.c.hidden)
 
 
