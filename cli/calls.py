@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 import kernel
-from kernel.names import RESERVED
+from kernel.inputs import RESERVED
 
 from .options import JsonOption, LogOption, SessionArgument, find_session, reading, writing
 from .output import print_json, say, table

@@ -107,7 +107,7 @@ def export(
 ) -> None:
     """Write a session as a file, or the whole log as JSON Lines that `import` restores."""
     from kernel.files import export_log
-    from kernel.names import RESERVED
+    from kernel.inputs import RESERVED
     from projections import exports
 
     if format is not None and format not in exports.FORMATS:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import kernel
-from kernel import note_files, notes
+from kernel.actions import notes
 from kernel.events import Scope
+from kernel.files import note_files
 
 from .options import JsonOption, LogOption, UserOption, find_session, reading, writing
 from .output import console, print_json, progress, safe, say, table

@@ -7,8 +7,7 @@ from unicodedata import normalize
 import typer
 
 import kernel
-from kernel.names import RESERVED
-from kernel.times import moment
+from kernel.inputs import RESERVED, moment
 
 
 def check_time(value: str | None) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernel.codec import dump
+from kernel.store.codec import dump
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,7 +8,7 @@ from rich.text import Text
 import kernel
 from kernel import events as e
 from kernel import view
-from kernel.calls import PendingCall, open_calls
+from kernel.folds.calls import PendingCall, open_calls
 
 from .output import console, one_line, safe
 from .wording import Entry, duration, entry

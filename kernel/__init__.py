@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .attempts import idempotency_key, repeatable
-from .calls import PendingCall
+from .actions.runs import Run
 from .errors import (
     BudgetTooSmall,
     Conflict,
@@ -40,6 +39,7 @@ from .events import (
     Job,
     Media,
     Note,
+    PendingCall,
     Record,
     Reply,
     Retraction,
@@ -53,12 +53,12 @@ from .events import (
     UserTurn,
 )
 from .log import Log, open
-from .runs import Run
 from .session import Session
+from .tools.attempts import idempotency_key, repeatable
 
 if TYPE_CHECKING:
+    from .actions.notes import approve_note, correct_note, withdraw_note
     from .files import Imported, Skipped, export_log, import_files
-    from .notes import approve_note, correct_note, withdraw_note
     from .upkeep.copying import Copied, copy_log
     from .upkeep.results import Backup, ErasureReport, Problem, Verification
 else:
@@ -74,12 +74,12 @@ else:
             "Problem": "upkeep.results",
             "Skipped": "files",
             "Verification": "upkeep.results",
-            "approve_note": "notes",
+            "approve_note": "actions.notes",
             "copy_log": "upkeep.copying",
-            "correct_note": "notes",
+            "correct_note": "actions.notes",
             "export_log": "files",
             "import_files": "files",
-            "withdraw_note": "notes",
+            "withdraw_note": "actions.notes",
         },
     )
 

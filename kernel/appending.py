@@ -7,8 +7,13 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from msgspec import Struct, structs
 
-from . import codec
-from .chain import (
+from .errors import Conflict, CorruptLog, WrongUser
+from .events import Event, Note, Record, Reply, Retraction, Summary, ToolCall, ToolResult, UserTurn
+from .folds.pairing import link
+from .inputs import stamp
+from .journal.pages import checked_head, lineage
+from .store import codec
+from .store.chain import (
     RELEASED,
     SALT_BYTES,
     Head,
@@ -18,12 +23,7 @@ from .chain import (
     link_and_topic,
     next_hash,
 )
-from .codec import TAGS, VERSION
-from .errors import Conflict, CorruptLog, WrongUser
-from .events import Event, Note, Record, Reply, Retraction, Summary, ToolCall, ToolResult, UserTurn
-from .pairing import link
-from .reading import checked_head, lineage
-from .times import stamp
+from .store.codec import TAGS, VERSION
 from .values import plain
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def encode(chat: "Session", events: Sequence[Event]) -> Encoded:
     for event in events:
         stored = codec.encode(event, log._max_event_bytes)
         if type(stored[0]) is Note:
-            from .notes import check
+            from .actions.notes import check
 
             check(stored[0], chat.user_id, log._max_note_chars)
         if log._redact:
@@ -222,7 +222,7 @@ def _runs_begun(chat: "Session", upto: int) -> int:
 
 
 def _masked(event: Event) -> Event:
-    from .redaction import redact
+    from .redaction.masking import redact
 
     masked = redact(event)
     if isinstance(masked, ToolCall) and isinstance(event, ToolCall):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .calls import PendingCall
+    from .events import PendingCall
 
 
 class KernelError(Exception):

@@ -7,9 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from .receipt import Receipt
-
 Scope: TypeAlias = Literal["project", "user"]
+Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged"]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -37,6 +36,33 @@ class Wire(Struct, frozen=True):
 
     format: str
     data: Any
+
+
+class Receipt(Struct, frozen=True, omit_defaults=True):
+    """Enough to rebuild a context from the log, which had reached seq `seen`. It holds no text.
+
+    The history after seq `cut` was sent, behind the user turn at seq `turn` if the cut fell
+    inside a run. `summary` is the seq of the summary that stood for the rest, or 0 for the one
+    stored with this reply. `shortened` pairs a seq with the estimated tokens left of its event,
+    and `summary_length` says the same of the summary. `notes` are seqs by session, and `recalled`
+    gives session, seq, and the start and end of an excerpt. `digest` is keyed with the salts of
+    the events that were sent, so it gives nothing away once one of them is erased.
+    """
+
+    seen: int
+    digest: str = ""
+    tokens: int = 0
+    budget: int | None = None
+    turns: int | None = None
+    past_tools: bool = True
+    cut: int = 0
+    turn: int | None = None
+    summary: int | None = None
+    summary_length: int | None = None
+    shortened: tuple[tuple[int, int], ...] = ()
+    notes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    notes_left_out: int = 0
+    recalled: tuple[tuple[str, int, int, int], ...] = ()
 
 
 class Event(Struct, frozen=True, omit_defaults=True, tag_field="type", gc=False):
@@ -261,6 +287,28 @@ class Record(Struct, frozen=True, gc=False):
     at: datetime
     event: Event
     run: int = 0
+
+
+class PendingCall(Struct, frozen=True):
+    """A call with no result.
+
+    An `uncertain` one may have run, for the `reason` given. A `held` one waits for approval.
+    `parent` is the seq of the call inside which it was made.
+    """
+
+    session: str
+    seq: int
+    name: str
+    arguments: dict[str, Any] | str
+    id: str | None = None
+    parent: int | None = None
+    started: bool = False
+    attempts: int = 0
+    uncertain: bool = False
+    reason: Doubt | None = None
+    held: bool = False
+    allowed: bool = False
+    idempotency_key: str | None = None
 
 
 _ERROR_OPENING = re.compile(

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from . import checking, reading
 from .appending import check_user
 from .errors import InvalidInput, LockTimeout, StorageError
 from .events import Record
-from .names import RESERVED, check_count, check_name
+from .inputs import RESERVED, When, check_count, check_name
+from .journal import pages as reading
 from .session import Session
-from .store import open_store
-from .times import When
+from .store import checking, open_store
 
 if TYPE_CHECKING:
     from .store.base import Store

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from . import appending, branching, claims, direct, reading, recording, view
-from . import tools as running
-from .calls import PendingCall, open_calls
-from .chain import Head
+from . import appending, view
+from .actions import branching, recording
+from .actions.runs import Run
 from .errors import InvalidInput
 from .events import (
     Damaged,
@@ -21,9 +20,12 @@ from .events import (
     Usage,
     UserTurn,
 )
-from .names import check_count, check_name
-from .runs import Run
-from .times import When, moment
+from .folds.calls import PendingCall, open_calls
+from .inputs import When, check_count, check_name, moment
+from .journal import pages as reading
+from .store.chain import Head
+from .tools import answering as running
+from .tools import claims, direct
 
 if TYPE_CHECKING:
     from .log import Log
@@ -105,7 +107,7 @@ class Session:
 
     def note(self, text: str, *, scope: Scope) -> Record:
         """Remember a fact for the whole `project`, or for this session's `user`."""
-        from .notes import write
+        from .actions.notes import write
 
         return write(self, text, scope)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Literal
 
 from . import events as e
-from .calls import open_calls
 from .events import Record
+from .folds.calls import open_calls
 
 if TYPE_CHECKING:
     from .session import Session

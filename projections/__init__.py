@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .compaction.receipt import explain
+    from .compaction.explaining import explain
     from .compaction.summary import SUMMARY_PROMPT, compact
     from .compaction.window import Context, context
     from .conversation import Conversation, Repair, history
@@ -42,7 +42,7 @@ else:
             "UsageReport": "reports.token_usage",
             "compact": "compaction.summary",
             "context": "compaction.window",
-            "explain": "compaction.receipt",
+            "explain": "compaction.explaining",
             "export": "exports",
             "failures": "reports.failure_groups",
             "history": "conversation",

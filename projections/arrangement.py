@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kernel.calls import open_calls
 from kernel.events import (
     Erased,
     Erasure,
@@ -16,6 +15,7 @@ from kernel.events import (
     ToolResult,
     UserTurn,
 )
+from kernel.folds.calls import open_calls
 from kernel.formats.turns import ERASED, Answer, Call, Repair, Said, Spoken, Step, Turn
 
 NEVER_RAN = "This call never ran, so it has no result."

@@ -8,8 +8,8 @@ from sqlalchemy import Column, Connection, MetaData, Table, Text, select
 
 from kernel.errors import InvalidInput
 from kernel.events import Record
+from kernel.inputs import RESERVED
 from kernel.log import Log
-from kernel.names import RESERVED
 
 from .stored import Stored, delete_rows, escape, insert_rows, query, unescape
 

@@ -27,12 +27,12 @@ from sqlalchemy import (
     select,
 )
 
-from kernel.checking import RECOVERED_GAP, records
 from kernel.diagnostics import logger
 from kernel.errors import CorruptLog, DamageWarning, StorageError
 from kernel.events import Damaged, Erasure, Record
+from kernel.journal.pages import log_records
 from kernel.log import Log
-from kernel.reading import log_records
+from kernel.store.checking import RECOVERED_GAP, records
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]

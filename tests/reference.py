@@ -62,7 +62,7 @@ def fields(kind):
 def constructed(name, kind):
     """Whether users make it themselves, rather than get it from us."""
     made = kind.__module__ in ("kernel.events", "projections.custom") or ".adapters." in name
-    return made and kind is not kernel.Event
+    return made and kind not in (kernel.Event, kernel.PendingCall)
 
 
 def parameters(function):

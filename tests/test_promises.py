@@ -7,7 +7,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import codec
+from kernel.store import codec
 from tests import surface
 
 

@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 
-from .. import claims
-from ..attempts import Attempt
-from ..calls import open_calls, require_none_open, uncertain_error
 from ..errors import InvalidInput, NotFound
 from ..events import Record, Reply, ToolCall, ToolResult
+from ..folds.calls import open_calls, require_none_open, uncertain_error
 from ..session import Session
-from ..tools import _CUT_OFF, _MASKED, OnUncertain
+from ..tools import claims
+from ..tools.answering import _CUT_OFF, _MASKED, OnUncertain
+from ..tools.attempts import Attempt
 from ..view import standing, tag_of
 
 

@@ -11,10 +11,10 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from .. import codec
-from ..chain import Head, Row
 from ..errors import DamageWarning, LimitExceeded
-from ..names import check_name
+from ..inputs import check_name
+from ..store import codec
+from ..store.chain import Head, Row
 from ..upkeep.rows import is_readable
 from .writing import replacing
 

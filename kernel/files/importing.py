@@ -7,13 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 
-from .. import note_files
 from ..errors import InvalidInput, NoteRefused, StorageError
+from ..inputs import RESERVED, check_name, moment
 from ..log import Log
 from ..log import open as open_log
-from ..names import RESERVED, check_name
-from ..times import moment
-from . import agents_database, decoding, merging, restoring, sources
+from . import agents_database, decoding, merging, note_files, restoring, sources
 from .conversation import Conversation
 from .findings import Findings, Imported, Skipped
 from .reader import Reader, from_database

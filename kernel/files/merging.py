@@ -23,8 +23,8 @@ from ..events import (
     ToolResult,
     UserTurn,
 )
-from ..names import MAX_NAME, RESERVED
-from ..redaction import redact
+from ..inputs import MAX_NAME, RESERVED
+from ..redaction.masking import redact
 from ..view import tag_of
 from .conversation import Conversation, Item
 

@@ -8,8 +8,8 @@ from datetime import date
 from itertools import islice
 from typing import IO
 
-from .. import codec
 from ..errors import InvalidInput, LimitExceeded
+from ..store import codec
 from . import agents_database, decoding, json_walk, line_logs, messages, shapes
 from .conversation import Conversation, Holder, Item
 from .findings import Findings

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from .. import codec
-from ..chain import GENESIS, Head, Row, checksum, header
-from ..checking import LOST
 from ..errors import Conflict, InvalidInput
 from ..events import Fork
+from ..store import codec
+from ..store.chain import GENESIS, Head, Row, checksum, header
+from ..store.checking import LOST
 from ..upkeep.rows import digest_of, hash_after
 from .archive import VERSION, Line, read_line
 from .findings import Findings

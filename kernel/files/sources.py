@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING
 from unicodedata import normalize
 
 from ..errors import InvalidInput, NotFound
-from ..note_files import is_notes_file
+from .note_files import is_notes_file
 
 if TYPE_CHECKING:
     from ..log import Log

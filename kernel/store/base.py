@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Dialect
 
-from ..chain import Head, Row, checksum, content_digest, head_checksum, header
+from .chain import Head, Row, checksum, content_digest, head_checksum, header
 from .derived import Derived
 from .statements import IDS, STATEMENTS
 

@@ -12,8 +12,8 @@ from sqlalchemy import (
     select,
 )
 
-from ..chain import Row
-from ..codec import VERSION
+from .chain import Row
+from .codec import VERSION
 from .schema import events, sessions
 
 # Takes the backend's expression for a body as bytes.

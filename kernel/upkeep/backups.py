@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..errors import CorruptLog, InvalidInput, StorageError
+from ..inputs import check_count
 from ..log import Log, open
-from ..names import check_count
 from ..store.sqlite.layout import create_folders, sync
 from ..store.sqlite.locks import beside
 from .results import Backup

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ..chain import GENESIS, Head, Row, head_checksum
-from ..checking import LOST
 from ..errors import CorruptLog
 from ..store.base import Store
+from ..store.chain import GENESIS, Head, Row, head_checksum
+from ..store.checking import LOST
 from .results import Kind, Problem, ranges, stretch
 from .rows import erased_by, hash_after, is_readable, own_rows
 

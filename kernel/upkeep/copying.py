@@ -10,12 +10,12 @@ from contextlib import closing
 
 from msgspec import Struct
 
-from ..chain import Row
 from ..errors import CorruptLog, InvalidInput
 from ..log import Log
 from ..log import open as open_log
 from ..store import locate, open_store
 from ..store.base import Options, Store
+from ..store.chain import Row
 from .rows import PAGE
 from .verification import first_problem, require_sound, verify
 

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from .. import appending, codec
-from ..chain import RELEASED
+from .. import appending
 from ..errors import CorruptLog, ErasureIncomplete, StorageError
 from ..events import Erasure
-from ..times import When
+from ..inputs import When
+from ..store import codec
+from ..store.chain import RELEASED
 from .quotes import quoting
 from .results import ErasureReport, Place, ranges
 from .rows import PAGE, own_rows

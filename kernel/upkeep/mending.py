@@ -12,10 +12,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from .. import codec
-from ..chain import GENESIS, RELEASED, Head, Row, checksum, head_checksum, header
-from ..checking import LOST
 from ..events import Fork
+from ..store import codec
+from ..store.chain import GENESIS, RELEASED, Head, Row, checksum, head_checksum, header
+from ..store.checking import LOST
 from ..store.sqlite.salvage import Cell, Pages
 from ..store.sqlite.store import SQLiteStore
 from ..store.sqlite.upkeep import restore

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from ..actions.notes import MEMORY_TOOLS
 from ..events import Event, Record, Reply, ToolResult
-from ..notes import MEMORY_TOOLS
-from ..reading import lineage
+from ..journal.pages import lineage
 from .results import Place
 from .selecting import Plan
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import msgspec
 
-from .. import codec
-from ..chain import END, Row, checksum, content_digest, header, next_hash
 from ..errors import CorruptLog
 from ..events import Erasure
+from ..store import codec
 from ..store.base import Store
+from ..store.chain import END, Row, checksum, content_digest, header, next_hash
 
 PAGE = 256
 

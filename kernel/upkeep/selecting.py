@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from .. import notes
-from ..chain import Head, Row, head_checksum
+from ..actions import notes
 from ..errors import CorruptLog, InvalidInput, NotFound
 from ..events import Decision, Erased, Import, Record, Retraction, Summary
-from ..names import RESERVED, check_count, check_name
-from ..reading import lineage
-from ..restating import restated_run
-from ..times import When, moment
+from ..folds.restating import restated_run
+from ..inputs import RESERVED, When, check_count, check_name, moment
+from ..journal.pages import lineage
+from ..store.chain import Head, Row, head_checksum
 from ..view import tag_of
 from .rows import own_rows
 from .verification import RECOVERY

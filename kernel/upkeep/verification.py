@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
-from ..chain import Row
-from ..checking import LOST
 from ..errors import CorruptLog, InvalidInput
-from ..names import RESERVED
+from ..inputs import RESERVED
 from ..store.base import Store
+from ..store.chain import Row
+from ..store.checking import LOST
 from .chains import Chain
 from .results import Kind, Problem, Verification
 from .rows import PAGE

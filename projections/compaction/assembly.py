@@ -7,9 +7,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.events import Damaged, Erased, Record, Summary, ToolResult, UserTurn
-from kernel.receipt import Receipt
-from kernel.recording import Basis
+from kernel.actions.recording import Basis
+from kernel.events import Damaged, Erased, Receipt, Record, Summary, ToolResult, UserTurn
 from kernel.session import Session
 from kernel.view import tag_of
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from kernel.events import Failure, Instructions, Record, Reply, ToolCall, ToolResult, UserTurn
-from kernel.redaction import mask
+from kernel.redaction.masking import mask
 
 from .outline import AGAIN, FIELDS, GIVEN, GROUPS, OUTPUT, VALUES, Line, anchors, outline
 from .pieces import DATE, Piece, facts_in, field, fields, is_outcome, prose, shape

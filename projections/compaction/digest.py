@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from itertools import groupby
 
-from kernel.codec import dump
 from kernel.events import Damaged, Erased, Event, Record, Reply
 from kernel.formats import without_reasoning
 from kernel.formats.turns import Said
 from kernel.session import Session
+from kernel.store.codec import dump
 
 from ..arrangement import arrange
 

@@ -6,8 +6,8 @@ Each goes as a user message under a heading. None is given the system prompt's a
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
+from kernel.actions.notes import in_force, note_of
 from kernel.events import Record, UserTurn
-from kernel.notes import in_force, note_of
 from kernel.session import Session
 from kernel.view import tag_of
 

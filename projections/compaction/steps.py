@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kernel.actions.notes import MEMORY_TOOLS
 from kernel.events import Record, ToolCall, ToolResult, UserTurn
-from kernel.notes import MEMORY_TOOLS
 from kernel.view import tag_of
 
 from .costs import answered_by, cost, costs

@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable
 
 from kernel import view
-from kernel.calls import open_calls
 from kernel.diagnostics import logger
 from kernel.errors import InvalidInput
 from kernel.events import Event, Record, Retraction, Summary
-from kernel.names import check_count
+from kernel.folds.calls import open_calls
+from kernel.inputs import check_count
 from kernel.session import Session
 
 from ..conversation import Conversation

@@ -7,11 +7,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from kernel.calls import require_none_open
 from kernel.errors import BudgetTooSmall
-from kernel.events import Record, Summary
-from kernel.names import check_count
-from kernel.receipt import Receipt
+from kernel.events import Receipt, Record, Summary
+from kernel.folds.calls import require_none_open
+from kernel.inputs import check_count
 from kernel.session import Session
 
 from . import tail

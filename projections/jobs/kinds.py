@@ -11,9 +11,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from kernel.errors import InvalidInput, KernelError
+from kernel.inputs import RESERVED, check_name, moment
 from kernel.log import Log
-from kernel.names import RESERVED, check_name
-from kernel.times import moment
 from kernel.upkeep.backups import rotate
 from kernel.upkeep.erasing import expire
 from kernel.upkeep.verification import require_sound

@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from kernel.events import Custom, Event, Job
+from kernel.inputs import RESERVED
 from kernel.log import Log
-from kernel.names import RESERVED
 
 from .timing import Timing
 

@@ -10,7 +10,7 @@ from kernel.diagnostics import logger
 from kernel.errors import KernelError, ReadOnlyLog
 from kernel.events import Job
 from kernel.log import Log
-from kernel.redaction import mask
+from kernel.redaction.masking import mask
 
 from ..reports.patterns import message
 from .config import Plan

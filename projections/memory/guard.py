@@ -4,9 +4,9 @@ import json
 import re
 
 from kernel import view
+from kernel.actions.notes import MEMORY_TOOLS
 from kernel.errors import NoteRefused
 from kernel.events import Damaged, Erased, Event, Reply, ToolCall, ToolResult
-from kernel.notes import MEMORY_TOOLS
 from kernel.session import Session
 
 RECALLED_RESULT = "tool result"

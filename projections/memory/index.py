@@ -21,10 +21,10 @@ from sqlalchemy import (
     select,
 )
 
+from kernel.actions.notes import MEMORY_TOOLS
 from kernel.events import Decision, Note, Record, Reply, Retraction, ToolCall, ToolResult, UserTurn
+from kernel.inputs import RESERVED
 from kernel.log import Log
-from kernel.names import RESERVED
-from kernel.notes import MEMORY_TOOLS
 
 from ..stored import POSITION, Stored, delete_rows, insert_rows
 from .excerpts import searchable_text

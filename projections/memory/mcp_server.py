@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from functools import wraps
 
+from kernel.actions.notes import notebook
 from kernel.errors import KernelError, missing_extra
 from kernel.events import Scope
 from kernel.log import Log
-from kernel.notes import notebook
 
 from .model_tools import REFUSED, MemoryTools
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel import notes, view
-from kernel.attempts import repeatable
-from kernel.chain import END
+from kernel import view
+from kernel.actions import notes
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Note, Scope
 from kernel.session import Session
+from kernel.store.chain import END
+from kernel.tools.attempts import repeatable
 
 from . import guard, tool_schemas
 from .recall import recall

@@ -4,11 +4,11 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from kernel.actions.notes import check_scope, note_of, standing, users_with_notes
 from kernel.errors import InvalidInput
 from kernel.events import Scope
+from kernel.inputs import check_name
 from kernel.log import Log
-from kernel.names import check_name
-from kernel.notes import check_scope, note_of, standing, users_with_notes
 
 
 class ListedNote(Struct, frozen=True):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, case, not_, or_, true
 
-from kernel.chain import END, Head
 from kernel.events import Retraction
-from kernel.reading import lineage
+from kernel.journal.pages import lineage
 from kernel.session import Session
+from kernel.store.chain import END, Head
 
 from .index import entries, owner, sessions
 

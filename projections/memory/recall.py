@@ -10,8 +10,8 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from kernel.errors import InvalidInput
 from kernel.events import Event, Note, Record, Reply, Retraction, ToolResult, UserTurn
+from kernel.inputs import check_count, check_name
 from kernel.log import Log
-from kernel.names import check_count, check_name
 from kernel.session import Session
 
 from .. import stored

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from kernel.actions.notes import SCOPES
 from kernel.errors import InvalidInput
 from kernel.formats import FORMATS
-from kernel.notes import SCOPES
 
 _DESCRIPTIONS = {
     "scope": "user: about this user, seen only with them. project: seen with every user.",

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from kernel.errors import InvalidInput
 from kernel.events import ToolResult
-from kernel.times import When
+from kernel.inputs import When
 
 from ..stored import unescape
 from . import tables

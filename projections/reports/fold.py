@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from kernel import events as e
 from kernel.events import Record
-from kernel.restating import restated_run
+from kernel.folds.restating import restated_run
 from kernel.view import tag_of
 
 from ..stored import escape

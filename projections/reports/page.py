@@ -12,9 +12,9 @@ from markupsafe import Markup
 from msgspec import Struct
 
 from kernel.files.writing import replacing
-from kernel.redaction import mask
+from kernel.inputs import When
+from kernel.redaction.masking import mask
 from kernel.session import Session
-from kernel.times import When
 
 from . import page_charts, page_words, trends
 from .failure_groups import Failures, failures

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kernel import events as e
 from kernel.log import Log
-from kernel.redaction import mask, redact
+from kernel.redaction.masking import mask, redact
 from kernel.view import tag_of
 
 from .failure_groups import Example

@@ -4,7 +4,7 @@ import json
 import re
 
 from kernel.events import ToolResult
-from kernel.redaction import mask
+from kernel.redaction.masking import mask
 
 _READ = 8000  # far more than is kept, so that a secret is masked before it can be cut in two
 _KEPT = 200

@@ -9,10 +9,10 @@ from msgspec.structs import astuple
 from sqlalchemy import Connection, bindparam, select
 from sqlalchemy.exc import InvalidRequestError
 
-from kernel.chain import RELEASED
 from kernel.events import Record
+from kernel.inputs import RESERVED
 from kernel.log import Log
-from kernel.names import RESERVED
+from kernel.store.chain import RELEASED
 
 from ..stored import Stored, delete_rows, insert_rows
 from . import tables

@@ -5,9 +5,9 @@ They count nothing, since all of it was counted when it first happened.
 
 from kernel import events as e
 from kernel import view
-from kernel.calls import open_calls
 from kernel.events import Record
-from kernel.restating import restated_run
+from kernel.folds.calls import open_calls
+from kernel.folds.restating import restated_run
 
 from ..stored import escape
 from .state import (

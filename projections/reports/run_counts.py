@@ -9,11 +9,10 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from kernel.events import UserTurn
+from kernel.inputs import When, check_count
 from kernel.log import Log
-from kernel.names import check_count
-from kernel.redaction import MASK, mask
-from kernel.secret_spans import is_secret_field
-from kernel.times import When
+from kernel.redaction.masking import MASK, mask
+from kernel.redaction.secrets import is_secret_field
 from kernel.view import Status
 
 from . import tables

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine, func, select
 
 from kernel.errors import InvalidInput
+from kernel.inputs import When, check_name, moment
 from kernel.log import Log
-from kernel.names import check_name
 from kernel.session import Session
-from kernel.times import When, moment
 
 from ..stored import query
 from . import projection, tables

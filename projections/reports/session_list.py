@@ -7,8 +7,7 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import select
 
-from kernel.names import check_count
-from kernel.times import When
+from kernel.inputs import When, check_count
 from kernel.view import Status
 
 from ..stored import query

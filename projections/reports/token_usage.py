@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from kernel.errors import InvalidInput
 from kernel.events import Usage
-from kernel.times import When
+from kernel.inputs import When
 
 from ..stored import unescape
 from . import tables

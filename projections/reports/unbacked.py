@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from kernel import events as e
-from kernel.redaction import mask
-from kernel.restating import restated_run
+from kernel.folds.restating import restated_run
+from kernel.redaction.masking import mask
 from kernel.session import Session
 
 from . import tables

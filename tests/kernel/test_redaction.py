@@ -6,7 +6,7 @@ import pytest
 
 import kernel
 import projections
-from kernel.redaction import find_secret, mask
+from kernel.redaction.masking import find_secret, mask
 
 # Built from parts, so that no secret scanner takes this file for a leak.
 BODY = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import kernel
 from kernel import Custom, Reply, UserTurn
-from kernel.times import moment
+from kernel.inputs import moment
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from ... import appending
 from ... import events as e
+from ...actions.recording import _outdates
 from ...events import Event, Record
-from ...recording import _outdates
-from ...restating import RESTATES
+from ...folds.restating import RESTATES
 from ...values import too_deep
 from . import messages, state
 from .ledger import FRAMEWORK, Entry

@@ -7,8 +7,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
+from ...actions.recording import Basis
 from ...errors import InvalidInput
-from ...recording import Basis
 from ...session import Session
 from . import messages, waiting
 from .thread import Thread

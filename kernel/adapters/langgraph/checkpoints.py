@@ -9,10 +9,10 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTupl
 from langgraph.checkpoint.serde.types import ERROR
 from langgraph.constants import START
 
-from ... import codec
-from ...claims import describe_error
+from ...actions.runs import _is_pause
 from ...events import Failure, UserTurn
-from ...runs import _is_pause
+from ...store import codec
+from ...tools.claims import describe_error
 from . import branch
 from .batch import Batch
 from .state import Json

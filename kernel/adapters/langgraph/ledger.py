@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event, Record
-from ...restating import RESTATES
+from ...folds.restating import RESTATES
 from ...view import _hides, call_of, tag_of
 from . import messages, state
 from .state import Json

@@ -23,10 +23,10 @@ from langgraph.checkpoint.base import (
 from langgraph.prebuilt import ToolNode
 
 from ...errors import InvalidInput
+from ...inputs import RESERVED
 from ...log import Log
-from ...names import RESERVED
 from ...session import Session
-from ...tools import OnUncertain
+from ...tools.answering import OnUncertain
 from ...view import retract
 from . import checkpoints, state, waiting
 from .batch import write

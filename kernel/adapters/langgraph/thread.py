@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from ...actions.recording import Basis
 from ...events import Erasure, Record, State
-from ...recording import Basis
 from ...session import Session
 from . import messages, state
 from .ledger import FRAMEWORK, Ledger

@@ -16,13 +16,13 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
-from ... import attempts, claims
-from ...attempts import Attempt
 from ...errors import InvalidInput, UncertainCall
 from ...events import Decision, State, ToolResult
-from ...tools import OnUncertain
+from ...tools import attempts, claims
+from ...tools.answering import OnUncertain
+from ...tools.attempts import Attempt
 from ..guarding import admit, check_policy
-from ..running import off_loop
+from ..lifecycle import off_loop
 from . import messages, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ... import view
 from ...events import Event, Instructions, Record, Retraction, ToolCall, ToolResult, Wire
+from ...folds.restating import RESTATES
 from ...formats.responses import NAME
-from ...restating import RESTATES
 from ...session import Session
 from .items import grouped, to_events, to_items
 

@@ -16,8 +16,8 @@ from agents.models import get_default_model
 
 from ...errors import InvalidInput
 from ...events import State, Usage
-from ...tools import OnUncertain
-from .. import running
+from ...tools.answering import OnUncertain
+from .. import lifecycle
 from ..guarding import check_policy
 from .recorder import Recorder
 from .session import KernelSession
@@ -56,10 +56,10 @@ class KernelHooks(RunHooks[Any]):
         if error is not None:
             recorder.discard()
             if recorder.begun:
-                running.fail(self._chat, error)
+                lifecycle.fail(self._chat, error)
         elif recorder.answered:
             recorder.accept()
-            running.complete(self._chat)
+            lifecycle.complete(self._chat)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -67,7 +67,7 @@ class KernelHooks(RunHooks[Any]):
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await running.off_loop(self.__exit__, kind, error, traceback)
+        await lifecycle.off_loop(self.__exit__, kind, error, traceback)
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         """Deal with the calls that an interrupted run left open."""
@@ -75,7 +75,7 @@ class KernelHooks(RunHooks[Any]):
         if self._recorder.answered:
             self._recorder.reset()
         if not self._recorder.begun:
-            await running.off_loop(self._recorder.catch_up)
+            await lifecycle.off_loop(self._recorder.catch_up)
 
     async def on_agent_end(
         self, context: AgentHookContext[Any], agent: Agent[Any], output: Any
@@ -92,10 +92,10 @@ class KernelHooks(RunHooks[Any]):
     ) -> None:
         """Record the instructions, if they have changed."""
         if self._session._sent is None:
-            await running.off_loop(self._session._add_input, input_items)
+            await lifecycle.off_loop(self._session._add_input, input_items)
             self._recorder.mend(input_items)
-            await running.off_loop(self._recorder.accept)
-            await running.off_loop(running.instruct, self._chat, system_prompt)
+            await lifecycle.off_loop(self._recorder.accept)
+            await lifecycle.off_loop(lifecycle.instruct, self._chat, system_prompt)
         self._recorder.begun = True
 
     async def on_llm_end(
@@ -113,22 +113,22 @@ class KernelHooks(RunHooks[Any]):
     ) -> None:
         """Record the call and claim it, durably, before its tool runs."""
         self._recorder.begun = True
-        await running.off_loop(self._recorder.accept)
-        await running.off_loop(self._calls.start, context, tool)
+        await lifecycle.off_loop(self._recorder.accept)
+        await lifecycle.off_loop(self._calls.start, context, tool)
 
     async def on_tool_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
     ) -> None:
         """Record the result at once, with its duration and any exception behind it."""
-        await running.off_loop(self._calls.end, context, tool, result)
+        await lifecycle.off_loop(self._calls.end, context, tool, result)
 
     async def on_handoff(
         self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]
     ) -> None:
         """Record which agent took over from which."""
         handoff = State("openai-agents", "handoff", {"from": from_agent.name, "to": to_agent.name})
-        await running.off_loop(self._recorder.accept)
-        await running.off_loop(self._chat.append, handoff)
+        await lifecycle.off_loop(self._recorder.accept)
+        await lifecycle.off_loop(self._chat.append, handoff)
 
 
 def _model_name(agent: Agent[Any]) -> str | None:

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ... import view
 from ...events import Event, Record, Reply, Retraction, ToolCall, ToolResult, Usage, UserTurn
 from ...formats.rewriting import map_strings
-from ...redaction import mask
-from ...tools import OnUncertain
-from .. import running
+from ...redaction.masking import mask
+from ...tools.answering import OnUncertain
+from .. import lifecycle
 from .items import grouped, identity, to_events, to_items
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Recorder:
             if items:
                 self._merge(items)
             if self.answered:
-                running.complete(self.chat)
+                lifecycle.complete(self.chat)
 
     def _begin(self, items: list[Any]) -> None:
         self.discard()
@@ -53,7 +53,7 @@ class Recorder:
         self.catch_up()
         events = to_events(items)
         turn, self._repeated = events[-1], None
-        if isinstance(turn, UserTurn) and running.repeats(self.chat, turn):
+        if isinstance(turn, UserTurn) and lifecycle.repeats(self.chat, turn):
             self._repeated = items[-1]
         else:
             self.chat.append(*events)
@@ -84,7 +84,7 @@ class Recorder:
         """Before the model is called, every call needs its result."""
         with self.lock:
             self.accept()
-            if seqs := running.abandon_open_calls(self.chat, self.uncertain):
+            if seqs := lifecycle.abandon_open_calls(self.chat, self.uncertain):
                 self._abandoned += to_items(
                     [
                         record
@@ -122,7 +122,7 @@ class Recorder:
                 events.insert(0, facts)
             stop = "tool_calls" if any(isinstance(e, ToolCall) for e in events) else "end"
             events[0] = replace(events[0], model=facts.model, usage=facts.usage, stop=stop)
-            running.append(self.chat, events, sent)
+            lifecycle.append(self.chat, events, sent)
 
     def discard(self) -> None:
         """A response that the SDK refused leaves only its cost."""

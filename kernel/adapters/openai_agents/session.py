@@ -10,7 +10,7 @@ from agents.memory.session_settings import coerce_session_settings, resolve_sess
 from agents.run_config import CallModelData, ModelInputData
 
 from ...session import Session
-from .. import running
+from .. import lifecycle
 from . import history
 from .items import following, identity, to_events
 
@@ -27,7 +27,7 @@ class KernelSession(SessionABC):
     def __init__(
         self, chat: Session, *, session_settings: SessionSettings | dict[str, Any] | None = None
     ) -> None:
-        running.check_session(chat)
+        lifecycle.check_session(chat)
         self.session_id = chat.id
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
         self._chat = chat
@@ -48,32 +48,32 @@ class KernelSession(SessionABC):
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Store the items, apart from those that `KernelHooks` has already recorded."""
         if items:
-            await running.off_loop(self._add, items)
+            await lifecycle.off_loop(self._add, items)
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Take the latest item out of the history and return it. The timeline keeps it."""
-        item: TResponseInputItem | None = await running.off_loop(history.pop, self._chat)
+        item: TResponseInputItem | None = await lifecycle.off_loop(history.pop, self._chat)
         return item
 
     async def clear_session(self) -> None:
         """Take every item out of the history. The timeline keeps them, until `Log.erase`."""
-        await running.off_loop(history.clear, self._chat)
+        await lifecycle.off_loop(history.clear, self._chat)
 
     def model_input(
-        self, context: running.Projection
+        self, context: lifecycle.Projection
     ) -> Callable[[CallModelData[Any]], Awaitable[ModelInputData]]:
         """A `RunConfig.call_model_input_filter` that sends `context(chat)` as the history.
 
         For a budget, pass `functools.partial(projections.context, budget=8000)`.
         """
-        running.check_projection(context)
+        lifecycle.check_projection(context)
 
         def build(given: ModelInputData) -> ModelInputData:
             instructions = given.instructions
             self._add_input(given.input)
             if self._recorder:
                 self._recorder.catch_up()
-            running.instruct(self._chat, instructions)
+            lifecycle.instruct(self._chat, instructions)
             self._sent = context(self._chat)
             items = self._sent.to("openai-responses")["input"]
             if isinstance(items, str):
@@ -81,7 +81,7 @@ class KernelSession(SessionABC):
             return ModelInputData(items, instructions)
 
         async def model_input(data: CallModelData[Any]) -> ModelInputData:
-            return await running.off_loop(build, data.model_data)
+            return await lifecycle.off_loop(build, data.model_data)
 
         return model_input
 
@@ -94,7 +94,7 @@ class KernelSession(SessionABC):
             self._recorder.add(items)
         else:
             sent, self._sent = self._sent, None
-            running.append(self._chat, events, sent)
+            lifecycle.append(self._chat, events, sent)
 
     def _add_input(self, model_input: list[Any]) -> None:
         """A streamed run saves its input only after the first request is made up: too late."""

@@ -13,17 +13,18 @@ from agents import AgentsException, FunctionTool, ItemHelpers, Tool
 from agents.tool_context import ToolContext
 from msgspec.structs import replace
 
-from ... import attempts, claims, view
-from ...attempts import Attempt
-from ...calls import open_calls
+from ... import view
 from ...errors import Conflict, UncertainCall
 from ...events import Decision, Record, ToolCall, ToolResult, Wire
+from ...folds.calls import open_calls
 from ...formats.arguments import read_arguments
 from ...formats.responses import FUNCTION_CALLS, NAME
 from ...formats.template import seal
 from ...session import Session
-from ...tools import OnUncertain
-from .. import running
+from ...tools import attempts, claims
+from ...tools.answering import OnUncertain
+from ...tools.attempts import Attempt
+from .. import lifecycle
 from ..guarding import admit
 from .items import to_events, to_items
 
@@ -69,7 +70,7 @@ class ToolCalls:
                 self.chat, seq, arguments, ExitStack(), repeatable=False, uncertain=self.uncertain
             )
         except UncertainCall as error:
-            raise _Uncertain(str(running.doubt(self.chat, error.calls)), **vars(error)) from None
+            raise _Uncertain(str(lifecycle.doubt(self.chat, error.calls)), **vars(error)) from None
         if isinstance(admitted, Attempt):
             flight = _Flight(admitted, time.perf_counter())
         elif watched:

@@ -21,8 +21,8 @@ from pydantic_ai.tools import ToolDefinition
 
 from ...errors import KernelError
 from ...session import Session
-from ...tools import OnUncertain
-from .. import running
+from ...tools.answering import OnUncertain
+from .. import lifecycle
 from ..guarding import check_policy
 from .reading import to_messages
 from .recorder import Recorder
@@ -41,13 +41,13 @@ class KernelCapability(AbstractCapability[Any]):
         self,
         chat: Session,
         *,
-        context: running.Projection | None = None,
+        context: lifecycle.Projection | None = None,
         uncertain: OnUncertain = "raise",
     ) -> None:
-        running.check_session(chat)
+        lifecycle.check_session(chat)
         check_policy(uncertain)
         if context is not None:
-            running.check_projection(context)
+            lifecycle.check_projection(context)
         self._chat, self._context = chat, context
         self._recorder = Recorder(chat, uncertain)
 
@@ -70,12 +70,12 @@ class KernelCapability(AbstractCapability[Any]):
         try:
             result: AgentRunResult[Any] = await handler()
         except BaseException as error:
-            await running.off_loop(self._failed, ctx.run_id, error)
+            await lifecycle.off_loop(self._failed, ctx.run_id, error)
             raise
         self._recorder.messages = result.all_messages()
-        await running.off_loop(self._recorder.catch_up, ctx.run_id)
+        await lifecycle.off_loop(self._recorder.catch_up, ctx.run_id)
         if not isinstance(result.output, DeferredToolRequests):
-            await running.off_loop(self._recorder.complete)
+            await lifecycle.off_loop(self._recorder.complete)
         return result
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
@@ -83,7 +83,7 @@ class KernelCapability(AbstractCapability[Any]):
         if not isinstance(node, UserPromptNode):
             await self._catch_up(ctx)
             return node
-        node, history = await running.off_loop(self._recorder.begin, node, list(ctx.messages))
+        node, history = await lifecycle.off_loop(self._recorder.begin, node, list(ctx.messages))
         if history and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
             prompt = await ctx.agent.system_prompt_parts(
@@ -114,9 +114,9 @@ class KernelCapability(AbstractCapability[Any]):
         prompt = _system_prompt(messages)
         instructions = getattr(messages[-1], "instructions", None)
         text = "\n\n".join(filter(None, [*(part.content for part in prompt), instructions]))
-        await running.off_loop(running.instruct, self._chat, text)
+        await lifecycle.off_loop(lifecycle.instruct, self._chat, text)
         if self._context is not None:
-            sent = await running.off_loop(self._project, self._context)
+            sent = await lifecycle.off_loop(self._project, self._context)
             if isinstance(sent[-1], ModelRequest):
                 sent[-1].instructions = instructions
             request_context.messages = _opened_with(prompt, sent)
@@ -136,9 +136,9 @@ class KernelCapability(AbstractCapability[Any]):
 
     async def _catch_up(self, ctx: RunContext[Any]) -> None:
         self._recorder.messages = ctx.messages
-        await running.off_loop(self._recorder.catch_up, ctx.run_id)
+        await lifecycle.off_loop(self._recorder.catch_up, ctx.run_id)
 
-    def _project(self, context: running.Projection) -> list[ModelMessage]:
+    def _project(self, context: lifecycle.Projection) -> list[ModelMessage]:
         self._recorder.sent = context(self._chat)
         return to_messages(self._recorder.sent)
 
@@ -146,7 +146,7 @@ class KernelCapability(AbstractCapability[Any]):
         with suppress(KernelError):
             self._recorder.catch_up(run_id, failed=True)
         if self._recorder.begun:
-            running.fail(self._chat, error)
+            lifecycle.fail(self._chat, error)
 
 
 def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:

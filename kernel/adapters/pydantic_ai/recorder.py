@@ -16,12 +16,12 @@ from pydantic_ai.messages import (
 )
 
 from ... import view
-from ...calls import PendingCall, open_calls
 from ...errors import InvalidInput
 from ...events import Event, Failure, Record, Reply, Retraction, ToolCall, ToolResult, UserTurn
+from ...folds.calls import PendingCall, open_calls
 from ...session import Session
-from ...tools import OnUncertain
-from .. import running
+from ...tools.answering import OnUncertain
+from .. import lifecycle
 from .reading import to_messages, unanswered
 from .writing import request_event, response_events
 
@@ -53,10 +53,10 @@ class Recorder:
         self._adopt(given)
         if prompt is not None and deferred is None:
             turn = request_event(UserPromptPart(prompt), from_user=True)
-            if isinstance(turn, UserTurn) and running.repeats(chat, turn):
+            if isinstance(turn, UserTurn) and lifecycle.repeats(chat, turn):
                 prompt = None
             else:
-                running.abandon_open_calls(chat, self.uncertain)
+                lifecycle.abandon_open_calls(chat, self.uncertain)
         if prompt is None:
             chat._transact(lambda _: _cut_short(view.current_run(chat)))
         history = to_messages(view.standing(chat))
@@ -100,7 +100,7 @@ class Recorder:
         """`run_stream` runs a last response's calls before that response joins the history."""
         with self._lock:
             events = response_events(ModelResponse([call]))
-            records = running.append(self.chat, events, self.sent)
+            records = lifecycle.append(self.chat, events, self.sent)
             self.sent = None
             self._early.add(call.tool_call_id)
             return records[-1].seq
@@ -116,7 +116,7 @@ class Recorder:
                 if record.seq in waiting and isinstance(call := record.event, ToolCall)
             )
         )
-        running.complete(self.chat)
+        lifecycle.complete(self.chat)
 
     def _record(self, messages: list[ModelMessage]) -> None:
         for message in messages:
@@ -128,7 +128,7 @@ class Recorder:
                     for event in response_events(message)
                     if not (isinstance(event, ToolCall) and event.id in self._early)
                 ]
-                running.append(self.chat, events, self.sent)
+                lifecycle.append(self.chat, events, self.sent)
                 self.sent, self.tools_spoke, self._early = None, False, set()
             else:
                 opens = message is messages[0] and (not self._seen or message is self.messages[0])

@@ -11,15 +11,16 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
-from ... import attempts, claims, view
-from ...attempts import Attempt
-from ...calls import may_run
+from ... import view
 from ...errors import UncertainCall
 from ...events import Decision, Record, ToolCall, ToolResult
+from ...folds.calls import may_run
 from ...formats.arguments import read_arguments
 from ...formats.template import seal
 from ...session import Session
-from .. import running
+from ...tools import attempts, claims
+from ...tools.attempts import Attempt
+from .. import lifecycle
 from ..grouping import call_ids
 from ..guarding import admit
 from .reading import to_part
@@ -36,22 +37,22 @@ async def guarded(
     # Every call stops here, so that none is cancelled in flight by its sibling's doubt.
     doubted = [c for c in recorder.doubted if not may_run(c, _is_repeatable(ctx, c.name))]
     if doubted and recorder.uncertain == "raise":
-        await running.off_loop(_require_settled, chat, [c.seq for c in doubted])
+        await lifecycle.off_loop(_require_settled, chat, [c.seq for c in doubted])
     with ExitStack() as marks:
-        attempt = await running.off_loop(_admit, recorder, ctx, call, marks)
+        attempt = await lifecycle.off_loop(_admit, recorder, ctx, call, marks)
         if attempt is None:
             return await run()
         if isinstance(attempt, Record):
             return _replayed(to_part(attempt, call.tool_call_id, call.tool_name))
         start = time.perf_counter()
-        finish = partial(running.off_loop, _finish, attempt, call, start)
+        finish = partial(lifecycle.off_loop, _finish, attempt, call, start)
         try:
             with attempts.inside(attempt):
                 output = await run()
         except (CallDeferred, UncertainCall):
             raise
         except ApprovalRequired:
-            await running.off_loop(chat.append, Decision(attempt.seq, True))
+            await lifecycle.off_loop(chat.append, Decision(attempt.seq, True))
             raise
         except SkipToolExecution as skip:
             await finish(skip.result, None)
@@ -66,7 +67,7 @@ async def guarded(
 
 def _require_settled(chat: Session, seqs: list[int]) -> None:
     if calls := [call for call in chat.pending() if call.seq in seqs and call.uncertain]:
-        raise running.doubt(chat, calls)
+        raise lifecycle.doubt(chat, calls)
 
 
 def _admit(
@@ -93,7 +94,7 @@ def _admit(
             chat, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
         )
     except UncertainCall as error:
-        raise running.doubt(chat, error.calls) from None
+        raise lifecycle.doubt(chat, error.calls) from None
 
 
 def _replayed(part: ToolReturnPart) -> Any:

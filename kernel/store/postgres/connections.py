@@ -13,7 +13,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from ...errors import KernelError, StorageError
-from .. import forking
+from .. import process_forks
 from .address import Address
 from .failures import is_lost, timed_out, translate
 
@@ -55,7 +55,7 @@ class Connections:
         self._turns = _turns()
         # Not at exit, when another handler may still want to append.
         weakref.finalize(self, _close_all, self._idle).atexit = False
-        forking.watch(self)
+        process_forks.watch(self)
 
     def connect(self, tuning: str = "") -> Connection:
         """A new connection, outside the pool. It runs `tuning` unless it is shared by a pooler."""

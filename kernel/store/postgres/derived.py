@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from ...errors import CorruptLog, KernelError
-from .. import forking
+from .. import process_forks
 from ..derived import Derived
 from . import layout
 from .connections import Connection, Connections, begin
@@ -55,7 +55,7 @@ class PostgresDerived(Derived):
         self._owner = ""
         self._engine: sqlalchemy.Engine | None = None
         self._private: SQLiteDerived | None = None
-        forking.watch(self)
+        process_forks.watch(self)
 
     def usable(self) -> Derived:
         """Itself or, for a role that may not act as the log's owner, a stand-in in memory."""

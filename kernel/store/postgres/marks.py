@@ -7,7 +7,7 @@ from os import getpid
 
 import psycopg
 
-from .. import forking
+from .. import process_forks
 from .connections import Connection, Connections, begin
 
 
@@ -23,7 +23,7 @@ class Marks:
         self._using = threading.Lock()
         self._connection: Connection | None = None
         self._keys: set[int] = set()
-        forking.watch(self)
+        process_forks.watch(self)
 
     @contextmanager
     def holding(self, key: int) -> Iterator[bool]:

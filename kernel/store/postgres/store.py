@@ -10,9 +10,9 @@ from msgspec import Struct
 from psycopg.errors import SerializationFailure, UniqueViolation
 from sqlalchemy import func, literal_column
 
-from ...chain import Row
 from ...errors import ConnectionLost, ReadOnlyLog, StorageError
 from ..base import Options, Store
+from ..chain import Row
 from ..derived import Derived
 from ..schema import events
 from ..statements import STATEMENTS

@@ -5,9 +5,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...chain import head_checksum
 from ...errors import CorruptLog, ErasureIncomplete, StorageError
 from ..base import Options
+from ..chain import head_checksum
 from ..schema import metadata
 from ..upkeep import Upkeep
 from .connections import Connection, begin

@@ -8,8 +8,8 @@ the fence (see `fence.py`).
 from collections.abc import Sequence
 from typing import Any
 
-from ...chain import Row, content_digest, header
 from ..base import Options
+from ..chain import Row, content_digest, header
 from .address import Address
 from .connections import Connection, milliseconds
 from .direct_call import DirectCall

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
-from .. import forking
+from .. import process_forks
 from ..base import Options
 from . import layout
 from .failures import FAILURES, corrupt, translate
@@ -51,7 +51,7 @@ class Database:
         self._reader: sqlite3.Connection | None = None
         self._lock: FileLock | None = None
         self._live: FileLock | None = None
-        forking.watch(self)
+        process_forks.watch(self)
         try:
             with self._aside:
                 self._open_file(path) if path else self._open_memory()

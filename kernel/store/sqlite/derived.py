@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Engine, NullPool, StaticPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from ...errors import CorruptLog, KernelError
-from .. import forking
+from .. import process_forks
 from ..derived import Derived
 from .failures import translate
 from .layout import create_private
@@ -40,7 +40,7 @@ class SQLiteDerived(Derived):
         self._connection: Connection | None = None
         self._temporary: Engine | None = None
         self._seal = Seal()
-        forking.watch(self, first=True)
+        process_forks.watch(self, first=True)
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...chain import Head, Row
+from ..chain import Head, Row
 from .locks import beside
 from .wal import USUAL_PAGE_SIZE, Bytes, commits, mapped
 

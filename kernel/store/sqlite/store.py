@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy import LargeBinary, Text, bindparam, cast
 from sqlalchemy.dialects import sqlite
 
-from ...chain import Row
 from ...errors import InvalidInput
 from ..base import Options, Store
+from ..chain import Row
 from ..schema import events
 from .database import Database
 from .derived import SQLiteDerived

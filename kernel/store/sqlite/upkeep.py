@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Text, bindparam, cast
 
-from ...chain import Row
 from ...errors import CorruptLog, DiskFull, ErasureIncomplete
+from ..chain import Row
 from ..schema import events
 from ..upkeep import Upkeep
 from . import layout

@@ -35,9 +35,9 @@ from pydantic import BaseModel, SecretStr
 
 import kernel
 import projections
-from kernel import codec
 from kernel.adapters.langgraph import KernelSaver
-from kernel.restating import restated_run
+from kernel.folds.restating import restated_run
+from kernel.store import codec
 from tests.kernel.adapters.langgraph_agent import Scripted, agent, builder, reply, say, thread
 
 KEY = "sk-proj-" + "aB3dE6gH9jK2mN5p" * 3

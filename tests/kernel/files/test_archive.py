@@ -6,8 +6,9 @@ from contextlib import closing
 import pytest
 
 import kernel
-from kernel import Custom, DamageWarning, InvalidInput, codec
+from kernel import Custom, DamageWarning, InvalidInput
 from kernel.files import export_log, import_files
+from kernel.store import codec
 from tests.kernel.files.samples import STOCK, save, texts
 
 

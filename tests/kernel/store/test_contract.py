@@ -10,7 +10,8 @@ import pytest
 
 import kernel
 import projections
-from kernel import Custom, Reply, Summary, UserTurn, chain
+from kernel import Custom, Reply, Summary, UserTurn
+from kernel.store import chain
 from tests import processes
 
 

@@ -9,10 +9,10 @@ import pytest
 import kernel
 import projections
 from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
+from kernel.actions.notes import notebook, withdraw_note
 from kernel.events import Wire
+from kernel.folds.restating import RESTATES
 from kernel.formats import FORMATS
-from kernel.notes import notebook, withdraw_note
-from kernel.restating import RESTATES
 from kernel.upkeep.erasing import expire
 from tests import processes
 from tests.kernel.upkeep.samples import converse, heard, holding, tamper

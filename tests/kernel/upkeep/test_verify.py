@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import kernel
-from kernel.chain import GENESIS, Row, checksum, header
+from kernel.store.chain import GENESIS, Row, checksum, header
 from kernel.upkeep.rows import hash_after
 from tests import processes
 from tests.kernel.upkeep.samples import converse, outside, overwrite, tamper, varied

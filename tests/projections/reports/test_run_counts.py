@@ -7,7 +7,7 @@ import kernel
 import projections
 from kernel import Custom, Failure, Reply, ToolCall, ToolResult, UserTurn, view
 from kernel.events import Wire
-from kernel.restating import RESTATES
+from kernel.folds.restating import RESTATES
 from tests.projections.reports.stories import day, kinds, outcomes, used
 
 

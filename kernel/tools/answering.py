@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from ..errors import InvalidInput
+from ..events import Decision, Record, Reply, ToolCall, ToolResult
+from ..folds.calls import PendingCall, may_run, open_calls, uncertain_error
+from ..view import current_run, standing
 from . import attempts, claims
 from .arguments import Refusal, fit
 from .attempts import Attempt, Tool
-from .calls import PendingCall, may_run, open_calls, uncertain_error
-from .errors import InvalidInput
-from .events import Decision, Record, Reply, ToolCall, ToolResult
-from .view import current_run, standing
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 Tools: TypeAlias = Iterable[Tool | Mapping[str, Tool]] | Mapping[str, Tool]
 Hold: TypeAlias = Callable[[PendingCall], bool] | Collection[str | Tool] | None

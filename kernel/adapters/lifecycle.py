@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
-from .. import claims, recording, view
-from ..calls import PendingCall, open_calls, require_none_open, uncertain_error
+from .. import view
+from ..actions import recording
 from ..errors import InvalidInput, KernelError, UncertainCall
 from ..events import Event, Record, Reply, ToolResult, UserTurn
+from ..folds.calls import PendingCall, open_calls, require_none_open, uncertain_error
 from ..session import Session
-from ..tools import OnUncertain
+from ..tools import claims
+from ..tools.answering import OnUncertain
 
 _T = TypeVar("_T")
 # A function of the session that gives a `projections.Conversation`, which the kernel cannot name.
@@ -40,7 +42,7 @@ def repeats(chat: Session, turn: UserTurn) -> bool:
     if not isinstance(first, UserTurn) or view.status(run) == "completed":
         return False
     if chat.log._redact:
-        from ..redaction import mask
+        from ..redaction.masking import mask
 
         return (first.text, first.media) == (mask(turn.text), turn.media)
     return (first.text, first.media) == (turn.text, turn.media)

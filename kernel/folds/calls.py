@@ -1,18 +1,17 @@
 """Which calls are open, and whether each may have run."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from . import events as e
-from .errors import OpenCalls, UncertainCall
+from .. import events as e
+from ..errors import OpenCalls, UncertainCall
+from ..events import Doubt, PendingCall
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
-Doubt = Literal["started", "imported", "forked", "damaged"]
 
 _WHY: dict[Doubt | None, str] = {
     "started": "started and has no result",
@@ -20,28 +19,6 @@ _WHY: dict[Doubt | None, str] = {
     "forked": "was open where the session was forked",
     "damaged": "is open next to a damaged event",
 }
-
-
-class PendingCall(Struct, frozen=True):
-    """A call with no result.
-
-    An `uncertain` one may have run, for the `reason` given. A `held` one waits for approval.
-    `parent` is the seq of the call inside which it was made.
-    """
-
-    session: str
-    seq: int
-    name: str
-    arguments: dict[str, Any] | str
-    id: str | None = None
-    parent: int | None = None
-    started: bool = False
-    attempts: int = 0
-    uncertain: bool = False
-    reason: Doubt | None = None
-    held: bool = False
-    allowed: bool = False
-    idempotency_key: str | None = None
 
 
 def open_calls(records: Iterable[e.Record]) -> list[PendingCall]:

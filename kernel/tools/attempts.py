@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
+from ..errors import InvalidInput, UncertainCall
+from ..events import Record
 from . import claims
-from .errors import InvalidInput, UncertainCall
-from .events import Record
-from .progress import Met
+from .passes import Met
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 Tool = Callable[..., Any]
 _T = TypeVar("_T", bound=Tool)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
-from . import notes
-from .errors import InvalidInput, NoteRefused
-from .events import Note, Scope
-from .names import check_name
+from ..actions import notes
+from ..errors import InvalidInput, NoteRefused
+from ..events import Note, Scope
+from ..inputs import check_name
 
 if TYPE_CHECKING:
-    from .log import Log
+    from ..log import Log
 
 _NAMES = ("project.md", "user.md", "notes.txt")
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
@@ -33,7 +33,7 @@ def is_export(name: str, text: str) -> bool:
 
 def export_notes(log: "Log", folder: Path, user: str | None) -> dict[str, int]:
     """Write the notes in force, and count them by file. A log's only user need not be named."""
-    from .files.writing import replacing  # kernel.files imports this module
+    from .writing import replacing
 
     if user is not None:
         check_name("user", user)

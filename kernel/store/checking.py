@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from ..events import Damaged, Erased, Record
 from . import codec
 from .chain import crc32, header
-from .events import Damaged, Erased, Record
 
 if TYPE_CHECKING:
-    from .store.base import Checked
+    from .base import Checked
 
 # The tag of a row that stands where a recovery found no event, and what is read in its place.
 # That loss has been reported, so it gives no warning.

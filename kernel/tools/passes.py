@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 # The calls that a program has made or been answered with, by seq and by idempotency key.
 Met: TypeAlias = dict[int | str, str]

@@ -4,7 +4,7 @@ The history only grows at its end. To change its middle, an adapter retracts the
 again. Such an event is not something that happened, so reports do not count it.
 """
 
-from .events import Event, Wire
+from ..events import Event, Wire
 
 # The key, in an event's wire data, of the number of the run in which it was first recorded.
 RESTATES = "restates"

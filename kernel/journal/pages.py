@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from .chain import END, Head, head_checksum
-from .checking import NO_TIME, RECOVERED_GAP, records, unbroken
-from .errors import CorruptLog, DamageWarning
-from .events import Damaged, Record
+from ..errors import CorruptLog, DamageWarning
+from ..events import Damaged, Record
+from ..store.chain import END, Head, head_checksum
+from ..store.checking import NO_TIME, RECOVERED_GAP, records, unbroken
 
 if TYPE_CHECKING:
-    from .store.base import Checked, Store
+    from ..store.base import Checked, Store
 
 _PAGE_BYTES = 1 << 21
 _PAGE_ROWS = 256

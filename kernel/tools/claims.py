@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from . import appending
-from .calls import PendingCall, open_calls
-from .errors import InvalidInput, LimitExceeded, NotFound
-from .events import Decision, Event, Record, ToolResult, ToolStarted
-from .values import describe, plain
-from .view import standing, tag_of
+from .. import appending
+from ..errors import InvalidInput, LimitExceeded, NotFound
+from ..events import Decision, Event, Record, ToolResult, ToolStarted
+from ..folds.calls import PendingCall, open_calls
+from ..values import describe, plain
+from ..view import standing, tag_of
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 DENIED = "A person denied this call, so it was not run."
 DENIED_RETRY = "A person chose not to run this call again. An earlier attempt may have run."

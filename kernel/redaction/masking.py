@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from . import formats
-from .events import Custom, Event, State, ToolCall, ToolResult, UserTurn, Wire
-from .secret_spans import is_secret_field, spans
+from .. import formats
+from ..events import Custom, Event, State, ToolCall, ToolResult, UserTurn, Wire
+from .secrets import is_secret_field, spans
 
 MASK = "[REDACTED]"
 _NUMBER = re.compile(r"-?[\d.]+")

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from .errors import InvalidInput, NoteRefused, NotFound
-from .events import Decision, Event, Note, Record, Retraction, Scope
-from .names import RESERVED, check_name
-from .redaction import find_secret
+from ..errors import InvalidInput, NoteRefused, NotFound
+from ..events import Decision, Event, Note, Record, Retraction, Scope
+from ..inputs import RESERVED, check_name
+from ..redaction.masking import find_secret
 
 if TYPE_CHECKING:
-    from .log import Log
-    from .session import Session
+    from ..log import Log
+    from ..session import Session
 
 SCOPES: tuple[Scope, ...] = ("project", "user")
 NOTEBOOK = f"{RESERVED}notes"

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from .events import Erased, Event, Reply, ToolCall, ToolResult, UserTurn
-from .view import backward
+from ..events import Erased, Event, Reply, ToolCall, ToolResult, UserTurn
+from ..view import backward
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 # A result whose call is nowhere must not cost a read of the whole session.
 _LOOK_BACK = 5000

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
-from . import progress, view
-from .claims import describe_error
-from .errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
-from .events import Event, Failure, UserTurn
-from .progress import Progress
+from .. import view
+from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
+from ..events import Event, Failure, UserTurn
+from ..tools import passes as progress
+from ..tools.claims import describe_error
+from ..tools.passes import Progress
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 _PAUSES = (Conflict, OpenCalls, UncertainCall)
 

@@ -3,16 +3,16 @@
 from itertools import count, islice
 from typing import TYPE_CHECKING
 
-from . import appending, view
-from .calls import open_calls, uncertain_error
-from .chain import Head
-from .errors import CorruptLog, InvalidInput, NotFound
-from .events import Event, Fork, Record
-from .names import MAX_NAME, check_count
-from .reading import lineage
+from .. import appending, view
+from ..errors import CorruptLog, InvalidInput, NotFound
+from ..events import Event, Fork, Record
+from ..folds.calls import open_calls, uncertain_error
+from ..inputs import MAX_NAME, check_count
+from ..journal.pages import lineage
+from ..store.chain import Head
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 
 def undo(chat: "Session", runs: int) -> Record:

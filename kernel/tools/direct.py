@@ -6,17 +6,19 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from . import appending, attempts, claims, progress
+from .. import appending
+from ..errors import Conflict, InvalidInput, ToolFailed
+from ..events import Record, ToolCall, ToolResult, ToolStarted
+from ..folds.calls import PendingCall, may_run, open_calls, require_none_open, uncertain_error
+from ..values import plain
+from ..view import current_run, standing
+from . import attempts, claims
+from . import passes as progress
 from .attempts import Attempt, Outcome, Tool
-from .calls import PendingCall, may_run, open_calls, require_none_open, uncertain_error
-from .errors import Conflict, InvalidInput, ToolFailed
-from .events import Record, ToolCall, ToolResult, ToolStarted
-from .progress import Met, Progress
-from .values import plain
-from .view import current_run, standing
+from .passes import Met, Progress
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 # Outside any run, only the calls in flight are remembered.

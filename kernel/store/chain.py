@@ -8,7 +8,7 @@ from msgspec import Struct
 # The standard CRC-32, several times as fast as zlib's. Every read computes it.
 from zlib_ng.zlib_ng import crc32 as crc32
 
-from . import events as e
+from .. import events as e
 
 GENESIS = bytes(32)
 SALT_BYTES = 16

@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from . import view
-from .errors import Conflict, InvalidInput
-from .events import Event, Instructions, Record, Reply, Retraction, Summary
-from .receipt import Receipt
-from .view import tag_of
+from .. import view
+from ..errors import Conflict, InvalidInput
+from ..events import Event, Instructions, Receipt, Record, Reply, Retraction, Summary
+from ..view import tag_of
 
 if TYPE_CHECKING:
-    from .session import Session
+    from ..session import Session
 
 
 class Basis(Struct, frozen=True):
@@ -31,9 +30,9 @@ class HasBasis(Protocol):
 def record(
     chat: "Session", payload: object, format: str | None, context: HasBasis | None
 ) -> list[Record]:
-    from .formats import parse
-    from .formats.detection import is_request
-    from .formats.payloads import as_data
+    from ..formats import parse
+    from ..formats.detection import is_request
+    from ..formats.payloads import as_data
 
     events = parse(payload, format)
     if events and isinstance(first := events[0], Instructions) and not is_request(as_data(payload)):

@@ -6,9 +6,9 @@ from typing import Any, Union
 
 import msgspec
 
-from . import events as e
-from .errors import InvalidInput, LimitExceeded
-from .values import MAX_DEPTH, check_depth, plain
+from .. import events as e
+from ..errors import InvalidInput, LimitExceeded
+from ..values import MAX_DEPTH, check_depth, plain
 
 VERSION = 1
 STORED: tuple[type[e.Event], ...] = (

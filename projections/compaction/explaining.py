@@ -2,9 +2,8 @@
 
 from kernel import view
 from kernel.errors import NotFound
-from kernel.events import Erased, Note, Record, Reply, Summary, ToolResult
-from kernel.names import check_count
-from kernel.receipt import Receipt
+from kernel.events import Erased, Note, Receipt, Record, Reply, Summary, ToolResult
+from kernel.inputs import check_count
 from kernel.session import Session
 
 from ..memory.excerpts import searchable_text

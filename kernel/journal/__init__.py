@@ -1,0 +1,1 @@
+"""Reading and writing a log's sessions, and what is kept of them between uses."""

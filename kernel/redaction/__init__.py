@@ -1,0 +1,1 @@
+"""Finding secrets in text, and masking them in text and in events."""

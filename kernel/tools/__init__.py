@@ -1,0 +1,1 @@
+"""Running tools, each call at most once."""
