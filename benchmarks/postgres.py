@@ -14,7 +14,8 @@ from typing import Any
 import psycopg
 
 import kernel
-from kernel.upkeep.copying import copy_log
+from kernel.files.copying import copy_log
+from kernel.log import journal_of
 from tests import postgres_server
 
 from . import harness
@@ -69,7 +70,7 @@ def rate(writer: Writer, writers: int, seconds: float, follow: str | None = None
 
 def _follow(target: str) -> None:
     with kernel.open(target) as log:
-        for _ in log.follow(log._store.last_position()):
+        for _ in log.follow(journal_of(log).store.last_position()):
             pass
 
 
@@ -83,7 +84,9 @@ def at_size(url: str, file: Path, events: int) -> None:
     print(f"{events:,} events, copy to PostgreSQL, verified: {events / seconds:,.0f} events/s")
     with kernel.open(url) as log:
         schema = url.rpartition("=")[2]
-        ((size,),) = log._store.fetch(f"SELECT pg_total_relation_size('{schema}.events')", {})
+        ((size,),) = journal_of(log).store.fetch(
+            f"SELECT pg_total_relation_size('{schema}.events')", {}
+        )
     print(f"bytes an event: SQLite {file.stat().st_size // events}, PostgreSQL {size // events}")
     for name, target in (("SQLite", str(file)), ("PostgreSQL", url)):
         with kernel.open(target) as log:

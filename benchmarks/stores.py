@@ -87,7 +87,7 @@ class OpenAI(Contender):
         class Session(SQLiteSession):
             @staticmethod
             def _configure_connection(connection):
-                SQLiteSession._configure_connection(connection)
+                SQLiteSession._configure_connection(connection)  # noqa: SLF001
                 connection.executescript(f"PRAGMA synchronous={sync}; PRAGMA fullfsync=ON")
 
         self.make, self.sessions = lambda name: Session(name, path), {}

@@ -7,7 +7,8 @@ import msgspec
 import typer
 
 import kernel
-from kernel.inputs import RESERVED
+from kernel.log import journal_of
+from kernel.tools import finding
 
 from .options import JsonOption, LogOption, SessionArgument, find_session, reading, writing
 from .output import print_json, say, table
@@ -25,8 +26,7 @@ def pending(
     """List the tool calls that have no result."""
     with reading(target) as log:
         if session is None:
-            ids = sorted(h.id for h in log._store.sessions() if not h.id.startswith(RESERVED))
-            calls = [call for id in ids for call in log.session(id).pending()]
+            calls = finding.in_log(journal_of(log))
         else:
             calls = find_session(log, session).pending()
     if as_json:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import kernel
+from kernel.log import journal_of
 
 from .options import JsonOption, LogOption, find_session, reading, writing
 from .output import print_json, progress, say, warn
@@ -118,7 +119,9 @@ def export(
     with reading(target) as log:
         if session is None:
             events = export_log(log, file or sys.stdout.buffer)
-            sessions = sum(not head.id.startswith(RESERVED) for head in log._store.sessions())
+            sessions = sum(
+                not head.id.startswith(RESERVED) for head in journal_of(log).store.sessions()
+            )
         else:
             chat = find_session(log, session)
             usual = "markdown" if Path(output).suffix.lower() in (".md", ".markdown") else "history"

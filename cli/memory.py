@@ -9,6 +9,8 @@ import kernel
 from kernel.actions import notes
 from kernel.events import Scope
 from kernel.files import note_files
+from kernel.folds.notes import SCOPES
+from kernel.log import journal_of
 
 from .options import JsonOption, LogOption, UserOption, find_session, reading, writing
 from .output import console, print_json, progress, safe, say, table
@@ -91,7 +93,7 @@ def add(
         raise typer.BadParameter("a user note needs --user.", param_hint="--scope")
     chosen: Scope = scope or ("project" if user is None else "user")
     with writing(target, create=True) as log:
-        book = notes.notebook(log, user if chosen == "user" else None)
+        book = notes.notebook(journal_of(log), user if chosen == "user" else None)
         record, new = notes.add(book, kernel.Note(text, chosen))
     said = "Added note {}." if new else "Note {} already says so."
     _done(as_json, {"id": record.position, "added": new}, said.format(record.position))
@@ -106,7 +108,7 @@ def correct(
 ) -> None:
     """Replace a note. The new one is in force at once."""
     with writing(target) as log:
-        new = notes.correct_note(log, id, text).position
+        new = kernel.correct_note(log, id, text).position
     _done(as_json, {"id": new, "replaces": id}, f"Note {new} replaces note {id}.")
 
 
@@ -115,7 +117,7 @@ def withdraw(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = F
     """Take back notes, in force or held."""
     with writing(target) as log:
         for id in _known(log, ids):
-            notes.withdraw_note(log, id)
+            kernel.withdraw_note(log, id)
     _done(as_json, {"withdrawn": ids}, f"Withdrawn: {', '.join(map(str, ids))}.")
 
 
@@ -124,7 +126,7 @@ def approve(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = Fa
     """Put held notes in force."""
     with writing(target) as log:
         for id in _known(log, ids):
-            notes.approve_note(log, id)
+            kernel.approve_note(log, id)
     _done(as_json, {"approved": ids}, f"In force: {', '.join(map(str, ids))}.")
 
 
@@ -140,7 +142,7 @@ def export(
     If several users have notes, user.md needs --user.
     """
     with reading(target) as log:
-        counts = note_files.export_notes(log, out, user)
+        counts = note_files.export_notes(journal_of(log), out, user)
     said = [f"{path}: {count} note{'s' * (count != 1)}" for path, count in counts.items()]
     _done(as_json, {"files": counts}, "\n".join(said))
 
@@ -186,12 +188,12 @@ def mcp(
     from projections.memory.mcp_server import server
 
     with writing(target, create=True) as log:
-        server(log, user, [scope for scope in notes.SCOPES if approve in (scope, "all")]).run()
+        server(log, user, [scope for scope in SCOPES if approve in (scope, "all")]).run()
 
 
 def _known(log: kernel.Log, ids: list[int]) -> list[int]:
     """A mistyped id stops the command before it has changed anything."""
-    distinct = {notes.copies(log, id)[0].position: None for id in ids}
+    distinct = {notes.copies(journal_of(log), id)[0].position: None for id in ids}
     return list(distinct)
 
 

@@ -8,6 +8,7 @@ import typer
 
 import kernel
 from kernel.inputs import RESERVED, moment
+from kernel.log import journal_of, stream_of
 
 
 def check_time(value: str | None) -> str | None:
@@ -79,14 +80,16 @@ def writing(target: str | None, create: bool = False) -> kernel.Log:
 def find_session(log: kernel.Log, name: str | None) -> kernel.Session:
     """The session with this name or, with none, the one that was written to last."""
     if name is None:
-        name = log._store.latest_session(RESERVED)
+        name = journal_of(log).store.latest_session(RESERVED)
         if name is None:
             raise kernel.NotFound("The log has no sessions yet. Run an agent, or `kernel import`.")
     # Hangul may be typed composed and stored decomposed, or the other way round.
     for spelling in (name, normalize("NFC", name), normalize("NFD", name)):
-        if (chat := log.session(spelling))._head():
+        if stream_of(chat := log.session(spelling)).head():
             return chat
-    known = [head.id for head in log._store.sessions() if not head.id.startswith(RESERVED)]
+    known = [
+        head.id for head in journal_of(log).store.sessions() if not head.id.startswith(RESERVED)
+    ]
     near = get_close_matches(name, known) or [id for id in known if name.lower() in id.lower()][:3]
     step = f"Did you mean {', '.join(near)}?" if near else "`kernel sessions` lists them."
     raise kernel.NotFound(f'There is no session "{name}". {step}')

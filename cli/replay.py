@@ -7,6 +7,8 @@ import typer
 
 import kernel
 import projections
+from kernel.events import Damaged
+from kernel.log import journal_of, stream_of
 
 from .options import JsonOption, LatestSessionArgument, LogOption, find_session, reading
 from .output import one_line, print_json, progress, say
@@ -51,7 +53,7 @@ def replay(
             _rebuild(log, as_json)
             return
         chat = find_session(log, session)
-        records: Iterable[kernel.Record] = chat._read(upto=upto)
+        records: Iterable[kernel.Record] = stream_of(chat).read(upto=upto)
         if run is not None:
             records = [record for record in records if record.run == run]
             if not records:
@@ -63,7 +65,7 @@ def replay(
             print_json(projections.history(chat, upto=end).to(to))
         elif as_json:
             for record in records:
-                if type(record.event) is not kernel.events.Damaged:
+                if type(record.event) is not Damaged:
                     print_json(record)
         else:
             from .timeline import Timeline
@@ -87,7 +89,7 @@ def tail(
     show = print_json if as_json else _show
     with reading(target) as log:
         chat = None if session is None else find_session(log, session)
-        end = log._store.settled(0)
+        end = journal_of(log).store.settled(0)
         last = list(chat.events(last=lines)) if chat else _last(log, lines, end)
         for record in last:
             show(record)

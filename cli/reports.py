@@ -9,6 +9,7 @@ import typer
 
 import kernel
 import projections
+from kernel.log import journal_of
 
 from . import report_views as views
 from .options import (
@@ -130,7 +131,7 @@ def failures(
         found = projections.failures(
             source, since=since, until=until, user=user, tags=tags, unbacked=unbacked, is_error=rule
         )
-        name = (source if isinstance(source, kernel.Log) else source.log)._store.name
+        name = journal_of(source if isinstance(source, kernel.Log) else source.log).store.name
     if as_json:
         print_json(found)
     elif as_csv:

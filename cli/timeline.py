@@ -7,8 +7,10 @@ from rich.text import Text
 
 import kernel
 from kernel import events as e
-from kernel import view
-from kernel.folds.calls import PendingCall, open_calls
+from kernel.events import PendingCall
+from kernel.folds.calls import open_calls
+from kernel.folds.state import fold
+from kernel.log import stream_of
 
 from .output import console, one_line, safe
 from .wording import Entry, duration, entry
@@ -23,13 +25,12 @@ class Timeline:
     def __init__(self, chat: kernel.Session, upto: int | None, full: bool) -> None:
         self._chat, self._full = chat, full
         self._screen = console()
-        head = chat._head()
-        self._digits = max(3, len(str(head.seq if head else 0)))
-        standing = view.standing(chat, upto=upto, nested=True)
-        self._open = {call.seq: call for call in open_calls(standing)}
-        self._standing = {record.seq for record in standing}
+        view = stream_of(chat).at(upto)
+        self._digits = max(3, len(str(view.head.seq if view.head else 0)))
+        history = view.history(nested=True)
+        self._open = {call.seq: call for call in open_calls(history)}
         self._runs: dict[int, list[e.Record]] = defaultdict(list)
-        for record in view.standing(chat, upto=upto):
+        for record in history:
             self._runs[record.run].append(record)
 
     def draw(self, records: Iterable[e.Record]) -> None:
@@ -38,7 +39,7 @@ class Timeline:
         self._print(title.append(f"  user {one_line(user)}" if user else "", "not bold dim"))
         for run in _by_run(records):
             self._print(Text())
-            if view.tag_of(run[0].event) == "user":
+            if e.tag_of(run[0].event) == "user":
                 self._print(self._heading(run))
             elif run[0].run:
                 self._print(Text(f"Run {run[0].run}  ", "bold").append("continued", "not bold dim"))
@@ -47,8 +48,8 @@ class Timeline:
     def _heading(self, run: list[e.Record]) -> Text:
         turn = run[0]
         heading = Text(f"Run {turn.run}  ", "bold")
-        if turn.seq in self._standing:
-            status = view.status(self._runs[turn.run])
+        if turn in self._runs[turn.run][:1]:
+            status = fold(self._runs[turn.run]).status
             heading.append(status, f"not bold {_STATUS_STYLE[status]}")
         else:
             heading.append("undone", "not bold yellow")
@@ -68,7 +69,7 @@ class Timeline:
         calls = {r.seq: r.event for r in run if isinstance(r.event, e.ToolCall)}
         under: dict[int | None, list[e.Record]] = defaultdict(list)
         for record in run:
-            call = view.call_of(record.event)
+            call = e.call_of(record.event)
             under[call if call in calls else None].append(record)
         todo = [(record, 0) for record in reversed(under[None])]
         attempted: set[int] = set()
@@ -80,7 +81,7 @@ class Timeline:
                     self._line(record.seq, Entry("retry", "started again", "yellow"), depth)
                 attempted.add(event.call)
             else:
-                self._draw_event(record, depth, beside_call=view.call_of(event) in calls)
+                self._draw_event(record, depth, beside_call=e.call_of(event) in calls)
             if record.seq in self._open:
                 self._line(None, _no_result(self._open[record.seq]), depth)
             for inner in reversed(under[record.seq]):
@@ -139,7 +140,7 @@ def _by_run(records: Iterable[e.Record]) -> Iterator[list[e.Record]]:
     for record in records:
         last = stretch[-1].event if stretch else None
         undone = isinstance(last, e.Retraction) and last.run is not None
-        if last and (undone or view.tag_of(record.event) == "user"):
+        if last and (undone or e.tag_of(record.event) == "user"):
             yield stretch
             stretch = []
         stretch.append(record)

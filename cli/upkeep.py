@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import kernel
+from kernel.log import journal_of
 
 from .options import JsonOption, LogOption, check_time, find_session, reading, writing
 from .output import one_line, print_json, say
@@ -130,7 +131,7 @@ def erase(
     if session is None and (seq is not None or (user is None and before is None)):
         raise typer.BadParameter("Name a SESSION (--seq needs one), --user or --before.")
     with (reading if dry_run else writing)(target) as log:
-        if session and not log._store.head(session):
+        if session and not journal_of(log).store.head(session):
             session = find_session(log, session).id
         if not (yes or dry_run):
             _ask(log.erase(session=session, seq=seq, user=user, before=before, dry_run=True))

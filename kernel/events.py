@@ -311,6 +311,19 @@ class PendingCall(Struct, frozen=True):
     idempotency_key: str | None = None
 
 
+def tag_of(event: Event) -> str:
+    """An event's tag; for an erased one, the tag that it had."""
+    return event.tag if type(event) is Erased else _TAGS[type(event)]
+
+
+def call_of(event: Event) -> int | None:
+    """The seq of the call that an event belongs to, or was made inside."""
+    if type(event) is Decision:
+        return None if event.scope else event.target
+    return event.parent if type(event) is ToolCall else getattr(event, "call", None)
+
+
+_TAGS = {kind: str(kind.__struct_config__.tag) for kind in Event.__subclasses__()}
 _ERROR_OPENING = re.compile(
     r"\s*(?:(?:Error|ERROR)(?![\w-])|error\s*:|Traceback\b|[\w.]*[a-zA-Z](?:Error|Exception):)"
 )

@@ -33,6 +33,12 @@ def check_name(what: str, name: object) -> None:
         raise InvalidInput(f"A {what} cannot hold NUL or a lone surrogate, as {name!r} does.")
 
 
+def check_session_id(id: str) -> None:
+    check_name("session id", id)
+    if id.startswith(RESERVED):
+        raise InvalidInput(f'Session ids that start with "{RESERVED}" are reserved.')
+
+
 def check_count(what: str, number: object, least: int = 0) -> None:
     if type(number) is not int or not least <= number < 2**63:
         raise InvalidInput(f"{what} must be a whole number from {least} up, not {number!r}.")

@@ -1,41 +1,38 @@
-"""Opening a log, and reading it whole."""
+"""The public objects. Each method checks its arguments and calls one function below it."""
 
 import os
-import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from .appending import check_user
-from .errors import InvalidInput, LockTimeout, StorageError
-from .events import Record
-from .inputs import RESERVED, When, check_count, check_name
-from .journal import pages as reading
-from .session import Session
-from .store import checking, open_store
+import msgspec
+
+from .actions import branching, notes, recording
+from .actions.runs import Run
+from .errors import InvalidInput
+from .events import Event, Note, PendingCall, Record, Reply, Scope, Usage, UserTurn
+from .inputs import When, check_count, check_name, check_session_id, moment
+from .journal.journal import Journal
+from .journal.pages import log_records
+from .journal.policy import Policy
+from .journal.stream import Stream, undamaged
+from .store import open_store
+from .tools import answering, claims, direct, finding
+from .tools.answering import Hold, Tools
+from .tools.guard import OnUncertain
 
 if TYPE_CHECKING:
-    from .store.base import Store
     from .upkeep.results import Backup, ErasureReport, Verification
-
-_POLL_SECONDS = 0.05
 
 
 class Log:
     """An open log, from `kernel.open`. Threads, tasks and forked processes may share it."""
 
-    def __init__(
-        self, store: "Store", redact: bool, max_event_bytes: int, max_note_chars: int
-    ) -> None:
-        self._store = store
-        self._redact = redact
-        self._max_event_bytes = max_event_bytes
-        self._max_note_chars = max_note_chars
-        self._unmasked: dict[tuple[str, int], Any] = {}
-        self._closed = False
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
 
     def __repr__(self) -> str:
-        return f"<Log {self._store.name}>"
+        return f"<Log {self._journal.store.name}>"
 
     def __enter__(self) -> Self:
         return self
@@ -43,22 +40,24 @@ class Log:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def session(self, id: str = "default", *, user: str | None = None) -> Session:
+    def session(self, id: str = "default", *, user: str | None = None) -> "Session":
         """The session with this id. Raises `WrongUser` if it exists and is not that user's."""
-        check_name("session id", id)
-        if id.startswith(RESERVED):
-            raise InvalidInput(f'Session ids that start with "{RESERVED}" are reserved.')
-        return self._session(id, user)
+        check_session_id(id)
+        stream = Stream(self._journal, id, user)
+        if user is not None:
+            check_name("user", user)
+            stream.head()
+        return Session(self, stream)
 
     def read(self, after: int = 0) -> Iterator[Record]:
         """Every record after position `after`, in order, streamed."""
         check_count("after", after)
-        return reading.log_records(self._store, after)
+        return log_records(self._journal.store, after)
 
     def follow(self, after: int = 0) -> Iterator[Record]:
         """As `read`, then each new record as it comes, until the log is closed."""
         check_count("after", after)
-        return self._follow(after)
+        return self._journal.follow(after)
 
     def verify(self, *, against: str | None = None) -> "Verification":
         """Check the database and every hash chain, and name each event that is not as written.
@@ -67,7 +66,7 @@ class Log:
         """
         from .upkeep.verification import verify
 
-        return verify(self._store, against)
+        return verify(self._journal.store, against)
 
     def backup(self, path: str | os.PathLike[str]) -> "Backup":
         """Write a verified, private copy, itself a SQLite log, while others go on writing.
@@ -76,7 +75,7 @@ class Log:
         """
         from .upkeep.backups import backup
 
-        return backup(self, path)
+        return backup(self._journal.store, path)
 
     def erase(
         self,
@@ -96,39 +95,180 @@ class Log:
         from .upkeep.erasing import erase
         from .upkeep.selecting import selection
 
-        return erase(self, selection(session, seq, user, before), dry_run)
+        return erase(self._journal, selection(session, seq, user, before), dry_run)
 
     def close(self) -> None:
         """Let go of the database. Nothing is waiting to be written."""
-        self._closed = True
-        self._store.close()
+        self._journal.close()
 
-    def _follow(self, after: int) -> Iterator[Record]:
-        while not self._closed:
-            try:
-                upto = after
-                # A long append elsewhere delays what comes after it, and that is all.
-                with suppress(LockTimeout):
-                    upto = self._store.settled(after)
-                yield from reading.log_records(self._store, after, upto)
-            except StorageError:
-                if self._closed:
-                    return
-                raise
-            if upto <= after:
-                time.sleep(_POLL_SECONDS)
-            after = max(after, upto)
 
-    def _session(self, id: str, user: str | None = None) -> Session:
-        chat = Session(self, id, user)
-        if user is not None:
-            check_name("user", user)
-            check_user(chat._head(), user)
-        return chat
+class Session:
+    """One conversation, from `Log.session`. It exists from its first event."""
 
-    def _topic(self, topic: str, user: str | None = None) -> list[Record]:
-        found = reading.intact(checking.records(self._store.read_topic(topic, user)))
-        return sorted(found, key=lambda record: record.position)
+    id: str
+    log: Log
+
+    def __init__(self, log: Log, stream: Stream) -> None:
+        self.id, self.log, self._stream = stream.id, log, stream
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id!r}>"
+
+    @property
+    def user_id(self) -> str | None:
+        """The user whose session this is, if it has one."""
+        return self._stream.user_id()
+
+    def append(
+        self,
+        *events: Event,
+        key: str | None = None,
+        expect: int | None = None,
+        at: When | None = None,
+    ) -> list[Record]:
+        """Store the events, all or none, before returning.
+
+        A retry with the same `key` returns the first records. `expect` is the last seq seen:
+        if anything but a summary came since, this raises `Conflict`. `at` replaces the time.
+        """
+        if key is not None:
+            check_name("key", key)
+        if expect is not None:
+            check_count("expect", expect)
+        when = None if at is None else moment(at)
+        return self._stream.append(*events, key=key, expect=expect, at=when)
+
+    def events(self, after: int = 0, last: int | None = None) -> Iterator[Record]:
+        """Its records after seq `after`, or only the `last` so many, with those a fork shares."""
+        check_count("after", after)
+        if last is None:
+            return undamaged(self._stream.read(after))
+        check_count("last", last)
+        newest_first = self._stream.read(after, backward=True, page=min(last, 1024))
+        return reversed(list(islice(undamaged(newest_first), last)))
+
+    def system(self, text: str) -> Record:
+        """Set the opening instructions. If they are the same already, nothing is appended."""
+        return recording.instruct(self._stream, text)
+
+    def user(self, text: str) -> Record:
+        """Append what the person said, which begins a run."""
+        return self._stream.append(UserTurn(text))[0]
+
+    def reply(
+        self, text: str, *, model: str | None = None, usage: Usage | Mapping[str, int] | None = None
+    ) -> Record:
+        """Append what the model said. For a provider's response, use `record`."""
+        if isinstance(usage, Mapping):
+            if unknown := set(usage) - set(Usage.__struct_fields__):
+                known = ", ".join(Usage.__struct_fields__)
+                raise InvalidInput(f"usage has no {min(map(str, unknown))!r}. It takes: {known}.")
+            usage = Usage(**usage)
+        return self.append(Reply(text, model=model, usage=usage))[0]
+
+    def note(self, text: str, *, scope: Scope) -> Record:
+        """Remember a fact for the whole `project`, or for this session's `user`."""
+        return notes.add(self._stream, Note(text, scope))[0]
+
+    def record(
+        self,
+        payload: object,
+        *,
+        format: str | None = None,
+        context: recording.HasBasis | None = None,
+    ) -> list[Record]:
+        """Append a provider's response, message, list of messages or request body.
+
+        With the `context` that was sent, the reply keeps a receipt for `projections.explain`,
+        and this raises `Conflict` if a user turn, reply, undo or erasure came meanwhile.
+        """
+        return recording.record(self._stream, payload, format, context)
+
+    def run(
+        self,
+        text: str | UserTurn | None = None,
+        *,
+        key: str | None = None,
+        tags: Mapping[str, object] | None = None,
+    ) -> Run:
+        """For `with`: begin a run, and record a `Failure` if an exception escapes it.
+
+        With no text it continues the last run, and with a known `key`, the run that has it.
+        """
+        if key is not None:
+            check_name("key", key)
+        return Run(self._stream, text, key, tags)
+
+    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any] | None = None) -> Any:
+        """Record a call, run it, record the outcome, and return or raise as the function did.
+
+        In a continued run, a call that had finished gives its recorded output instead.
+        Await the result if the function is async.
+        """
+        return direct.call(self._stream, function, arguments)
+
+    def run_tools(
+        self,
+        tools: Tools,
+        *,
+        hold: Hold = None,
+        uncertain: OnUncertain = "raise",
+    ) -> list[Record]:
+        """Run the current run's open calls, each at most once, and return their results.
+
+        `hold` (tool names, or a test of a `PendingCall`) picks calls that wait for `settle`.
+        A call that may have run raises `UncertainCall`, or is reported to the model as such.
+        """
+        return answering.run_tools(self._stream, tools, hold, uncertain)
+
+    async def arun_tools(
+        self,
+        tools: Tools,
+        *,
+        hold: Hold = None,
+        uncertain: OnUncertain = "raise",
+    ) -> list[Record]:
+        """`run_tools` for async and plain functions, concurrently, without blocking the loop."""
+        return await answering.arun_tools(self._stream, tools, hold, uncertain)
+
+    def pending(self) -> list[PendingCall]:
+        """The calls that have no result, in any run of the history."""
+        return finding.in_session(self._stream)
+
+    def settle(
+        self,
+        seq: int,
+        *,
+        output: Any = msgspec.UNSET,
+        error: str | None = None,
+        allow: bool | None = None,
+    ) -> Record:
+        """Record an open call's real `output` or `error`, or `allow` it one try, or deny it."""
+        return claims.settle(self._stream, seq, output, error, allow)
+
+    def undo(self, runs: int = 1) -> Record:
+        """Take the last runs out of the history. The timeline and the reports keep them."""
+        return branching.undo(self._stream, runs)
+
+    def fork(self, upto: int | None = None, id: str | None = None) -> "Session":
+        """Start a session of the same user that shares this one's events through seq `upto`."""
+        if id is not None:
+            check_session_id(id)
+        return Session(self.log, branching.fork(self._stream, upto, id))
+
+
+def journal_of(log: Log) -> Journal:
+    """What is behind a `Log`, for our own code above this module."""
+    return log._journal  # noqa: SLF001
+
+
+def stream_of(chat: Session) -> Stream:
+    """What is behind a `Session`, for our own code above this module."""
+    if not isinstance(chat, Session):
+        raise InvalidInput(
+            f"This needs a session, not a {type(chat).__name__}. Pass log.session(id)."
+        )
+    return chat._stream  # noqa: SLF001
 
 
 def open(
@@ -164,4 +304,4 @@ def open(
     if recover:
         from .upkeep.recovery import open_recovered
     store = (open_recovered if recover else open_store)(target, options)
-    return Log(store, redact, max_event_bytes, max_note_chars)
+    return Log(Journal(store, Policy(redact, max_event_bytes, max_note_chars)))

@@ -27,6 +27,15 @@ def plain(value: object, *, lenient: bool = False) -> Any:
     return _convert(value, lenient, set())
 
 
+def copied(value: Any) -> Any:
+    """A deep copy of a value that is plain already."""
+    if isinstance(value, dict):
+        return {key: item if type(item) is str else copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [copied(item) for item in value]
+    return value
+
+
 def too_deep() -> LimitExceeded:
     return LimitExceeded(
         f"The value is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.",

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernel import view
 from kernel.errors import InvalidInput
 from kernel.events import (
     Erased,
@@ -21,7 +20,7 @@ from kernel.formats.media import mention
 from kernel.formats.rendering import render
 from kernel.formats.turns import Repair as Repair
 from kernel.formats.turns import Said
-from kernel.session import Session
+from kernel.log import Session, stream_of
 
 from .arrangement import arrange
 
@@ -54,7 +53,7 @@ class Conversation:
     @property
     def ready(self) -> bool:
         """Whether it is the model's turn. Newer models refuse a request that ends on a reply."""
-        for event in reversed(list(self._events())):
+        for event in reversed(list(events_of(self._records))):
             if isinstance(event, UserTurn | ToolResult):
                 return True
             if isinstance(event, Reply) and (event.text.strip() or event.stop == "paused"):
@@ -63,40 +62,41 @@ class Conversation:
 
     def transcript(self) -> str:
         """The conversation as a text prompt: `User:` and `Assistant:` lines, and tool use."""
-        return "\n".join(line for event in self._events() if (line := _line(event)))
+        return "\n".join(line for event in events_of(self._records) if (line := _line(event)))
 
     def _render(self, format: str, repair: bool) -> tuple[dict[str, Any], list[Repair]]:
         arranged = arrange(self._records, repair=repair)
         request, repairs = render(arranged.opening, arranged.turns, format, repair=repair)
         return request, arranged.repairs + repairs
 
-    def _events(self) -> Iterator[Event]:
-        """The events as they are sent, with the repairs that are the same in every format."""
-        arranged = arrange(self._records, repair=True)
-        if arranged.opening:
-            yield arranged.opening.event
-        for turn in arranged.turns:
-            if isinstance(turn, Said):
-                yield turn.event
-                continue
-            for spoken in turn.spoken:
-                yield spoken.event
-                yield from (call.event for call in spoken.calls)
-            yield from (answer.event for answer in turn.answers)
+
+def events_of(records: Iterable[Record]) -> Iterator[Event]:
+    """The events as they are sent, with the repairs that are the same in every format."""
+    arranged = arrange(list(records), repair=True)
+    if arranged.opening:
+        yield arranged.opening.event
+    for turn in arranged.turns:
+        if isinstance(turn, Said):
+            yield turn.event
+            continue
+        for spoken in turn.spoken:
+            yield spoken.event
+            yield from (call.event for call in spoken.calls)
+        yield from (answer.event for answer in turn.answers)
 
 
 def history(chat: Session, *, upto: int | None = None) -> Conversation:
     """The whole conversation as it stands, or as it stood at the event with seq `upto`."""
-    if not isinstance(chat, Session):
-        raise InvalidInput('history needs a session. Pass log.session("name").')
+    stream = stream_of(chat)
     if upto is not None and (type(upto) is not int or upto < 0):
         raise InvalidInput(f"upto is the seq of an event, so 0 or more, not {upto!r}.")
-    records = view.standing(chat, upto=upto)
-    if opening := view.instructions(chat, upto):
+    view = stream.at(upto)
+    records = view.history()
+    if opening := view.instructions():
         records.insert(0, opening)
     if any(type(record.event) is Erased for record in records):
         # They tell which signed thinking was written before its past changed.
-        records += chat._read(topic="erasure")
+        records += stream.read(topic="erasure")
     return Conversation(records)
 
 

@@ -9,7 +9,8 @@ from sqlalchemy import Column, Connection, MetaData, Table, Text, select
 from kernel.errors import InvalidInput
 from kernel.events import Record
 from kernel.inputs import RESERVED
-from kernel.log import Log
+from kernel.journal.journal import Journal
+from kernel.log import Log, journal_of
 
 from .stored import Stored, delete_rows, escape, insert_rows, query, unescape
 
@@ -57,17 +58,19 @@ class Projection:
             rows = connection.execute(select(_values.c.key, _values.c.value).where(self._mine))
             return dict(sorted((unescape(key), json.loads(value)) for key, value in rows))
 
-        return query(log, self._stored, ask)
+        return query(journal_of(log), self._stored, ask)
 
     def get(self, log: Log, key: str, default: Any = None) -> Any:
         """Catch up, and return one value of the state."""
-        return query(log, self._stored, lambda held: _State(held, self._name).get(key, default))
+        return query(
+            journal_of(log), self._stored, lambda held: _State(held, self._name).get(key, default)
+        )
 
-    def _reset(self, log: Log, connection: Connection) -> None:
+    def _reset(self, journal: Journal, connection: Connection) -> None:
         _values.create(connection, checkfirst=True)
         connection.execute(_values.delete().where(self._mine))
 
-    def _apply(self, log: Log, connection: Connection, records: Iterator[Record]) -> None:
+    def _apply(self, journal: Journal, connection: Connection, records: Iterator[Record]) -> None:
         state = _State(connection, self._name)
         for record in records:
             if not record.session.startswith(RESERVED):

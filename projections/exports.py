@@ -13,9 +13,9 @@ from kernel.files.writing import replacing
 from kernel.formats import FORMATS as PROVIDERS
 from kernel.formats.arguments import as_text
 from kernel.formats.media import mention
-from kernel.session import Session
+from kernel.log import Session, journal_of
 
-from .conversation import Conversation, history
+from .conversation import Conversation, events_of, history
 
 FORMATS = ("history", "markdown", *PROVIDERS)
 
@@ -50,13 +50,13 @@ def export(
         text = json.dumps(data, ensure_ascii=False, indent=2) + "\n"
         text = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     if file is not None:
-        with replacing(chat.log, file) as out:
+        with replacing(journal_of(chat.log), file) as out:
             out.write(text.encode())
     return text
 
 
 def _said(conversation: Conversation) -> Iterator[dict[str, str]]:
-    for event in conversation._events():
+    for event in events_of(conversation):
         if isinstance(event, Instructions | UserTurn | Reply):
             text = _words(event.text, getattr(event, "media", ()))
             if text or isinstance(event, UserTurn):
@@ -65,7 +65,7 @@ def _said(conversation: Conversation) -> Iterator[dict[str, str]]:
 
 def _markdown(conversation: Conversation) -> Iterator[str]:
     speaker, tools = None, dict[str | None, str]()
-    for event in conversation._events():
+    for event in events_of(conversation):
         role = _ROLES.get(type(event), "assistant")
         if role != speaker or role == "user":
             yield f"## {role.capitalize()}"

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from sqlalchemy import Connection, select
 
-from kernel.log import Log
+from kernel.log import Log, journal_of
 
 from .memory.index import INDEX
 from .reports import tables
@@ -27,16 +27,17 @@ def refresh(log: Log, *, rebuild: bool = False, progress: Progress | None = None
     `rebuild` first drops all derived data. A `Projection` of your own follows when it is next
     read. `progress(done, total)` is called after each batch.
     """
-    passes = 2 if is_built(log, INDEX) else 1
+    journal = journal_of(log)
+    passes = 2 if is_built(journal, INDEX) else 1
     if rebuild:
-        log._store.derived().drop()
+        journal.store.derived().drop()
 
     def of_pass(number: int) -> Progress | None:
         return progress and (lambda done, total: progress(number * total + done, passes * total))
 
-    totals = query(log, REPORTS, _totals, of_pass(0))
+    totals = query(journal, REPORTS, _totals, of_pass(0))
     if passes == 2:
-        query(log, INDEX, lambda _: None, of_pass(1))
+        query(journal, INDEX, lambda _: None, of_pass(1))
     return totals
 
 

@@ -30,8 +30,8 @@ from sqlalchemy import (
 from kernel.diagnostics import logger
 from kernel.errors import CorruptLog, DamageWarning, StorageError
 from kernel.events import Damaged, Erasure, Record
+from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
-from kernel.log import Log
 from kernel.store.checking import RECOVERED_GAP, records
 
 T = TypeVar("T")
@@ -65,8 +65,8 @@ class Stored(Struct, frozen=True):
 
     name: str
     version: int
-    reset: Callable[[Log, Connection], None]
-    apply: Callable[[Log, Connection, Iterator[Record]], None]
+    reset: Callable[[Journal, Connection], None]
+    apply: Callable[[Journal, Connection, Iterator[Record]], None]
     batch: int = 10_000
     damage: tuple[type[Exception], ...] = ()
 
@@ -86,48 +86,51 @@ class _Checkpoint(NamedTuple):
 
 
 def query(
-    log: Log, stored: Stored, ask: Callable[[Connection], T], progress: Progress | None = None
+    journal: Journal,
+    stored: Stored,
+    ask: Callable[[Connection], T],
+    progress: Progress | None = None,
 ) -> T:
     """Catch `stored` up with every append that has returned, then answer `ask` from its tables."""
     try:
-        return _query(log, stored, ask, progress)
+        return _query(journal, stored, ask, progress)
     except Exception as error:
         if type(error) not in (CorruptLog, StorageError) and not isinstance(error, stored.damage):
             raise
         logger().warning("rebuilding_derived_store", cause=type(error).__name__)
     # If the cause was not damage after all, it comes again and is raised.
-    log._store.derived().drop()
-    return _query(log, stored, ask, progress)
+    journal.store.derived().drop()
+    return _query(journal, stored, ask, progress)
 
 
-def is_built(log: Log, stored: Stored) -> bool:
+def is_built(journal: Journal, stored: Stored) -> bool:
     """Whether anyone has asked `stored` a question since derived data was last dropped."""
     try:
-        with log._store.derived().reading() as connection:
+        with journal.store.derived().reading() as connection:
             return _checkpoint(stored, connection) is not None
     except StorageError:
         return False
 
 
 def _query(
-    log: Log, stored: Stored, ask: Callable[[Connection], T], progress: Progress | None
+    journal: Journal, stored: Stored, ask: Callable[[Connection], T], progress: Progress | None
 ) -> T:
-    target = log._store.last_position()
+    target = journal.store.last_position()
     # Another process may drop the store between our last write and our read, hence the loop.
     while True:
-        with log._store.derived().reading() as connection:
-            checkpoint = _valid_checkpoint(log, stored, connection)
+        with journal.store.derived().reading() as connection:
+            checkpoint = _valid_checkpoint(journal, stored, connection)
             if checkpoint is not None and checkpoint.position >= target:
                 if checkpoint.damaged:
                     warnings.warn(_INCOMPLETE, DamageWarning, stacklevel=2)
                 return ask(connection)
-        _catch_up(log, stored, target, progress)
+        _catch_up(journal, stored, target, progress)
 
 
-def _catch_up(log: Log, stored: Stored, target: int, progress: Progress | None) -> None:
+def _catch_up(journal: Journal, stored: Stored, target: int, progress: Progress | None) -> None:
     while True:
-        with log._store.derived().writing() as connection:
-            position = _step(log, stored, connection, target)
+        with journal.store.derived().writing() as connection:
+            position = _step(journal, stored, connection, target)
         if progress:
             progress(min(position, target), target)
         if position >= target:
@@ -135,23 +138,25 @@ def _catch_up(log: Log, stored: Stored, target: int, progress: Progress | None) 
         time.sleep(_TURN_FOR_OTHERS)
 
 
-def _step(log: Log, stored: Stored, connection: Connection, target: int) -> int:
+def _step(journal: Journal, stored: Stored, connection: Connection, target: int) -> int:
     """Apply one batch, and return the position reached."""
-    checkpoint = _valid_checkpoint(log, stored, connection) or _reset(log, stored, connection)
+    checkpoint = _valid_checkpoint(journal, stored, connection) or _reset(
+        journal, stored, connection
+    )
     position = checkpoint.position
     if position >= target:
         return position
-    upto, erased, damaged = log._store.settled(position), False, checkpoint.damaged
+    upto, erased, damaged = journal.store.settled(position), False, checkpoint.damaged
 
     def passed_over(first: int) -> None:
         nonlocal damaged
-        if damaged is None and _is_damaged(log, first):
+        if damaged is None and _is_damaged(journal, first):
             damaged = first
 
     def batch() -> Iterator[Record]:
         nonlocal position, erased
         count = 0
-        for record in islice(log_records(log._store, position, upto), stored.batch):
+        for record in islice(log_records(journal.store, position, upto), stored.batch):
             if type(record.event) is Erasure and record.position > checkpoint.begun:
                 erased = True
                 return
@@ -164,40 +169,42 @@ def _step(log: Log, stored: Stored, connection: Connection, target: int) -> int:
             passed_over(position + 1)
             position = upto  # the last events may be damaged, and never come
 
-    stored.apply(log, connection, batch())
+    stored.apply(journal, connection, batch())
     if erased:
-        return _reset(log, stored, connection).position
+        return _reset(journal, stored, connection).position
     connection.execute(
         _checkpoints.update()
         .where(_checkpoints.c.name == stored.name)
-        .values(position=position, fingerprint=log._store.fingerprint(position), damaged=damaged)
+        .values(position=position, fingerprint=journal.store.fingerprint(position), damaged=damaged)
     )
     return position
 
 
-def _reset(log: Log, stored: Stored, connection: Connection) -> _Checkpoint:
-    begun = log._store.last_position()
-    checkpoint = _Checkpoint(stored.name, stored.version, 0, log._store.fingerprint(0), begun)
-    stored.reset(log, connection)
+def _reset(journal: Journal, stored: Stored, connection: Connection) -> _Checkpoint:
+    begun = journal.store.last_position()
+    checkpoint = _Checkpoint(stored.name, stored.version, 0, journal.store.fingerprint(0), begun)
+    stored.reset(journal, connection)
     _checkpoints.create(connection, checkfirst=True)
     connection.execute(_checkpoints.delete().where(_checkpoints.c.name == stored.name))
     connection.execute(_checkpoints.insert().values(checkpoint._asdict()))
     return checkpoint
 
 
-def _valid_checkpoint(log: Log, stored: Stored, connection: Connection) -> _Checkpoint | None:
+def _valid_checkpoint(
+    journal: Journal, stored: Stored, connection: Connection
+) -> _Checkpoint | None:
     checkpoint = _checkpoint(stored, connection)
     if checkpoint is None or checkpoint.version != stored.version:
         return None
-    same_log = checkpoint.fingerprint == log._store.fingerprint(checkpoint.position)
+    same_log = checkpoint.fingerprint == journal.store.fingerprint(checkpoint.position)
     # A backup that took the place of a damaged file ends in the same event, and has more.
-    mended = checkpoint.damaged and not _is_damaged(log, checkpoint.damaged)
+    mended = checkpoint.damaged and not _is_damaged(journal, checkpoint.damaged)
     return checkpoint if same_log and not mended else None
 
 
-def _is_damaged(log: Log, position: int) -> bool:
+def _is_damaged(journal: Journal, position: int) -> bool:
     try:
-        found = records(log._store.read_log(position - 1, position, 1))
+        found = records(journal.store.read_log(position - 1, position, 1))
     except CorruptLog:
         return True
     return any(type(r.event) is Damaged and r.event is not RECOVERED_GAP for r in found)

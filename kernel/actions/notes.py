@@ -1,193 +1,137 @@
-"""Long-term notes: which may be written, which stand, and how a person reviews them.
+"""Writing, finding and reviewing long-term notes.
 
 A note lives in the session where it was written, and so does what later approves or withdraws
 it. Its id is its record's `position`.
 """
 
 import secrets
-import unicodedata
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ..errors import InvalidInput, NoteRefused, NotFound
+from ..errors import NotFound
 from ..events import Decision, Event, Note, Record, Retraction, Scope
+from ..folds.notes import SCOPES, distinct, gist, not_withdrawn, note_of
 from ..inputs import RESERVED, check_name
-from ..redaction.masking import find_secret
+from ..journal.cache import size_of
+from ..journal.journal import Journal
+from ..journal.pages import log_records
+from ..journal.stream import Stream
+from ..journal.view import View
 
-if TYPE_CHECKING:
-    from ..log import Log
-    from ..session import Session
-
-SCOPES: tuple[Scope, ...] = ("project", "user")
 NOTEBOOK = f"{RESERVED}notes"
-# The model's tools, whose calls and results repeat notes and turns.
-MEMORY_TOOLS = ("read_memory", "append_memory", "search_memory")
+NO_NOTES = (0, 0, None)
 
 
-def check_scope(scope: object) -> None:
-    if scope not in SCOPES:
-        raise InvalidInput('A note\'s scope is "project" or "user". Pass one of those.')
-
-
-def check(note: Note, user: str | None, max_chars: int) -> None:
-    """Refuse a note that must not last. No refusal quotes it."""
-    check_scope(note.scope)
-    if not isinstance(note.text, str) or not note.text.strip():
-        raise InvalidInput("A note needs some text. Pass the fact to remember, as a string.")
-    if note.scope == "user" and user is None:
-        raise NoteRefused(
-            "This session has no user, so it has no user notes. Pass user= to log.session."
-        )
-    if len(note.text) > max_chars:
-        raise NoteRefused(
-            f"The note has {len(note.text)} characters, and one over {max_chars} is too long to "
-            "review. Shorten it, or write one note for each fact."
-        )
-    if kind := find_secret(note.text) or find_secret(_as_it_looks(note.text)):
-        raise NoteRefused(
-            f"The note seems to hold a secret ({kind}), and memory keeps none. "
-            "Say where the secret is kept instead."
-        )
-
-
-def write(chat: "Session", text: str, scope: Scope) -> Record:
-    """Append a note, or return the one in force that already says the same."""
-    return add(chat, Note(text, scope))[0]
-
-
-def add(chat: "Session", note: Note) -> tuple[Record, bool]:
+def add(stream: Stream, note: Note) -> tuple[Record, bool]:
     """Append `note` unless it is a repeat. Gives its record as it stands, and whether it is new."""
-    check(note, chat.user_id, chat.log._max_note_chars)
-    repeated: list[Record] = []
+    journal, user = stream.journal, stream.user_id()
+    journal.policy.check_note(note, user)
 
-    def decide(_head: int) -> list[Event]:
-        repeated[:] = [
-            record
-            for record in standing(chat.log, note.scope, chat.user_id)
-            if gist(note_of(record).text) == gist(note.text)
-            and (note.held or not note_of(record).held)
-        ]
-        return [] if repeated else [replace(note, text=note.text.strip())]
+    def repeated() -> Record | None:
+        same = (r for r in current(journal, note.scope, user) if _says(r, note.text))
+        return next((record for record in same if note.held or not note_of(record).held), None)
 
-    written = chat._transact(decide)
-    return (written[0], True) if written else (repeated[0], False)
+    new = replace(note, text=note.text.strip())
+    while not (known := repeated()):
+        if written := stream.transact(lambda _: [] if repeated() else [new]):
+            return written[0], True
+    return known, False
 
 
-def in_force(log: "Log", user: str | None) -> list[Record]:
+def in_force(journal: Journal, user: str | None) -> list[Record]:
     """The notes that reach a session of `user`: the project's, then that user's, oldest first."""
-    records = [record for scope in SCOPES for record in standing(log, scope, user)]
+    records = [record for scope in SCOPES for record in current(journal, scope, user)]
     return [record for record in records if not note_of(record).held]
 
 
-def standing(log: "Log", scope: Scope, user: str | None) -> list[Record]:
+def current(journal: Journal, scope: Scope, user: str | None) -> tuple[Record, ...]:
     """The notes of a scope that are in force or still `held`, each text once, oldest first."""
-    first: dict[str, Record] = {}
-    # Two sessions can write the same note at the same moment.
-    for record in sorted(_unwithdrawn(events(log, scope, user)), key=lambda r: note_of(r).held):
-        first.setdefault(gist(note_of(record).text), record)
-    return sorted(first.values(), key=lambda record: record.position)
+    if (now := stamp(journal, scope, user)) == NO_NOTES:
+        return ()
+    key = ("notes", None if scope == "project" else user)
+    kept: tuple[tuple[int, ...], tuple[Record, ...]] | None = journal.cache.get(key)
+    if kept and kept[0] == now:
+        return kept[1]
+    if kept and kept[0][1] != now[1]:
+        journal.cache.clear()  # A note was erased, and any context may hold it.
+    notes = tuple(distinct(not_withdrawn(events(journal, scope, user))))
+    journal.cache.put(key, (now, notes), size_of(notes))
+    return notes
 
 
-def events(log: "Log", scope: Scope, user: str | None) -> Iterable[Record]:
+def stamp(journal: Journal, scope: Scope, user: str | None) -> tuple[int, int, int | None]:
+    """Changes whenever a note of the scope is written, reviewed or erased."""
+    if scope == "project":
+        return journal.store.topic_stamp("notes:project", None)
+    return NO_NOTES if user is None else journal.store.topic_stamp("notes:user", user)
+
+
+def events(journal: Journal, scope: Scope, user: str | None) -> list[Record]:
     """The notes that were ever written in a scope, and what was done with them."""
     if scope == "project":
-        return log._topic("notes:project")
-    return [] if user is None else log._topic("notes:user", user=user)
+        return journal.topic("notes:project")
+    return [] if user is None else journal.topic("notes:user", user=user)
 
 
-def users_with_notes(log: "Log") -> list[str]:
-    sessions = {record.session for record in log._topic("notes:user")}
-    users = {log._session(session).user_id for session in sessions}
+def users_with_notes(journal: Journal) -> list[str]:
+    sessions = {record.session for record in journal.topic("notes:user")}
+    users = {Stream(journal, session).user_id() for session in sessions}
     return sorted(user for user in users if user is not None)
 
 
-def notebook(log: "Log", user: str | None) -> "Session":
+def notebook(journal: Journal, user: str | None) -> Stream:
     """The session of ours for notes that were written outside any conversation."""
     if user is None:
-        return log._session(NOTEBOOK)
+        return Stream(journal, NOTEBOOK)
     check_name("user", user)
-    for head in log._store.sessions(user=user):
+    for head in journal.store.sessions(user=user):
         if head.id.startswith(NOTEBOOK):
-            return log._session(head.id, user=user)
+            return Stream(journal, head.id, user)
     # A session's id outlives its user's erasure, so it says nothing about them.
-    return log._session(f"{NOTEBOOK}:{secrets.token_hex(8)}", user=user)
+    return Stream(journal, f"{NOTEBOOK}:{secrets.token_hex(8)}", user)
 
 
-def approve_note(log: "Log", id: int) -> None:
-    """Put a held note in force. `id` is from `projections.notes`, or the note's `position`."""
-    record = copies(log, id)[0]
+def approve(journal: Journal, id: int) -> None:
+    record = copies(journal, id)[0]
     note = note_of(record)
     if note.held:
-        log._session(record.session).append(Decision(record.seq, True, note.scope))
+        Stream(journal, record.session).append(Decision(record.seq, True, note.scope))
 
 
-def withdraw_note(log: "Log", id: int) -> None:
-    """Take back a note, in force or held. Its text stays in the log until that is erased."""
-    for record in copies(log, id):
-        log._session(record.session).append(_withdrawal(record))
+def withdraw(journal: Journal, id: int) -> None:
+    for record in copies(journal, id):
+        Stream(journal, record.session).append(_withdrawal(record))
 
 
-def correct_note(log: "Log", id: int, text: str) -> Record:
-    """Replace a note, in force or held, with `text`, which is in force at once."""
-    record, *twins = copies(log, id)
+def correct(journal: Journal, id: int, text: str) -> Record:
+    record, *twins = copies(journal, id)
     if note_of(record).text == text and not note_of(record).held:
         return record
 
-    def decide(_head: int) -> list[Event]:
-        copies(log, id)  # Of two corrections at once, the second finds the note gone.
+    def decide(_: View) -> list[Event]:
+        copies(journal, id)  # Of two corrections at once, the second finds the note gone.
         return [_withdrawal(record), Note(text, note_of(record).scope)]
 
-    corrected = log._session(record.session)._transact(decide)[-1]
+    corrected = Stream(journal, record.session).transact(decide)[-1]
     for twin in twins:
-        log._session(twin.session).append(_withdrawal(twin))
+        Stream(journal, twin.session).append(_withdrawal(twin))
     return corrected
 
 
-def note_of(record: Record) -> Note:
-    assert isinstance(record.event, Note)
-    return record.event
-
-
-def gist(text: str) -> str:
-    """What two notes share when one repeats the other."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split()).rstrip(".")
-
-
-def _as_it_looks(text: str) -> str:
-    visible = (char for char in text if unicodedata.category(char) != "Cf")
-    return unicodedata.normalize("NFKC", "".join(visible))
-
-
-def _unwithdrawn(records: Iterable[Record]) -> list[Record]:
-    notes: dict[tuple[str, int], Record] = {}
-    for record in records:
-        match record.event:
-            case Note():
-                notes[record.session, record.seq] = record
-            case Decision(target=seq, allow=False) | Retraction(first=seq):
-                notes.pop((record.session, seq), None)
-            case Decision(target=seq, allow=allow) if known := notes.get((record.session, seq)):
-                decided = replace(note_of(known), held=not allow)
-                notes[record.session, seq] = replace(known, event=decided)
-    return list(notes.values())
-
-
-def copies(log: "Log", id: int) -> list[Record]:
+def copies(journal: Journal, id: int) -> list[Record]:
     """The note with this id, then any others of its scope that say the same."""
-    found = next(iter(log.read(after=id - 1)), None) if _is_id(id) else None
-    if found is not None and found.position == id and isinstance(found.event, Note):
-        note = found.event
-        records = events(log, note.scope, log._session(found.session).user_id)
-        same = [r for r in _unwithdrawn(records) if gist(note_of(r).text) == gist(note.text)]
+    valid = isinstance(id, int) and 0 < id < 2**63
+    found = next(log_records(journal.store, id - 1), None) if valid else None
+    if found is not None and found.position == id and isinstance(note := found.event, Note):
+        records = events(journal, note.scope, Stream(journal, found.session).user_id())
+        same = [record for record in not_withdrawn(records) if _says(record, note.text)]
         if any(record.position == id for record in same):
             return sorted(same, key=lambda record: record.position != id)
     raise NotFound(f"No note in force or held has the id {id!r}. `kernel notes` lists them.")
 
 
-def _is_id(id: object) -> bool:
-    return isinstance(id, int) and 0 < id < 2**63
+def _says(record: Record, text: str) -> bool:
+    return gist(note_of(record).text) == gist(text)
 
 
 def _withdrawal(record: Record) -> Retraction:

@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from msgspec.structs import replace
 
-from .. import view
 from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
 from ..events import Event, Failure, UserTurn
-from ..tools import passes as progress
+from ..journal.policy import Policy
+from ..journal.stream import Stream
+from ..journal.view import View
+from ..tools import blocks
+from ..tools.blocks import Block
 from ..tools.claims import describe_error
-from ..tools.passes import Progress
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 _PAUSES = (Conflict, OpenCalls, UncertainCall)
 
@@ -25,7 +24,7 @@ class Run:
 
     def __init__(
         self,
-        chat: "Session",
+        stream: Stream,
         text: str | UserTurn | None,
         key: str | None,
         tags: Mapping[str, object] | None,
@@ -38,8 +37,8 @@ class Run:
         if turn and tags:
             added = {name: str(value) for name, value in tags.items()}
             turn = replace(turn, tags={**(turn.tags or {}), **added})
-        self._chat, self._turn, self._key = chat, turn, key
-        self._progress: Progress | None = None
+        self._stream, self._turn, self._key = stream, turn, key
+        self._block: Block | None = None
         self._ended = False
 
     @property
@@ -50,11 +49,11 @@ class Run:
     @property
     def done(self) -> bool:
         """Whether it ends in a reply with no open call, or another run had taken its place."""
-        if self._begun.left:
+        if self._begun.past:
             return True
-        run = view.current_run(self._chat)
-        replaced = not run or run[0].run != self.number
-        return (self._ended and replaced) or view.status(run) == "completed"
+        state = self._stream.now().state
+        replaced = state.run != self.number
+        return (self._ended and replaced) or state.status == "completed"
 
     def __enter__(self) -> Self:
         return self._enter(self._begin())
@@ -80,55 +79,65 @@ class Run:
             await asyncio.shield(asyncio.to_thread(self._record, error))
 
     @property
-    def _begun(self) -> Progress:
-        if self._progress is None:
+    def _begun(self) -> Block:
+        if self._block is None:
             raise InvalidInput("The run has not begun. Write `with chat.run(...) as run:`.")
-        return self._progress
+        return self._block
 
-    def _begin(self) -> Progress:
-        chat, key = self._chat, self._key
-        first = None if key is None else chat._keyed(key)
+    def _begin(self) -> Block:
+        stream, key = self._stream, self._key
+        first = None if key is None else stream.keyed(key)
         if first is None and self._turn is not None:
-            first = chat.append(self._turn, key=key)
+            first = stream.append(self._turn, key=key)
             # With a key, another worker may have begun the same run a moment ago.
             if key is None:
-                return Progress(chat, first[0].seq, first[0].run, left=False)
-        run = view.current_run(chat)
-        begun = bool(run) and view.tag_of(run[0].event) == "user"
-        if first is None and (key is not None or not begun):
-            raise NotFound(f'Session "{chat.id}" has no such run to continue. Give its text.')
-        turn = (first or run)[0]
-        return Progress(chat, turn.seq, turn.run, left=not begun or run[0].run != turn.run)
+                return Block(stream, first[0].seq, first[0].run, past=False)
+        state = stream.now().state
+        if first is None and (key is not None or not state.turn):
+            raise NotFound(f'Session "{stream.id}" has no such run to continue. Give its text.')
+        turn, run = (first[0].seq, first[0].run) if first else (state.turn, state.run)
+        return Block(stream, turn, run, past=not state.turn or state.run != run)
 
-    def _enter(self, begun: Progress) -> Self:
-        self._progress, self._ended = begun, False
-        progress.enter(begun)
+    def _enter(self, begun: Block) -> Self:
+        self._block, self._ended = begun, False
+        blocks.enter(begun)
         return self
 
     def _leave(self) -> None:
         self._ended = True
-        progress.leave(self._begun)
+        blocks.leave(self._begun)
 
     def _record(self, error: BaseException | None) -> None:
-        if error is None or self._begun.left or _is_pause(error):
-            return
+        if error is not None and not self._begun.past:
+            fail(self._stream, error, self.number)
+
+
+def fail(stream: Stream, error: BaseException, run: int | None = None) -> None:
+    """Record that an exception ended the run with this number, by default the current one."""
+    written = stream.tip.seq if stream.tip else 0
+
+    def decide(view: View) -> list[Event]:
+        """Nothing, when another worker has finished this run or begun the next."""
+        state = view.state
+        moved_on = run not in (None, state.run) or state.status == "completed"
+        if (run is None and not state.turn) or (state.spoken > written and moved_on):
+            return []
+        return [failure(stream.journal.policy, error)]
+
+    if not is_pause(error):
         # Whatever stops the failure being recorded must not hide the failure itself.
         with suppress(KernelError):
-            self._chat._transact(lambda _: self._failure(error))
-
-    def _failure(self, error: BaseException) -> list[Event]:
-        """Nothing, when another worker has finished this run or begun the next."""
-        run = view.current_run(self._chat)
-        spoken = [r for r in run if view.tag_of(r.event) in ("user", "reply")]
-        theirs = bool(spoken) and spoken[-1].seq > self._chat._last_written
-        if theirs and (spoken[-1].run != self.number or view.status(run) == "completed"):
-            return []
-        text, kind, trace = describe_error(error)
-        room = self._chat.log._max_event_bytes // 16
-        return [Failure(text[:room], kind, trace[-room:])]
+            stream.transact(decide)
 
 
-def _is_pause(error: BaseException) -> bool:
+def failure(policy: Policy, error: BaseException) -> Failure:
+    text, kind, trace = describe_error(error)
+    room = policy.max_event_bytes // 16
+    return Failure(text[:room], kind, trace[-room:])
+
+
+def is_pause(error: BaseException) -> bool:
+    """Whether it only says that the run has to wait, and so is no failure."""
     if isinstance(error, BaseExceptionGroup):
         return error.split(_PAUSES)[1] is None
     return isinstance(error, _PAUSES)

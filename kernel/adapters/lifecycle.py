@@ -1,30 +1,24 @@
 """The start and end of a run, for frameworks that keep no state of their own between runs."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from .. import view
 from ..actions import recording
-from ..errors import InvalidInput, KernelError, UncertainCall
+from ..errors import InvalidInput
 from ..events import Event, Record, Reply, ToolResult, UserTurn
-from ..folds.calls import PendingCall, open_calls, require_none_open, uncertain_error
-from ..session import Session
+from ..folds.calls import pending, require_none_open, uncertain_error
+from ..journal.policy import masked
+from ..journal.stream import Stream
+from ..journal.view import View
+from ..log import Session
 from ..tools import claims
-from ..tools.answering import OnUncertain
+from ..tools.guard import FRAMEWORK_REPORTS, OnUncertain
 
-_T = TypeVar("_T")
 # A function of the session that gives a `projections.Conversation`, which the kernel cannot name.
 Projection: TypeAlias = Callable[[Session], Any]
 
 _NOT_RUN = "The run was interrupted before this call started, so it was not run."
 _ALLOWED = "A person allowed another try at this call. Ask for it again."
-
-
-def check_session(chat: object) -> None:
-    if not isinstance(chat, Session):
-        raise InvalidInput('This needs a session. Pass kernel.open().session("name").')
 
 
 def check_projection(context: object) -> None:
@@ -35,79 +29,55 @@ def check_projection(context: object) -> None:
         )
 
 
-def repeats(chat: Session, turn: UserTurn) -> bool:
+def repeats(stream: Stream, turn: UserTurn) -> bool:
     """Whether this is the turn of a run that did not complete, sent again."""
-    run = view.current_run(chat)
-    first = run[0].event if run else None
-    if not isinstance(first, UserTurn) or view.status(run) == "completed":
+    state = stream.now().state
+    record = None if state.status == "completed" else stream.record(state.turn)
+    if not (record and isinstance(first := record.event, UserTurn)):
         return False
-    if chat.log._redact:
-        from ..redaction.masking import mask
-
-        return (first.text, first.media) == (mask(turn.text), turn.media)
-    return (first.text, first.media) == (turn.text, turn.media)
+    stored = masked(turn) if stream.journal.policy.redact else turn
+    return isinstance(stored, UserTurn) and (first.text, first.media) == (stored.text, turn.media)
 
 
-def doubt(chat: Session, calls: list[PendingCall]) -> UncertainCall:
-    error = uncertain_error(chat, calls)
-    text = str(error).replace('run_tools(uncertain="report")', 'uncertain="report"')
-    return UncertainCall(text, **vars(error))
-
-
-def abandon_open_calls(chat: Session, uncertain: OnUncertain) -> list[int]:
+def abandon_open_calls(stream: Stream, uncertain: OnUncertain) -> list[int]:
     """Answer the calls that an interrupted run left open, without running them. Give their seqs."""
     answered = []
-    while calls := open_calls(run := view.current_run(chat)):
-        if (doubted := [call for call in calls if call.uncertain]) and uncertain == "raise":
-            raise doubt(chat, doubted)
+    while calls := stream.now().state.unanswered:
+        listed = pending(calls)
+        if (doubted := [call for call in listed if call.uncertain]) and uncertain == "raise":
+            raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
         if any(call.held for call in calls):
-            require_none_open(chat, run)
-        for call in calls:
-            kind, text = "NotRun", _ALLOWED if call.allowed and call.started else _NOT_RUN
-            if call.uncertain:
+            require_none_open(stream.id, listed)
+        for call, shown in zip(calls, listed, strict=True):
+            kind, text = "NotRun", _ALLOWED if call.allowed and call.attempts else _NOT_RUN
+            if call.doubt:
                 kind, text = "UncertainCall", claims.OUTCOME_UNKNOWN
-            answer = ToolResult(None, text, call.seq, call.id, call.name, error_type=kind)
-            if claims.if_unchanged(chat, call, answer):
+            answer = ToolResult(None, text, call.seq, shown.id, shown.name, error_type=kind)
+            if claims.if_unchanged(stream, call, answer):
                 answered.append(call.seq)
     return answered
 
 
-def append(chat: Session, events: Sequence[Event], context: Any = None) -> list[Record]:
+def append(stream: Stream, events: Sequence[Event], context: Any = None) -> list[Record]:
     """Append, with the receipt of the `context` that was sent if it has one."""
-    if hasattr(context, "_basis") and any(isinstance(event, Reply) for event in events):
-        return recording.answer(chat, list(events), context)
-    return chat.append(*events)
+    if recording.basis_of(context) and any(isinstance(event, Reply) for event in events):
+        return recording.answer(stream, list(events), context)
+    return stream.append(*events)
 
 
-def instruct(chat: Session, prompt: str | None) -> None:
+def instruct(stream: Stream, prompt: str | None) -> None:
     """Make the opening instructions those that the agent sends, even if it sends none."""
-    opening = view.instructions(chat)
+    opening = stream.now().instructions()
     if prompt or (opening and getattr(opening.event, "wire", None) is None):
-        chat.system(prompt or "")
+        recording.instruct(stream, prompt or "")
 
 
-def complete(chat: Session) -> None:
+def complete(stream: Stream) -> None:
     """A run whose answer came from a tool ends in an empty reply, so that it reads as completed."""
 
-    def decide(_: int) -> list[Event]:
-        run = view.current_run(chat)
-        over = not run or open_calls(run) or view.status(run) == "completed"
+    def decide(view: View) -> list[Event]:
+        state = view.state
+        over = state.unanswered or state.status == "completed" or not view.current_run()
         return [] if over else [Reply("", stop="end")]
 
-    chat._transact(decide)
-
-
-def fail(chat: Session, error: BaseException) -> None:
-    with suppress(KernelError):
-        chat.run().__enter__().__exit__(type(error), error, error.__traceback__)
-
-
-async def off_loop(step: Callable[..., _T], *arguments: Any) -> _T:
-    """Run `step` on a thread, to its end even if the task is cancelled meanwhile."""
-    running = asyncio.ensure_future(asyncio.to_thread(step, *arguments))
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await asyncio.wait([running])
-        running.exception()
-        raise
+    stream.transact(decide)

@@ -13,13 +13,12 @@ from msgspec import Meta, Struct
 
 from ..errors import DamageWarning, LimitExceeded
 from ..inputs import check_name
+from ..log import Log, journal_of
 from ..store import codec
-from ..store.chain import Head, Row
-from ..upkeep.rows import is_readable
+from ..store.chain import Head, Row, is_readable
 from .writing import replacing
 
 if TYPE_CHECKING:
-    from ..log import Log
     from ..store.base import Store
 
 VERSION = 1
@@ -68,14 +67,18 @@ class Line(Struct, omit_defaults=True, kw_only=True):
         return Row(**fields, body=None if self.event is None else codec.dump(self.event))
 
 
-def export_log(log: "Log", file: str | os.PathLike[str] | IO[bytes]) -> int:
+def export_log(log: Log, file: str | os.PathLike[str] | IO[bytes]) -> int:
     """Write the whole log as JSON Lines, which `import_files` restores without loss.
 
     `file` is open for bytes, or is a path, replaced atomically. Gives the number of events.
     """
-    count = 0
-    with replacing(log, file) if isinstance(file, str | os.PathLike) else nullcontext(file) as out:
-        for line in _lines(log._store):
+    count, journal = 0, journal_of(log)
+    with (
+        replacing(journal, file)
+        if isinstance(file, str | os.PathLike)
+        else nullcontext(file) as out
+    ):
+        for line in _lines(journal.store):
             out.write(_ACTIVE.sub(_escape, codec.dump(line).lstrip()) + b"\n")
             count += 1
     return count

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ..errors import InvalidInput, NoteRefused, StorageError
-from ..inputs import RESERVED, check_name, moment
-from ..log import Log
+from ..inputs import RESERVED, check_name, check_session_id, moment
+from ..journal.journal import Journal
+from ..log import Log, journal_of
 from ..log import open as open_log
 from . import agents_database, decoding, merging, note_files, restoring, sources
 from .conversation import Conversation
@@ -43,13 +44,14 @@ def import_files(
     if user is not None:
         check_name("user", user)
     if session is not None:
-        log.session(session)
+        check_session_id(session)
     if encoding is not None:
         decoding.require_known(encoding)
     day = None if date is None else moment(date).date()
     warnings: list[str] = []
+    journal = journal_of(log)
     with ExitStack() as stack:
-        found = sources.find(log, paths, stack, warnings)
+        found = sources.find(journal, paths, stack, warnings)
         passes = (False, True) if strict else (True,)
         done, total = 0, sum(source.size for source in found) * len(passes)
 
@@ -58,7 +60,7 @@ def import_files(
                 progress(min(done + read, total), total)
 
         for write in passes:
-            run = _Pass(log, write, user, session, day, encoding, advance)
+            run = _Pass(journal, write, user, session, day, encoding, advance)
             for source in found:
                 run.take(source)
                 done += source.size
@@ -74,7 +76,7 @@ def import_files(
 class _Pass:
     """One reading of the sources. Without `write` it only finds what would be left out."""
 
-    log: Log
+    journal: Journal
     write: bool
     user: str | None
     session: str | None
@@ -103,7 +105,7 @@ class _Pass:
         self.result.warnings += findings.warnings
 
     def _read(self, source: Source, findings: Findings) -> None:
-        limit = self.log._max_event_bytes
+        limit = self.journal.policy.max_event_bytes
         if not source.copy and agents_database.is_database(source.path):
             return self._merge(source, from_database(source, findings, limit), findings)
         with source.open() as file:
@@ -134,19 +136,21 @@ class _Pass:
             # A folder may hold a thousand history.json, each under a name of its own.
             further = merging.session_id(f"{name}~{source.folder}")
             names = chain([name], merging.alternatives(further))
-        home, added = merging.merge(self.log, found, names, self.user, source.label)
+        home, added = merging.merge(self.journal, found, names, self.user, source.label)
         self._count(home, added)
         if added and home != name:
             findings.warn(f'session "{name}" holds a different conversation; this is "{home}"')
 
     def _restore(self, reader: Reader) -> None:
-        if self.user or self.session or self.log._redact:
+        if self.user or self.session or self.journal.policy.redact:
             raise InvalidInput(
                 "it is an export of a log, which is restored exactly. "
                 "Import it without a user, a session or redaction"
             )
         lines = decoding.lines(reader.text(), reader.findings, 3 * reader.limit)
-        for name, added in restoring.restore(self.log._store, lines, reader.findings, self.write):
+        for name, added in restoring.restore(
+            self.journal.store, lines, reader.findings, self.write
+        ):
             self.readable = True
             self._count(name, added)
 
@@ -159,14 +163,14 @@ class _Pass:
             reader.findings.lose(line, why.rstrip("."))
 
         # An empty log shows what the file holds, whatever this one has of it already.
-        with open_log(":memory:", max_note_chars=self.log._max_note_chars) as trial:
-            held = note_files.import_notes(trial, name, text, self.user, refuse)
+        with open_log(":memory:", max_note_chars=self.journal.policy.max_note_chars) as trial:
+            held = note_files.import_notes(journal_of(trial), name, text, self.user, refuse)
         exported = note_files.is_export(name, text)
         if not (held or exported or reader.findings.skipped()):
             raise InvalidInput("it holds no notes")
         self.readable |= held > 0 or (exported and not reader.findings.skipped())
         if held and self.write:
-            added = note_files.import_notes(self.log, name, text, self.user, lambda *_: None)
+            added = note_files.import_notes(self.journal, name, text, self.user, lambda *_: None)
             self.result.notes += added
             self.result.events += added
 

@@ -7,7 +7,6 @@ but would outlive an erasure and let its content be guessed.
 import re
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
-from typing import TYPE_CHECKING
 
 from ..errors import Conflict
 from ..events import (
@@ -22,15 +21,14 @@ from ..events import (
     ToolCall,
     ToolResult,
     UserTurn,
+    tag_of,
 )
 from ..inputs import MAX_NAME, RESERVED
+from ..journal.journal import Journal
+from ..journal.stream import Stream
+from ..journal.view import View
 from ..redaction.masking import redact
-from ..view import tag_of
 from .conversation import Conversation, Item
-
-if TYPE_CHECKING:
-    from ..log import Log
-    from ..session import Session
 
 _PART_EVENTS = 1000
 _PART_SIZE = 1 << 21
@@ -50,22 +48,28 @@ def session_id(name: str) -> str:
 
 
 def merge(
-    log: "Log", conversation: Conversation, names: Iterable[str], user: str | None, source: str
+    journal: Journal,
+    conversation: Conversation,
+    names: Iterable[str],
+    user: str | None,
+    source: str,
 ) -> tuple[str, int]:
     """Put it under the first name that is free or holds its start. Gives that, and events added."""
     added = 0
     for name in names:
         while True:
-            head = log._store.head(name)
+            head = journal.store.head(name)
             if head and (head.parent or user not in (None, head.user)):
                 break
-            chat, seen = log.session(name, user=user), head.seq if head else 0
-            known = _known(chat, seen, conversation.items) if head else 0
+            stream, seen = Stream(journal, name, user), head.seq if head else 0
+            known = _known(stream, seen, conversation.items) if head else 0
             if known is None:
                 break
             try:
                 for part in _parts(islice(conversation.items, known, None)):
-                    seen = _append(chat, seen, part, Import(source, conversation.format, len(part)))
+                    seen = _append(
+                        stream, seen, part, Import(source, conversation.format, len(part))
+                    )
                     added += len(part) + 1
             except Conflict:
                 continue
@@ -73,13 +77,13 @@ def merge(
     raise AssertionError("the names never run out")
 
 
-def _append(chat: "Session", seen: int, part: list[Item], mark: Import) -> int:
-    def decide(last: int) -> list[Event]:
-        if last != seen and (not seen or any(chat._read(seen, last, topic="import"))):
+def _append(stream: Stream, seen: int, part: list[Item], mark: Import) -> int:
+    def decide(view: View) -> list[Event]:
+        if view.seq != seen and (not seen or any(view.read(seen, topic="import"))):
             raise Conflict("Another import came first.")
         return [*(item.event for item in part), mark]
 
-    return chat._transact(decide, at=[*(item.at for item in part), None])[-1].seq
+    return stream.transact(decide, at=[*(item.at for item in part), None])[-1].seq
 
 
 def _parts(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -106,12 +110,12 @@ def _reluctance(before: Event, after: Event) -> int:
     return 2 if isinstance(after, Reply) and not isinstance(before, ToolCall) else 8
 
 
-def _known(chat: "Session", upto: int, items: Iterable[Item]) -> int | None:
+def _known(stream: Stream, upto: int, items: Iterable[Item]) -> int | None:
     """How many of the items the session has, or None if it is another conversation."""
     events = (item.event for item in items)
     known, seen, hidden = 0, False, False
     event = next(events, None)
-    for stored, ends_part in _imported(chat, upto):
+    for stored, ends_part in _imported(stream, upto):
         if event is None:
             break
         if isinstance(stored, Erased | Damaged):
@@ -145,22 +149,22 @@ def _was_unfinished(stored: Event, event: Event) -> bool:
     return False
 
 
-def _imported(chat: "Session", upto: int) -> Iterator[tuple[Event, bool]]:
+def _imported(stream: Stream, upto: int) -> Iterator[tuple[Event, bool]]:
     """The events that imports added, without those appended between, and which ends a part."""
-    for mark in chat._read(upto=upto, topic="import"):
-        seq = mark.seq - 1 - _entries(chat, mark)
-        for record in chat._read(seq, mark.seq - 1):
+    for mark in stream.read(upto=upto, topic="import"):
+        seq = mark.seq - 1 - _entries(stream, mark)
+        for record in stream.read(seq, mark.seq - 1):
             yield from ((Damaged(), False) for _ in range(seq + 1, record.seq))
             seq = record.seq
             yield record.event, seq == mark.seq - 1
         yield from ((Damaged(), False) for _ in range(seq + 1, mark.seq))
 
 
-def _entries(chat: "Session", mark: Record) -> int:
+def _entries(stream: Stream, mark: Record) -> int:
     if isinstance(mark.event, Import):
         return mark.event.entries
     # An erased mark still says how many events were appended with it.
-    ((_, row),) = chat.log._store.rows_of(mark.session, mark.seq - 1, mark.seq, 1)
+    ((_, row),) = stream.journal.store.rows_of(mark.session, mark.seq - 1, mark.seq, 1)
     return (row.batch or 1) - 1
 
 

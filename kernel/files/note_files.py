@@ -4,15 +4,15 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 
 from ..actions import notes
 from ..errors import InvalidInput, NoteRefused
 from ..events import Note, Scope
+from ..folds.notes import SCOPES, gist, note_of
 from ..inputs import check_name
-
-if TYPE_CHECKING:
-    from ..log import Log
+from ..journal.journal import Journal
+from ..journal.view import View
+from .writing import replacing
 
 _NAMES = ("project.md", "user.md", "notes.txt")
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
@@ -28,28 +28,26 @@ def is_notes_file(name: str) -> bool:
 
 def is_export(name: str, text: str) -> bool:
     """Whether it begins as `export_notes` wrote it, which it does for a scope with no notes too."""
-    return any(name == f"{s}.md" and text.startswith(_heading(s)) for s in notes.SCOPES)
+    return any(name == f"{s}.md" and text.startswith(_heading(s)) for s in SCOPES)
 
 
-def export_notes(log: "Log", folder: Path, user: str | None) -> dict[str, int]:
+def export_notes(journal: Journal, folder: Path, user: str | None) -> dict[str, int]:
     """Write the notes in force, and count them by file. A log's only user need not be named."""
-    from .writing import replacing
-
     if user is not None:
         check_name("user", user)
-    elif len(users := notes.users_with_notes(log)) == 1:
+    elif len(users := notes.users_with_notes(journal)) == 1:
         user = users[0]
-    scopes = notes.SCOPES if user is not None else notes.SCOPES[:1]
+    scopes = SCOPES if user is not None else SCOPES[:1]
     paths = {scope: folder / f"{scope}.md" for scope in scopes}
     for scope, path in paths.items():
         if path.is_file() and not path.read_bytes().startswith(_heading(scope).encode()):
             raise InvalidInput(f"{path} is not an export of notes. Move it, or choose --out.")
-    in_force = [notes.note_of(record) for record in notes.in_force(log, user)]
+    in_force = [note_of(record) for record in notes.in_force(journal, user)]
     counts = {}
     for scope, path in paths.items():
         bullets = ["- " + n.text.replace("\n", "\n  ") for n in in_force if n.scope == scope]
         owner = [f"<!-- user: {json.dumps(user)} -->", ""] if scope == "user" else []
-        with replacing(log, path) as file:
+        with replacing(journal, path) as file:
             text = "\n".join([_heading(scope), "", *owner, *bullets, ""])
             file.write(text.encode(errors="backslashreplace"))
         counts[str(path)] = len(bullets)
@@ -57,7 +55,7 @@ def export_notes(log: "Log", folder: Path, user: str | None) -> dict[str, int]:
 
 
 def import_notes(
-    log: "Log",
+    journal: Journal,
     name: str,
     text: str,
     user: str | None,
@@ -76,28 +74,32 @@ def import_notes(
     for line, entry in _entries(text, continued=not held):
         note = Note(entry, scope, held=held, by="import")
         try:
-            notes.check(note, user, log._max_note_chars)
+            journal.policy.check_note(note, user)
         except NoteRefused as refusal:
             if refused is None:
                 raise NoteRefused(f"{name}, line {line}: {refusal}") from None
             refused(line, str(refusal))
         else:
             accepted.append(note)
-    return _append_new(log, scope, user if scope == "user" else None, accepted, held)
+    return _append_new(journal, scope, user if scope == "user" else None, accepted, held)
 
 
-def _append_new(log: "Log", scope: Scope, user: str | None, new: list[Note], held: bool) -> int:
-    def decide(_head: int) -> list[Note]:
+def _append_new(
+    journal: Journal, scope: Scope, user: str | None, new: list[Note], held: bool
+) -> int:
+    def decide(_: View) -> list[Note]:
         # A line that a person has turned down once is not put before them again.
-        records = notes.events(log, scope, user) if held else notes.standing(log, scope, user)
+        records = (
+            notes.events(journal, scope, user) if held else notes.current(journal, scope, user)
+        )
         said = [record.event for record in records if isinstance(record.event, Note)]
-        known = {notes.gist(note.text) for note in said if held or not note.held}
+        known = {gist(note.text) for note in said if held or not note.held}
         distinct: dict[str, Note] = {}
         for note in new:
-            distinct.setdefault(notes.gist(note.text), note)
-        return [note for gist, note in distinct.items() if gist not in known]
+            distinct.setdefault(gist(note.text), note)
+        return [note for text, note in distinct.items() if text not in known]
 
-    return len(notes.notebook(log, user)._transact(decide))
+    return len(notes.notebook(journal, user).transact(decide))
 
 
 def _heading(scope: Scope) -> str:

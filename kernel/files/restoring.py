@@ -14,9 +14,8 @@ from msgspec.structs import replace
 from ..errors import Conflict, InvalidInput
 from ..events import Fork
 from ..store import codec
-from ..store.chain import GENESIS, Head, Row, checksum, header
+from ..store.chain import GENESIS, Head, Row, checksum, digest_of, hash_after, header
 from ..store.checking import LOST
-from ..upkeep.rows import digest_of, hash_after
 from .archive import VERSION, Line, read_line
 from .findings import Findings
 from .merging import alternatives

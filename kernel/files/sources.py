@@ -8,14 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 from unicodedata import normalize
 
 from ..errors import InvalidInput, NotFound
+from ..journal.journal import Journal
 from .note_files import is_notes_file
-
-if TYPE_CHECKING:
-    from ..log import Log
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".txt", ".db", ".sqlite", ".sqlite3")
 _IN_MEMORY = 1 << 24
@@ -48,7 +46,7 @@ def require_present(given: Iterable[str | os.PathLike[str]]) -> None:
 
 
 def find(
-    log: "Log", given: Iterable[str | os.PathLike[str]], stack: ExitStack, warnings: list[str]
+    journal: Journal, given: Iterable[str | os.PathLike[str]], stack: ExitStack, warnings: list[str]
 ) -> list[Source]:
     found = []
     for one in given:
@@ -56,8 +54,8 @@ def find(
         if one == "-":
             found.append(_copied("stdin", Path("stdin"), sys.stdin.buffer, stack))
         elif path.is_dir():
-            found += _inside(log, path, warnings)
-        elif is_part_of(log, path):
+            found += _inside(journal, path, warnings)
+        elif is_part_of(journal, path):
             raise InvalidInput(f"{path} is a file of the log itself. Name another file or --log.")
         elif path.is_file():
             found.append(Source(str(path), path, path.stat().st_size))
@@ -67,10 +65,10 @@ def find(
     return found
 
 
-def is_part_of(log: "Log", path: Path) -> bool:
+def is_part_of(journal: Journal, path: Path) -> bool:
     """Whether this is one of the log's files, by any name. It must then never be opened."""
     real = Path(os.path.realpath(path))
-    for own in log._store.files():
+    for own in journal.store.files():
         with suppress(OSError):
             if real == own or path.samefile(own):
                 return True
@@ -84,12 +82,16 @@ def _copied(label: str, path: Path, stream: IO[bytes], stack: ExitStack) -> Sour
     return Source(label, path, copy.tell(), copy=copy)
 
 
-def _inside(log: "Log", root: Path, warnings: list[str]) -> Iterator[Source]:
+def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Source]:
     others = []
     for folder, below, names in os.walk(root, onerror=lambda error: warnings.append(str(error))):
         below[:] = sorted(name for name in below if not name.startswith((".", "__")))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if not path.is_file() or is_part_of(log, path) or path.name.endswith(("-wal", "-shm")):
+            if (
+                not path.is_file()
+                or is_part_of(journal, path)
+                or path.name.endswith(("-wal", "-shm"))
+            ):
                 continue
             if path.suffix.lower() in _SUFFIXES or is_notes_file(path.name):
                 within = "/".join(path.parent.relative_to(root).parts)

@@ -6,22 +6,20 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from ..errors import InvalidInput, StorageError
+from ..journal.journal import Journal
 from ..store.sqlite.layout import create_folders
 from .agents_database import is_database
 from .sources import is_part_of
 
-if TYPE_CHECKING:
-    from ..log import Log
-
 
 @contextmanager
-def replacing(log: "Log", target: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+def replacing(journal: Journal, target: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `target` once written. A new one is private to its owner."""
     path = Path(os.path.expanduser(target))
-    if is_part_of(log, path):
+    if is_part_of(journal, path):
         raise InvalidInput(f"{path} is a file of the log itself. Export to another file.")
     try:
         if path.is_dir():

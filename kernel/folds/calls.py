@@ -1,18 +1,19 @@
-"""Which calls are open, and whether each may have run."""
+"""Which calls are open, and whether each may run."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Literal, TypeAlias
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import OpenCalls, UncertainCall
-from ..events import Doubt, PendingCall
+from ..events import Doubt, PendingCall, Record
+from ..values import copied
 
-if TYPE_CHECKING:
-    from ..session import Session
+Verdict: TypeAlias = Literal["run", "refuse", "wait", "doubt"]
 
-
+HOW_TO_REPORT = 'run_tools(uncertain="report")'
 _WHY: dict[Doubt | None, str] = {
     "started": "started and has no result",
     "imported": "came from a file or a recovery without a result",
@@ -21,52 +22,129 @@ _WHY: dict[Doubt | None, str] = {
 }
 
 
-def open_calls(records: Iterable[e.Record]) -> list[PendingCall]:
-    calls: dict[int, PendingCall] = {}
-    answered: set[int | None] = set()
-    after_damage = False
-    for record in records:
-        match record.event:
-            case e.ToolCall() as made if record.seq not in answered:
-                call = PendingCall(
-                    record.session, record.seq, made.name, made.arguments, made.id, made.parent
-                )
-                calls[record.seq] = _doubted(call, "damaged") if after_damage else call
-                continue
-            case e.ToolResult(call=int(seq)) | e.Erased("tool_result", int(seq)):
-                answered.add(seq)
-                calls.pop(seq, None)
+class OpenCall(Struct, frozen=True):
+    """A call with no result. It may have run if there is a `doubt`.
+
+    `made` is None once the call is erased. `key` is the idempotency key of its attempts.
+    A `cut_off` call was still being written when its reply stopped.
+    """
+
+    session: str
+    seq: int
+    parent: int | None
+    made: e.ToolCall | None
+    attempts: int = 0
+    doubt: Doubt | None = None
+    held: bool = False
+    allowed: bool = False
+    key: str | None = None
+    cut_off: bool = False
+
+
+class Calls(Struct):
+    """The `open` calls among the records that were added, by seq.
+
+    `early` calls got their result before they came. `after_damage` says that the last record was
+    damaged, and `after_cut` is its seq if it was a reply that was cut off, or one of its calls.
+    """
+
+    open: dict[int, OpenCall] = {}
+    early: frozenset[int] = frozenset()
+    after_damage: bool = False
+    after_cut: int | None = None
+
+    def copy(self) -> "Calls":
+        return replace(self, open=self.open.copy())
+
+    def add(self, record: Record) -> None:
+        event, calls = record.event, self.open
+        cut, self.after_cut = self.after_cut, None
+        match event:
+            case e.Reply():
+                self.after_cut = record.seq if event.stop in ("length", "interrupted") else None
+            case e.ToolCall() | e.Erased("tool_call") if record.seq not in self.early:
+                self._open(record, cut)
+                return
+            case e.ToolResult(call=int(seq), late=False) | e.Erased("tool_result", int(seq)):
+                if calls.pop(seq, None) is None and seq > record.seq:
+                    self.early |= {seq}
             case e.ToolStarted(seq) | e.Erased("tool_started", int(seq)) if seq in calls:
-                key = getattr(record.event, "idempotency_key", None)
-                calls[seq] = replace(
-                    _doubted(calls[seq], "started"),
-                    started=True,
-                    attempts=calls[seq].attempts + 1,
-                    idempotency_key=key or calls[seq].idempotency_key,
-                )
+                call = _doubted(calls[seq], "started")
+                key = getattr(event, "idempotency_key", None) or call.key
+                calls[seq] = replace(call, attempts=call.attempts + 1, key=key)
             case e.Decision(seq, None, None) if seq in calls:
                 calls[seq] = replace(calls[seq], held=True)
             case e.Decision(seq, True, None) if seq in calls:
                 calls[seq] = replace(
-                    calls[seq], held=False, allowed=True, uncertain=False, reason=None
+                    calls[seq], held=False, allowed=True, doubt=None, cut_off=False
                 )
             case e.Import() | e.Erased("import"):
-                calls = {seq: _doubted(call, "imported") for seq, call in calls.items()}
+                self._doubt_all("imported")
             case e.Fork():
-                calls = {seq: _doubted(call, "forked") for seq, call in calls.items()}
+                self._doubt_all("forked")
             case e.Damaged():
-                calls = {seq: _doubted(call, "damaged") for seq, call in calls.items()}
-        after_damage = isinstance(record.event, e.Damaged)
-    return list(calls.values())
+                self._doubt_all("damaged")
+        self.after_damage = type(event) is e.Damaged
+
+    def _open(self, record: Record, cut: int | None) -> None:
+        made = record.event if isinstance(record.event, e.ToolCall) else None
+        cut_off = cut is not None and not (made and made.direct)
+        if cut_off:
+            # Only the last call of a reply can have been cut off.
+            self.after_cut = record.seq
+            if before := self.open.get(cut or 0):
+                self.open[before.seq] = replace(before, cut_off=False)
+        doubt: Doubt | None = "damaged" if self.after_damage else None
+        parent = e.call_of(record.event)
+        self.open[record.seq] = OpenCall(
+            record.session, record.seq, parent, made, doubt=doubt, cut_off=cut_off
+        )
+
+    def _doubt_all(self, doubt: Doubt) -> None:
+        self.open = {seq: _doubted(call, doubt) for seq, call in self.open.items()}
 
 
-def may_run(call: PendingCall, repeatable: bool) -> bool:
-    """Past a branch point the parent may have run the call too, under another key."""
-    return not call.uncertain or (repeatable and call.reason != "forked")
+def calls_in(records: Iterable[Record]) -> dict[int, OpenCall]:
+    calls = Calls()
+    for record in records:
+        calls.add(record)
+    return calls.open
 
 
-def require_none_open(chat: "Session", records: Iterable[e.Record]) -> None:
-    if calls := open_calls(records):
+def open_calls(records: Iterable[Record]) -> list[PendingCall]:
+    return pending(calls_in(records).values())
+
+
+def pending(calls: Iterable[OpenCall]) -> list[PendingCall]:
+    """The calls as users see them, less those that are erased."""
+    return [
+        PendingCall(
+            *(call.session, call.seq, made.name, copied(made.arguments), made.id, call.parent),
+            started=call.attempts > 0,
+            attempts=call.attempts,
+            uncertain=call.doubt is not None,
+            reason=call.doubt,
+            held=call.held,
+            allowed=call.allowed,
+            idempotency_key=call.key,
+        )
+        for call in calls
+        if (made := call.made)
+    ]
+
+
+def verdict(call: OpenCall, *, repeatable: bool, unfit: bool = False) -> Verdict:
+    """Whether a call may run. It is `unfit` if its tool could not be run with it as it is."""
+    unfit = unfit or call.cut_off
+    # Past a branch point the parent may have run the call too, under another key. And a refusal
+    # says "not run", which would be a lie about a call that may have run before.
+    if call.doubt and (not repeatable or call.doubt == "forked" or unfit):
+        return "doubt"
+    return "wait" if call.held else "refuse" if unfit else "run"
+
+
+def require_none_open(session: str, calls: list[PendingCall]) -> None:
+    if calls:
         step = (
             "Allow or deny with chat.settle(seq, allow=...) or `kernel settle`."
             if all(call.held for call in calls)
@@ -74,25 +152,26 @@ def require_none_open(chat: "Session", records: Iterable[e.Record]) -> None:
         )
         named = ", ".join(f"{call.name} (event {call.seq})" for call in calls)
         raise OpenCalls(
-            f'Session "{chat.id}" has calls with no result yet: {named}. {step}',
-            session=chat.id,
+            f'Session "{session}" has calls with no result yet: {named}. {step}',
+            session=session,
             calls=calls,
         )
 
 
-def uncertain_error(chat: "Session", calls: list[PendingCall]) -> UncertainCall:
+def uncertain_error(
+    session: str, calls: list[PendingCall], how_to_report: str = HOW_TO_REPORT
+) -> UncertainCall:
     named = "; ".join(f"{call.name} (event {call.seq}) {_WHY[call.reason]}" for call in calls)
     seq = calls[0].seq
     return UncertainCall(
-        f'In session "{chat.id}", {named}, so it may have run. Find out, then record it with '
+        f'In session "{session}", {named}, so it may have run. Find out, then record it with '
         f"chat.settle({seq}, output=... or error=...), allow one more try with "
-        f'chat.settle({seq}, allow=True), or tell the model with run_tools(uncertain="report").',
-        session=chat.id,
+        f"chat.settle({seq}, allow=True), or tell the model with {how_to_report}.",
+        session=session,
         calls=calls,
     )
 
 
-def _doubted(call: PendingCall, reason: Doubt) -> PendingCall:
+def _doubted(call: OpenCall, doubt: Doubt) -> OpenCall:
     # A branch point forbids even a repeatable tool to run, so it outranks the other reasons.
-    reason = "forked" if call.reason == "forked" else reason
-    return replace(call, uncertain=True, reason=reason)
+    return call if call.doubt == "forked" else replace(call, doubt=doubt)

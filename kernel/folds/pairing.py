@@ -2,25 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from ..events import Erased, Event, Reply, ToolCall, ToolResult, UserTurn
-from ..view import backward
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..events import Erased, Event, Record, Reply, ToolCall, ToolResult, UserTurn
 
 # A result whose call is nowhere must not cost a read of the whole session.
 _LOOK_BACK = 5000
 
 
-def link(chat: "Session", events: Sequence[Event], last: int) -> list[Event]:
-    """`events`, about to follow seq `last`, with each result's `call` filled in, if any."""
+def link(events: Sequence[Event], last: int, stored: Iterator[Record]) -> list[Event]:
+    """`events`, about to follow seq `last`, with each result's `call` filled in, if any.
+
+    `stored` gives the visible records before them, newest first, and is read only as needed.
+    """
     linked = list(events)
     answered = {event.call for event in events if isinstance(event, ToolResult)}
-    stored = backward(chat, last) if last else iter(())
     past: list[tuple[int, Event]] = []
 
     def earlier(index: int) -> Iterator[tuple[int, Event]]:

@@ -15,12 +15,16 @@ class ChatWriter(Writer):
     format = NAME
 
     def request(self, opening: Said | None, turns: list[Turn]) -> Json:
-        messages = []
-        for turn in [opening, *turns] if opening else turns:
-            messages += [self._said(turn)] if isinstance(turn, Said) else self._step(turn)
+        messages = self.messages([opening, *turns] if opening else turns)
         if self.repair and turns and not messages:
             messages.append({"role": "user", "content": self.placeholder(0)})
         return {"messages": messages}
+
+    def messages(self, turns: list[Turn]) -> list[Json]:
+        messages = []
+        for turn in turns:
+            messages += [self._said(turn)] if isinstance(turn, Said) else self._step(turn)
+        return messages
 
     def _said(self, said: Said) -> Json:
         event = said.event

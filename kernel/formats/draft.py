@@ -6,7 +6,7 @@ from ..events import Instructions, Media, Reply, ToolCall, ToolResult, UserTurn,
 from .arguments import read_arguments
 from .media import Kind, kind_for, standard, url_safe
 from .payloads import Json, string
-from .template import Hole, seal
+from .template import Hole, stored_form
 
 
 class Draft:
@@ -78,7 +78,7 @@ class Draft:
             self._private.append(kind)
 
     def call(self, form: Any, name: Any, arguments: Json | str, id: Any) -> Hole:
-        wire = Wire(self.format, {"form": seal(form)})
+        wire = Wire(self.format, {"form": stored_form(form)})
         self.calls.append(ToolCall(string(name) or "", arguments, identifier(id), wire=wire))
         return Hole("call")
 
@@ -114,7 +114,9 @@ class Draft:
 
     def _wire(self, form: Any, marks: Json) -> Wire:
         marks = {**marks, "private": self._private}
-        return Wire(self.format, seal({"form": form, **{k: v for k, v in marks.items() if v}}))
+        return Wire(
+            self.format, stored_form({"form": form, **{k: v for k, v in marks.items() if v}})
+        )
 
 
 def identifier(value: Any) -> str | None:

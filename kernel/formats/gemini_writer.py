@@ -3,10 +3,11 @@
 from typing import Any
 
 from ..events import Media, UserTurn
+from ..values import copied
 from .gemini import NAME, get, key_in
 from .media import mime_of, padded
 from .payloads import Json, obj, without, without_nulls
-from .template import SLOT, copied, fill, splice
+from .template import SLOT, fill, splice
 from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, attached_to, hoisted
 
 # Google's documented stand-in for the signature of a call that Gemini did not make.

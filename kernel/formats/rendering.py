@@ -1,10 +1,11 @@
 """From an arranged conversation to a request: what is the same for every format."""
 
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from ..values import copied
 from .anthropic_writer import AnthropicWriter
 from .chat_writer import ChatWriter
 from .gemini_writer import GeminiWriter
@@ -13,6 +14,7 @@ from .payloads import Json
 from .responses_writer import ResponsesWriter
 from .turns import Call, Repair, Said, Step, Turn, Writer
 
+_T = TypeVar("_T")
 _SAFE = "A-Za-z0-9_-"
 _RULES: dict[str, tuple[type[Writer], re.Pattern[str], re.Pattern[str]]] = {
     writer.format: (writer, re.compile(call_id), re.compile(name))
@@ -31,23 +33,44 @@ def render(
     """The request, and what had to be changed for it. It renames the calls in `turns`."""
     check_format(format)
     writer = _RULES[format][0](repair=repair)
-    _name_calls(writer, [turn for turn in turns if isinstance(turn, Step)])
+    _name_calls(writer, turns, {})
     request = writer.request(opening, turns)
-    if repair:
-        try:
-            msgspec.json.encode(request, enc_hook=str)
-        except UnicodeEncodeError:
-            # The SDKs encode a request as UTF-8, and would raise here too.
-            writer.note("text", 0, "lone surrogates were replaced with U+FFFD")
-            request = encodable(request)
-    return request, writer.repairs
+    return _sendable(writer, request) if repair else request, writer.repairs
 
 
-def _name_calls(writer: Writer, steps: list[Step]) -> None:
-    """Give each call an id and a name that fit. Only earlier calls decide, so prefixes hold."""
+class ChatMessages(msgspec.Struct, frozen=True):
+    """OpenAI chat messages that can be continued, since there no turn changes an earlier one."""
+
+    messages: tuple[Json, ...] = ()
+    call_ids: dict[str, bool] = {}
+
+    def followed_by(self, turns: list[Turn]) -> "ChatMessages":
+        writer, call_ids = ChatWriter(repair=True), dict(self.call_ids)
+        _name_calls(writer, turns, call_ids)
+        more = _sendable(writer, writer.messages(turns))
+        return ChatMessages((*self.messages, *more), call_ids)
+
+    def copy(self) -> list[Json]:
+        return [copied(message) for message in self.messages]
+
+
+def _sendable(writer: Writer, value: _T) -> _T:
+    try:
+        msgspec.json.encode(value, enc_hook=str)
+    except UnicodeEncodeError:
+        # The SDKs encode a request as UTF-8, and would raise here too.
+        writer.note("text", 0, "lone surrogates were replaced with U+FFFD")
+        value = encodable(value)
+    return value
+
+
+def _name_calls(writer: Writer, turns: list[Turn], reusable: dict[str, bool]) -> None:
+    """Give each call an id and a name that fit. Only earlier calls decide, so prefixes hold.
+
+    `reusable` has the ids that were given so far, and says of each whether it may come again.
+    """
     _, valid_id, valid_name = _RULES[writer.format]
-    reusable: dict[str, bool] = {}
-    for step in steps:
+    for step in (turn for turn in turns if isinstance(turn, Step)):
         in_step: set[str] = set()
         for spoken in step.spoken:
             # Chat takes an id again in a later message; so did a provider whose request has it.

@@ -9,7 +9,7 @@ from ..events import Event, Reply, ToolCall, Wire
 from .anthropic import THINKING
 from .payloads import Json, kind_of, obj, without
 from .responses import FUNCTION_CALLS
-from .template import seal
+from .template import stored_form
 
 E = TypeVar("E", bound=Event)
 
@@ -96,7 +96,7 @@ def _mapped_wire(form: Any, fn: Callable[[str], str], holes: dict[str, str]) -> 
     if isinstance(form, str):
         if form.startswith("$") and not form.startswith("$$"):
             return holes.get(form, form)
-        return seal(fn(form.removeprefix("$")))
+        return stored_form(fn(form.removeprefix("$")))
     if isinstance(form, list):
         return [_mapped_wire(value, fn, holes) for value in form]
     if not isinstance(form, dict):

@@ -6,6 +6,7 @@ docs/providers.md lists the holes. They are part of the log's format and never c
 
 from typing import Any
 
+from ..values import copied
 from .arguments import as_object, as_text
 from .media import url_safe
 
@@ -22,14 +23,14 @@ class Hole:
         self.name = name
 
 
-def seal(form: Any) -> Any:
+def stored_form(form: Any) -> Any:
     """A drafted form as the JSON that is stored."""
     if isinstance(form, str):
         return "$" + form if form.startswith("$") else form
     if isinstance(form, dict):
-        return {key: seal(value) for key, value in form.items()}
+        return {key: stored_form(value) for key, value in form.items()}
     if isinstance(form, list):
-        return [seal(value) for value in form]
+        return [stored_form(value) for value in form]
     return "$" + form.name if isinstance(form, Hole) else form
 
 
@@ -68,14 +69,6 @@ def _content(hole: str, event: Any) -> Any:
                 return f"data:{media.mime};base64,{media.data}"
             return url_safe(media.data) if kind == "urlsafe" else getattr(media, kind)
     return hole
-
-
-def copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [copied(item) for item in value]
-    return value
 
 
 def splice(parts: list[Any], pieces: list[Any]) -> list[Any]:

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from ..events import Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
+from ..values import copied
 from .arguments import as_object
 from .media import as_words, mention
 from .payloads import Json, obj
-from .template import copied, fill
+from .template import fill
 
 Content: TypeAlias = Instructions | UserTurn | Reply | ToolCall | ToolResult
 

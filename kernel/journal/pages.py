@@ -8,7 +8,7 @@ import msgspec
 
 from ..errors import CorruptLog, DamageWarning
 from ..events import Damaged, Record
-from ..store.chain import END, Head, head_checksum
+from ..store.chain import END, Head, hash_after, head_checksum, is_readable
 from ..store.checking import NO_TIME, RECOVERED_GAP, records, unbroken
 
 if TYPE_CHECKING:
@@ -29,34 +29,70 @@ def checked_head(store: "Store", session: str) -> Head | None:
     return head
 
 
-def lineage(store: "Store", head: Head, after: int, upto: int) -> list[tuple[str, int, int]]:
+def lineage(store: "Store", head: Head, after: int, upto: int) -> Iterator[tuple[str, int, int]]:
     """Who holds a session's seqs in (after, upto], each with its share, newest first."""
-    parts = [(head.id, max(after, head.base), upto)]
-    while head.parent is not None and head.base > after:
+    while True:
+        if (low := max(after, head.base)) < upto:
+            yield head.id, low, upto
+        if head.parent is None or head.base <= after:
+            return
         upto = min(upto, head.base)
         parent = checked_head(store, head.parent)
         head = parent if parent and parent.base < head.base else Head(head.parent)
-        parts.append((head.id, max(after, head.base), upto))
-    return [part for part in parts if part[1] < part[2]]
+
+
+def owner_of(store: "Store", head: Head, seq: int) -> str:
+    """The session whose own row is at this seq of a session: itself, or one that it forked from."""
+    return next(lineage(store, head, seq - 1, seq))[0]
+
+
+def runs_begun(store: "Store", session: str, upto: int) -> int:
+    for owner, _, last in lineage(store, store.head(session) or Head(session), 0, upto):
+        number = store.last_turn(owner, last)
+        if type(number) is int:
+            return number
+    return 0
+
+
+def salts(store: "Store", head: Head, after: int, upto: int) -> dict[int, bytes]:
+    """The salts of a session's events in (after, upto], by seq. An erased event has none."""
+    found = {}
+    for part in lineage(store, head, after, upto):
+        found.update(store.salts(*part))
+    return found
+
+
+def following(store: "Store", head: Head, after: int, hash: bytes) -> list[Record] | None:
+    """The records from seq `after` up to the head, if they are whole and continue from `hash`."""
+    try:
+        rows = store.rows_of(head.id, after, head.seq, head.seq - after)
+    except CorruptLog:
+        return None
+    found = records([(position, *row[:9], row.crc, row.body) for position, row in rows])
+    if len(found) != head.seq - after or any(type(r.event) is Damaged for r in found):
+        return None
+    first = rows[0][1]
+    return found if is_readable(first) and hash_after(hash, first) == first.hash else None
 
 
 def session_pages(
     store: "Store",
     session: str,
-    after: int = 0,
-    upto: int | None = None,
-    backward: bool = False,
-    topic: str | None = None,
-    first_page: int = 64,
+    head: Head | None,
+    after: int,
+    upto: int,
+    backward: bool,
+    topic: str | None,
+    first_page: int,
 ) -> Iterator[list[Record]]:
     """A session's records, shared ones too, with one `Damaged` for each stretch that is lost."""
-    head = checked_head(store, session)
-    # Looked up twice, since the session may have begun in between.
-    if head is None and store.rows_of(session, 0, END, 1) and not store.head(session):
+    # Looked up again, since the session may have begun in between.
+    has_rows = head is None and store.rows_of(session, 0, END, 1)
+    if has_rows and not (head := checked_head(store, session)):
         _warn(f'The head of session "{session}" is missing.')
     head = head or Head(session)
-    parts = lineage(store, head, after, END if upto is None else min(upto, END))
-    for owner, low, high in parts if backward else reversed(parts):
+    parts = lineage(store, head, after, upto)
+    for owner, low, high in parts if backward else reversed(list(parts)):
         part = _Part(store, owner, low, high, backward, topic)
         yield from part.pages(min(high, head.seq), first_page)
 

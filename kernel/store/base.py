@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Dialect
 
-from .chain import Head, Row, checksum, content_digest, head_checksum, header
+from .chain import Head, Row, checksum, digest_of, head_checksum, header
 from .derived import Derived
 from .statements import IDS, STATEMENTS
 
@@ -146,6 +146,14 @@ class Store(ABC):
             return self._query("topic", topic=topic)
         return self._query("user topic", topic=topic, user=user)
 
+    def topic_stamp(self, topic: str, user: str | None) -> tuple[int, int, int | None]:
+        """How many events `read_topic` has, how many of them are erased, and the last position."""
+        if user is None:
+            ((events, whole, last),) = self._query("stamp", topic=topic)
+        else:
+            ((events, whole, last),) = self._query("user stamp", topic=topic, user=user)
+        return events, events - whole, last
+
     def rows_after(self, after: int, limit: int) -> list[tuple[int, Row]]:
         """Whole rows of the log, unchecked, each with its position."""
         found = self._query("rows after", after=after, upto=self.settled(after), limit=limit)
@@ -195,7 +203,7 @@ class Store(ABC):
             {
                 "of": row.session,
                 "number": row.seq,
-                "content": row.digest or content_digest(row.salt or b"", row.body or b"", row.key),
+                "content": digest_of(row),
                 "checksum": checksum(header(*row[:9]), b""),
             }
             for row in rows

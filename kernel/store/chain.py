@@ -78,9 +78,33 @@ def next_hash(previous: bytes, digest: bytes, header: bytes) -> bytes:
     return sha256(previous + digest + header).digest()
 
 
+def digest_of(row: Row) -> bytes:
+    return row.digest or content_digest(row.salt or b"", row.body or b"", row.key)
+
+
+def hash_after(previous: bytes, row: Row) -> bytes:
+    """The hash that a readable row should have."""
+    return next_hash(previous, digest_of(row), header(*row[:9]))
+
+
 def checksum(header: bytes, body: bytes) -> int:
     """Lets a read check one row without its neighbours."""
     return crc32(body, crc32(header))
+
+
+def is_readable(row: Row) -> bool:
+    """Whether a row has the shape, and the checksum, of one that was written."""
+    if row.body is None:
+        shaped = type(row.digest) is bytes and row.salt is None and row.key is None
+    else:
+        shaped = type(row.body) is type(row.salt) is bytes and row.digest is None
+    return (
+        shaped
+        and type(row.hash) is bytes
+        and type(row.seq) is int
+        and (row.key is None or type(row.key) is str)
+        and row.crc == checksum(header(*row[:9]), row.body or b"")
+    )
 
 
 def head_checksum(head: Head) -> int:

@@ -5,10 +5,11 @@ import re
 from typing import Any, Union
 
 import msgspec
+from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import InvalidInput, LimitExceeded
-from ..values import MAX_DEPTH, check_depth, plain
+from ..values import MAX_DEPTH, check_depth, copied, plain
 
 VERSION = 1
 STORED: tuple[type[e.Event], ...] = (
@@ -60,6 +61,19 @@ def decode(tag: str, version: int, body: bytes) -> e.Event:
         return e.Unknown(tag, version, load(body))
     event: e.Event = msgspec.convert(load(body), _ANY_EVENT)
     return event
+
+
+def unshared(record: e.Record) -> e.Record:
+    """The record with its own copy of every dict and list."""
+    event = record.event
+    changes = {
+        name: copied(value)
+        for name in event.__struct_fields__
+        if isinstance(value := getattr(event, name), dict | list)
+    }
+    if wire := getattr(event, "wire", None):
+        changes["wire"] = e.Wire(wire.format, copied(wire.data))
+    return replace(record, event=replace(event, **changes)) if changes else record
 
 
 def dump(value: object) -> bytes:

@@ -32,6 +32,8 @@ _seqs = (_c.seq > bindparam("after")) & (_c.seq <= bindparam("upto"))
 _positions = (_c.position > bindparam("after")) & (_c.position <= bindparam("upto"))
 _limit: Any = bindparam("limit")
 _of_user = sessions.c.user_id == bindparam("user")
+_by_user = _c.session.in_(select(sessions.c.id).where(_of_user))
+_STAMP = [func.count(), func.count(_c.salt), func.max(_c.position)]
 
 
 def _in_session(columns: list[Any], order: Any, *where: Any) -> Statement:
@@ -55,9 +57,9 @@ STATEMENTS: dict[str, Statement] = {
     "read after": _in_log(_CHECKED),
     "rows after": _in_log(_WHOLE),
     "topic": lambda body: select(*_CHECKED, body).where(_of_topic),
-    "user topic": lambda body: select(*_CHECKED, body).where(
-        _of_topic, _c.session.in_(select(sessions.c.id).where(_of_user))
-    ),
+    "user topic": lambda body: select(*_CHECKED, body).where(_of_topic, _by_user),
+    "stamp": lambda _: select(*_STAMP).where(_of_topic),
+    "user stamp": lambda _: select(*_STAMP).where(_of_topic, _by_user),
     "salts": lambda _: select(_c.seq, _c.salt).where(_of_session, _seqs),
     "keyed": lambda _: select(_c.seq, _c.batch).where(_of_session, _c.key == bindparam("key")),
     "last turn": lambda _: (

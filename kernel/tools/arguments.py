@@ -10,20 +10,27 @@ from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
+from ..values import copied
 from .claims import describe_error
 
 
-class Refusal(Exception):
-    """A call cannot be run. Its arguments are an error type, and a text for the model."""
+class Refusal(Struct, frozen=True):
+    """Why a call cannot be run: an error type, and a text for the model."""
+
+    kind: str
+    text: str
 
 
-def fit(tool: Callable[..., Any], name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
+def fit(
+    tool: Callable[..., Any], name: str, arguments: dict[str, Any] | str
+) -> dict[str, Any] | Refusal:
     """Keyword arguments for `tool`, checked against its signature and converted to its types."""
     try:
-        return _fit(tool, arguments)
+        return _fit(tool, copied(arguments))
     except ValueError as error:
-        raise Refusal("InvalidArguments", f"The arguments do not fit {name}: {error}.") from None
+        return Refusal("InvalidArguments", f"The arguments do not fit {name}: {error}.")
 
 
 def _fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str, Any]:

@@ -5,17 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from ..errors import InvalidInput, UncertainCall
 from ..events import Record
+from ..journal.stream import Stream
 from . import claims
-from .passes import Met
-
-if TYPE_CHECKING:
-    from ..session import Session
+from .blocks import Taken
 
 Tool = Callable[..., Any]
 _T = TypeVar("_T", bound=Tool)
@@ -23,13 +21,13 @@ _R = TypeVar("_R")
 
 
 class Attempt(Struct):
-    """A claimed call. `met` holds the calls that its tool has come to so far."""
+    """A claimed call. `taken` holds the recorded calls that its tool has been paired with."""
 
-    chat: "Session"
+    stream: Stream
     seq: int
     name: str
     key: str
-    met: Met = {}
+    taken: Taken = {}
 
 
 class Outcome(Struct, frozen=True):
@@ -114,14 +112,14 @@ async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outco
 
 
 async def to_its_end(step: Callable[..., _R], *arguments: Any) -> _R:
-    """Run a step on a thread. Cancelling waits for it, since it may yet take a mark."""
+    """Run a step on a thread. Cancelling waits for it, since it may yet write or take a mark."""
     import asyncio
 
-    running = asyncio.ensure_future(asyncio.to_thread(step, *arguments))
+    task = asyncio.ensure_future(asyncio.to_thread(step, *arguments))
     try:
-        return await asyncio.shield(running)
+        return await asyncio.shield(task)
     except asyncio.CancelledError:
-        await asyncio.gather(running, return_exceptions=True)
+        await asyncio.gather(task, return_exceptions=True)
         raise
 
 
@@ -159,4 +157,4 @@ def _record(attempt: Attempt, duration: float, value: Any, error: Exception | No
         result = claims.returned(attempt.seq, attempt.name, value, duration)
     else:
         result = claims.raised(attempt.seq, attempt.name, error, duration)
-    return Outcome(claims.finish(attempt.chat, result), value, error)
+    return Outcome(claims.finish(attempt.stream, result), value, error)

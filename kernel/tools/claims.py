@@ -1,21 +1,19 @@
-"""The writes that make a tool run at most once: claim a call, answer it once, settle it."""
+"""The writes that answer a call once: its result, or a person's word on it."""
 
 import secrets
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from .. import appending
 from ..errors import InvalidInput, LimitExceeded, NotFound
-from ..events import Decision, Event, Record, ToolResult, ToolStarted
-from ..folds.calls import PendingCall, open_calls
+from ..events import Decision, Event, Record, ToolResult
+from ..folds.calls import OpenCall
+from ..journal.policy import Policy
+from ..journal.stream import Stream
+from ..journal.view import View
 from ..values import describe, plain
-from ..view import standing, tag_of
-
-if TYPE_CHECKING:
-    from ..session import Session
 
 DENIED = "A person denied this call, so it was not run."
 DENIED_RETRY = "A person chose not to run this call again. An earlier attempt may have run."
@@ -29,45 +27,25 @@ def new_key() -> str:
     return secrets.token_hex(16)
 
 
-def claim(chat: "Session", call: PendingCall) -> str | None:
-    """Take an open call, durably, and give its idempotency key. None if another was first."""
-    key = call.idempotency_key or new_key()
-    return key if if_unchanged(chat, call, ToolStarted(call.seq, key), sync=True) else None
-
-
-def if_unchanged(
-    chat: "Session", call: PendingCall, event: Event, sync: bool = False
-) -> list[Record]:
+def if_unchanged(stream: Stream, call: OpenCall, event: Event, sync: bool = False) -> list[Record]:
     """Append `event` only if nobody has claimed, held, allowed or answered `call` meanwhile."""
 
-    def decide(_: int) -> list[Event]:
-        now = _still_open(chat, call.seq)
-        same = now and (now.attempts, now.held, now.allowed) == (
-            call.attempts,
-            call.held,
-            call.allowed,
-        )
-        return [event] if same else []
+    def progress(call: OpenCall | None) -> object:
+        return call and call.made and (call.attempts, call.held, call.allowed)
 
-    return chat._transact(decide, sync=sync)
+    return stream.transact(
+        lambda view: [event] if progress(view.call(call.seq)) == progress(call) else [], sync=sync
+    )
 
 
-def finish(chat: "Session", result: ToolResult) -> Record:
-    """Record the result of the call at seq `result.call`: as late, if that has its answer."""
+def finish(stream: Stream, result: ToolResult) -> Record:
+    """Record the result of the call at seq `result.call`: as late, if that is no longer open."""
     seq = result.call or 0
-    result = fitted(chat, result)
-
-    def decide(_: int) -> list[Event]:
-        since = standing(chat, seq - 1, nested=True)
-        stands = bool(since) and since[0].seq == seq
-        answered = any(
-            tag_of(record.event) == "tool_result" and getattr(record.event, "call", None) == seq
-            for record in since
-        )
-        return [result if stands and not answered else replace(result, late=True)]
-
-    record = chat._transact(decide)[0]
-    chat.log._unmasked.pop((chat.id, seq), None)
+    result = fitted(stream.journal.policy, result)
+    (record,) = stream.transact(
+        lambda view: [result if view.call(seq) else replace(result, late=True)]
+    )
+    stream.journal.unmasked.pop((stream.id, seq), None)
     return record
 
 
@@ -92,48 +70,44 @@ def describe_error(error: BaseException) -> tuple[str, str, str]:
     )
 
 
-def settle(chat: "Session", seq: int, output: Any, error: str | None, allow: bool | None) -> Record:
+def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool | None) -> Record:
     if not isinstance(allow, bool | None):
         raise InvalidInput(f"allow must be True or False, not {allow!r}.")
     denial_with_reason = allow is False and error is not None
     if (output is not UNSET) + (error is not None) + (allow is not None) - denial_with_reason != 1:
         raise InvalidInput("Settle a call with exactly one of output, error and allow.")
 
-    def decide(_: int) -> list[Event]:
-        call = _still_open(chat, seq) if type(seq) is int and seq > 0 else None
-        if call is None:
+    def decide(view: View) -> list[Event]:
+        call = view.call(seq) if type(seq) is int and seq > 0 else None
+        if call is None or call.made is None:
             raise NotFound(
-                f'Event {seq} of session "{chat.id}" is not an open call. '
+                f'Event {seq} of session "{stream.id}" is not an open call. '
                 "`kernel pending` or chat.pending() lists those that are."
             )
         if allow:
             return [Decision(seq, True)]
+        name = call.made.name
         if allow is None:
             value = None if output is UNSET else plain(output, lenient=True)
-            return [fitted(chat, ToolResult(value, error, seq, name=call.name))]
-        text = DENIED_RETRY if call.uncertain else DENIED
+            return [fitted(stream.journal.policy, ToolResult(value, error, seq, name=name))]
+        text = DENIED_RETRY if call.doubt else DENIED
         text = f"{text} Reason: {error}" if error else text
         return [
             Decision(seq, False),
-            ToolResult(error=text, call=seq, name=call.name, error_type="Denied"),
+            ToolResult(error=text, call=seq, name=name, error_type="Denied"),
         ]
 
-    return chat._transact(decide, sync=True)[-1]
+    return stream.transact(decide, sync=True)[-1]
 
 
-def _still_open(chat: "Session", seq: int) -> PendingCall | None:
-    calls = open_calls(standing(chat, seq - 1, nested=True))
-    return calls[0] if calls and calls[0].seq == seq else None
-
-
-def fitted(chat: "Session", result: ToolResult) -> ToolResult:
+def fitted(policy: Policy, result: ToolResult) -> ToolResult:
     """The tool has run, so a result that is too large is clipped rather than refused."""
     text, candidate = None, result
-    keep = chat.log._max_event_bytes
+    keep = policy.max_event_bytes
     while True:
         try:
             # Room is left for the `late` mark.
-            appending.encode(chat, [replace(candidate, late=True)])
+            policy.encode([replace(candidate, late=True)])
         except LimitExceeded:
             if keep == 0:
                 raise

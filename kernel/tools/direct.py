@@ -3,46 +3,42 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from .. import appending
 from ..errors import Conflict, InvalidInput, ToolFailed
 from ..events import Record, ToolCall, ToolResult, ToolStarted
-from ..folds.calls import PendingCall, may_run, open_calls, require_none_open, uncertain_error
+from ..folds.calls import calls_in
+from ..journal.stream import Stream
+from ..journal.view import View
 from ..values import plain
-from ..view import current_run, standing
-from . import attempts, claims
-from . import passes as progress
+from . import attempts, blocks, claims, guard
 from .attempts import Attempt, Outcome, Tool
-from .passes import Met, Progress
-
-if TYPE_CHECKING:
-    from ..session import Session
+from .blocks import Block, Taken
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 # Outside any run, only the calls in flight are remembered.
-_in_flight: "WeakKeyDictionary[Session, Met]" = WeakKeyDictionary()
+_in_flight: WeakKeyDictionary[Stream, Taken] = WeakKeyDictionary()
 
 
-def call(chat: "Session", function: Tool, arguments: Mapping[str, Any] | None) -> Any:
+def call(stream: Stream, function: Tool, arguments: Mapping[str, Any] | None) -> Any:
     if not callable(function) or not isinstance(arguments, Mapping | None):
         raise InvalidInput("call takes a function and a dict of its keyword arguments.")
     given = dict(arguments or {})
     if not all(isinstance(name, str) for name in given):
         raise InvalidInput("The keys of the arguments are names, so each must be a str.")
     if attempts.is_async(function):
-        return _acall(chat, function, given)
+        return _acall(stream, function, given)
     with ExitStack() as marks:
-        step = _begin(chat, function, given, marks)
+        step = _begin(stream, function, given, marks)
         if isinstance(step, Attempt):
             step = attempts.run(step, function, given)
     return _value(step)
 
 
-async def _acall(chat: "Session", function: Tool, given: dict[str, Any]) -> Any:
+async def _acall(stream: Stream, function: Tool, given: dict[str, Any]) -> Any:
     with ExitStack() as marks:
-        step = await attempts.to_its_end(_begin, chat, function, given, marks)
+        step = await attempts.to_its_end(_begin, stream, function, given, marks)
         if isinstance(step, Attempt):
             step = await attempts.arun(step, function, given)
     return _value(step)
@@ -55,69 +51,69 @@ def _value(outcome: Outcome) -> Any:
 
 
 def _begin(
-    chat: "Session", function: Tool, given: dict[str, Any], marks: ExitStack
+    stream: Stream, function: Tool, given: dict[str, Any], marks: ExitStack
 ) -> Attempt | Outcome:
     outer = attempts.current.get()
-    if outer and not progress.same_session(outer.chat, chat):
+    if outer and not blocks.same_session(outer.stream, stream):
         outer = None
-    run = None if outer else progress.find(chat)
+    run = None if outer else blocks.find(stream)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     wanted = ToolCall(
         name, plain(given, lenient=True), direct=True, parent=outer.seq if outer else None
     )
-    ((stored, _),) = appending.encode(chat, [wanted])
+    ((stored, _),) = stream.encode([wanted])
     assert isinstance(stored, ToolCall)
     key = claims.new_key()
-    met = outer.met if outer else run.met if run else _in_flight.setdefault(chat, {})
+    taken = outer.taken if outer else run.taken if run else _in_flight.setdefault(stream, {})
     # Known by its key before it has a seq, so that a like call made at once is not taken for it.
-    met[key] = key
+    taken[key] = key
     seq = 0
 
     def forget(failure: object, *_: object) -> None:
-        """A call that ends with no outcome is met again when the program retries it."""
+        """A call that ends with no outcome is paired again when the program retries it."""
         if failure or not (outer or run):
-            met.pop(key, None)
-            met.pop(seq, None)
+            taken.pop(key, None)
+            taken.pop(seq, None)
         elif run:
-            run.over.add(seq)
+            run.finished.add(seq)
 
-    def decide(last: int) -> list[ToolCall | ToolStarted]:
+    def decide(view: View) -> list[ToolCall | ToolStarted]:
         nonlocal seq
-        for earlier in _like_calls(chat, stored, outer, run, met):
-            if met.setdefault(earlier, key) is key:
+        for earlier in _like_calls(view, stored, outer, run, taken):
+            if taken.setdefault(earlier, key) is key:
                 seq = earlier
                 return []
-        if run and run.left:
+        if run and run.past:
             raise Conflict(
-                f'Run {run.run} of session "{chat.id}" was undone or another has begun, so '
+                f'Run {run.run} of session "{stream.id}" was undone or another has begun, so '
                 f"{name} was not called. Call it in a new run.",
-                session=chat.id,
+                session=stream.id,
                 expected=run.turn,
-                actual=last,
+                actual=view.seq,
             )
-        return [stored, ToolStarted(last + 1, key)]
+        return [stored, ToolStarted(view.seq + 1, key)]
 
     marks.push(forget)
-    if not (records := chat._transact(decide, sync=True)):
-        return _take_up(chat, function, seq, marks)
+    if not (records := stream.transact(decide, sync=True)):
+        return _take_up(stream, function, seq, marks)
     seq = records[0].seq
-    met[seq] = key
+    taken[seq] = key
     if attempts.is_repeatable(function):
-        marks.enter_context(chat.log._store.running(chat.id, seq))
-    return Attempt(chat, seq, name, key)
+        guard.alone_with(stream, seq, marks)
+    return Attempt(stream, seq, name, key)
 
 
 def _like_calls(
-    chat: "Session", wanted: ToolCall, outer: Attempt | None, run: Progress | None, met: Met
+    view: View, wanted: ToolCall, outer: Attempt | None, run: Block | None, taken: Taken
 ) -> Iterator[int]:
     """The seqs of the recorded calls that this one may repeat, whichever worker made them."""
     if outer:
-        records = standing(chat, outer.seq, nested=True)
+        records = view.history(outer.seq, nested=True)
     elif run:
-        records = standing(chat, max(run.passed, run.turn - 1))
+        records = view.history(max(run.searched, run.turn - 1))
     else:
-        records = current_run(chat)
-    unanswered = {call.seq for call in open_calls(records)}
+        records = view.current_run()
+    unanswered = calls_in(records)
     keys = {r.event.call: r.event.idempotency_key for r in records if type(r.event) is ToolStarted}
     arguments = _comparable(wanted.arguments)
     matchable = [
@@ -128,13 +124,13 @@ def _like_calls(
     ]
     if run and records:
         # So that a long run is not read again for each of its calls.
-        ahead = (record.seq - 1 for record, _ in matchable if record.seq not in run.over)
-        run.passed = next(ahead, records[-1].seq)
+        ahead = (record.seq - 1 for record, _ in matchable if record.seq not in run.finished)
+        run.searched = next(ahead, records[-1].seq)
     for record, made in matchable:
         if (
-            record.seq not in met
-            and keys.get(record.seq) not in met
-            and not (run and run.left and record.run != run.run)
+            record.seq not in taken
+            and keys.get(record.seq) not in taken
+            and not (run and run.past and record.run != run.run)
             and (made.name, made.parent) == (wanted.name, wanted.parent)
             and _comparable(made.arguments or {}) == arguments
         ):
@@ -150,40 +146,22 @@ def _comparable(value: object) -> object:
     return _ADDRESS.sub("", value) if isinstance(value, str) else value
 
 
-def _take_up(chat: "Session", function: Tool, seq: int, marks: ExitStack) -> Attempt | Outcome:
-    repeatable = attempts.is_repeatable(function) and marks.enter_context(
-        chat.log._store.running(chat.id, seq)
-    )
-    while True:
-        # From the event before the call, since damage there puts it in doubt.
-        records = standing(chat, max(seq - 2, 0), nested=True)
-        call = next((call for call in open_calls(records) if call.seq == seq), None)
-        if call is None:
-            return _recorded(chat, records, seq)
-        _require_runnable(chat, call, records, repeatable)
-        if key := claims.claim(chat, call):
-            return Attempt(chat, seq, call.name, key)
+def _take_up(stream: Stream, function: Tool, seq: int, marks: ExitStack) -> Attempt | Outcome:
+    """Run a call that was recorded before, or give the outcome that it has."""
+    repeatable = attempts.is_repeatable(function) and guard.alone_with(stream, seq, marks)
+    admitted = guard.admit(stream, seq, guard.Terms(repeatable))
+    return admitted if isinstance(admitted, Attempt) else _recorded(stream, seq, admitted)
 
 
-def _require_runnable(
-    chat: "Session", call: PendingCall, records: list[Record], repeatable: bool
-) -> None:
-    if not may_run(call, repeatable):
-        raise uncertain_error(chat, [call])
-    if call.held:
-        require_none_open(chat, records)
-
-
-def _recorded(chat: "Session", records: list[Record], seq: int) -> Outcome:
+def _recorded(stream: Stream, seq: int, record: Record) -> Outcome:
     text = "its result is no longer in the log"
-    for record in records:
-        if isinstance(record.event, ToolResult) and record.event.call == seq:
-            if record.event.error is None:
-                return Outcome(record, record.event.output)
-            text = record.event.error
+    if isinstance(result := record.event, ToolResult):
+        if result.error is None:
+            return Outcome(record, result.output)
+        text = result.error
     failure = ToolFailed(
-        f'The call at event {seq} of session "{chat.id}" has already ended: {text}',
-        session=chat.id,
+        f'The call at event {seq} of session "{stream.id}" has already ended: {text}',
+        session=stream.id,
         seq=seq,
     )
-    return Outcome(records[0], error=failure)
+    return Outcome(record, error=failure)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import closing
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
@@ -9,27 +10,28 @@ from tempfile import TemporaryDirectory
 
 from ..errors import CorruptLog, InvalidInput, StorageError
 from ..inputs import check_count
-from ..log import Log, open
+from ..store import open_store
+from ..store.base import Options, Store
 from ..store.sqlite.layout import create_folders, sync
 from ..store.sqlite.locks import beside
 from .results import Backup
-from .verification import first_problem
+from .verification import first_problem, verify
 
 
-def backup(log: Log, path: str | os.PathLike[str]) -> Backup:
+def backup(store: Store, path: str | os.PathLike[str]) -> Backup:
     target = _checked(path)
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
-        target /= f"{_stem(log)}-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.db"
+        target /= f"{_stem(store)}-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z.db"
     # A WAL that was left there would be played into the copy.
-    if target in log._store.files() or target.exists() or beside(target, "-wal").exists():
+    if target in store.files() or target.exists() or beside(target, "-wal").exists():
         raise InvalidInput(f"{target} is taken, and a backup replaces nothing. Choose a new name.")
     try:
         create_folders(target)
         with TemporaryDirectory(prefix=".partial-backup-", dir=target.parent) as folder:
             copy = Path(folder, "log.db")
-            log._store.upkeep().snapshot(copy)
-            with open(copy, read_only=True) as copied:
-                found = copied.verify()
+            store.upkeep().snapshot(copy)
+            with closing(open_store(copy, Options(read_only=True))) as copied:
+                found = verify(copied)
             if found.digest is None:
                 raise CorruptLog(f"No backup was made of a damaged log. {first_problem(found)}")
             sync(copy)
@@ -44,12 +46,12 @@ def backup(log: Log, path: str | os.PathLike[str]) -> Backup:
     return Backup(str(target), found.events, found.digest)
 
 
-def rotate(log: Log, folder: str | os.PathLike[str], keep: int = 7) -> Backup:
+def rotate(store: Store, folder: str | os.PathLike[str], keep: int = 7) -> Backup:
     """Back up into `folder`, then delete all but the latest `keep` of this log's backups there."""
     check_count("keep", keep, least=1)
-    made = backup(log, f"{_checked(folder)}{os.sep}")
+    made = backup(store, f"{_checked(folder)}{os.sep}")
     newest = Path(made.path)
-    ours = re.compile(rf"{_stem(log)}-\d{{8}}T\d{{6}}\.\d{{6}}Z\.db")
+    ours = re.compile(rf"{_stem(store)}-\d{{8}}T\d{{6}}\.\d{{6}}Z\.db")
     older = [f for f in newest.parent.iterdir() if ours.fullmatch(f.name) and f != newest]
     for old in sorted(older, reverse=True)[keep - 1 :]:
         # Opening a backup leaves files beside it, and derived data repeats its text.
@@ -65,6 +67,6 @@ def _checked(path: str | os.PathLike[str]) -> Path:
     return Path(name).expanduser().resolve()
 
 
-def _stem(log: Log) -> str:
+def _stem(store: Store) -> str:
     """Differs by log, so that logs that share a folder do not prune one another's backups."""
-    return f"log-{sha256(os.fsencode(log._store.name)).hexdigest()[:8]}"
+    return f"log-{sha256(os.fsencode(store.name)).hexdigest()[:8]}"

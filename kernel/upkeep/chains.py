@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from ..errors import CorruptLog
 from ..store.base import Store
-from ..store.chain import GENESIS, Head, Row, head_checksum
+from ..store.chain import GENESIS, Head, Row, hash_after, head_checksum, is_readable
 from ..store.checking import LOST
 from .results import Kind, Problem, ranges, stretch
-from .rows import erased_by, hash_after, is_readable, own_rows
+from .rows import erased_by, own_rows
 
 _CHANGED: tuple[Kind, str] = ("changed", "not as written")
 _BLANKED: tuple[Kind, str] = ("changed", "emptied, with no erasure on record")

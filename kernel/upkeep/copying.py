@@ -11,8 +11,6 @@ from contextlib import closing
 from msgspec import Struct
 
 from ..errors import CorruptLog, InvalidInput
-from ..log import Log
-from ..log import open as open_log
 from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.chain import Row
@@ -34,39 +32,26 @@ class Copied(Struct, frozen=True):
     digest: str
 
 
-def copy_log(
-    source: Log | str | os.PathLike[str],
-    target: str | os.PathLike[str],
-    *,
-    progress: Callable[[int, int], object] | None = None,
+def copy(
+    source: Store, target: str | os.PathLike[str], progress: Callable[[int, int], object] | None
 ) -> Copied:
-    """Copy a log to a new path or URL, and verify that their chains are equal.
-
-    Agents may go on writing to the source. Copying again resumes, and brings later events and
-    erasures; a target with events of its own is refused. `progress` is given (done, total).
-    """
-    if not isinstance(source, Log):
-        with open_log(source or "", read_only=True) as log:
-            return copy_log(log, target, progress=progress)
     if locate(target or "")[1] == ":memory:":
         raise InvalidInput("A copy in memory would be gone at once. Name a path or a URL.")
     digest = require_sound(source).digest
     with closing(open_store(target, Options())) as store:
-        if store.name == source._store.name:
+        if store.name == source.name:
             raise InvalidInput(f"{store.name} is the source itself. Name another target.")
-        copier = _Copier(source._store, store, progress)
+        copier = _Copier(source, store, progress)
         # An erasure during a pass may have blanked rows that were already copied.
         while True:
-            erasures = _erasures(source._store)
+            erasures = _erasures(source)
             copier.catch_up(erasures)
-            if _erasures(source._store) == erasures:
+            if _erasures(source) == erasures:
                 break
         found = verify(store, digest)
     if found.digest is None:
         raise CorruptLog(f"The copy at {store.name} is not sound. {first_problem(found)}")
-    return Copied(
-        source._store.name, store.name, found.events, copier.added, copier.erased, found.digest
-    )
+    return Copied(source.name, store.name, found.events, copier.added, copier.erased, found.digest)
 
 
 class _Copier:

@@ -14,12 +14,23 @@ from msgspec import Struct, structs
 
 from ..events import Fork
 from ..store import codec
-from ..store.chain import GENESIS, RELEASED, Head, Row, checksum, head_checksum, header
+from ..store.chain import (
+    GENESIS,
+    RELEASED,
+    Head,
+    Row,
+    checksum,
+    digest_of,
+    hash_after,
+    head_checksum,
+    header,
+    is_readable,
+)
 from ..store.checking import LOST
 from ..store.sqlite.salvage import Cell, Pages
 from ..store.sqlite.store import SQLiteStore
 from ..store.sqlite.upkeep import restore
-from .rows import PAGE, digest_of, erased_by, hash_after, is_readable
+from .rows import PAGE, erased_by
 
 _NO_TIME = "1970-01-01T00:00:00.000000Z"
 # No checksum covers a head's seq. One that claims more lost events than this is itself damaged.

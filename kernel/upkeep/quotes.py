@@ -3,18 +3,16 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..actions.notes import MEMORY_TOOLS
 from ..events import Event, Record, Reply, ToolResult
-from ..journal.pages import lineage
+from ..folds.notes import MEMORY_TOOLS
+from ..journal.journal import Journal
+from ..journal.pages import lineage, log_records
+from ..journal.stream import Stream
 from .results import Place
-from .selecting import Plan
-
-if TYPE_CHECKING:
-    from ..log import Log
+from .selecting import Targets
 
 # Latin runs apart from others, so that a number is found under a Korean particle.
 _WORD = re.compile(r"[a-z0-9]+(?:[@._-][a-z0-9]+)*|[^\W\x00-\x7f]+")
@@ -22,38 +20,40 @@ _CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags")
 _PHRASE = 3
 
 
-def quoting(log: "Log", plan: Plan) -> list[Place]:
+def quoting(journal: Journal, targets: Targets) -> list[Place]:
     """Among the events of the sessions touched, and those that memory brought an erased one to."""
-    store = log._store
+    store = journal.store
 
     @cache
     def marks_of(owner: str) -> set[str]:
-        seqs = plan.asked[owner]
-        records = log._session(owner)._read(min(seqs) - 1, max(seqs))
+        seqs = targets.asked[owner]
+        records = Stream(journal, owner).read(min(seqs) - 1, max(seqs))
         texts = (text for r in records if r.seq in seqs for text in _texts(r.event, _CONTENT))
         return {mark for text in texts for mark in _marks(text, whole=True)}
 
     @cache
     def owners(session: str) -> list[str]:
-        head = plan.heads[session]
-        return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in plan.asked]
+        head = targets.heads[session]
+        return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in targets.asked]
 
     def sources(record: Record) -> Iterator[str]:
-        if plan.touched.get(record.session):
+        if targets.touched.get(record.session):
             yield from owners(record.session)
         if isinstance(record.event, ToolResult) and record.event.name in MEMORY_TOOLS:
-            yield from plan.asked
+            yield from targets.asked
         if isinstance(record.event, Reply) and (receipt := record.event.receipt):
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
-            yield from (owner for owner, seq in shown if seq in plan.asked.get(owner, ()))
+            yield from (owner for owner, seq in shown if seq in targets.asked.get(owner, ()))
 
     # From each session's start: the call that wrote a note holds its text, and comes before it.
-    firsts = (store.rows_of(id, 0, max(seqs), 1) for id, seqs in plan.asked.items())
+    firsts = (store.rows_of(id, 0, max(seqs), 1) for id, seqs in targets.asked.items())
     start = min((position - 1 for rows in firsts for position, _ in rows), default=None)
     found = []
-    for record in () if start is None else log.read(after=start):
-        if record.seq not in plan.erased.get(record.session, ()) and (seen := {*sources(record)}):
+    for record in () if start is None else log_records(store, start):
+        if record.seq not in targets.erased.get(record.session, ()) and (
+            seen := {*sources(record)}
+        ):
             texts = _texts(record.event, (*_CONTENT, "traceback", "wire"))
             marks = {mark for text in texts for mark in _marks(text, whole=False)}
             if marks and any(not marks.isdisjoint(marks_of(owner)) for owner in seen):

@@ -9,7 +9,8 @@ import msgspec
 
 from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound
 from ..events import Erasure, Import
-from ..log import open
+from ..journal.journal import Journal
+from ..journal.stream import Stream
 from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.sqlite import swapping
@@ -17,6 +18,7 @@ from ..store.sqlite.failures import FAILURES, translate
 from ..store.sqlite.locks import beside, holding
 from ..store.sqlite.salvage import pages_of
 from ..store.sqlite.store import SQLiteStore
+from ..tools import finding
 from .mending import Mended
 from .results import Recovery, ranges
 from .verification import RECOVERIES, RECOVERY, first_problem, verify
@@ -99,21 +101,20 @@ def _recover(path: Path) -> Recovery:
 
 def _rebuild(path: Path) -> Recovery:
     kept = swapping.kept_name(path)
-    with open(swapping.fresh_file(path), durability="normal") as log:
-        store = log._store
-        assert isinstance(store, SQLiteStore)
+    with closing(SQLiteStore(str(swapping.fresh_file(path)), Options(durable=False))) as store:
+        journal = Journal(store)
         with pages_of(path) as pages:
             mended = Mended(pages)
             mended.write_to(store)
         for session, seqs in mended.unrecorded.items():
-            log._session(session).append(Erasure(ranges(seqs)))
+            Stream(journal, session).append(Erasure(ranges(seqs)))
         # What was lost may have been a claim or a result, so any open call may have run.
         doubt = Import(kept.name, RECOVERY)
         for head in store.sessions():
-            if (chat := log._session(head.id)).pending():
-                chat.append(doubt)
-        log._session(RECOVERIES).append(doubt)
-        found = log.verify()
+            if finding.in_session(stream := Stream(journal, head.id)):
+                stream.append(doubt)
+        Stream(journal, RECOVERIES).append(doubt)
+        found = verify(store)
     if not found:
         raise CorruptLog(f"Recovery failed, and {path} is unchanged. {first_problem(found)}")
     return Recovery(str(kept), mended.events, found.lost, mended.ownerless)

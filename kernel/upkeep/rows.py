@@ -8,7 +8,7 @@ from ..errors import CorruptLog
 from ..events import Erasure
 from ..store import codec
 from ..store.base import Store
-from ..store.chain import END, Row, checksum, content_digest, header, next_hash
+from ..store.chain import END, Row
 
 PAGE = 256
 
@@ -34,30 +34,6 @@ def own_rows(
         if len(page) < PAGE or reached == after:
             return
         after = reached
-
-
-def is_readable(row: Row) -> bool:
-    """Whether a row has the shape, and the checksum, of one that was written."""
-    if row.body is None:
-        shaped = type(row.digest) is bytes and row.salt is None and row.key is None
-    else:
-        shaped = type(row.body) is type(row.salt) is bytes and row.digest is None
-    return (
-        shaped
-        and type(row.hash) is bytes
-        and type(row.seq) is int
-        and (row.key is None or type(row.key) is str)
-        and row.crc == checksum(header(*row[:9]), row.body or b"")
-    )
-
-
-def digest_of(row: Row) -> bytes:
-    return row.digest or content_digest(row.salt or b"", row.body or b"", row.key)
-
-
-def hash_after(previous: bytes, row: Row) -> bytes:
-    """The hash that a readable row should have."""
-    return next_hash(previous, digest_of(row), header(*row[:9]))
 
 
 def erased_by(row: Row) -> tuple[tuple[int, int], ...]:

@@ -3,23 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from ..actions import notes
 from ..errors import CorruptLog, InvalidInput, NotFound
-from ..events import Decision, Erased, Import, Record, Retraction, Summary
+from ..events import Decision, Erased, Import, Record, Retraction, Summary, tag_of
 from ..folds.restating import restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
-from ..journal.pages import lineage
+from ..journal.journal import Journal
+from ..journal.pages import lineage, owner_of
+from ..journal.stream import Stream
 from ..store.chain import Head, Row, head_checksum
-from ..view import tag_of
 from .rows import own_rows
 from .verification import RECOVERY
-
-if TYPE_CHECKING:
-    from ..log import Log
 
 # These hold only numbers and session ids. Without them, what was undone would come back.
 _STRUCTURE = {"fork", "retraction", "decision", "erasure"}
@@ -59,7 +56,7 @@ def selection(
     return Selection(session, seq, user, time)
 
 
-class Plan:
+class Targets:
     """`erased` gives the tag of each seq to blank, by the session that owns its row.
 
     `touched` gives the seqs that go from each session's history, shared ones included.
@@ -67,12 +64,14 @@ class Plan:
     `released` are the sessions that lose their user.
     """
 
-    def __init__(self, log: "Log", wanted: Selection, among: Iterable[str] | None = None) -> None:
+    def __init__(
+        self, journal: Journal, wanted: Selection, among: Iterable[str] | None = None
+    ) -> None:
         self.erased: dict[str, dict[int, str]] = defaultdict(dict)
         self.touched: dict[str, list[int]] = {}
         self.released: list[Head] = []
         self.spared = 0
-        self._log, self._store = log, log._store
+        self._journal, self._store = journal, journal.store
         self.heads = {head.id: head for head in self._store.sessions()}
         # For each session, the forks that share its rows, and through which seq.
         self._sharers: dict[str, dict[str, int]] = defaultdict(dict)
@@ -109,7 +108,7 @@ class Plan:
     def _take_event(self, head: Head, seq: int) -> None:
         if seq > head.seq:
             raise NotFound(f'Session "{head.id}" has events 1 to {head.seq}, and no {seq}.')
-        (row,) = self._rows(lineage(self._store, head, seq - 1, seq)[0][0], seq - 1, seq)
+        (row,) = self._rows(owner_of(self._store, head, seq), seq - 1, seq)
         if row.tag in _STRUCTURE:
             raise InvalidInput(
                 f'Event {seq} of session "{head.id}" is a {row.tag}, which holds no content and '
@@ -118,9 +117,9 @@ class Plan:
         if row.body is None:
             return
         self._take([row])
-        for event in self._log._session(row.session)._read(seq - 1, seq):
+        if event := Stream(self._journal, row.session).record(seq):
             for id in self._family(row.session):
-                own = self._log._session(id)._read(self.heads[id].base)
+                own = Stream(self._journal, id).read(self.heads[id].base)
                 for twin in (record for record in own if _repeats(event, record)):
                     self.erased[id][twin.seq] = row.tag
 
@@ -133,8 +132,8 @@ class Plan:
     def _take_idle(self, chosen: list[Head], before: datetime) -> None:
         in_force = {
             (record.session, record.seq)
-            for user in (None, *notes.users_with_notes(self._log))
-            for record in notes.standing(self._log, "project" if user is None else "user", user)
+            for user in (None, *notes.users_with_notes(self._journal))
+            for record in notes.current(self._journal, "project" if user is None else "user", user)
         }
         for head in chosen:
             ours = head.id.startswith(RESERVED) and not head.id.startswith(notes.NOTEBOOK)
@@ -151,7 +150,7 @@ class Plan:
 
     def _is_idle(self, head: Head, before: datetime) -> bool:
         # Every event, not just the last: `append(at=...)` can put times out of order.
-        own = self._log._session(head.id)._read(head.base, backward=True)
+        own = Stream(self._journal, head.id).read(head.base, backward=True)
         return all(record.at < before or _is_upkeep(record) for record in own)
 
     def _take_summaries(self) -> None:
@@ -159,7 +158,7 @@ class Plan:
             first = self._gone_from(id)[0]
             # A summary is made from the one before it, so every later one goes too.
             gone = False
-            for record in self._log._session(id)._read(first - 1, topic="summary"):
+            for record in Stream(self._journal, id).read(first - 1, topic="summary"):
                 gone = gone or record.seq in self.erased.get(record.session, ())
                 if isinstance(record.event, Summary) and (gone or record.event.upto >= first):
                     self.erased[record.session][record.seq] = "summary"

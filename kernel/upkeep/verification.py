@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from ..errors import CorruptLog, InvalidInput
 from ..inputs import RESERVED
@@ -13,9 +12,6 @@ from ..store.checking import LOST
 from .chains import Chain
 from .results import Kind, Problem, Verification
 from .rows import PAGE
-
-if TYPE_CHECKING:
-    from ..log import Log
 
 # Each recovery leaves an Import in this session, with this format.
 RECOVERIES = f"{RESERVED}recovery"
@@ -65,10 +61,10 @@ def unopenable(error: CorruptLog) -> Verification:
     return Verification(False, 0, 0, 0, None, [Problem("database", str(error))], [])
 
 
-def require_sound(log: "Log") -> Verification:
-    found = verify(log._store)
+def require_sound(store: Store) -> Verification:
+    found = verify(store)
     if not found.ok:
-        raise CorruptLog(f"{log._store.name} is damaged. {first_problem(found)}")
+        raise CorruptLog(f"{store.name} is damaged. {first_problem(found)}")
     return found
 
 

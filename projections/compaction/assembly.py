@@ -1,23 +1,24 @@
 """Put a context together. The next call and the explanation of a past one both end here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.actions.recording import Basis
-from kernel.events import Damaged, Erased, Receipt, Record, Summary, ToolResult, UserTurn
-from kernel.session import Session
-from kernel.view import tag_of
+from kernel.events import Damaged, Erased, Receipt, Record, Summary, ToolResult, UserTurn, tag_of
+from kernel.folds.history import last_run
+from kernel.journal.view import View
+from kernel.store.codec import unshared
 
 from ..conversation import Conversation
 from .costs import cost, costs
-from .digest import salts_of, seal
-from .inserts import Recalled, notes_message, recalled_message, summary_message
+from .inserts import Notes, Recalled, recalled_message, stand_in, summary_message
+from .prefix import Prefix, whole_and_start
 from .steps import SENT, without_past_tools
-from .tail import last_run
 from .tokens import Count
 
 Fate = Literal["kept", "shortened", "summarised", "dropped", "added"]
@@ -41,21 +42,42 @@ class Part(Struct, frozen=True):
 class Context(Conversation):
     """A conversation for one model call.
 
-    `tokens` is its size, `budget` what it was allowed, and `parts` what was kept, shortened,
-    summarised or dropped. `exact` is false when `explain` can no longer rebuild what was sent.
+    `tokens` is its size, and `budget` what it was allowed. `exact` is false when `explain` can
+    no longer rebuild what was sent.
     """
 
     tokens: int
     budget: int | None
-    parts: tuple[Part, ...]
     exact: bool
 
     def __init__(
-        self, records: Iterable[Record], parts: Iterable[Part], basis: Basis, *, exact: bool
+        self,
+        records: list[Record],
+        start: Prefix,
+        parts: Callable[[], tuple[Part, ...]],
+        basis: Basis,
+        *,
+        exact: bool,
     ) -> None:
         super().__init__(records)
         self.tokens, self.budget = basis.receipt.tokens, basis.receipt.budget
-        self.parts, self.exact, self._basis = tuple(parts), exact, basis
+        self.exact, self._start, self._parts, self._basis = exact, start, cache(parts), basis
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """What was kept, shortened, summarised, dropped or added, in the order of the request."""
+        return self._parts()
+
+    def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
+        if format == "openai" and repair and (messages := self._start.chat_messages(self._records)):
+            return {"messages": messages}
+        return super().to(format, repair=repair)
+
+    to.__doc__ = Conversation.to.__doc__
+
+    def __iter__(self) -> Iterator[Record]:
+        # The next context is made of the same records.
+        return map(unshared, self._records)
 
     def __repr__(self) -> str:
         return f"<Context of {len(self._records)} records, {self.tokens} tokens>"
@@ -65,7 +87,7 @@ class Contents(Struct):
     """What a receipt names. `history` follows the cut, and `summary_text` is what is sent."""
 
     opening: list[Record]
-    notes: list[Record]
+    notes: Notes
     summary: Summary | None
     summary_text: str
     pin: Record | None
@@ -74,52 +96,62 @@ class Contents(Struct):
     recalled: list[Recalled]
 
 
-def assemble(chat: Session, receipt: Receipt, contents: Contents, count: Count) -> Context:
+def assemble(
+    view: View, receipt: Receipt, contents: Contents, count: Count, given_count: Count | None = None
+) -> Context:
     """The context. A receipt that has no digest yet gets one, and its count of tokens."""
-    kept = contents.history if receipt.past_tools else without_past_tools(contents.history)
-    sent = {record.seq for record in kept}
-    left_out = [record for record in contents.history if record.seq not in sent]
-    kept = [replace(r, event=contents.shortened.get(r.seq, r.event)) for r in kept]
-    body = [*([contents.pin] if contents.pin else []), *kept]
+    kept, left_out = contents.history, []
+    if not receipt.past_tools:
+        kept = without_past_tools(kept)
+        sent = {record.seq for record in kept}
+        left_out = [record for record in contents.history if record.seq not in sent]
+    if shortened := contents.shortened:
+        kept = [replace(r, event=shortened[r.seq]) if r.seq in shortened else r for r in kept]
+    body = [contents.pin, *kept] if contents.pin else kept
     current = len(body) - len(last_run(body))
 
-    inserts = _Inserts(chat, receipt, contents, count)
-    records = [*contents.opening, *inserts.ahead, *body[:current], *inserts.late, *body[current:]]
-    changed = [*contents.shortened, *(record.seq for record in left_out)]
+    inserts = _Inserts(view, receipt, contents, count)
+    before = [*contents.opening, *inserts.ahead, *body[:current]]
+    records = [*before, *inserts.late, *body[current:]]
+    changed = [*shortened, *(record.seq for record in left_out)]
     changed += [0] if inserts.ahead or receipt.cut else []
     changed += [record.seq for record in body[current:][:1] if inserts.late]
-    digest, stripped = seal(chat, records, inserts.stand_ins, min(changed, default=receipt.seen))
-    records = [replace(r, event=stripped[r.seq]) if r.seq in stripped else r for r in records]
+    # What is recalled, and the current run's tools if past ones are left out, will not come again.
+    lasting = len(before) if inserts.late or not receipt.past_tools else len(records)
+    key = given_count, [inserts.stand_ins[id(record.event)] for record in inserts.ahead]
+    whole, start = whole_and_start(
+        view, records, lasting, inserts.stand_ins, min(changed, default=receipt.seen), count, key
+    )
 
-    parts = [*inserts.parts, *_missing(receipt, contents, left_out)]
-    for record, tokens in zip(records, costs(records, count), strict=True):
-        if record.seq and (tag_of(record.event) in SENT or type(record.event) is Damaged):
-            fate, why = _fate(record, contents, record.seq in stripped)
-            parts.append(Part(record.seq, record.seq, tag_of(record.event), fate, why, tokens))
-    prompt = {record.seq for record in contents.opening}
-    parts.sort(key=lambda part: _place(part, prompt, body[current:]))
+    def parts() -> tuple[Part, ...]:
+        parts = [*inserts.parts, *_missing(receipt, contents, left_out)]
+        for given, sent, tokens in zip(records, whole.sent, costs(whole.sent, count), strict=True):
+            if sent.seq and (tag_of(sent.event) in SENT or type(sent.event) is Damaged):
+                fate, why = _fate(sent, contents, stripped=sent != given)
+                parts.append(Part(sent.seq, sent.seq, tag_of(sent.event), fate, why, tokens))
+        prompt = {record.seq for record in contents.opening}
+        return tuple(sorted(parts, key=lambda part: _place(part, prompt, body[current:])))
 
-    exact = receipt.digest in ("", digest)
+    exact = receipt.digest in ("", str(whole.digest))
     if not receipt.digest:
-        receipt = replace(receipt, digest=digest, tokens=sum(part.tokens for part in parts))
+        receipt = replace(receipt, digest=str(whole.digest), tokens=whole.tokens)
     fresh = contents.summary if receipt.summary == 0 else None
-    return Context(records, parts, Basis(chat.id, receipt, fresh), exact=exact)
+    return Context(whole.sent, start, parts, Basis(view.id, receipt, fresh), exact=exact)
 
 
 class _Inserts:
     """The added messages: those that go `ahead` of the history, and before the current turn."""
 
-    def __init__(self, chat: Session, receipt: Receipt, contents: Contents, count: Count) -> None:
-        self._chat, self._count = chat, count
+    def __init__(self, view: View, receipt: Receipt, contents: Contents, count: Count) -> None:
+        self._session = view.id
         self.ahead: list[Record] = []
         self.late: list[Record] = []
         self.parts: list[Part] = []
         self.stand_ins: dict[int, bytes] = {}
-        if contents.notes:
-            message = notes_message(contents.notes)
-            tokens = self._add(self.ahead, message, self._keyed(message, contents.notes))
-            why = f"{len(contents.notes)} in force"
-            self.parts.append(Part(None, None, "notes", "added", why, tokens))
+        if message := (notes := contents.notes).message:
+            self._add(self.ahead, message, notes.stand_in)
+            why = f"{sum(len(seqs) for _, seqs in notes.places)} in force"
+            self.parts.append(Part(None, None, "notes", "added", why, notes.tokens))
         if receipt.notes_left_out:
             why = f"{receipt.notes_left_out} over their share of the budget"
             self.parts.append(Part(None, None, "notes", "dropped", why, 0))
@@ -127,25 +159,21 @@ class _Inserts:
             # Its words stay out of the digest: a new summary has no salt yet, and they could be
             # guessed after the erasure of an event that it covers.
             size = f"summary {summary.upto} {len(contents.summary_text)}".encode()
-            tokens = self._add(self.ahead, summary_message(contents.summary_text), size)
+            self._add(self.ahead, message := summary_message(contents.summary_text), size)
             why = f"{_why_cut(receipt)}; summary by {summary.by}"
             why += "" if receipt.summary_length is None else ", shortened to fit"
+            tokens = cost(message, count)
             self.parts.append(Part(1, summary.upto, "history", "summarised", why, tokens))
         if contents.recalled:
             message = recalled_message(contents.recalled)
             sources = [record for record, _ in contents.recalled]
-            tokens = self._add(self.late, message, self._keyed(message, sources))
+            self._add(self.late, message, stand_in(view.journal, message, sources))
             why = "relevant: " + ", ".join(f"{r.session} {r.seq}" for r in sources)
-            self.parts.append(Part(None, None, "recalled", "added", why, tokens))
+            self.parts.append(Part(None, None, "recalled", "added", why, cost(message, count)))
 
-    def _add(self, place: list[Record], message: UserTurn, stand_in: bytes) -> int:
-        place.append(Record(0, self._chat.id, 0, _NO_TIME, message))
+    def _add(self, place: list[Record], message: UserTurn, stand_in: bytes) -> None:
+        place.append(Record(0, self._session, 0, _NO_TIME, message))
         self.stand_ins[id(message)] = stand_in
-        return cost(message, self._count)
-
-    def _keyed(self, message: UserTurn, sources: list[Record]) -> bytes:
-        salts = b"".join(salts_of(self._chat, sources).values())
-        return salts + message.text.encode("utf-8", "surrogatepass")
 
 
 def _why_cut(receipt: Receipt) -> str:

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from kernel import events as e
 from kernel.errors import InvalidInput
+from kernel.events import tag_of
 from kernel.formats import unseen_text
 from kernel.formats.arguments import as_text
 from kernel.formats.media import as_words
 from kernel.formats.turns import ERASED, NO_MESSAGE
-from kernel.view import tag_of
 
 from ..arrangement import MAY_HAVE_RUN
 from .tokens import Count, estimate

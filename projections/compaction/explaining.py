@@ -1,16 +1,17 @@
 """Rebuild a past context from the receipt on its reply."""
 
-from kernel import view
 from kernel.errors import NotFound
-from kernel.events import Erased, Note, Receipt, Record, Reply, Summary, ToolResult
+from kernel.events import Erased, Note, Receipt, Record, Reply, Summary, ToolResult, tag_of
 from kernel.inputs import check_count
-from kernel.session import Session
+from kernel.journal.stream import Stream
+from kernel.log import Session, stream_of
 
 from ..memory.excerpts import searchable_text
-from . import tail
+from . import earlier
 from .assembly import Contents, Context, assemble
 from .builtin import summarise
 from .costs import counter
+from .inserts import notes_of
 from .shortening import shorten
 
 
@@ -21,27 +22,28 @@ def explain(chat: Session, seq: int) -> Context:
     the receipt's digest, which after an erasure or damage it may not. `tokens` is the figure of
     that time; the tokens of the `parts` are by the default count.
     """
-    tail.check_session(chat)
+    stream = stream_of(chat)
     check_count("seq", seq)
-    receipt = _receipt(chat, seq)
-    opening = tail.opening(chat, receipt.seen)
-    history = [r for r in view.standing(chat, receipt.cut, receipt.seen) if r not in opening]
-    summary = _summary(chat, receipt, seq)
+    receipt = _receipt(stream, seq)
+    view, count = stream.at(receipt.seen), counter(None)
+    history = earlier.history_after(view, receipt.cut)
+    summary = _summary(stream, receipt, seq)
     text = summary.text if summary else ""
     lengths = dict(receipt.shortened)
+    notes = [
+        record
+        for session, seqs in receipt.notes
+        for note in seqs
+        if (record := _elsewhere(stream, session, note)) and isinstance(record.event, Note)
+    ]
     contents = Contents(
-        opening=opening,
-        notes=[
-            record
-            for session, seqs in receipt.notes
-            for note in seqs
-            if (record := _elsewhere(chat, session, note)) and isinstance(record.event, Note)
-        ],
+        opening=earlier.opening(view),
+        notes=notes_of(stream.journal, notes, receipt.notes_left_out, count),
         summary=summary,
         summary_text=(
             text if receipt.summary_length is None else summarise(text, (), receipt.summary_length)
         ),
-        pin=tail.turn_at(chat, receipt.turn),
+        pin=earlier.turn_at(view, receipt.turn),
         history=history,
         shortened={
             record.seq: shorten(record.event, lengths[record.seq])
@@ -51,15 +53,15 @@ def explain(chat: Session, seq: int) -> Context:
         recalled=[
             (record, (start, end))
             for session, at, start, end in receipt.recalled
-            if (record := _elsewhere(chat, session, at)) and searchable_text(record.event)
+            if (record := _elsewhere(stream, session, at)) and searchable_text(record.event)
         ],
     )
-    return assemble(chat, receipt, contents, counter(None))
+    return assemble(view, receipt, contents, count)
 
 
-def _receipt(chat: Session, seq: int) -> Receipt:
-    where = f'Event {seq} of session "{chat.id}"'
-    record = tail.record_at(chat, seq) if seq <= tail.last_seq(chat) else None
+def _receipt(stream: Stream, seq: int) -> Receipt:
+    where = f'Event {seq} of session "{stream.id}"'
+    record = stream.record(seq)
     if record is None:
         raise NotFound(f"{where} does not exist. `kernel replay` shows the seq of each reply.")
     event = record.event
@@ -67,7 +69,7 @@ def _receipt(chat: Session, seq: int) -> Receipt:
         raise NotFound(f"{where} was erased, with any receipt that it had. Pick another reply.")
     if not isinstance(event, Reply):
         raise NotFound(
-            f"{where} is not a reply but {view.tag_of(event)!r}. "
+            f"{where} is not a reply but {tag_of(event)!r}. "
             "`kernel replay` shows the seq of each reply."
         )
     if event.receipt is None:
@@ -79,14 +81,14 @@ def _receipt(chat: Session, seq: int) -> Receipt:
     return event.receipt
 
 
-def _summary(chat: Session, receipt: Receipt, reply: int) -> Summary | None:
+def _summary(stream: Stream, receipt: Receipt, reply: int) -> Summary | None:
     if receipt.summary is None:
         return None
     if receipt.summary:
-        return tail.summary_of(tail.record_at(chat, receipt.summary))
-    since = chat._read(receipt.seen, reply, backward=True)
-    return tail.summary_of(next((r for r in since if view.tag_of(r.event) == "summary"), None))
+        return earlier.summary_of(stream.record(receipt.summary))
+    since = stream.read(receipt.seen, reply, backward=True)
+    return earlier.summary_of(next((r for r in since if tag_of(r.event) == "summary"), None))
 
 
-def _elsewhere(chat: Session, session: str, seq: int) -> Record | None:
-    return tail.record_at(chat.log._session(session), seq)
+def _elsewhere(stream: Stream, session: str, seq: int) -> Record | None:
+    return Stream(stream.journal, session).record(seq)

@@ -48,9 +48,20 @@ def cut_keeping(steps: Sequence[Step], start: int, end: int, keep: int) -> int:
 
 
 class Planner:
-    """Plans for `room` tokens, less `spare` once anything is cut."""
+    """Plans for `room` tokens, less `spare` once anything is cut.
 
-    def __init__(self, steps: Sequence[Step], room: int, spare: int, *, summarising: bool) -> None:
+    `id_lengths` holds, by seq, what `length_for_ids` has said of results so far.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        room: int,
+        spare: int,
+        id_lengths: dict[int, int],
+        *,
+        summarising: bool,
+    ) -> None:
         self._steps = steps
         self._room = room
         self._spare = spare
@@ -60,7 +71,7 @@ class Planner:
         self._plan = Plan(0, 0, {})
         self._was_cut = False
         self._end = 0
-        self._stubs: dict[int, int] = {}
+        self._id_lengths = id_lengths
 
     def plan(self, summary: int | None, was_cut: bool) -> Plan:
         """The plan for all the steps, after a summary of that cost, or one yet to be written."""
@@ -147,10 +158,11 @@ class Planner:
         caps = self._plan.caps
         for seq, result, cost in (result for step in steps for result in step.results):
             if cost > 2 * SHORTEST:
-                if seq not in self._stubs:
-                    self._stubs[seq] = length_for_ids(result) or SHORTEST + self._room // 200
-                if self._stubs[seq] < min(cost * 0.8, caps.get(seq, cost)):
-                    caps[seq] = self._stubs[seq]
+                if seq not in self._id_lengths:
+                    self._id_lengths[seq] = length_for_ids(result)
+                stub = self._id_lengths[seq] or SHORTEST + self._room // 200
+                if stub < min(cost * 0.8, caps.get(seq, cost)):
+                    caps[seq] = stub
 
     def _squeeze(self, step: Step, room: int) -> None:
         """Share `room` among the results of `step`; what a small one leaves goes to the rest."""

@@ -2,12 +2,12 @@
 
 from itertools import islice
 
-from kernel import view
-from kernel.events import Record
-from kernel.session import Session
+from kernel.events import Record, tag_of
+from kernel.journal.view import View
 
-from . import tail
-from .steps import steps_of, without_past_tools
+from . import earlier
+from .costs import counter
+from .steps import Step, continued, steps_of, without_past_tools
 from .tokens import Count
 
 # How far back to look for what to send, when no stored summary is nearer.
@@ -21,23 +21,24 @@ class Recent:
     """The `steps` after seq `after`, which may be sent, in a session that has reached `seen`.
 
     `stored` is the summary that reaches seq `covered`. `records` go back to the `horizon`.
+    `given_count` is the caller's own `count`, on which all that is kept of tokens depends.
     """
 
     def __init__(
         self,
-        chat: Session,
-        count: Count,
+        view: View,
+        given_count: Count | None,
         *,
         budget: int | None,
         turns: int | None,
         past_tools: bool,
         summarising: bool,
     ) -> None:
-        self.chat = chat
-        self.seen = tail.last_seq(chat)
-        self.opening = tail.opening(chat, self.seen)
-        self.stored_record = view.summary(chat, self.seen) if summarising else None
-        self.stored = tail.summary_of(self.stored_record)
+        self.view, self.seen = view, view.seq
+        self.given_count, self.count = given_count, counter(given_count)
+        self.opening = earlier.opening(view)
+        self.stored_record = view.summary() if summarising else None
+        self.stored = earlier.summary_of(self.stored_record)
         self.covered = self.stored.upto if self.stored else 0
         # Only a budget lets a stored summary take the place of runs that were asked for.
         least = self.covered if budget is not None or turns is None else 0
@@ -48,15 +49,12 @@ class Recent:
             # The horizon moves in strides, so that the start of the request does not creep.
             stride, end = reach // 8, wanted if budget is None else self.seen
             self.horizon = max(oldest, (end - reach) // stride * stride)
-            self.records = self._standing(self.horizon, self.seen)
+            self.records = earlier.history_after(view, self.horizon)
             self.after = wanted if wanted >= self.horizon else self._before_first_message()
             sendable = [record for record in self.records if record.seq > self.after]
-            pin = tail.pin_for(chat, sendable, self.after, self.seen, self.stored)
-            self.steps = steps_of(
-                sendable if past_tools else without_past_tools(sendable), pin, count
-            )
-            dialogue = sum(step.cost - step.output for step in self.steps)
-            if self.after == wanted or dialogue > (budget or 0):
+            pin = earlier.pin_for(view, sendable, self.after, self.stored)
+            self.steps = self._steps(sendable if past_tools else without_past_tools(sendable), pin)
+            if self.after == wanted or sum(s.cost - s.output for s in self.steps) > (budget or 0):
                 return
             reach *= 4
 
@@ -64,7 +62,7 @@ class Recent:
     def turn(self) -> Record | None:
         """The current user turn."""
         last = self.steps[-1]
-        turns = [record for record in last.records if view.tag_of(record.event) == "user"]
+        turns = [record for record in last.records if tag_of(record.event) == "user"]
         return turns[-1] if turns else last.pin
 
     def uncovered(self, cut: int) -> tuple[list[Record], range]:
@@ -74,21 +72,26 @@ class Recent:
             return records, range(0)
         whole = self.horizon - self.covered <= _MOST_SUMMARISED
         reached = self.horizon if whole else self.covered + _FIRST_EVENTS
-        first = tail.still_standing(self.chat, self._standing(self.covered, reached), self.seen)
+        first = View.of_past(self.view, reached).history(self.covered)
+        first = [r for r in self.view.still_visible(first) if r not in self.opening]
         return first + records, range(reached + 1, self.horizon + 1)
 
-    def _standing(self, after: int, upto: int) -> list[Record]:
-        prompt = {record.seq for record in self.opening}
-        return [r for r in view.standing(self.chat, after, upto) if r.seq not in prompt]
+    def _steps(self, records: list[Record], pin: Record | None) -> list[Step]:
+        """Only those that have changed since the last context are priced again."""
+        key, kept = (pin, self.given_count), self.view.derived.get("steps")
+        steps = kept and kept[0] == key and continued(kept[2], kept[1], records, self.count)
+        steps = steps or steps_of(records, pin, self.count)
+        self.view.derived["steps"] = key, records, steps
+        return steps
 
     def _before_first_message(self) -> int:
-        starts = (r.seq for r in self.records if view.tag_of(r.event) in ("user", "reply"))
+        starts = (r.seq for r in self.records if tag_of(r.event) in ("user", "reply"))
         return next(starts, self.seen + 1) - 1
 
     def _before_runs(self, turns: int, after: int) -> int:
         """The seq before the runs that `turns` asks for, or 0 if it asks for all since `after`."""
-        starts = list(islice(tail.user_turns(self.chat, self.seen, after), turns + 2))
-        if starts and view.status(self._standing(starts[0].seq - 1, self.seen)) == "completed":
+        starts = list(islice(earlier.user_turns(self.view, after), turns + 2))
+        if starts and self.view.state.status == "completed":
             turns = max(turns - 1, 0)
         older = len(starts) > turns + (0 if after else 1)
         return starts[turns].seq - 1 if older else 0

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.actions.notes import MEMORY_TOOLS
-from kernel.events import Record, ToolCall, ToolResult, UserTurn
-from kernel.view import tag_of
+from kernel.events import Record, ToolCall, ToolResult, UserTurn, tag_of
+from kernel.folds.notes import MEMORY_TOOLS
 
 from .costs import answered_by, cost, costs
 from .tokens import Count
@@ -76,6 +75,23 @@ def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> lis
         step.turn = turn
         steps.append(step)
     return steps
+
+
+def continued(
+    steps: list[Step], known: list[Record], records: list[Record], count: Count
+) -> list[Step] | None:
+    """The steps of `records`, from the `steps` of those `known`. None if they cannot serve."""
+    if not known or records[: len(known)] != known:
+        return None
+    *closed, last = steps
+    new, start = records[len(known) :], last.records[0].seq
+    calls = {record.seq for record in new if type(record.event) is ToolCall}
+    # A call and its result are in one step, so a far one joins steps that were apart.
+    if any(0 < (answered_by(record.event) or 0) < start for record in new) or (
+        calls and any(answered_by(record.event) in calls for record in known)
+    ):
+        return None
+    return closed + steps_of(last.records + new, last.pin, count) if new else steps
 
 
 def _boundaries(records: Sequence[Record], tags: list[str]) -> Iterator[int]:

@@ -3,16 +3,16 @@
 import inspect
 from collections.abc import Callable
 
-from kernel import view
 from kernel.diagnostics import logger
 from kernel.errors import InvalidInput
-from kernel.events import Event, Record, Retraction, Summary
-from kernel.folds.calls import open_calls
+from kernel.events import Event, Record, Summary, tag_of
+from kernel.folds.history import voids
 from kernel.inputs import check_count
-from kernel.session import Session
+from kernel.journal.view import View
+from kernel.log import Session, stream_of
 
 from ..conversation import Conversation
-from . import tail
+from . import earlier
 from .builtin import summarise
 from .plan import cut_keeping, summary_size
 from .steps import Step, steps_of, without_memory
@@ -55,7 +55,7 @@ def compact(
     Returns the summary's record. Returns None, with nothing stored, if none was needed, if the
     summariser raised, gave nothing or did not shrink the text, or if another compaction won.
     """
-    tail.check_session(chat)
+    stream = stream_of(chat)
     check_count("over", over)
     keep = over // 4 if keep is None else keep
     check_count("keep", keep)
@@ -66,16 +66,14 @@ def compact(
             "summarize must be a plain function from text to text. In async code, pass a "
             "blocking one and run compact with asyncio.to_thread."
         )
-    seen = tail.last_seq(chat)
-    base = view.summary(chat, seen)
-    stored = tail.summary_of(base)
+    view = stream.now()
+    stored = earlier.summary_of(view.summary())
     previous, after = (stored.text, stored.upto) if stored else ("", 0)
-    opening = tail.opening(chat, seen)
-    records = [record for record in view.standing(chat, after, seen) if record not in opening]
-    steps = steps_of(records, tail.pin_for(chat, records, after, seen, stored), estimate)
+    records = earlier.history_after(view, after)
+    steps = steps_of(records, earlier.pin_for(view, records, after, stored), estimate)
     if estimate(previous) + sum(step.cost for step in steps) <= over:
         return None
-    start = min(cut_keeping(steps, 0, len(steps), keep), _first_open(steps, records))
+    start = min(cut_keeping(steps, 0, len(steps), keep), _first_open(steps, view))
     old = without_memory([record for step in steps[:start] for record in step.records])
     if not old:
         return None
@@ -97,23 +95,19 @@ def compact(
         turn=pin.seq if pin else None,
     )
 
-    def decide(last: int) -> list[Event]:
-        return [] if any(_overtakes(r.event, made) for r in chat._read(seen, last)) else [made]
+    def decide(now: View) -> list[Event]:
+        since = (record.event for record in now.read(view.seq))
+        overtaken = any(voids(e, made) or tag_of(e) in ("summary", "erasure") for e in since)
+        return [] if overtaken else [made]
 
-    return next(iter(chat._transact(decide)), None)
+    return next(iter(stream.transact(decide)), None)
 
 
-def _first_open(steps: list[Step], records: list[Record]) -> int:
+def _first_open(steps: list[Step], view: View) -> int:
     """The first step with a call that the current run has yet to answer."""
-    waiting = {call.seq for call in open_calls(tail.last_run(records))}
+    waiting = {call.seq for call in view.state.unanswered}
     holding = (at for at, step in enumerate(steps) if any(r.seq in waiting for r in step.records))
     return next(holding, len(steps))
-
-
-def _overtakes(event: Event, made: Summary) -> bool:
-    if isinstance(event, Retraction):
-        return event.scope is None and event.first <= made.upto
-    return view.tag_of(event) in ("summary", "erasure")
 
 
 def _by_builtin(summary: str, steps: list[Step], limit: int) -> str:

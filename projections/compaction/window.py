@@ -2,37 +2,34 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
-from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from kernel.errors import BudgetTooSmall
-from kernel.events import Receipt, Record, Summary
-from kernel.folds.calls import require_none_open
+from kernel.events import Receipt, Record, Summary, ToolResult
+from kernel.folds.calls import pending, require_none_open
 from kernel.inputs import check_count
-from kernel.session import Session
+from kernel.journal.stream import Stream
+from kernel.log import Session, stream_of
 
-from . import tail
 from .assembly import Contents, assemble
 from .assembly import Context as Context
 from .builtin import summarise
-from .costs import cost, counter, fitted
-from .inserts import notes_message, notes_within, recalled_within, summary_message
+from .costs import cost, fitted
+from .inserts import Notes, notes_within, recalled_within, summary_message
 from .plan import Plan, Planner
 from .recent import Recent
 from .shortening import shorten
-from .steps import without_memory
-from .tokens import Count, estimate
+from .steps import Step, without_memory
+from .tokens import estimate
 
 _UNBUDGETED_SUMMARY = 2000
 _UNBUDGETED_RECALL = 1000
 _SMALLEST_STORED_SUMMARY = 400
 # A small summary that is cut down to be sent anyway is stored larger, so that less is lost.
 _ROOMY_SUMMARY = 1000
-
-# A caller who never stores a summary would otherwise have the same one written at every call.
-_last_summary: WeakKeyDictionary[Session, tuple[object, str]] = WeakKeyDictionary()
+# An estimate of the memory that a context's digest, messages and summary keep.
+_BYTES_PER_TOKEN = 16
 
 
 def context(
@@ -57,49 +54,48 @@ def context(
     Raises `OpenCalls` if a call of the current run has no result, and `BudgetTooSmall` if the
     instructions and the user turn alone do not fit.
     """
-    tail.check_session(chat)
+    stream = stream_of(chat)
     for name, value in ("budget", budget), ("turns", turns):
         if value is not None:
             check_count(name, value)
-    count = counter(count)
+    view = stream.now()
     recent = Recent(
-        chat, count, budget=budget, turns=turns, past_tools=past_tools, summarising=summary
+        view, count, budget=budget, turns=turns, past_tools=past_tools, summarising=summary
     )
-    require_none_open(chat, tail.last_run(recent.records))
-    room, turn = _room(recent, budget, count), recent.steps[-1].turn
+    require_none_open(chat.id, pending(view.state.unanswered))
+    room, turn = _room(recent, budget), recent.steps[-1].turn
 
     share = room and min(max(room // 4, min(room // 2, 400)), room - turn)
-    noted, left_out = notes_within(chat, share, count) if notes else ([], 0)
+    user = stream.user or (view.head and view.head.user) or None
+    noted = notes_within(stream.journal, user, share, count) if notes else Notes()
     receipt = Receipt(
         recent.seen,
         budget=budget,
         turns=turns,
         past_tools=bool(past_tools),
-        notes=_by_session(noted),
-        notes_left_out=left_out,
+        notes=noted.places,
+        notes_left_out=noted.left_out,
     )
-    draft = _Draft(recent, receipt, noted, count, summarising=summary)
+    draft = _Draft(stream, recent, receipt, noted, summarising=summary)
     if room is None:
         plan = Plan(0, draft.stored_cost or _UNBUDGETED_SUMMARY, {})
-        return draft.following(plan, _UNBUDGETED_RECALL if recall else 0)
-
-    room -= cost(notes_message(noted), count) if noted else 0
-    # A roomy budget spares the place either way, so that recall never moves the cut.
-    spare = min(max(room // 12, 200), room // 4, 2000) if recall or room > 2000 else 0
-    planner = Planner(recent.steps, room, spare, summarising=summary)
-    plan = planner.plan(draft.stored_cost, recent.after > 0)
-    made = draft.following(plan, min(spare, plan.free) if recall else 0)
-    if made.tokens > (budget or 0):
-        # By this `count`, even the mark of a shortened result was too long.
-        return draft.following(Plan(len(recent.steps), room - turn, {}), 0)
+        made = draft.following(plan, _UNBUDGETED_RECALL if recall else 0)
+    else:
+        made = draft.within(room - noted.tokens, recall)
+    view.reserve(recent.horizon, made.tokens * _BYTES_PER_TOKEN)
     return made
 
 
-def _room(recent: Recent, budget: int | None, count: Count) -> int | None:
+def _room(recent: Recent, budget: int | None) -> int | None:
     """What the instructions leave of the budget."""
     if budget is None:
         return None
-    prompt, turn = sum(cost(r.event, count) for r in recent.opening), recent.steps[-1].turn
+    prompt = recent.view.keep(
+        "opening tokens",
+        (recent.opening, recent.given_count),
+        lambda: sum(cost(record.event, recent.count) for record in recent.opening),
+    )
+    turn = recent.steps[-1].turn
     if prompt + turn > budget:
         raise BudgetTooSmall(
             f"The instructions ({prompt} tokens) and the user's turn ({turn}) need "
@@ -110,25 +106,14 @@ def _room(recent: Recent, budget: int | None, count: Count) -> int | None:
     return budget - prompt
 
 
-def _by_session(records: list[Record]) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    places = groupby(sorted((r.session, r.seq) for r in records), lambda place: place[0])
-    return tuple((session, tuple(seq for _, seq in found)) for session, found in places)
-
-
 class _Draft:
     """Carries out a plan: writes the summary and the shortened results, and notes what it did."""
 
     def __init__(
-        self,
-        recent: Recent,
-        receipt: Receipt,
-        notes: list[Record],
-        count: Count,
-        *,
-        summarising: bool,
+        self, stream: Stream, recent: Recent, receipt: Receipt, notes: Notes, *, summarising: bool
     ) -> None:
-        self.recent, self.receipt, self.notes, self.count = recent, receipt, notes, count
-        self.summarising = summarising
+        self.stream, self.recent, self.receipt, self.notes = stream, recent, receipt, notes
+        self.view, self.count, self.summarising = recent.view, recent.count, summarising
 
     @property
     def stored_cost(self) -> int | None:
@@ -138,6 +123,19 @@ class _Draft:
             return None
         return self._summary_cost(recent.stored.text if recent.stored else "")
 
+    def within(self, room: int, recall: bool) -> Context:
+        recent = self.recent
+        # A roomy budget spares the place either way, so that recall never moves the cut.
+        spare = min(max(room // 12, 200), room // 4, 2000) if recall or room > 2000 else 0
+        id_lengths = self.view.keep("id lengths", recent.after, dict[int, int])
+        planner = Planner(recent.steps, room, spare, id_lengths, summarising=self.summarising)
+        plan = planner.plan(self.stored_cost, recent.after > 0)
+        made = self.following(plan, min(spare, plan.free) if recall else 0)
+        if made.tokens > (self.receipt.budget or 0):
+            # By this `count`, even the mark of a shortened result was too long.
+            return self.following(Plan(len(recent.steps), room - recent.steps[-1].turn, {}), 0)
+        return made
+
     def following(self, plan: Plan, recall_room: int) -> Context:
         recent, count = self.recent, self.count
         kept = recent.steps[plan.start :]
@@ -145,20 +143,17 @@ class _Draft:
             cut, pin = recent.seen, recent.turn
         else:
             cut, pin = kept[0].records[0].seq - 1 if plan.start else recent.after, kept[0].pin
-        shortened = {
-            seq: fitted(partial(shorten, result), partial(cost, count=count), plan.caps[seq])
-            for step in kept
-            for seq, result, _ in step.results
-            if seq in plan.caps
-        }
+        shortened = self._shortened(kept, plan.caps) if plan.caps else {}
         summary = self._summary(cut, pin, plan) if self.summarising and cut else None
         length, text = None, summary.text if summary else ""
         if self._summary_cost(text) > plan.summary:
-            length, text = self._fitted(partial(summarise, text, ()), plan.summary)
+            shorter = partial(self._fitted, partial(summarise, text, ()), plan.summary)
+            key = text, plan.summary, recent.given_count
+            length, text = self.view.keep("shorter summary", key, shorter)
         question = getattr(recent.turn.event, "text", "") if recent.turn else ""
         recalled = []
         if recall_room > 0 and question:
-            recalled = recalled_within(recent.chat, question, cut + 1, pin, recall_room, count)
+            recalled = recalled_within(self.stream, question, cut + 1, pin, recall_room, count)
 
         stored = recent.stored_record if summary is recent.stored else None
         receipt = replace(
@@ -180,7 +175,23 @@ class _Draft:
             shortened={seq: result for seq, (_, result) in shortened.items()},
             recalled=recalled,
         )
-        return assemble(recent.chat, receipt, contents, count)
+        return assemble(self.view, receipt, contents, count, recent.given_count)
+
+    def _shortened(
+        self, steps: list[Step], caps: dict[int, int]
+    ) -> dict[int, tuple[int, ToolResult]]:
+        """Each capped result's length and short form. Those of the last context are used again."""
+        given_count, before = self.view.derived.get("shortened", (None, {}))
+        before = before if given_count == self.recent.given_count else {}
+        price = partial(cost, count=self.count)
+        now = {
+            (seq, cap): before.get((seq, cap)) or fitted(partial(shorten, result), price, cap)
+            for step in steps
+            for seq, result, _ in step.results
+            if (cap := caps.get(seq)) is not None
+        }
+        self.view.derived["shortened"] = self.recent.given_count, now
+        return {seq: short for (seq, _), short in now.items()}
 
     def _summary(self, cut: int, pin: Record | None, plan: Plan) -> Summary | None:
         """The stored summary if it reaches the cut; else a new one that builds on it."""
@@ -188,24 +199,27 @@ class _Draft:
         records, skipped = self.recent.uncovered(cut)
         if not (records or skipped):
             return stored
-        previous, records = stored.text if stored else "", without_memory(records)
-        gap = f"(Events {skipped[0]} to {skipped[-1]} are not summarised.)\n" if skipped else ""
-
-        def make(length: int) -> str:
-            source = (previous, records, length - estimate(gap))
-            last = _last_summary.get(self.recent.chat)
-            if last is None or last[0] != source:
-                last = _last_summary[self.recent.chat] = source, summarise(*source)
-            return gap + last[1]
-
+        previous = stored.text if stored else ""
         # What is stored outlives this call, so one tight moment must not shrink it for good.
-        least = max(_SMALLEST_STORED_SUMMARY, estimate(previous) * 3 // 4)
         room = plan.summary
         if room < plan.share:
             room = max(plan.share, min(plan.share * 3 // 2, _ROOMY_SUMMARY))
-        length, text = self._fitted(make, room) if room > least else (0, "")
-        text = text if length >= least else make(least)
+        # A caller who never stores a summary would otherwise have it written at every call.
+        source = previous, records, skipped, room
+        key = source, self.recent.given_count
+        text = self.view.keep("new summary", key, lambda: self._written(*source))
         return Summary(text, cut, turn=pin.seq if pin else None) if text else None
+
+    def _written(self, previous: str, records: list[Record], skipped: range, room: int) -> str:
+        records = without_memory(records)
+        gap = f"(Events {skipped[0]} to {skipped[-1]} are not summarised.)\n" if skipped else ""
+
+        def make(length: int) -> str:
+            return gap + summarise(previous, records, length - estimate(gap))
+
+        least = max(_SMALLEST_STORED_SUMMARY, estimate(previous) * 3 // 4)
+        length, text = self._fitted(make, room) if room > least else (0, "")
+        return text if length >= least else make(least)
 
     def _fitted(self, make: Callable[[int], str], room: int) -> tuple[int, str]:
         return fitted(make, self._summary_cost, room, cost(summary_message(""), self.count) + 1)

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from kernel.errors import InvalidInput, KernelError
 from kernel.inputs import RESERVED, check_name, moment
-from kernel.log import Log
+from kernel.log import Log, journal_of
 from kernel.upkeep.backups import rotate
 from kernel.upkeep.erasing import expire
 from kernel.upkeep.verification import require_sound
@@ -60,7 +60,7 @@ def _compact(settings: Settings) -> Work:
         log, made = occasion.log, 0
         errors: list[Exception] = []
         watched = None if summarize is None else _watched(summarize, errors)
-        for head in log._store.sessions():
+        for head in journal_of(log).store.sessions():
             if occasion.stopping.is_set():
                 return f"stopped after compacting {made:,} session(s)"
             if head.id.startswith(RESERVED) or seen.get(head.id) == head.seq:
@@ -122,10 +122,11 @@ def _backup(settings: Settings) -> Work:
         raise settings.wrong("path", f"{folder} is a file. Name a folder.")
 
     def work(occasion: Occasion) -> str:
-        files = occasion.log._store.files()
+        store = journal_of(occasion.log).store
+        files = store.files()
         beside_log = files and "path" not in settings.table
         with _upkeep:
-            made = rotate(occasion.log, files[0].parent / "backups" if beside_log else folder, keep)
+            made = rotate(store, files[0].parent / "backups" if beside_log else folder, keep)
         return f"copied {made.events:,} event(s) to {made.path}"
 
     return work
@@ -136,7 +137,7 @@ def _verify(settings: Settings) -> Work:
 
     def work(occasion: Occasion) -> str:
         with _upkeep:
-            found = require_sound(occasion.log)
+            found = require_sound(journal_of(occasion.log).store)
         return f"{found.events:,} event(s) are as written, digest {found.digest}"
 
     return work
@@ -154,7 +155,7 @@ def _retention(settings: Settings) -> Work:
 
     def work(occasion: Occasion) -> str:
         with _upkeep:
-            done = expire(occasion.log, before, unfinished=occasion.after_failure)
+            done = expire(journal_of(occasion.log), before, unfinished=occasion.after_failure)
         return f"erased {done.events:,} event(s) in {len(done.sessions):,} session(s)"
 
     return work

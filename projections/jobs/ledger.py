@@ -13,7 +13,10 @@ from msgspec import Struct
 
 from kernel.events import Custom, Event, Job
 from kernel.inputs import RESERVED
-from kernel.log import Log
+from kernel.journal.stream import Stream
+from kernel.journal.view import View
+from kernel.log import Log, journal_of
+from kernel.store.series import first_free
 
 from .timing import Timing
 
@@ -37,8 +40,8 @@ class Attempt(Struct, frozen=True):
 
 class Ledger:
     def __init__(self, log: Log) -> None:
-        self._store = log._store
-        self._chat = log._session(SESSION)
+        self._stream = Stream(journal_of(log), SESSION)
+        self._store = self._stream.store
 
     def schedules(self) -> dict[str, Entry]:
         """Every job that has been scheduled on this log."""
@@ -73,9 +76,9 @@ class Ledger:
         return None
 
     def attempt(self, name: str, number: int) -> Attempt | None:
-        for claim in self._chat._keyed(f"start {name} {number}") or ():
+        for claim in self._stream.keyed(f"start {name} {number}") or ():
             if isinstance(claim.event, Job):
-                ends = (record.event for record in self._chat._keyed(f"end {name} {number}") or ())
+                ends = (record.event for record in self._stream.keyed(f"end {name} {number}") or ())
                 outcome = next((event for event in ends if isinstance(event, Job)), None)
                 return Attempt(number, claim.event.due, claim.at, outcome)
         return None
@@ -99,18 +102,18 @@ class Ledger:
         """Append under `key`, and say whether it was we who did."""
         free = False
 
-        def decide(_: int) -> list[Event]:
+        def decide(_: View) -> list[Event]:
             # This is called only if the key is free, with other writers kept out.
             nonlocal free
             free = True
             return [event]
 
-        self._chat._transact(decide, key, at, sync=True)
+        self._stream.transact(decide, key, at, sync=True)
         return free
 
     def _schedules(self, latest: int) -> dict[str, Entry]:
         for number in range(latest, 0, -1):
-            for record in self._chat._keyed(f"{_SCHEDULES} {number}") or ():
+            for record in self._stream.keyed(f"{_SCHEDULES} {number}") or ():
                 if isinstance(record.event, Custom):
                     return dict(msgspec.convert(record.event.data, list[tuple[str, Entry]]))
         return {}
@@ -118,13 +121,4 @@ class Ledger:
     def _count(self, series: str) -> int:
         """The highest number that the series has a key for."""
 
-        def exists(number: int) -> bool:
-            return self._store.keyed(SESSION, f"{series} {number}") is not None
-
-        low, high = 0, 1
-        while exists(high):
-            low, high = high, high * 2
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if exists(middle) else (low, middle)
-        return low
+        return first_free(lambda n: self._store.keyed(SESSION, f"{series} {n}") is not None) - 1

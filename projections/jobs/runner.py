@@ -9,7 +9,7 @@ from typing import Literal
 from kernel.diagnostics import logger
 from kernel.errors import KernelError, ReadOnlyLog
 from kernel.events import Job
-from kernel.log import Log
+from kernel.log import Log, journal_of
 from kernel.redaction.masking import mask
 
 from ..reports.patterns import message
@@ -42,7 +42,7 @@ class Runner:
         on_outcome: Callable[[Job], None] | None = None,
         stopping: threading.Event | None = None,
     ) -> None:
-        if log._store.options.read_only:
+        if journal_of(log).store.options.read_only:
             raise ReadOnlyLog("Jobs are recorded in the log. Open it without read_only=True.")
         self.plans = plans
         self.stopping = stopping or threading.Event()

@@ -3,11 +3,10 @@
 import json
 import re
 
-from kernel import view
-from kernel.actions.notes import MEMORY_TOOLS
 from kernel.errors import NoteRefused
 from kernel.events import Damaged, Erased, Event, Reply, ToolCall, ToolResult
-from kernel.session import Session
+from kernel.folds.notes import MEMORY_TOOLS
+from kernel.journal.stream import Stream
 
 RECALLED_RESULT = "tool result"
 
@@ -23,9 +22,9 @@ _INVISIBLE = re.compile(
 )
 
 
-def has_read_a_tool(chat: Session) -> bool:
+def has_read_a_tool(stream: Stream) -> bool:
     """Whether the current run holds output from outside, which may have planted a note."""
-    run = view.current_run(chat)
+    run = stream.now().current_run()
     tools = {record.seq: record.event.name for record in run if isinstance(record.event, ToolCall)}
     return any(_is_outside_text(record.event, tools) for record in run)
 

@@ -21,10 +21,22 @@ from sqlalchemy import (
     select,
 )
 
-from kernel.actions.notes import MEMORY_TOOLS
-from kernel.events import Decision, Note, Record, Reply, Retraction, ToolCall, ToolResult, UserTurn
+from kernel.events import (
+    Decision,
+    Note,
+    Record,
+    Reply,
+    Retraction,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    call_of,
+)
+from kernel.folds.history import hides_at, is_undo
+from kernel.folds.notes import MEMORY_TOOLS
 from kernel.inputs import RESERVED
-from kernel.log import Log
+from kernel.journal.journal import Journal
+from kernel.journal.stream import Stream
 
 from ..stored import POSITION, Stored, delete_rows, insert_rows
 from .excerpts import searchable_text
@@ -50,6 +62,7 @@ entries = Table(
     Column("position", POSITION, primary_key=True, autoincrement=False),
     Column("session", BigInteger, nullable=False),
     Column("seq", BigInteger, nullable=False),
+    Column("call", BigInteger),
     Column("place", BigInteger, nullable=False),
     Column("length", Integer, nullable=False),
     Column("topic", Text, nullable=False),
@@ -79,8 +92,8 @@ class _Tally:
 
 
 class _Batch:
-    def __init__(self, log: Log, connection: Connection) -> None:
-        self.log, self.connection = log, connection
+    def __init__(self, journal: Journal, connection: Connection) -> None:
+        self.journal, self.connection = journal, connection
         self.tallies: dict[str, tuple[_Tally, str]] = {}
         self.tools: dict[tuple[str, int | None], str] = {}
         self.rows: list[tuple[object, ...]] = []
@@ -105,8 +118,8 @@ class _Batch:
     def tool(self, session: str, result: ToolResult) -> str | None:
         name = self.tools.get((session, result.call))
         if name is None and result.call is not None:
-            for call in self.log._session(session)._read(after=result.call - 1, upto=result.call):
-                name = call.event.name if isinstance(call.event, ToolCall) else None
+            call = Stream(self.journal, session).record(result.call)
+            name = call.event.name if call and isinstance(call.event, ToolCall) else None
         return name or result.name
 
     def add(self, record: Record) -> None:
@@ -120,13 +133,13 @@ class _Batch:
         tally.texts += 1
         tally.length += len(terms)
         note = record.event if isinstance(record.event, Note) else None
-        where = (record.position, tally.number, record.seq, tally.place)
+        where = (record.position, tally.number, record.seq, call_of(record.event), tally.place)
         what = (len(terms), topic_term(text), "?" in text, day)
         self.rows.append((*where, *what, note is not None, note is not None and note.held))
         self.terms.append((record.position, filed_under, list(dict.fromkeys(terms))))
 
     def load(self, record: Record) -> tuple[_Tally, str]:
-        id, user = record.session, self.log._session(record.session).user_id
+        id, user = record.session, Stream(self.journal, record.session).user_id()
         row = self.connection.execute(_SESSION, {"id": id}).first()
         tally = _Tally(*row) if row else _Tally(record.position, id, user)
         # A session whose user was erased can be taken over by another.
@@ -140,35 +153,42 @@ class _Batch:
             delete_rows(self.connection, sessions, [(tally.number,) for tally in tallies])
             insert_rows(self.connection, sessions, list(map(astuple, tallies)))
             insert_rows(self.connection, entries, self.rows)
-            self.log._store.derived().text_index().add(self.connection, self.terms)
+            self.journal.store.derived().text_index().add(self.connection, self.terms)
         for record in self.reviews:
             self.review(record)
 
     def review(self, record: Record) -> None:
         number = select(sessions.c.number).where(sessions.c.id == record.session)
-        own = entries.update().where(entries.c.session == number.scalar_subquery())
+        own = entries.c.session == number.scalar_subquery()
         match record.event:
-            case Retraction(first=first, last=last, scope=scope):
-                taken = entries.c.seq.between(first, last), entries.c.note == (scope is not None)
-                self.connection.execute(own.where(*taken).values(hidden=True))
-            case Decision(target=seq, allow=allow):
-                self.connection.execute(own.where(entries.c.seq == seq).values(hidden=not allow))
+            case Retraction() as undo if is_undo(undo):
+                near = select(entries.c.position, entries.c.seq, entries.c.call).where(
+                    own, entries.c.seq.between(undo.first, undo.last), ~entries.c.note
+                )
+                found = self.connection.execute(near.where(~entries.c.hidden))
+                if taken := [{"at": at} for at, seq, call in found if hides_at(undo, seq, call)]:
+                    self.connection.execute(_HIDE, taken)
+            case Retraction(first=seq) | Decision(target=seq):
+                hidden = not getattr(record.event, "allow", False)
+                note = entries.update().where(own, entries.c.seq == seq, entries.c.note)
+                self.connection.execute(note.values(hidden=hidden))
 
 
+_HIDE = entries.update().where(entries.c.position == bindparam("at")).values(hidden=True)
 _SESSION = select(sessions).where(sessions.c.id == bindparam("id"))
 
 
-def _reset(log: Log, connection: Connection) -> None:
+def _reset(journal: Journal, connection: Connection) -> None:
     _metadata.drop_all(connection)
     _metadata.create_all(connection)
-    log._store.derived().text_index().reset(connection)
+    journal.store.derived().text_index().reset(connection)
 
 
-def _apply(log: Log, connection: Connection, records: Iterator[Record]) -> None:
-    batch = _Batch(log, connection)
+def _apply(journal: Journal, connection: Connection, records: Iterator[Record]) -> None:
+    batch = _Batch(journal, connection)
     for record in records:
         batch.take(record)
     batch.store()
 
 
-INDEX = Stored(name="search", version=1, reset=_reset, apply=_apply, batch=4000)
+INDEX = Stored(name="search", version=2, reset=_reset, apply=_apply, batch=4000)

@@ -6,7 +6,7 @@ from functools import wraps
 from kernel.actions.notes import notebook
 from kernel.errors import KernelError, missing_extra
 from kernel.events import Scope
-from kernel.log import Log
+from kernel.log import Log, Session, journal_of
 
 from .model_tools import REFUSED, MemoryTools
 
@@ -20,7 +20,9 @@ except ImportError as error:
 
 def server(log: Log, user: str, approved: Collection[Scope] = ()) -> MCPServer:
     """We cannot see what the client's model has read, so only notes of `approved` scopes pass."""
-    memory = MemoryTools(notebook(log, user), lambda note: note.scope in approved)
+    memory = MemoryTools(
+        Session(log, notebook(journal_of(log), user)), lambda note: note.scope in approved
+    )
     served = MCPServer("kernel-memory", instructions=memory.instructions, log_level="WARNING")
     for tool in memory:
         hints = ToolAnnotations(read_only_hint=tool != memory.append_memory, destructive_hint=False)

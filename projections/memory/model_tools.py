@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel import view
 from kernel.actions import notes
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Note, Scope
-from kernel.session import Session
+from kernel.folds.notes import SCOPES, note_of
+from kernel.log import Session, stream_of
 from kernel.store.chain import END
 from kernel.tools.attempts import repeatable
 
@@ -38,7 +38,7 @@ class MemoryTools:
     )
 
     def __init__(self, chat: Session, approve: Callable[[Note], bool] | None) -> None:
-        self._chat, self._approve = chat, approve
+        self._stream, self._approve = stream_of(chat), approve
 
     def __iter__(self) -> Iterator[Callable[..., str]]:
         return iter((self.read_memory, self.append_memory, self.search_memory))
@@ -50,39 +50,41 @@ class MemoryTools:
     @repeatable
     def read_memory(self, scope: Scope) -> str:
         """List the saved long-term notes about the project, or about this user."""
-        if scope not in notes.SCOPES:
+        if scope not in SCOPES:
             return f"{REFUSED}the scope is project or user."
-        records = notes.standing(self._chat.log, scope, self._chat.user_id)
-        in_force = [note for note in map(notes.note_of, records) if not note.held]
+        records = notes.current(self._stream.journal, scope, self._stream.user_id())
+        in_force = [note for note in map(note_of, records) if not note.held]
         return "\n".join(_line("-", note.text) for note in in_force) or f"No {scope} notes."
 
     @repeatable
     def append_memory(self, scope: Scope, text: str) -> str:
         """Save one short, lasting fact as a note. No secrets and no one-off requests."""
-        chat = self._chat
-        note = Note(text, scope, held=scope == "project" or guard.has_read_a_tool(chat), by="model")
+        stream = self._stream
+        note = Note(
+            text, scope, held=scope == "project" or guard.has_read_a_tool(stream), by="model"
+        )
         try:
-            notes.check(note, chat.user_id, chat.log._max_note_chars)
+            stream.journal.policy.check_note(note, stream.user_id())
             guard.require_visible(text)
         except (NoteRefused, InvalidInput) as refusal:
             return f"{REFUSED}not saved. {refusal}"
         if self._approve is not None:
             note = replace(note, held=not _verdict(self._approve(note)))
-        record, new = notes.add(chat, note)
-        if notes.note_of(record).held:
+        record, new = notes.add(stream, note)
+        if note_of(record).held:
             return "Held for a person's approval, and not in memory until then. Do not repeat it."
         return "Saved." if new else "Already in memory."
 
     @repeatable
     def search_memory(self, query: str) -> str:
         """Search the notes and earlier conversations, by keywords or with a question."""
-        chat, terms = self._chat, set(query_terms(query))
-        saved = [notes.note_of(record) for record in notes.in_force(chat.log, chat.user_id)]
+        stream, terms = self._stream, set(query_terms(query))
+        saved = [note_of(record) for record in notes.in_force(stream.journal, stream.user_id())]
         shared = {note: len(terms.intersection(text_terms(note.text))) for note in saved}
         best = sorted(filter(shared.__getitem__, saved), key=lambda note: -shared[note])
         lines = [_line(f"[{note.scope} note]", note.text) for note in best[:_MOST_NOTES_FOUND]]
-        run = view.current_run(chat)
-        for hit in recall(chat, query, run[0].seq if run else END):
+        run = stream.now().current_run()
+        for hit in recall(stream, query, run[0].seq if run else END):
             lines.append(_line(f"[{hit.at:%Y-%m-%d} {_SAID_BY[hit.kind]}]", hit.text))
         return "\n".join(lines) or "Nothing found. Try other words."
 
@@ -96,8 +98,6 @@ def memory_tools(
     another tool's output. `approve` decides instead: True or False for all notes, or a function
     that is given each `Note`, with `held` as that rule has it, and returns True to put it in force.
     """
-    if not isinstance(chat, Session):
-        raise InvalidInput("memory_tools takes a session. Get one with log.session(id, user=...).")
     if isinstance(approve, bool):
         return MemoryTools(chat, lambda _: approve)
     if approve is not None and not callable(approve):

@@ -4,11 +4,12 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from kernel.actions.notes import check_scope, note_of, standing, users_with_notes
+from kernel.actions.notes import current, users_with_notes
 from kernel.errors import InvalidInput
 from kernel.events import Scope
+from kernel.folds.notes import check_scope, note_of
 from kernel.inputs import check_name
-from kernel.log import Log
+from kernel.log import Log, journal_of
 
 
 class ListedNote(Struct, frozen=True):
@@ -49,14 +50,14 @@ def notes(
             seq=record.seq,
             at=record.at,
         )
-        for record in standing(log, scope, user)
+        for record in current(journal_of(log), scope, user)
         if (note := note_of(record)).held == held
     ]
 
 
 def for_review(log: Log, user: str | None) -> list[ListedNote]:
     """The project's notes, then those of `user` or of every user; the held ones last."""
-    users = users_with_notes(log) if user is None else [user]
+    users = users_with_notes(journal_of(log)) if user is None else [user]
     return [
         note
         for held in (False, True)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, case, not_, or_, true
 
 from kernel.events import Retraction
+from kernel.folds.history import hides_at, is_undo
 from kernel.journal.pages import lineage
-from kernel.session import Session
+from kernel.journal.stream import Stream
 from kernel.store.chain import END, Head
 
 from .index import entries, owner, sessions
@@ -24,41 +25,41 @@ class Reach(NamedTuple):
 
     owners: list[str | None]
     sessions: ColumnElement[bool]
-    admits: Callable[[Session], bool]
+    admits: Callable[[Stream], bool]
     entries: ColumnElement[bool] = _SHOWN
     shares: frozenset[str] = frozenset()
     undone: tuple[Retraction, ...] = ()
 
-    def is_undone(self, session: str, seq: int) -> bool:
-        return session in self.shares and any(r.first <= seq <= r.last for r in self.undone)
+    def is_undone(self, session: str, seq: int, call: int | None) -> bool:
+        return session in self.shares and any(hides_at(undo, seq, call) for undo in self.undone)
 
 
 def of_log(user: str | None) -> Reach:
     if user is None:
         return Reach([None], true(), lambda _: True)
-    return Reach([owner(user)], sessions.c.user_id == user, lambda chat: chat.user_id == user)
+    return Reach([owner(user)], sessions.c.user_id == user, lambda stream: stream.user_id() == user)
 
 
-def of_session(chat: Session, upto: int = END) -> Reach:
+def of_session(stream: Stream, upto: int = END) -> Reach:
     """The session through seq `upto`, with the past that it shares."""
-    parts = lineage(chat.log._store, chat._head() or Head(chat.id), 0, END)
+    parts = lineage(stream.store, stream.head() or Head(stream.id), 0, END)
     last = {session: min(high, upto) for session, _, high in parts}
-    shares = frozenset(last) - {chat.id}
-    undos = (record.event for record in chat._read(topic="retraction")) if shares else ()
+    shares = frozenset(last) - {stream.id}
+    undos = (record.event for record in stream.read(topic="retraction")) if shares else ()
     return Reach(
-        list({owner(chat.log._session(session).user_id or session) for session in last}),
+        list({owner(Stream(stream.journal, session).user_id() or session) for session in last}),
         sessions.c.id.in_(last),
         lambda other: other.id in last,
         (entries.c.seq <= case(last, value=sessions.c.id, else_=0))
         & or_(_SHOWN, sessions.c.id.in_(shares) & not_(entries.c.note)),
         shares,
-        tuple(undo for undo in undos if isinstance(undo, Retraction)),
+        tuple(undo for undo in undos if is_undo(undo)),
     )
 
 
-def of_past(chat: Session, before_seq: int) -> Reach:
+def of_past(stream: Stream, before_seq: int) -> Reach:
     """The turns and results of this session before a seq, and of its user's other sessions."""
-    own, user = of_session(chat, before_seq - 1), chat.user_id
+    own, user = of_session(stream, before_seq - 1), stream.user_id()
     if user is not None:
         others, is_own = of_log(user), own.admits
         own = own._replace(

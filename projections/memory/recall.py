@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from kernel.errors import InvalidInput
-from kernel.events import Event, Note, Record, Reply, Retraction, ToolResult, UserTurn
+from kernel.events import Event, Note, Record, Reply, ToolResult, UserTurn
 from kernel.inputs import check_count, check_name
-from kernel.log import Log
-from kernel.session import Session
+from kernel.journal.journal import Journal
+from kernel.journal.stream import Stream
+from kernel.log import Log, Session, journal_of
 
 from .. import stored
 from . import ranking, reach
@@ -84,37 +85,38 @@ def find(
     if user is not None:
         check_name("user", user)
     if isinstance(source, Session):
-        log, within = source.log, reach.of_session(source.log._session(source.id, user))
+        journal = journal_of(source.log)
+        within = reach.of_session(Stream(journal, source.id, user))
     elif isinstance(source, Log):
-        log, within = source, reach.of_log(user)
+        journal, within = journal_of(source), reach.of_log(user)
     else:
         raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
     terms = query_terms(query) or query_terms(query, stop_words=True)
-    ranked, rarity = _ranked(log, within, query, terms, max(limit, _SHORTLIST), progress)
-    return list(islice(_hits(log, within, ranked, rarity), limit))
+    ranked, rarity = _ranked(journal, within, query, terms, max(limit, _SHORTLIST), progress)
+    return list(islice(_hits(journal, within, ranked, rarity), limit))
 
 
-def recall(chat: Session, question: str, before_seq: int) -> list[Hit]:
+def recall(stream: Stream, question: str, before_seq: int) -> list[Hit]:
     """What was said before that bears on `question`. A user's turn brings its answer along."""
-    log, within = chat.log, reach.of_past(chat, before_seq)
-    ranked, rarity = _ranked(log, within, question, query_terms(question), _SHORTLIST)
+    journal, within = stream.journal, reach.of_past(stream, before_seq)
+    ranked, rarity = _ranked(journal, within, question, query_terms(question), _SHORTLIST)
     relevant = [found for found in ranked if found.score >= ranked[0].score * _RECALL_FLOOR]
     hits: dict[tuple[str, int], Hit] = {}
     said: set[str] = set()
-    for hit in _hits(log, within, relevant[: 10 * _MOST_RECALLED], rarity):
+    for hit in _hits(journal, within, relevant[: 10 * _MOST_RECALLED], rarity):
         if len(hits) >= _MOST_RECALLED:
             break
         if hit.text in said:
             continue
         said.add(hit.text)
         hits.setdefault((hit.session, hit.seq), hit)
-        if hit.kind == "user" and (answer := _answer(chat, hit, within, before_seq)):
+        if hit.kind == "user" and (answer := _answer(stream, hit, within, before_seq)):
             hits.setdefault((answer.session, answer.seq), _hit(answer, hit.score, rarity))
     return list(hits.values())
 
 
 def _ranked(
-    log: Log,
+    journal: Journal,
     within: reach.Reach,
     query: str,
     terms: list[str],
@@ -128,23 +130,23 @@ def _ranked(
         totals = select(func.sum(sessions.c.texts), func.sum(sessions.c.length))
         texts, length = connection.execute(totals.where(within.sessions)).one()
         corpus = ranking.Corpus(int(texts or 0), int(length or 0))
-        having = {term: _having(log, connection, within, term) for term in terms}
+        having = {term: _having(journal, connection, within, term) for term in terms}
         rarity = ranking.rarities(having, corpus)
         candidates, ids = _entries(connection, within, ranking.shortlist(having, rarity, size))
         ranked = ranking.rank(candidates, having, corpus, period)
         return [_Found(score, ids[entry.session], entry.seq) for score, entry in ranked], rarity
 
-    return stored.query(log, INDEX, ask, progress) if terms else ([], {})
+    return stored.query(journal, INDEX, ask, progress) if terms else ([], {})
 
 
-def _having(log: Log, connection: Connection, within: reach.Reach, term: str) -> list[int]:
+def _having(journal: Journal, connection: Connection, within: reach.Reach, term: str) -> list[int]:
     def keep(position: ColumnElement[int]) -> ColumnElement[bool]:
         # As a join, a planner could start from the entries, and walk through everyone's.
         entry = select(entries.c.position).select_from(_WITH_SESSION)
         allowed = entry.where(entries.c.position == position, within.sessions, within.entries)
         return allowed.scalar_subquery().is_not(None)
 
-    index = log._store.derived().text_index()
+    index = journal.store.derived().text_index()
     found = (index.having(connection, term, owner, keep, _MOST_A_TERM) for owner in within.owners)
     return list(chain.from_iterable(found))
 
@@ -153,28 +155,30 @@ def _entries(
     connection: Connection, within: reach.Reach, positions: list[int]
 ) -> tuple[list[ranking.Entry], dict[int, str]]:
     """What ranking needs of these positions, and the ids of their sessions."""
-    columns = select(sessions.c.id, entries.c.note, *entries.c[ranking.Entry._fields])
+    columns = select(
+        sessions.c.id, entries.c.note, entries.c.call, *entries.c[ranking.Entry._fields]
+    )
     found, ids = [], {}
     for start in range(0, len(positions), _SHORTLIST):
         wanted = entries.c.position.in_(positions[start : start + _SHORTLIST])
-        for session, note, *fields in connection.execute(
+        for session, note, call, *fields in connection.execute(
             columns.select_from(_WITH_SESSION).where(wanted)
         ):
             entry = ranking.Entry(*fields)
-            if note or not within.is_undone(session, entry.seq):
+            if note or not within.is_undone(session, entry.seq, call):
                 found.append(entry)
                 ids[entry.session] = session
     return found, ids
 
 
 def _hits(
-    log: Log, within: reach.Reach, ranked: list[_Found], rarity: Mapping[str, float]
+    journal: Journal, within: reach.Reach, ranked: list[_Found], rarity: Mapping[str, float]
 ) -> Iterator[Hit]:
     for score, session, seq in ranked:
-        chat = log._session(session)
-        for record in chat._read(after=seq - 1, upto=seq):
-            if type(record.event) in _KINDS and within.admits(chat):
-                yield _hit(record, score, rarity)
+        stream = Stream(journal, session)
+        record = stream.record(seq)
+        if record and type(record.event) in _KINDS and within.admits(stream):
+            yield _hit(record, score, rarity)
 
 
 def _hit(record: Record, score: float, rarity: Mapping[str, float]) -> Hit:
@@ -192,19 +196,14 @@ def _hit(record: Record, score: float, rarity: Mapping[str, float]) -> Hit:
     )
 
 
-def _answer(chat: Session, turn: Hit, within: reach.Reach, before_seq: int) -> Record | None:
+def _answer(stream: Stream, turn: Hit, within: reach.Reach, before_seq: int) -> Record | None:
     """The last reply in the run of a user's turn, unless it was taken back."""
     upto = turn.seq + _REPLY_WITHIN
-    if turn.session == chat.id or turn.session in within.shares:
+    if turn.session == stream.id or turn.session in within.shares:
         upto = min(upto, before_seq - 1)
     else:
-        chat = chat.log._session(turn.session)
-    undos = [record.event for record in chat._read(after=turn.seq, topic="retraction")]
-    answer = None
-    for record in chat._read(after=turn.seq, upto=upto):
-        if isinstance(record.event, UserTurn):
-            break
-        undone = any(isinstance(u, Retraction) and u.first <= record.seq <= u.last for u in undos)
-        if isinstance(record.event, Reply) and record.event.text.strip() and not undone:
-            answer = record
-    return answer
+        stream = Stream(stream.journal, turn.session)
+    following = stream.read(turn.seq, upto)
+    run = list(takewhile(lambda record: not isinstance(record.event, UserTurn), following))
+    said = [r for r in run if isinstance(r.event, Reply) and r.event.text.strip()]
+    return next(reversed(stream.now().still_visible(said)), None)

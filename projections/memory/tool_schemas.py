@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kernel.actions.notes import SCOPES
 from kernel.errors import InvalidInput
+from kernel.folds.notes import SCOPES
 from kernel.formats import FORMATS
 
 _DESCRIPTIONS = {

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, bindparam, func, select
 from kernel.errors import InvalidInput
 from kernel.events import ToolResult
 from kernel.inputs import When
+from kernel.journal.stream import Stream
 
 from ..stored import unescape
 from . import tables
@@ -172,7 +173,7 @@ def _unbacked_groups(scope: Scope, to_check: dict[str, set[int]]) -> list[Failur
     found = sorted(
         fault
         for session, runs in to_check.items()
-        for fault in unbacked_numbers(scope.log._session(session), scope.session is not None)
+        for fault in unbacked_numbers(Stream(scope.journal, session), scope.session is not None)
         if fault.run in runs and scope.holds(fault.at)
     )
     tally = _Tally()

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from kernel import events as e
-from kernel.events import Record
+from kernel.events import Record, tag_of
 from kernel.folds.restating import restated_run
-from kernel.view import tag_of
+from kernel.journal.stream import Stream
 
 from ..stored import escape
 from . import rewinding
@@ -20,8 +20,8 @@ from .state import (
     Kind,
     Run,
     SessionState,
+    advance,
     count_repeat,
-    end_in_reply,
     fault,
     leave,
     place,
@@ -83,7 +83,7 @@ def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None
 def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: int) -> None:
     run = state.run
     run.last_at = at
-    end_in_reply(state, record.seq, reply.stop)
+    advance(state, record.seq, reply)
     if reply.stop in CUT_OFF:
         _report(fold, state, record, "cut_off", None, CUT_OFF[reply.stop])
     state.model = model = escape(reply.model) if reply.model else None
@@ -95,7 +95,8 @@ def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at:
     run, tool = state.run, escape(call.name)
     run.tool_calls += 1
     if call.parent is None:
-        run.status, run.answer, run.last_at = "unfinished", 0, at
+        advance(state, record.seq, call)
+        run.last_at = at
     if record.seq in state.early:
         state.early.remove(record.seq)
     else:
@@ -121,7 +122,8 @@ def _result(fold: Fold, state: SessionState, record: Record, result: e.ToolResul
         _time(fold, call, result.duration)
     if call is None or not call.nested:
         state.open.discard(seq)
-        run.status, run.answer, run.last_at = "unfinished", 0, at
+        advance(state, record.seq, result)
+        run.last_at = at
     if tool is None:
         return
     if fold.is_error is None:
@@ -141,8 +143,8 @@ def _tool_of_stray(
     name, seq = result.name or "(unknown)", result.call
     if seq is None or not 0 < seq < 2**63:
         return escape(name)
-    found = fold.log._session(record.session)._read(after=seq - 1, upto=seq)
-    call = next((r.event for r in found if tag_of(r.event) == "tool_call"), None)
+    found = Stream(fold.journal, record.session).record(seq)
+    call = found.event if found and tag_of(found.event) == "tool_call" else None
     if seq > record.seq:
         state.early.add(seq)
     elif call is not None and seq > state.base:
@@ -158,8 +160,8 @@ def _time(fold: Fold, call: Call, duration: float) -> None:
 
 
 def _failure(fold: Fold, state: SessionState, record: Record, failure: e.Failure, at: int) -> None:
-    run = state.run
-    run.status, run.answer, run.last_at = "failed", 0, at
+    advance(state, record.seq, failure)
+    state.run.last_at = at
     leave(fold, state)
     line = message(failure.error, failure.error_type)
     _report(fold, state, record, "run_failed", None, pattern(line), line)

@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from kernel.files.writing import replacing
 from kernel.inputs import When
+from kernel.log import Session
 from kernel.redaction.masking import mask
-from kernel.session import Session
 
 from . import page_charts, page_words, trends
 from .failure_groups import Failures, failures
@@ -79,7 +79,7 @@ def write_page(
     tags: Tags | None = None,
 ) -> Written:
     scope = Scope.of(source, since, until, user, tags)
-    with replacing(scope.log, out) as file:
+    with replacing(scope.journal, out) as file:
         page = _page(scope, source, tags)
         file.write(page.html.encode())
     used = page.usage
@@ -114,7 +114,9 @@ def _page(scope: Scope, source: Source, tags: Tags | None) -> _Page:
         charts=calendar and page_charts.charts(calendar, days, by_day.rows),
         tools=failed.tools[:_TOOLS],
         latencies=trends.latencies(scope),
-        groups=[(group, around(scope.log, group.examples[0])) for group in failed.groups[:_GROUPS]],
+        groups=[
+            (group, around(scope.journal, group.examples[0])) for group in failed.groups[:_GROUPS]
+        ],
     )
     return _Page(html, counted, failed, by_model)
 

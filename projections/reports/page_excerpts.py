@@ -7,9 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel import events as e
-from kernel.log import Log
+from kernel.events import tag_of
+from kernel.journal.journal import Journal
+from kernel.journal.stream import Stream
 from kernel.redaction.masking import mask, redact
-from kernel.view import tag_of
 
 from .failure_groups import Example
 
@@ -29,16 +30,16 @@ class Line(Struct, frozen=True):
     after_gap: bool = False
 
 
-def around(log: Log, example: Example) -> list[Line]:
+def around(journal: Journal, example: Example) -> list[Line]:
     """The run's user turn, the steps that led to the example, and those that came of it."""
-    chat = log._session(example.session)
+    stream = Stream(journal, example.session)
     earlier: list[e.Record] = []
-    for record in islice(chat._read(upto=example.seq, backward=True), _SEARCHED):
+    for record in islice(stream.read(upto=example.seq, backward=True), _SEARCHED):
         if record.seq == example.seq or _is_step(record):
             earlier.append(record)
         if tag_of(record.event) == "user":
             break
-    following = chat._read(example.seq, example.seq + _SEARCHED, page=16)
+    following = stream.read(example.seq, example.seq + _SEARCHED, page=16)
     same_run = takewhile(lambda record: tag_of(record.event) != "user", following)
     shown = [*reversed(earlier[: _BEFORE + 1]), *islice(filter(_is_step, same_run), _AFTER)]
     lines = [_line(record, example) for record in shown]

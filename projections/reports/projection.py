@@ -11,7 +11,7 @@ from sqlalchemy.exc import InvalidRequestError
 
 from kernel.events import Record
 from kernel.inputs import RESERVED
-from kernel.log import Log
+from kernel.journal.journal import Journal
 from kernel.store.chain import RELEASED
 
 from ..stored import Stored, delete_rows, insert_rows
@@ -28,16 +28,19 @@ _STATES = select(tables.sessions.c.session, tables.sessions.c.state).where(
 )
 
 
-def reset(log: Log, connection: Connection) -> None:
+def reset(journal: Journal, connection: Connection) -> None:
     tables.metadata.drop_all(connection)
     tables.metadata.create_all(connection)
     insert_rows(connection, tables.totals, [(0,) * len(tables.totals.columns)])
 
 
 def apply(
-    log: Log, connection: Connection, records: Iterator[Record], is_error: ErrorRule | None = None
+    journal: Journal,
+    connection: Connection,
+    records: Iterator[Record],
+    is_error: ErrorRule | None = None,
 ) -> None:
-    batch = _Batch(log, connection, is_error)
+    batch = _Batch(journal, connection, is_error)
     while chunk := list(islice(records, _CHUNK)):
         batch.fold(chunk)
     batch.save()
@@ -53,11 +56,13 @@ REPORTS = Stored(
 
 
 class _Batch:
-    def __init__(self, log: Log, connection: Connection, is_error: ErrorRule | None) -> None:
-        self._log = log
+    def __init__(
+        self, journal: Journal, connection: Connection, is_error: ErrorRule | None
+    ) -> None:
+        self._journal = journal
         self._connection = connection
         self._changes = Changes()
-        self._fold = Fold(log, self._find_run, is_error, self._changes)
+        self._fold = Fold(journal, self._find_run, is_error, self._changes)
         self._states: dict[str, SessionState] = {}
         self._old_sessions: set[str] = set()
         self._old_runs: list[tuple[str, int]] = []
@@ -122,7 +127,7 @@ class _Batch:
         unknown = [
             id for id, s in states.items() if id not in self._old_sessions or s.user == RELEASED
         ]
-        for head in self._log._store.heads(unknown):
+        for head in self._journal.store.heads(unknown):
             states[head.id].user, states[head.id].parent = head.user, head.parent
         delete_rows(self._connection, tables.sessions, [(id,) for id in self._old_sessions])
         rows = [

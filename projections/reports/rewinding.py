@@ -4,18 +4,20 @@ They count nothing, since all of it was counted when it first happened.
 """
 
 from kernel import events as e
-from kernel import view
-from kernel.events import Record
+from kernel.events import Record, tag_of
 from kernel.folds.calls import open_calls
+from kernel.folds.history import is_undo
 from kernel.folds.restating import restated_run
+from kernel.folds.state import fold as fold_state
+from kernel.journal.stream import Stream
 
 from ..stored import escape
 from .state import (
     Fold,
     Run,
     SessionState,
+    advance,
     count_repeat,
-    end_in_reply,
     leave,
     take_back,
     wait_for,
@@ -31,7 +33,7 @@ def fork(fold: Fold, state: SessionState, record: Record) -> None:
 
 
 def retract(fold: Fold, state: SessionState, record: Record, taken: e.Retraction) -> None:
-    if taken.scope is None:
+    if is_undo(taken):
         first, last = (min(max(seq, 0), record.seq) for seq in (taken.first, taken.last))
         fold.changes.undone.append((record.session, first, last))
         go_back(fold, state, record)
@@ -39,14 +41,19 @@ def retract(fold: Fold, state: SessionState, record: Record, taken: e.Retraction
 
 def go_back(fold: Fold, state: SessionState, record: Record) -> None:
     """Go on from the run that is current at `record`, as the log shows it to stand."""
-    chat = fold.log._session(record.session)
-    earlier = view.backward(chat, record.seq)
-    turns = (r for r in earlier if view.tag_of(r.event) == "user" and r.run <= record.run)
+    before = fold.views.get(record.session)
+    view = (
+        before.moved_to(record.seq)
+        if before
+        else Stream(fold.journal, record.session).at(record.seq)
+    )
+    fold.views[record.session] = view
+    turns = (r for r in view.backward() if tag_of(r.event) == "user" and r.run <= record.run)
     turn = next(turns, None)
     if record.run != state.number:
         _enter(fold, state, record, (turn and restated_run(turn.event)) or record.run, turn)
     after = turn.seq - 1 if turn else 0
-    steps = view.standing(chat, after, record.seq, nested=True)
+    steps = view.history(after, nested=True)
     pending = {call.seq for call in open_calls(steps)}
     state.open, state.waiting, state.repeats = set(), {}, {}
     for step in steps:
@@ -54,14 +61,13 @@ def go_back(fold: Fold, state: SessionState, record: Record) -> None:
             count_repeat(state, step.event)
             if step.seq in pending:
                 wait_for(state, step, step.event, micros(step.at))
-    history = view.standing(chat, after, record.seq)
     if not isinstance(record.event, e.Retraction | e.Fork):
         # Only the run numbers still tell of an undo that is erased or damaged.
-        history = [r for r in history if r.run == record.run]
-    state.run.status, state.run.answer = view.status(history), 0
-    if state.run.status == "completed":
-        reply = next(r for r in reversed(history) if view.tag_of(r.event) == "reply")
-        end_in_reply(state, reply.seq, getattr(reply.event, "stop", None))
+        steps = [step for step in steps if step.run == record.run]
+    working = fold_state(steps)
+    state.run.status, state.run.answer = working.status, 0
+    if working.status == "completed":
+        advance(state, working.spoken, next(r.event for r in steps if r.seq == working.spoken))
 
 
 def restate(fold: Fold, state: SessionState, record: Record, first_in: int) -> None:
@@ -71,10 +77,8 @@ def restate(fold: Fold, state: SessionState, record: Record, first_in: int) -> N
         _enter(fold, state, record, first_in, record)
         state.run.seq, state.run.undone = record.seq, 0
         state.open, state.repeats = set(), {}
-    state.run.status, state.run.answer = "unfinished", 0
-    if isinstance(event, e.Reply):
-        end_in_reply(state, record.seq, event.stop)
-    elif isinstance(event, e.ToolCall):
+    advance(state, record.seq, event)
+    if isinstance(event, e.ToolCall):
         same = (first_in, escape(event.name))
         first = next((s for s, call in state.left.items() if (call.run, call.tool) == same), 0)
         take_back(fold, state, first)

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from kernel.events import UserTurn
+from kernel.folds.state import Status
 from kernel.inputs import When, check_count
-from kernel.log import Log
+from kernel.journal.journal import Journal
+from kernel.journal.stream import Stream
 from kernel.redaction.masking import MASK, mask
 from kernel.redaction.secrets import is_secret_field
-from kernel.view import Status
 
 from . import tables
 from .patterns import excerpt
@@ -88,14 +89,14 @@ def runs(
     completed, failed, unfinished = (
         counts.get(status, 0) for status in ("completed", "failed", "unfinished")
     )
-    listed = [replace(run, text=_text(scope.log, run)) for run in latest]
+    listed = [replace(run, text=_text(scope.journal, run)) for run in latest]
     total = completed + failed + unfinished
     return Runs(total, completed, failed, unfinished, counts["tool_calls"], listed)
 
 
-def _text(log: Log, run: RunInfo) -> str:
-    found = log._session(run.session)._read(after=run.seq - 1, upto=run.seq)
-    turn = next((record.event for record in found), None)
+def _text(journal: Journal, run: RunInfo) -> str:
+    found = Stream(journal, run.session).record(run.seq)
+    turn = found and found.event
     return excerpt(turn.text) if isinstance(turn, UserTurn) else ""
 
 

@@ -11,8 +11,10 @@ from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine
 
 from kernel.errors import InvalidInput
 from kernel.inputs import When, check_name, moment
-from kernel.log import Log
-from kernel.session import Session
+from kernel.journal.journal import Journal
+from kernel.journal.pages import log_records
+from kernel.journal.stream import Stream, undamaged
+from kernel.log import Log, Session, journal_of
 
 from ..stored import query
 from . import projection, tables
@@ -27,7 +29,7 @@ Conditions: TypeAlias = list[ColumnElement[bool]]
 class Scope(Struct, frozen=True):
     """`since` is inside the period and `until` is not."""
 
-    log: Log
+    journal: Journal
     session: str | None = None
     since: int | None = None
     until: int | None = None
@@ -60,35 +62,35 @@ class Scope(Struct, frozen=True):
             tables.tag_lines({str(name): str(value)}) for name, value in (tags or {}).items()
         )
         if isinstance(source, Session):
-            return cls(source.log, source.id, start, end, user, lines)
-        return cls(source, None, start, end, user, lines)
+            return cls(journal_of(source.log), source.id, start, end, user, lines)
+        return cls(journal_of(source), None, start, end, user, lines)
 
     @property
     def is_everything(self) -> bool:
-        return self == Scope(self.log)
+        return self == Scope(self.journal)
 
     def holds(self, at: int) -> bool:
         return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
 
     def answer(self, ask: Callable[[Connection], T], is_error: ErrorRule | None = None) -> T:
         """Ask the stored tables or, where they cannot know, tables made for this one question."""
-        head = None if self.session is None else self.log._store.head(self.session)
+        head = None if self.session is None else self.journal.store.head(self.session)
         if is_error is None and not (head and head.parent):
-            return query(self.log, projection.REPORTS, ask)
+            return query(self.journal, projection.REPORTS, ask)
         if self.session is None:
-            records = self.log.read()
+            records = log_records(self.journal.store, 0)
         else:
-            shared_too = self.log._session(self.session).events()
+            shared_too = undamaged(Stream(self.journal, self.session).read())
             records = (replace(record, session=self.session) for record in shared_too)
         # An empty name is a private file that SQLite deletes, and keeps in memory while small.
         scratch = create_engine(
             "sqlite://", creator=lambda: sqlite3.connect(""), poolclass=NullPool
         )
         with scratch.begin() as connection:
-            projection.reset(self.log, connection)
+            projection.reset(self.journal, connection)
             for first in records:
                 batch = chain([first], islice(records, projection.REPORTS.batch))
-                projection.apply(self.log, connection, batch, is_error)
+                projection.apply(self.journal, connection, batch, is_error)
             return ask(connection)
 
     def covers(self, table: Table) -> Conditions:

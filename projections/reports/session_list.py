@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import select
 
+from kernel.folds.state import Status
 from kernel.inputs import When, check_count
-from kernel.view import Status
 
 from ..stored import query
 from . import tables
@@ -64,7 +64,9 @@ def sessions(
     if limit is not None:
         check_count("limit", limit)
     wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)
-    return query(scope.log, REPORTS, lambda held: [_describe(row) for row in held.execute(wanted)])
+    return query(
+        scope.journal, REPORTS, lambda held: [_describe(row) for row in held.execute(wanted)]
+    )
 
 
 def _describe(row: Sequence[Any]) -> SessionInfo:

@@ -1,4 +1,4 @@
-"""What the fold remembers about a session, the rows that it makes, and their small moves."""
+"""What the reports remember of each session between batches, and the rows that they make."""
 
 import json
 from collections.abc import Callable
@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from kernel.events import Record, ToolCall, ToolResult
-from kernel.log import Log
-from kernel.view import Status
+from kernel.events import Event, Record, ToolCall, ToolResult
+from kernel.folds.state import Status, status_after
+from kernel.journal.journal import Journal
+from kernel.journal.view import View
 
 from ..stored import escape
 from .patterns import shape
@@ -30,9 +31,10 @@ _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 class Run(Struct, array_like=True, gc=False):
-    """A `shared` run began before a fork, and is counted in the session that began it.
+    """A row of the table of runs.
 
-    `answer` is the seq of the whole reply that it now ends in, or 0.
+    A `shared` run began before a fork, and is counted in the session that began it. `answer` is
+    the seq of its final reply, or 0 if it has none or that was cut off.
     """
 
     session: str
@@ -68,12 +70,16 @@ class Call(Place, array_like=True, gc=False):
 
 
 class SessionState(Struct, array_like=True, gc=False):
-    """`run` is the current run, numbered 0 before the first user turn. `number` is what its
-    records are numbered, which differs once it is restated, and `highest` the most that has been.
+    """The totals of a session so far, and what is needed to go on counting.
 
-    `open` holds the seqs of the calls that keep that run from completing. A call with no result is
-    `waiting` until its run is left, and `left` from then on. `early` calls got their result before
-    they came. `repeats` counts the run's calls by tool and arguments.
+    `run` is its current run; before the first user turn, that has the number 0. `number` is the
+    run number on the latest record. It differs from `run.run` only after an adapter has said a
+    run again, which gives it a new number. `highest` is the highest such number so far.
+
+    Calls are held by seq. `open` ones keep the current run from completing. A call with no result
+    is `waiting` while its run is current, and is `left` once the session has moved on, when it
+    counts as unanswered. An `early` call got its result before it was recorded itself.
+    `repeats` counts the current run's calls by tool and arguments, to notice a loop.
     """
 
     run: Run
@@ -149,10 +155,12 @@ class Changes:
 class Fold(Struct):
     """What each step of the fold may consult, and where its `changes` go."""
 
-    log: Log
+    journal: Journal
     find_run: Callable[[str, int], Run | None]
     is_error: ErrorRule | None
     changes: Changes
+    # For each session that has gone back to an earlier run, what was read of it then.
+    views: dict[str, View] = {}
 
 
 def leave(fold: Fold, state: SessionState) -> None:
@@ -182,12 +190,12 @@ def wait_for(state: SessionState, record: Record, call: ToolCall, at: int) -> No
         state.waiting[seq] = Call(at, record.position, record.session, run, seq, tool, nested)
 
 
-def end_in_reply(state: SessionState, seq: int, stop: str | None) -> None:
+def advance(state: SessionState, seq: int, step: Event) -> None:
+    """Set the current run's status, and its `answer`, after one more of its steps."""
     run = state.run
-    if state.open or stop == "paused":
-        run.status, run.answer = "unfinished", 0
-    else:
-        run.status, run.answer = "completed", 0 if stop in CUT_OFF else seq
+    run.status = status_after(run.status, step, bool(state.open))
+    whole = run.status == "completed" and getattr(step, "stop", None) not in CUT_OFF
+    run.answer = seq if whole else 0
 
 
 def count_repeat(state: SessionState, call: ToolCall) -> int:

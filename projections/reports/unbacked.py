@@ -9,8 +9,8 @@ from sqlalchemy import Connection, select
 
 from kernel import events as e
 from kernel.folds.restating import restated_run
+from kernel.journal.stream import Stream
 from kernel.redaction.masking import mask
-from kernel.session import Session
 
 from . import tables
 from .figures import Figure, mentioned, stated
@@ -31,20 +31,22 @@ def runs_to_check(connection: Connection, scope: Scope) -> dict[str, set[int]]:
     return found
 
 
-def unbacked_numbers(chat: Session, shared_too: bool) -> list[Fault]:
+def unbacked_numbers(stream: Stream, shared_too: bool) -> list[Fault]:
     """None in a session that uses no tools, where the model has nothing to check a figure with."""
     known = _Known()
     suspects: list[tuple[e.Record, list[Figure]]] = []
     uses_tools, last_reply = False, 0
-    for record in chat.events():
+    for record in stream.read():
         match event := record.event:
             case e.UserTurn() | e.Instructions() | e.Note() | e.ToolResult():
                 known.add(event.text)
                 last_reply = last_reply if isinstance(event, e.Note) else 0
-            case e.Reply() if (shared_too or record.session == chat.id) and not restated_run(event):
+            case e.Reply() if (shared_too or record.session == stream.id) and not restated_run(
+                event
+            ):
                 last_reply = record.seq
                 if loose := [f for f in stated(mask(event.text)) if not known.supports(f)]:
-                    suspects.append((replace(record, session=chat.id), loose))
+                    suspects.append((replace(record, session=stream.id), loose))
             case e.ToolCall():
                 uses_tools = True
                 if suspects and suspects[-1][0].seq == last_reply and not event.direct:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 import kernel
 import projections
-from kernel import Reply, UserTurn, view
+from kernel import Reply, UserTurn
+from kernel.log import journal_of
 from projections import stored
 from projections.reports.projection import REPORTS
 from tests.kernel.upkeep.samples import PAGE, overwrite
@@ -72,9 +73,11 @@ def test_the_reports_agree_with_the_sessions_as_they_stand(seed):
         for chats in anything(log, seed, 60):
             listed = {row.session: row.status for row in projections.sessions(log)}
             for chat in chats:
-                run = view.current_run(chat)
+                run = stream_of(chat).now().current_run()
                 begun = run and isinstance(run[0].event, UserTurn)
-                assert listed.get(chat.id) == (view.status(run) if begun else None)
+                assert listed.get(chat.id) == (
+                    stream_of(chat).now().state.status if begun else None
+                )
         events = [record.event for record in log.read()]
         found = projections.runs(log)
         assert found.total == sum(isinstance(event, UserTurn) for event in events)
@@ -133,7 +136,7 @@ def test_a_report_reads_only_what_is_new_until_the_version_changes(log):
 
 def test_a_drop_in_the_middle_of_a_catch_up_starts_it_again(log):
     fill(log, 6)
-    drops = [log._store.derived().drop] * 2
+    drops = [journal_of(log).store.derived().drop] * 2
     catch_up(log, progress=lambda done, total: drops and done > 10 and drops.pop()())
     assert not drops
     assert outcomes(log) == (6, 0, 0)
@@ -213,7 +216,7 @@ def test_a_wrong_search_index_shows_nobody_another_users_text(path):
         log.session("kim-1", user="kim").user("my address")
         log.session("lee-1", user="lee").user("hello")
         assert len(projections.search(log, "hello", user="lee")) == 1
-        with log._store.derived().writing() as index:
+        with journal_of(log).store.derived().writing() as index:
             index.exec_driver_sql("DELETE FROM search_sessions WHERE id = 'kim-1'")
             index.exec_driver_sql("UPDATE search_sessions SET id = 'kim-1'")
         assert projections.search(log, "hello", user="lee") == []
@@ -229,7 +232,7 @@ def test_damage_to_derived_data_is_not_blamed_on_the_log(path):
             zero_all_but_the_first_page(derived(path))
         with (
             pytest.raises(kernel.CorruptLog, match="kernel replay --all"),
-            log._store.derived().reading() as connection,
+            journal_of(log).store.derived().reading() as connection,
         ):
             connection.exec_driver_sql("SELECT * FROM checkpoints")
 

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from ... import appending
 from ... import events as e
-from ...actions.recording import _outdates
 from ...events import Event, Record
+from ...folds.history import outdates
 from ...folds.restating import RESTATES
+from ...journal.policy import Encoded
+from ...journal.view import View
 from ...values import too_deep
 from . import messages, state
-from .ledger import FRAMEWORK, Entry
+from .ledger import FRAMEWORK, Stored
 from .state import Json
 from .thread import Thread
 
@@ -26,24 +27,26 @@ _LISTS_TRIED = 8
 
 def write(thread: Thread, fill: Callable[["Batch"], _T]) -> _T:
     """Commit, all or nothing, what `fill` adds to a batch."""
-    result: list[_T] = []
+    filled: _T
 
-    def plan(_: int) -> appending.Encoded:
+    def plan(_: View) -> Encoded:
+        nonlocal filled
         thread.catch_up()
-        result.append(fill(batch := Batch(thread)))
+        filled = fill(batch := Batch(thread))
         return batch.encoded
 
     with thread.lock:
         # A long first read must not hold up the log's other writers.
         thread.catch_up()
         try:
-            appending._commit_locked(thread.chat, plan)
+            # Locked, since a plan changes the thread and so cannot be made twice.
+            thread.stream.write(plan, locked=True)
         except BaseException as error:
             thread.forget()
             if isinstance(error, RecursionError):
                 raise too_deep() from None
             raise
-    return result[0]
+    return filled
 
 
 class Batch:
@@ -51,14 +54,14 @@ class Batch:
 
     def __init__(self, thread: Thread) -> None:
         self.thread, self.ledger = thread, thread.ledger
-        self.encoded: appending.Encoded = []
+        self.encoded: Encoded = []
         # By the `id` of the message, which is held so that no other object gets it.
-        self._found: dict[int, tuple[Any, Entry]] = {}
+        self._found: dict[int, tuple[Any, Stored]] = {}
 
     def add(self, *events: Event) -> int:
         """Gives the seq of the first."""
         thread, records = self.thread, []
-        encoded = appending.encode(thread.chat, events)
+        encoded = thread.stream.encode(events)
         self.encoded += encoded
         for seq, (event, _) in enumerate(encoded, thread.seq + 1):
             run = next(reversed(self.ledger.turns.values()), 0)
@@ -74,12 +77,12 @@ class Batch:
         """`value` as JSON that refers to its messages. `main`: they belong to the conversation."""
         return state.encode(value, lambda found: self._refer(found, main), name)
 
-    def find(self, values: Sequence[Any]) -> list[Entry | None]:
+    def find(self, values: Sequence[Any]) -> list[Stored | None]:
         """Each message's entry, if it is stored. No two get the same place."""
         taken: set[int] = set()
         return [self._find(value, taken) for value in values]
 
-    def store(self, value: Any, *, main: bool, first: bool = False, **facts: Any) -> Entry:
+    def store(self, value: Any, *, main: bool, first: bool = False, **facts: Any) -> Stored:
         """Store a message that `find` did not. `facts` are further fields of its event."""
         events = messages.neutral(value)
         if not events or (not main and isinstance(events[0], e.UserTurn | e.Instructions)):
@@ -96,7 +99,7 @@ class Batch:
             events[0] = self._with_receipt(head)
         return self._append(_as_repeat(events, earlier) if earlier else events)
 
-    def restate(self, entry: Entry, *, first: bool = False) -> None:
+    def restate(self, entry: Stored, *, first: bool = False) -> None:
         """Put a stored message, which the history does not show, at its end."""
         source = self.ledger.by_seq[entry.place]
         events = [record.event for record in source.records] or messages.neutral(entry.value)
@@ -110,11 +113,11 @@ class Batch:
         told = source if source.records else self._promotion_of(source)
         self._append(_as_repeat(events, told) if told else events)
 
-    def _promotion_of(self, aside: Entry) -> Entry | None:
+    def _promotion_of(self, aside: Stored) -> Stored | None:
         later = self.ledger.entries[self.ledger.ordinal[aside.seq] + 1 :]
         return next((entry for entry in later if entry.place == aside.place), None)
 
-    def _append(self, events: list[Event]) -> Entry:
+    def _append(self, events: list[Event]) -> Stored:
         entry = self.ledger.by_seq[self.add(*events)]
         for call in entry.calls:
             # Saying a call again must not make it look as if it had never run.
@@ -123,7 +126,7 @@ class Batch:
         return entry
 
     def _refer(self, values: list[Any], main: bool) -> Json:
-        entries: list[Entry] = []
+        entries: list[Stored] = []
         for value, found in zip(values, self.find(values), strict=True):
             first = not entries and not self.ledger.shown
             entries.append(found or self.store(value, main=main, first=first))
@@ -139,7 +142,7 @@ class Batch:
             after, bounds = self.state("list", {"after": after, "ranges": bounds[:-2]}), bounds[-2:]
         return {"after": after, "ranges": bounds}
 
-    def _find(self, value: Any, taken: set[int]) -> Entry | None:
+    def _find(self, value: Any, taken: set[int]) -> Stored | None:
         _, found = self._found.get(id(value), (None, None))
         if found is None or found.place in taken:
             found = self._find_equal(value, taken) or self._find_as_stored(value, taken)
@@ -148,14 +151,14 @@ class Batch:
             self._found[id(value)] = value, found
         return found
 
-    def _find_equal(self, value: Any, taken: set[int]) -> Entry | None:
+    def _find_equal(self, value: Any, taken: set[int]) -> Stored | None:
         id, text = messages.identity(value)
         for entry in self._candidates(id or (text,), taken):
             if messages.same(entry.value, value):
                 return entry
         return None
 
-    def _find_as_stored(self, value: Any, taken: set[int]) -> Entry | None:
+    def _find_as_stored(self, value: Any, taken: set[int]) -> Stored | None:
         """Look for what the log would make of it, then for the same words in another shape."""
         value = self._as_stored(value)
         id, text = messages.identity(value)
@@ -176,22 +179,22 @@ class Batch:
         return None
 
     def _as_stored(self, value: Any) -> Any:
-        chat = self.thread.chat
-        if not chat.log._redact:
+        policy = self.thread.stream.journal.policy
+        if not policy.redact:
             return value
         if events := messages.neutral(value):
-            masked = appending.encode(chat, messages.take_apart(value, events))
+            masked = policy.encode(messages.take_apart(value, events))
             return messages.rebuild([event for event, _ in masked])
-        ((kept, _),) = appending.encode(chat, [e.State(FRAMEWORK, "", state.encode(value))])
+        ((kept, _),) = policy.encode([e.State(FRAMEWORK, "", state.encode(value))])
         return state.decode(getattr(kept, "data", None))
 
-    def _candidates(self, identity: Hashable, taken: set[int]) -> list[Entry]:
+    def _candidates(self, identity: Hashable, taken: set[int]) -> list[Stored]:
         found = [c for c in self.ledger.by_identity.get(identity, ()) if c.place not in taken]
         if len(found) > 1:
             found.sort(key=lambda entry: entry.place not in self.ledger.shown)
         return found
 
-    def _earlier_version(self, value: Any, event: Event) -> Entry | None:
+    def _earlier_version(self, value: Any, event: Event) -> Stored | None:
         """The message of which this is an edit. Usage of its own shows a new model call."""
         id, _ = messages.identity(value)
         usage = getattr(event, "usage", None)
@@ -202,7 +205,7 @@ class Batch:
                     return entry
         return None
 
-    def _call_for(self, result: e.ToolResult, earlier: Entry | None) -> int | None:
+    def _call_for(self, result: e.ToolResult, earlier: Stored | None) -> int | None:
         """The latest call in the history with the result's id. Providers repeat them."""
         if earlier and earlier.place in self.ledger.shown:
             return getattr(self.ledger.shown[earlier.place].event, "call", None)
@@ -217,15 +220,15 @@ class Batch:
         basis, self.thread.basis = self.thread.basis, None
         if basis is None:
             return reply
-        since = [record.event for record in self.thread.chat._read(basis.receipt.seen)]
-        if any(map(_outdates, [*since, *(event for event, _ in self.encoded)])):
+        since = [record.event for record in self.thread.stream.read(basis.receipt.seen)]
+        if any(map(outdates, [*since, *(event for event, _ in self.encoded)])):
             return reply
         if basis.summary:
             self.add(basis.summary)
         return replace(reply, receipt=basis.receipt)
 
 
-def _as_repeat(events: list[Event], earlier: Entry) -> list[Event]:
+def _as_repeat(events: list[Event], earlier: Stored) -> list[Event]:
     """The events marked so that reports count nothing twice. A call that is new still counts."""
     run = (messages.marks(earlier.event) or {}).get(RESTATES, earlier.records[0].run)
     known = {getattr(record.event, "id", None) for record in earlier.calls}

@@ -8,9 +8,9 @@ from typing import Any
 from ...events import Instructions, Retraction, ToolResult, UserTurn
 from . import messages, state
 from .batch import Batch
-from .ledger import Entry, Ledger
+from .ledger import Ledger, Stored
 
-Wanted = tuple[Any, Entry | None]
+Wanted = tuple[Any, Stored | None]
 
 
 def conversation(values: Mapping[str, Any], known: str | None) -> tuple[str, list[Any]] | None:
@@ -31,7 +31,7 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
     ledger = batch.ledger
     wanted: list[Wanted] = list(zip(values, batch.find(values), strict=True))
     wanted = _in_arrival_order(_after_opening(batch, wanted), ledger, step)
-    kept: dict[int, Entry] = {}
+    kept: dict[int, Stored] = {}
     missing: list[Wanted] = []
     reached = run = 0
     since = batch.thread.checkpoints.get("", {}).get(step or "", inf)
@@ -47,7 +47,7 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
         batch.restate(entry) if entry else batch.store(value, main=True)
 
 
-def _strayed(entry: Entry, since: float, run: int) -> bool:
+def _strayed(entry: Stored, since: float, run: int) -> bool:
     """Whether this step's write landed in a run that the message turns out not to belong to."""
     is_turn = isinstance(entry.event, UserTurn)
     return entry.seq > since and not is_turn and run not in (0, entry.records[0].run)
@@ -93,8 +93,8 @@ def _in_arrival_order(wanted: list[Wanted], ledger: Ledger, step: str | None) ->
 
 
 def _results_that_stay(
-    ledger: Ledger, kept: dict[int, Entry], missing: list[Wanted]
-) -> dict[int, Entry]:
+    ledger: Ledger, kept: dict[int, Stored], missing: list[Wanted]
+) -> dict[int, Stored]:
     """A call that will not run again keeps its result, though the graph has yet to see it."""
     answered = {getattr(entry.event, "call", None) for entry in kept.values()}
     coming = {getattr(value, "tool_call_id", None) for value, _ in missing}
@@ -113,7 +113,7 @@ def _results_that_stay(
     }
 
 
-def _retract_all_but(batch: Batch, kept: dict[int, Entry]) -> None:
+def _retract_all_but(batch: Batch, kept: dict[int, Stored]) -> None:
     """One retraction for each stretch, sparing what others wrote in between."""
     ledger = batch.ledger
     dropped = {entry.seq: entry for entry in ledger.shown.values() if entry.seq not in kept}

@@ -7,9 +7,9 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
-from ...actions.recording import Basis
+from ...actions.recording import Basis, basis_of
 from ...errors import InvalidInput
-from ...session import Session
+from ...log import Session
 from . import messages, waiting
 from .thread import Thread
 
@@ -51,7 +51,7 @@ class ModelInput:
             thread.chat.system(self._system)
         context = self._context(thread.chat)
         sent = convert_to_messages(context.to("openai")["messages"])
-        basis: Basis | None = getattr(context, "_basis", None)
+        basis = basis_of(context)
         with thread.lock:
             thread.basis = basis
             return _with_originals(sent, thread) if _is_whole(basis) else sent

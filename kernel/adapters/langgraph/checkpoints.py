@@ -9,10 +9,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTupl
 from langgraph.checkpoint.serde.types import ERROR
 from langgraph.constants import START
 
-from ...actions.runs import _is_pause
-from ...events import Failure, UserTurn
+from ...actions.runs import failure, is_pause
+from ...events import UserTurn
 from ...store import codec
-from ...tools.claims import describe_error
 from . import branch
 from .batch import Batch
 from .state import Json
@@ -87,9 +86,7 @@ def put_writes(
     batch.state("writes", {"ns": ns, "id": id, "task": task, "path": path, "writes": numbered})
     named = dict(writes)
     if not ns and _HANDLED not in named and _ends_the_run(error := named.get(ERROR)):
-        text, kind, trace = describe_error(cast(BaseException, error))
-        room = batch.thread.chat.log._max_event_bytes // 16
-        batch.add(Failure(text[:room], kind, trace[-room:]))
+        batch.add(failure(batch.thread.stream.journal.policy, cast(BaseException, error)))
 
 
 def load(thread: Thread, data: Json) -> CheckpointTuple:
@@ -140,7 +137,7 @@ def _is_shared(batch: Batch, said: list[Any]) -> bool:
 def _ends_the_run(error: object) -> bool:
     # When one task fails, LangGraph cancels the others.
     failed = isinstance(error, BaseException) and not isinstance(error, CancelledError)
-    return failed and not _is_pause(cast(BaseException, error))
+    return failed and not is_pause(cast(BaseException, error))
 
 
 def _paired(named: Mapping[str, Any]) -> list[Any]:

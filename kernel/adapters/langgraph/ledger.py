@@ -10,16 +10,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ... import events as e
-from ...events import Event, Record
+from ...events import Event, Record, call_of, tag_of
+from ...folds.history import hides, is_undo
 from ...folds.restating import RESTATES
-from ...view import _hides, call_of, tag_of
 from . import messages, state
 from .state import Json
 
 FRAMEWORK = "langgraph"
 
 
-class Entry(Struct, eq=False):
+class Stored(Struct, eq=False):
     """A stored message.
 
     Entries with one `place` say the same, and the history shows at most one of them. `step` is
@@ -43,15 +43,15 @@ class Entry(Struct, eq=False):
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.by_seq: dict[int, Entry] = {}
+        self.entries: list[Stored] = []
+        self.by_seq: dict[int, Stored] = {}
         self.ordinal: dict[int, int] = {}
-        self.by_identity: dict[Hashable, list[Entry]] = {}
+        self.by_identity: dict[Hashable, list[Stored]] = {}
         # Places that have a second entry in another shape, and entries of the step in hand.
         self.reworded: set[int] = set()
-        self.stepless: list[Entry] = []
+        self.stepless: list[Stored] = []
         # The history: our messages by place, in order, and each user turn's run.
-        self.shown: dict[int, Entry] = {}
+        self.shown: dict[int, Stored] = {}
         self.opening: int | None = None
         self.turns: dict[int, int] = {}
         # What else stands in the history, each with the call that it belongs to.
@@ -59,16 +59,16 @@ class Ledger:
         # Calls by seq. A call keeps its name here when it is restated.
         self.calls: dict[int, Hashable] = {}
         self.started: set[Hashable] = set()
-        self.outcomes: dict[Hashable, Entry] = {}
+        self.outcomes: dict[Hashable, Stored] = {}
         self.commands: dict[Hashable, Json] = {}
         self._lost_calls: set[int | None] = set()
         self._unfinished: list[Record] = []
 
-    def between(self, first: int, last: int) -> list[Entry]:
+    def between(self, first: int, last: int) -> list[Stored]:
         start = bisect_left(self.entries, first, key=lambda entry: entry.seq)
         return self.entries[start : bisect_right(self.entries, last, key=lambda entry: entry.seq)]
 
-    def ranges(self, entries: Iterable[Entry]) -> list[int]:
+    def ranges(self, entries: Iterable[Stored]) -> list[int]:
         """First and last seqs, in turn, of stretches in which no stored message is skipped."""
         bounds: list[int] = []
         expected = -1
@@ -90,8 +90,8 @@ class Ledger:
             self.turns[record.seq] = record.run
         if ours:
             self._unfinished.append(record)
-        elif isinstance(event, e.Retraction):
-            self._retract(event)
+        elif is_undo(event):
+            self._undo(event)
         elif isinstance(event, e.State):
             if event.framework == FRAMEWORK:
                 self._state(record, event.kind, event.data)
@@ -105,7 +105,7 @@ class Ledger:
             return
         first = records[0]
         data = messages.marks(first.event) or {}
-        entry = Entry(records, first.seq, data.get("place", first.seq))
+        entry = Stored(records, first.seq, data.get("place", first.seq))
         if isinstance(first.event, e.ToolCall):  # Its reply was erased.
             self._lost_calls.update(record.seq for record in records)
             return
@@ -123,7 +123,7 @@ class Ledger:
         if (name := self.calls.get(call_of(first.event) or 0)) in self.started:
             self.outcomes.setdefault(name, original)
 
-    def _name_calls(self, entry: Entry, message: object) -> None:
+    def _name_calls(self, entry: Stored, message: object) -> None:
         """A call is the same call while its message's id, its own id and its arguments are."""
         owner = (message is not None and messages.identity(message)[0]) or entry.place
         twins: Counter[Hashable] = Counter()
@@ -135,13 +135,13 @@ class Ledger:
 
     def _state(self, record: Record, kind: str, data: Json) -> None:
         if kind == "message" and "value" in data:
-            self._enter(Entry([], record.seq, record.seq, state.decode(data["value"])))
+            self._enter(Stored([], record.seq, record.seq, state.decode(data["value"])))
         elif kind == "message" and (base := self.by_seq.get(data["place"])):
             # With a call erased, nobody can tell which wire went with which event.
             if len(base.records) == len(data["wires"]):
                 pairs = zip(base.records, data["wires"], strict=True)
                 value = messages.rebuild([messages.marked(r.event, wire) for r, wire in pairs])
-                self._enter(Entry(base.records, record.seq, base.place, value))
+                self._enter(Stored(base.records, record.seq, base.place, value))
                 self.reworded.add(base.place)
         elif kind == "command" and data["call"] in self.calls:
             self.commands[self.calls[data["call"]]] = data["value"]
@@ -171,7 +171,7 @@ class Ledger:
         elif event == e.Instructions(""):
             self.opening = None
 
-    def _answer(self, record: Record) -> Entry:
+    def _answer(self, record: Record) -> Stored:
         """A result that did not come as a message, with the message that stands for it."""
         seq = call_of(record.event) or 0
         call = next(r.event for r in self.between(0, seq)[-1].calls if r.seq == seq)
@@ -186,13 +186,13 @@ class Ledger:
             status="success" if result.error is None else "error",
         )
         records = [replace(record, event=replace(result, id=call.id))]
-        return Entry(records, record.seq, record.seq, message)
+        return Stored(records, record.seq, record.seq, message)
 
-    def _show(self, entry: Entry) -> None:
+    def _show(self, entry: Stored) -> None:
         self.shown.pop(entry.place, None)
         self.shown[entry.place] = entry
 
-    def _enter(self, entry: Entry) -> None:
+    def _enter(self, entry: Stored) -> None:
         self.ordinal[entry.seq] = len(self.entries)
         self.entries.append(entry)
         self.by_seq[entry.seq] = entry
@@ -200,13 +200,10 @@ class Ledger:
             id, text = messages.identity(entry.value)
             self.by_identity.setdefault(id or (text,), []).append(entry)
 
-    def _retract(self, retraction: e.Retraction) -> None:
-        if retraction.scope is not None:
-            return
-        first, last = retraction.first, retraction.last
-        for entry in self.between(first, last):
-            if self.shown.get(entry.place) is entry and _hides(retraction, entry.records[0]):
+    def _undo(self, undo: e.Retraction) -> None:
+        for entry in self.between(undo.first, undo.last):
+            if self.shown.get(entry.place) is entry and hides(undo, entry.records[0]):
                 del self.shown[entry.place]
         for index in (self.turns, self.others):
-            for seq in [seq for seq in index if first <= seq <= last]:
+            for seq in [seq for seq in index if undo.first <= seq <= undo.last]:
                 del index[seq]

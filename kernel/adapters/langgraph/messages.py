@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...events import Event, ToolCall, Wire
 from ...files.langchain import message_events
 from ...formats.arguments import read_arguments
-from ...formats.template import Hole, fill, seal
+from ...formats.template import Hole, fill, stored_form
 from . import state
 from .state import Json
 
@@ -61,10 +61,10 @@ def take_apart(message: Any, events: Sequence[Event]) -> list[Event]:
         id = form.get("id") if event is first and isinstance(form, dict) else None
         if not isinstance(id, str) or id not in by_id:
             return punch(form, event)
-        parts.setdefault(id, []).append(seal(punch(form, by_id[id])))
+        parts.setdefault(id, []).append(stored_form(punch(form, by_id[id])))
         return {"$": "call", "id": id, "part": len(parts[id]) - 1}
 
-    head = marked(first, {"message": seal(punch(state.encode(message), first))})
+    head = marked(first, {"message": stored_form(punch(state.encode(message), first))})
     return [head, *(marked(c, {"parts": parts.pop(getattr(c, "id", ""), [])}) for c in calls)]
 
 

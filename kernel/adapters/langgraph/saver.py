@@ -24,10 +24,8 @@ from langgraph.prebuilt import ToolNode
 
 from ...errors import InvalidInput
 from ...inputs import RESERVED
-from ...log import Log
-from ...session import Session
-from ...tools.answering import OnUncertain
-from ...view import retract
+from ...log import Log, Session, journal_of
+from ...tools.guard import OnUncertain
 from . import checkpoints, state, waiting
 from .batch import write
 from .budgeting import ModelInput
@@ -139,10 +137,10 @@ class KernelSaver(BaseCheckpointSaver[int]):
     def delete_thread(self, thread_id: str) -> None:
         """Erase the thread's session for good. Its id can be used again."""
         thread = self._thread({"configurable": {"thread_id": thread_id}})
-        if head := thread.chat._head():
+        if head := thread.stream.head():
             self._log.erase(session=thread.chat.id)
             # Otherwise the next conversation would open with a stand-in for each erased event.
-            thread.chat.append(retract(thread.chat, 1, head.seq))
+            thread.stream.transact(lambda view: [view.undo_of(1, head.seq)])
         with self._lock:
             for key in [key for key in self._threads if key[0] == thread.chat.id]:
                 del self._threads[key]
@@ -236,13 +234,13 @@ class KernelSaver(BaseCheckpointSaver[int]):
             return checkpoints.load(thread, found[1]) if fits else None
 
     def _session_ids(self) -> builtins.list[str]:
-        heads = self._log._store.sessions()
+        heads = journal_of(self._log).store.sessions()
         return [head.id for head in heads if not head.id.startswith(RESERVED)]
 
     def _running(self, config: RunnableConfig) -> Thread:
         """The thread of a node that needs its graph's steps to be in this log."""
         saver = config.get("configurable", {}).get("__pregel_checkpointer")
-        if not isinstance(saver, KernelSaver) or saver._log is not self._log:
+        if not isinstance(saver, KernelSaver) or saver._log is not self._log:  # noqa: SLF001
             raise InvalidInput(
                 "This runs only in a graph that saves to its log. Use compile(checkpointer=saver)."
             )
@@ -251,7 +249,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
                 'With durability="exit" nothing is in the log until the graph ends. '
                 'Use "async", the default, or "sync".'
             )
-        return saver._thread(config)
+        return saver._thread(config)  # noqa: SLF001
 
     def _thread(self, config: RunnableConfig) -> Thread:
         settings = config.get("configurable", {})

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...actions.recording import Basis
 from ...events import Erasure, Record, State
-from ...session import Session
+from ...log import Session, stream_of
 from . import messages, state
 from .ledger import FRAMEWORK, Ledger
 from .state import Json
@@ -16,7 +16,7 @@ class Thread:
     """An index of a session. Hold `lock` and call `catch_up` before using it."""
 
     def __init__(self, chat: Session) -> None:
-        self.chat = chat
+        self.chat, self.stream = chat, stream_of(chat)
         self.lock = threading.RLock()
         # The context that the model is answering, until its reply is stored.
         self.basis: Basis | None = None
@@ -33,16 +33,16 @@ class Thread:
         self.lists: dict[int, Json] = {}
 
     def catch_up(self) -> None:
-        head = self.chat._head()
+        head = self.stream.head()
         if head is None or head.seq == self.seq:
             return
         try:
             if self.seq and any(
                 isinstance(record.event, Erasure)
-                for record in self.chat._read(self.seq, head.seq, topic="erasure")
+                for record in self.stream.read(self.seq, head.seq, topic="erasure")
             ):
                 self.forget()
-            self.absorb(self.chat._read(self.seq, head.seq))
+            self.absorb(self.stream.read(self.seq, head.seq))
         except BaseException:
             self.forget()
             raise
@@ -64,7 +64,7 @@ class Thread:
 
     def data(self, seq: int | None) -> Json | None:
         """What the `State` event at `seq` holds, unless it is erased or damaged."""
-        record = next(self.chat._read(seq - 1, seq), None) if seq else None
+        record = self.stream.record(seq or 0)
         return record.event.data if record and isinstance(record.event, State) else None
 
     def checkpoint(self, ns: str, id: str | None) -> tuple[int, Json] | None:

@@ -19,10 +19,8 @@ from langgraph.types import Command
 from ...errors import InvalidInput, UncertainCall
 from ...events import Decision, State, ToolResult
 from ...tools import attempts, claims
-from ...tools.answering import OnUncertain
-from ...tools.attempts import Attempt
-from ..guarding import admit, check_policy
-from ..lifecycle import off_loop
+from ...tools.attempts import Attempt, to_its_end
+from ...tools.guard import OnUncertain, admit_from_framework, check_policy
 from . import messages, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
@@ -96,14 +94,14 @@ class Guard:
             config = request.runtime.config
             await waiting.auntil_saved(thread := self._running(config), config)
             call = _Call(self, thread, request)
-            if (attempt := await off_loop(partial(call.begin, marks))) is None:
+            if (attempt := await to_its_end(partial(call.begin, marks))) is None:
                 return await asyncio.to_thread(call.recorded)
             try:
                 with attempts.inside(attempt):
                     output = await execute(request)
             except Exception as error:
-                return await off_loop(partial(call.raised, error))
-            return await off_loop(partial(call.returned, output))
+                return await to_its_end(partial(call.raised, error))
+            return await to_its_end(partial(call.returned, output))
 
 
 class _Call:
@@ -123,17 +121,18 @@ class _Call:
             self.name = self.thread.ledger.calls[self.seq]
             if self.name in self.thread.ledger.outcomes:
                 return None
-        asker = self.thread.chat._keyed(self.asker_key)
+        asker = self.thread.stream.keyed(self.asker_key)
         if asker and asker[0].event != self.as_asker:
             _hide_answers(self.request.runtime.config)
         tool = self.request.tool
-        admitted = admit(
-            self.thread.chat,
+        admitted = admit_from_framework(
+            self.thread.stream,
             self.seq,
             self.call["args"],
             marks,
             repeatable=any(map(attempts.is_repeatable, [tool, getattr(tool, "coroutine", None)])),
             uncertain=self.guard.uncertain,
+            how_to_report='tool_node(tools, uncertain="report")',
         )
         self.start = time.perf_counter()
         return admitted if isinstance(admitted, Attempt) else None
@@ -168,17 +167,17 @@ class _Call:
         return output
 
     def raised(self, error: Exception) -> Any:
-        chat, name = self.thread.chat, self.call["name"]
+        stream, name = self.thread.stream, self.call["name"]
         if isinstance(error, UncertainCall):
             raise error
         if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
-            if chat.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
-                chat.append(Decision(self.seq, True))
+            if stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
+                stream.append(Decision(self.seq, True))
                 raise error
             result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=name, error_type="Busy")
-            claims.finish(chat, result)
+            claims.finish(stream, result)
             return self.recorded()
-        claims.finish(chat, claims.raised(self.seq, name, error, self._duration()))
+        claims.finish(stream, claims.raised(self.seq, name, error, self._duration()))
         if "handle_tool_errors" in self.guard.options:
             raise error
         return self.recorded()
@@ -247,8 +246,6 @@ def _past_the_error_handler() -> Iterator[None]:
     try:
         yield
     except UncertainCall as error:
-        step = 'tool_node(tools, uncertain="report")'
-        text = str(error).replace('run_tools(uncertain="report")', step)
-        raise _UncertainCall(text, **vars(error)) from None
+        raise _UncertainCall(str(error), **vars(error)) from None
     except InvalidInput as error:
         raise _InvalidInput(str(error)) from error

@@ -61,7 +61,7 @@ def _pauses(seconds: float) -> Iterator[float]:
 
 
 def _timeout(thread: Thread) -> float:
-    return max(thread.chat.log._store.options.timeout, 1)
+    return max(thread.stream.store.options.timeout, 1)
 
 
 def _not_saved(thread: Thread) -> LockTimeout:

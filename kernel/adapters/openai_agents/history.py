@@ -4,45 +4,56 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ... import view
-from ...events import Event, Instructions, Record, Retraction, ToolCall, ToolResult, Wire
+from ...events import (
+    Event,
+    Instructions,
+    Record,
+    Retraction,
+    ToolCall,
+    ToolResult,
+    Wire,
+    tag_of,
+)
+from ...folds.history import history, is_undo, visible
 from ...folds.restating import RESTATES
 from ...formats.responses import NAME
-from ...session import Session
+from ...journal.stream import Stream
+from ...journal.view import View
 from .items import grouped, to_events, to_items
 
 
-def latest(chat: Session, limit: int | None) -> list[Any]:
+def latest(stream: Stream, limit: int | None) -> list[Any]:
     if limit == 0:
         return []
     if limit is None or limit < 0:
-        return to_items(_tail(chat, None))
-    return to_items(_tail(chat, limit))[-limit:]
+        return to_items(_tail(stream, None))
+    return to_items(_tail(stream, limit))[-limit:]
 
 
-def pop(chat: Session) -> Any:
-    popped: list[Any] = [None]
+def pop(stream: Stream) -> Any:
+    popped = None
 
-    def decide(last: int) -> list[Event]:
-        found = [(group, items) for group, items in grouped(_tail(chat, 1)) if items]
+    def decide(view: View) -> list[Event]:
+        nonlocal popped
+        found = [(group, items) for group, items in grouped(_tail(stream, 1)) if items]
         if not found:
-            popped[0] = None
+            popped = None
             return []
         group, items = found[-1]
-        popped[0], first, final = items[-1], group[0], group[-1]
-        if view.tag_of(first.event) == "user":
-            return [view.retract(chat, first.seq, last)]
+        popped, first, final = items[-1], group[0], group[-1]
+        if tag_of(first.event) == "user":
+            return [view.undo_of(first.seq, view.seq)]
         if len(items) > 1 and len(group) > 1 and to_items(group[:-1]) == items[:-1]:
             return [Retraction(final.seq, final.seq)]
         rest = [_restated(event, first.run) for event in to_events(items[:-1])]
         return [Retraction(first.seq, final.seq), *rest]
 
-    chat._transact(decide)
-    return popped[0]
+    stream.transact(decide)
+    return popped
 
 
-def clear(chat: Session) -> None:
-    chat._transact(lambda last: [view.retract(chat, 1, last)] if latest(chat, 1) else [])
+def clear(stream: Stream) -> None:
+    stream.transact(lambda view: [view.undo_of(1, view.seq)] if latest(stream, 1) else [])
 
 
 def _restated(event: Event, run: int) -> Event:
@@ -50,9 +61,9 @@ def _restated(event: Event, run: int) -> Event:
     return replace(event, wire=Wire(wire.format, {**wire.data, RESTATES: run}))
 
 
-def _tail(chat: Session, count: int | None) -> list[Record]:
+def _tail(stream: Stream, count: int | None) -> list[Record]:
     """Enough of the history's end for `count` whole items, read in ever longer stretches."""
-    head = chat._head()
+    head = stream.head()
     if head is None:
         return []
     span = head.seq if count is None else 4 * count + 8
@@ -60,12 +71,12 @@ def _tail(chat: Session, count: int | None) -> list[Record]:
         after = max(head.seq - span, 0)
         taken = [
             record.event
-            for record in chat._read(after, head.seq, topic="retraction")
-            if isinstance(record.event, Retraction) and record.event.scope is None
+            for record in stream.read(after, head.seq, topic="retraction")
+            if is_undo(record.event)
         ]
         cleared = max((one.last for one in taken if one.first == 1), default=0)
-        stretch = chat._read(max(after, cleared), head.seq, backward=True)
-        records = _as_items(list(view._not_retracted(stretch))[::-1])
+        stretch = stream.read(max(after, cleared), head.seq, backward=True)
+        records = _as_items(list(visible(stretch))[::-1])
         if after <= cleared:
             return records
         while records and isinstance(records[0].event, ToolCall):
@@ -91,8 +102,8 @@ def _as_items(records: list[Record]) -> list[Record]:
 
     That is a second result for one call, or a system item that an import made the instructions.
     """
-    standing = {record.seq for record in view._history(records, nested=False)}
-    return [record for record in records if record.seq in standing or _was_an_item(record.event)]
+    shown = {record.seq for record in history(records)}
+    return [record for record in records if record.seq in shown or _was_an_item(record.event)]
 
 
 def _was_an_item(event: Event) -> bool:

@@ -14,13 +14,14 @@ from agents import (
 )
 from agents.models import get_default_model
 
+from ...actions.runs import fail
 from ...errors import InvalidInput
 from ...events import State, Usage
-from ...tools.answering import OnUncertain
+from ...tools.attempts import to_its_end
+from ...tools.guard import OnUncertain, check_policy
 from .. import lifecycle
-from ..guarding import check_policy
 from .recorder import Recorder
-from .session import KernelSession
+from .session import KernelSession, link_of
 from .tool_calls import ToolCalls
 
 
@@ -39,27 +40,28 @@ class KernelHooks(RunHooks[Any]):
         if not isinstance(session, KernelSession):
             raise InvalidInput("KernelHooks takes the run's session. Pass KernelSession(chat).")
         check_policy(uncertain)
-        self._session, self._chat, self._model = session, session._chat, model
-        self._recorder = session._recorder = Recorder(session, uncertain)
-        self._calls = ToolCalls(self._chat, uncertain)
+        self._link = link = link_of(session)
+        self._stream, self._model = link.stream, model
+        self._recorder = link.recorder = Recorder(link.stream, link.sent, uncertain)
+        self._calls = ToolCalls(self._stream, uncertain)
 
     def __enter__(self) -> Self:
-        self._session._recorder = self._recorder
+        self._link.recorder = self._recorder
         self._recorder.reset()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        recorder, self._session._recorder = self._recorder, None
+        recorder, self._link.recorder = self._recorder, None
         self._calls.close(failed=error is not None)
         if error is not None:
             recorder.discard()
             if recorder.begun:
-                lifecycle.fail(self._chat, error)
+                fail(self._stream, error)
         elif recorder.answered:
             recorder.accept()
-            lifecycle.complete(self._chat)
+            lifecycle.complete(self._stream)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -67,15 +69,15 @@ class KernelHooks(RunHooks[Any]):
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await lifecycle.off_loop(self.__exit__, kind, error, traceback)
+        await to_its_end(self.__exit__, kind, error, traceback)
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         """Deal with the calls that an interrupted run left open."""
-        self._session._recorder = self._recorder
+        self._link.recorder = self._recorder
         if self._recorder.answered:
             self._recorder.reset()
         if not self._recorder.begun:
-            await lifecycle.off_loop(self._recorder.catch_up)
+            await to_its_end(self._recorder.catch_up)
 
     async def on_agent_end(
         self, context: AgentHookContext[Any], agent: Agent[Any], output: Any
@@ -91,11 +93,11 @@ class KernelHooks(RunHooks[Any]):
         input_items: list[TResponseInputItem],
     ) -> None:
         """Record the instructions, if they have changed."""
-        if self._session._sent is None:
-            await lifecycle.off_loop(self._session._add_input, input_items)
+        if self._link.sent.context is None:
+            await to_its_end(self._link.add_input, input_items)
             self._recorder.mend(input_items)
-            await lifecycle.off_loop(self._recorder.accept)
-            await lifecycle.off_loop(lifecycle.instruct, self._chat, system_prompt)
+            await to_its_end(self._recorder.accept)
+            await to_its_end(lifecycle.instruct, self._stream, system_prompt)
         self._recorder.begun = True
 
     async def on_llm_end(
@@ -113,22 +115,22 @@ class KernelHooks(RunHooks[Any]):
     ) -> None:
         """Record the call and claim it, durably, before its tool runs."""
         self._recorder.begun = True
-        await lifecycle.off_loop(self._recorder.accept)
-        await lifecycle.off_loop(self._calls.start, context, tool)
+        await to_its_end(self._recorder.accept)
+        await to_its_end(self._calls.start, context, tool)
 
     async def on_tool_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
     ) -> None:
         """Record the result at once, with its duration and any exception behind it."""
-        await lifecycle.off_loop(self._calls.end, context, tool, result)
+        await to_its_end(self._calls.end, context, tool, result)
 
     async def on_handoff(
         self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]
     ) -> None:
         """Record which agent took over from which."""
         handoff = State("openai-agents", "handoff", {"from": from_agent.name, "to": to_agent.name})
-        await lifecycle.off_loop(self._recorder.accept)
-        await lifecycle.off_loop(self._chat.append, handoff)
+        await to_its_end(self._recorder.accept)
+        await to_its_end(self._stream.append, handoff)
 
 
 def _model_name(agent: Agent[Any]) -> str | None:

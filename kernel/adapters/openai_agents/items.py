@@ -21,7 +21,7 @@ from ...events import (
 from ...formats.payloads import obj
 from ...formats.responses import NAME, read_messages
 from ...formats.responses_writer import ResponsesWriter
-from ...formats.template import seal
+from ...formats.template import stored_form
 from ...formats.turns import ERASED, Answer, Call, Said, Spoken, Step, Turn
 from ..grouping import call_ids, messages_of
 
@@ -56,7 +56,7 @@ def _alone(item: dict[str, Any]) -> list[Event]:
         read = read_messages([item])
     except InvalidInput:
         read = [Reply("")]
-    wire = Wire(NAME, {"form": seal([item] if isinstance(read[0], Reply) else item)})
+    wire = Wire(NAME, {"form": stored_form([item] if isinstance(read[0], Reply) else item)})
     return [replace(read[0], wire=wire)]
 
 

@@ -1,27 +1,44 @@
 """One record of a run from two sources: the hooks as it happens, and the items that follow."""
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
-from ... import view
-from ...events import Event, Record, Reply, Retraction, ToolCall, ToolResult, Usage, UserTurn
+from ...events import (
+    Event,
+    Record,
+    Reply,
+    Retraction,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserTurn,
+    call_of,
+)
 from ...formats.rewriting import map_strings
+from ...journal.stream import Stream
 from ...redaction.masking import mask
-from ...tools.answering import OnUncertain
+from ...tools.guard import OnUncertain
 from .. import lifecycle
 from .items import grouped, identity, to_events, to_items
-
-if TYPE_CHECKING:
-    from .session import KernelSession
 
 _SAID = ("user", "system", "developer")
 
 
+class Sent:
+    """Holds what `model_input` built for the model call that has no recorded reply yet."""
+
+    context: Any = None
+
+    def take(self) -> Any:
+        context, self.context = self.context, None
+        return context
+
+
 class Recorder:
-    def __init__(self, session: "KernelSession", uncertain: OnUncertain) -> None:
-        self.session, self.chat, self.uncertain = session, session._chat, uncertain
+    def __init__(self, stream: Stream, sent: Sent, uncertain: OnUncertain) -> None:
+        self.stream, self.sent, self.uncertain = stream, sent, uncertain
         self.lock = threading.RLock()
         # A response waits here until the SDK acts on it, as a guardrail may still refuse it.
         self._response: tuple[list[Any], Reply] | None = None
@@ -43,33 +60,33 @@ class Recorder:
             if items:
                 self._merge(items)
             if self.answered:
-                lifecycle.complete(self.chat)
+                lifecycle.complete(self.stream)
 
     def _begin(self, items: list[Any]) -> None:
         self.discard()
-        self.session._sent = None
+        self.sent.context = None
         if self.answered:
             self.reset()
         self.catch_up()
         events = to_events(items)
         turn, self._repeated = events[-1], None
-        if isinstance(turn, UserTurn) and lifecycle.repeats(self.chat, turn):
+        if isinstance(turn, UserTurn) and lifecycle.repeats(self.stream, turn):
             self._repeated = items[-1]
         else:
-            self.chat.append(*events)
+            self.stream.append(*events)
         self.begun = True
 
     def _merge(self, items: list[Any]) -> None:
         """Append what the current run does not hold yet."""
         held = {
             identity(item): (group[0], item)
-            for group, found in grouped(view.current_run(self.chat))
+            for group, found in grouped(self.stream.now().current_run())
             for item in found
         }
         new: list[Any] = []
         withdrawn: list[Event] = []
         for item in items:
-            stored = map_strings(item, mask) if self.chat.log._redact else item
+            stored = map_strings(item, mask) if self.stream.journal.policy.redact else item
             record, known = held.get(identity(stored), (None, None))
             if record is None:
                 new.append(item)
@@ -77,19 +94,19 @@ class Recorder:
                 withdrawn.append(Retraction(record.seq, record.seq))
                 new.append(item)
         # A result finds its call only once the one before it is gone.
-        self.chat.append(*withdrawn)
-        self.chat.append(*to_events(new))
+        self.stream.append(*withdrawn)
+        self.stream.append(*to_events(new))
 
     def catch_up(self) -> None:
         """Before the model is called, every call needs its result."""
         with self.lock:
             self.accept()
-            if seqs := lifecycle.abandon_open_calls(self.chat, self.uncertain):
+            if seqs := lifecycle.abandon_open_calls(self.stream, self.uncertain):
                 self._abandoned += to_items(
                     [
                         record
-                        for record in view.current_run(self.chat)
-                        if record.seq in seqs or view.call_of(record.event) in seqs
+                        for record in self.stream.now().current_run()
+                        if record.seq in seqs or call_of(record.event) in seqs
                     ]
                 )
 
@@ -116,20 +133,20 @@ class Recorder:
             if self._response is None:
                 return
             (items, facts), self._response = self._response, None
-            sent, self.session._sent = self.session._sent, None
+            sent = self.sent.take()
             events = to_events(items)
             if not events or not isinstance(events[0], Reply):
                 events.insert(0, facts)
             stop = "tool_calls" if any(isinstance(e, ToolCall) for e in events) else "end"
             events[0] = replace(events[0], model=facts.model, usage=facts.usage, stop=stop)
-            lifecycle.append(self.chat, events, sent)
+            lifecycle.append(self.stream, events, sent)
 
     def discard(self) -> None:
         """A response that the SDK refused leaves only its cost."""
         with self.lock:
             if self._response is not None:
                 (_, facts), self._response = self._response, None
-                self.chat._transact(lambda last: [facts, Retraction(last + 1, last + 1)])
+                self.stream.transact(lambda at: [facts, Retraction(at.seq + 1, at.seq + 1)])
 
 
 def _overrules(item: dict[str, Any], known: Any, record: Record) -> bool:

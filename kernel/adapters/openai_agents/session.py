@@ -2,20 +2,18 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agents import SessionSettings, TResponseInputItem
 from agents.memory import SessionABC
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 from agents.run_config import CallModelData, ModelInputData
 
-from ...session import Session
+from ...log import Session
+from ...tools.attempts import to_its_end
 from .. import lifecycle
 from . import history
-from .items import following, identity, to_events
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from .link import Link
 
 
 class KernelSession(SessionABC):
@@ -27,37 +25,30 @@ class KernelSession(SessionABC):
     def __init__(
         self, chat: Session, *, session_settings: SessionSettings | dict[str, Any] | None = None
     ) -> None:
-        lifecycle.check_session(chat)
+        self._link = Link(chat)
         self.session_id = chat.id
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
-        self._chat = chat
-        self._recorder: Recorder | None = None
-        # What `model_input` built for the model call that has no recorded reply yet.
-        self._sent: Any = None
-        # The history that was last read, until an item is added; and input that was added early.
-        self._read: list[Any] | None = None
-        self._early: list[Any] = []
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The latest `limit` items, oldest first. The default limit is that of the settings."""
         limit = resolve_session_limit(limit, self.session_settings)
-        self._read = await asyncio.to_thread(history.latest, self._chat, limit)
-        self._early = []
-        return list(self._read)
+        self._link.read = await asyncio.to_thread(history.latest, self._link.stream, limit)
+        self._link.early = []
+        return list(self._link.read)
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Store the items, apart from those that `KernelHooks` has already recorded."""
         if items:
-            await lifecycle.off_loop(self._add, items)
+            await to_its_end(self._link.add, items)
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Take the latest item out of the history and return it. The timeline keeps it."""
-        item: TResponseInputItem | None = await lifecycle.off_loop(history.pop, self._chat)
+        item: TResponseInputItem | None = await to_its_end(history.pop, self._link.stream)
         return item
 
     async def clear_session(self) -> None:
         """Take every item out of the history. The timeline keeps them, until `Log.erase`."""
-        await lifecycle.off_loop(history.clear, self._chat)
+        await to_its_end(history.clear, self._link.stream)
 
     def model_input(
         self, context: lifecycle.Projection
@@ -70,37 +61,21 @@ class KernelSession(SessionABC):
 
         def build(given: ModelInputData) -> ModelInputData:
             instructions = given.instructions
-            self._add_input(given.input)
-            if self._recorder:
-                self._recorder.catch_up()
-            lifecycle.instruct(self._chat, instructions)
-            self._sent = context(self._chat)
-            items = self._sent.to("openai-responses")["input"]
+            self._link.add_input(given.input)
+            if self._link.recorder:
+                self._link.recorder.catch_up()
+            lifecycle.instruct(self._link.stream, instructions)
+            sent = self._link.sent.context = context(self._link.chat)
+            items = sent.to("openai-responses")["input"]
             if isinstance(items, str):
                 items = [{"role": "user", "content": items}]
             return ModelInputData(items, instructions)
 
         async def model_input(data: CallModelData[Any]) -> ModelInputData:
-            return await lifecycle.off_loop(build, data.model_data)
+            return await to_its_end(build, data.model_data)
 
         return model_input
 
-    def _add(self, items: list[Any]) -> None:
-        events = to_events(items)
-        early, self._early, self._read = self._early, [], None
-        if early and identity(early[-1]) == identity(items[-1]):
-            return
-        if self._recorder:
-            self._recorder.add(items)
-        else:
-            sent, self._sent = self._sent, None
-            lifecycle.append(self._chat, events, sent)
 
-    def _add_input(self, model_input: list[Any]) -> None:
-        """A streamed run saves its input only after the first request is made up: too late."""
-        read, self._read = self._read, None
-        new = [] if read is None else following(read, model_input)
-        if any(item.get("role") == "user" for item in new):
-            self._sent = None
-            self._add(new)
-            self._early = new
+def link_of(session: KernelSession) -> Link:
+    return session._link  # noqa: SLF001

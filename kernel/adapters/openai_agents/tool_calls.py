@@ -13,19 +13,15 @@ from agents import AgentsException, FunctionTool, ItemHelpers, Tool
 from agents.tool_context import ToolContext
 from msgspec.structs import replace
 
-from ... import view
 from ...errors import Conflict, UncertainCall
 from ...events import Decision, Record, ToolCall, ToolResult, Wire
-from ...folds.calls import open_calls
 from ...formats.arguments import read_arguments
 from ...formats.responses import FUNCTION_CALLS, NAME
-from ...formats.template import seal
-from ...session import Session
+from ...formats.template import stored_form
+from ...journal.stream import Stream
 from ...tools import attempts, claims
-from ...tools.answering import OnUncertain
 from ...tools.attempts import Attempt
-from .. import lifecycle
-from ..guarding import admit
+from ...tools.guard import OnUncertain, Terms, admit_from_framework, offer
 from .items import to_events, to_items
 
 _WITHHELD = "The tool ran, but the run ended before its output was accepted."
@@ -55,8 +51,8 @@ _flights: WeakKeyDictionary[Any, _Flight] = WeakKeyDictionary()
 
 
 class ToolCalls:
-    def __init__(self, chat: Session, uncertain: OnUncertain) -> None:
-        self.chat, self.uncertain = chat, uncertain
+    def __init__(self, stream: Stream, uncertain: OnUncertain) -> None:
+        self.stream, self.uncertain = stream, uncertain
         self._open: dict[str, _Flight] = {}
 
     def start(self, context: Any, tool: Tool) -> None:
@@ -66,20 +62,20 @@ class ToolCalls:
         seq, watched = self._locate(context), _watch(tool)
         arguments = read_arguments(context.tool_arguments)[0]
         try:
-            admitted = admit(
-                self.chat, seq, arguments, ExitStack(), repeatable=False, uncertain=self.uncertain
+            admitted = admit_from_framework(
+                self.stream, seq, arguments, ExitStack(), repeatable=False, uncertain=self.uncertain
             )
         except UncertainCall as error:
-            raise _Uncertain(str(lifecycle.doubt(self.chat, error.calls)), **vars(error)) from None
+            raise _Uncertain(str(error), **vars(error)) from None
         if isinstance(admitted, Attempt):
             flight = _Flight(admitted, time.perf_counter())
         elif watched:
             flight = _Flight(None, 0, to_items([admitted])[0]["output"])
         else:
             raise _Answered(
-                f'The call at event {seq} of session "{self.chat.id}" has its result, so it was '
+                f'The call at event {seq} of session "{self.stream.id}" has its result, so it was '
                 "not run again. Start a new run instead of resuming this state.",
-                session=self.chat.id,
+                session=self.stream.id,
                 expected=seq,
                 actual=admitted.seq,
             )
@@ -94,15 +90,15 @@ class ToolCalls:
         (result,) = to_events([item])
         seq, name, duration = flight.attempt.seq, flight.attempt.name, _duration(flight)
         if flight.error is None and isinstance(result, ToolResult):
-            claims.finish(self.chat, replace(result, call=seq, name=name, duration=duration))
+            claims.finish(self.stream, replace(result, call=seq, name=name, duration=duration))
         elif flight.error is not None:
             # The log gets the real error, and the SDK gets back the words that the model saw.
             error = flight.error
             if tool.timeout_seconds and isinstance(error, asyncio.CancelledError):
                 error = TimeoutError(f"no result after {tool.timeout_seconds:g} seconds")
             failed = claims.raised(seq, name, error, duration)
-            wire = Wire(NAME, {"form": {**seal(item), "call_id": "$id"}})
-            claims.finish(self.chat, replace(failed, id=item["call_id"], wire=wire))
+            wire = Wire(NAME, {"form": {**stored_form(item), "call_id": "$id"}})
+            claims.finish(self.stream, replace(failed, id=item["call_id"], wire=wire))
 
     def close(self, *, failed: bool) -> None:
         """Record what is known of the calls that the SDK never reported the end of."""
@@ -112,29 +108,29 @@ class ToolCalls:
                 continue
             seq, name, duration = flight.attempt.seq, flight.attempt.name, _duration(flight)
             if isinstance(flight.error, Exception):
-                claims.finish(self.chat, claims.raised(seq, name, flight.error, duration))
+                claims.finish(self.stream, claims.raised(seq, name, flight.error, duration))
             elif flight.returned and failed:
                 withheld = ToolResult(error=_WITHHELD, call=seq, name=name, error_type="Withheld")
-                claims.finish(self.chat, withheld)
+                claims.finish(self.stream, withheld)
             elif flight.returned:
                 # An agent that runs as a tool has paused for an approval, and will go on.
-                self.chat.append(Decision(seq, True))
+                self.stream.append(Decision(seq, True))
 
     def _locate(self, context: ToolContext[Any]) -> int:
         """The seq of the call. One that a saved run state alone knows of is recorded now."""
         name, arguments = context.tool_name, read_arguments(context.tool_arguments)[0]
-        for record in view.backward(self.chat):
+        for record in self.stream.now().backward():
             if isinstance(call := record.event, ToolCall) and call.id == context.tool_call_id:
                 return record.seq
-        return self.chat.append(ToolCall(name, arguments, context.tool_call_id))[0].seq
+        return self.stream.append(ToolCall(name, arguments, context.tool_call_id))[0].seq
 
     def _claim_built_in_calls(self) -> None:
         """The SDK does not say which shell, patch or computer call starts, so all are claimed."""
-        run = view.current_run(self.chat)
-        built_in = {record.seq for record in run if _is_built_in(record)}
-        for call in open_calls(run):
-            if call.seq in built_in and not call.uncertain:
-                claims.claim(self.chat, call)
+        view = self.stream.now()
+        built_in = {record.seq for record in view.current_run() if _is_built_in(record)}
+        for call in view.state.unanswered:
+            if call.seq in built_in and not call.doubt:
+                offer(self.stream, call, Terms(with_id=True))
 
 
 def _is_built_in(record: Record) -> bool:
@@ -189,5 +185,5 @@ def _watch(tool: Tool) -> bool:
         return output
 
     watched.__kernel_watched__ = True  # type: ignore[attr-defined]
-    invoker._invoke_tool_impl = watched
+    invoker._invoke_tool_impl = watched  # noqa: SLF001
     return True

@@ -19,11 +19,12 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.tools import ToolDefinition
 
+from ...actions.runs import fail
 from ...errors import KernelError
-from ...session import Session
-from ...tools.answering import OnUncertain
+from ...log import Session, stream_of
+from ...tools.attempts import to_its_end
+from ...tools.guard import OnUncertain, check_policy
 from .. import lifecycle
-from ..guarding import check_policy
 from .reading import to_messages
 from .recorder import Recorder
 from .tool_calls import guarded
@@ -44,12 +45,12 @@ class KernelCapability(AbstractCapability[Any]):
         context: lifecycle.Projection | None = None,
         uncertain: OnUncertain = "raise",
     ) -> None:
-        lifecycle.check_session(chat)
+        self._stream = stream_of(chat)
         check_policy(uncertain)
         if context is not None:
             lifecycle.check_projection(context)
         self._chat, self._context = chat, context
-        self._recorder = Recorder(chat, uncertain)
+        self._recorder = Recorder(self._stream, uncertain)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -62,7 +63,7 @@ class KernelCapability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> "KernelCapability":
         """A copy with the state of one run."""
         fresh = copy.copy(self)
-        fresh._recorder = Recorder(self._chat, self._recorder.uncertain)
+        fresh._recorder = Recorder(self._stream, self._recorder.uncertain)  # noqa: SLF001
         return fresh
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
@@ -70,12 +71,12 @@ class KernelCapability(AbstractCapability[Any]):
         try:
             result: AgentRunResult[Any] = await handler()
         except BaseException as error:
-            await lifecycle.off_loop(self._failed, ctx.run_id, error)
+            await to_its_end(self._failed, ctx.run_id, error)
             raise
         self._recorder.messages = result.all_messages()
-        await lifecycle.off_loop(self._recorder.catch_up, ctx.run_id)
+        await to_its_end(self._recorder.catch_up, ctx.run_id)
         if not isinstance(result.output, DeferredToolRequests):
-            await lifecycle.off_loop(self._recorder.complete)
+            await to_its_end(self._recorder.complete)
         return result
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
@@ -83,7 +84,7 @@ class KernelCapability(AbstractCapability[Any]):
         if not isinstance(node, UserPromptNode):
             await self._catch_up(ctx)
             return node
-        node, history = await lifecycle.off_loop(self._recorder.begin, node, list(ctx.messages))
+        node, history = await to_its_end(self._recorder.begin, node, list(ctx.messages))
         if history and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
             prompt = await ctx.agent.system_prompt_parts(
@@ -114,9 +115,9 @@ class KernelCapability(AbstractCapability[Any]):
         prompt = _system_prompt(messages)
         instructions = getattr(messages[-1], "instructions", None)
         text = "\n\n".join(filter(None, [*(part.content for part in prompt), instructions]))
-        await lifecycle.off_loop(lifecycle.instruct, self._chat, text)
+        await to_its_end(lifecycle.instruct, self._stream, text)
         if self._context is not None:
-            sent = await lifecycle.off_loop(self._project, self._context)
+            sent = await to_its_end(self._project, self._context)
             if isinstance(sent[-1], ModelRequest):
                 sent[-1].instructions = instructions
             request_context.messages = _opened_with(prompt, sent)
@@ -136,7 +137,7 @@ class KernelCapability(AbstractCapability[Any]):
 
     async def _catch_up(self, ctx: RunContext[Any]) -> None:
         self._recorder.messages = ctx.messages
-        await lifecycle.off_loop(self._recorder.catch_up, ctx.run_id)
+        await to_its_end(self._recorder.catch_up, ctx.run_id)
 
     def _project(self, context: lifecycle.Projection) -> list[ModelMessage]:
         self._recorder.sent = context(self._chat)
@@ -146,7 +147,7 @@ class KernelCapability(AbstractCapability[Any]):
         with suppress(KernelError):
             self._recorder.catch_up(run_id, failed=True)
         if self._recorder.begun:
-            lifecycle.fail(self._chat, error)
+            fail(self._stream, error)
 
 
 def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:

@@ -15,12 +15,20 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from ... import view
 from ...errors import InvalidInput
-from ...events import Event, Failure, Record, Reply, Retraction, ToolCall, ToolResult, UserTurn
-from ...folds.calls import PendingCall, open_calls
-from ...session import Session
-from ...tools.answering import OnUncertain
+from ...events import (
+    Event,
+    Failure,
+    Record,
+    Reply,
+    Retraction,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
+from ...folds.calls import OpenCall, open_calls
+from ...journal.stream import Stream
+from ...tools.guard import OnUncertain
 from .. import lifecycle
 from .reading import to_messages, unanswered
 from .writing import request_event, response_events
@@ -30,14 +38,14 @@ _PAUSED = {"__pydantic_ai__": {"deferred_pause": True}}
 
 
 class Recorder:
-    def __init__(self, chat: Session, uncertain: OnUncertain) -> None:
-        self.chat, self.uncertain = chat, uncertain
+    def __init__(self, stream: Stream, uncertain: OnUncertain) -> None:
+        self.stream, self.uncertain = stream, uncertain
         self.begun = False
         self.messages: list[ModelMessage] = []
         # The projection that was sent for the response that is not recorded yet.
         self.sent: Any = None
         # Open calls that may have run, as found when the run began.
-        self.doubted: list[PendingCall] = []
+        self.doubted: list[OpenCall] = []
         # Whether a tool has sent content of its own, which arrives as a user prompt.
         self.tools_spoke = False
         self._prompt: Any = None
@@ -49,19 +57,19 @@ class Recorder:
         self, node: UserPromptNode[Any, Any], given: list[ModelMessage]
     ) -> tuple[UserPromptNode[Any, Any], list[ModelMessage]]:
         """The node to run in place of `node`, and its history."""
-        chat, prompt, deferred = self.chat, node.user_prompt, node.deferred_tool_results
+        stream, prompt, deferred = self.stream, node.user_prompt, node.deferred_tool_results
         self._adopt(given)
         if prompt is not None and deferred is None:
             turn = request_event(UserPromptPart(prompt), from_user=True)
-            if isinstance(turn, UserTurn) and lifecycle.repeats(chat, turn):
+            if isinstance(turn, UserTurn) and lifecycle.repeats(stream, turn):
                 prompt = None
             else:
-                lifecycle.abandon_open_calls(chat, self.uncertain)
+                lifecycle.abandon_open_calls(stream, self.uncertain)
         if prompt is None:
-            chat._transact(lambda _: _cut_short(view.current_run(chat)))
-        history = to_messages(view.standing(chat))
+            stream.transact(lambda view: _cut_short(view.current_run()))
+        history = to_messages(stream.at().history())
         self._seen.update(*map(_keys, history))
-        self.doubted = [call for call in open_calls(view.current_run(chat)) if call.uncertain]
+        self.doubted = [call for call in stream.now().state.unanswered if call.doubt]
         waiting = unanswered(history)
         if deferred is not None and history:
             deferred = _still_wanted(deferred, waiting, history)
@@ -74,14 +82,14 @@ class Recorder:
         """A `message_history` fills an empty session. Otherwise it must come from the session."""
         if not given:
             return
-        held = to_messages(view.standing(self.chat))
+        held = to_messages(self.stream.at().history())
         if not held:
             self._record(given)
             return
         known = {message.timestamp for message in held if isinstance(message, ModelResponse)}
         if any(isinstance(m, ModelResponse) and m.timestamp not in known for m in given):
             raise InvalidInput(
-                f'Session "{self.chat.id}" has a history, and message_history holds another. '
+                f'Session "{self.stream.id}" has a history, and message_history holds another. '
                 "Leave message_history out, or use a new session."
             )
 
@@ -100,23 +108,23 @@ class Recorder:
         """`run_stream` runs a last response's calls before that response joins the history."""
         with self._lock:
             events = response_events(ModelResponse([call]))
-            records = lifecycle.append(self.chat, events, self.sent)
+            records = lifecycle.append(self.stream, events, self.sent)
             self.sent = None
             self._early.add(call.tool_call_id)
             return records[-1].seq
 
     def complete(self) -> None:
         """`run_stream` also keeps to itself what it answered to the last response's other calls."""
-        run = view.current_run(self.chat)
+        run = self.stream.now().current_run()
         waiting = {call.seq for call in open_calls(run) if not call.uncertain}
-        self.chat.append(
+        self.stream.append(
             *(
                 ToolResult(_final_words(call), call=record.seq, id=call.id, name=call.name)
                 for record in run
                 if record.seq in waiting and isinstance(call := record.event, ToolCall)
             )
         )
-        lifecycle.complete(self.chat)
+        lifecycle.complete(self.stream)
 
     def _record(self, messages: list[ModelMessage]) -> None:
         for message in messages:
@@ -128,11 +136,11 @@ class Recorder:
                     for event in response_events(message)
                     if not (isinstance(event, ToolCall) and event.id in self._early)
                 ]
-                lifecycle.append(self.chat, events, self.sent)
+                lifecycle.append(self.stream, events, self.sent)
                 self.sent, self.tools_spoke, self._early = None, False, set()
             else:
                 opens = message is messages[0] and (not self._seen or message is self.messages[0])
-                self.chat.append(*self._request_events(message, opens=opens))
+                self.stream.append(*self._request_events(message, opens=opens))
             self._seen |= keys
             self.begun = True
 
@@ -151,7 +159,7 @@ class Recorder:
 
     def _answered(self) -> set[str]:
         """The ids of the calls that need no result from the framework: all but the open ones."""
-        messages = to_messages(view.current_run(self.chat))
+        messages = to_messages(self.stream.now().current_run())
         made = [call for m in messages if isinstance(m, ModelResponse) for call in m.tool_calls]
         return {call.tool_call_id for call in made} - set(unanswered(messages))
 

@@ -11,18 +11,16 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
-from ... import view
 from ...errors import UncertainCall
 from ...events import Decision, Record, ToolCall, ToolResult
-from ...folds.calls import may_run
+from ...folds.calls import pending, uncertain_error, verdict
 from ...formats.arguments import read_arguments
-from ...formats.template import seal
-from ...session import Session
+from ...formats.template import stored_form
+from ...journal.stream import Stream
 from ...tools import attempts, claims
-from ...tools.attempts import Attempt
-from .. import lifecycle
+from ...tools.attempts import Attempt, to_its_end
+from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
 from ..grouping import call_ids
-from ..guarding import admit
 from .reading import to_part
 from .recorder import Recorder
 from .writing import FORMAT, result_event
@@ -33,26 +31,30 @@ _SIGNALS = (ModelRetry, ToolFailed, ToolFailedError, ToolRetryError)
 async def guarded(
     recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, run: Callable[[], Awaitable[Any]]
 ) -> Any:
-    chat = recorder.chat
+    stream = recorder.stream
     # Every call stops here, so that none is cancelled in flight by its sibling's doubt.
-    doubted = [c for c in recorder.doubted if not may_run(c, _is_repeatable(ctx, c.name))]
+    doubted = [
+        call
+        for call in recorder.doubted
+        if call.made and verdict(call, repeatable=_is_repeatable(ctx, call.made.name)) == "doubt"
+    ]
     if doubted and recorder.uncertain == "raise":
-        await lifecycle.off_loop(_require_settled, chat, [c.seq for c in doubted])
+        await to_its_end(_require_settled, stream, [c.seq for c in doubted])
     with ExitStack() as marks:
-        attempt = await lifecycle.off_loop(_admit, recorder, ctx, call, marks)
+        attempt = await to_its_end(_admit, recorder, ctx, call, marks)
         if attempt is None:
             return await run()
         if isinstance(attempt, Record):
             return _replayed(to_part(attempt, call.tool_call_id, call.tool_name))
         start = time.perf_counter()
-        finish = partial(lifecycle.off_loop, _finish, attempt, call, start)
+        finish = partial(to_its_end, _finish, attempt, call, start)
         try:
             with attempts.inside(attempt):
                 output = await run()
         except (CallDeferred, UncertainCall):
             raise
         except ApprovalRequired:
-            await lifecycle.off_loop(chat.append, Decision(attempt.seq, True))
+            await to_its_end(stream.append, Decision(attempt.seq, True))
             raise
         except SkipToolExecution as skip:
             await finish(skip.result, None)
@@ -65,18 +67,19 @@ async def guarded(
         return output
 
 
-def _require_settled(chat: Session, seqs: list[int]) -> None:
-    if calls := [call for call in chat.pending() if call.seq in seqs and call.uncertain]:
-        raise lifecycle.doubt(chat, calls)
+def _require_settled(stream: Stream, seqs: list[int]) -> None:
+    calls = map(stream.now().call, seqs)
+    if doubted := pending(call for call in calls if call and call.doubt):
+        raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
 
 
 def _admit(
     recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, marks: ExitStack
 ) -> Attempt | Record | None:
     """None for a call that a tool made, which is covered by that tool's claim."""
-    chat = recorder.chat
+    stream = recorder.stream
     recorder.catch_up(ctx.run_id)
-    run = view.current_run(chat)
+    run = stream.now().current_run()
     ids = call_ids(run, FORMAT)
     seqs = [
         record.seq
@@ -89,12 +92,9 @@ def _admit(
     seq = seqs[-1] if seqs else recorder.record_early(call)
     arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
     repeatable = _is_repeatable(ctx, call.tool_name)
-    try:
-        return admit(
-            chat, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
-        )
-    except UncertainCall as error:
-        raise lifecycle.doubt(chat, error.calls) from None
+    return admit_from_framework(
+        stream, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
+    )
 
 
 def _replayed(part: ToolReturnPart) -> Any:
@@ -108,7 +108,7 @@ def _finish(
 ) -> None:
     duration = round(time.perf_counter() - start, 6)
     result = _returned(call, output) if error is None else _raised(attempt, call, error)
-    claims.finish(attempt.chat, replace(result, call=attempt.seq, duration=duration))
+    claims.finish(attempt.stream, replace(result, call=attempt.seq, duration=duration))
 
 
 def _returned(call: ToolCallPart, output: Any) -> ToolResult:
@@ -138,7 +138,7 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
         return failed
     form = wire.data["form"]
     if isinstance(part.content, str):
-        form = {**form, "content": seal(part.content)}
+        form = {**form, "content": stored_form(part.content)}
     return replace(failed, id=call.tool_call_id, wire=replace(wire, data={"form": form}))
 
 

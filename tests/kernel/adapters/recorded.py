@@ -1,7 +1,7 @@
 """What a framework's run has left in a session."""
 
 import kernel
-from kernel import view
+from kernel.log import stream_of
 
 
 def events(chat, kind):
@@ -9,7 +9,7 @@ def events(chat, kind):
 
 
 def status(chat):
-    return view.status(view.current_run(chat))
+    return stream_of(chat).now().state.status
 
 
 def long_past(chat):

@@ -7,6 +7,7 @@ from agents import SessionSettings, SQLiteSession
 import kernel
 import projections
 from kernel.adapters.openai_agents import KernelSession
+from kernel.log import stream_of
 from tests.kernel.adapters.agents_agent import agent, items, say
 
 
@@ -79,9 +80,9 @@ def test_a_limit_reads_only_the_end(cleared, monkeypatch):
     if cleared:
         asyncio.run(KernelSession(chat).clear_session())
     chat.user("last")
-    read, count = chat._read, []
+    read, count = stream_of(chat).read, []
     monkeypatch.setattr(
-        chat, "_read", lambda *a, **k: (count.append(1) or r for r in read(*a, **k))
+        stream_of(chat), "read", lambda *a, **k: (count.append(1) or r for r in read(*a, **k))
     )
     assert items(chat, 2)[-1] == {"role": "user", "content": "last"}
     assert 0 < len(count) < 50

@@ -37,6 +37,7 @@ import kernel
 import projections
 from kernel.adapters.langgraph import KernelSaver
 from kernel.folds.restating import restated_run
+from kernel.log import journal_of
 from kernel.store import codec
 from tests.kernel.adapters.langgraph_agent import Scripted, agent, builder, reply, say, thread
 
@@ -429,8 +430,10 @@ def test_checkpoints_stay_small_when_parallel_tasks_finish_in_any_order(memory):
 
 def test_a_step_reads_no_more_rows_late_in_a_thread_than_early(memory, monkeypatch):
     graph, read = agent(KernelSaver(memory), ["ok"] * 30), []
-    fetch = memory._store.fetch
-    monkeypatch.setattr(memory._store, "fetch", lambda *a: read.append(r := fetch(*a)) or r)
+    fetch = journal_of(memory).store.fetch
+    monkeypatch.setattr(
+        journal_of(memory).store, "fetch", lambda *a: read.append(r := fetch(*a)) or r
+    )
 
     def rows_of_a_turn():
         read.clear()

@@ -8,6 +8,7 @@ import pytest
 import kernel
 from kernel import Custom, DamageWarning, InvalidInput
 from kernel.files import export_log, import_files
+from kernel.log import journal_of
 from kernel.store import codec
 from tests.kernel.files.samples import STOCK, save, texts
 
@@ -31,8 +32,8 @@ def fill(log):
 
 
 def stored(log):
-    rows = [row for _, row in log._store.rows_after(0, 1000)]
-    return rows, sorted(log._store.sessions(), key=lambda head: head.id)
+    rows = [row for _, row in journal_of(log).store.rows_after(0, 1000)]
+    return rows, sorted(journal_of(log).store.sessions(), key=lambda head: head.id)
 
 
 @pytest.fixture

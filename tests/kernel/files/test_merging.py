@@ -6,6 +6,7 @@ import pytest
 import kernel
 from kernel import Import, InvalidInput
 from kernel.files import import_files, merging
+from kernel.log import journal_of
 from tests.kernel.files.samples import STOCK, as_json, call, events, result, said, save, talk, texts
 
 
@@ -102,7 +103,7 @@ def long_file(file, monkeypatch):
 def test_a_crash_at_any_commit_then_importing_again_ends_in_the_same_log(long_file, monkeypatch):
     def contents(crash_at):
         with kernel.open(":memory:") as log:
-            insert, commits = log._store.insert, iter(range(crash_at))
+            insert, commits = journal_of(log).store.insert, iter(range(crash_at))
 
             def dying(*arguments):
                 if next(commits, None) is None:
@@ -110,7 +111,7 @@ def test_a_crash_at_any_commit_then_importing_again_ends_in_the_same_log(long_fi
                 return insert(*arguments)
 
             with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-                patch.setattr(log._store, "insert", dying)
+                patch.setattr(journal_of(log).store, "insert", dying)
                 import_files(log, long_file)
             resumed = import_files(log, long_file).events
             return [(r.session, r.seq, r.run, r.event) for r in log.read()], resumed

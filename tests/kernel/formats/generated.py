@@ -5,11 +5,10 @@ import random
 
 from msgspec.structs import replace
 
-import kernel
 from kernel import Erased, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
-from kernel.events import Damaged
+from kernel.events import Damaged, tag_of
 from kernel.formats import FORMATS, parse, without_reasoning
-from kernel.view import standing, tag_of
+from kernel.log import stream_of
 from tests.kernel.formats import samples
 
 TEXTS = ["hello", "안녕 ", "", " \n", "$text", "a\ud83d\x00b", "Error: no"]
@@ -73,8 +72,11 @@ def records(chat, seed):
     rng = random.Random(seed)
     events = [event for _ in range(rng.randint(1, 10)) for event in _batch(rng)]
     chat.append(UserTurn("first") if seed % 2 else Reply("first"), *events)
-    opening = kernel.view.instructions(chat)
-    return [_harmed(rng, record) for record in [*filter(None, [opening]), *standing(chat)]]
+    opening = stream_of(chat).now().instructions()
+    return [
+        _harmed(rng, record)
+        for record in [*filter(None, [opening]), *stream_of(chat).at().history()]
+    ]
 
 
 def spoiled(seed):

@@ -11,6 +11,7 @@ import pytest
 import kernel
 import projections
 from kernel import Custom, Reply, Summary, UserTurn
+from kernel.log import journal_of, stream_of
 from kernel.store import chain
 from tests import processes
 
@@ -113,7 +114,7 @@ def test_any_text_comes_back_exactly(chat, text):
 )
 def test_the_database_refuses_changes(log, chat, sql):
     record = chat.user("kept")
-    store = log._store
+    store = journal_of(log).store
     schema = getattr(store, "schema", None)
     for table in ("events", "sessions") if schema else ():
         sql = sql.replace(table, f"{schema}.{table}")
@@ -128,8 +129,10 @@ def test_an_event_from_a_later_release_is_kept_and_passed_over(log, chat, tag, v
     body, salt = b'{"type":"%b","text":"new"}' % tag.encode(), bytes(16)
     fields = ("chat", 2, 1, "2030-01-01T00:00:00.000000Z", tag, version, None, None, 1)
     label = chain.header(*fields)
-    hash = chain.next_hash(chat._head().hash, chain.content_digest(salt, body, None), label)
-    log._store.insert(
+    hash = chain.next_hash(
+        stream_of(chat).head().hash, chain.content_digest(salt, body, None), label
+    )
+    journal_of(log).store.insert(
         [chain.Row(*fields, None, salt, None, hash, chain.checksum(label, body), body)]
     )
     chat.reply("after")

@@ -13,6 +13,7 @@ import pytest
 
 import kernel
 from kernel import Custom
+from kernel.log import journal_of
 from kernel.store.sqlite.database import has_wal_reset_bug
 from kernel.store.sqlite.locks import holding
 from tests import processes
@@ -36,7 +37,7 @@ def test_the_log_is_found_by_argument_then_variable_then_default(tmp_path, monke
 def test_what_we_create_is_private(tmp_path):
     with kernel.open(tmp_path / "a" / "b" / "log.db") as log:
         log.session().user("hi")
-        with log._store.derived().writing() as derived:
+        with journal_of(log).store.derived().writing() as derived:
             derived.exec_driver_sql("CREATE TABLE t (a)")
         assert {place.stat().st_mode & 0o077 for place in tmp_path.rglob("*")} == {0}
 
@@ -44,7 +45,7 @@ def test_what_we_create_is_private(tmp_path):
 @pytest.mark.parametrize(("durability", "synchronous"), [("full", 2), ("normal", 1)])
 def test_commits_are_synced_as_asked_and_claims_always(path, durability, synchronous):
     with kernel.open(path, durability=durability) as log:
-        with log._store.database.locked() as writer:
+        with journal_of(log).store.database.locked() as writer:
             assert writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
         statements = []
         writer.set_trace_callback(statements.append)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import kernel
+from kernel.log import journal_of
 from kernel.upkeep.backups import rotate
 from tests.kernel.upkeep.samples import converse, tamper, varied
 
@@ -63,18 +64,18 @@ def test_a_backup_replaces_nothing(path, tmp_path):
 def test_a_damaged_log_gives_no_backup_and_costs_no_older_one(path, tmp_path):
     varied(path)
     with kernel.open(path) as log:
-        good = rotate(log, tmp_path / "backups", keep=1)
+        good = rotate(journal_of(log).store, tmp_path / "backups", keep=1)
     tamper(path, "UPDATE events SET body = '{}' WHERE position = 2")
     with kernel.open(path) as log, pytest.raises(kernel.CorruptLog, match='"kim-1", event 2'):
-        rotate(log, tmp_path / "backups", keep=1)
+        rotate(journal_of(log).store, tmp_path / "backups", keep=1)
     assert list((tmp_path / "backups").iterdir()) == [Path(good.path)]
 
 
 def test_rotation_keeps_the_latest_and_touches_nothing_else(log, tmp_path):
     folder = tmp_path / "backups"
     with kernel.open(tmp_path / "other" / "log.db") as other:
-        others = rotate(other, folder, keep=1).path
-    made = [rotate(log, folder, keep=2).path]
+        others = rotate(journal_of(other).store, folder, keep=1).path
+    made = [rotate(journal_of(log).store, folder, keep=2).path]
     kernel.open(made[0]).close()
-    made += [rotate(log, folder, keep=2).path for _ in range(3)]
+    made += [rotate(journal_of(log).store, folder, keep=2).path for _ in range(3)]
     assert {str(file) for file in folder.iterdir()} == {others, *made[-2:]}

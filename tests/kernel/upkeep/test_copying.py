@@ -5,8 +5,9 @@ import pytest
 
 import kernel
 import projections
+from kernel.files.copying import copy_log
+from kernel.log import journal_of
 from kernel.upkeep import copying
-from kernel.upkeep.copying import copy_log
 
 
 @pytest.fixture
@@ -29,8 +30,8 @@ def filled(log):
 
 def contents(place):
     with kernel.open(place, read_only=True) as log:
-        rows = [row for _, row in log._store.rows_after(0, 10_000)]
-        return rows, sorted(log._store.sessions(), key=lambda head: head.id)
+        rows = [row for _, row in journal_of(log).store.rows_after(0, 10_000)]
+        return rows, sorted(journal_of(log).store.sessions(), key=lambda head: head.id)
 
 
 def stop_after(calls):

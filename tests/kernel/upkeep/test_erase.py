@@ -9,10 +9,12 @@ import pytest
 import kernel
 import projections
 from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
-from kernel.actions.notes import notebook, withdraw_note
+from kernel.actions.notes import notebook
 from kernel.events import Wire
 from kernel.folds.restating import RESTATES
 from kernel.formats import FORMATS
+from kernel.log import journal_of
+from kernel.notes import withdraw_note
 from kernel.upkeep.erasing import expire
 from tests import processes
 from tests.kernel.upkeep.samples import converse, heard, holding, tamper
@@ -37,7 +39,7 @@ def test_an_event_keeps_only_its_place_tag_and_call(log, chat):
     assert events(chat)[-1] == Erasure(((4, 4),))
     assert chat.pending() == []
     log.erase(session="chat", seq=1)
-    row = log._store.rows_of("chat", 0, 1, 1)[0][1]
+    row = journal_of(log).store.rows_of("chat", 0, 1, 1)[0][1]
     assert (row.body, row.salt, row.key) == (None, None, None)
     assert (log.verify().ok, log.verify().erased) == (True, 2)
 
@@ -45,7 +47,7 @@ def test_an_event_keeps_only_its_place_tag_and_call(log, chat):
 def test_equal_secrets_leave_different_digests(log, chat):
     chat.append(UserTurn("1234"), UserTurn("1234"))
     log.erase(session="chat")
-    assert len({row.digest for _, row in log._store.rows_of("chat", 0, 2, 2)}) == 2
+    assert len({row.digest for _, row in journal_of(log).store.rows_of("chat", 0, 2, 2)}) == 2
 
 
 def test_a_shared_event_goes_from_every_fork_with_the_summaries_that_cover_it(log, chat):
@@ -230,16 +232,19 @@ def test_retention_with_nothing_to_erase_keeps_derived_data(path):
         log.session().user(MARK)
         projections.search(log, MARK)
         derived = path.with_name("log.db-derived")
-        assert (expire(log, "30d").events, derived.exists()) == (0, True)
-        assert (expire(log, "30d", unfinished=True).events, derived.exists()) == (0, False)
+        assert (expire(journal_of(log), "30d").events, derived.exists()) == (0, True)
+        assert (expire(journal_of(log), "30d", unfinished=True).events, derived.exists()) == (
+            0,
+            False,
+        )
 
 
 def test_masked_arguments_are_forgotten_too():
     log = kernel.open(":memory:", redact=True)
     log.session("chat").append(ToolCall("log_in", {"password": "hunter2hunter2"}))
-    assert log._unmasked
+    assert journal_of(log).unmasked
     log.erase(session="chat")
-    assert not log._unmasked
+    assert not journal_of(log).unmasked
 
 
 def two_users(log, runs):
@@ -250,7 +255,7 @@ def two_users(log, runs):
         converse(log.session(f"b{number % 5}", user="lee"), 1, f"stock {number}")
     gone.append(UserTurn(f"{MARK} " * 3000, tags={"who": MARK}), kernel.State("app", MARK, MARK))
     gone.note(f"Likes {MARK}.", scope="user")
-    notebook(log, gone.user_id).note(f"Born in {MARK}.", scope="user")
+    notebook(journal_of(log), gone.user_id).note(f"Born in {MARK}.", scope="user")
     branch = gone.fork(5, "branch")
     converse(branch, 2, f"{MARK} instead")
     assert projections.compact(branch, over=1, summarize=lambda *_, **__: f"All {MARK}")
@@ -266,7 +271,9 @@ def test_an_erased_user_is_gone_and_others_are_unchanged(log):
     two_users(log, runs=5)
     before = others(log)
     assert log.erase(user=f"{MARK}@example.com").notes == 2
-    assert MARK not in repr([log._store.sessions(), log._store.rows_after(0, 1000)])
+    assert MARK not in repr(
+        [journal_of(log).store.sessions(), journal_of(log).store.rows_after(0, 1000)]
+    )
     assert (others(log), log.verify().ok) == (before, True)
     assert not projections.search(log, MARK)
     assert projections.search(log, "stock")

@@ -9,6 +9,7 @@ import pytest
 import kernel
 import projections
 from kernel import Custom, Import, ToolCall, UserTurn
+from kernel.log import journal_of
 from kernel.upkeep.recovery import recover
 from tests import processes
 from tests.kernel.upkeep.samples import PAGE, heard, holding, overwrite, tamper, varied
@@ -138,7 +139,7 @@ def test_a_key_that_a_damaged_index_let_in_twice_stays_with_the_first(path):
         log.session().append(Custom("first"), key="k")
     tamper(path, "DROP INDEX events_by_key")
     with kernel.open(path) as log:
-        log._store.execute("DROP TRIGGER events_no_replace", [{}])
+        journal_of(log).store.execute("DROP TRIGGER events_no_replace", [{}])
         chat = log.session()
         chat.user("hi")
         chat.append(Custom("second"), key="k")
@@ -205,7 +206,7 @@ def test_a_last_commit_that_was_torn_is_no_damage(path, written):
 
 def test_old_copies_of_pages_do_not_undo_an_erasure(path, written):
     def erase(log):
-        log._store.derived().drop = processes.kill
+        journal_of(log).store.derived().drop = processes.kill
         log.erase(user="u1")
 
     with kernel.open(path) as log:

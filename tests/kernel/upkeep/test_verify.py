@@ -3,8 +3,8 @@ import threading
 import pytest
 
 import kernel
-from kernel.store.chain import GENESIS, Row, checksum, header
-from kernel.upkeep.rows import hash_after
+from kernel.log import journal_of
+from kernel.store.chain import GENESIS, Row, checksum, hash_after, header
 from tests import processes
 from tests.kernel.upkeep.samples import converse, outside, overwrite, tamper, varied
 
@@ -121,7 +121,7 @@ def test_what_is_not_a_digest_is_refused(against):
 def test_a_row_that_was_blanked_without_an_erasure_is_named(log, chat):
     converse(chat, 1)
     log.erase(session="chat", seq=1)
-    store = log._store
+    store = journal_of(log).store
     with store.exclusive(None), store.unguarded():
         store.blank([row for _, row in store.rows_of("chat", 4, 5, 1)])
     assert [(p.kind, p.seq) for p in log.verify().problems] == [("changed", 5)]
@@ -129,7 +129,7 @@ def test_a_row_that_was_blanked_without_an_erasure_is_named(log, chat):
 
 def test_a_guard_that_was_taken_off_is_named(path):
     with kernel.open(path) as log:
-        log._store.execute("DROP TRIGGER events_no_delete", [{}])
+        journal_of(log).store.execute("DROP TRIGGER events_no_delete", [{}])
         assert [p.message for p in log.verify().problems] == [
             "The trigger events_no_delete is missing."
         ]

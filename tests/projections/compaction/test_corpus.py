@@ -7,18 +7,19 @@ import pytest
 
 import kernel
 from benchmarks.context import count_ratios, ids_kept
-from kernel import Reply, UserTurn, view
+from kernel import Reply, UserTurn
 from kernel.files.importing import import_files
 from kernel.formats import FORMATS
+from kernel.log import stream_of
 from projections import context
 from tests.projections.compaction.sessions import assert_guarantees
 
 
 def checked(rules, chat, budget):
-    turn = next(iter(view.current_run(chat)), None)
+    turn = next(iter(stream_of(chat).now().current_run()), None)
     turn = turn if turn and isinstance(turn.event, UserTurn) else None
     built = context(chat, budget=budget)
-    assert_guarantees(built, budget, view.instructions(chat), turn, rules)
+    assert_guarantees(built, budget, stream_of(chat).now().instructions(), turn, rules)
     return built
 
 

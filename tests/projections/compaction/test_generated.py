@@ -6,7 +6,7 @@ import random
 import pytest
 
 import kernel
-from kernel import Custom, Failure, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn, view
+from kernel import Custom, Failure, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.formats import FORMATS
 from projections import compact, context, explain
 from projections.compaction.tokens import estimate
@@ -45,7 +45,7 @@ def disturb(rng, chat):
             lambda: chat.append(Reply(""), ToolCall("lost", text(rng), "z"), UserTurn("Stop.")),
             lambda: chat.append(result(rng, id="z")),
             lambda: compact(chat, over=300, keep=rng.choice([0, 200])),
-            lambda: view.current_run(chat)[0].run > 1 and chat.undo(),
+            lambda: stream_of(chat).now().current_run()[0].run > 1 and chat.undo(),
         ]
     )()
 
@@ -76,10 +76,16 @@ def test_the_guarantees_hold_and_explain_equals_what_was_sent(memory, seed, requ
         except kernel.OpenCalls:
             chat.user("Go on.")
             continue
-        assert_guarantees(built, budget, view.instructions(chat), view.current_run(chat)[0], rules)
+        assert_guarantees(
+            built,
+            budget,
+            stream_of(chat).now().instructions(),
+            stream_of(chat).now().current_run()[0],
+            rules,
+        )
         assert rendered_tokens(built, count) <= built.tokens
         seqs = {record.seq for record in built}
-        for record in view.standing(chat):
+        for record in stream_of(chat).at().history():
             if isinstance(record.event, ToolResult) and record.event.call in seqs:
                 assert record.seq in seqs
         call = rng.choice([None, ("stock", "{}", {})])

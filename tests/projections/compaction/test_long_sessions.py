@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.context import play
 from kernel import Reply, ToolCall, ToolResult, UserTurn
+from kernel.log import journal_of
 from projections import context
 from tests.projections.compaction.sessions import OK, ask, fill, said
 
@@ -30,7 +31,7 @@ def test_the_start_holds_even_when_no_receipt_is_stored(talk, summary):
 @pytest.fixture
 def rows_read(memory, monkeypatch):
     """How many rows one context reads."""
-    rows, read = [], memory._store.fetch
+    rows, read = [], journal_of(memory).store.fetch
 
     def counted(*arguments):
         rows.extend(found := read(*arguments))
@@ -41,7 +42,7 @@ def rows_read(memory, monkeypatch):
         context(chat, **options)
         return len(rows)
 
-    monkeypatch.setattr(memory._store, "fetch", counted)
+    monkeypatch.setattr(journal_of(memory).store, "fetch", counted)
     return measure
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import kernel
 import projections
+from kernel.log import journal_of
 from projections.jobs import scheduler
 from projections.jobs.config import plans_of
 from projections.jobs.ledger import Ledger
@@ -173,8 +174,10 @@ def test_the_last_outcome_is_found_without_reading_the_others(monkeypatch):
         for _ in range(300):
             ran(log, "mine", ago())
         ran(log, "mine", ago(), "failed")
-        fetch, rows = log._store.fetch, []
-        monkeypatch.setattr(log._store, "fetch", lambda *a: rows.extend(r := fetch(*a)) or r)
+        fetch, rows = journal_of(log).store.fetch, []
+        monkeypatch.setattr(
+            journal_of(log).store, "fetch", lambda *a: rows.extend(r := fetch(*a)) or r
+        )
         assert [found.status for found in list_jobs(log)] == ["ok", "failed"]
         assert len(rows) < 60
 

@@ -18,6 +18,7 @@ from kernel import (
     correct_note,
     withdraw_note,
 )
+from kernel.log import journal_of
 from projections import search
 from projections.memory.periods import named_period
 
@@ -207,7 +208,7 @@ def test_catching_up_in_steps_ranks_as_a_rebuild_does(log):
         if chance.random() < 0.3:
             search(log, "crate")
     stepwise = search(log, "crate 재고", limit=50)
-    log._store.derived().drop()
+    journal_of(log).store.derived().drop()
     assert stepwise and search(log, "crate 재고", limit=50) == stepwise
 
 

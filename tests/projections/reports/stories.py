@@ -7,6 +7,7 @@ import kernel
 import projections
 from kernel import Custom, Failure, Reply, ToolCall, ToolResult, Usage, UserTurn
 from kernel.events import Import
+from kernel.log import stream_of
 from projections.reports import trends
 from projections.reports.scope import Scope
 
@@ -66,7 +67,7 @@ def _act(chat, chats, chance, at):
     elif roll < 0.1:
         chats.append(chat.fork(upto=chance.randint(1, max(last, 1))))
     elif roll < 0.13 and last:
-        chat._transact(lambda seq: [kernel.view.retract(chat, seq, seq)])
+        stream_of(chat).transact(lambda view: [view.undo_of(view.seq, view.seq)])
     else:
         stop = chance.choice([None, None, "length", "paused"])
         events = [

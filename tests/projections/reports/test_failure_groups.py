@@ -4,6 +4,7 @@ import kernel
 import projections
 from kernel import Failure, Reply, ToolCall, ToolResult, UserTurn
 from kernel.events import Import
+from kernel.log import stream_of
 from projections.reports import trends
 from projections.reports.scope import Scope
 from tests.projections.reports.stories import day, kinds, used
@@ -62,7 +63,7 @@ def test_a_call_is_unanswered_from_when_its_run_is_left_until_a_result_comes(alo
 
 def test_a_call_whose_result_is_taken_back_is_unanswered_once(alone):
     alone.append(UserTurn("a"), ToolCall("t", {}, "c"), Failure("boom"), ToolResult("ok", id="c"))
-    alone._transact(lambda last: [kernel.view.retract(alone, last, last)])
+    stream_of(alone).transact(lambda view: [view.undo_of(view.seq, view.seq)])
     alone.user("b")
     assert kinds(alone)["unanswered_call"] == 1
 

@@ -5,9 +5,11 @@ import pytest
 
 import kernel
 import projections
-from kernel import Custom, Failure, Reply, ToolCall, ToolResult, UserTurn, view
+from kernel import Custom, Failure, Reply, ToolCall, ToolResult, UserTurn
 from kernel.events import Wire
 from kernel.folds.restating import RESTATES
+from kernel.journal.stream import Stream
+from kernel.log import journal_of, stream_of
 from tests.projections.reports.stories import day, kinds, outcomes, used
 
 
@@ -32,7 +34,7 @@ def test_a_failed_run_that_is_resumed_is_counted_once_as_completed(log, chat):
 
 def test_calls_outside_a_run_count_and_the_kernels_own_sessions_do_not(log, chat):
     chat.append(*used("t"))
-    log._session("kernel:jobs").append(Custom("tick"))
+    Stream(journal_of(log), "kernel:jobs").append(Custom("tick"))
     assert projections.refresh(log) == projections.Totals(2, 1, 0, 1, 0)
     assert [(row.session, row.status) for row in projections.sessions(log)] == [("chat", None)]
 
@@ -140,7 +142,7 @@ def test_what_a_framework_says_again_after_an_edit_counts_once(log, chat):
     chat.append(ToolCall("slow", {}))
     projections.refresh(log)
     again = Wire("langgraph", {RESTATES: 2})
-    chat._transact(lambda last: [view.retract(chat, 2, last)])
+    stream_of(chat).transact(lambda view: [view.undo_of(2, view.seq)])
     chat.append(
         UserTurn("b", wire=again),
         ToolCall("t", {}, wire=again),

@@ -10,7 +10,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import appending
+from kernel.log import journal_of, stream_of
 from tests import processes
 
 
@@ -27,10 +27,9 @@ def log(postgres_url):
 @contextmanager
 def held_open(chat, *events):
     """An append whose rows have their positions, and which commits or not when the block ends."""
-    with chat.log._store.exclusive(chat.id):
-        head = chat._head()
-        tip = appending.Tip(head.seq, head.hash, head.run)
-        assert appending.commit(chat, tip, appending.encode(chat, events))
+    stream = stream_of(chat)
+    with stream.store.exclusive(chat.id):
+        assert stream.commit_alone(stream.head(), stream.encode(events))
         yield
 
 
@@ -169,12 +168,12 @@ def test_a_fork_leaves_another_threads_transaction_alone(log):
 
 def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
     def work():
-        with log._store.running("chat", 2):
+        with journal_of(log).store.running("chat", 2):
             processes.note(tmp_path / "marked", "yes")
             time.sleep(60)
 
     def free(seq):
-        with log._store.running("chat", seq) as mine:
+        with journal_of(log).store.running("chat", seq) as mine:
             return mine
 
     worker = processes.start(work)
@@ -186,6 +185,9 @@ def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
 
 
 def test_marks_hold_back_no_erasure(postgres_url):
-    with kernel.open(postgres_url, timeout=2) as log, log._store.running("chat", 2) as mine:
+    with (
+        kernel.open(postgres_url, timeout=2) as log,
+        journal_of(log).store.running("chat", 2) as mine,
+    ):
         log.session("other").user("hi")
         assert mine and log.erase(session="other").events == 1

@@ -8,6 +8,7 @@ import pytest
 
 import kernel
 import projections
+from kernel.log import journal_of, stream_of
 from tests import processes
 
 
@@ -128,7 +129,7 @@ def test_idle_connections_that_were_killed_go_unnoticed(log, chat, postgres):
 
 def test_a_cached_head_that_a_failover_took_back_breaks_no_chain(log, chat, postgres):
     chat.user("first")
-    kept, schema = chat._head(), log._store.address.schema
+    kept, schema = stream_of(chat).head(), journal_of(log).store.address.schema
     chat.reply("lost in the failover")
     with postgres.connect() as admin:
         admin.execute("SET session_replication_role = replica")

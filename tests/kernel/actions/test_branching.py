@@ -8,11 +8,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import kernel
 import projections
-from kernel import Reply, Summary, ToolCall, ToolResult, ToolStarted, UserTurn, view
+from kernel import Reply, Summary, ToolCall, ToolResult, ToolStarted, UserTurn
 
 
 def said(chat):
-    return [record.event.text for record in view.standing(chat) if hasattr(record.event, "text")]
+    return [
+        record.event.text
+        for record in stream_of(chat).at().history()
+        if hasattr(record.event, "text")
+    ]
 
 
 def talk(chat, *questions):
@@ -37,9 +41,9 @@ def test_undo_voids_only_the_summaries_that_cover_it(chat):
     talk(chat, "a", "b")
     first, _ = chat.append(Summary("of a", upto=2), Summary("of a and b", upto=4))
     chat.undo()
-    assert view.summary(chat) == first
+    assert stream_of(chat).now().summary() == first
     chat.undo()
-    assert view.summary(chat) is None
+    assert stream_of(chat).now().summary() is None
 
 
 def test_undo_refuses_while_a_call_is_uncertain(chat):

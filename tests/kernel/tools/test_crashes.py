@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import kernel
 import projections
+from kernel.log import journal_of
 from tests import processes
 
 ORDERS = "ABC"
@@ -60,7 +61,7 @@ def doomed(path, session, bank, steps, slow):
         time.sleep(slow)
 
     log = kernel.open(path)
-    insert = log._store.insert
+    insert = journal_of(log).store.insert
 
     def stepping_insert(*arguments):
         step()
@@ -68,7 +69,7 @@ def doomed(path, session, bank, steps, slow):
         step()
         return positions
 
-    log._store.insert = stepping_insert
+    journal_of(log).store.insert = stepping_insert
     processes.note(bank.with_suffix(".up"), "up")
     agent(log.session(session), bank, step)
     time.sleep(60)

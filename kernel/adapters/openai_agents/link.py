@@ -1,0 +1,37 @@
+"""What a `KernelSession` and its hooks share: the way from the SDK's items into the log."""
+
+from typing import Any
+
+from ...log import Session, stream_of
+from .. import lifecycle
+from .items import following, identity, to_events
+from .recorder import Recorder, Sent
+
+
+class Link:
+    def __init__(self, chat: Session) -> None:
+        self.chat, self.stream = chat, stream_of(chat)
+        self.recorder: Recorder | None = None
+        self.sent = Sent()
+        # The history that was last read, until an item is added; and input that was added early.
+        self.read: list[Any] | None = None
+        self.early: list[Any] = []
+
+    def add(self, items: list[Any]) -> None:
+        events = to_events(items)
+        early, self.early, self.read = self.early, [], None
+        if early and identity(early[-1]) == identity(items[-1]):
+            return
+        if self.recorder:
+            self.recorder.add(items)
+        else:
+            lifecycle.append(self.stream, events, self.sent.take())
+
+    def add_input(self, model_input: list[Any]) -> None:
+        """A streamed run saves its input only after the first request is made up: too late."""
+        read, self.read = self.read, None
+        new = [] if read is None else following(read, model_input)
+        if any(item.get("role") == "user" for item in new):
+            self.sent.context = None
+            self.add(new)
+            self.early = new

@@ -1,0 +1,104 @@
+"""Which records are in a session's history: what an undo hides, and what is no part of it."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeGuard
+
+from .. import events as e
+from ..events import Event, Record, call_of, tag_of
+
+_CONVERSATION = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure"}
+# These make earlier open calls uncertain, which no undo can change.
+_DOUBTS = {"import", "fork", "damaged"}
+
+
+def is_undo(event: Event) -> TypeGuard[e.Retraction]:
+    """Whether it takes back part of the history. Other retractions withdraw a note."""
+    return type(event) is e.Retraction and event.scope is None
+
+
+def hides_at(undo: e.Retraction, seq: int, call: int | None) -> bool:
+    """Whether an undo hides the event at `seq`, which belongs to `call` if that is set."""
+    # Undoing a run does not reopen an earlier run's call that was answered during it.
+    spared = undo.run is not None and call is not None and call < undo.first
+    return undo.first <= seq <= undo.last and not spared
+
+
+def hides(undo: e.Retraction, record: Record) -> bool:
+    return hides_at(undo, record.seq, call_of(record.event)) and tag_of(record.event) not in _DOUBTS
+
+
+def visible(newest_first: Iterable[Record], later: Iterable[Record] = ()) -> Iterator[Record]:
+    """The records that no undo hides, be it among them or among the `later` records."""
+    undos = [record.event for record in later if is_undo(record.event)]
+    for record in newest_first:
+        if is_undo(record.event):
+            undos.append(record.event)
+        elif undos:
+            undos = [undo for undo in undos if undo.first <= record.seq]
+            if not any(hides(undo, record) for undo in undos):
+                yield record
+        else:
+            yield record
+
+
+def voids(event: Event, summary: e.Summary) -> bool:
+    """Whether it takes back any part of what a summary stands for."""
+    return is_undo(event) and event.first <= summary.upto
+
+
+def outdates(event: Event) -> bool:
+    """Whether a model's answer is out of date if this came after its context was built."""
+    return is_undo(event) or tag_of(event) in ("user", "reply", "erasure")
+
+
+def is_history(event: Event) -> bool:
+    """Whether it is part of the conversation, or bears on the calls in it."""
+    if type(event) is e.Decision:
+        return event.scope is None
+    if type(event) is e.Instructions:
+        return event.inline
+    if type(event) is e.ToolResult:
+        return not event.late
+    return (tag := tag_of(event)) in _CONVERSATION or tag in _DOUBTS
+
+
+def history(records: Iterable[Record], *, nested: bool = False) -> list[Record]:
+    """The history among visible records, with one result a call. `nested` keeps tools' calls."""
+    kept = []
+    inside_tools: set[int] = set()
+    answered: set[int] = set()
+    for record in records:
+        event = record.event
+        kind = type(event)
+        if kind is not e.UserTurn and kind is not e.Reply:
+            if not is_history(event):
+                continue
+            if (call := call_of(event)) is not None:
+                tag = tag_of(event)
+                if tag == "tool_call" and not nested:
+                    inside_tools.add(record.seq)
+                    continue
+                if call in inside_tools or (tag == "tool_result" and call in answered):
+                    continue
+                if tag == "tool_result":
+                    answered.add(call)
+        kept.append(record)
+    return kept
+
+
+def last_run(records: list[Record]) -> list[Record]:
+    """The records from the last user turn on; all of them if there is none."""
+    for at in range(len(records) - 1, -1, -1):
+        if tag_of(records[at].event) == "user":
+            return records[at:]
+    return records
+
+
+def undo_of(newest_first: Iterable[Record], first: int, last: int) -> e.Retraction:
+    """The event that takes back seq `first` through `last`, noting the run that is left current."""
+    turns = (record for record in newest_first if tag_of(record.event) == "user")
+    current = next(turns, None)
+    if current is None or not first <= current.seq <= last:
+        return e.Retraction(first, last)
+    before = None if first <= 1 else next((turn for turn in turns if turn.seq < first), None)
+    return e.Retraction(first, last, run=before.run if before else 0)

@@ -1,0 +1,62 @@
+"""From encoded events to the rows that continue a session's hash chain. No I/O."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from ..events import Reply, Retraction, UserTurn
+from ..inputs import stamp
+from ..store.chain import SALT_BYTES, content_digest, crc32, header, link_and_topic, next_hash
+from ..store.codec import TAGS, VERSION
+from .policy import Encoded
+
+# Plain tuples in the order of `chain.Row`, which are quicker to make.
+Rows: TypeAlias = list[tuple[Any, ...]]
+
+
+class Tip(Struct, frozen=True):
+    """The end of a session's chain. `runs`, if known, is how many runs it has begun."""
+
+    seq: int
+    hash: bytes
+    run: int
+    runs: int | None = None
+
+
+def chained(
+    session: str,
+    tip: Tip,
+    encoded: Encoded,
+    times: Sequence[datetime],
+    salts: bytes,
+    key: str | None,
+) -> tuple[Rows, Tip]:
+    """The rows that follow `tip`, and the tip after them. A user turn needs `tip.runs`."""
+    seq, hash, run, runs = tip.seq, tip.hash, tip.run, tip.runs
+    last, start = seq + len(encoded), 0
+    rows: Rows = []
+    batch = row_key = stamped = None
+    time = ""
+    for (event, body), at in zip(encoded, times, strict=True):
+        seq += 1
+        if at is not stamped:
+            time = stamp(stamped := at)
+        kind = type(event)
+        call = topic = None
+        if kind is UserTurn:
+            assert runs is not None
+            run = runs = runs + 1
+        elif kind is not Reply:
+            call, topic = link_and_topic(event)
+            if isinstance(event, Retraction) and event.run is not None:
+                run = event.run
+        if seq == last:
+            batch, row_key = len(encoded), key
+        salt = salts[start : (start := start + SALT_BYTES)]
+        fields = (session, seq, run, time, TAGS[kind], VERSION, call, topic, batch)
+        label = header(*fields)
+        hash = next_hash(hash, content_digest(salt, body, row_key), label)
+        rows.append(fields + (row_key, salt, None, hash, crc32(body, crc32(label)), body))  # noqa: RUF005
+    return rows, Tip(seq, hash, run, runs)

@@ -1,0 +1,65 @@
+"""An open log, as the layers below `Log` see it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ..errors import LockTimeout, StorageError
+from ..events import Erasure, Record
+from ..store import checking
+from . import pages
+from .cache import Cache
+from .policy import Policy
+
+if TYPE_CHECKING:
+    from ..store.base import Store
+
+_POLL_SECONDS = 0.05
+
+
+class Journal:
+    """The store, its policy, and what is kept in memory. A `Stream` is one session of it."""
+
+    def __init__(self, store: "Store", policy: Policy | None = None) -> None:
+        self.store = store
+        self.policy = policy or Policy()
+        self.cache = Cache()
+        # By session and seq: the real arguments of masked calls, which their tools will need.
+        self.unmasked: dict[tuple[str, int], Any] = {}
+        self.closed = False
+
+    def topic(self, topic: str, user: str | None = None) -> list[Record]:
+        """A topic's records in every session, or in those of one user, oldest first."""
+        found = pages.intact(checking.records(self.store.read_topic(topic, user)))
+        return sorted(found, key=lambda record: record.position)
+
+    def follow(self, after: int) -> Iterator[Record]:
+        """Every record after a position, as it comes, until the log is closed."""
+        while not self.closed:
+            try:
+                upto = after
+                # A long append elsewhere delays what comes after it, and that is all.
+                with suppress(LockTimeout):
+                    upto = self.store.settled(after)
+                yield from pages.log_records(self.store, after, upto)
+            except StorageError:
+                if self.closed:
+                    return
+                raise
+            if upto <= after:
+                time.sleep(_POLL_SECONDS)
+            after = max(after, upto)
+
+    def forget(self, session: str, erasures: Sequence[Erasure]) -> None:
+        """Drop from memory all that could hold what was erased from a session."""
+        self.cache.clear()
+        spans = [span for erasure in erasures for span in erasure.ranges]
+        for id, seq in list(self.unmasked):
+            if id == session and any(first <= seq <= last for first, last in spans):
+                self.unmasked.pop((id, seq), None)
+
+    def close(self) -> None:
+        self.closed = True
+        self.cache.clear()
+        self.store.close()

@@ -1,0 +1,65 @@
+"""What a log accepts and what it masks, by the options that it was opened with."""
+
+import unicodedata
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..errors import InvalidInput, NoteRefused
+from ..events import Event, Note, ToolCall
+from ..folds.notes import check_scope
+from ..store import codec
+
+# Events as they will be read back, each with its stored body.
+Encoded: TypeAlias = list[tuple[Event, bytes]]
+
+
+class Policy(Struct, frozen=True):
+    redact: bool = False
+    max_event_bytes: int = 32 * 1024 * 1024
+    max_note_chars: int = 500
+
+    def encode(self, events: Iterable[Event]) -> Encoded:
+        encoded = [codec.encode(event, self.max_event_bytes) for event in events]
+        if self.redact:
+            return [codec.encode(masked(event), self.max_event_bytes) for event, _ in encoded]
+        return encoded
+
+    def check_note(self, note: Note, user: str | None) -> None:
+        """Refuse a note that must not last. No refusal quotes it."""
+        from ..redaction.masking import find_secret  # Its patterns are slow to compile.
+
+        check_scope(note.scope)
+        if not isinstance(note.text, str) or not note.text.strip():
+            raise InvalidInput("A note needs some text. Pass the fact to remember, as a string.")
+        if note.scope == "user" and user is None:
+            raise NoteRefused(
+                "This session has no user, so it has no user notes. Pass user= to log.session."
+            )
+        if len(note.text) > self.max_note_chars:
+            raise NoteRefused(
+                f"The note has {len(note.text)} characters, and one over {self.max_note_chars} is "
+                "too long to review. Shorten it, or write one note for each fact."
+            )
+        if kind := find_secret(note.text) or find_secret(_as_it_looks(note.text)):
+            raise NoteRefused(
+                f"The note seems to hold a secret ({kind}), and memory keeps none. "
+                "Say where the secret is kept instead."
+            )
+
+
+def masked(event: Event) -> Event:
+    """The event without its secrets. A call is marked if that changed its arguments."""
+    from ..redaction.masking import redact
+
+    clean = redact(event)
+    if isinstance(clean, ToolCall) and isinstance(event, ToolCall):
+        return replace(clean, masked=event.masked or clean.arguments != event.arguments)
+    return clean
+
+
+def _as_it_looks(text: str) -> str:
+    visible = (char for char in text if unicodedata.category(char) != "Cf")
+    return unicodedata.normalize("NFKC", "".join(visible))

@@ -1,0 +1,229 @@
+"""One session's rows: reading them, and the one path by which they are written."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import TypeAlias, TypeVar
+
+from msgspec.structs import replace
+
+from ..errors import Conflict, CorruptLog, WrongUser
+from ..events import Damaged, Event, Note, Record, Summary, ToolCall, ToolResult, UserTurn
+from ..folds.pairing import link
+from ..store.chain import END, RELEASED, SALT_BYTES, Head
+from ..values import plain
+from . import pages
+from .chaining import Tip, chained
+from .journal import Journal
+from .policy import Encoded, masked
+from .view import View
+
+_T = TypeVar("_T")
+# One time for the whole batch, or one for each event. None is now.
+Times: TypeAlias = datetime | Sequence[datetime | None] | None
+
+
+class Stream:
+    """With a `user`, every use raises `WrongUser` if the session is another's."""
+
+    def __init__(self, journal: Journal, id: str, user: str | None = None) -> None:
+        self.journal, self.store, self.id, self.user = journal, journal.store, id, user
+        # Where this object's last write left the chain.
+        self.tip: Tip | None = None
+
+    def head(self) -> Head | None:
+        return self.now().head
+
+    def user_id(self) -> str | None:
+        """The user whose session this is, if it has one."""
+        head = self.head()
+        return self.user or (head and head.user) or None
+
+    def now(self) -> View:
+        """The session as it stands. What was read of it before is not read again."""
+        view = View.of_present(self.journal, self.id)
+        head, user = view.head, self.user
+        if head and user is not None and head.user not in (user, RELEASED):
+            whose = "was begun without a user" if head.user is None else "belongs to another user"
+            raise WrongUser(
+                f'Session "{self.id}" {whose}. Give each user session ids of their own.',
+                session=self.id,
+            )
+        return view
+
+    def at(self, upto: int | None = None) -> View:
+        """The session as it stood at seq `upto`, or with all its events, read afresh."""
+        return View.of_past(self.now(), END if upto is None else min(upto, END))
+
+    def read(
+        self,
+        after: int = 0,
+        upto: int | None = None,
+        *,
+        backward: bool = False,
+        topic: str | None = None,
+        page: int | None = None,
+    ) -> Iterator[Record]:
+        """Its records, those that a fork shares too, with a `Damaged` where events are lost."""
+        upto = END if upto is None else min(upto, END)
+        return self.now().read(after, upto, backward=backward, topic=topic, page=page)
+
+    def record(self, seq: int) -> Record | None:
+        return self.now().record(seq)
+
+    def keyed(self, key: str) -> list[Record] | None:
+        """The records that were appended under `key`, less the damaged ones."""
+        found = self.store.keyed(self.id, key)
+        return found and list(undamaged(self.read(found[0] - found[1], found[0])))
+
+    def encode(self, events: Sequence[Event]) -> Encoded:
+        """The events as they would be stored. Raises what appending them would."""
+        policy = self.journal.policy
+        for event in events:
+            if type(event) is Note:
+                policy.check_note(event, self.user_id())
+        return policy.encode(events)
+
+    def append(
+        self,
+        *events: Event,
+        key: str | None = None,
+        expect: int | None = None,
+        at: Times = None,
+    ) -> list[Record]:
+        """Store the events, unless something but a summary has come since seq `expect`."""
+        for event in events:
+            if type(event) is ToolResult and event.call is None:
+                return self.transact(lambda view: _expecting(view, expect, events), key, at)
+        encoded, tip, records = self.encode(events), self.tip, None
+        # The usual case reads nothing: the database refuses the rows if the tip has moved.
+        if encoded and tip and expect in (None, tip.seq):
+            records = self.commit(tip, encoded, key, at)
+        if records is None:
+            records = self.write(
+                lambda view: _expecting(view, expect, encoded), key, at, locked=tip is not None
+            )
+        self._keep_unmasked(events, records)
+        return records
+
+    def transact(
+        self,
+        decide: Callable[[View], Sequence[Event]],
+        key: str | None = None,
+        at: Times = None,
+        sync: bool = False,
+    ) -> list[Record]:
+        """Append what `decide` makes of the session. It is asked again if that has moved on."""
+        events: list[Event] = []
+
+        def plan(view: View) -> Encoded:
+            nonlocal events
+            events = link(decide(view), view.seq, view.backward())
+            return self.encode(events)
+
+        records = self.write(plan, key, at, sync)
+        self._keep_unmasked(events, records)
+        return records
+
+    def write(
+        self,
+        plan: Callable[[View], Encoded],
+        key: str | None = None,
+        at: Times = None,
+        sync: bool = False,
+        locked: bool = False,
+    ) -> list[Record]:
+        """Read, plan and commit: first with no lock held, then with other writers kept out."""
+        if key is None and not locked:
+            view = self.now()
+            if (head := view.head) and head.user != RELEASED:
+                if not (encoded := plan(view)):
+                    return []
+                if records := self.commit(self._tip_at(head), encoded, None, at, sync):
+                    return records
+        tip = self.tip
+        try:
+            return self.store.exclusively(self.id, sync, lambda: self._write_alone(plan, key, at))
+        except BaseException:
+            # The rows may have gone in and been rolled back.
+            self.tip = tip
+            raise
+
+    def commit(
+        self,
+        tip: Tip,
+        encoded: Encoded,
+        key: str | None = None,
+        at: Times = None,
+        sync: bool = False,
+    ) -> list[Record] | None:
+        """Add the rows after `tip`. None if the chain has moved on, or the key is taken."""
+        if tip.runs is None and any(type(event) is UserTurn for event, _ in encoded):
+            tip = replace(tip, runs=pages.runs_begun(self.store, self.id, tip.seq))
+        now = at if isinstance(at, datetime) else datetime.now(UTC)
+        if at is None or isinstance(at, datetime):
+            times = [now] * len(encoded)
+        else:
+            times = [time or now for time in at]
+        salts = os.urandom(SALT_BYTES * len(encoded))
+        rows, tip = chained(self.id, tip, encoded, times, salts, key)
+        if (positions := self.store.insert(rows, sync)) is None:
+            return None
+        self.tip, id = tip, self.id
+        return [
+            Record(position, id, row[1], time, event, row[2])
+            for position, row, time, (event, _) in zip(positions, rows, times, encoded, strict=True)
+        ]
+
+    def commit_alone(
+        self, head: Head, encoded: Encoded, key: str | None = None, at: Times = None
+    ) -> list[Record]:
+        """`commit` after a head that was read with other writers kept out."""
+        if (records := self.commit(self._tip_at(head), encoded, key, at)) is None:
+            raise CorruptLog(
+                f'The head of session "{self.id}" is behind its events, so nothing was changed. '
+                "Run `kernel recover`."
+            )
+        return records
+
+    def _write_alone(
+        self, plan: Callable[[View], Encoded], key: str | None, at: Times
+    ) -> list[Record]:
+        view = self.now()
+        if key is not None and (first := self.keyed(key)) is not None:
+            return first
+        if not (encoded := plan(view)):
+            return []
+        if (head := view.head) is None:
+            self.store.create_session(head := Head(self.id, self.user))
+        elif head.user == RELEASED and self.user:
+            self.store.set_user(head, self.user)
+        return self.commit_alone(head, encoded, key, at)
+
+    def _tip_at(self, head: Head) -> Tip:
+        tip = self.tip
+        return tip if tip and tip.hash == head.hash else Tip(head.seq, head.hash, head.run)
+
+    def _keep_unmasked(self, events: Sequence[Event], records: list[Record]) -> None:
+        if self.journal.policy.redact:
+            for event, record in zip(events, records, strict=False):
+                if isinstance(event, ToolCall) and masked(event) == record.event != event:
+                    self.journal.unmasked[self.id, record.seq] = plain(event.arguments)
+
+
+def undamaged(records: Iterator[Record]) -> Iterator[Record]:
+    return (record for record in records if type(record.event) is not Damaged)
+
+
+def _expecting(view: View, expect: int | None, value: _T) -> _T:
+    """`value`, unless something has come since seq `expect`."""
+    if expect is None or expect == view.seq:
+        return value
+    if expect < view.seq and all(type(r.event) is Summary for r in view.read(expect)):
+        return value
+    raise Conflict(
+        f'Session "{view.id}" is at event {view.seq}, not {expect}. Read it again, then retry.',
+        session=view.id,
+        expected=expect,
+        actual=view.seq,
+    )

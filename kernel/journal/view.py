@@ -1,0 +1,209 @@
+"""A session as it stands at one seq: its history and working state, read as they are asked for."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ..events import Erasure, Instructions, Record, Retraction, Summary, tag_of
+from ..folds import history as rules
+from ..folds.calls import OpenCall, calls_in
+from ..folds.state import SessionState, fold
+from ..store.chain import END, Head
+from . import pages, tail
+from .journal import Journal
+from .tail import Tail
+
+_T = TypeVar("_T")
+# Further behind than this, reading the end afresh is quicker than catching up.
+_MOST_BEHIND = 1024
+
+
+class View:
+    """`head` is None for a session that has no events.
+
+    A view of the present shares its records with the log's cache. So whoever hands one of them
+    to a user hands over a copy (`codec.unshared`).
+    """
+
+    def __init__(self, journal: Journal, id: str, head: Head | None, start: Tail) -> None:
+        self.journal, self.id, self.head = journal, id, head
+        self.seq = start.seq
+        self._tail = start
+
+    @classmethod
+    def of_present(cls, journal: Journal, id: str) -> "View":
+        """Reads the head and, if the session's tail is kept, the events that are new."""
+        # In this order, so that another thread cannot have moved the tail past the head.
+        kept: Tail | None = journal.cache.get(id)
+        head = pages.checked_head(journal.store, id)
+        end = head or Head(id)
+        if kept and (kept.seq, kept.hash) == (end.seq, end.hash):
+            return cls(journal, id, head, kept)
+        view = cls(journal, id, head, tail.empty(end.seq, end.hash, kept=head is not None))
+        if kept:
+            view._catch_up(kept, end)
+        return view
+
+    @classmethod
+    def of_past(cls, view: "View", upto: int) -> "View":
+        """The same session as it stood at seq `upto`. Nothing of it is kept."""
+        return cls(view.journal, view.id, view.head, tail.empty(upto, b"", kept=False))
+
+    def moved_to(self, upto: int) -> "View":
+        """`of_past`, for a view of the past that has read much of what the new one needs."""
+        if not 0 <= upto - self.seq <= _MOST_BEHIND:
+            return View.of_past(self, upto)
+        end = tail.with_newer(self._tail, list(self.read(self.seq, upto)), upto, b"")
+        return View(self.journal, self.id, self.head, end)
+
+    def read(
+        self,
+        after: int = 0,
+        upto: int | None = None,
+        *,
+        backward: bool = False,
+        topic: str | None = None,
+        page: int | None = None,
+    ) -> Iterator[Record]:
+        """Records from the store, undone ones too, with a `Damaged` where events are lost."""
+        upto = self.seq if upto is None else upto
+        page = page or ((2 if topic else 16) if backward and not after else 128)
+        return chain.from_iterable(
+            pages.session_pages(
+                self.journal.store, self.id, self.head, after, upto, backward, topic, page
+            )
+        )
+
+    def record(self, seq: int) -> Record | None:
+        """The record at `seq`, which holds `Damaged` if it is lost."""
+        return next(self.read(seq - 1, seq), None) if 0 < seq <= END else None
+
+    def backward(self) -> Iterator[Record]:
+        """The visible records, newest first."""
+        end = self._tail
+        yield from reversed(end.records)
+        yield from self._before(end)
+
+    def visible(self, after: int = 0) -> tuple[Record, ...]:
+        """The records after seq `after` that no undo hides."""
+        if after < self._tail.after:
+            older = list(self._before(self._tail, after))[::-1]
+            self._hold(tail.with_older(self._tail, older, after))
+        return self._tail.since(after)
+
+    def still_visible(self, old: list[Record]) -> list[Record]:
+        """Records from long ago, less those that have been taken back since."""
+        undos = self.read(old[0].seq, topic="retraction") if old else ()
+        return list(rules.visible(reversed(old), undos))[::-1]
+
+    def history(self, after: int = 0, *, nested: bool = False) -> list[Record]:
+        """The history in order, with what bears on its calls. `nested` adds calls made by tools."""
+        return rules.history(self.visible(after), nested=nested)
+
+    def current_run(self, *, nested: bool = False) -> list[Record]:
+        return self.history(max(self.state.turn - 1, 0), nested=nested)
+
+    @property
+    def state(self) -> SessionState:
+        if (state := self._tail.state) is None:
+            end, run = self._tail, []
+            for record in self.backward():
+                run.append(record)
+                if tag_of(record.event) == "user":
+                    break
+            state = fold(reversed(run))
+            if (after := max(state.turn - 1, 0)) < end.after:
+                end = tail.with_older(end, run[len(end.records) :][::-1], after)
+            self._hold(replace(end, state=state))
+        return state
+
+    def call(self, seq: int) -> OpenCall | None:
+        """The call at `seq`, of any run, if it is in the history and has no result."""
+        if seq > self.state.turn:
+            return self.state.calls.open.get(seq)
+        # From the event before it, since damage there puts it in doubt.
+        return calls_in(self.history(max(seq - 2, 0), nested=True)).get(seq)
+
+    def instructions(self) -> Record | None:
+        """The opening instructions in force. Undo leaves them alone, and empty ones clear them."""
+        latest = self.latest_instructions()
+        if latest and isinstance(latest.event, Instructions):
+            return latest if latest.event.text or latest.event.wire else None
+        return None
+
+    def latest_instructions(self) -> Record | None:
+        newest_first = partial(self.read, backward=True, topic="instructions")
+        return self.keep("instructions", self.revised, lambda: next(newest_first(), None))
+
+    def summary(self) -> Record | None:
+        """The latest summary of which no part has been taken back since."""
+        return self.keep("summary", self.revised, self._summary)
+
+    def undo_of(self, first: int, last: int) -> Retraction:
+        return rules.undo_of(self.backward(), first, last)
+
+    @property
+    def revised(self) -> int:
+        """Moves whenever an undo, a summary or new instructions come."""
+        return self._tail.revised
+
+    @property
+    def derived(self) -> dict[str, Any]:
+        """Room for what a reader works out. It lasts until an erasure, or until it is evicted."""
+        return self._tail.derived
+
+    def keep(self, name: str, key: object, make: Callable[[], _T]) -> _T:
+        """What `make` gives, made again only when `key` differs from the last time's."""
+        held: tuple[object, _T] | None = self._tail.derived.get(name)
+        if held is None or held[0] != key:
+            held = self._tail.derived[name] = key, make()
+        return held[1]
+
+    def reserve(self, after: int, extra: int) -> None:
+        """The next use will want the records after a seq, and `derived` holds `extra` bytes."""
+        self._hold(replace(self._tail, wanted=len(self._tail.since(after)), extra=extra))
+
+    def _catch_up(self, kept: Tail, head: Head) -> None:
+        journal, new = self.journal, None
+        if 0 < head.seq - kept.seq <= _MOST_BEHIND:
+            new = pages.following(journal.store, head, kept.seq, kept.hash)
+        if new is None:
+            journal.cache.drop(self.id)
+        since = self.read(kept.seq, topic="erasure") if new is None else new
+        if erasures := [r.event for r in since if type(r.event) is Erasure]:
+            journal.forget(self.id, erasures)
+        elif new:
+            self._hold(tail.with_newer(kept, new, head.seq, head.hash))
+
+    def _hold(self, end: Tail) -> None:
+        self._tail = end
+        if end.size is not None:
+            end = tail.trimmed(end)
+            self.journal.cache.put(self.id, end, (end.size or 0) + end.extra)
+
+    def _before(self, end: Tail, after: int = 0) -> Iterator[Record]:
+        """The visible records that a tail lacks, newest first."""
+        if after >= end.after:
+            return iter(())
+        undos = self.read(end.after, topic="retraction") if end.after < end.seq else ()
+        return rules.visible(self.read(after, end.after, backward=True), undos)
+
+    def _summary(self) -> Record | None:
+        retractions = self.read(backward=True, topic="retraction")
+        retraction = next(retractions, None)
+        deepest = None
+        for record in self.read(backward=True, topic="summary"):
+            while retraction and retraction.seq > record.seq:
+                undo = retraction.event
+                if rules.is_undo(undo) and (deepest is None or undo.first < deepest.first):
+                    deepest = undo
+                retraction = next(retractions, None)
+            made = record.event
+            if isinstance(made, Summary) and not (deepest and rules.voids(deepest, made)):
+                return record
+            if deepest and deepest.first <= 1:
+                break
+        return None

@@ -1,0 +1,49 @@
+from .compaction.explaining import explain
+from .compaction.summary import SUMMARY_PROMPT, compact
+from .compaction.window import Context, context
+from .conversation import Conversation, Repair, history
+from .custom import Projection
+from .exports import export
+from .jobs import schedule
+from .memory.model_tools import MemoryTools, memory_tools
+from .memory.note_list import ListedNote, notes
+from .memory.recall import Hit, search
+from .refreshing import Totals, refresh
+from .reports.failure_groups import FailureGroup, Failures, failures
+from .reports.page import report
+from .reports.run_counts import RunInfo, Runs, runs
+from .reports.session_list import SessionInfo, sessions
+from .reports.token_usage import UsageReport, usage
+
+__all__ = [
+    "SUMMARY_PROMPT",
+    "Context",
+    "Conversation",
+    "FailureGroup",
+    "Failures",
+    "Hit",
+    "ListedNote",
+    "MemoryTools",
+    "Projection",
+    "Repair",
+    "RunInfo",
+    "Runs",
+    "SessionInfo",
+    "Totals",
+    "UsageReport",
+    "compact",
+    "context",
+    "explain",
+    "export",
+    "failures",
+    "history",
+    "memory_tools",
+    "notes",
+    "refresh",
+    "report",
+    "runs",
+    "schedule",
+    "search",
+    "sessions",
+    "usage",
+]

@@ -1,0 +1,109 @@
+"""The start of a request, with its tokens, digest and messages, kept for the next request.
+
+One request usually repeats the one before it. So only what follows the kept start is worked out.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kernel.events import Damaged, Erased, Record, Reply, UserTurn
+from kernel.formats.rendering import ChatMessages
+from kernel.formats.turns import Step
+from kernel.journal.view import View
+
+from ..arrangement import Arrangement, arrange
+from .costs import answered_by, costs
+from .digest import Digest, salts_of
+from .tokens import Count
+
+
+class Prefix(Struct):
+    """The first records of a request, as they were `given` and as they are `sent`.
+
+    They differ where a reply had to lose its thinking. `last` is the highest seq of a reply among
+    them. An `open_ended` prefix ends in a reply, whose message the next reply would join.
+    `rendered` is how many of them have been made into messages so far, and those messages.
+    """
+
+    given: list[Record]
+    sent: list[Record]
+    tokens: int
+    digest: Digest
+    last: int = 0
+    open_ended: bool = False
+    rendered: tuple[int, ChatMessages] = (0, ChatMessages())
+
+    def chat_messages(self, records: Sequence[Record]) -> list[dict[str, Any]]:
+        """The OpenAI chat messages of `records`, which begin with the ones that are `sent`."""
+        count, messages = self.rendered
+        if count < len(self.sent):
+            messages = _rendered(messages, self.sent[count:])
+            self.rendered = len(self.sent), messages
+        return _rendered(messages, records[len(self.sent) :]).copy()
+
+
+def whole_and_start(
+    view: View,
+    records: list[Record],
+    lasting: int,
+    stand_ins: Mapping[int, bytes],
+    whole_upto: int,
+    count: Count,
+    key: object,
+) -> tuple[Prefix, Prefix]:
+    """All of `records` worked out, and the start of them that is kept.
+
+    Only the first `lasting` may be in the next request too. `key` stands for all else that their
+    digest and tokens depend on. See `Digest.after` for `stand_ins` and `whole_upto`.
+    """
+    lost = [r.seq for r in records if type(r.event) is Erased or type(r.event) is Damaged]
+    whole_upto = min([whole_upto, *lost])
+    start = Prefix([], [], 0, Digest())
+    if kept := view.derived.get("prefix"):
+        its_key, its_whole_upto, prefix = kept
+        size, same_past = len(prefix.given), min(whole_upto, prefix.last) == its_whole_upto
+        continues = size < len(records) and _may_follow(prefix.open_ended, records[size])
+        if its_key == key and same_past and continues and records[:size] == prefix.given:
+            start = prefix
+    size = len(start.given)
+    salts = {seq: salt for (_, seq), salt in salts_of(view.journal, records[size:]).items()}
+
+    def extended(prefix: Prefix, part: list[Record], arranged: Arrangement) -> Prefix:
+        digest, stripped = prefix.digest.after(arranged, salts, stand_ins, whole_upto)
+        sent = [replace(r, event=stripped[r.seq]) if r.seq in stripped else r for r in part]
+        last = max([prefix.last, *(r.seq for r in part if type(r.event) is Reply)])
+        tokens = prefix.tokens + sum(costs(sent, count))
+        given, sent = prefix.given + part, prefix.sent + sent
+        return Prefix(given, sent, tokens, digest, last, _is_open_ended(arranged), prefix.rendered)
+
+    ends = range(min(lasting, len(records) - 1), size, -1)
+    if end := next((at for at in ends if type(records[at].event) in (UserTurn, Reply)), None):
+        part = records[size:end]
+        arranged = arrange(part, repair=True)
+        if _stands_alone(part, arranged) and _may_follow(_is_open_ended(arranged), records[end]):
+            start, size = extended(start, part, arranged), end
+            view.derived["prefix"] = key, min(whole_upto, start.last), start
+    return extended(start, records[size:], arrange(records[size:], repair=True)), start
+
+
+def _stands_alone(part: list[Record], arranged: Arrangement) -> bool:
+    """Whether no later record can change how these are sent."""
+    if any(repair.kind == "unanswered_call" for repair in arranged.repairs):
+        return False
+    return not any((answered_by(record.event) or 0) > record.seq for record in part)
+
+
+def _may_follow(open_ended: bool, record: Record) -> bool:
+    return type(record.event) is UserTurn or (type(record.event) is Reply and not open_ended)
+
+
+def _is_open_ended(arranged: Arrangement) -> bool:
+    return any(isinstance(last, Step) and not last.answers for last in arranged.turns[-1:])
+
+
+def _rendered(before: ChatMessages, records: Sequence[Record]) -> ChatMessages:
+    arranged = arrange(records, repair=True)
+    return before.followed_by([*filter(None, [arranged.opening]), *arranged.turns])
