@@ -10,6 +10,7 @@ after a plain substring test has found a reason to.
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from .hangul_passwords import hangul_password
@@ -26,14 +27,17 @@ class Span(NamedTuple):
 def spans(text: str) -> list[Span]:
     """The secrets in `text`, by their start. They may overlap."""
     lowered = text.replace("İ", "I").lower()  # the one letter whose lower case is longer
+    hinted = {hint for hint, rarest in _HINTS.items() if rarest in lowered and hint in lowered}
+    if not hinted:
+        return []
     found = [
         Span(*match.span("secret"), kind)
         for kind, hints, pattern in _SHAPES
-        if any(map(lowered.__contains__, hints))
+        if not hinted.isdisjoint(hints)
         for match in pattern.finditer(text)
         if _fits_its_shape(kind, match["secret"])
     ]
-    found += _labelled(text, lowered)
+    found += _labelled(text, _places(hinted.intersection(_LABEL_HINTS), lowered))
     return sorted(span for span in found if not _in_base64(text, span.start))
 
 
@@ -126,6 +130,11 @@ _LABEL_HINTS = _forms(
     "pass pw pin key token secret credential authorization "
     f"{_KOREAN_PASSWORDS} {_KOREAN_TOKENS} 비밀 키"
 )
+# Each hint with its rarest character, as one character is ruled out far sooner than a word.
+_HINTS = {
+    hint: min(hint, key="zqjxkvbywgpfmucdlhrsnioate".find)
+    for hint in chain(_LABEL_HINTS, *(hints for _, hints, _ in _SHAPES))
+}
 _LONGEST_LABEL = 30
 _LABEL = (
     rf"(?:(?P<password>pass(?:word|wd|phrase|code)|(?<![a-z])(?:pwd?|pin(?: code| number)?)"
@@ -203,14 +212,13 @@ def _fits_its_shape(kind: str, secret: str) -> bool:
     return _looks_random(secret)
 
 
-def _hinted(lowered: str) -> Iterator[int]:
-    for hint in filter(lowered.__contains__, _LABEL_HINTS):
-        yield from (match.start() for match in re.finditer(re.escape(hint), lowered))
+def _places(hints: set[str], lowered: str) -> list[int]:
+    return sorted(at.start() for hint in hints for at in re.finditer(re.escape(hint), lowered))
 
 
-def _labelled(text: str, lowered: str) -> Iterator[Span]:
+def _labelled(text: str, hints: list[int]) -> Iterator[Span]:
     position = 0
-    for hint in sorted(_hinted(lowered)):
+    for hint in hints:
         if hint < position:
             continue
         nearby = max(position, hint - _LONGEST_LABEL), hint + _LONGEST_LABEL
