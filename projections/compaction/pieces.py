@@ -13,20 +13,31 @@ DATE = 6.0
 AMOUNT = 2.0
 
 _LONGEST_SENTENCE = 200
-_WORD = re.compile(r"[A-Za-z0-9$€£₩#](?:[A-Za-z0-9_@./:+#-]|(?<=\d),(?=\d{3}))*(?<![./:+#-])")
-_TIME = re.compile(r"(?:[\d-]{10}T)?\d\d?:\d\d.*")
-_DATE = re.compile(r"\d{4}[-./]\d\d?[-./]\d\d?|\d\d?/\d\d?/\d{2,4}")
-_QUANTITY = re.compile(r"[$€£₩].*|\d{1,3}(?:,\d{3})*|[\d,]+\.\d+|\d{1,3}-?[a-z]{1,7}|\d+000")
+_NESTED = (dict, list)
+_INSIDE = r"[A-Za-z0-9_@./:+#-]"
+# Plain words are worth nothing, so a run of them is passed over at once and found as "".
+_WORD = re.compile(
+    rf"[A-Za-z][a-z_ ,]*(?!{_INSIDE})"
+    rf"|([A-Za-z0-9$€£₩#]{_INSIDE}*(?:(?<=\d),(?=\d{{3}}){_INSIDE}*)*)(?<![./:+#-])"
+)
+_FIGURE = re.compile(
+    r"..?|(?P<time>(?:[\d-]{10}T)?\d\d?:\d\d.*)"
+    r"|(?P<date>\d{4}[-./]\d\d?[-./]\d\d?|\d\d?/\d\d?/\d{2,4})"
+    r"|[$€£₩].*|\d{1,3}(?:,\d{3})*|[\d,]+\.\d+|\d{1,3}-?[a-z]{1,7}|\d+000"
+)
+_FIGURE_WORTH: dict[str | None, float] = {"time": AMOUNT / 3, "date": DATE}
 _NAMED = re.compile(r"\S+@\S+|[A-Z]{5,12}|\S*/\S+\.\w+|https?:.*")
-_DIGITS = re.compile(r"\d+")
-_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?。])\s+|(?<=\d\d[.!?])\s+| · ")
+_DIGITS = re.compile(r"\d\d*")  # `re` scans faster for this than for \d+.
+# For text whose spaces are single.
+_SENTENCE_END = re.compile(r" (?:(?<=[^\d\s][.!?。] )|(?<=\d\d[.!?] )|· )")
 _MARKUP = re.compile(r"\*\*|`+|^[ \t]*(?:#+|[-*•]|\d\d?\.)\s", re.MULTILINE)
 _ID_LABEL = re.compile(r"(?:\b|_)(?:ids?|code|number|no|key|sku|ref)$|[a-z]Ids?$|번호$|코드$")
-_VAGUE_LABEL = re.compile(r"id|value|type|name|amount|count|total|code|number")
+_ID_ENDINGS = ("d", "ds", "code", "number", "no", "key", "sku", "ref", "번호", "코드")
+_VAGUE_LABELS = {"id", "value", "type", "name", "amount", "count", "total", "code", "number"}
 _OUTCOME_LABEL = re.compile(r"error|status|message|result|reason|answer|상태|결과|오류")
 
 
-class Piece(Struct):
+class Piece(Struct, eq=False, gc=False):
     """A sentence, or a value under its `label`.
 
     `facts` are what it tells, each with its worth. Pieces of one `group` came from one object
@@ -42,7 +53,11 @@ class Piece(Struct):
 
 def facts_in(text: str) -> dict[str, float]:
     """The ids, dates and amounts in `text`."""
-    return {word: worth for word in _WORD.findall(text) if (worth := _worth(word))}
+    facts = {}
+    for word in _WORD.findall(text):
+        if word and word not in facts and (worth := _worth(word)):
+            facts[word] = worth
+    return facts
 
 
 def _worth(word: str) -> float:
@@ -50,12 +65,8 @@ def _worth(word: str) -> float:
         return 0
     if not _DIGITS.search(word):
         return _WORD_LIKE_ID if len(word) > 4 and _NAMED.fullmatch(word) else 0
-    if _TIME.fullmatch(word):
-        return AMOUNT / 3
-    if _DATE.fullmatch(word):
-        return DATE
-    if len(word) < 3 or _QUANTITY.fullmatch(word):
-        return AMOUNT
+    if figure := _FIGURE.fullmatch(word):
+        return _FIGURE_WORTH.get(figure.lastgroup, AMOUNT)
     return _SHORT_ID if len(word) < 5 else ID
 
 
@@ -66,7 +77,9 @@ def shape(text: str) -> str:
 
 def sentences(text: str) -> Iterator[str]:
     """The sentences of `text`, each on one line. A long one comes in parts."""
-    for line in _MARKUP.sub("", text).splitlines():
+    if "\n" in text or "*" in text or "`" in text or not text[:1].isalpha():
+        text = _MARKUP.sub("", text)
+    for line in text.splitlines():
         for sentence in _SENTENCE_END.split(" ".join(line.split())):
             start = 0
             while len(sentence) - start > _LONGEST_SENTENCE * 1.25:
@@ -83,7 +96,7 @@ def prose(text: str) -> Iterator[Piece]:
     group, groups = 0, count(1)
     for sentence in sentences(text):
         facts = facts_in(sentence)
-        names = max(facts.values(), default=0) > DATE
+        names = bool(facts) and max(facts.values()) > DATE
         if is_whole(sentence):
             group = 0
         elif names:
@@ -97,13 +110,13 @@ def is_whole(sentence: str) -> bool:
 
 def field(label: str, text: str, group: int) -> Piece:
     """One value of a tool's arguments or output."""
+    if label.endswith(_ID_ENDINGS) and text and " " not in text and _ID_LABEL.search(label):
+        return Piece(text, {text: ID}, label, group, True)
     facts = facts_in(text)
-    single = " " not in text
-    if single and text and _ID_LABEL.search(label):
-        facts = {text: ID}
-    elif single and facts.get(text) == _SHORT_ID and label:
-        facts = {text: AMOUNT}  # Under a label that names no id, 1250 is a quantity.
-    return Piece(text, facts, label, group, facts.get(text, 0) > DATE)
+    worth = facts.get(text, 0.0)
+    if worth == _SHORT_ID and label:
+        facts[text] = worth = AMOUNT  # Under a label that names no id, 1250 is a quantity.
+    return Piece(text, facts, label, group, worth > DATE)
 
 
 def is_outcome(piece: Piece) -> bool:
@@ -111,34 +124,37 @@ def is_outcome(piece: Piece) -> bool:
 
 
 def fields(value: object) -> Iterator[Piece]:
-    """The values in some JSON, each labelled by its key."""
+    """The values in what `json.loads` gave, each labelled by its key."""
     return _fields(value, "", 0, count(1))
 
 
 def _fields(value: object, label: str, group: int, groups: Iterator[int]) -> Iterator[Piece]:
     if isinstance(value, dict):
+        in_table = label and _is_table(value)
         for key, item in value.items():
-            name = "_".join(str(key).replace("=", " ").split())[:40]
-            if isinstance(item, dict | list) and _worth(name) >= DATE:
+            name = (key if key.isidentifier() else "_".join(key.replace("=", " ").split()))[:40]
+            if isinstance(item, _NESTED) and _worth(name) >= DATE:
                 own = next(groups)
                 yield field(label or "id", name, own)
                 yield from _fields(item, label, own, groups)
                 continue
-            if label and (_is_table(value) or _VAGUE_LABEL.fullmatch(name)):
+            if label and (in_table or name in _VAGUE_LABELS):
                 name = f"{label.rpartition('.')[2]}.{name}"
             yield from _fields(item, name, group, groups)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list):
         for item in value:
-            own = next(groups) if isinstance(item, dict | list) else group
+            own = next(groups) if isinstance(item, _NESTED) else group
             yield from _fields(item, label, own, groups)
     elif isinstance(value, str):
-        for sentence in sentences(value) if " " in value or "\n" in value else [value[:200]]:
-            if sentence:
-                yield field(label, " ".join(sentence.split()), group)
+        if " " in value or "\n" in value:
+            for sentence in sentences(value):
+                yield field(label, sentence, group)
+        elif value:
+            yield field(label, " ".join(value[:200].split()), group)
     elif value is not None:
         yield field(label, str(value).lower(), group)
 
 
 def _is_table(value: dict[object, object]) -> bool:
     """Whether its keys only make sense under their parent, as in prices: {economy: 121}."""
-    return all(isinstance(item, int | float) for item in value.values())
+    return {int, float, bool}.issuperset(map(type, value.values()))
