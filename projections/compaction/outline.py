@@ -1,8 +1,10 @@
 """Choose the pieces that tell the most for their tokens, and write them out in order."""
 
-import heapq
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from functools import cache
+from heapq import heapify, heappop, heappush
+from itertools import chain
 
 from msgspec import Struct
 
@@ -34,128 +36,148 @@ def outline(lines: list[Line], limit: float, favoured: Iterable[Piece] = ()) -> 
 
     The `favoured` pieces have a share that no other can take.
     """
-    choice, first = _Choice(lines), set(map(id, favoured))
-    theirs = [at for at, (_, piece, _) in enumerate(choice.options) if id(piece) in first]
-    text = _text(lines, choice.chosen) if choice.spend(limit * _RESERVED, theirs) else ""
-    hopeful = list(range(len(choice.options)))
+    choice, first = _Choice(lines), set(favoured)
+    theirs = [option for option in choice.options if option.piece in first]
+    text = choice.text() if choice.spend(limit * _RESERVED, theirs) else ""
+    hopeful = list(choice.options)
     # Costs are guessed high, as pieces share their labels; later rounds spend what that saved.
     for _ in range(3):
         if not choice.spend(limit - weight(text), hopeful):
             break
-        text = _text(lines, choice.chosen)
+        text = choice.text()
     while (excess := weight(text) - limit) > 0 and choice.chosen:
         while excess > 0 and choice.chosen:
-            excess -= _cost(choice.chosen.popitem()[1])
-        text = _text(lines, choice.chosen)
+            excess -= choice.chosen.popitem()[1]
+        text = choice.text()
     return text
-
-
-def _cost(piece: Piece) -> float:
-    return (
-        weight(piece.label)
-        + weight(piece.text)
-        + (1.2 if piece.label else 0.3 if is_whole(piece.text) else 1.4)
-    )
 
 
 def anchors(line: Line) -> Iterator[tuple[Piece, list[Piece]]]:
     """Each piece with those it makes no sense without: a price needs the id of its item."""
-    subject = [piece for piece in line.arguments or () if piece.names][:1]
-    for side in line.arguments or [], line.pieces:
-        first: dict[int, Piece] = {}
+    subject = [piece for piece in line.arguments if piece.names][:1] if line.arguments else []
+    for side in line.arguments or (), line.pieces:
+        of_group: dict[int, list[Piece]] = {}
         for piece in side:
-            if piece.group and piece.names:
-                first.setdefault(piece.group, piece)
+            if piece.names and piece.group and piece.group not in of_group:
+                of_group[piece.group] = [*subject, piece]
         for piece in side:
-            needs = [*subject, first[piece.group]] if piece.group in first else subject
-            yield piece, [other for other in needs if other is not piece]
+            needs = of_group.get(piece.group, subject)
+            if piece.names and piece in needs:
+                needs = [other for other in needs if other is not piece]
+            yield piece, needs
+
+
+class _Option(Struct, gc=False):
+    """A piece of a `line`. Its `cost` leaves out the line's head and what it `needs`."""
+
+    index: int
+    line: int
+    piece: Piece
+    needs: list[Piece]
+    kind: str
+    cost: float
 
 
 class _Choice:
     """Greedy budgeted coverage: a fact counts once, wherever it is told most cheaply."""
 
     def __init__(self, lines: list[Line]) -> None:
+        self.lines = lines
+        self.options: list[_Option] = []
+        # What is still to pay for each line's head and for each piece.
         self.heads = [weight(line.head) + (1 if line.arguments is None else 3) for line in lines]
-        self.options = [
-            (number, piece, needs)
-            for number, line in enumerate(lines)
-            for piece, needs in anchors(line)
-        ]
-        self.costs = {id(piece): _cost(piece) for _, piece, _ in self.options}
-        self.kinds = [piece.label or shape(piece.text) for _, piece, _ in self.options]
-        self.in_line: dict[int, list[int]] = {}
-        self.needing: dict[int, list[int]] = {}
-        for index, (number, _, needs) in enumerate(self.options):
-            self.in_line.setdefault(number, []).append(index)
-            for other in needs:
-                self.needing.setdefault(id(other), []).append(index)
-        self.chosen: dict[int, Piece] = {}
+        self.unpaid: dict[Piece, float] = {}
+        self.in_line: list[list[_Option]] = []
+        self.needing: dict[Piece, list[_Option]] = defaultdict(list)
+        weigh = cache(weight)  # Labels repeat. Only for this call: erased text must not stay.
+        for number, line in enumerate(lines):
+            start = len(self.options)
+            for index, (piece, needs) in enumerate(anchors(line), start):
+                label, text = piece.label, piece.text
+                joint = 1.2 if label else 0.3 if is_whole(text) else 1.4
+                self.unpaid[piece] = cost = weigh(label) + weigh(text) + joint
+                option = _Option(index, number, piece, needs, label or shape(text), cost)
+                self.options.append(option)
+                if needs:  # Any need before the last is paid for with the line's head.
+                    self.needing[needs[-1]].append(option)
+            self.in_line.append(self.options[start:])
+        self.chosen: dict[Piece, float] = {}
         self.told: set[str] = set()
-        self.alike: Counter[str] = Counter()
+        self.alike: dict[str, int] = defaultdict(int)
+        self.sameness: dict[str, float] = {}
 
-    def spend(self, limit: float, hopeful: list[int]) -> bool:
+    def spend(self, limit: float, hopeful: list[_Option]) -> bool:
         """Choose more of the `hopeful` options for `limit` tokens, and say if there were any."""
-        before = len(self.chosen)
+        before, options = len(self.chosen), self.options
         if limit < 5:
             return False
         # What has no worth or no room now will have none in a later round.
-        queue = [rank for rank in map(self._ranked, hopeful) if rank[0] and rank[2] <= limit]
-        hopeful[:] = [index for _, index, _ in queue]
-        heapq.heapify(queue)
+        ranks = [self._ranked(option) for option in hopeful if option.cost <= limit]
+        queue = [rank for rank in ranks if rank[0] and rank[2] <= limit]
+        hopeful[:] = [options[index] for _, index, _ in queue]
+        heapify(queue)
         while queue and limit > 2:
-            promised, index, _ = heapq.heappop(queue)
-            density, _, cost = now = self._ranked(index)
+            promised, index, _ = heappop(queue)
+            if options[index].cost > limit:
+                # The room is running out: drop at once all that can no longer fit.
+                queue = [rank for rank in queue if options[rank[1]].cost <= limit]
+                heapify(queue)
+                continue
+            density, _, cost = now = self._ranked(options[index])
             if density > promised * 0.9 and density:
-                heapq.heappush(queue, now)
+                heappush(queue, now)
             elif density and cost <= limit:
                 limit -= cost
-                for cheaper in self._take(index):
-                    heapq.heappush(queue, self._ranked(cheaper))
+                for cheaper in self._take(options[index]):
+                    if cheaper.cost <= limit and (now := self._ranked(cheaper))[0]:
+                        heappush(queue, now)
         return len(self.chosen) > before
 
-    def _ranked(self, index: int) -> tuple[float, int, float]:
-        number, piece, needs = self.options[index]
-        if id(piece) in self.chosen:
-            return 0, index, 0
-        cost, gain = self.heads[number], 0.0
-        for part in (*needs, piece):
-            if id(part) not in self.chosen:
-                cost += self.costs[id(part)]
-        for fact, worth in piece.facts.items():
-            if fact not in self.told:
-                gain += worth
-        sameness = 1 + (self.alike[self.kinds[index]] / _SAMENESS) ** 2
-        return -gain / cost / sameness, index, cost
+    def text(self) -> str:
+        """What is chosen, in the order of the lines."""
+        written, last = [], ""
+        for line, unpaid in zip(self.lines, self.heads, strict=True):
+            if not unpaid and (body := _body(line, self.chosen)):
+                again = line.head == last and line.arguments is not None and "failed" not in last
+                written.append((AGAIN if again and last else line.head) + body)
+                last = line.head
+        return "\n".join(written)
 
-    def _take(self, index: int) -> list[int]:
+    def _ranked(self, option: _Option) -> tuple[float, int, float]:
+        gain, facts = 0.0, option.piece.facts
+        for fact in facts:
+            if fact not in self.told:
+                gain += facts[fact]
+        if not gain:
+            return 0.0, option.index, 0.0
+        cost = self.heads[option.line]
+        for other in option.needs:
+            cost += self.unpaid[other]
+        cost += option.cost
+        return -gain / cost / self.sameness.get(option.kind, 1.0), option.index, cost
+
+    def _take(self, option: _Option) -> list[_Option]:
         """Choose an option, and return those whose head or anchor it has paid for."""
-        number, piece, needs = self.options[index]
-        cheaper = self.in_line.pop(number, [])
-        self.heads[number] = 0
-        self.alike[self.kinds[index]] += 1
-        for part in (*needs, piece):
-            self.chosen[id(part)] = part
-            self.told.update(part.facts)
-            cheaper += self.needing.pop(id(part), [])
+        self.alike[option.kind] += 1
+        self.sameness[option.kind] = 1 + (self.alike[option.kind] / _SAMENESS) ** 2
+        cheaper: list[_Option] = []
+        for part in (*option.needs, option.piece):
+            if part not in self.chosen:
+                self.chosen[part], self.unpaid[part] = self.unpaid[part], 0.0
+                self.told.update(part.facts)
+                cheaper += self.needing.get(part, [])
+        if self.heads[option.line]:
+            self.heads[option.line] = 0.0
+            return self.in_line[option.line]
         return cheaper
 
 
-def _text(lines: list[Line], chosen: Container[int]) -> str:
-    written, last = [], ""
-    for line in lines:
-        if body := _body(line, chosen):
-            again = line.head == last and line.arguments is not None and "failed" not in last
-            written.append((AGAIN if again and last else line.head) + body)
-            last = line.head
-    return "\n".join(written)
-
-
-def _body(line: Line, chosen: Container[int]) -> str:
-    pieces = [piece for piece in line.pieces if id(piece) in chosen]
+def _body(line: Line, chosen: Container[Piece]) -> str:
+    pieces = [piece for piece in line.pieces if piece in chosen]
     if line.arguments is None:
         said = "".join(piece.text + (" " if is_whole(piece.text) else " · ") for piece in pieces)
         return said.removesuffix(" · ").rstrip()
-    given = _listed([piece for piece in line.arguments if id(piece) in chosen])
+    given = _listed([piece for piece in line.arguments if piece in chosen])
     output = _listed(pieces)
     return (given and GIVEN + given) + (output and OUTPUT + output) if line.head else output
 
@@ -167,7 +189,7 @@ def _listed(pieces: list[Piece]) -> str:
     text: list[str] = []
     last: Piece | None = None
     listed = 0
-    for piece in (piece for group in groups.values() for piece in group):
+    for piece in chain(*groups.values()):
         if last is None:
             gap = ""
         elif piece.group == last.group:
