@@ -8,7 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from kernel.events import Failure, Instructions, Record, Reply, ToolCall, ToolResult, UserTurn
 from kernel.redaction.masking import mask
@@ -27,13 +27,11 @@ _DECIDES = re.compile(
     r"\b(?:want|need|like to|prefer|please|must|never|always|don't|do not|only|instead|remember"
     r"|go with|go ahead|let's|decided?|choose|confirm|cancel|change|yes|no|my|i am|i'm)\b"
     r"|[줘죠요]\W*$|싶|주세요|할게|하자|말고|마세요|하지 ?마|대신|항상|절대|반드시|기억|취소|변경"
-    r"|결정|(?:^| )(?:내|제|나는|저는) ",
-    re.IGNORECASE,
+    r"|결정|(?:^| )(?:내|제|나는|저는) "
 )
 _COURTESY = re.compile(
     r"\b(?:thanks?|hello|hi|sorry|apologi[sz]e|appreciate|welcome|feel free|let me know"
-    r"|anything else)\b|감사|고마|안녕|죄송|천만에|언제든",
-    re.IGNORECASE,
+    r"|anything else)\b|감사|고마|안녕|죄송|천만에|언제든"
 )
 _CONSENTS = re.compile(r"(?:yes|no|ok|okay|네|예|응|아니요?|아뇨|좋아요?|그래)\b", re.IGNORECASE)
 _MOST_CHARACTERS = 40_000
@@ -49,7 +47,7 @@ def summarise(previous: str, records: Iterable[Record], limit: int) -> str:
     _appraise(lines)
     # Tools can be asked for their ids again; what the user wants is told only once.
     said = (piece for line in lines if line.head == _USER for piece in line.pieces)
-    wishes = [piece for piece in said if piece.text[-1:] != "?" or _DECIDES.search(piece.text)]
+    wishes = [piece for piece in said if piece.text[-1:] != "?" or _has(_DECIDES, piece.text)]
     # A label and its value may only now read as a secret.
     return mask(outline(lines, limit, wishes))
 
@@ -67,39 +65,41 @@ def data_pieces(text: str, most: int) -> list[Piece] | None:
 def appraise_call(line: Line) -> None:
     """Weigh each field: an id for itself, anything else for what it says of its object."""
     failed = line.head.endswith(" failed")
-    given = {id(piece) for piece in line.arguments or ()}
-    call = f"{line.head} " + " ".join(piece.text for piece in (line.arguments or [])[:3])
-    told: Counter[bool] = Counter()
-    for piece, needs in anchors(line):
-        argument = id(piece) in given
-        if argument:
+    arguments = line.arguments or []
+    call = f"{line.head} " + " ".join([piece.text for piece in arguments[:3]])
+    told = [0, 0]  # Of the output, and of the arguments.
+    for at, (piece, needs) in enumerate(anchors(line)):
+        figures = _weigh_ids(piece) if piece.facts else 0
+        if piece.text in piece.facts:
+            continue
+        if argument := at < len(arguments):
             worth = 3.0 if len(piece.text) < 30 else 1.0
         elif failed:
             worth = 25
         else:
-            worth = 5.0 if is_outcome(piece) or not piece.label else 1.0
-        worth += min(1, _weigh_ids(piece))
-        if piece.text not in piece.facts:
-            # The first few fields of a call say what it did; the hundredth adds little.
-            worth *= 0.3 + 1 / (1 + told[argument])
-            told[argument] += 1
-            owner = needs[-1].text if needs and not failed else f"{call}{piece.group}"
-            piece.facts[f"{owner} {piece.label}={piece.text}"] = worth
+            worth = 5.0 if not piece.label or is_outcome(piece) else 1.0
+        worth += figures if figures < 1 else 1
+        # The first few fields of a call say what it did; the hundredth adds little.
+        worth *= 0.3 + 1 / (1 + told[argument])
+        told[argument] += 1
+        owner = needs[-1].text if needs and not failed else f"{call}{piece.group}"
+        piece.facts[f"{owner} {piece.label}={piece.text}"] = worth
     # That the call was made is a fact too. Any of its output tells it, and its outcome best.
-    for piece in line.pieces or (line.arguments or [])[:1] if line.head else ():
-        piece.facts[call] = 8 if is_outcome(piece) or piece.names else 4
+    for piece in line.pieces or arguments[:1] if line.head else ():
+        piece.facts[call] = 8.0 if piece.names or is_outcome(piece) else 4.0
 
 
 def _weigh_ids(piece: Piece) -> float:
     """Leave only its ids and dates as facts, and return the worth of its other figures."""
-    figures = sum(worth for worth in piece.facts.values() if worth < DATE)
-    # An id cannot be worked out again, and a long one is needed no less than a short one.
-    piece.facts = {
-        fact: worth * (1 + min(weight(fact), 15) / 4)
-        for fact, worth in piece.facts.items()
-        if worth >= DATE
-    }
-    return figures
+    ids, figures = {}, []
+    for fact, worth in piece.facts.items():
+        if worth < DATE:
+            figures.append(worth)
+        else:
+            # An id cannot be worked out again, and a long one is needed no less than a short one.
+            ids[fact] = worth * (1 + min(weight(fact), 15) / 4)
+    piece.facts = ids
+    return sum(figures)
 
 
 def _lines(records: list[Record]) -> Iterator[Line]:
@@ -197,31 +197,35 @@ def _read_fields(text: str) -> Iterator[Piece]:
 
 def _appraise(lines: list[Line]) -> None:
     """Weigh every fact by who told it, how lately, and how often it came up."""
-    spoken = [piece.text for line in lines if line.arguments is None for piece in line.pieces]
-    terms = Counter(term for text in spoken for term in set(_TERM.findall(text.lower())))
-    shapes = Counter(map(shape, spoken))
+    spoken = [piece for line in lines if line.arguments is None for piece in line.pieces]
+    terms_of = {piece: set(_TERM.findall(piece.text.lower())) for piece in spoken}
+    shape_of = {piece: shape(piece.text) for piece in spoken}
+    terms, shapes = Counter(chain(*terms_of.values())), Counter(shape_of.values())
     opening = next((line for line in lines if line.head == _USER), None)
     standing: dict[str, float] = {}
     for age, line in zip(range(len(lines) - 1, -1, -1), lines, strict=True):
         recency = _OPENING if line is opening else 0.5 + 4 / (8 + age) - 0.1 * age / len(lines)
         if line.arguments is None:
             for piece in line.pieces:
-                _appraise_sentence(piece, line.head, terms, shapes[shape(piece.text)])
+                novelty = min(4, sum([1 / terms[term] for term in terms_of[piece]]))
+                _appraise_sentence(piece, line.head, novelty, shapes[shape_of[piece]])
         else:
             appraise_call(line)
-        used = line.pieces if line.head == _USER else line.arguments or []
-        for pieces, interest in (line.pieces, 1.0), (used, 1.5):
-            for fact in (fact for piece in pieces for fact in piece.facts):
-                standing[fact] = max(standing.get(fact, 0), recency * interest)
+        interest = recency * 1.5 if line.head == _USER else recency
+        for pieces, level in (line.pieces, interest), (line.arguments or (), recency * 1.5):
+            for piece in pieces:
+                for fact in piece.facts:
+                    if standing.get(fact, 0.0) < level:
+                        standing[fact] = level
     for line in lines:
         for piece in (*(line.arguments or ()), *line.pieces):
-            piece.facts = {fact: worth * standing[fact] for fact, worth in piece.facts.items()}
+            for fact in piece.facts:
+                piece.facts[fact] *= standing[fact]
 
 
-def _appraise_sentence(piece: Piece, head: str, terms: Counter[str], repeats: int) -> None:
+def _appraise_sentence(piece: Piece, head: str, novelty: float, repeats: int) -> None:
     text = piece.text
-    figures = min(4, _weigh_ids(piece))
-    novelty = min(4, sum(1 / terms[term] for term in set(_TERM.findall(text.lower()))))
+    figures = min(4, _weigh_ids(piece)) if piece.facts else 0
     if not head:
         worth = weight(text) * 0.8  # Another summariser already chose these words.
     elif head == _FAILED:
@@ -230,7 +234,12 @@ def _appraise_sentence(piece: Piece, head: str, terms: Counter[str], repeats: in
         piece.facts = {fact: worth * 0.4 for fact, worth in piece.facts.items()}
         worth = (0.3 + novelty + figures) * (0.15 if text.endswith(("?", ":")) else 0.5)
     else:
-        worth = 1 + novelty + figures + (6 if _DECIDES.search(text) else 0)
-    if head and len(text) < 100 and not figures and _COURTESY.search(text):
+        worth = 1 + novelty + figures + (6 if _has(_DECIDES, text) else 0)
+    if head and len(text) < 100 and not figures and _has(_COURTESY, text):
         worth /= 5
     piece.facts[head + text] = worth / repeats**0.5
+
+
+def _has(words: re.Pattern[str], text: str) -> bool:
+    """A search with `re.IGNORECASE`, down to its odd letters, at a fraction of the time."""
+    return bool(words.search(text.replace("İ", "i").lower().replace("ı", "i").replace("ſ", "s")))
