@@ -25,6 +25,7 @@ from langgraph.prebuilt import ToolNode
 from ...errors import InvalidInput
 from ...inputs import RESERVED
 from ...log import Log
+from ...polling import apoll, poll
 from ...session import Session
 from ...tools.answering import OnUncertain
 from ...view import retract
@@ -122,7 +123,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         """Store a checkpoint and its new messages in one transaction."""
-        waiting.poll(partial(self._may_put, config, metadata), _PATIENCE)
+        poll(partial(self._may_put, config, metadata), _PATIENCE)
         return self._put(config, checkpoint, metadata, new_versions)
 
     def put_writes(
@@ -133,7 +134,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         """Store what one task wrote, and its new messages, in one transaction."""
-        waiting.poll(partial(self._may_write, config, task_id), _PATIENCE)
+        poll(partial(self._may_write, config, task_id), _PATIENCE)
         self._put_writes(config, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
@@ -171,7 +172,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        await waiting.apoll(partial(self._may_put, config, metadata), _PATIENCE)
+        await apoll(partial(self._may_put, config, metadata), _PATIENCE)
         return await asyncio.to_thread(self._put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
@@ -181,7 +182,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await waiting.apoll(partial(self._may_write, config, task_id), _PATIENCE)
+        await apoll(partial(self._may_write, config, task_id), _PATIENCE)
         await asyncio.to_thread(self._put_writes, config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:

@@ -1,16 +1,12 @@
 """Waiting for a checkpoint that LangGraph is still saving in the background."""
 
-import asyncio
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
 
 from langchain_core.runnables import RunnableConfig
 
 from ...errors import LockTimeout
+from ...polling import apoll, poll
 from .thread import Thread
-
-Ready = Callable[[], bool]
 
 
 def saves_each_step(config: RunnableConfig) -> bool:
@@ -33,31 +29,6 @@ def until_saved(thread: Thread, config: RunnableConfig) -> None:
 async def auntil_saved(thread: Thread, config: RunnableConfig) -> None:
     if not await apoll(partial(thread.reached, current(config)), _timeout(thread)):
         raise _not_saved(thread)
-
-
-def poll(ready: Ready, seconds: float) -> bool:
-    """Whether it became ready in time."""
-    for pause in _pauses(seconds):
-        if ready():
-            return True
-        time.sleep(pause)
-    return ready()
-
-
-async def apoll(ready: Ready, seconds: float) -> bool:
-    """As `poll`, without holding one of the threads that the save itself needs."""
-    for pause in _pauses(seconds):
-        if await asyncio.to_thread(ready):
-            return True
-        await asyncio.sleep(pause)
-    return await asyncio.to_thread(ready)
-
-
-def _pauses(seconds: float) -> Iterator[float]:
-    deadline, pause = time.monotonic() + seconds, 0.0005
-    while time.monotonic() < deadline:
-        yield pause
-        pause = min(pause * 2, 0.02)
 
 
 def _timeout(thread: Thread) -> float:

@@ -1,11 +1,10 @@
 """The connections to one server. Through a pooler, they keep nothing between transactions."""
 
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +12,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from ...errors import KernelError, StorageError
+from ...polling import tries
 from .. import process_forks
 from .address import Address
 from .failures import is_lost, timed_out, translate
@@ -144,8 +144,8 @@ class Connections:
 
     def persist(self, attempt: Callable[[], T]) -> T:
         """Repeat `attempt` while the server is away, up to the timeout. Its errors become ours."""
-        deadline = None
-        for failures in count():
+        # The timeout runs from the first failure, however long the first attempt took.
+        for _ in chain([None], tries(self._timeout, longest_pause=0.5)):
             try:
                 return attempt()
             except psycopg.Error as error:
@@ -153,11 +153,6 @@ class Connections:
                 # A server that has never answered is more likely misnamed than restarting.
                 if not (is_lost(error) and self._reached):
                     break
-            if deadline is None:
-                deadline = time.monotonic() + self._timeout
-            elif time.monotonic() >= deadline:
-                break
-            time.sleep(min(0.02 * failures, 0.5))
         # Raised out here, since the driver's error holds the connection's password.
         raise failure
 

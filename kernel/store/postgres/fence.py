@@ -6,11 +6,11 @@ a share now have finished, every gap so far is final. The reader watches them an
 for the lock itself, since every other writer would then queue behind it.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ...errors import LockTimeout
+from ...polling import tries
 from .address import Address
 
 Fetch: TypeAlias = Callable[[str, dict[str, Any]], list[tuple[Any, ...]]]
@@ -39,15 +39,15 @@ def settled(fetch: Fetch, address: Address, after: int, timeout: float) -> int:
     if whole:
         return int(last)
     fence = {"key": address.lock("fence")}
-    waiting, pause = set(fetch(_HOLDERS, fence)), 0.001
+    waiting: set[tuple[Any, ...]] | None = None
     # Even the shortest timeout must outlast an ordinary commit.
-    deadline = time.monotonic() + max(timeout, 1)
-    while waiting:
-        if time.monotonic() >= deadline:
-            raise LockTimeout(
-                f"An append to {address.name} has been open for more than {max(timeout, 1):g} s, "
-                "and reading past it could miss its events. Retry, or use a longer timeout."
-            )
-        time.sleep(pause)
-        waiting, pause = waiting & set(fetch(_HOLDERS, fence)), min(pause * 2, 0.05)
-    return int(last)
+    timeout = max(timeout, 1)
+    for _ in tries(timeout, longest_pause=0.05):
+        holders = set(fetch(_HOLDERS, fence))
+        waiting = holders if waiting is None else waiting & holders
+        if not waiting:
+            return int(last)
+    raise LockTimeout(
+        f"An append to {address.name} has been open for more than {timeout:g} s, "
+        "and reading past it could miss its events. Retry, or use a longer timeout."
+    )

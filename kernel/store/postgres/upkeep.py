@@ -1,11 +1,11 @@
 """Checking, scrubbing and copying out a log on PostgreSQL."""
 
-import time
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import CorruptLog, ErasureIncomplete, StorageError
+from ...polling import tries
 from ..base import Options
 from ..chain import head_checksum
 from ..schema import metadata
@@ -101,14 +101,13 @@ class PostgresUpkeep(Upkeep):
     def _outwait_older_transactions(self) -> None:
         store = self._store
         ((now,),) = store.fetch("SELECT pg_current_xact_id()::xid::text", {})
-        deadline = time.monotonic() + store.options.timeout
-        while older := store.fetch(_OLDER, {"now": now}):
-            if time.monotonic() >= deadline:
-                raise ErasureIncomplete(
-                    "The server keeps the old rows for a transaction that began before the erasure "
-                    f"({older[0][0]}). Let it end."
-                )
-            time.sleep(0.05)
+        for _ in tries(store.options.timeout, longest_pause=0.1):
+            if not (older := store.fetch(_OLDER, {"now": now})):
+                return
+        raise ErasureIncomplete(
+            "The server keeps the old rows for a transaction that began before the erasure "
+            f"({older[0][0]}). Let it end."
+        )
 
     def _rewrite(self, table: str) -> None:
         # VACUUM leaves the old bytes in free space. CLUSTER writes new files, as VACUUM FULL

@@ -3,13 +3,13 @@
 import sqlite3
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
+from ...polling import tries
 from .. import process_forks
 from ..base import Options
 from . import layout
@@ -21,7 +21,6 @@ from .wal import commits, mapped
 # Twice the default: each checkpoint costs three syncs, however little it holds.
 _CHECKPOINT_PAGES = 2000
 _T = TypeVar("_T")
-_POLL_SECONDS = 0.005
 
 
 def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
@@ -205,8 +204,7 @@ class Database:
             if self._options.read_only:
                 return None
             raise
-        deadline = time.monotonic() + self._options.timeout
-        while True:
+        for _ in tries(self._options.timeout):
             # The first to come checks what a crash left. Windows cannot tell who is first.
             with suppress(LockTimeout):
                 if _has_wal(path) and sys.platform != "win32":
@@ -214,9 +212,7 @@ class Database:
                     _refuse_broken_wal(path)
             with suppress(LockTimeout):
                 return self._live.acquire(0, shared=True)
-            if time.monotonic() >= deadline:
-                raise timed_out(path, self._options.timeout)
-            time.sleep(_POLL_SECONDS)
+        raise timed_out(path, self._options.timeout)
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         if self._closed:

@@ -1,9 +1,7 @@
 """Locks between processes, on files beside the log. The system frees them when a process dies."""
 
 import os
-import random
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -11,6 +9,7 @@ from io import FileIO
 from pathlib import Path
 
 from ...errors import LockTimeout
+from ...polling import tries
 
 if sys.platform == "win32":
     import msvcrt
@@ -42,8 +41,7 @@ else:
         lockf(fd, LOCK_EX | LOCK_NB if on else LOCK_UN, 1, place)
 
 
-# Its own generator, so that waiting does not disturb a program's seeded one.
-_jitter = random.SystemRandom().uniform
+_LONGEST_PAUSE = 0.003
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -59,15 +57,15 @@ class FileLock:
         self._fd = self._file.fileno()
 
     def acquire(self, timeout: float, *, shared: bool = False) -> None:
-        deadline = None
-        while True:
-            try:
+        # Every append comes this way and nearly always finds it free, so the loop is set up later.
+        try:
+            return _lock(self._fd, shared)
+        except (BlockingIOError, PermissionError):
+            pass
+        for _ in tries(timeout, _LONGEST_PAUSE):
+            with suppress(BlockingIOError, PermissionError):
                 return _lock(self._fd, shared)
-            except (BlockingIOError, PermissionError):
-                deadline = deadline or time.monotonic() + timeout
-                if time.monotonic() >= deadline:
-                    raise timed_out(self.path, timeout) from None
-                time.sleep(_jitter(0.0001, 0.003))
+        raise timed_out(self.path, timeout)
 
     def release(self) -> None:
         _unlock(self._fd)

@@ -3,7 +3,6 @@
 import glob
 import re
 import sqlite3
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cache
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Text, bindparam, cast
 
 from ...errors import CorruptLog, DiskFull, ErasureIncomplete
+from ...polling import poll
 from ..chain import Row
 from ..schema import events
 from ..upkeep import Upkeep
@@ -22,7 +22,7 @@ from .swapping import KEPT
 if TYPE_CHECKING:
     from .store import SQLiteStore
 
-_RETRY_SECONDS = 0.05
+_LONGEST_PAUSE = 0.1
 _RESTORE = str(
     events.insert()
     .values({column.name: bindparam(column.name) for column in events.columns})
@@ -61,11 +61,8 @@ class SQLiteUpkeep(Upkeep):
         # secure_delete is not enough: a page that was rebalanced keeps copies of rows that left it.
         with self._database.locked() as writer:
             writer.execute("VACUUM")
-        deadline = time.monotonic() + self._timeout
-        while not self._empty_wal():
-            if time.monotonic() >= deadline:
-                raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
-            time.sleep(_RETRY_SECONDS)
+        if not poll(self._empty_wal, self._timeout, _LONGEST_PAUSE):
+            raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
 
     def beyond_reach(self) -> list[str]:
         path = self._database.path

@@ -1,0 +1,43 @@
+"""Waiting for something that gives no signal, by trying again until a deadline."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterator
+
+_SHORTEST_PAUSE = 0.0001
+_LONGEST_PAUSE = 0.02
+# Its own generator, so that waiting does not disturb a program's seeded one.
+_jitter = random.SystemRandom().uniform
+
+
+def tries(seconds: float, longest_pause: float = _LONGEST_PAUSE) -> Iterator[None]:
+    """For `for`: one try at once, then one after each pause. The loop ends when time is up."""
+    pauses = _pauses(time.monotonic() + seconds, longest_pause)
+    yield
+    for pause in pauses:
+        time.sleep(pause)
+        yield
+
+
+def poll(ready: Callable[[], bool], seconds: float, longest_pause: float = _LONGEST_PAUSE) -> bool:
+    """Whether it became ready in time."""
+    return any(ready() for _ in tries(seconds, longest_pause))
+
+
+async def apoll(ready: Callable[[], bool], seconds: float) -> bool:
+    """As `poll`. `ready` runs in a worker thread, which is free for other work in the pauses."""
+    pauses = _pauses(time.monotonic() + seconds, _LONGEST_PAUSE)
+    while not await asyncio.to_thread(ready):
+        if (pause := next(pauses, None)) is None:
+            return False
+        await asyncio.sleep(pause)
+    return True
+
+
+def _pauses(deadline: float, longest: float) -> Iterator[float]:
+    """They grow, so that a long wait is cheap, and vary, so that waiters do not move in step."""
+    ceiling = 0.001
+    while time.monotonic() < deadline:
+        yield _jitter(_SHORTEST_PAUSE, ceiling)
+        ceiling = min(ceiling * 2, longest)
