@@ -1,21 +1,17 @@
 """Printing. Data goes to stdout, all else to stderr, and stored text is only ever text."""
 
-import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernel.characters import escape, escape_json
 from kernel.store.codec import dump
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-# Controls, line separators, direction overrides and lone surrogates.
-_ACTIVE = re.compile(
-    "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _UNWRAPPED = 100_000
 _GAP = "  "
 _LEAST_CELLS = 12
@@ -28,7 +24,7 @@ class Styled(NamedTuple):
 
 def safe(text: str) -> str:
     """The text with whatever a terminal would act on written out as an escape."""
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return escape(text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
@@ -47,8 +43,7 @@ def console(stderr: bool = False) -> "Console":
 
 def print_json(value: object) -> None:
     """One line of JSON."""
-    text = _ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", dump(value).decode().lstrip())
-    print(text, flush=True)
+    print(escape_json(dump(value).decode().lstrip()), flush=True)
 
 
 def say(text: "str | Text" = "", style: str = "") -> None:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from msgspec import to_builtins
 
+from .characters import UNSTORABLE
 from .errors import InvalidInput, LimitExceeded
 
 When: TypeAlias = datetime | date | str
@@ -14,8 +15,6 @@ MAX_NAME = 256
 # Sessions whose id starts so are the kernel's own, such as the one that holds job outcomes.
 RESERVED = "kernel:"
 
-# PostgreSQL text cannot hold NUL, and UTF-8 cannot hold a lone surrogate.
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _AGO = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -29,7 +28,7 @@ def check_name(what: str, name: object) -> None:
             "Shorten it, or use its hash.",
             limit=MAX_NAME,
         )
-    if _UNSTORABLE.search(name):
+    if UNSTORABLE.search(name):
         raise InvalidInput(f"A {what} cannot hold NUL or a lone surrogate, as {name!r} does.")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from kernel.characters import escape, escape_json
 from kernel.errors import InvalidInput
 from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.writing import replacing
@@ -20,10 +21,6 @@ from .conversation import Conversation, history
 FORMATS = ("history", "markdown", *PROVIDERS)
 
 _ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
-# What JSON may hold raw but a terminal acts on, and what UTF-8 cannot hold.
-_UNSAFE = "\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"
-_UNSAFE_IN_JSON = re.compile(f"[{_UNSAFE}]")
-_UNSAFE_IN_TEXT = re.compile(f"[\0-\x08\x0b-\x1f{_UNSAFE}]")
 # What would open a tag, a link, an image, a heading like ours, or a block that never ends.
 _ACTIVE = re.compile(
     r"<(?=[A-Za-z/!?])|(?<=\])[(:]|`(?=``)|~(?=~~)"
@@ -48,7 +45,7 @@ def export(
     else:
         data = list(_said(conversation)) if format == "history" else conversation.to(format)
         text = json.dumps(data, ensure_ascii=False, indent=2) + "\n"
-        text = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+        text = escape_json(text)
     if file is not None:
         with replacing(chat.log, file) as out:
             out.write(text.encode())
@@ -128,4 +125,4 @@ def _ticks(text: str, least: int) -> str:
 
 
 def _shown(text: str) -> str:
-    return _UNSAFE_IN_TEXT.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return escape(text.replace("\r\n", "\n"))

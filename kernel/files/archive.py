@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -11,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from ..characters import escape_json_bytes
 from ..errors import DamageWarning, LimitExceeded
 from ..inputs import check_name
 from ..store import codec
@@ -28,8 +28,6 @@ _Number = Annotated[int, Meta(ge=0, lt=2**62)]
 _Small = Annotated[int, Meta(ge=0, lt=2**31)]
 _Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,100}\Z")]
 _PAGE_BYTES = 1 << 22
-# In UTF-8: the controls, line separators and direction marks that JSON leaves raw.
-_ACTIVE = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
 class Line(Struct, omit_defaults=True, kw_only=True):
@@ -76,13 +74,9 @@ def export_log(log: "Log", file: str | os.PathLike[str] | IO[bytes]) -> int:
     count = 0
     with replacing(log, file) if isinstance(file, str | os.PathLike) else nullcontext(file) as out:
         for line in _lines(log._store):
-            out.write(_ACTIVE.sub(_escape, codec.dump(line).lstrip()) + b"\n")
+            out.write(escape_json_bytes(codec.dump(line).lstrip()) + b"\n")
             count += 1
     return count
-
-
-def _escape(found: re.Match[bytes]) -> bytes:
-    return b"\\u%04x" % ord(found[0].decode())
 
 
 def read_line(value: object) -> tuple[Line, Row] | None:

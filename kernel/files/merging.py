@@ -4,11 +4,11 @@ What is known is found by comparing with the session's events. A stored digest w
 but would outlive an erasure and let its content be guessed.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import TYPE_CHECKING
 
+from ..characters import UNSTORABLE
 from ..errors import Conflict
 from ..events import (
     Custom,
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 _PART_EVENTS = 1000
 _PART_SIZE = 1 << 21
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def alternatives(name: str) -> Iterator[str]:
@@ -45,7 +44,7 @@ def alternatives(name: str) -> Iterator[str]:
 
 def session_id(name: str) -> str:
     """The nearest to `name` that a session can be called."""
-    name = _UNSTORABLE.sub("_", name)[:MAX_NAME]
+    name = UNSTORABLE.sub("_", name)[:MAX_NAME]
     return name.replace(":", "_", 1) if name.startswith(RESERVED) else name
 
 

@@ -1,7 +1,6 @@
 """The reports as one HTML page that needs nothing else."""
 
 import os
-import re
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -11,6 +10,7 @@ from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 from msgspec import Struct
 
+from kernel import characters
 from kernel.files.writing import replacing
 from kernel.inputs import When
 from kernel.redaction.masking import mask
@@ -27,10 +27,6 @@ from .token_usage import UsageReport, usage
 _GROUPS = 50
 _TOOLS = 50
 _MODELS = 20
-# Controls, line separators, direction overrides and lone surrogates.
-_ACTIVE = re.compile(
-    "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 
 
 class Written(Struct, frozen=True):
@@ -138,4 +134,4 @@ def _inert(value: object) -> object:
     """Every value on the page passes through here, and is then escaped."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], mask(value.replace("\r\n", "\n")))
+    return characters.escape(mask(value.replace("\r\n", "\n")))
