@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
+from projections.wording import counted
+
 from .options import JsonOption
 from .output import one_line, print_json, progress, say
-from .wording import counted
 
 app = typer.Typer()
 

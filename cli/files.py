@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import kernel
+from projections.wording import counted
 
 from .options import JsonOption, LogOption, find_session, reading, writing
 from .output import print_json, progress, say, warn
@@ -129,7 +130,7 @@ def export(
     if file and as_json:
         print_json({"sessions": sessions, "events": events, "skipped": [], "file": file})
     elif file:
-        say(f"Wrote {_count(sessions, 'session')} to {file}.")
+        say(f"Wrote {counted(sessions, 'session')} to {file}.")
 
 
 def _list_skipped(skipped: "list[Skipped]", advice: str) -> None:
@@ -143,20 +144,16 @@ def _summary(result: "Imported") -> str:
     said = []
     if result.sessions:
         where = f'session "{result.names[0]}"' if result.sessions == 1 else None
-        events = _count(result.events - result.notes, "event")
-        said.append(f"Imported {events} into {where or _count(result.sessions, 'session')}.")
+        events = counted(result.events - result.notes, "event")
+        said.append(f"Imported {events} into {where or counted(result.sessions, 'session')}.")
     if result.notes:
-        said.append(f"Imported {_count(result.notes, 'note')}; `kernel notes` lists them.")
+        said.append(f"Imported {counted(result.notes, 'note')}; `kernel notes` lists them.")
     if not said:
         said.append(
-            f"Imported {_count(result.events, 'event')}." if result.events else "Nothing new."
+            f"Imported {counted(result.events, 'event')}." if result.events else "Nothing new."
         )
     if result.known:
-        said.append(f"The log already had {_count(result.known, 'conversation')}.")
+        said.append(f"The log already had {counted(result.known, 'conversation')}.")
     if result.skipped:
         said.append(f"Skipped {len(result.skipped):,}.")
     return " ".join(said)
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"

@@ -15,6 +15,7 @@ import typer
 
 import kernel
 from kernel.events import Job
+from projections.wording import counted, duration
 
 from .options import (
     JsonOption,
@@ -28,7 +29,6 @@ from .options import (
     reading,
 )
 from .output import one_line, print_json, say, table, warn
-from .wording import counted, duration
 
 if TYPE_CHECKING:
     from projections.jobs.listing import JobInfo

@@ -9,6 +9,7 @@ import kernel
 from kernel.actions import notes
 from kernel.events import Scope
 from kernel.files import note_files
+from projections.wording import counted
 
 from .options import JsonOption, LogOption, UserOption, find_session, reading, writing
 from .output import console, print_json, progress, safe, say, table
@@ -141,7 +142,7 @@ def export(
     """
     with reading(target) as log:
         counts = note_files.export_notes(log, out, user)
-    said = [f"{path}: {count} note{'s' * (count != 1)}" for path, count in counts.items()]
+    said = [f"{path}: {counted(count, 'note')}" for path, count in counts.items()]
     _done(as_json, {"files": counts}, "\n".join(said))
 
 

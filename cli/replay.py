@@ -7,10 +7,11 @@ import typer
 
 import kernel
 import projections
+from projections.wording import counted
 
 from .options import JsonOption, LatestSessionArgument, LogOption, find_session, reading
 from .output import one_line, print_json, progress, say
-from .wording import counted, entry
+from .wording import entry
 
 app = typer.Typer()
 

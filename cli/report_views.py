@@ -8,9 +8,9 @@ from math import ceil
 from typing import TYPE_CHECKING
 
 from kernel.errors import missing_extra
+from projections.wording import cost, counted, duration, percent
 
 from .output import Styled, one_line, print_columns, say
-from .wording import counted, duration
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -88,7 +88,7 @@ def show_failures(found: "Failures", log: str | None) -> None:
                 "tool": [tool.tool for tool in failing],
                 "calls": [tool.calls for tool in failing],
                 "errors": [tool.errors for tool in failing],
-                "error rate": [_percent(tool.error_rate) for tool in failing],
+                "error rate": [percent(tool.error_rate) for tool in failing],
             },
             right=["error rate"],
         )
@@ -175,16 +175,12 @@ def _name(row: "UsageRow", key: str) -> object:
 def _cost(row: "UsageRow | UsageReport") -> str | Styled | None:
     if row.known_cost is None:
         return Styled("unknown", "yellow") if row.replies else None
-    amount = "<$0.0001" if 0 < row.known_cost < 0.0001 else f"${row.known_cost:,.4f}"
-    return amount if row.cost is not None else Styled(f"{amount} + unknown", "yellow")
+    amount = cost(row.known_cost, complete=row.cost is not None)
+    return amount if row.cost is not None else Styled(amount, "yellow")
 
 
 def _status(status: str, undone: bool = False) -> Styled:
     return Styled(f"{status}, undone", "dim") if undone else Styled(status, _STATUS_STYLES[status])
-
-
-def _percent(rate: float) -> str:
-    return "<0.1%" if rate < 0.001 else f"{rate:.1%}"
 
 
 def _minute(at: datetime) -> str:

@@ -9,9 +9,10 @@ import kernel
 from kernel import events as e
 from kernel import view
 from kernel.folds.calls import PendingCall, open_calls
+from projections.wording import duration
 
 from .output import console, one_line, safe
-from .wording import Entry, duration, entry
+from .wording import Entry, entry
 
 _LABEL = 10
 # How many lines and characters are shown before the rest is folded.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import kernel
+from projections.wording import counted
 
 from .options import JsonOption, LogOption, check_time, find_session, reading, writing
 from .output import one_line, print_json, say
@@ -42,7 +43,8 @@ def verify(
     elif found.ok:
         _list(found.lost)
         erased = f", {found.erased:,} of them erased" if found.erased else ""
-        say(f"Sound: {_count(found.events, 'event')}{erased}; {_count(found.sessions, 'session')}.")
+        events, sessions = counted(found.events, "event"), counted(found.sessions, "session")
+        say(f"Sound: {events}{erased}; {sessions}.")
         if against:
             say("It still begins with the events of the digest that was given.")
         say(f"Digest: {found.digest}")
@@ -50,7 +52,7 @@ def verify(
         _list(found.lost + found.problems)
         damaged = any(problem.kind != "digest" for problem in found.problems)
         step = "Restore a backup, or run `kernel recover`." if damaged else "Compare a backup."
-        say(f"{_count(len(found.problems), 'problem')}. {step}", "bold")
+        say(f"{counted(len(found.problems), 'problem')}. {step}", "bold")
     raise typer.Exit(not found.ok)
 
 
@@ -66,7 +68,7 @@ def backup(
     if as_json:
         print_json(made)
     else:
-        say(f"Backed up and verified {_count(made.events, 'event')}: {made.path}")
+        say(f"Backed up and verified {counted(made.events, 'event')}: {made.path}")
         say(f"Digest: {made.digest}")
 
 
@@ -79,9 +81,9 @@ def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
     if as_json:
         print_json(done)
     elif done.kept is None:
-        say(f"The log is sound, with {_count(done.events, 'event')}. Nothing was changed.")
+        say(f"The log is sound, with {counted(done.events, 'event')}. Nothing was changed.")
     else:
-        say(f"Recovered {_count(done.events, 'event')} into a fresh log.")
+        say(f"Recovered {counted(done.events, 'event')} into a fresh log.")
         _list(done.lost)
         if not done.lost:
             say("No event is known to be lost.")
@@ -159,8 +161,8 @@ def _describe(report: "ErasureReport") -> list[str]:
         counts = [(report.summaries, "summaries"), (report.notes, "notes")]
         among = ", ".join(f"{kind}: {count:,}" for count, kind in counts if count)
         lines = [
-            f"{'Would erase' if report.dry_run else 'Erased'} {_count(report.events, 'event')}"
-            f"{among and f' ({among})'} in {_count(len(report.sessions), 'session')}: "
+            f"{'Would erase' if report.dry_run else 'Erased'} {counted(report.events, 'event')}"
+            f"{among and f' ({among})'} in {counted(len(report.sessions), 'session')}: "
             + _some(report.sessions)
         ]
     else:
@@ -177,10 +179,6 @@ def _describe(report: "ErasureReport") -> list[str]:
 def _list(problems: "list[Problem]") -> None:
     for problem in problems:
         say(one_line(problem.message))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _some(names: list[str]) -> str:

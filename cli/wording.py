@@ -52,18 +52,6 @@ def signature(name: str, arguments: dict[str, Any] | str) -> str:
     return f"{name}({arguments})"
 
 
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _bookkeeping(event: e.Event) -> Entry:
     match event:
         case e.ToolStarted():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import date, datetime, time, timedelta
 from typing import Any
 
+from .. import wording
 from .token_usage import UsageReport, UsageRow
 
 # Not strftime's, which follow the program's locale while the rest of the page does not.
@@ -61,33 +62,20 @@ def brief(number: float) -> str:
     return f"{rounded:g}"
 
 
-def _percent(share: float) -> str:
-    if 0 < share < 0.001:
-        return "<0.1%"
-    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
-
-
-def _seconds(seconds: float) -> str:
-    if seconds < 0.9995:
-        return "<1 ms" if seconds < 0.001 else f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
-
-
 def _cost(used: UsageRow | UsageReport) -> str:
     if used.known_cost is None:
         return "unknown"
     places = 4 if 0 < used.known_cost < 0.1 else 2
-    amount = "<$0.0001" if 0 < used.known_cost < 0.0001 else f"${used.known_cost:,.{places}f}"
-    return amount if used.cost is not None else f"{amount} + unknown"
+    return wording.cost(used.known_cost, complete=used.cost is not None, places=places)
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "brief": brief,
     "cost": _cost,
-    "counted": lambda number, noun: f"{number:,} {noun}{'s' * (number != 1)}",
+    "counted": wording.counted,
     "kind": _KINDS.__getitem__,
     "minute": minute,
     "number": "{:,}".format,
-    "percent": _percent,
-    "seconds": _seconds,
+    "percent": wording.brief_percent,
+    "seconds": wording.brief_duration,
 }
