@@ -18,7 +18,7 @@ from ..derived import Derived
 from .failures import translate
 from .layout import create_private
 from .locks import beside, holding
-from .seal import Seal
+from .outside_writes import watching
 
 if TYPE_CHECKING:
     from ..text_index import TextIndex
@@ -39,7 +39,7 @@ class SQLiteDerived(Derived):
         self._using = threading.RLock()
         self._connection: Connection | None = None
         self._temporary: Engine | None = None
-        self._seal = Seal()
+        self._was_changed = False
         process_forks.watch(self, first=True)
 
     @contextmanager
@@ -94,7 +94,9 @@ class SQLiteDerived(Derived):
             try:
                 lock = beside(self._path, "-lock")
                 stack.enter_context(holding(lock, _PATIENCE))
-                stack.enter_context(self._seal.opened(self._path, lock))
+                # Never twice in a row: if a file's time does not hold still, no rebuild would end.
+                watch = watching(self._path, lock, delete=not self._was_changed)
+                self._was_changed = stack.enter_context(watch)
                 create_private(self._path)
             except OSError as error:
                 raise _translate(error, self._path) from error
