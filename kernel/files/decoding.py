@@ -1,21 +1,22 @@
-"""The text of a file, whatever its encoding and line ends, a piece at a time."""
+"""The text of a file, whatever its encoding and line ends, a piece at a time.
+
+A detector such as charset_normalizer names one encoding for a whole file. It cannot read a log
+that was appended to in two, and takes Shift-JIS for CP949 and cut-off UTF-8 for Windows-1252.
+"""
 
 import codecs
 import io
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO
 
 from ..errors import InvalidInput
 from .findings import Findings
 
 _PIECE = 1 << 18
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
+_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19]")
 # In UTF-8 and CP949 alike, only these bytes can be part of a longer character.
@@ -30,8 +31,9 @@ def pieces(file: IO[bytes], findings: Findings, encoding: str | None = None) -> 
     if head.startswith(_ARCHIVES):
         raise InvalidInput("it is compressed. Unpack it first")
     encoding = _wide_encoding(head) or encoding
-    if encoding is None:
-        _require_text(head)
+    if encoding is None and len(_CONTROL.findall(head)) > 2 + len(head) // 50:
+        raise InvalidInput("it is not a text file. Give a JSON, JSON Lines or text log file")
+    file.seek(0)
     parts = _decode_as(file, encoding) if encoding else _decode_guessing(file, findings)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line, first = 1, True
@@ -50,7 +52,7 @@ def pieces(file: IO[bytes], findings: Findings, encoding: str | None = None) -> 
 def lines(text: Iterator[str], findings: Findings, longest: int) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number. Only "\\n" ends one; U+2028 does not."""
     number, held, size = 1, list[str](), 0
-    for piece in _ended(text):
+    for piece in chain(text, ["\n"]):
         for index, part in enumerate(piece.split("\n")):
             if index:
                 if size > longest:
@@ -72,14 +74,9 @@ def require_known(encoding: str) -> None:
         ) from None
 
 
-def _ended(text: Iterator[str]) -> Iterator[str]:
-    yield from text
-    yield "\n"
-
-
 def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
+    for encoding in _WIDE:
+        if head.startswith("\ufeff".encode(encoding)):
             return encoding
     # Without a mark, UTF-16 shows in the zero half of each ASCII character.
     even, odd = head[0::2].count(0), head[1::2].count(0)
@@ -88,13 +85,7 @@ def _wide_encoding(head: bytes) -> str | None:
     return None
 
 
-def _require_text(head: bytes) -> None:
-    if len(_CONTROL.findall(head)) > 2 + len(head) // 50:
-        raise InvalidInput("it is not a text file. Give a JSON, JSON Lines or text log file")
-
-
 def _decode_as(file: IO[bytes], encoding: str) -> Iterator[tuple[str, bool]]:
-    file.seek(0)
     errors = "surrogatepass" if encoding.startswith("utf-16") else "strict"
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     data = b"start"
@@ -128,16 +119,12 @@ def _decode_guessing(file: IO[bytes], findings: Findings) -> Iterator[tuple[str,
         for line in block.splitlines(keepends=True):
             # Two bytes of CP949 can pass for UTF-8 by chance; three or four hardly do.
             korean = legacy == "cp949" and not _UTF8_WIDE.search(line)
-            for encoding in (legacy, "utf-8") if korean else ("utf-8", legacy):
-                if encoding and (text := _try(line, encoding)) is not None:
-                    yield text, True
-                    break
-            else:
-                yield line.decode(legacy or "utf-8", "replace"), False
+            first, second = ("cp949", "utf-8") if korean else ("utf-8", legacy or "utf-8")
+            text = _try(line, first) or _try(line, second)
+            yield text or line.decode(legacy or "utf-8", "replace"), text is not None
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
     rest = b""
     while data := file.read(_PIECE):
         data = rest + data
