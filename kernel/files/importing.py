@@ -108,7 +108,7 @@ class _Pass:
             return self._merge(source, from_database(source, findings, limit), findings)
         with source.open() as file:
             reader = Reader(source, file, findings, limit, self.encoding, self.advance)
-            if note_files.is_notes_file(source.path.name):
+            if sources.is_notes_file(source.path.name):
                 return self._notes(reader)
             if (kind := reader.kind()) == "archive":
                 return self._restore(reader)

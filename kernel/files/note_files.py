@@ -14,16 +14,11 @@ from ..inputs import check_name
 if TYPE_CHECKING:
     from ..log import Log
 
-_NAMES = ("project.md", "user.md", "notes.txt")
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
 _NO_NOTE = re.compile(r"#{1,6}(?: .*)?|[-*_=]{3,}|<!--.*-->")
 _OWNER = re.compile(
     r'^<!-- user: ("[^\\"]*+(?:\\(?:["\\bfnrt]|u[0-9a-f]{4})[^\\"]*+)*+") -->', re.M
 )
-
-
-def is_notes_file(name: str) -> bool:
-    return PurePath(name).name.lower() in _NAMES
 
 
 def is_export(name: str, text: str) -> bool:

@@ -12,12 +12,12 @@ from typing import IO, TYPE_CHECKING
 from unicodedata import normalize
 
 from ..errors import InvalidInput, NotFound
-from .note_files import is_notes_file
 
 if TYPE_CHECKING:
     from ..log import Log
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".txt", ".db", ".sqlite", ".sqlite3")
+_NOTES_FILES = ("project.md", "user.md", "notes.txt")
 _IN_MEMORY = 1 << 24
 
 
@@ -65,6 +65,10 @@ def find(
             with path.open("rb") as pipe:
                 found.append(_copied(str(path), path, pipe, stack))
     return found
+
+
+def is_notes_file(name: str) -> bool:
+    return name.lower() in _NOTES_FILES
 
 
 def is_part_of(log: "Log", path: Path) -> bool:

@@ -140,7 +140,7 @@ class PostgresStore(Store):
         return self._derived.usable()
 
     def upkeep(self) -> PostgresUpkeep:
-        return PostgresUpkeep(self)
+        return PostgresUpkeep(self, self.connections, self.frozen)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

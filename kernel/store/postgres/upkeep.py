@@ -1,20 +1,17 @@
 """Checking, scrubbing and copying out a log on PostgreSQL."""
 
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...errors import CorruptLog, ErasureIncomplete, StorageError
 from ...polling import tries
-from ..base import Options
+from ..base import Options, Store
 from ..chain import head_checksum
 from ..schema import metadata
 from ..upkeep import Upkeep
-from .connections import Connection, begin
+from .connections import Connection, Connections, begin
 from .layout import TRIGGERS
-
-if TYPE_CHECKING:
-    from .store import PostgresStore
 
 _PAGE = 256
 
@@ -42,9 +39,17 @@ WHERE age(transaction) > age(%(now)s::xid)"""
 class PostgresUpkeep(Upkeep):
     positions_skip = True
 
-    def __init__(self, store: "PostgresStore") -> None:
+    def __init__(
+        self,
+        store: Store,
+        connections: Connections,
+        frozen: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Inside `frozen()`, `store` reads the log as it is at one moment."""
         self._store = store
-        self._schema = f'"{store.address.schema}"'
+        self._connections = connections
+        self._frozen = frozen
+        self._schema = f'"{connections.address.schema}"'
 
     def faults(self) -> list[str]:
         store, schema = self._store, {"schema": self._schema}
@@ -85,7 +90,7 @@ class PostgresUpkeep(Upkeep):
 
         source = self._store
         with closing(SQLiteStore(str(path), Options())) as copy, copy.exclusive(None):
-            with source.frozen():
+            with self._frozen():
                 after = 0
                 while page := source.rows_after(after, _PAGE):
                     after = page[-1][0]
@@ -118,7 +123,7 @@ class PostgresUpkeep(Upkeep):
                 f"CLUSTER {self._schema}.{table} USING {table}_pkey; COMMIT"
             )
 
-        self._store.connections.run(cluster)
+        self._connections.run(cluster)
 
     def _damaged(self, problem: str) -> CorruptLog:
         return CorruptLog(f"{self._store.name} is damaged: {problem}. Run `kernel verify`.")

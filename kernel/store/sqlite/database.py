@@ -44,7 +44,8 @@ class Database:
         self._writing = threading.RLock()
         self._reading = threading.RLock() if path else self._writing
         self._aside = threading.RLock()
-        self._is_writing: Callable[[], bool] = self._writing._is_owned  # type: ignore[attr-defined]
+        # RLock has no public way to ask this, and Ctrl+C could leave a flag of our own wrong.
+        self._is_writing: Callable[[], bool] = self._writing._is_owned  # type: ignore[attr-defined]  # noqa: SLF001
         self._closed = False
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None

@@ -118,7 +118,7 @@ class SQLiteStore(Store):
     def upkeep(self) -> "Upkeep":
         from .upkeep import SQLiteUpkeep
 
-        return SQLiteUpkeep(self)
+        return SQLiteUpkeep(self.database, self.options.timeout)
 
     def close(self) -> None:
         self._derived.close()

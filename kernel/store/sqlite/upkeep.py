@@ -7,20 +7,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sqlalchemy import Text, bindparam, cast
 
 from ...errors import CorruptLog, DiskFull, ErasureIncomplete
 from ...polling import poll
+from ..base import Store
 from ..chain import Row
 from ..schema import events
 from ..upkeep import Upkeep
 from . import layout
+from .database import Database
 from .swapping import KEPT
-
-if TYPE_CHECKING:
-    from .store import SQLiteStore
 
 _LONGEST_PAUSE = 0.1
 _RESTORE = str(
@@ -34,9 +32,9 @@ _RESTORE = str(
 class SQLiteUpkeep(Upkeep):
     positions_skip = False
 
-    def __init__(self, store: "SQLiteStore") -> None:
-        self._database = store.database
-        self._timeout = store.options.timeout
+    def __init__(self, database: Database, timeout: float) -> None:
+        self._database = database
+        self._timeout = timeout
 
     def faults(self) -> list[str]:
         faults = []
@@ -88,7 +86,7 @@ class SQLiteUpkeep(Upkeep):
                 writer.execute(f"PRAGMA busy_timeout={int(self._timeout * 1000)}")
 
 
-def restore(store: "SQLiteStore", rows: Sequence[tuple[int, Row]]) -> None:
+def restore(store: Store, rows: Sequence[tuple[int, Row]]) -> None:
     """Inside `exclusive`, add rows at the positions that are given."""
     store.execute(_RESTORE, [row._asdict() | {"position": position} for position, row in rows])
 
