@@ -11,7 +11,7 @@ from kernel.inputs import RESERVED
 
 from .options import JsonOption, LogOption, SessionArgument, find_session, reading, writing
 from .output import print_json, say, table
-from .wording import entry, signature
+from .wording import caption, signature
 
 app = typer.Typer()
 
@@ -74,7 +74,7 @@ def settle(
     elif allow:
         say(f"Call {seq} will run when the agent next resumes.")
     else:
-        say(f"Call {seq} is answered: {entry(record.event).text}")
+        say(f"Call {seq} is answered: {caption(record.event).text}")
 
 
 @app.command()

@@ -101,16 +101,16 @@ def run_jobs(
             _show_outcome(outcome, as_json)
 
     with _until_signalled() as stopping:
-        from projections.jobs.config import read_plans
+        from projections.jobs.config import read_specs
         from projections.jobs.runner import Runner
 
-        plans = read_plans(config)
+        specs = read_specs(config)
         try:
             reading(target).close()
         except kernel.NotFound:
             warn("There is no log there yet, so the jobs will run on a new one.")
         with kernel.open(target) as log:
-            runner = Runner(log, plans, show, stopping)
+            runner = Runner(log, specs, show, stopping)
             if once:
                 runner.run_once()
             else:
@@ -136,18 +136,18 @@ def list_jobs(
 ) -> None:
     """Show each job's last outcome and next time."""
     from projections.jobs import listing
-    from projections.jobs.config import read_plans
+    from projections.jobs.config import read_specs
 
-    plans = read_plans(config or _CONFIG) if config or _CONFIG.exists() else None
+    specs = read_specs(config or _CONFIG) if config or _CONFIG.exists() else None
     try:
         log = reading(target)
     except kernel.NotFound:
-        if plans is None:
+        if specs is None:
             raise
         warn("There is no log there yet, so no job has run.")
         log = kernel.open(":memory:")
     with log:
-        found = listing.list_jobs(log, plans)
+        found = listing.list_jobs(log, specs)
     if as_json:
         print_json(found)
     elif found:
@@ -160,7 +160,7 @@ def list_jobs(
 def _keep_running(runner: "Runner") -> None:
     from projections.jobs.scheduler import in_background
 
-    names = ", ".join(plan.name for plan in runner.plans)
+    names = ", ".join(spec.name for spec in runner.specs)
     print(f"Scheduled {names}. Ctrl-C stops.", file=sys.stderr, flush=True)
     with in_background(runner, lambda name, error: warn(f"{name}: {error}")):
         # Waiting on the event would hold the lock that the signal handler needs.

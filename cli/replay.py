@@ -11,7 +11,7 @@ from projections.wording import counted
 
 from .options import JsonOption, LatestSessionArgument, LogOption, find_session, reading
 from .output import one_line, print_json, progress, say
-from .wording import entry
+from .wording import caption
 
 app = typer.Typer()
 
@@ -114,7 +114,7 @@ def _last(log: kernel.Log, count: int, end: int) -> list[kernel.Record]:
 def _show(record: kernel.Record) -> None:
     from rich.text import Text
 
-    label, text, style = entry(record.event)
+    label, text, style = caption(record.event)
     say(
         Text.assemble(
             (f"{record.at:%m-%d %H:%M:%S}  {one_line(record.session)} {record.seq:<4} ", "dim"),

@@ -12,7 +12,7 @@ from kernel.folds.calls import PendingCall, open_calls
 from projections.wording import duration
 
 from .output import console, one_line, safe
-from .wording import Entry, entry
+from .wording import Caption, caption
 
 _LABEL = 10
 # How many lines and characters are shown before the rest is folded.
@@ -78,7 +78,7 @@ class Timeline:
             event = record.event
             if isinstance(event, e.ToolStarted):
                 if event.call in attempted:
-                    self._line(record.seq, Entry("retry", "started again", "yellow"), depth)
+                    self._line(record.seq, Caption("retry", "started again", "yellow"), depth)
                 attempted.add(event.call)
             else:
                 self._draw_event(record, depth, beside_call=view.call_of(event) in calls)
@@ -88,12 +88,12 @@ class Timeline:
                 todo.append((inner, depth + isinstance(inner.event, e.ToolCall)))
 
     def _draw_event(self, record: e.Record, depth: int, beside_call: bool) -> None:
-        event, shown, note = record.event, entry(record.event), ""
+        event, shown, note = record.event, caption(record.event), ""
         if isinstance(event, e.State) and not self._full:
             return
         if isinstance(event, e.Reply):
             if event.reasoning:
-                self._line(None if shown.text else record.seq, Entry("thinking", event.reasoning))
+                self._line(None if shown.text else record.seq, Caption("thinking", event.reasoning))
             if not shown.text:
                 if event.stop == "end":
                     self._line(record.seq, shown._replace(text="(empty)"))
@@ -105,9 +105,9 @@ class Timeline:
             note = ", ".join(notes)
         self._line(record.seq, shown, depth, note)
         if self._full and isinstance(event, e.ToolResult | e.Failure) and event.traceback:
-            self._line(None, Entry("", event.traceback), depth)
+            self._line(None, Caption("", event.traceback), depth)
 
-    def _line(self, seq: int | None, shown: Entry, depth: int = 0, note: str = "") -> None:
+    def _line(self, seq: int | None, shown: Caption, depth: int = 0, note: str = "") -> None:
         spoken = shown.label in ("user", "assistant")
         text = shown.text.strip()
         kept = text if self._full else _fold(text, *(_DIALOGUE if spoken else _OTHER))
@@ -154,7 +154,7 @@ def _fold(text: str, lines: int, characters: int) -> str:
     return kept if len(text) - len(kept) > 60 else text
 
 
-def _no_result(call: PendingCall) -> Entry:
+def _no_result(call: PendingCall) -> Caption:
     if call.uncertain:
-        return Entry("? unknown", "no result: it may have run", "yellow")
-    return Entry("… open", "waiting for approval" if call.held else "not run", "yellow")
+        return Caption("? unknown", "no result: it may have run", "yellow")
+    return Caption("… open", "waiting for approval" if call.held else "not run", "yellow")

@@ -6,41 +6,41 @@ from typing import Any, NamedTuple
 from kernel import events as e
 
 
-class Entry(NamedTuple):
+class Caption(NamedTuple):
     label: str
     text: str
     style: str = "dim"
 
 
-def entry(event: e.Event) -> Entry:
+def caption(event: e.Event) -> Caption:
     match event:
         case e.Instructions():
-            return Entry("system", event.text)
+            return Caption("system", event.text)
         case e.UserTurn():
-            return Entry("user", _with_media(event.text, event.media), "cyan")
+            return Caption("user", _with_media(event.text, event.media), "cyan")
         case e.Reply():
             stop = (
                 f"[stopped: {event.stop}]" if event.stop not in (None, "end", "tool_calls") else ""
             )
             text = "\n".join(filter(None, [_with_media(event.text, event.media), stop]))
-            return Entry("assistant", text, "yellow" if stop else "green")
+            return Caption("assistant", text, "yellow" if stop else "green")
         case e.ToolCall():
-            return Entry("call", signature(event.name, event.arguments), "magenta")
+            return Caption("call", signature(event.name, event.arguments), "magenta")
         case e.ToolResult():
             text = _with_media(event.text, event.media) or "(empty)"
             if event.late:
-                return Entry("late", f"not given to the model: {text}", "yellow")
-            return Entry("✗ error", text, "red") if event.failed else Entry("✓ result", text)
+                return Caption("late", f"not given to the model: {text}", "yellow")
+            return Caption("✗ error", text, "red") if event.failed else Caption("✓ result", text)
         case e.Failure():
-            return Entry("✗ failure", event.error, "red")
+            return Caption("✗ failure", event.error, "red")
         case e.Note():
-            return Entry("note", f"({event.scope}{', held' * event.held}) {event.text}", "blue")
+            return Caption("note", f"({event.scope}{', held' * event.held}) {event.text}", "blue")
         case e.Summary():
-            return Entry(
+            return Caption(
                 "summary", f"of the events through {event.upto}, by {event.by}\n{event.text}"
             )
         case e.Custom():
-            return Entry(
+            return Caption(
                 "custom", f"{event.name} {'' if event.data is None else _json(event.data)}"
             )
     return _bookkeeping(event)
@@ -52,33 +52,33 @@ def signature(name: str, arguments: dict[str, Any] | str) -> str:
     return f"{name}({arguments})"
 
 
-def _bookkeeping(event: e.Event) -> Entry:
+def _bookkeeping(event: e.Event) -> Caption:
     match event:
         case e.ToolStarted():
-            return Entry("started", f"call {event.call}")
+            return Caption("started", f"call {event.call}")
         case e.Decision():
             verdict = {True: "allowed", False: "denied", None: "held"}[event.allow]
-            return Entry(verdict, f"{'note' if event.scope else 'call'} {event.target}", "yellow")
+            return Caption(verdict, f"{'note' if event.scope else 'call'} {event.target}", "yellow")
         case e.Retraction(scope=None):
-            return Entry("undo", f"took back {_span(event.first, event.last)}", "yellow")
+            return Caption("undo", f"took back {_span(event.first, event.last)}", "yellow")
         case e.Retraction():
-            return Entry("withdrawn", f"note {event.first}")
+            return Caption("withdrawn", f"note {event.first}")
         case e.Fork():
-            return Entry("fork", f"of {event.parent}, after event {event.upto}", "yellow")
+            return Caption("fork", f"of {event.parent}, after event {event.upto}", "yellow")
         case e.Erasure():
-            return Entry("erasure", ", ".join(_span(*span) for span in event.ranges), "yellow")
+            return Caption("erasure", ", ".join(_span(*span) for span in event.ranges), "yellow")
         case e.Job():
             text = f"{event.name} {event.status} {event.detail or ''}"
-            return Entry("job", text, "red" if event.status == "failed" else "dim")
+            return Caption("job", text, "red" if event.status == "failed" else "dim")
         case e.Import():
-            return Entry("import", f"from {event.source} ({event.format})")
+            return Caption("import", f"from {event.source} ({event.format})")
         case e.State():
-            return Entry("state", f"{event.framework} {event.kind}")
+            return Caption("state", f"{event.framework} {event.kind}")
         case e.Erased():
-            return Entry("erased", f"({event.tag})")
+            return Caption("erased", f"({event.tag})")
         case e.Unknown():
-            return Entry("unknown", f"{event.tag}, version {event.version}")
-    return Entry("✗ damaged", "unreadable or missing; run `kernel verify`", "red")
+            return Caption("unknown", f"{event.tag}, version {event.version}")
+    return Caption("✗ damaged", "unreadable or missing; run `kernel verify`", "red")
 
 
 def _span(first: int, last: int) -> str:

@@ -30,7 +30,7 @@ def admit(
 
     `arguments` are those that the tool would get. `marks` must stay open while it runs.
     """
-    repeatable = repeatable and marks.enter_context(chat.log._store.running(chat.id, seq))
+    repeatable = repeatable and marks.enter_context(chat.log._store.mark(chat.id, seq))
     while True:
         since = standing(chat, seq - 1, nested=True)
         made = since[0].event if since and since[0].seq == seq else None

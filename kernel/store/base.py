@@ -41,7 +41,7 @@ class Store(ABC):
         self._dialect = dialect
         self._body = body
         self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
-        self._running: dict[tuple[int, str, int], object] = {}
+        self._marked: dict[tuple[int, str, int], object] = {}
 
     @abstractmethod
     def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
@@ -93,15 +93,15 @@ class Store(ABC):
             return step()
 
     @contextmanager
-    def running(self, session: str, seq: int) -> Iterator[bool]:
+    def mark(self, session: str, seq: int) -> Iterator[bool]:
         """Mark a call as being run by a live worker. False if another has it marked."""
         key, token = (os.getpid(), session, seq), object()
-        mine = self._running.setdefault(key, token) is token
+        mine = self._marked.setdefault(key, token) is token
         try:
             yield mine
         finally:
             if mine:
-                del self._running[key]
+                del self._marked[key]
 
     def head(self, session: str) -> Head | None:
         found = self._query("head", session=session)

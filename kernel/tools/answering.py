@@ -80,7 +80,7 @@ class _Round:
         """Claim the call if its tool is to run. Otherwise deal with it here."""
         tool = self.tools.get(call.name)
         repeatable = attempts.is_repeatable(tool) and marks.enter_context(
-            self.chat.log._store.running(self.chat.id, call.seq)
+            self.chat.log._store.mark(self.chat.id, call.seq)
         )
         if not may_run(call, repeatable):
             self._doubt(call)

@@ -103,7 +103,7 @@ def _begin(
     seq = records[0].seq
     met[seq] = key
     if attempts.is_repeatable(function):
-        marks.enter_context(chat.log._store.running(chat.id, seq))
+        marks.enter_context(chat.log._store.mark(chat.id, seq))
     return Attempt(chat, seq, name, key)
 
 
@@ -152,7 +152,7 @@ def _comparable(value: object) -> object:
 
 def _take_up(chat: "Session", function: Tool, seq: int, marks: ExitStack) -> Attempt | Outcome:
     repeatable = attempts.is_repeatable(function) and marks.enter_context(
-        chat.log._store.running(chat.id, seq)
+        chat.log._store.mark(chat.id, seq)
     )
     while True:
         # From the event before the call, since damage there puts it in doubt.

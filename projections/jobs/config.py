@@ -1,4 +1,4 @@
-"""From a table of jobs, or a TOML file that holds one, to checked plans."""
+"""From a table of jobs, or a TOML file that holds one, to checked specs."""
 
 import os
 import sys
@@ -19,20 +19,20 @@ _LARGEST_FILE = 1 << 20
 _EXAMPLE = '[jobs.refresh] with every = "1m"'
 
 
-class Plan(Struct, frozen=True):
+class JobSpec(Struct, frozen=True):
     name: str
     timing: Timing
     work: Work
 
 
-def plans_of(jobs: object, folder: Path) -> list[Plan]:
+def specs_of(jobs: object, folder: Path) -> list[JobSpec]:
     """Relative paths start from `folder`."""
     if not isinstance(jobs, Mapping) or not jobs:
         raise InvalidInput(f"jobs: give a table for each job, by name, such as {_EXAMPLE}.")
-    return [_plan(name, table, folder) for name, table in jobs.items()]
+    return [_spec(name, table, folder) for name, table in jobs.items()]
 
 
-def read_plans(path: Path) -> list[Plan]:
+def read_specs(path: Path) -> list[JobSpec]:
     """Paths and modules that the file names are looked for beside it, wherever we were started."""
     path = Path(os.path.expanduser(path))
     config = _read(path)
@@ -43,7 +43,7 @@ def read_plans(path: Path) -> list[Plan]:
         for key in config:
             if key != "jobs":
                 raise InvalidInput(f"{key}: there is no such key. The file holds only [jobs.NAME].")
-        return plans_of(config.get("jobs"), folder)
+        return specs_of(config.get("jobs"), folder)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from error
 
@@ -66,7 +66,7 @@ def _read(path: Path) -> dict[str, object]:
         raise InvalidInput(f"{path} is not TOML in UTF-8: {error}. Correct it.") from None
 
 
-def _plan(name: object, table: object, folder: Path) -> Plan:
+def _spec(name: object, table: object, folder: Path) -> JobSpec:
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
         raise InvalidInput(f"jobs.{name!r}: a name is 1 to {_LONGEST_NAME} printable characters.")
     if callable(table):
@@ -88,4 +88,4 @@ def _plan(name: object, table: object, folder: Path) -> Plan:
         )
     else:
         work = own_function(settings)
-    return Plan(name, settings.timing(), work)
+    return JobSpec(name, settings.timing(), work)

@@ -21,14 +21,14 @@ SESSION = f"{RESERVED}jobs"
 _SCHEDULES = "schedules"
 
 
-class Entry(Struct, frozen=True):
+class Schedule(Struct, frozen=True):
     """A job's timing, and `since` when it has had it."""
 
     timing: Timing
     since: datetime
 
 
-class Attempt(Struct, frozen=True):
+class JobRun(Struct, frozen=True):
     number: int
     due: datetime
     started: datetime
@@ -40,60 +40,58 @@ class Ledger:
         self._store = log._store
         self._chat = log._session(SESSION)
 
-    def schedules(self) -> dict[str, Entry]:
+    def schedules(self) -> dict[str, Schedule]:
         """Every job that has been scheduled on this log."""
         return self._schedules(self._count(_SCHEDULES))
 
-    def enter(self, timings: Mapping[str, Timing], now: datetime) -> dict[str, Entry]:
+    def enter(self, timings: Mapping[str, Timing], now: datetime) -> dict[str, Schedule]:
         """Store the timings that are new, so that even a job's first time can be missed."""
-        entries: dict[str, Entry] = {}
-        while not entries:
+        schedules: dict[str, Schedule] = {}
+        while not schedules:
             number = self._count(_SCHEDULES)
             known = self._schedules(number)
             wanted = known | {
-                name: Entry(timing, now)
+                name: Schedule(timing, now)
                 for name, timing in timings.items()
                 if name not in known or known[name].timing != timing
             }
             # As a list, so that redaction does not take a name such as "token" for a secret's.
             event = Custom(_SCHEDULES, msgspec.to_builtins(list(wanted.items())))
             if wanted == known or self._first_to(f"{_SCHEDULES} {number + 1}", event, now):
-                entries = wanted
-        return entries
+                schedules = wanted
+        return schedules
 
-    def running(self, name: str) -> AbstractContextManager[bool]:
+    def mark(self, name: str) -> AbstractContextManager[bool]:
         """Mark the job as ours until we leave or die. False if a live scheduler has it."""
-        return self._store.running(f"{SESSION} {name}", 0)
+        return self._store.mark(f"{SESSION} {name}", 0)
 
-    def last(self, name: str) -> Attempt | None:
+    def last(self, name: str) -> JobRun | None:
         """The latest run whose claim can be read."""
         for number in range(self._count(f"start {name}"), 0, -1):
-            if attempt := self.attempt(name, number):
-                return attempt
+            if run := self.numbered(name, number):
+                return run
         return None
 
-    def attempt(self, name: str, number: int) -> Attempt | None:
+    def numbered(self, name: str, number: int) -> JobRun | None:
         for claim in self._chat._keyed(f"start {name} {number}") or ():
             if isinstance(claim.event, Job):
                 ends = (record.event for record in self._chat._keyed(f"end {name} {number}") or ())
                 outcome = next((event for event in ends if isinstance(event, Job)), None)
-                return Attempt(number, claim.event.due, claim.at, outcome)
+                return JobRun(number, claim.event.due, claim.at, outcome)
         return None
 
-    def claim(
-        self, name: str, last: Attempt | None, due: datetime, now: datetime
-    ) -> Attempt | None:
+    def claim(self, name: str, last: JobRun | None, due: datetime, now: datetime) -> JobRun | None:
         """The run after `last`, or None if another scheduler has begun it."""
         number = last.number + 1 if last else 1
         while not self._first_to(f"start {name} {number}", Job(name, "started", due), now):
-            if self.attempt(name, number):
+            if self.numbered(name, number):
                 return None
             number += 1  # That claim is damaged, and must not stop the job for ever.
-        return Attempt(number, due, now)
+        return JobRun(number, due, now)
 
-    def finish(self, attempt: Attempt, outcome: Job) -> bool:
+    def finish(self, run: JobRun, outcome: Job) -> bool:
         """False if it has an outcome already."""
-        return self._first_to(f"end {outcome.name} {attempt.number}", outcome)
+        return self._first_to(f"end {outcome.name} {run.number}", outcome)
 
     def _first_to(self, key: str, event: Event, at: datetime | None = None) -> bool:
         """Append under `key`, and say whether it was we who did."""
@@ -108,11 +106,11 @@ class Ledger:
         self._chat._transact(decide, key, at, sync=True)
         return free
 
-    def _schedules(self, latest: int) -> dict[str, Entry]:
+    def _schedules(self, latest: int) -> dict[str, Schedule]:
         for number in range(latest, 0, -1):
             for record in self._chat._keyed(f"{_SCHEDULES} {number}") or ():
                 if isinstance(record.event, Custom):
-                    return dict(msgspec.convert(record.event.data, list[tuple[str, Entry]]))
+                    return dict(msgspec.convert(record.event.data, list[tuple[str, Schedule]]))
         return {}
 
     def _count(self, series: str) -> int:

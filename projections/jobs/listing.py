@@ -9,8 +9,8 @@ from msgspec import Struct
 from kernel.errors import StorageError
 from kernel.log import Log
 
-from .config import Plan
-from .ledger import Attempt, Entry, Ledger
+from .config import JobSpec
+from .ledger import JobRun, Ledger, Schedule
 from .runner import INTERRUPTED, next_due
 
 
@@ -26,23 +26,23 @@ class JobInfo(Struct, frozen=True):
     detail: str | None = None
 
 
-def list_jobs(log: Log, plans: Sequence[Plan] | None = None) -> list[JobInfo]:
+def list_jobs(log: Log, specs: Sequence[JobSpec] | None = None) -> list[JobInfo]:
     """These jobs or, by default, all that have been scheduled on the log."""
     ledger, now = Ledger(log), datetime.now(UTC)
-    entries = stored = ledger.schedules()
-    if plans is not None:
-        entries = {plan.name: Entry(plan.timing, now) for plan in plans}
-        for name in entries.keys() & stored.keys():
-            if stored[name].timing == entries[name].timing:
-                entries[name] = stored[name]
-    return [_describe(ledger, name, entry, now) for name, entry in entries.items()]
+    schedules = stored = ledger.schedules()
+    if specs is not None:
+        schedules = {spec.name: Schedule(spec.timing, now) for spec in specs}
+        for name in schedules.keys() & stored.keys():
+            if stored[name].timing == schedules[name].timing:
+                schedules[name] = stored[name]
+    return [_describe(ledger, name, schedule, now) for name, schedule in schedules.items()]
 
 
-def _describe(ledger: Ledger, name: str, entry: Entry, now: datetime) -> JobInfo:
+def _describe(ledger: Ledger, name: str, schedule: Schedule, now: datetime) -> JobInfo:
     last, alive = ledger.last(name), False
     if last and not last.outcome:
         last, alive = _look_again(ledger, name, last)
-    known = name, str(entry.timing), next_due(entry, last, now)
+    known = name, str(schedule.timing), next_due(schedule, last, now)
     if last is None:
         return JobInfo(*known)
     if outcome := last.outcome:
@@ -53,10 +53,10 @@ def _describe(ledger: Ledger, name: str, entry: Entry, now: datetime) -> JobInfo
     return JobInfo(*known, "failed", last.started, None, INTERRUPTED)
 
 
-def _look_again(ledger: Ledger, name: str, last: Attempt) -> tuple[Attempt | None, bool]:
+def _look_again(ledger: Ledger, name: str, last: JobRun) -> tuple[JobRun | None, bool]:
     """The latest run, which may have just ended, and whether a live scheduler has the job."""
     try:
-        with ledger.running(name) as free:
+        with ledger.mark(name) as free:
             return ledger.last(name), not free
     except (StorageError, OSError):  # One who may only read the folder cannot ask.
         return last, True

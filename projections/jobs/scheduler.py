@@ -14,7 +14,7 @@ from kernel.diagnostics import logger
 from kernel.errors import InvalidInput
 from kernel.log import Log
 
-from .config import Plan, plans_of
+from .config import JobSpec, specs_of
 from .runner import Runner
 
 # A sleep does not notice that the machine was suspended, or that its clock was set.
@@ -35,7 +35,7 @@ def schedule(log: Log, jobs: Mapping[str, Mapping[str, Any]]) -> AbstractContext
         raise InvalidInput(
             f"Jobs run on a log, not on a {type(log).__name__}. Pass what kernel.open() returns."
         )
-    return in_background(Runner(log, plans_of(jobs, Path.cwd())))
+    return in_background(Runner(log, specs_of(jobs, Path.cwd())))
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def in_background(
     runner: Runner, on_error: Callable[[str, Exception], None] | None = None
 ) -> Iterator[None]:
     """`on_error` hears when a job could not be claimed or recorded. It is tried again."""
-    threads = ThreadPoolExecutor(len(runner.plans), {"thread_name_prefix": "kernel-job"})
+    threads = ThreadPoolExecutor(len(runner.specs), {"thread_name_prefix": "kernel-job"})
     scheduler = BackgroundScheduler(
         executors={"default": threads},
         job_defaults={"misfire_grace_time": None},
@@ -51,25 +51,25 @@ def in_background(
         logger=logging.getLogger("kernel.jobs"),
     )
 
-    def wake(plan: Plan) -> None:
+    def wake(spec: JobSpec) -> None:
         due = datetime.now(UTC) + _AFTER_ERROR
         try:
-            due = runner.run_if_due(plan) or datetime.now(UTC) + _WHILE_TAKEN
+            due = runner.run_if_due(spec) or datetime.now(UTC) + _WHILE_TAKEN
         except Exception as error:
             due = datetime.now(UTC) + _AFTER_ERROR
-            logger().warning("job not recorded", job=plan.name, error=type(error).__name__)
+            logger().warning("job not recorded", job=spec.name, error=type(error).__name__)
             if on_error:
-                on_error(plan.name, error)
+                on_error(spec.name, error)
         finally:
             # The log says when, since any scheduler may have run the job last.
-            set_alarm(plan, min(due, datetime.now(UTC) + _LONGEST_SLEEP))
+            set_alarm(spec, min(due, datetime.now(UTC) + _LONGEST_SLEEP))
 
-    def set_alarm(plan: Plan, at: datetime) -> None:
+    def set_alarm(spec: JobSpec, at: datetime) -> None:
         if not runner.stopping.is_set():
-            scheduler.add_job(wake, "date", [plan], name=plan.name, run_date=at)
+            scheduler.add_job(wake, "date", [spec], name=spec.name, run_date=at)
 
-    for plan in runner.plans:
-        set_alarm(plan, datetime.now(UTC))
+    for spec in runner.specs:
+        set_alarm(spec, datetime.now(UTC))
     scheduler.start()
     try:
         yield

@@ -21,7 +21,7 @@ _TOPIC_BOOST = 2.0
 _PERIOD_BOOST = 2.0
 
 
-class Entry(NamedTuple):
+class Candidate(NamedTuple):
     """What ranking knows of a text. `place` rises through its session, and jumps with the day."""
 
     position: int
@@ -61,28 +61,28 @@ def shortlist(
 
 
 def rank(
-    entries: Sequence[Entry],
+    candidates: Sequence[Candidate],
     having: Mapping[str, Sequence[int]],
     corpus: Corpus,
     period: Period | None,
-) -> list[tuple[float, Entry]]:
-    """`entries` with their scores, the best first and, of equals, the newest."""
-    by_position = {entry.position: entry for entry in entries}
-    by_place = {(entry.session, entry.place): entry for entry in entries}
-    scores: defaultdict[Entry, float] = defaultdict(float)
+) -> list[tuple[float, Candidate]]:
+    """`candidates` with their scores, the best first and, of equals, the newest."""
+    by_position = {candidate.position: candidate for candidate in candidates}
+    by_place = {(candidate.session, candidate.place): candidate for candidate in candidates}
+    scores: defaultdict[Candidate, float] = defaultdict(float)
     for term, rarity in rarities(having, corpus).items():
-        weights: defaultdict[Entry, float] = defaultdict(float)
-        for entry in filter(None, map(by_position.get, having[term])):
-            relative_length = entry.length * corpus.texts / corpus.length
+        weights: defaultdict[Candidate, float] = defaultdict(float)
+        for candidate in filter(None, map(by_position.get, having[term])):
+            relative_length = candidate.length * corpus.texts / corpus.length
             weight = 1 / (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * relative_length)
-            for distance, share in (_SHARES_OF_A_QUESTION if entry.asks else _SHARES).items():
-                if near := by_place.get((entry.session, entry.place + distance)):
+            for distance, share in (_SHARES_OF_A_QUESTION if candidate.asks else _SHARES).items():
+                if near := by_place.get((candidate.session, candidate.place + distance)):
                     weights[near] += weight * share
-        for entry, weight in weights.items():
-            scores[entry] += rarity * weight * (_SATURATION + 1) / (weight + _SATURATION)
-    for entry in scores:
-        if entry.topic in having:
-            scores[entry] *= _TOPIC_BOOST
-        if period is not None and period.covers(date.fromordinal(entry.day)):
-            scores[entry] *= _PERIOD_BOOST
-    return sorted(((score, entry) for entry, score in scores.items()), reverse=True)
+        for candidate, weight in weights.items():
+            scores[candidate] += rarity * weight * (_SATURATION + 1) / (weight + _SATURATION)
+    for candidate in scores:
+        if candidate.topic in having:
+            scores[candidate] *= _TOPIC_BOOST
+        if period is not None and period.covers(date.fromordinal(candidate.day)):
+            scores[candidate] *= _PERIOD_BOOST
+    return sorted(((score, candidate) for candidate, score in scores.items()), reverse=True)

@@ -151,16 +151,16 @@ def _having(log: Log, connection: Connection, within: reach.Reach, term: str) ->
 
 def _entries(
     connection: Connection, within: reach.Reach, positions: list[int]
-) -> tuple[list[ranking.Entry], dict[int, str]]:
+) -> tuple[list[ranking.Candidate], dict[int, str]]:
     """What ranking needs of these positions, and the ids of their sessions."""
-    columns = select(sessions.c.id, entries.c.note, *entries.c[ranking.Entry._fields])
+    columns = select(sessions.c.id, entries.c.note, *entries.c[ranking.Candidate._fields])
     found, ids = [], {}
     for start in range(0, len(positions), _SHORTLIST):
         wanted = entries.c.position.in_(positions[start : start + _SHORTLIST])
         for session, note, *fields in connection.execute(
             columns.select_from(_WITH_SESSION).where(wanted)
         ):
-            entry = ranking.Entry(*fields)
+            entry = ranking.Candidate(*fields)
             if note or not within.is_undone(session, entry.seq):
                 found.append(entry)
                 ids[entry.session] = session

@@ -128,8 +128,8 @@ class PostgresStore(Store):
         return fence.settled(self.fetch, self.address, after, self.options.timeout)
 
     @contextmanager
-    def running(self, session: str, seq: int) -> Iterator[bool]:
-        with super().running(session, seq) as mine:
+    def mark(self, session: str, seq: int) -> Iterator[bool]:
+        with super().mark(session, seq) as mine:
             if not mine:
                 yield False
                 return

@@ -99,8 +99,8 @@ class SQLiteStore(Store):
             writer.execute(f"CREATE TRIGGER events_no_update {TRIGGERS['events_no_update']}")
 
     @contextmanager
-    def running(self, session: str, seq: int) -> Iterator[bool]:
-        with super().running(session, seq) as mine:
+    def mark(self, session: str, seq: int) -> Iterator[bool]:
+        with super().mark(session, seq) as mine:
             if not (mine and self.database.path):
                 yield mine
                 return

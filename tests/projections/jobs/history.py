@@ -4,14 +4,14 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from kernel.events import Job
-from projections.jobs.config import plans_of
+from projections.jobs.config import specs_of
 from projections.jobs.ledger import Ledger
 from projections.jobs.runner import Runner
 
 
 def once(log, jobs, folder=Path()):
     outcomes = []
-    Runner(log, plans_of(jobs, folder), outcomes.append).run_once()
+    Runner(log, specs_of(jobs, folder), outcomes.append).run_once()
     return outcomes
 
 

@@ -12,7 +12,7 @@ import pytest
 import kernel
 import projections
 from projections.jobs import scheduler
-from projections.jobs.config import plans_of
+from projections.jobs.config import specs_of
 from projections.jobs.ledger import Ledger
 from projections.jobs.listing import list_jobs
 from tests import processes
@@ -61,7 +61,7 @@ def test_a_failing_job_stops_no_other_and_comes_again(path):
     jobs = {name: {"job": function, "every": "0.02s"} for name, function in functions.items()}
     with kernel.open(path) as log:
         with projections.schedule(log, jobs):
-            until(lambda: all(Ledger(log).attempt(name, 2) for name in jobs))
+            until(lambda: all(Ledger(log).numbered(name, 2) for name in jobs))
         assert [(found.status, found.detail) for found in list_jobs(log)] == [
             ("failed", "ValueError: refused password=[REDACTED]"),
             ("failed", "SystemExit: 3"),
@@ -78,7 +78,7 @@ def test_the_times_missed_while_down_run_once(log, timing):
 def test_a_new_cron_job_waits_for_its_time_which_can_be_missed(log):
     calls = []
     jobs = {name: {"job": lambda n=name: calls.append(n), "cron": "0 0 29 2 *"} for name in "ab"}
-    Ledger(log).enter({"b": plans_of(jobs, Path())[1].timing}, ago(days=4000))
+    Ledger(log).enter({"b": specs_of(jobs, Path())[1].timing}, ago(days=4000))
     with projections.schedule(log, jobs):
         until(lambda: calls)
     assert calls == ["b"]

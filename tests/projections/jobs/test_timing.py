@@ -4,15 +4,15 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from projections.jobs.config import plans_of
-from projections.jobs.ledger import Attempt, Entry
+from projections.jobs.config import specs_of
+from projections.jobs.ledger import JobRun, Schedule
 from projections.jobs.runner import next_due
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)  # a Monday
 
 
 def timing(**table):
-    return plans_of({"refresh": table}, Path())[0].timing
+    return specs_of({"refresh": table}, Path())[0].timing
 
 
 def times(cron, start, count, zone="UTC"):
@@ -72,4 +72,4 @@ def test_an_interval_does_not_drift_but_starts_afresh_after_a_long_delay():
 
 def test_a_clock_that_was_far_ahead_does_not_hold_a_job_back():
     future = NOON + timedelta(days=400)
-    assert next_due(Entry(timing(every="1h"), NOON), Attempt(1, future, future), NOON) == NOON
+    assert next_due(Schedule(timing(every="1h"), NOON), JobRun(1, future, future), NOON) == NOON

@@ -169,12 +169,12 @@ def test_a_fork_leaves_another_threads_transaction_alone(log):
 
 def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
     def work():
-        with log._store.running("chat", 2):
+        with log._store.mark("chat", 2):
             processes.note(tmp_path / "marked", "yes")
             time.sleep(60)
 
     def free(seq):
-        with log._store.running("chat", seq) as mine:
+        with log._store.mark("chat", seq) as mine:
             return mine
 
     worker = processes.start(work)
@@ -186,6 +186,6 @@ def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
 
 
 def test_marks_hold_back_no_erasure(postgres_url):
-    with kernel.open(postgres_url, timeout=2) as log, log._store.running("chat", 2) as mine:
+    with kernel.open(postgres_url, timeout=2) as log, log._store.mark("chat", 2) as mine:
         log.session("other").user("hi")
         assert mine and log.erase(session="other").events == 1
