@@ -8,7 +8,6 @@ import typer
 import kernel
 from kernel.actions import notes
 from kernel.events import Scope
-from kernel.files import note_files
 from projections.wording import counted
 
 from .options import JsonOption, LogOption, UserOption, find_session, reading, writing
@@ -140,6 +139,8 @@ def export(
 
     If several users have notes, user.md needs --user.
     """
+    from kernel.files import note_files
+
     with reading(target) as log:
         counts = note_files.export_notes(log, out, user)
     said = [f"{path}: {counted(count, 'note')}" for path, count in counts.items()]
