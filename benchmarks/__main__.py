@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 NAMES = [
+    "turn",
+    "scaling",
     "peers",
     "growth",
     "startup",

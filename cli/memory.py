@@ -8,9 +8,9 @@ import typer
 import kernel
 from kernel.actions import notes
 from kernel.events import Scope
-from kernel.files import note_files
 from kernel.folds.notes import SCOPES
 from kernel.log import journal_of
+from projections.wording import counted
 
 from .options import JsonOption, LogOption, UserOption, find_session, reading, writing
 from .output import console, print_json, progress, safe, say, table
@@ -141,9 +141,11 @@ def export(
 
     If several users have notes, user.md needs --user.
     """
+    from kernel.files import note_files
+
     with reading(target) as log:
         counts = note_files.export_notes(journal_of(log), out, user)
-    said = [f"{path}: {count} note{'s' * (count != 1)}" for path, count in counts.items()]
+    said = [f"{path}: {counted(count, 'note')}" for path, count in counts.items()]
     _done(as_json, {"files": counts}, "\n".join(said))
 
 

@@ -57,7 +57,7 @@ def check_policy(uncertain: object) -> None:
 
 def alone_with(stream: Stream, seq: int, marks: ExitStack) -> bool:
     """Mark a call as ours until `marks` closes. False if a live worker is running it."""
-    return marks.enter_context(stream.store.running(stream.id, seq))
+    return marks.enter_context(stream.store.mark(stream.id, seq))
 
 
 def decide(call: OpenCall, terms: Terms, key: str) -> Event | None:

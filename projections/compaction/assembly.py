@@ -202,7 +202,7 @@ def _fate(record: Record, contents: Contents, stripped: bool) -> tuple[Fate, str
         return "shortened", "its thinking was signed for another start"
     if record in contents.opening:
         return "kept", "instructions"
-    return "kept", "opens the run that was cut" if record is contents.pin else "recent"
+    return "kept", "opens the run that was cut" if record == contents.pin else "recent"
 
 
 def _place(part: Part, prompt: set[int], current: Sequence[Record]) -> tuple[int, float]:

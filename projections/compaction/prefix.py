@@ -68,6 +68,8 @@ def whole_and_start(
         continues = size < len(records) and _may_follow(prefix.open_ended, records[size])
         if its_key == key and same_past and continues and records[:size] == prefix.given:
             start = prefix
+        else:
+            view.derived.pop("prefix", None)
     size = len(start.given)
     salts = {seq: salt for (_, seq), salt in salts_of(view.journal, records[size:]).items()}
 

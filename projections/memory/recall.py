@@ -153,10 +153,10 @@ def _having(journal: Journal, connection: Connection, within: reach.Reach, term:
 
 def _entries(
     connection: Connection, within: reach.Reach, positions: list[int]
-) -> tuple[list[ranking.Entry], dict[int, str]]:
+) -> tuple[list[ranking.Candidate], dict[int, str]]:
     """What ranking needs of these positions, and the ids of their sessions."""
     columns = select(
-        sessions.c.id, entries.c.note, entries.c.call, *entries.c[ranking.Entry._fields]
+        sessions.c.id, entries.c.note, entries.c.call, *entries.c[ranking.Candidate._fields]
     )
     found, ids = [], {}
     for start in range(0, len(positions), _SHORTLIST):
@@ -164,7 +164,7 @@ def _entries(
         for session, note, call, *fields in connection.execute(
             columns.select_from(_WITH_SESSION).where(wanted)
         ):
-            entry = ranking.Entry(*fields)
+            entry = ranking.Candidate(*fields)
             if note or not within.is_undone(session, entry.seq, call):
                 found.append(entry)
                 ids[entry.session] = session

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import kernel
 import projections
 from kernel import Reply, UserTurn
-from kernel.log import journal_of
+from kernel.log import journal_of, stream_of
 from projections import stored
 from projections.reports.projection import REPORTS
 from tests.kernel.upkeep.samples import PAGE, overwrite
@@ -23,7 +23,7 @@ IN_SMALL_BATCHES = replace(REPORTS, batch=7)
 
 
 def catch_up(log, projection=IN_SMALL_BATCHES, progress=None):
-    stored.query(log, projection, lambda _: None, progress)
+    stored.query(journal_of(log), projection, lambda _: None, progress)
 
 
 def fill(log, runs):
@@ -269,12 +269,12 @@ def test_a_rebuild_reports_its_progress_and_leaves_an_unused_search_index_alone(
     steps = []
     projections.refresh(log, rebuild=True, progress=lambda *step: steps.append(step))
     assert steps == [(8, 8)]
-    assert not stored.is_built(log, INDEX)
+    assert not stored.is_built(journal_of(log), INDEX)
 
     projections.search(log, "done")
     projections.refresh(log, rebuild=True, progress=lambda *step: steps.append(step))
     assert steps[1:] == [(8, 16), (16, 16)]
-    assert stored.is_built(log, INDEX)
+    assert stored.is_built(journal_of(log), INDEX)
 
 
 def test_derived_data_from_before_an_erasure_is_rebuilt(path, tmp_path):

@@ -128,8 +128,8 @@ class PostgresStore(Store):
         return fence.settled(self.fetch, self.address, after, self.options.timeout)
 
     @contextmanager
-    def running(self, session: str, seq: int) -> Iterator[bool]:
-        with super().running(session, seq) as mine:
+    def mark(self, session: str, seq: int) -> Iterator[bool]:
+        with super().mark(session, seq) as mine:
             if not mine:
                 yield False
                 return
@@ -140,7 +140,7 @@ class PostgresStore(Store):
         return self._derived.usable()
 
     def upkeep(self) -> PostgresUpkeep:
-        return PostgresUpkeep(self)
+        return PostgresUpkeep(self, self.connections, self.frozen)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

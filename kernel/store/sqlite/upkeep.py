@@ -3,26 +3,24 @@
 import glob
 import re
 import sqlite3
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sqlalchemy import Text, bindparam, cast
 
 from ...errors import CorruptLog, DiskFull, ErasureIncomplete
+from ...polling import poll
+from ..base import Store
 from ..chain import Row
 from ..schema import events
 from ..upkeep import Upkeep
 from . import layout
+from .database import Database
 from .swapping import KEPT
 
-if TYPE_CHECKING:
-    from .store import SQLiteStore
-
-_RETRY_SECONDS = 0.05
+_LONGEST_PAUSE = 0.1
 _RESTORE = str(
     events.insert()
     .values({column.name: bindparam(column.name) for column in events.columns})
@@ -34,9 +32,9 @@ _RESTORE = str(
 class SQLiteUpkeep(Upkeep):
     positions_skip = False
 
-    def __init__(self, store: "SQLiteStore") -> None:
-        self._database = store.database
-        self._timeout = store.options.timeout
+    def __init__(self, database: Database, timeout: float) -> None:
+        self._database = database
+        self._timeout = timeout
 
     def faults(self) -> list[str]:
         faults = []
@@ -61,11 +59,8 @@ class SQLiteUpkeep(Upkeep):
         # secure_delete is not enough: a page that was rebalanced keeps copies of rows that left it.
         with self._database.locked() as writer:
             writer.execute("VACUUM")
-        deadline = time.monotonic() + self._timeout
-        while not self._empty_wal():
-            if time.monotonic() >= deadline:
-                raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
-            time.sleep(_RETRY_SECONDS)
+        if not poll(self._empty_wal, self._timeout, _LONGEST_PAUSE):
+            raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
 
     def beyond_reach(self) -> list[str]:
         path = self._database.path
@@ -91,7 +86,7 @@ class SQLiteUpkeep(Upkeep):
                 writer.execute(f"PRAGMA busy_timeout={int(self._timeout * 1000)}")
 
 
-def restore(store: "SQLiteStore", rows: Sequence[tuple[int, Row]]) -> None:
+def restore(store: Store, rows: Sequence[tuple[int, Row]]) -> None:
     """Inside `exclusive`, add rows at the positions that are given."""
     store.execute(_RESTORE, [row._asdict() | {"position": position} for position, row in rows])
 

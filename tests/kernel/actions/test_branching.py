@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 import kernel
 import projections
 from kernel import Reply, Summary, ToolCall, ToolResult, ToolStarted, UserTurn
+from kernel.log import stream_of
 
 
 def said(chat):

@@ -255,7 +255,7 @@ def two_users(log, runs):
         converse(log.session(f"b{number % 5}", user="lee"), 1, f"stock {number}")
     gone.append(UserTurn(f"{MARK} " * 3000, tags={"who": MARK}), kernel.State("app", MARK, MARK))
     gone.note(f"Likes {MARK}.", scope="user")
-    notebook(journal_of(log), gone.user_id).note(f"Born in {MARK}.", scope="user")
+    notebook(journal_of(log), gone.user_id).append(kernel.Note(f"Born in {MARK}.", "user"))
     branch = gone.fork(5, "branch")
     converse(branch, 2, f"{MARK} instead")
     assert projections.compact(branch, over=1, summarize=lambda *_, **__: f"All {MARK}")

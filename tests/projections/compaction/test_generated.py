@@ -8,6 +8,7 @@ import pytest
 import kernel
 from kernel import Custom, Failure, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.formats import FORMATS
+from kernel.log import stream_of
 from projections import compact, context, explain
 from projections.compaction.tokens import estimate
 from tests.kernel.formats import samples

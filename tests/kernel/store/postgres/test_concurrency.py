@@ -168,12 +168,12 @@ def test_a_fork_leaves_another_threads_transaction_alone(log):
 
 def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
     def work():
-        with journal_of(log).store.running("chat", 2):
+        with journal_of(log).store.mark("chat", 2):
             processes.note(tmp_path / "marked", "yes")
             time.sleep(60)
 
     def free(seq):
-        with journal_of(log).store.running("chat", seq) as mine:
+        with journal_of(log).store.mark("chat", seq) as mine:
             return mine
 
     worker = processes.start(work)
@@ -187,7 +187,7 @@ def test_a_mark_lasts_as_long_as_its_worker(log, tmp_path):
 def test_marks_hold_back_no_erasure(postgres_url):
     with (
         kernel.open(postgres_url, timeout=2) as log,
-        journal_of(log).store.running("chat", 2) as mine,
+        journal_of(log).store.mark("chat", 2) as mine,
     ):
         log.session("other").user("hi")
         assert mine and log.erase(session="other").events == 1
