@@ -10,6 +10,7 @@ from .. import events as e
 from ..errors import OpenCalls, UncertainCall
 from ..events import Doubt, PendingCall, Record
 from ..values import copied
+from .stops import Stop, meaning
 
 Verdict: TypeAlias = Literal["run", "refuse", "wait", "doubt"]
 
@@ -26,7 +27,7 @@ class OpenCall(Struct, frozen=True):
     """A call with no result. It may have run if there is a `doubt`.
 
     `made` is None once the call is erased. `key` is the idempotency key of its attempts.
-    A `cut_off` call was still being written when its reply stopped.
+    A `cut_off` call may be incomplete or unmeant, because of the way that its reply stopped.
     """
 
     session: str
@@ -45,25 +46,25 @@ class Calls(Struct):
     """The `open` calls among the records that were added, by seq.
 
     `early` calls got their result before they came. `after_damage` says that the last record was
-    damaged, and `after_cut` is its seq if it was a reply that was cut off, or one of its calls.
+    damaged. If it was a reply or one of its calls, `stop` is what that reply's stop means.
     """
 
     open: dict[int, OpenCall] = {}
     early: frozenset[int] = frozenset()
     after_damage: bool = False
-    after_cut: int | None = None
+    stop: Stop | None = None
 
     def copy(self) -> "Calls":
         return replace(self, open=self.open.copy())
 
     def add(self, record: Record) -> None:
         event, calls = record.event, self.open
-        cut, self.after_cut = self.after_cut, None
+        stop, self.stop = self.stop, None
         match event:
             case e.Reply():
-                self.after_cut = record.seq if event.stop in ("length", "interrupted") else None
+                self.stop = meaning(event.stop)
             case e.ToolCall() | e.Erased("tool_call") if record.seq not in self.early:
-                self._open(record, cut)
+                self._open(record, stop)
                 return
             case e.ToolResult(call=int(seq), late=False) | e.Erased("tool_result", int(seq)):
                 if calls.pop(seq, None) is None and seq > record.seq:
@@ -86,14 +87,12 @@ class Calls(Struct):
                 self._doubt_all("damaged")
         self.after_damage = type(event) is e.Damaged
 
-    def _open(self, record: Record, cut: int | None) -> None:
+    def _open(self, record: Record, stop: Stop | None) -> None:
         made = record.event if isinstance(record.event, e.ToolCall) else None
-        cut_off = cut is not None and not (made and made.direct)
-        if cut_off:
-            # Only the last call of a reply can have been cut off.
-            self.after_cut = record.seq
-            if before := self.open.get(cut or 0):
-                self.open[before.seq] = replace(before, cut_off=False)
+        self.stop = stop = None if made and made.direct else stop
+        cut_off = stop is not None and stop.calls != "all"
+        if stop and stop.calls == "all but the last" and (before := self.open.get(record.seq - 1)):
+            self.open[before.seq] = replace(before, cut_off=False)
         doubt: Doubt | None = "damaged" if self.after_damage else None
         parent = e.call_of(record.event)
         self.open[record.seq] = OpenCall(

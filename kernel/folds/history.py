@@ -1,10 +1,17 @@
 """Which records are in a session's history: what an undo hides, and what is no part of it."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from typing import TypeGuard
+from operator import attrgetter
+from typing import TypeGuard, TypeVar
+
+from msgspec import Struct
 
 from .. import events as e
 from ..events import Event, Record, call_of, tag_of
+
+_Records = TypeVar("_Records", list[Record], tuple[Record, ...])
+_seq = attrgetter("seq")
 
 _CONVERSATION = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure"}
 # These make earlier open calls uncertain, which no undo can change.
@@ -62,28 +69,45 @@ def is_history(event: Event) -> bool:
     return (tag := tag_of(event)) in _CONVERSATION or tag in _DOUBTS
 
 
-def history(records: Iterable[Record], *, nested: bool = False) -> list[Record]:
-    """The history among visible records, with one result a call. `nested` keeps tools' calls."""
-    kept = []
+class History(Struct):
+    """The history among the visible records that were added, with one result for each call.
+
+    What happens inside a tool is left out, unless it is `nested`.
+    """
+
+    nested: bool = False
+    records: list[Record] = []
     inside_tools: set[int] = set()
     answered: set[int] = set()
-    for record in records:
-        event = record.event
-        kind = type(event)
-        if kind is not e.UserTurn and kind is not e.Reply:
-            if not is_history(event):
-                continue
-            if (call := call_of(event)) is not None:
-                tag = tag_of(event)
-                if tag == "tool_call" and not nested:
-                    inside_tools.add(record.seq)
+
+    def followed_by(self, records: Iterable[Record]) -> "History":
+        kept, inside_tools, answered = [*self.records], {*self.inside_tools}, {*self.answered}
+        for record in records:
+            event = record.event
+            kind = type(event)
+            if kind is not e.UserTurn and kind is not e.Reply:
+                if not is_history(event):
                     continue
-                if call in inside_tools or (tag == "tool_result" and call in answered):
-                    continue
-                if tag == "tool_result":
-                    answered.add(call)
-        kept.append(record)
-    return kept
+                if (call := call_of(event)) is not None:
+                    tag = tag_of(event)
+                    if tag == "tool_call" and not self.nested:
+                        inside_tools.add(record.seq)
+                        continue
+                    if call in inside_tools or (tag == "tool_result" and call in answered):
+                        continue
+                    if tag == "tool_result":
+                        answered.add(call)
+            kept.append(record)
+        return History(self.nested, kept, inside_tools, answered)
+
+
+def history(records: Iterable[Record], *, nested: bool = False) -> list[Record]:
+    return History(nested).followed_by(records).records
+
+
+def since(records: _Records, after: int) -> _Records:
+    """Of records in order, those after seq `after`."""
+    return records[bisect_right(records, after, key=_seq) :]
 
 
 def last_run(records: list[Record]) -> list[Record]:

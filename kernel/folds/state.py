@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..events import Decision, Event, Record, call_of, tag_of
 from .calls import Calls, OpenCall
 from .history import is_history
+from .stops import meaning
 
 Status: TypeAlias = Literal["completed", "failed", "unfinished"]
 
@@ -56,8 +57,10 @@ def status_after(status: Status, event: Event, calls_open: bool) -> Status:
     """The status of a run after one more of its steps."""
     match tag_of(event):
         case "reply":
-            paused = getattr(event, "stop", None) == "paused"
-            return "unfinished" if paused or calls_open else "completed"
+            stop = meaning(getattr(event, "stop", None))
+            if stop.failed:
+                return "failed"
+            return "unfinished" if stop.goes_on or calls_open else "completed"
         case "failure":
             return "failed"
         case "user" | "tool_call" | "tool_result":

@@ -1,6 +1,7 @@
 """From an arranged conversation to a request: what is the same for every format."""
 
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -41,17 +42,21 @@ def render(
 class ChatMessages(msgspec.Struct, frozen=True):
     """OpenAI chat messages that can be continued, since there no turn changes an earlier one."""
 
-    messages: tuple[Json, ...] = ()
+    # Each message with the function that copies it. Most hold only text, which needs no deep copy.
+    messages: tuple[tuple[Json, Callable[[Json], Json]], ...] = ()
     call_ids: dict[str, bool] = {}
 
     def followed_by(self, turns: list[Turn]) -> "ChatMessages":
         writer, call_ids = ChatWriter(repair=True), dict(self.call_ids)
         _name_calls(writer, turns, call_ids)
-        more = _sendable(writer, writer.messages(turns))
+        more = [
+            (message, dict.copy if set(map(type, message.values())) == {str} else copied)
+            for message in _sendable(writer, writer.messages(turns))
+        ]
         return ChatMessages((*self.messages, *more), call_ids)
 
     def copy(self) -> list[Json]:
-        return [copied(message) for message in self.messages]
+        return [copy(message) for message, copy in self.messages]
 
 
 def _sendable(writer: Writer, value: _T) -> _T:

@@ -16,7 +16,7 @@ from . import pages
 from .chaining import Tip, chained
 from .journal import Journal
 from .policy import Encoded, masked
-from .view import View
+from .view import View, keep_written
 
 _T = TypeVar("_T")
 # One time for the whole batch, or one for each event. None is now.
@@ -166,14 +166,16 @@ class Stream:
         else:
             times = [time or now for time in at]
         salts = os.urandom(SALT_BYTES * len(encoded))
-        rows, tip = chained(self.id, tip, encoded, times, salts, key)
+        rows, end = chained(self.id, tip, encoded, times, salts, key)
         if (positions := self.store.insert(rows, sync)) is None:
             return None
-        self.tip, id = tip, self.id
-        return [
+        self.tip, id = end, self.id
+        records = [
             Record(position, id, row[1], time, event, row[2])
             for position, row, time, (event, _) in zip(positions, rows, times, encoded, strict=True)
         ]
+        keep_written(self.journal, id, tip.hash, records, end.hash)
+        return records
 
     def commit_alone(
         self, head: Head, encoded: Encoded, key: str | None = None, at: Times = None

@@ -1,21 +1,19 @@
 """The end of a session as it is kept between uses. A tail is replaced, never changed."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..events import Damaged, Instructions, Record, Summary
-from ..folds.history import is_undo, visible
+from ..events import Damaged, Instructions, Record, Retraction, Summary
+from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
 from ..store.checking import RECOVERED_GAP
 from .cache import LARGEST, size_of
 
 _SPARE_RECORDS = 128
-_seq = attrgetter("seq")
+_REVISING = (Instructions, Retraction, Summary)
 
 
 class Tail(Struct, frozen=True):
@@ -38,9 +36,6 @@ class Tail(Struct, frozen=True):
     wanted: int = 0
     extra: int = 0
 
-    def since(self, after: int) -> tuple[Record, ...]:
-        return self.records[bisect_right(self.records, after, key=_seq) :]
-
 
 def empty(seq: int, hash: bytes, *, kept: bool) -> Tail:
     return Tail(seq, hash, seq, seq, 0 if kept else None, {})
@@ -48,19 +43,22 @@ def empty(seq: int, hash: bytes, *, kept: bool) -> Tail:
 
 def with_newer(tail: Tail, new: Sequence[Record], seq: int, hash: bytes) -> Tail:
     """The tail after the `new` records, which follow it and hold no erasure."""
-    revised = any(type(r.event) in (Instructions, Summary) for r in new)
-    undos = [record.event for record in new if is_undo(record.event)]
+    revised, undos = tail.revised, []
+    for record in new:
+        if type(event := record.event) in _REVISING:
+            revised = seq
+            undos += [event] if is_undo(event) else []
     if undos:
-        touched = tail.since(min(undo.first for undo in undos) - 1)
+        touched = since(tail.records, min(undo.first for undo in undos) - 1)
         new = list(visible(reversed((*touched, *new))))[::-1]
         tail = _without(tail, slice(0, len(tail.records) - len(touched)), touched)
     return replace(
         tail,
         seq=seq,
         hash=hash,
-        revised=seq if revised or undos else tail.revised,
+        revised=revised,
         size=_grown(tail, new),
-        records=(*tail.records, *new),
+        records=tail.records + tuple(new),
         state=fold(new, tail.state) if tail.state and not undos else None,
     )
 

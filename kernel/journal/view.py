@@ -12,6 +12,7 @@ from ..folds import history as rules
 from ..folds.calls import OpenCall, calls_in
 from ..folds.state import SessionState, fold
 from ..store.chain import END, Head
+from ..store.codec import unshared
 from . import pages, tail
 from .journal import Journal
 from .tail import Tail
@@ -92,7 +93,7 @@ class View:
         if after < self._tail.after:
             older = list(self._before(self._tail, after))[::-1]
             self._hold(tail.with_older(self._tail, older, after))
-        return self._tail.since(after)
+        return rules.since(self._tail.records, after)
 
     def still_visible(self, old: list[Record]) -> list[Record]:
         """Records from long ago, less those that have been taken back since."""
@@ -164,7 +165,9 @@ class View:
 
     def reserve(self, after: int, extra: int) -> None:
         """The next use will want the records after a seq, and `derived` holds `extra` bytes."""
-        self._hold(replace(self._tail, wanted=len(self._tail.since(after)), extra=extra))
+        self._hold(
+            replace(self._tail, wanted=len(rules.since(self._tail.records, after)), extra=extra)
+        )
 
     def _catch_up(self, kept: Tail, head: Head) -> None:
         journal, new = self.journal, None
@@ -180,9 +183,7 @@ class View:
 
     def _hold(self, end: Tail) -> None:
         self._tail = end
-        if end.size is not None:
-            end = tail.trimmed(end)
-            self.journal.cache.put(self.id, end, (end.size or 0) + end.extra)
+        _keep(self.journal, self.id, end)
 
     def _before(self, end: Tail, after: int = 0) -> Iterator[Record]:
         """The visible records that a tail lacks, newest first."""
@@ -207,3 +208,20 @@ class View:
             if deepest and deepest.first <= 1:
                 break
         return None
+
+
+def keep_written(
+    journal: Journal, id: str, before: bytes, records: list[Record], after: bytes
+) -> None:
+    """Spare the next use from reading back what moved the chain from `before` to `after`."""
+    kept: Tail | None = journal.cache.get(id)
+    if kept and kept.hash == before and len(records) <= _MOST_BEHIND:
+        own = [unshared(record) for record in records]
+        if not any(type(record.event) is Erasure for record in own):
+            _keep(journal, id, tail.with_newer(kept, own, own[-1].seq, after))
+
+
+def _keep(journal: Journal, id: str, end: Tail) -> None:
+    if end.size is not None:
+        end = tail.trimmed(end)
+        journal.cache.put(id, end, (end.size or 0) + end.extra)

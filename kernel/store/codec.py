@@ -66,11 +66,10 @@ def decode(tag: str, version: int, body: bytes) -> e.Event:
 def unshared(record: e.Record) -> e.Record:
     """The record with its own copy of every dict and list."""
     event = record.event
-    changes = {
-        name: copied(value)
-        for name in event.__struct_fields__
-        if isinstance(value := getattr(event, name), dict | list)
-    }
+    changes = {}
+    field = "tags" if type(event) is e.UserTurn else _DATA_FIELD.get(type(event))
+    if field and isinstance(value := getattr(event, field), dict | list):
+        changes[field] = copied(value)
     if wire := getattr(event, "wire", None):
         changes["wire"] = e.Wire(wire.format, copied(wire.data))
     return replace(record, event=replace(event, **changes)) if changes else record

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from functools import cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -61,12 +60,15 @@ class Context(Conversation):
     ) -> None:
         super().__init__(records)
         self.tokens, self.budget = basis.receipt.tokens, basis.receipt.budget
-        self.exact, self._start, self._parts, self._basis = exact, start, cache(parts), basis
+        self.exact, self._start, self._basis = exact, start, basis
+        self._parts: tuple[Part, ...] | Callable[[], tuple[Part, ...]] = parts
 
     @property
     def parts(self) -> tuple[Part, ...]:
         """What was kept, shortened, summarised, dropped or added, in the order of the request."""
-        return self._parts()
+        if callable(self._parts):
+            self._parts = self._parts()
+        return self._parts
 
     def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
         if format == "openai" and repair and (messages := self._start.chat_messages(self._records)):
@@ -110,7 +112,7 @@ def assemble(
     body = [contents.pin, *kept] if contents.pin else kept
     current = len(body) - len(last_run(body))
 
-    inserts = _Inserts(view, receipt, contents, count)
+    inserts = _Inserts(view, receipt, contents)
     before = [*contents.opening, *inserts.ahead, *body[:current]]
     records = [*before, *inserts.late, *body[current:]]
     changed = [*shortened, *(record.seq for record in left_out)]
@@ -124,7 +126,8 @@ def assemble(
     )
 
     def parts() -> tuple[Part, ...]:
-        parts = [*inserts.parts, *_missing(receipt, contents, left_out)]
+        parts = [replace(p, tokens=cost(m, count)) if m else p for p, m in inserts.parts]
+        parts += _missing(receipt, contents, left_out)
         for given, sent, tokens in zip(records, whole.sent, costs(whole.sent, count), strict=True):
             if sent.seq and (tag_of(sent.event) in SENT or type(sent.event) is Damaged):
                 fate, why = _fate(sent, contents, stripped=sent != given)
@@ -142,19 +145,20 @@ def assemble(
 class _Inserts:
     """The added messages: those that go `ahead` of the history, and before the current turn."""
 
-    def __init__(self, view: View, receipt: Receipt, contents: Contents, count: Count) -> None:
+    def __init__(self, view: View, receipt: Receipt, contents: Contents) -> None:
         self._session = view.id
         self.ahead: list[Record] = []
         self.late: list[Record] = []
-        self.parts: list[Part] = []
+        # Each with its message, whose tokens are counted only if the parts are asked for.
+        self.parts: list[tuple[Part, UserTurn | None]] = []
         self.stand_ins: dict[int, bytes] = {}
         if message := (notes := contents.notes).message:
             self._add(self.ahead, message, notes.stand_in)
             why = f"{sum(len(seqs) for _, seqs in notes.places)} in force"
-            self.parts.append(Part(None, None, "notes", "added", why, notes.tokens))
+            self.parts.append((Part(None, None, "notes", "added", why, 0), message))
         if receipt.notes_left_out:
             why = f"{receipt.notes_left_out} over their share of the budget"
-            self.parts.append(Part(None, None, "notes", "dropped", why, 0))
+            self.parts.append((Part(None, None, "notes", "dropped", why, 0), None))
         if (summary := contents.summary) and contents.summary_text:
             # Its words stay out of the digest: a new summary has no salt yet, and they could be
             # guessed after the erasure of an event that it covers.
@@ -162,14 +166,13 @@ class _Inserts:
             self._add(self.ahead, message := summary_message(contents.summary_text), size)
             why = f"{_why_cut(receipt)}; summary by {summary.by}"
             why += "" if receipt.summary_length is None else ", shortened to fit"
-            tokens = cost(message, count)
-            self.parts.append(Part(1, summary.upto, "history", "summarised", why, tokens))
+            self.parts.append((Part(1, summary.upto, "history", "summarised", why, 0), message))
         if contents.recalled:
             message = recalled_message(contents.recalled)
             sources = [record for record, _ in contents.recalled]
             self._add(self.late, message, stand_in(view.journal, message, sources))
             why = "relevant: " + ", ".join(f"{r.session} {r.seq}" for r in sources)
-            self.parts.append(Part(None, None, "recalled", "added", why, cost(message, count)))
+            self.parts.append((Part(None, None, "recalled", "added", why, 0), message))
 
     def _add(self, place: list[Record], message: UserTurn, stand_in: bytes) -> None:
         place.append(Record(0, self._session, 0, _NO_TIME, message))

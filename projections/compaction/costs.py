@@ -1,7 +1,6 @@
 """What events cost once they are rendered, in whichever format."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from math import ceil, isfinite
 from numbers import Real
 from typing import TypeVar
@@ -25,10 +24,21 @@ _AS_TEXT = "[Result from an earlier tool call of ]\n"
 T = TypeVar("T")
 
 
+class _Counted(dict[str, int]):
+    """`functools.cache` takes longer to set up than a small context takes to count."""
+
+    def __init__(self, count: Count) -> None:
+        self.count = count
+
+    def __missing__(self, text: str) -> int:
+        tokens = self[text] = self.count(text)
+        return tokens
+
+
 def counter(count: Count | None) -> Count:
     """`count` for one context: checked, and asked about each text once."""
     if count is None:
-        return cache(estimate)
+        return _Counted(estimate).__getitem__
     if not callable(count):
         raise InvalidInput("count must be a function from text to its number of tokens.")
 
@@ -41,7 +51,7 @@ def counter(count: Count | None) -> Count:
             )
         return ceil(float(tokens))
 
-    return cache(checked)
+    return _Counted(checked).__getitem__
 
 
 def costs(records: Sequence[e.Record], count: Count) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from kernel.events import Instructions, Record, Summary, tag_of
+from kernel.folds.history import History
 from kernel.journal.view import View
 
 _OPENING = 16
@@ -27,9 +28,15 @@ def opening(view: View) -> list[Record]:
 
 def history_after(view: View, after: int) -> list[Record]:
     """The history after a seq, less what belongs to the opening."""
+    key, visible = (after, view.revised), view.visible(after)
+    its_key, count, history = view.derived.get("history", (None, 0, None))
+    if its_key != key or count > len(visible):
+        count, history = 0, History()
+    history = history.followed_by(visible[count:])
+    view.derived["history"] = key, len(visible), history
     prompt = {record.seq for record in opening(view) if record.seq > after}
-    history = view.history(after)
-    return [record for record in history if record.seq not in prompt] if prompt else history
+    records: list[Record] = history.records
+    return [record for record in records if record.seq not in prompt] if prompt else records
 
 
 def user_turns(view: View, after: int = 0) -> Iterator[Record]:

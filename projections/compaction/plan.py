@@ -107,7 +107,9 @@ class Planner:
     def _free(self) -> int:
         plan, steps = self._plan, self._steps
         kept = steps[plan.start : self._end]
-        used = plan.summary + sum(step.cost_within(plan.caps) for step in kept)
+        used = plan.summary + sum([step.cost for step in kept])
+        if plan.caps:
+            used -= sum([step.saved_by(plan.caps) for step in kept if step.results])
         if plan.start < len(steps) and (kept or not self._end):
             used += steps[plan.start].behind
         elif self._end:

@@ -19,6 +19,8 @@ from .costs import answered_by, costs
 from .digest import Digest, salts_of
 from .tokens import Count
 
+_LOST = {Erased, Damaged}
+
 
 class Prefix(Struct):
     """The first records of a request, as they were `given` and as they are `sent`.
@@ -59,8 +61,7 @@ def whole_and_start(
     Only the first `lasting` may be in the next request too. `key` stands for all else that their
     digest and tokens depend on. See `Digest.after` for `stand_ins` and `whole_upto`.
     """
-    lost = [r.seq for r in records if type(r.event) is Erased or type(r.event) is Damaged]
-    whole_upto = min([whole_upto, *lost])
+    whole_upto = min([whole_upto, *(r.seq for r in records if type(r.event) in _LOST)])
     start = Prefix([], [], 0, Digest())
     if kept := view.derived.get("prefix"):
         its_key, its_whole_upto, prefix = kept

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from kernel.events import Record, tag_of
+from kernel.folds.history import since
 from kernel.journal.view import View
 
 from . import earlier
@@ -51,7 +52,7 @@ class Recent:
             self.horizon = max(oldest, (end - reach) // stride * stride)
             self.records = earlier.history_after(view, self.horizon)
             self.after = wanted if wanted >= self.horizon else self._before_first_message()
-            sendable = [record for record in self.records if record.seq > self.after]
+            sendable = since(self.records, self.after)
             pin = earlier.pin_for(view, sendable, self.after, self.stored)
             self.steps = self._steps(sendable if past_tools else without_past_tools(sendable), pin)
             if self.after == wanted or sum(s.cost - s.output for s in self.steps) > (budget or 0):

@@ -18,7 +18,8 @@ class Step(Struct):
     """A user turn, or a reply with its calls and their `results` (seq, event and cost).
 
     A window that starts here has to open with its run's user turn: that is `pin`, and costs
-    `behind`. `turn` is the cost of the user turn that is current when the step ends.
+    `behind`. `turn` is the cost of the user turn that is current when the step ends. An `early`
+    step holds a result that came before its call.
     """
 
     records: list[Record]
@@ -28,6 +29,7 @@ class Step(Struct):
     pin: Record | None
     behind: int
     turn: int
+    early: bool = False
 
     @property
     def opens(self) -> bool:
@@ -47,10 +49,8 @@ class Step(Struct):
     def output(self) -> int:
         return sum(cost for _, _, cost in self.results)
 
-    def cost_within(self, caps: Mapping[int, int]) -> int:
-        if not (caps and self.results):
-            return self.cost
-        return self.cost - sum(cost - caps.get(seq, cost) for seq, _, cost in self.results)
+    def saved_by(self, caps: Mapping[int, int]) -> int:
+        return sum([cost - caps[seq] for seq, _, cost in self.results if seq in caps])
 
 
 def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> list[Step]:
@@ -72,6 +72,8 @@ def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> lis
                 pin, turn = record, prices[at]
             elif isinstance(record.event, ToolResult):
                 step.results.append((record.seq, record.event, cost(record.event, count)))
+            if tags[at] == "tool_result" and (answered_by(record.event) or 0) > record.seq:
+                step.early = True
         step.turn = turn
         steps.append(step)
     return steps
@@ -85,11 +87,10 @@ def continued(
         return None
     *closed, last = steps
     new, start = records[len(known) :], last.records[0].seq
-    calls = {record.seq for record in new if type(record.event) is ToolCall}
     # A call and its result are in one step, so a far one joins steps that were apart.
-    if any(0 < (answered_by(record.event) or 0) < start for record in new) or (
-        calls and any(answered_by(record.event) in calls for record in known)
-    ):
+    if any(0 < (answered_by(record.event) or 0) < start for record in new):
+        return None
+    if any(step.early for step in closed):
         return None
     return closed + steps_of(last.records + new, last.pin, count) if new else steps
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from kernel.errors import BudgetTooSmall
 from kernel.events import Receipt, Record, Summary, ToolResult
 from kernel.folds.calls import pending, require_none_open
+from kernel.folds.history import since
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
@@ -171,7 +172,7 @@ class _Draft:
             summary=summary,
             summary_text=text,
             pin=pin,
-            history=[record for record in recent.records if record.seq > cut],
+            history=since(recent.records, cut),
             shortened={seq: result for seq, (_, result) in shortened.items()},
             recalled=recalled,
         )
@@ -196,6 +197,8 @@ class _Draft:
     def _summary(self, cut: int, pin: Record | None, plan: Plan) -> Summary | None:
         """The stored summary if it reaches the cut; else a new one that builds on it."""
         stored = self.recent.stored
+        if cut == self.recent.covered:
+            return stored
         records, skipped = self.recent.uncovered(cut)
         if not (records or skipped):
             return stored
@@ -225,4 +228,9 @@ class _Draft:
         return fitted(make, self._summary_cost, room, cost(summary_message(""), self.count) + 1)
 
     def _summary_cost(self, text: str) -> int:
-        return cost(summary_message(text), self.count) if text else 0
+        if not text:
+            return 0
+        key = text, self.recent.given_count
+        return self.view.keep(
+            "summary tokens", key, lambda: cost(summary_message(text), self.count)
+        )

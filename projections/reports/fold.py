@@ -8,13 +8,13 @@ from msgspec.structs import astuple, replace
 from kernel import events as e
 from kernel.events import Record, tag_of
 from kernel.folds.restating import restated_run
+from kernel.folds.stops import meaning
 from kernel.journal.stream import Stream
 
 from ..stored import escape
 from . import rewinding
 from .patterns import message, pattern, result_message
 from .state import (
-    CUT_OFF,
     Call,
     Fold,
     Kind,
@@ -84,8 +84,8 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
     run = state.run
     run.last_at = at
     advance(state, record.seq, reply)
-    if reply.stop in CUT_OFF:
-        _report(fold, state, record, "cut_off", None, CUT_OFF[reply.stop])
+    if why := meaning(reply.stop).fault:
+        _report(fold, state, record, "cut_off", None, why)
     state.model = model = escape(reply.model) if reply.model else None
     tokens = _NOT_METERED if reply.usage is None else _tokens(reply.usage)
     fold.changes.replies.append((at, record.position, run.session, run.run, model, *tokens))

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kernel.events import Event, Record, ToolCall, ToolResult
 from kernel.folds.state import Status, status_after
+from kernel.folds.stops import meaning
 from kernel.journal.journal import Journal
 from kernel.journal.view import View
 
@@ -22,11 +23,6 @@ Kind: TypeAlias = Literal[
 ]
 ErrorRule: TypeAlias = Callable[[ToolResult], object]
 
-CUT_OFF = {
-    "length": "the reply reached the token limit",
-    "refusal": "the model refused",
-    "interrupted": "the reply was interrupted",
-}
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -194,7 +190,7 @@ def advance(state: SessionState, seq: int, step: Event) -> None:
     """Set the current run's status, and its `answer`, after one more of its steps."""
     run = state.run
     run.status = status_after(run.status, step, bool(state.open))
-    whole = run.status == "completed" and getattr(step, "stop", None) not in CUT_OFF
+    whole = run.status == "completed" and not meaning(getattr(step, "stop", None)).fault
     run.answer = seq if whole else 0
 
 

@@ -10,7 +10,8 @@ import pytest
 
 import kernel
 import projections
-from kernel.log import journal_of, stream_of
+from kernel.journal.stream import Stream
+from kernel.log import journal_of
 from tests import processes
 
 
@@ -27,7 +28,7 @@ def log(postgres_url):
 @contextmanager
 def held_open(chat, *events):
     """An append whose rows have their positions, and which commits or not when the block ends."""
-    stream = stream_of(chat)
+    stream = Stream(journal_of(chat.log), chat.id)
     with stream.store.exclusive(chat.id):
         assert stream.commit_alone(stream.head(), stream.encode(events))
         yield
