@@ -1,9 +1,8 @@
 """What a backend must do, and everything that follows from it."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -41,7 +40,6 @@ class Store(ABC):
         self._dialect = dialect
         self._body = body
         self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
-        self._marked: dict[tuple[int, str, int], object] = {}
 
     @abstractmethod
     def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
@@ -92,16 +90,12 @@ class Store(ABC):
         with self.exclusive(session, sync):
             return step()
 
-    @contextmanager
-    def mark(self, session: str, seq: int) -> Iterator[bool]:
-        """Mark a call as being run by a live worker. False if another has it marked."""
-        key, token = (os.getpid(), session, seq), object()
-        mine = self._marked.setdefault(key, token) is token
-        try:
-            yield mine
-        finally:
-            if mine:
-                del self._marked[key]
+    @abstractmethod
+    def mark(self, session: str, seq: int, shared: bool = False) -> AbstractContextManager[bool]:
+        """Hold a mark until the block ends, on any thread, or the process dies. It never waits.
+
+        Gives False if another has the mark, unless both ask for it `shared`.
+        """
 
     def head(self, session: str) -> Head | None:
         found = self._query("head", session=session)

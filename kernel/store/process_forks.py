@@ -18,18 +18,19 @@ class Connected(Protocol):
 
 
 _watched: WeakKeyDictionary[Connected, bool] = WeakKeyDictionary()
-_watching = threading.RLock()
+held_off = threading.RLock()
+"""No fork begins while this is held."""
 _held = ExitStack()
 
 
 def watch(connected: Connected, *, first: bool = False) -> None:
     """`first` is for what is held while the log is used, so that locks are taken in one order."""
-    with _watching:
+    with held_off:
         _watched[connected] = first
 
 
 def _before() -> None:
-    _watching.acquire()
+    held_off.acquire()
     for connected, _ in sorted(_watched.items(), key=lambda item: not item[1]):
         _held.enter_context(connected.disconnected())
 
@@ -38,7 +39,7 @@ def _after() -> None:
     try:
         _held.close()
     finally:
-        _watching.release()
+        held_off.release()
 
 
 _register: Callable[..., None] | None = getattr(os, "register_at_fork", None)

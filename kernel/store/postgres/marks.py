@@ -1,18 +1,15 @@
-"""Marks that say "a live worker has this", and that the server removes when the worker dies."""
+"""Marks as advisory locks, which the server removes when a worker dies."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from os import getpid
+from contextlib import suppress
 
 import psycopg
 
-from .. import process_forks
+from ..marks import Marks
 from .connections import Connection, Connections, begin
 
 
-class Marks:
-    """Advisory locks, all on one connection.
+class ServerMarks(Marks):
+    """All on one connection, however many hold them.
 
     Its transaction stays open while it has any, which keeps a pooler from lending the connection
     to another client. It has no snapshot and no id, so it holds nothing else back.
@@ -20,45 +17,37 @@ class Marks:
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._using = threading.Lock()
         self._connection: Connection | None = None
-        self._keys: set[int] = set()
-        process_forks.watch(self)
+        # For each lock that the connection has, how the names of its functions end.
+        self._kinds: dict[int, str] = {}
+        super().__init__()
 
-    @contextmanager
-    def holding(self, key: int) -> Iterator[bool]:
-        with self._using:
-            mine = self._connections.persist(lambda: self._take(key))
-        try:
-            yield mine
-        finally:
-            with self._using:
-                self._release(key)
+    def _lock(self, key: int, shared: bool) -> bool:
+        kind = "_shared" if shared else ""
+        return key in self._kinds or self._connections.persist(lambda: self._take(key, kind))
 
-    @contextmanager
-    def disconnected(self) -> Iterator[None]:
-        parent = getpid()
-        yield
-        if getpid() != parent:
-            self._using, self._connection, self._keys = threading.Lock(), None, set()
+    def _unlock(self, key: int) -> None:
+        if self._connection and key in self._kinds:
+            # A connection that is lost has lost its marks too.
+            with suppress(psycopg.Error):
+                self._ask(self._connection, f"SELECT pg_advisory_unlock{self._kinds[key]}({key})")
+        self._kinds.pop(key, None)
+        if self._connection and not self._kinds:
+            self._give_back(self._connection)
 
-    def _take(self, key: int) -> bool:
+    def _disown(self) -> None:
+        self._connection, self._kinds = None, {}
+
+    def _take(self, key: int, kind: str) -> bool:
         start = ""
         if self._connection is None:
             self._connection = self._connections.take()
             start = f"{begin(1)} SET LOCAL idle_in_transaction_session_timeout = 0;"
-        if mine := self._ask(self._connection, f"{start} SELECT pg_try_advisory_lock({key})"):
-            self._keys.add(key)
-        return mine
-
-    def _release(self, key: int) -> None:
-        if self._connection and key in self._keys:
-            self._keys.remove(key)
-            # A connection that is lost has lost its marks too.
-            with suppress(psycopg.Error):
-                self._ask(self._connection, f"SELECT pg_advisory_unlock({key})")
-        if self._connection and not self._keys:
-            self._leave(self._connection)
+        # Noted first, so that Ctrl+C cannot leave a lock that nobody knows of.
+        self._kinds[key] = kind
+        if not self._ask(self._connection, f"{start} SELECT pg_try_advisory_lock{kind}({key})"):
+            del self._kinds[key]
+        return key in self._kinds
 
     def _ask(self, connection: Connection, sql: str) -> bool:
         try:
@@ -66,9 +55,9 @@ class Marks:
         except BaseException:
             # Nobody knows which locks it has now, so it must not be used again.
             connection.close()
-            self._leave(connection)
+            self._give_back(connection)
             raise
 
-    def _leave(self, connection: Connection) -> None:
-        self._connection, self._keys = None, set()
+    def _give_back(self, connection: Connection) -> None:
+        self._disown()
         self._connections.give_back(connection)

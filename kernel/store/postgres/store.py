@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import psycopg
@@ -21,7 +21,7 @@ from .address import Address
 from .connections import Connection, Connections, begin
 from .derived import PostgresDerived
 from .failures import in_doubt, is_lost
-from .marks import Marks
+from .marks import ServerMarks
 from .upkeep import PostgresUpkeep
 from .writes import Writes
 
@@ -48,7 +48,7 @@ class PostgresStore(Store):
         self.name = address.name
         self.connections = Connections(address, options.timeout)
         self._writes = Writes(address, options)
-        self._marks = Marks(self.connections)
+        self._marks = ServerMarks(self.connections)
         self._derived = PostgresDerived(self.connections)
         self._thread = _Thread()
         try:
@@ -127,14 +127,8 @@ class PostgresStore(Store):
     def settled(self, after: int) -> int:
         return fence.settled(self.fetch, self.address, after, self.options.timeout)
 
-    @contextmanager
-    def mark(self, session: str, seq: int) -> Iterator[bool]:
-        with super().mark(session, seq) as mine:
-            if not mine:
-                yield False
-                return
-            with self._marks.holding(self.address.lock(f"call {seq} {session}")) as marked:
-                yield marked
+    def mark(self, session: str, seq: int, shared: bool = False) -> AbstractContextManager[bool]:
+        return self._marks.holding(self.address.lock(f"call {seq} {session}"), shared)
 
     def derived(self) -> Derived:
         return self._derived.usable()

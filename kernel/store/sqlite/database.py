@@ -1,7 +1,6 @@
 """The connections to one log file, and the locks around them."""
 
 import sqlite3
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -206,11 +205,12 @@ class Database:
                 return None
             raise
         for _ in tries(self._options.timeout):
-            # The first to come checks what a crash left. Windows cannot tell who is first.
+            # The first to come checks what a crash left.
             with suppress(LockTimeout):
-                if _has_wal(path) and sys.platform != "win32":
+                if _has_wal(path):
                     self._live.acquire(0)
                     _refuse_broken_wal(path)
+                    self._live.release()
             with suppress(LockTimeout):
                 return self._live.acquire(0, shared=True)
         raise timed_out(path, self._options.timeout)

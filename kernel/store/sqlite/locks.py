@@ -3,8 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
@@ -12,33 +11,38 @@ from ...errors import LockTimeout
 from ...polling import tries
 
 if sys.platform == "win32":
-    import msvcrt
+    from .windows_locks import lock_bytes as lock_bytes
+    from .windows_locks import unlock_bytes as unlock_bytes
 
-    def _lock(fd: int, shared: bool) -> None:
-        # Windows has no shared form, and needs none: it will not rename a file that is open.
-        if not shared:
-            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+    def _lock(fd: int, shared: bool) -> bool:
+        return lock_bytes(fd, 0, 1, shared)
 
     def _unlock(fd: int) -> None:
-        # As with flock, letting go of what is not held is no error.
-        with suppress(PermissionError):
-            msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
-
-    def _mark(fd: int, place: int, on: bool) -> None:
-        os.lseek(fd, place, os.SEEK_SET)
-        msvcrt.locking(fd, msvcrt.LK_NBLCK if on else msvcrt.LK_UNLCK, 1)
+        unlock_bytes(fd, 0, 1)
 
 else:
     from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock, lockf
 
-    def _lock(fd: int, shared: bool) -> None:
-        flock(fd, (LOCK_SH if shared else LOCK_EX) | LOCK_NB)
+    def lock_bytes(fd: int, start: int, length: int, shared: bool) -> bool:
+        """False if another process is in the way. Closing any descriptor of the file lets go."""
+        try:
+            lockf(fd, (LOCK_SH if shared else LOCK_EX) | LOCK_NB, length, start)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock_bytes(fd: int, start: int, length: int) -> None:
+        lockf(fd, LOCK_UN, length, start)
+
+    def _lock(fd: int, shared: bool) -> bool:
+        try:
+            flock(fd, (LOCK_SH if shared else LOCK_EX) | LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
 
     def _unlock(fd: int) -> None:
         flock(fd, LOCK_UN)
-
-    def _mark(fd: int, place: int, on: bool) -> None:
-        lockf(fd, LOCK_EX | LOCK_NB if on else LOCK_UN, 1, place)
 
 
 _LONGEST_PAUSE = 0.003
@@ -58,19 +62,18 @@ class FileLock:
 
     def acquire(self, timeout: float, *, shared: bool = False) -> None:
         # Every append comes this way and nearly always finds it free, so the loop is set up later.
-        try:
-            return _lock(self._fd, shared)
-        except (BlockingIOError, PermissionError):
-            pass
-        for _ in tries(timeout, _LONGEST_PAUSE):
-            with suppress(BlockingIOError, PermissionError):
-                return _lock(self._fd, shared)
-        raise timed_out(self.path, timeout)
+        if _lock(self._fd, shared):
+            return
+        if not any(_lock(self._fd, shared) for _ in tries(timeout, _LONGEST_PAUSE)):
+            raise timed_out(self.path, timeout)
 
     def release(self) -> None:
         _unlock(self._fd)
 
     def close(self) -> None:
+        # Windows may take its time to free the locks of a file that was closed.
+        if sys.platform == "win32" and not self._file.closed:
+            self.release()
         self._file.close()
 
 
@@ -82,27 +85,6 @@ def holding(path: Path, timeout: float) -> Iterator[None]:
         yield
     finally:
         lock.close()
-
-
-@contextmanager
-def marking(path: Path, place: int) -> Iterator[bool]:
-    """Lock one byte of a file, if no other process has it."""
-    fd = _kept_open(path)
-    try:
-        _mark(fd, place, True)
-    except (BlockingIOError, PermissionError):
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        _mark(fd, place, False)
-
-
-@cache
-def _kept_open(path: Path) -> int:
-    # Closing any descriptor of a file drops every byte lock that the process has on it.
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def timed_out(name: object, timeout: float) -> LockTimeout:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
 from operator import itemgetter
 from pathlib import Path
@@ -14,12 +14,14 @@ from sqlalchemy.dialects import sqlite
 from ...errors import InvalidInput
 from ..base import Options, Store
 from ..chain import Row
+from ..marks import Marks
 from ..schema import events
 from .database import Database
 from .derived import SQLiteDerived
 from .failures import FAILURES
 from .layout import DIALECT, TRIGGERS
-from .locks import beside, marking
+from .locks import beside
+from .marks import marks_in
 
 if TYPE_CHECKING:
     from ..upkeep import Upkeep
@@ -63,6 +65,7 @@ class SQLiteStore(Store):
         self.database = Database(path, options)
         self.name = self.database.name
         self._derived = SQLiteDerived(path)
+        self._marks = marks_in(beside(path, "-calls")) if path else Marks()
 
     def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
         return self.database.fetch(sql, parameters)
@@ -98,15 +101,9 @@ class SQLiteStore(Store):
             yield
             writer.execute(f"CREATE TRIGGER events_no_update {TRIGGERS['events_no_update']}")
 
-    @contextmanager
-    def mark(self, session: str, seq: int) -> Iterator[bool]:
-        with super().mark(session, seq) as mine:
-            if not (mine and self.database.path):
-                yield mine
-                return
-            place = int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
-            with marking(beside(self.database.path, "-calls"), place) as marked:
-                yield marked
+    def mark(self, session: str, seq: int, shared: bool = False) -> AbstractContextManager[bool]:
+        place = int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
+        return self._marks.holding(place, shared)
 
     def files(self) -> list[Path]:
         path = self.database.path
