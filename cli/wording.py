@@ -72,6 +72,16 @@ def _bookkeeping(event: e.Event) -> Caption:
             return Caption("job", text, "red" if event.status == "failed" else "dim")
         case e.Import():
             return Caption("import", f"from {event.source} ({event.format})")
+        case e.Settings():
+            return Caption("settings", _settings(event.data))
+        case e.Child():
+            return Caption("child", f"{event.name} goes on in session {event.session}", "blue")
+        case e.Parent():
+            return Caption("parent", f"begun by event {event.seq} of {event.session}", "blue")
+        case e.Late():
+            parts = (event.reply, *event.calls, event.failure)
+            said = " ".join(caption(part).text for part in parts if part)
+            return Caption("late", f"from run {event.run}, after it was replaced: {said}", "yellow")
         case e.State():
             return Caption("state", f"{event.framework} {event.kind}")
         case e.Erased():
@@ -79,6 +89,19 @@ def _bookkeeping(event: e.Event) -> Caption:
         case e.Unknown():
             return Caption("unknown", f"{event.tag}, version {event.version}")
     return Caption("✗ damaged", "unreadable or missing; run `kernel verify`", "red")
+
+
+def _settings(data: dict[str, Any]) -> str:
+    """Short values as they are, and of the rest only what there is."""
+    words = {
+        name: f"[{len(value)}]"
+        if isinstance(value, list)
+        else "{…}"
+        if isinstance(value, dict)
+        else _json(value)
+        for name, value in data.items()
+    }
+    return ", ".join(f"{name}={value}" for name, value in words.items())
 
 
 def _span(first: int, last: int) -> str:

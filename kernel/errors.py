@@ -35,11 +35,15 @@ class WrongUser(KernelError):
 
 
 class Conflict(KernelError):
-    """The session moved on since it was read. Nothing was written."""
+    """The session moved on since it was read. Nothing was added to its history."""
 
     session: str
     expected: int
     actual: int
+
+
+class Busy(Conflict):
+    """Another live worker is inside a run of the session. Nothing was written."""
 
 
 class OpenCalls(KernelError):

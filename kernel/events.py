@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 Scope: TypeAlias = Literal["project", "user"]
-Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged"]
+Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged", "erased"]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -90,7 +90,8 @@ class Reply(Event, frozen=True, tag="reply"):
     """One model response. The calls that it made follow it as `ToolCall` events.
 
     `stop` is `end`, `tool_calls`, `length`, `refusal`, `paused`, `interrupted`, or the
-    provider's own word when it is none of those.
+    provider's own word when it is none of those. `id` is the provider's. `duration` is the seconds
+    that the call took, and `first_token` those until a stream's first piece.
     """
 
     text: str
@@ -101,13 +102,17 @@ class Reply(Event, frozen=True, tag="reply"):
     media: tuple[Media, ...] = ()
     receipt: Receipt | None = None
     wire: Wire | None = None
+    id: str | None = None
+    duration: float | None = None
+    first_token: float | None = None
 
 
 class ToolCall(Event, frozen=True, tag="tool_call"):
     """A request to run a tool. `arguments` is the raw text when that is not a JSON object.
 
     A `direct` call was made by `Session.call`, inside the call at seq `parent` if that is set.
-    `masked` says that redaction changed the arguments.
+    It came `afterwards` if the run was done by then. `masked` says that redaction changed the
+    arguments.
     """
 
     name: str
@@ -117,6 +122,7 @@ class ToolCall(Event, frozen=True, tag="tool_call"):
     parent: int | None = None
     masked: bool = False
     wire: Wire | None = None
+    afterwards: bool = False
 
 
 class ToolStarted(Event, frozen=True, tag="tool_started"):
@@ -174,11 +180,46 @@ class Note(Event, frozen=True, tag="note"):
 
 
 class Failure(Event, frozen=True, tag="failure"):
-    """The exception or interrupt that ended a run."""
+    """The exception or interrupt that ended a run.
+
+    After a final reply it changes nothing, unless it `overrules` that, as a framework's may.
+    """
 
     error: str
     error_type: str | None = None
     traceback: str | None = None
+    overrules: bool = False
+
+
+class Late(Event, frozen=True, tag="late"):
+    """What a worker brought after its `run` had been replaced. It is no part of the history."""
+
+    run: int
+    reply: Reply | None = None
+    calls: tuple[ToolCall, ...] = ()
+    failure: Failure | None = None
+
+
+class Settings(Event, frozen=True, tag="settings"):
+    """The requests from here on, less their messages: model, tool schemas and sampling."""
+
+    data: dict[str, Any]
+
+
+class Child(Event, frozen=True, tag="child"):
+    """A sub-agent's `session`, begun in `run`, and inside the call at seq `call` if that is set."""
+
+    session: str
+    name: str
+    run: int = 0
+    call: int | None = None
+
+
+class Parent(Event, frozen=True, tag="parent"):
+    """A child session's first event: it was begun by the `Child` at `seq` of `session`."""
+
+    session: str
+    seq: int
 
 
 class Summary(Event, frozen=True, tag="summary"):
@@ -194,11 +235,15 @@ class Summary(Event, frozen=True, tag="summary"):
 
 
 class Decision(Event, frozen=True, tag="decision"):
-    """The call at seq `target`, or with `scope` the note, is allowed, denied, or (None) held."""
+    """The call at seq `target`, or with `scope` the note, is allowed, denied, or (None) held.
+
+    A call that is `due` is run by the next `run_tools`, whichever run is current by then.
+    """
 
     target: int
     allow: bool | None
     scope: Scope | None = None
+    due: bool = False
 
 
 class Retraction(Event, frozen=True, tag="retraction"):

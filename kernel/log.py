@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from .actions import branching, notes, recording
+from .actions import branching, children, notes, recording
+from .actions.busy import OnBusy
 from .actions.runs import Run
 from .errors import InvalidInput
 from .events import Event, Note, PendingCall, Record, Reply, Scope, Usage, UserTurn
@@ -19,6 +21,7 @@ from .journal.stream import Stream, undamaged
 from .store import open_store
 from .tools import answering, claims, direct, finding
 from .tools.answering import Hold, Tools
+from .tools.attempts import to_its_end
 from .tools.guard import OnUncertain
 
 if TYPE_CHECKING:
@@ -135,8 +138,20 @@ class Session:
             check_name("key", key)
         if expect is not None:
             check_count("expect", expect)
+        if key is None and expect is None and at is None and events and type(events[0]) is Reply:
+            return recording.answer(self._stream, events)
         when = None if at is None else moment(at)
         return self._stream.append(*events, key=key, expect=expect, at=when)
+
+    async def aappend(
+        self,
+        *events: Event,
+        key: str | None = None,
+        expect: int | None = None,
+        at: When | None = None,
+    ) -> list[Record]:
+        """`append` without blocking the event loop. If cancelled, it still finishes the write."""
+        return await to_its_end(partial(self.append, *events, key=key, expect=expect, at=at))
 
     def events(self, after: int = 0, last: int | None = None) -> Iterator[Record]:
         """Its records after seq `after`, or only the `last` so many, with those a fork shares."""
@@ -176,13 +191,26 @@ class Session:
         *,
         format: str | None = None,
         context: recording.HasBasis | None = None,
+        request: Mapping[str, Any] | None = None,
     ) -> list[Record]:
         """Append a provider's response, message, list of messages or request body.
 
-        With the `context` that was sent, the reply keeps a receipt for `projections.explain`,
-        and this raises `Conflict` if a user turn, reply, undo or erasure came meanwhile.
+        With the `context` that was sent, the reply keeps its duration and a receipt for
+        `projections.explain`, and this raises `Conflict` if a user turn, reply, undo or erasure
+        came meanwhile. `request` is the rest of what was sent, such as the model and the tools.
         """
-        return recording.record(self._stream, payload, format, context)
+        return recording.record(self._stream, payload, format, context, request)
+
+    async def arecord(
+        self,
+        payload: object,
+        *,
+        format: str | None = None,
+        context: recording.HasBasis | None = None,
+        request: Mapping[str, Any] | None = None,
+    ) -> list[Record]:
+        """`record` without blocking the event loop. If cancelled, it still finishes the write."""
+        return await to_its_end(recording.record, self._stream, payload, format, context, request)
 
     def run(
         self,
@@ -190,14 +218,24 @@ class Session:
         *,
         key: str | None = None,
         tags: Mapping[str, object] | None = None,
+        busy: OnBusy = "replace",
     ) -> Run:
         """For `with`: begin a run, and record a `Failure` if an exception escapes it.
 
         With no text it continues the last run, and with a known `key`, the run that has it.
+        While another live worker is inside a run of the session, `busy` says what to do:
+        "replace" begins at once, "wait" takes turns, and "reject" raises `Busy`.
         """
         if key is not None:
             check_name("key", key)
-        return Run(self._stream, text, key, tags)
+        return Run(self._stream, text, key, tags, busy)
+
+    def child(self, name: str) -> "Session":
+        """A sub-agent's session: of the same user, tied to this run and, inside a tool, that call.
+
+        Asking again from the same call or run gives the same session.
+        """
+        return Session(self.log, children.child(self._stream, name))
 
     def call(self, function: Callable[..., Any], arguments: Mapping[str, Any] | None = None) -> Any:
         """Record a call, run it, record the outcome, and return or raise as the function did.

@@ -1,5 +1,6 @@
 """Waiting for something that gives no signal, by trying again until a deadline."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -12,9 +13,9 @@ _jitter = random.SystemRandom().uniform
 
 def tries(seconds: float, longest_pause: float = _LONGEST_PAUSE) -> Iterator[None]:
     """For `for`: one try at once, then one after each pause. The loop ends when time is up."""
-    pauses = _pauses(time.monotonic() + seconds, longest_pause)
+    waits = pauses(time.monotonic() + seconds, longest_pause)
     yield
-    for pause in pauses:
+    for pause in waits:
         time.sleep(pause)
         yield
 
@@ -28,15 +29,15 @@ async def apoll(ready: Callable[[], bool], seconds: float) -> bool:
     """As `poll`. `ready` runs in a worker thread, which is free for other work in the pauses."""
     import asyncio
 
-    pauses = _pauses(time.monotonic() + seconds, _LONGEST_PAUSE)
+    waits = pauses(time.monotonic() + seconds)
     while not await asyncio.to_thread(ready):
-        if (pause := next(pauses, None)) is None:
+        if (pause := next(waits, None)) is None:
             return False
         await asyncio.sleep(pause)
     return True
 
 
-def _pauses(deadline: float, longest: float) -> Iterator[float]:
+def pauses(deadline: float = math.inf, longest: float = _LONGEST_PAUSE) -> Iterator[float]:
     """They grow, so that a long wait is cheap, and vary, so that waiters do not move in step."""
     ceiling = 0.001
     while time.monotonic() < deadline:

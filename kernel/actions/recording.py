@@ -1,24 +1,39 @@
 """Recording what a provider returned, with the receipt of the context that it answered."""
 
-from typing import Protocol
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..errors import Conflict, InvalidInput
-from ..events import Event, Instructions, Receipt, Record, Reply, Summary, tag_of
+from ..events import (
+    Event,
+    Instructions,
+    Late,
+    Receipt,
+    Record,
+    Reply,
+    Settings,
+    Summary,
+    ToolCall,
+    tag_of,
+)
 from ..folds.history import outdates
+from ..journal import blocks
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..store.codec import unshared
 
 
 class Basis(Struct, frozen=True):
-    """What a context was built from, and the new summary that it holds, if any."""
+    """What a context was built from, the new summary that it holds, and when it was `built`."""
 
     session: str
     receipt: Receipt
     summary: Summary | None = None
+    built: float = field(default_factory=time.perf_counter)
 
 
 class HasBasis(Protocol):
@@ -36,7 +51,7 @@ def instruct(stream: Stream, text: str) -> Record:
     ((event, _),) = stream.encode([Instructions(text)])
 
     def repeated(view: View) -> Record | None:
-        found = view.latest_instructions()
+        found = view.latest("instructions")
         same = found and getattr(found.event, "text", None) == getattr(event, "text", None)
         return found if same else None
 
@@ -47,16 +62,17 @@ def instruct(stream: Stream, text: str) -> Record:
 
 
 def record(
-    stream: Stream, payload: object, format: str | None, context: HasBasis | None
+    stream: Stream, payload: object, format: str | None, context: HasBasis | None, request: object
 ) -> list[Record]:
     from ..formats import parse
     from ..formats.detection import is_request
     from ..formats.payloads import as_data
+    from ..formats.settings import settings_of
 
     events = parse(payload, format)
     if events and isinstance(first := events[0], Instructions) and not is_request(as_data(payload)):
         events[0] = replace(first, inline=_is_inline(stream.now(), first))
-    return stream.append(*events) if context is None else answer(stream, events, context)
+    return answer(stream, events, context, None if request is None else settings_of(request))
 
 
 def _is_inline(view: View, message: Instructions) -> bool:
@@ -69,26 +85,74 @@ def _is_inline(view: View, message: Instructions) -> bool:
     return message.inline and prompt is not None
 
 
-def answer(stream: Stream, events: list[Event], context: HasBasis) -> list[Record]:
+def answer(
+    stream: Stream,
+    events: Sequence[Event],
+    context: HasBasis | None = None,
+    settings: dict[str, Any] | None = None,
+) -> list[Record]:
+    """Append a model's response, after the settings if they are new and the context's summary.
+
+    Raises `Conflict` if the session has moved on. If that is because the caller's run was
+    replaced, the response is first stored as `Late`, since it has been paid for.
+    """
+    replies = bool(events) and type(events[0]) is Reply
+    in_a_run = replies and blocks.around(stream.journal, stream.id)
+    if context is None and settings is None and not in_a_run:
+        return stream.append(*events)
+    basis = None if context is None else _checked_basis(stream, context)
+    events = _with_receipt(events, basis) if basis else events
+    stated = None if settings is None else stream.encode([Settings(settings)])[0][0]
+
+    def decide(view: View) -> list[Event]:
+        seen = basis.receipt.seen if basis else view.seq
+        since = [record.event for record in view.read(seen)] if seen != view.seq else []
+        if in_a_run and (block := blocks.replaced(view)):
+            # A reply may repeat what was erased while the model wrote it.
+            erased = any(tag_of(event) == "erasure" for event in since)
+            return [_late(block.current, events, with_content=not erased)]
+        if any(map(outdates, since)):
+            raise Conflict(
+                f'Session "{stream.id}" has moved on from event {seen} to {view.seq} since the '
+                "context was built. Build it again, then call the model again.",
+                session=stream.id,
+                expected=seen,
+                actual=view.seq,
+            )
+        summary = [basis.summary] if basis and basis.summary else []
+        return [*new_settings(view, stated), *summary, *events]
+
+    records = stream.transact(decide)
+    if in_a_run and type(records[0].event) is Late:
+        raise in_a_run[-1].conflict(stream.now(), "its reply was kept outside the history")
+    return records[len(records) - len(events) :]
+
+
+def new_settings(view: View, stated: Event | None) -> list[Event]:
+    """The settings, as they would be stored, if they are not the latest already."""
+    latest = stated and view.latest("settings")
+    return [] if stated is None or (latest and latest.event == stated) else [stated]
+
+
+def _checked_basis(stream: Stream, context: HasBasis) -> Basis:
     basis = basis_of(context)
     if basis is None or basis.session != stream.id:
         raise InvalidInput(f'context must come from projections.context for session "{stream.id}".')
-    first = next((i for i, event in enumerate(events) if isinstance(event, Reply)), None)
-    if first is None:
-        raise InvalidInput("A context goes with the model's response, and this payload has none.")
-    events = [*events[:first], replace(events[first], receipt=basis.receipt), *events[first + 1 :]]
-    seen = basis.receipt.seen
+    return basis
 
-    def decide(view: View) -> list[Event]:
-        last = view.seq
-        if last != seen and any(outdates(record.event) for record in view.read(seen)):
-            raise Conflict(
-                f'Session "{stream.id}" has moved on from event {seen} to {last} since the context '
-                "was built. Build it again, then call the model again.",
-                session=stream.id,
-                expected=seen,
-                actual=last,
-            )
-        return [basis.summary, *events] if basis.summary else events
 
-    return stream.transact(decide)[bool(basis.summary) :]
+def _with_receipt(events: Sequence[Event], basis: Basis) -> list[Event]:
+    for at, event in enumerate(events):
+        if isinstance(event, Reply):
+            duration = event.duration or round(time.perf_counter() - basis.built, 6)
+            reply = replace(event, receipt=basis.receipt, duration=duration)
+            return [*events[:at], reply, *events[at + 1 :]]
+    raise InvalidInput("A context goes with the model's response, and this payload has none.")
+
+
+def _late(run: int, events: Sequence[Event], with_content: bool) -> Late:
+    reply = next(event for event in events if isinstance(event, Reply))
+    if not with_content:
+        return Late(run, Reply("", model=reply.model, usage=reply.usage, duration=reply.duration))
+    calls = tuple(event for event in events if isinstance(event, ToolCall))
+    return Late(run, replace(reply, receipt=None), calls)

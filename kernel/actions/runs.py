@@ -1,22 +1,34 @@
 """Beginning, continuing and ending a run."""
 
+import math
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import takewhile
 from types import TracebackType
 from typing import Self
 
 from msgspec.structs import replace
 
 from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
-from ..events import Event, Failure, UserTurn
+from ..events import Damaged, Event, Failure, Late, PendingCall, Record, State, UserTurn, tag_of
+from ..folds.calls import pending, require_none_open
+from ..folds.state import fold
+from ..journal import blocks
+from ..journal.blocks import Block
 from ..journal.policy import Policy
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..tools import blocks
-from ..tools.blocks import Block
+from ..polling import pauses, poll
+from ..tools import finding
+from ..tools.attempts import to_its_end
 from ..tools.claims import describe_error
+from . import busy as turns
+from .busy import OnBusy
 
 _PAUSES = (Conflict, OpenCalls, UncertainCall)
+# The kind of `State` that recovery appends under the key of a lost event, with its seq.
+LOST_KEY = "lost key"
 
 
 class Run:
@@ -28,7 +40,9 @@ class Run:
         text: str | UserTurn | None,
         key: str | None,
         tags: Mapping[str, object] | None,
+        busy: OnBusy,
     ) -> None:
+        turns.check_policy(busy)
         if not isinstance(tags, Mapping | None):
             raise InvalidInput('Give tags as a dict, such as {"prompt": "v7"}.')
         if text is None and tags:
@@ -37,8 +51,9 @@ class Run:
         if turn and tags:
             added = {name: str(value) for name, value in tags.items()}
             turn = replace(turn, tags={**(turn.tags or {}), **added})
-        self._stream, self._turn, self._key = stream, turn, key
+        self._stream, self._turn, self._key, self._busy = stream, turn, key, busy
         self._block: Block | None = None
+        self._marks = ExitStack()
         self._ended = False
 
     @property
@@ -48,35 +63,53 @@ class Run:
 
     @property
     def done(self) -> bool:
-        """Whether it ends in a reply with no open call, or another run had taken its place."""
-        if self._begun.past:
+        """Whether the model has given its final reply, or the run was over before this block."""
+        block = self._begun
+        if block.past or (self._ended and block.done):
             return True
-        state = self._stream.now().state
-        replaced = state.run != self.number
-        return (self._ended and replaced) or state.status == "completed"
+        view = self._stream.now()
+        if self._ended:
+            return view.state.run != block.run or view.state.done
+        if block.is_replaced(view):
+            # Unless it had finished, the loop goes on to its next step, which raises Conflict.
+            records = view.history(block.turn - 1, nested=True)
+            own = takewhile(lambda r: r.seq == block.turn or tag_of(r.event) != "user", records)
+            return bool(block.done) or fold(own).done
+        block.done = view.state.done
+        return block.done
+
+    @property
+    def waiting(self) -> list[PendingCall]:
+        """The session's calls that need a person, because they are held or uncertain."""
+        return [c for c in finding.so_far(self._stream.now()) if c.held or c.uncertain]
 
     def __enter__(self) -> Self:
-        return self._enter(self._begin())
+        with ExitStack() as marks:
+            poll(partial(turns.enter, self._stream, self._busy, marks), math.inf)
+            return self._enter(self._begin(), marks)
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._leave()
-        self._record(error)
+        try:
+            self._leave()
+        finally:
+            self._end(error)
 
     async def __aenter__(self) -> Self:
         import asyncio
 
-        return self._enter(await asyncio.to_thread(self._begin))
+        with ExitStack() as marks:
+            waits = pauses()
+            while not await to_its_end(turns.enter, self._stream, self._busy, marks):
+                await asyncio.sleep(next(waits))
+            return self._enter(await to_its_end(self._begin), marks)
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        import asyncio
-
         self._leave()
-        if error is not None:
-            await asyncio.shield(asyncio.to_thread(self._record, error))
+        await to_its_end(self._end, error)
 
     @property
     def _begun(self) -> Block:
@@ -86,43 +119,71 @@ class Run:
 
     def _begin(self) -> Block:
         stream, key = self._stream, self._key
-        first = None if key is None else stream.keyed(key)
-        if first is None and self._turn is not None:
-            first = stream.append(self._turn, key=key)
+        block = partial(Block, stream.journal, stream.id, stream)
+        if self._turn is not None and (key is None or not stream.store.keyed(stream.id, key)):
+            token = blocks.beginning.set(stream)
+            try:
+                first = stream.append(self._turn, key=key)
+            finally:
+                blocks.beginning.reset(token)
             # With a key, another worker may have begun the same run a moment ago.
             if key is None:
-                return Block(stream, first[0].seq, first[0].run, past=False)
-        state = stream.now().state
-        if first is None and (key is not None or not state.turn):
+                turn, run = first[0].seq, first[0].run
+                return block(turn, run, began=turn, past=False, current=run)
+        view = stream.now()
+        state = view.state
+        turn, run = (state.turn, state.run) if key is None else _run_with(stream, key)
+        if not turn:
             raise NotFound(f'Session "{stream.id}" has no such run to continue. Give its text.')
-        turn, run = (first[0].seq, first[0].run) if first else (state.turn, state.run)
-        return Block(stream, turn, run, past=not state.turn or state.run != run)
+        past = not state.turn or state.run != run
+        return block(turn, run, began=view.seq, past=past, current=run, done=state.done or None)
 
-    def _enter(self, begun: Block) -> Self:
+    def _enter(self, begun: Block, marks: ExitStack) -> Self:
         self._block, self._ended = begun, False
         blocks.enter(begun)
+        self._marks = marks.pop_all()
         return self
 
     def _leave(self) -> None:
         self._ended = True
         blocks.leave(self._begun)
 
-    def _record(self, error: BaseException | None) -> None:
-        if error is not None and not self._begun.past:
-            fail(self._stream, error, self.number)
+    def _end(self, error: BaseException | None) -> None:
+        with self._marks:
+            if error is not None and not self._begun.past:
+                fail(self._stream, error, self._begun.current)
+
+
+def require_model_turn(view: View) -> None:
+    """Raise unless the model may be asked now. Inside a run's block, that is for its own run."""
+    state, around = view.state, blocks.around(view.journal, view.id)
+    if around and (block := around[-1]).is_replaced(view):
+        raise block.conflict(view, "the model is not to be called")
+    due = (view.call(seq) for seq in sorted(state.due) if state.replied)
+    require_none_open(view.id, pending([*filter(None, due), *state.unanswered]))
+    if around and block.done is False and state.done and state.spoken != block.spoken:
+        raise Conflict(
+            f'Another worker has finished run {state.run} of session "{view.id}", so the model '
+            "is not to be called. Its reply is in the session.",
+            session=view.id,
+            expected=block.began,
+            actual=view.seq,
+        )
 
 
 def fail(stream: Stream, error: BaseException, run: int | None = None) -> None:
-    """Record that an exception ended the run with this number, by default the current one."""
+    """Record that an exception ended the run with this number.
+
+    With none, a framework says that the current run has failed, whatever its last reply was.
+    """
     written = stream.tip.seq if stream.tip else 0
 
     def decide(view: View) -> list[Event]:
-        """Nothing, when another worker has finished this run or begun the next."""
-        state = view.state
-        moved_on = run not in (None, state.run) or state.status == "completed"
-        if (run is None and not state.turn) or (state.spoken > written and moved_on):
-            return []
-        return [failure(stream.journal.policy, error)]
+        state, ended = view.state, failure(stream.journal.policy, error, overrules=run is None)
+        if run is not None and run != state.run:
+            return [Late(run, failure=ended)]
+        finished_by_another = state.spoken > written and state.status == "completed"
+        return [] if finished_by_another or not state.turn else [ended]
 
     if not is_pause(error):
         # Whatever stops the failure being recorded must not hide the failure itself.
@@ -130,10 +191,10 @@ def fail(stream: Stream, error: BaseException, run: int | None = None) -> None:
             stream.transact(decide)
 
 
-def failure(policy: Policy, error: BaseException) -> Failure:
+def failure(policy: Policy, error: BaseException, *, overrules: bool = True) -> Failure:
     text, kind, trace = describe_error(error)
     room = policy.max_event_bytes // 16
-    return Failure(text[:room], kind, trace[-room:])
+    return Failure(text[:room], kind, trace[-room:], overrules)
 
 
 def is_pause(error: BaseException) -> bool:
@@ -141,3 +202,29 @@ def is_pause(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.split(_PAUSES)[1] is None
     return isinstance(error, _PAUSES)
+
+
+def _run_with(stream: Stream, key: str) -> tuple[int, int]:
+    """The seq of the user turn that has this key, and its run's number. Zeros if there is none."""
+    if (found := stream.store.keyed(stream.id, key)) is None:
+        return 0, 0
+    batch = list(stream.read(found[0] - found[1], found[0]))
+    for record in batch:
+        match record.event:
+            case UserTurn():
+                return record.seq, record.run
+            case State("kernel", kind, {"seq": int(seq)}) if kind == LOST_KEY:
+                return seq, _run_after(stream, seq)
+    if lost := [record.seq for record in batch if type(record.event) is Damaged]:
+        return lost[0], _run_after(stream, lost[0])
+    raise InvalidInput(
+        f'The key {key!r} belongs to event {found[0]} of session "{stream.id}", which is no user '
+        "turn. Give the run a key of its own."
+    )
+
+
+def _run_after(stream: Stream, lost: int) -> int:
+    """The number of the run whose user turn is lost. The next event tells, or else nothing can."""
+    readable = (record for record in stream.read(lost) if type(record.event) is not Damaged)
+    following: Record | None = next(readable, None)
+    return following.run - (tag_of(following.event) == "user") if following else -1

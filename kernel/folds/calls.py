@@ -20,6 +20,7 @@ _WHY: dict[Doubt | None, str] = {
     "imported": "came from a file or a recovery without a result",
     "forked": "was open where the session was forked",
     "damaged": "is open next to a damaged event",
+    "erased": "was erased",
 }
 
 
@@ -28,6 +29,7 @@ class OpenCall(Struct, frozen=True):
 
     `made` is None once the call is erased. `key` is the idempotency key of its attempts.
     A `cut_off` call may be incomplete or unmeant, because of the way that its reply stopped.
+    A call that is `aside` does not keep its run from being done.
     """
 
     session: str
@@ -40,6 +42,7 @@ class OpenCall(Struct, frozen=True):
     allowed: bool = False
     key: str | None = None
     cut_off: bool = False
+    aside: bool = False
 
 
 class Calls(Struct):
@@ -76,8 +79,9 @@ class Calls(Struct):
             case e.Decision(seq, None, None) if seq in calls:
                 calls[seq] = replace(calls[seq], held=True)
             case e.Decision(seq, True, None) if seq in calls:
+                aside = is_aside(made, None) if (made := calls[seq].made) else calls[seq].aside
                 calls[seq] = replace(
-                    calls[seq], held=False, allowed=True, doubt=None, cut_off=False
+                    calls[seq], held=False, allowed=True, doubt=None, cut_off=False, aside=aside
                 )
             case e.Import() | e.Erased("import"):
                 self._doubt_all("imported")
@@ -95,12 +99,19 @@ class Calls(Struct):
             self.open[before.seq] = replace(before, cut_off=False)
         doubt: Doubt | None = "damaged" if self.after_damage else None
         parent = e.call_of(record.event)
+        aside = is_aside(record.event, stop)
         self.open[record.seq] = OpenCall(
-            record.session, record.seq, parent, made, doubt=doubt, cut_off=cut_off
+            record.session, record.seq, parent, made, doubt=doubt, cut_off=cut_off, aside=aside
         )
 
     def _doubt_all(self, doubt: Doubt) -> None:
         self.open = {seq: _doubted(call, doubt) for seq, call in self.open.items()}
+
+
+def is_aside(call: e.Event, stop: Stop | None) -> bool:
+    """Whether a call, which follows a reply with this stop, has no bearing on its run's status."""
+    inside_a_tool, never_runs = e.call_of(call) is not None, stop and stop.calls == "none"
+    return bool(inside_a_tool or never_runs or getattr(call, "afterwards", False))
 
 
 def calls_in(records: Iterable[Record]) -> dict[int, OpenCall]:

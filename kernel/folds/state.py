@@ -1,4 +1,7 @@
-"""A session's working state: its current run, that run's status, and its open calls."""
+"""A run's life: the current run of a session, its status, and its open calls.
+
+docs/runs.md says the same in words.
+"""
 
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
@@ -6,7 +9,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ..events import Decision, Event, Record, call_of, tag_of
+from ..events import Damaged, Decision, Event, Record, call_of, tag_of
 from .calls import Calls, OpenCall
 from .history import is_history
 from .stops import meaning
@@ -17,21 +20,35 @@ Status: TypeAlias = Literal["completed", "failed", "unfinished"]
 class SessionState(Struct):
     """The run numbered `run`, whose user turn is at seq `turn`. Both are 0 before the first.
 
-    `spoken` is the seq of its last user turn or reply. `allowed` holds the seqs of earlier runs'
-    calls that a person has allowed during this one.
+    `spoken` is the seq of its last user turn or reply, and `replied` says that the model has had
+    the last word. `allowed` holds the seqs of earlier runs' open calls that a person has allowed
+    during this one, and `due` those of them that the run waits for. `gap` is the seq of damage
+    that no record has followed yet.
     """
 
     turn: int = 0
     run: int = 0
     status: Status = "unfinished"
     spoken: int = 0
+    replied: bool = False
     calls: Calls = field(default_factory=Calls)
     allowed: frozenset[int] = frozenset()
+    due: frozenset[int] = frozenset()
+    gap: int = 0
 
     @property
     def unanswered(self) -> list[OpenCall]:
         """The open calls that the model would see: not erased, and not made inside a tool."""
         return [call for call in self.calls.open.values() if call.made and call.parent is None]
+
+    @property
+    def awaits_results(self) -> bool:
+        return bool(self.due) or not all(call.aside for call in self.calls.open.values())
+
+    @property
+    def done(self) -> bool:
+        """Whether there is nothing more to ask the model."""
+        return self.replied and not self.awaits_results
 
 
 def fold(records: Iterable[Record], state: SessionState | None = None) -> SessionState:
@@ -41,39 +58,65 @@ def fold(records: Iterable[Record], state: SessionState | None = None) -> Sessio
         event = record.event
         if (tag := tag_of(event)) == "user":
             state = SessionState(record.seq, record.run, spoken=record.seq)
-        elif is_history(event):
-            if _is_step(state, record, tag):
-                calls_open = tag == "reply" and bool(state.unanswered)
-                state.status = status_after(state.status, event, calls_open)
-            if tag == "reply":
-                state.spoken = record.seq
-            elif type(event) is Decision and event.allow and 0 < event.target < state.turn:
-                state.allowed |= {event.target}
-            state.calls.add(record)
+            continue
+        if type(event) is Damaged:
+            state.gap = state.gap or record.seq
+        elif state.gap:
+            if record.run > state.run:  # The damage took a user turn.
+                calls = Calls(after_damage=True)
+                state = SessionState(state.gap, record.run, spoken=state.gap, calls=calls)
+            state.gap = 0
+        if is_history(event):
+            _step(state, record, tag)
     return state
 
 
-def status_after(status: Status, event: Event, calls_open: bool) -> Status:
+def status_after(status: Status, event: Event, awaits_results: bool) -> Status:
     """The status of a run after one more of its steps."""
     match tag_of(event):
         case "reply":
             stop = meaning(getattr(event, "stop", None))
             if stop.failed:
                 return "failed"
-            return "unfinished" if stop.goes_on or calls_open else "completed"
+            return "unfinished" if stop.goes_on or awaits_results else "completed"
         case "failure":
-            return "failed"
-        case "user" | "tool_call" | "tool_result":
+            stands = status == "completed" and not getattr(event, "overrules", False)
+            return status if stands else "failed"
+        case "user" | "tool_call" | "tool_result" | "decision":
             return "unfinished"
     return status
 
 
-def _is_step(state: SessionState, record: Record, tag: str) -> bool:
-    """False for what happens inside a tool, and for a call's second result."""
-    seq = call_of(record.event)
-    if seq is None:
-        return True
-    if tag != "tool_result":
-        return False
-    call = state.calls.open.get(seq)
-    return call.parent is None if call else not state.turn < seq < record.seq
+def reopens(event: Event, turn: int) -> bool:
+    """Whether it allows a call of a run before the one that began at seq `turn`."""
+    return type(event) is Decision and event.due and event.target < turn
+
+
+def _step(state: SessionState, record: Record, tag: str) -> None:
+    event, seq = record.event, call_of(record.event)
+    closed = state.calls.open.get(seq or 0)
+    state.calls.add(record)
+    match tag:
+        case "reply":
+            state.spoken = record.seq
+            state.replied = not meaning(getattr(event, "stop", None)).goes_on
+        case "tool_call":
+            if (opened := state.calls.open.get(record.seq)) and opened.aside:
+                return
+            state.replied = False
+        case "tool_result":
+            answers_nothing = seq is None or seq >= record.seq
+            is_step = not closed.aside if closed else answers_nothing or seq in state.due
+            state.allowed, state.due = state.allowed - {seq}, state.due - {seq}
+            if not is_step:
+                return
+            state.replied = False
+        case "decision":
+            assert type(event) is Decision
+            if event.allow and 0 < event.target < state.turn:
+                state.allowed |= {event.target}
+            if reopens(event, state.turn):
+                state.due |= {event.target}
+            elif not (closed and closed.aside and not state.calls.open[closed.seq].aside):
+                return
+    state.status = status_after(state.status, event, tag == "reply" and state.awaits_results)

@@ -1,16 +1,17 @@
 """An open log, as the layers below `Log` see it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import LockTimeout, StorageError
-from ..events import Erasure, Record
+from ..events import Record
 from ..store import checking
 from . import pages
 from .cache import Cache
 from .policy import Policy
+from .unmasked import Unmasked
 
 if TYPE_CHECKING:
     from ..store.base import Store
@@ -25,8 +26,7 @@ class Journal:
         self.store = store
         self.policy = policy or Policy()
         self.cache = Cache()
-        # By session and seq: the real arguments of masked calls, which their tools will need.
-        self.unmasked: dict[tuple[str, int], Any] = {}
+        self.unmasked = Unmasked()
         self.closed = False
 
     def topic(self, topic: str, user: str | None = None) -> list[Record]:
@@ -50,14 +50,6 @@ class Journal:
             if upto <= after:
                 time.sleep(_POLL_SECONDS)
             after = max(after, upto)
-
-    def forget(self, session: str, erasures: Sequence[Erasure]) -> None:
-        """Drop from memory all that could hold what was erased from a session."""
-        self.cache.clear()
-        spans = [span for erasure in erasures for span in erasure.ranges]
-        for id, seq in list(self.unmasked):
-            if id == session and any(first <= seq <= last for first, last in spans):
-                self.unmasked.pop((id, seq), None)
 
     def close(self) -> None:
         self.closed = True

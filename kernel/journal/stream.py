@@ -12,7 +12,7 @@ from ..events import Damaged, Event, Note, Record, Summary, ToolCall, ToolResult
 from ..folds.pairing import link
 from ..store.chain import END, RELEASED, SALT_BYTES, Head
 from ..values import plain
-from . import pages
+from . import blocks, pages
 from .chaining import Tip, chained
 from .journal import Journal
 from .policy import Encoded, masked
@@ -30,6 +30,8 @@ class Stream:
         self.journal, self.store, self.id, self.user = journal, journal.store, id, user
         # Where this object's last write left the chain.
         self.tip: Tip | None = None
+        # Whose session this object first found it to be. It never writes into another's.
+        self._owner: str | None = None
 
     def head(self) -> Head | None:
         return self.now().head
@@ -49,6 +51,10 @@ class Stream:
                 f'Session "{self.id}" {whose}. Give each user session ids of their own.',
                 session=self.id,
             )
+        if head and not self._owner:
+            self._owner = head.user
+        if self.id in self.journal.unmasked:
+            self.journal.unmasked.sweep(self.id, view.seq, view.read)
         return view
 
     def at(self, upto: int | None = None) -> View:
@@ -136,7 +142,7 @@ class Stream:
         """Read, plan and commit: first with no lock held, then with other writers kept out."""
         if key is None and not locked:
             view = self.now()
-            if (head := view.head) and head.user != RELEASED:
+            if (head := view.head) and head.user != RELEASED and head.user == self._owner:
                 if not (encoded := plan(view)):
                     return []
                 if records := self.commit(self._tip_at(head), encoded, None, at, sync):
@@ -175,6 +181,7 @@ class Stream:
             for position, row, time, (event, _) in zip(positions, rows, times, encoded, strict=True)
         ]
         keep_written(self.journal, id, tip.hash, records, end.hash)
+        blocks.wrote(self.journal, tip.run, records)
         return records
 
     def commit_alone(
@@ -198,19 +205,33 @@ class Stream:
             return []
         if (head := view.head) is None:
             self.store.create_session(head := Head(self.id, self.user))
-        elif head.user == RELEASED and self.user:
-            self.store.set_user(head, self.user)
+        elif user := self._new_owner(view, head):
+            self.store.set_user(head, user)
         return self.commit_alone(head, encoded, key, at)
+
+    def _new_owner(self, view: View, head: Head) -> str | None:
+        """Who takes over a session whose user was erased. Nothing in it may belong to nobody."""
+        user = self.user or self._owner
+        if head.user == RELEASED and not user and any(view.read(topic="erasure")):
+            why = "its user was erased. Name the one whose it is now: log.session(id, user=...)"
+        elif head.user not in (RELEASED, user):
+            why = "its user was erased, and it has another now"
+        else:
+            return user if head.user == RELEASED else None
+        raise WrongUser(f'Nothing was written to session "{self.id}": {why}.', session=self.id)
 
     def _tip_at(self, head: Head) -> Tip:
         tip = self.tip
         return tip if tip and tip.hash == head.hash else Tip(head.seq, head.hash, head.run)
 
     def _keep_unmasked(self, events: Sequence[Event], records: list[Record]) -> None:
+        unmasked = self.journal.unmasked
         if self.journal.policy.redact:
             for event, record in zip(events, records, strict=False):
                 if isinstance(event, ToolCall) and masked(event) == record.event != event:
-                    self.journal.unmasked[self.id, record.seq] = plain(event.arguments)
+                    unmasked.add(self.id, record.seq, plain(event.arguments))
+        if self.id in unmasked:
+            self.now()  # Sweeps the calls that these records have ended.
 
 
 def undamaged(records: Iterator[Record]) -> Iterator[Record]:

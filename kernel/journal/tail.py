@@ -6,21 +6,21 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..events import Damaged, Instructions, Record, Retraction, Summary
+from ..events import Damaged, Decision, Instructions, Record, Retraction, Settings, Summary
 from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
 from ..store.checking import RECOVERED_GAP
 from .cache import LARGEST, size_of
 
 _SPARE_RECORDS = 128
-_REVISING = (Instructions, Retraction, Summary)
+_REVISING = {Decision, Instructions, Retraction, Settings, Summary}
 
 
 class Tail(Struct, frozen=True):
     """The visible `records` with a seq in (after, seq], where the chain ends in `hash`.
 
-    `state` is None until it is asked for. `revised` moves when an undo, a summary or new
-    instructions come. `derived` holds what readers have worked out, and is passed on from one
+    `state` is None until it is asked for. `revised` moves when one of the rare events in
+    `_REVISING` comes. `derived` holds what readers have worked out, and is passed on from one
     tail to the next. `size` is the bytes of the records, or None if the tail is not to be kept.
     The last context used `wanted` records, and `extra` bytes beyond them.
     """

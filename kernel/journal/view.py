@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -130,14 +130,24 @@ class View:
 
     def instructions(self) -> Record | None:
         """The opening instructions in force. Undo leaves them alone, and empty ones clear them."""
-        latest = self.latest_instructions()
+        latest = self.latest("instructions")
         if latest and isinstance(latest.event, Instructions):
             return latest if latest.event.text or latest.event.wire else None
         return None
 
-    def latest_instructions(self) -> Record | None:
-        newest_first = partial(self.read, backward=True, topic="instructions")
-        return self.keep("instructions", self.revised, lambda: next(newest_first(), None))
+    def latest(self, topic: Literal["instructions", "settings"]) -> Record | None:
+        newest_first = partial(self.read, backward=True, topic=topic)
+        return self.keep(topic, self.revised, lambda: next(newest_first(), None))
+
+    def due(self) -> list[OpenCall]:
+        """The calls of earlier runs that are to be dealt with in this one."""
+        due = self.keep("due", self.revised, partial(self.journal.store.due, self.id))
+        state = self.state
+        calls = {seq: self.call(seq) for seq in sorted({*due, *state.allowed}) if seq < state.turn}
+        # One that was tried in an earlier run has had its try, and waits for a person.
+        calls = {s: c for s, c in calls.items() if c and (s in state.allowed or not c.doubt)}
+        due[:] = [seq for seq in due if seq > state.turn or seq in calls]
+        return [call for call in calls.values() if call and call.parent is None]
 
     def summary(self) -> Record | None:
         """The latest summary of which no part has been taken back since."""
@@ -148,7 +158,7 @@ class View:
 
     @property
     def revised(self) -> int:
-        """Moves whenever an undo, a summary or new instructions come."""
+        """Moves whenever an undo, a summary, a decision, settings or instructions come."""
         return self._tail.revised
 
     @property
@@ -176,8 +186,8 @@ class View:
         if new is None:
             journal.cache.drop(self.id)
         since = self.read(kept.seq, topic="erasure") if new is None else new
-        if erasures := [r.event for r in since if type(r.event) is Erasure]:
-            journal.forget(self.id, erasures)
+        if any(type(record.event) is Erasure for record in since):
+            journal.cache.clear()
         elif new:
             self._hold(tail.with_newer(kept, new, head.seq, head.hash))
 

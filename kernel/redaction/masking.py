@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from .. import formats
-from ..events import Custom, Event, State, ToolCall, ToolResult, UserTurn, Wire
+from ..events import Custom, Event, Late, Settings, State, ToolCall, ToolResult, UserTurn, Wire
 from .secrets import is_secret_field, spans
 
 MASK = "[REDACTED]"
@@ -36,6 +36,9 @@ def mask(text: str) -> str:
 
 def redact(event: E) -> E:
     """`event` with its secrets masked. Signatures and media stay as they are."""
+    if isinstance(event, Late):
+        reply, failure = (part and redact(part) for part in (event.reply, event.failure))
+        return replace(event, reply=reply, calls=tuple(map(redact, event.calls)), failure=failure)
     return _mask_fields_of(formats.map_text(event, mask))
 
 
@@ -48,7 +51,7 @@ def _mask_fields_of(event: E) -> E:
             changes["output"] = _mask_fields(event.output)
         case UserTurn():
             changes["tags"] = _mask_fields(event.tags)
-        case Custom() | State():
+        case Custom() | State() | Settings():
             changes["data"] = _mask_fields(event.data)
     if wire := getattr(event, "wire", None):
         changes["wire"] = Wire(wire.format, _mask_fields(wire.data))

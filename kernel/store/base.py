@@ -167,6 +167,11 @@ class Store(ABC):
         found = self._query("keyed", session=session, key=key)
         return (found[0][0], found[0][1]) if found else None
 
+    def due(self, session: str) -> list[int]:
+        """The seqs of the calls that the session itself has made due, and has not answered."""
+        found = self._query("due", session=session, topic="due")
+        return [seq for (seq,) in found if type(seq) is int]
+
     def last_turn(self, session: str, upto: int) -> int | None:
         """The number of the last run that the session itself began."""
         return self._value("last turn", session=session, after=0, upto=upto, limit=1)  # type: ignore[no-any-return]

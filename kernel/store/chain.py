@@ -122,9 +122,11 @@ def link_and_topic(event: e.Event) -> tuple[int | None, str | None]:
         case e.Note() | e.Decision() | e.Retraction() if event.scope:
             return None, f"notes:{event.scope}"
         case e.Decision():
-            return event.target, None
+            return event.target, "due" if event.due else None
         case e.Instructions(inline=False):
             return None, "instructions"
-        case e.Summary() | e.Retraction() | e.Import() | e.Erasure():
+        case e.Child():
+            return event.call, "child"
+        case e.Summary() | e.Retraction() | e.Import() | e.Erasure() | e.Settings():
             return None, str(event.__struct_config__.tag)
     return None, None

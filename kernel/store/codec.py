@@ -15,12 +15,18 @@ VERSION = 1
 STORED: tuple[type[e.Event], ...] = (
     e.Instructions, e.UserTurn, e.Reply, e.ToolCall, e.ToolStarted, e.ToolResult, e.Note,
     e.Failure, e.Summary, e.Decision, e.Retraction, e.Fork, e.Erasure, e.Job, e.Import, e.State,
-    e.Custom,
+    e.Custom, e.Late, e.Settings, e.Child, e.Parent,
 )  # fmt: skip
 TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
 
 _ANY_EVENT: Any = Union[STORED]  # noqa: UP007
-_DATA_FIELD = {e.ToolCall: "arguments", e.ToolResult: "output", e.State: "data", e.Custom: "data"}
+_DATA_FIELD = {
+    e.ToolCall: "arguments",
+    e.ToolResult: "output",
+    e.State: "data",
+    e.Custom: "data",
+    e.Settings: "data",
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
 

@@ -7,6 +7,7 @@ from sqlalchemy import (
     ClauseElement,
     ColumnElement,
     bindparam,
+    exists,
     func,
     null,
     select,
@@ -34,6 +35,13 @@ _limit: Any = bindparam("limit")
 _of_user = sessions.c.user_id == bindparam("user")
 _by_user = _c.session.in_(select(sessions.c.id).where(_of_user))
 _STAMP = [func.count(), func.count(_c.salt), func.max(_c.position)]
+_later = events.alias("later")
+_answered = exists().where(
+    _later.c.session == _c.session,
+    _later.c.seq > _c.seq,
+    _later.c.link == _c.link,
+    _later.c.tag == "tool_result",
+)
 
 
 def _in_session(columns: list[Any], order: Any, *where: Any) -> Statement:
@@ -60,6 +68,7 @@ STATEMENTS: dict[str, Statement] = {
     "user topic": lambda body: select(*_CHECKED, body).where(_of_topic, _by_user),
     "stamp": lambda _: select(*_STAMP).where(_of_topic),
     "user stamp": lambda _: select(*_STAMP).where(_of_topic, _by_user),
+    "due": lambda _: select(_c.link).where(_of_session, _of_topic, ~_answered).order_by(_c.link),
     "salts": lambda _: select(_c.seq, _c.salt).where(_of_session, _seqs),
     "keyed": lambda _: select(_c.seq, _c.batch).where(_of_session, _c.key == bindparam("key")),
     "last turn": lambda _: (

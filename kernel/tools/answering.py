@@ -9,14 +9,17 @@ from msgspec import Struct
 from ..errors import InvalidInput
 from ..events import PendingCall, Record, ToolCall, ToolResult
 from ..folds.calls import OpenCall, pending, uncertain_error
+from ..journal import blocks
 from ..journal.stream import Stream
-from . import attempts, guard
+from . import attempts, claims, guard
 from .arguments import Refusal, fit
 from .attempts import Attempt, Tool
 from .guard import OnUncertain, Terms
 
 Tools: TypeAlias = Iterable[Tool | Mapping[str, Tool]] | Mapping[str, Tool]
 Hold: TypeAlias = Callable[[PendingCall], bool] | Collection[str | Tool] | None
+
+_ERASED = "This call was erased before it started, so it was not run."
 
 
 class _Ready(Struct, frozen=True):
@@ -66,15 +69,21 @@ class _Round:
         self.tools = _by_name(tools)
         self.hold = _as_predicate(hold, self.tools)
         view = stream.now()
-        earlier = (view.call(seq) for seq in sorted(view.state.allowed))
-        self.calls = [c for c in earlier if c and c.made and c.parent is None]
-        self.calls += view.state.unanswered
+        if block := blocks.replaced(view):
+            raise block.conflict(view, "its calls were not run")
+        calls = [*view.due(), *view.state.calls.open.values()]
+        self.calls = [call for call in calls if call.parent is None]
         self.results: list[Record] = []
         self.doubts: list[OpenCall] = []
 
     def prepare(self, call: OpenCall, marks: ExitStack) -> _Ready | None:
         """Claim the call if its tool is to run. Otherwise deal with it here."""
-        assert call.made is not None
+        if call.made is None:
+            # Without a result, the request would end on the reply that made it.
+            text = claims.OUTCOME_UNKNOWN if call.doubt else _ERASED
+            erased = ToolResult(error=text, call=call.seq, error_type="Erased")
+            self.results += claims.if_unchanged(self.stream, call, erased)
+            return None
         tool, arguments = self.tools.get(call.made.name), self._arguments(call.seq, call.made)
         if call.made.direct and tool is None and not call.doubt:
             return None  # The program that made it will come back to it.
@@ -106,7 +115,7 @@ class _Round:
         if made.name not in self.tools:
             known = ", ".join(self.tools) or "none"
             return Refusal("UnknownTool", f"No tool is named {made.name}. Tools: {known}.")
-        unmasked = self.stream.journal.unmasked.get((self.stream.id, seq))
+        unmasked = self.stream.journal.unmasked.get(self.stream.id, seq)
         if made.masked and unmasked is None:
             return guard.MASKED
         return fit(self.tools[made.name], made.name, unmasked or made.arguments)

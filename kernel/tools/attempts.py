@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from ..errors import InvalidInput, UncertainCall
 from ..events import Record
+from ..journal.blocks import Taken, same_log
 from ..journal.stream import Stream
 from . import claims
-from .blocks import Taken
 
 Tool = Callable[..., Any]
 _T = TypeVar("_T", bound=Tool)
@@ -57,6 +57,15 @@ def is_repeatable(tool: object) -> bool:
 
 def is_async(tool: Tool) -> bool:
     return inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)
+
+
+def running_in(stream: Stream) -> Attempt | None:
+    """The call of this session that the running code is inside."""
+    attempt = current.get()
+    same = attempt and attempt.stream.id == stream.id
+    return (
+        attempt if attempt and same and same_log(attempt.stream.journal, stream.journal) else None
+    )
 
 
 def idempotency_key() -> str:

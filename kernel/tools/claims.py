@@ -31,7 +31,7 @@ def if_unchanged(stream: Stream, call: OpenCall, event: Event, sync: bool = Fals
     """Append `event` only if nobody has claimed, held, allowed or answered `call` meanwhile."""
 
     def progress(call: OpenCall | None) -> object:
-        return call and call.made and (call.attempts, call.held, call.allowed)
+        return call and (call.made is None, call.attempts, call.held, call.allowed)
 
     return stream.transact(
         lambda view: [event] if progress(view.call(call.seq)) == progress(call) else [], sync=sync
@@ -45,7 +45,6 @@ def finish(stream: Stream, result: ToolResult) -> Record:
     (record,) = stream.transact(
         lambda view: [result if view.call(seq) else replace(result, late=True)]
     )
-    stream.journal.unmasked.pop((stream.id, seq), None)
     return record
 
 
@@ -85,7 +84,8 @@ def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool
                 "`kernel pending` or chat.pending() lists those that are."
             )
         if allow:
-            return [Decision(seq, True)]
+            # The program comes back to a call of its own. The model's is left to the loop.
+            return [Decision(seq, True, due=not call.made.direct)]
         name = call.made.name
         if allow is None:
             value = None if output is UNSET else plain(output, lenient=True)

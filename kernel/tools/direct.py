@@ -6,15 +6,28 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..errors import Conflict, InvalidInput, ToolFailed
-from ..events import Record, ToolCall, ToolResult, ToolStarted
+from msgspec.structs import replace
+
+from ..errors import InvalidInput, ToolFailed, UncertainCall
+from ..events import (
+    Damaged,
+    Doubt,
+    Erased,
+    PendingCall,
+    Record,
+    ToolCall,
+    ToolResult,
+    ToolStarted,
+    call_of,
+)
 from ..folds.calls import calls_in
+from ..journal import blocks
+from ..journal.blocks import Block, Taken
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..values import plain
-from . import attempts, blocks, claims, guard
+from . import attempts, claims, guard
 from .attempts import Attempt, Outcome, Tool
-from .blocks import Block, Taken
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 # Outside any run, only the calls in flight are remembered.
@@ -53,10 +66,8 @@ def _value(outcome: Outcome) -> Any:
 def _begin(
     stream: Stream, function: Tool, given: dict[str, Any], marks: ExitStack
 ) -> Attempt | Outcome:
-    outer = attempts.current.get()
-    if outer and not blocks.same_session(outer.stream, stream):
-        outer = None
-    run = None if outer else blocks.find(stream)
+    outer = attempts.running_in(stream)
+    run = None if outer else blocks.find(stream.journal, stream.id)
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     wanted = ToolCall(
         name, plain(given, lenient=True), direct=True, parent=outer.seq if outer else None
@@ -83,15 +94,14 @@ def _begin(
             if taken.setdefault(earlier, key) is key:
                 seq = earlier
                 return []
-        if run and run.past:
-            raise Conflict(
-                f'Run {run.run} of session "{stream.id}" was undone or another has begun, so '
-                f"{name} was not called. Call it in a new run.",
-                session=stream.id,
-                expected=run.turn,
-                actual=view.seq,
-            )
-        return [stored, ToolStarted(view.seq + 1, key)]
+        if run and (run.past or run.is_replaced(view)):
+            raise run.conflict(view, f"{name} was not called")
+        if not attempts.is_repeatable(function):
+            _require_none_lost(view, stored, outer, run, taken)
+        # Between a reply and asking whether the run is done, a loop may still act on that reply.
+        acting = run and run.spoken == view.state.spoken and not run.done
+        afterwards = view.state.done and not (outer or acting)
+        return [replace(stored, afterwards=afterwards), ToolStarted(view.seq + 1, key)]
 
     marks.push(forget)
     if not (records := stream.transact(decide, sync=True)):
@@ -103,16 +113,57 @@ def _begin(
     return Attempt(stream, seq, name, key)
 
 
+def _candidates(view: View, outer: Attempt | None, run: Block | None) -> list[Record]:
+    if outer:
+        return view.history(outer.seq, nested=True)
+    return view.history(max(run.searched, run.turn - 1)) if run else view.current_run()
+
+
+def _is_lost(record: Record) -> bool:
+    """Whether it was, or may have been, a call that can no longer be read."""
+    event = record.event
+    return type(event) is Damaged or (type(event) is Erased and event.tag == "tool_call")
+
+
+def _require_none_lost(
+    view: View, wanted: ToolCall, outer: Attempt | None, run: Block | None, taken: Taken
+) -> None:
+    """An erased or damaged call of an earlier try may be the very one that is wanted now."""
+    records = _candidates(view, outer, run)
+    if not (lost := [r for r in records if _is_lost(r) and r.seq not in taken]):
+        return
+    unanswered = calls_in(records)
+    names = {r.event.call: r.event.name for r in records if type(r.event) is ToolResult}
+    for record in lost:
+        if erased := type(record.event) is Erased:
+            call = unanswered.get(record.seq)
+            # Outside a run's block, only a call with no result is ever taken up again.
+            may_have_run = call.doubt if call else outer or run
+            same = call_of(record.event) == wanted.parent
+            if not (may_have_run and same and names.get(record.seq) in (None, wanted.name)):
+                continue
+        elif not (outer or run) or (run and _is_only_the_turn(record, run, records)):
+            continue
+        reason: Doubt = "erased" if erased else "damaged"
+        doubted = PendingCall(view.id, record.seq, wanted.name, {}, uncertain=True, reason=reason)
+        raise UncertainCall(
+            f'Event {record.seq} of session "{view.id}" is {reason}, and may have been this call '
+            f"to {wanted.name}. Find out whether it ran. If it did not, call it in a new run.",
+            session=view.id,
+            calls=[doubted],
+        )
+
+
+def _is_only_the_turn(damage: Record, run: Block, records: list[Record]) -> bool:
+    return damage.seq == run.turn and any(record.seq == run.turn + 1 for record in records)
+
+
 def _like_calls(
     view: View, wanted: ToolCall, outer: Attempt | None, run: Block | None, taken: Taken
 ) -> Iterator[int]:
     """The seqs of the recorded calls that this one may repeat, whichever worker made them."""
-    if outer:
-        records = view.history(outer.seq, nested=True)
-    elif run:
-        records = view.history(max(run.searched, run.turn - 1))
-    else:
-        records = view.current_run()
+    records = _candidates(view, outer, run)
+    over = run and (run.past or run.is_replaced(view))
     unanswered = calls_in(records)
     keys = {r.event.call: r.event.idempotency_key for r in records if type(r.event) is ToolStarted}
     arguments = _comparable(wanted.arguments)
@@ -124,13 +175,13 @@ def _like_calls(
     ]
     if run and records:
         # So that a long run is not read again for each of its calls.
-        ahead = (record.seq - 1 for record, _ in matchable if record.seq not in run.finished)
-        run.searched = next(ahead, records[-1].seq)
+        ahead = [record.seq for record, _ in matchable] + [r.seq for r in records if _is_lost(r)]
+        run.searched = min({*ahead} - run.finished, default=records[-1].seq + 1) - 1
     for record, made in matchable:
         if (
             record.seq not in taken
             and keys.get(record.seq) not in taken
-            and not (run and run.past and record.run != run.run)
+            and not (run and over and record.run != run.current)
             and (made.name, made.parent) == (wanted.name, wanted.parent)
             and _comparable(made.arguments or {}) == arguments
         ):

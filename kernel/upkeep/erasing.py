@@ -45,8 +45,9 @@ def _erase(journal: Journal, wanted: Selection, targets: Targets, dry_run: bool)
         if targets.touched:
             _blank(journal, targets)
             _record(journal, targets)
-    for session, seqs in targets.touched.items():
-        journal.forget(session, [Erasure(ranges(seqs))])
+    journal.cache.clear()
+    for session in filter(journal.unmasked.__contains__, targets.touched):
+        Stream(journal, session).now()  # Sweeps the arguments of the erased calls.
     _clean_up(journal)
     return _report(journal, wanted, targets, quoted)
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from msgspec import Struct
 
 from ..actions import notes
+from ..actions.children import descendants
 from ..errors import CorruptLog, InvalidInput, NotFound
 from ..events import Decision, Erased, Import, Record, Retraction, Summary, tag_of
 from ..folds.restating import restated_run
@@ -19,7 +20,7 @@ from .rows import own_rows
 from .verification import RECOVERY
 
 # These hold only numbers and session ids. Without them, what was undone would come back.
-_STRUCTURE = {"fork", "retraction", "decision", "erasure"}
+_STRUCTURE = {"fork", "retraction", "decision", "erasure", "child", "parent"}
 # What an event keeps when it is restated.
 _SAID = ("text", "reasoning", "media", "name", "arguments", "id")
 # A local time that is read as UTC can be this far ahead.
@@ -87,7 +88,7 @@ class Targets:
             self._take_idle(chosen, wanted.before)
         else:
             for head in chosen:
-                self._take(self._erasable(head.id, head.base, head.seq))
+                self._take_session(head)
             self.released = chosen if wanted.session is None else []
         self.asked = {id: set(seqs) for id, seqs in self.erased.items()}
         self._take_summaries()
@@ -104,6 +105,10 @@ class Targets:
                 f'There is no session "{wanted.session}"{whose}. `kernel sessions` lists them.'
             )
         return [head]
+
+    def _take_session(self, head: Head) -> None:
+        for id in (head.id, *descendants(self._journal, head.id)):
+            self._take(self._erasable(id, self.heads[id].base, self.heads[id].seq))
 
     def _take_event(self, head: Head, seq: int) -> None:
         if seq > head.seq:
@@ -135,10 +140,12 @@ class Targets:
             for user in (None, *notes.users_with_notes(self._journal))
             for record in notes.current(self._journal, "project" if user is None else "user", user)
         }
-        for head in chosen:
-            ours = head.id.startswith(RESERVED) and not head.id.startswith(notes.NOTEBOOK)
-            if ours or not self._is_idle(head, before):
-                continue
+        idle = {
+            head.id: head for head in chosen if _may_expire(head) and self._is_idle(head, before)
+        }
+        for id in list(idle):
+            idle |= {child: self.heads[child] for child in descendants(self._journal, id)}
+        for head in idle.values():
             forks = self._sharers[head.id].items()
             live = [upto for id, upto in forks if not self._is_idle(self.heads[id], before)]
             built_on = max(live, default=0)
@@ -195,6 +202,10 @@ class Targets:
             yield row
         if after < upto:
             raise _damaged(session)
+
+
+def _may_expire(head: Head) -> bool:
+    return not head.id.startswith(RESERVED) or head.id.startswith(notes.NOTEBOOK)
 
 
 def _repeats(one: Record, other: Record) -> bool:

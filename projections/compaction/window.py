@@ -5,9 +5,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from kernel.actions.runs import require_model_turn
 from kernel.errors import BudgetTooSmall
 from kernel.events import Receipt, Record, Summary, ToolResult
-from kernel.folds.calls import pending, require_none_open
 from kernel.folds.history import since
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream
@@ -63,7 +63,7 @@ def context(
     recent = Recent(
         view, count, budget=budget, turns=turns, past_tools=past_tools, summarising=summary
     )
-    require_none_open(chat.id, pending(view.state.unanswered))
+    require_model_turn(view)
     room, turn = _room(recent, budget), recent.steps[-1].turn
 
     share = room and min(max(room // 4, min(room // 2, 400)), room - turn)

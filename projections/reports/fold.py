@@ -7,7 +7,9 @@ from msgspec.structs import astuple, replace
 
 from kernel import events as e
 from kernel.events import Record, tag_of
+from kernel.folds.history import is_history
 from kernel.folds.restating import restated_run
+from kernel.folds.state import reopens, status_after
 from kernel.folds.stops import meaning
 from kernel.journal.stream import Stream
 
@@ -63,6 +65,8 @@ def step(fold: Fold, state: SessionState, record: Record) -> None:
             _begin_run(fold, state, record, at)
         else:
             rewinding.go_back(fold, state, record)
+    if state.stop and kind is not e.ToolCall and is_history(event):
+        state.stop = None
     if handle := _HANDLERS.get(kind):
         handle(fold, state, record, event, at)
 
@@ -84,23 +88,30 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
     run = state.run
     run.last_at = at
     advance(state, record.seq, reply)
+    state.stop = reply.stop
     if why := meaning(reply.stop).fault:
         _report(fold, state, record, "cut_off", None, why)
-    state.model = model = escape(reply.model) if reply.model else None
+    state.model = _meter(fold, run, record, reply, at)
+
+
+def _meter(fold: Fold, run: Run, record: Record, reply: e.Reply, at: int) -> str | None:
+    """Count a model call for a run, and give its model."""
+    model = escape(reply.model) if reply.model else None
     tokens = _NOT_METERED if reply.usage is None else _tokens(reply.usage)
     fold.changes.replies.append((at, record.position, run.session, run.run, model, *tokens))
+    return model
 
 
 def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at: int) -> None:
     run, tool = state.run, escape(call.name)
     run.tool_calls += 1
-    if call.parent is None:
-        advance(state, record.seq, call)
-        run.last_at = at
-    if record.seq in state.early:
+    if early := record.seq in state.early:
         state.early.remove(record.seq)
     else:
         wait_for(state, record, call, at)
+    if early or record.seq in state.open:
+        advance(state, record.seq, call)
+        run.last_at = at
     model = None if call.direct else state.model
     row = (at, record.position, run.session, run.run, model, tool, None)
     fold.changes.calls[record.position] = row
@@ -116,11 +127,9 @@ def _result(fold: Fold, state: SessionState, record: Record, result: e.ToolResul
     run, seq = state.run, result.call or 0
     call = state.waiting.pop(seq, None) or take_back(fold, state, seq)
     tool = call.tool if call else _tool_of_stray(fold, state, record, result)
-    if tool is None and seq > run.seq:
-        return
     if call and result.duration is not None and seq > state.base:
         _time(fold, call, result.duration)
-    if call is None or not call.nested:
+    if seq in state.open or result.call is None or seq >= record.seq:
         state.open.discard(seq)
         advance(state, record.seq, result)
         run.last_at = at
@@ -161,10 +170,35 @@ def _time(fold: Fold, call: Call, duration: float) -> None:
 
 def _failure(fold: Fold, state: SessionState, record: Record, failure: e.Failure, at: int) -> None:
     advance(state, record.seq, failure)
+    if state.run.status != "failed":
+        return
     state.run.last_at = at
     leave(fold, state)
     line = message(failure.error, failure.error_type)
     _report(fold, state, record, "run_failed", None, pattern(line), line)
+
+
+def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision, at: int) -> None:
+    call = state.waiting.get(made.target) or state.left.get(made.target)
+    # Allowing a call of a stopped reply makes it an ordinary one.
+    stopped = call and made.target > state.run.seq and not (call.nested or call.direct)
+    allowed = made.allow and not made.scope and stopped and made.target not in state.open
+    if allowed or reopens(made, state.run.seq):
+        state.open.add(made.target)
+        advance(state, record.seq, made)
+
+
+def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int) -> None:
+    key = record.session, late.run
+    if (run := fold.changes.runs.get(key) or fold.find_run(*key)) is None:
+        return
+    if late.reply:
+        _meter(fold, run, record, late.reply, at)
+    if (failure := late.failure) and status_after(run.status, failure, False) == "failed":
+        run.status, run.answer = "failed", 0
+        line = message(failure.error, failure.error_type)
+        where = place(record, run.run)
+        fold.changes.faults.append(fault(where, "run_failed", None, pattern(line), line))
 
 
 def _report(
@@ -187,6 +221,8 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.ToolCall: _call,
     e.ToolResult: _result,
     e.Failure: _failure,
+    e.Decision: _decision,
+    e.Late: _late,
     e.Import: lambda fold, state, *_: leave(fold, state),
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
     e.Retraction: lambda fold, state, record, event, _: rewinding.retract(

@@ -133,7 +133,7 @@ class _Batch:
         rows = [
             (
                 *(id, s.user or None, s.parent, s.run.status if s.run.run else None),
-                *(s.events, s.runs, len(s.open), s.first_at, s.last_at, _encode(s)),
+                *(s.events, s.runs, s.open_calls, s.first_at, s.last_at, _encode(s)),
             )
             for id, s in states.items()
         ]

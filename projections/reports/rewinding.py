@@ -55,7 +55,7 @@ def go_back(fold: Fold, state: SessionState, record: Record) -> None:
     after = turn.seq - 1 if turn else 0
     steps = view.history(after, nested=True)
     pending = {call.seq for call in open_calls(steps)}
-    state.open, state.waiting, state.repeats = set(), {}, {}
+    state.waiting, state.repeats, state.stop = {}, {}, None
     for step in steps:
         if isinstance(step.event, e.ToolCall):
             count_repeat(state, step.event)
@@ -65,6 +65,7 @@ def go_back(fold: Fold, state: SessionState, record: Record) -> None:
         # Only the run numbers still tell of an undo that is erased or damaged.
         steps = [step for step in steps if step.run == record.run]
     working = fold_state(steps)
+    state.open = {*working.due, *(seq for seq, c in working.calls.open.items() if not c.aside)}
     state.run.status, state.run.answer = working.status, 0
     if working.status == "completed":
         advance(state, working.spoken, next(r.event for r in steps if r.seq == working.spoken))

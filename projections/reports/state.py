@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from kernel.events import Event, Record, ToolCall, ToolResult
+from kernel.events import Event, Record, Reply, ToolCall, ToolResult
+from kernel.folds.calls import is_aside
 from kernel.folds.state import Status, status_after
 from kernel.folds.stops import meaning
 from kernel.journal.journal import Journal
@@ -59,10 +60,11 @@ class Place(Struct, array_like=True, gc=False):
 
 
 class Call(Place, array_like=True, gc=False):
-    """A call with no result. A `nested` one was made by a tool."""
+    """A call with no result. A tool made a `nested` one, and the program a `direct` one."""
 
     tool: str
     nested: bool
+    direct: bool
 
 
 class SessionState(Struct, array_like=True, gc=False):
@@ -75,7 +77,8 @@ class SessionState(Struct, array_like=True, gc=False):
     Calls are held by seq. `open` ones keep the current run from completing. A call with no result
     is `waiting` while its run is current, and is `left` once the session has moved on, when it
     counts as unanswered. An `early` call got its result before it was recorded itself.
-    `repeats` counts the current run's calls by tool and arguments, to notice a loop.
+    `repeats` counts the current run's calls by tool and arguments, to notice a loop. `stop` is
+    that of the reply whose calls are being added.
     """
 
     run: Run
@@ -94,6 +97,11 @@ class SessionState(Struct, array_like=True, gc=False):
     left: dict[int, Call] = {}
     early: set[int] = set()
     repeats: dict[bytes, int] = {}
+    stop: str | None = None
+
+    @property
+    def open_calls(self) -> int:
+        return len(self.open.union(seq for seq, call in self.waiting.items() if not call.nested))
 
 
 class Fault(NamedTuple):
@@ -179,11 +187,13 @@ def take_back(fold: Fold, state: SessionState, seq: int) -> Call | None:
 
 def wait_for(state: SessionState, record: Record, call: ToolCall, at: int) -> None:
     seq, nested = record.seq, call.parent is not None
-    if not nested:
+    if not is_aside(call, meaning(state.stop) if state.stop and not call.direct else None):
         state.open.add(seq)
     if seq not in state.left:
         tool, run = escape(call.name), state.run.run
-        state.waiting[seq] = Call(at, record.position, record.session, run, seq, tool, nested)
+        state.waiting[seq] = Call(
+            at, record.position, record.session, run, seq, tool, nested, call.direct
+        )
 
 
 def advance(state: SessionState, seq: int, step: Event) -> None:
@@ -191,7 +201,7 @@ def advance(state: SessionState, seq: int, step: Event) -> None:
     run = state.run
     run.status = status_after(run.status, step, bool(state.open))
     whole = run.status == "completed" and not meaning(getattr(step, "stop", None)).fault
-    run.answer = seq if whole else 0
+    run.answer = (seq if type(step) is Reply else run.answer) if whole else 0
 
 
 def count_repeat(state: SessionState, call: ToolCall) -> int:

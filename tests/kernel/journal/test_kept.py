@@ -88,7 +88,14 @@ def seen_by(log, id, options):
     # A plain conversation of the same records renders them all in one piece.
     assert made.to("openai") == projections.Conversation(made).to("openai")
     basis = vars(made)["_basis"]
-    return state, list(made), made.parts, basis, [made.to(format) for format in FORMATS]
+    return (
+        state,
+        list(made),
+        made.parts,
+        basis.receipt,
+        basis.summary,
+        [made.to(format) for format in FORMATS],
+    )
 
 
 def check(target, seed, steps):
@@ -172,7 +179,7 @@ def test_text_that_another_process_erased_leaves_memory_at_the_next_use(path, us
         projections.context(chat, budget=500).to("openai")
         assert holds(log, "4242")
         other.erase(user="kim")
-        use(log.session("s"))
+        use(chat)
         assert not holds(log, "4242")
 
 

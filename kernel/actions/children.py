@@ -1,0 +1,69 @@
+"""Child sessions: the work of a sub-agent, tied to the run or the call that began it."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import count
+
+from ..events import Child, Parent
+from ..inputs import MAX_NAME, check_name
+from ..journal import blocks
+from ..journal.journal import Journal
+from ..journal.stream import Stream
+from ..tools import attempts
+
+
+def child(stream: Stream, name: str) -> Stream:
+    """The child of this name of the call that is running, or else of the current run."""
+    attempt = attempts.running_in(stream)
+    block = blocks.find(stream.journal, stream.id)
+    state = stream.now().state
+    # A retry of an earlier run, or a worker that was replaced, still means its own run.
+    own = block and (block.past or block.current == block.run)
+    turn, run = (block.turn, block.run) if block and own else (state.turn, state.run)
+    return child_at(stream, name, run, turn, attempt.seq if attempt else None)
+
+
+def child_at(stream: Stream, name: str, run: int, turn: int, call: int | None) -> Stream:
+    """The child of the call at seq `call`, or else of the run whose user turn is at seq `turn`."""
+    check_name("child's name", name)
+    wanted = f"{stream.id}/{name}-{call or turn}"
+    if len(wanted) > MAX_NAME - 10:
+        wanted = f"{wanted[: MAX_NAME - 30]}-{sha256(wanted.encode()).hexdigest()[:16]}"
+    for number in count(1):
+        id = wanted if number == 1 else f"{wanted}~{number}"
+        if adopted := adopt(stream, Child(id, name, run, call)):
+            return adopted
+    raise AssertionError("the names never run out")
+
+
+def adopt(stream: Stream, link: Child) -> Stream | None:
+    """Make `link.session` a child of `stream`. None if that id is another session's."""
+    found = Stream(stream.journal, link.session)
+    if found.head() is None:
+        # The parent hears first, so that no crash leaves a child that its erasure would miss.
+        key = f"child {sha256(link.session.encode()).hexdigest()}"
+        (record,) = stream.append(link, key=key)
+        Stream(stream.journal, link.session, stream.user_id()).append(
+            Parent(stream.id, record.seq), key="parent"
+        )
+    if parent_of(found) != stream.id:
+        return None
+    return Stream(stream.journal, link.session, stream.user_id())
+
+
+def parent_of(stream: Stream) -> str | None:
+    """A fork of a child is no child: it shares the first event, and does not own it."""
+    first = stream.record(1)
+    own = first and first.session == stream.id and isinstance(first.event, Parent)
+    return getattr(first.event, "session", None) if first and own else None
+
+
+def descendants(journal: Journal, session: str, *, shared: bool = False) -> Iterator[str]:
+    """A session's children, each before its own. `shared` adds those of the past that it shares."""
+    for record in Stream(journal, session).read(topic="child"):
+        if not isinstance(link := record.event, Child) or not (shared or record.session == session):
+            continue
+        # An import may have given the id to another conversation.
+        if parent_of(Stream(journal, link.session)) == record.session:
+            yield link.session
+            yield from descendants(journal, link.session)

@@ -1,0 +1,118 @@
+"""The `with chat.run()` blocks that are open in this process.
+
+A block knows which run is its own, so it can tell when another worker has replaced that. And when
+a run is tried again, each `chat.call` must be paired with one call of the earlier try, and two
+must never be paired with the same one. So a block also remembers the calls that it has used.
+"""
+
+from contextvars import ContextVar
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from ..errors import Conflict
+from ..events import Record, Reply, Retraction, UserTurn
+from .journal import Journal
+from .view import View
+
+# The calls that are taken, each under its seq and its idempotency key. The value is the key of
+# the `chat.call` that took it, which lets `setdefault` settle a race between threads.
+Taken: TypeAlias = dict[int | str, str]
+
+
+class Block(Struct, eq=False):
+    """One pass through the run numbered `run`, whose user turn is at seq `turn`.
+
+    `handle` is the stream that began it, when the session had reached seq `began`. `past` says
+    that the run was no longer the current one by then. `current` is the run that the block is in
+    now: a user turn or an undo from inside moves it on. `spoken` is the seq of the last turn or
+    reply from inside. `done` is what it last found on asking whether the run is.
+
+    `finished` holds the seqs of the calls that have given it their outcome. No call through seq
+    `searched` is left to be paired.
+    """
+
+    journal: Journal
+    session: str
+    handle: object
+    turn: int
+    run: int
+    began: int
+    past: bool
+    current: int
+    spoken: int = 0
+    done: bool | None = None
+    taken: Taken = {}
+    finished: set[int] = set()
+    searched: int = 0
+
+    def is_replaced(self, view: View) -> bool:
+        """Whether another worker has begun a run, or undone this one, since the block began."""
+        return not self.past and view.state.run != self.current
+
+    def conflict(self, view: View, outcome: str) -> Conflict:
+        return Conflict(
+            f'Run {self.current} of session "{self.session}" was undone or another has begun, so '
+            f"{outcome}. Go on in a new run.",
+            session=self.session,
+            expected=self.turn,
+            actual=view.seq,
+        )
+
+
+_in_process: list[Block] = []
+_in_task: ContextVar[tuple[Block, ...]] = ContextVar("kernel_blocks", default=())
+# The stream whose `run()` is appending its user turn.
+beginning: ContextVar[object] = ContextVar("kernel_beginning", default=None)
+
+
+def enter(block: Block) -> None:
+    _in_process.append(block)
+    _in_task.set((*_in_task.get(), block))
+
+
+def leave(block: Block) -> None:
+    if block in _in_process:
+        _in_process.remove(block)
+    _in_task.set(tuple(other for other in _in_task.get() if other is not block))
+
+
+def around(journal: Journal, session: str) -> list[Block]:
+    """The blocks of this session that the running task is inside, outermost first."""
+    return [
+        block
+        for block in _in_task.get()
+        if block.session == session and block.journal is journal and block in _in_process
+    ]
+
+
+def replaced(view: View) -> Block | None:
+    """The block that the running task is in, if its run has been replaced."""
+    blocks = around(view.journal, view.id)
+    return blocks[-1] if blocks and blocks[-1].is_replaced(view) else None
+
+
+def find(journal: Journal, session: str) -> Block | None:
+    """The block that this task is in or, for a thread that it started, the session's latest."""
+    for block in reversed((*_in_process, *_in_task.get())):
+        if block.session == session and same_log(block.journal, journal) and block in _in_process:
+            return block
+    return None
+
+
+def same_log(one: Journal, other: Journal) -> bool:
+    return one is other or one.store.name == other.store.name != ":memory:"
+
+
+def wrote(journal: Journal, run_before: int, records: list[Record]) -> None:
+    """Let the blocks around this task follow what it has appended."""
+    for block in around(journal, records[0].session) if _in_task.get() else ():
+        # A run that is begun through another `Session` object is another worker's.
+        if beginning.get() in (None, block.handle):
+            for record in records:
+                if type(record.event) in (UserTurn, Reply):
+                    block.spoken = record.seq
+                if type(record.event) is UserTurn or (
+                    type(record.event) is Retraction and run_before == block.current
+                ):
+                    block.current = record.run
