@@ -12,13 +12,19 @@ Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged"]
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """Tokens. `input` includes `cached` and `cache_write`; `output` includes `reasoning`."""
+    """Tokens. `input` includes `cached` and `cache_write`; `output` includes `reasoning`.
+
+    `cache_write_1h` is the part of `cache_write` that is kept for an hour. `inner` holds the
+    requests that the server made by itself, each with its model; the other counts include them.
+    """
 
     input: int = 0
     output: int = 0
     cached: int = 0
     reasoning: int = 0
     cache_write: int = 0
+    cache_write_1h: int = 0
+    inner: "tuple[tuple[str | None, Usage], ...]" = ()
 
 
 class Media(Struct, frozen=True, omit_defaults=True):

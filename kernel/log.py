@@ -156,7 +156,7 @@ class Session:
         return self._stream.append(UserTurn(text))[0]
 
     def reply(
-        self, text: str, *, model: str | None = None, usage: Usage | Mapping[str, int] | None = None
+        self, text: str, *, model: str | None = None, usage: Usage | Mapping[str, Any] | None = None
     ) -> Record:
         """Append what the model said. For a provider's response, use `record`."""
         if isinstance(usage, Mapping):

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..events import Event, Media, Usage
 from .arguments import as_text, cut_short
 from .draft import Draft, holed, identifier
-from .payloads import Json, kind_of, obj, string, tokens, unreadable, without, without_nulls
+from .payloads import Json, kind_of, obj, objs, string, tokens, unreadable, without, without_nulls
 from .template import Hole
 
 NAME = "anthropic"
@@ -20,7 +22,10 @@ _STOPS = {
     "model_context_window_exceeded": "length",
     "pause_turn": "paused",
 }
-_CUT_OFF = ("length", "interrupted", "refusal")
+_CUT_OFF = ("length", "interrupted", "refusal", "error")
+_DECLINED = (*THINKING, "connector_text", "tool_use")
+# Requests that the server made by itself, and that its totals leave out.
+_INNER = ("compaction", "advisor_message")
 _SDK_ONLY = ("parsed_output", "__json_buf")
 
 
@@ -38,36 +43,70 @@ def read_response(response: Json) -> list[Event]:
     if isinstance(content, list):
         content = [without_nulls(b) if kind_of(b) in ("text", "tool_use") else b for b in content]
     draft = Draft(NAME)
+    content, declined = _without_declined(content, [])
     form = {"role": "assistant", "content": _assistant(draft, content, stop)}
-    model, usage = string(response.get("model")), _usage(response.get("usage"))
-    aside = {"aside": response.get("stop_details")}
-    return [*draft.reply(form, aside, model=model, usage=usage, stop=stop)]
+    model = string(response.get("model"))
+    unsent = declined + objs(response.get("incomplete_content"))
+    marks = {"aside": response.get("stop_details"), "unsent": unsent}
+    usage = _usage(obj(response.get("usage")), model)
+    return [*draft.reply(form, marks, model=model, usage=usage, stop=stop)]
 
 
-def _usage(usage: Any) -> Usage | None:
-    if not obj(usage):
+def _without_declined(content: Any, answered: list[Any]) -> tuple[Any, list[Json]]:
+    """The content, less the calls and thinking of a model that gave way to a fallback; and those.
+
+    A call that has a result stays: it did run.
+    """
+    blocks = objs(content)
+    last = max((at for at, b in enumerate(blocks) if kind_of(b) == "fallback"), default=0)
+    answered = [*answered, *(b["tool_use_id"] for b in blocks if "tool_use_id" in b)]
+    declined = [
+        block
+        for block in blocks[:last]
+        if (kind_of(block) in _DECLINED or kind_of(block).endswith("_tool_use"))
+        and block.get("id") not in answered
+    ]
+    kept = [b for b in content if not any(b is d for d in declined)] if declined else content
+    return kept, declined
+
+
+def _usage(usage: Json, model: str | None) -> Usage | None:
+    if not usage:
         return None
-    read = tokens(usage, "cache_read_input_tokens")
-    written = tokens(usage, "cache_creation_input_tokens")
+    steps = [step for step in objs(usage.get("iterations")) if kind_of(step) in _INNER]
+    inner = tuple((string(step.get("model")) or model, _sum([step])) for step in steps)
+    return replace(_sum([usage, *steps]), inner=inner)
+
+
+def _sum(usages: list[Json]) -> Usage:
+    def count(*path: str) -> int:
+        return sum(tokens(usage, *path) for usage in usages)
+
+    read, written = count("cache_read_input_tokens"), count("cache_creation_input_tokens")
     return Usage(
-        input=tokens(usage, "input_tokens") + read + written,
-        output=tokens(usage, "output_tokens"),
+        input=count("input_tokens") + read + written,
+        output=count("output_tokens"),
         cached=read,
-        reasoning=tokens(usage, "output_tokens_details", "thinking_tokens"),
+        reasoning=count("output_tokens_details", "thinking_tokens"),
         cache_write=written,
+        cache_write_1h=count("cache_creation", "ephemeral_1h_input_tokens"),
     )
 
 
 def read_messages(messages: list[Json]) -> list[Event]:
     events: list[Event] = []
-    for message in messages:
+    for at, message in enumerate(messages, 1):
         draft, role, content = Draft(NAME), message.get("role"), message.get("content")
         if role not in ("user", "assistant", "system"):
             raise unreadable(NAME, f"a message has the role {role!r:.40}")
         if message.get("tool_calls"):
             raise unreadable(NAME, 'a message has "tool_calls"')
         if role == "assistant":
-            events += draft.reply({**message, "content": _assistant(draft, content)})
+            after = [block for m in messages[at : at + 1] for block in objs(m.get("content"))]
+            answered = [block["tool_use_id"] for block in after if "tool_use_id" in block]
+            content, declined = _without_declined(content, answered)
+            form = {**message, "content": _assistant(draft, content)}
+            events += draft.reply(form, {"unsent": declined})
         elif role == "system":
             events.append(draft.instructions({**message, "content": _content(draft, content)}))
         else:
@@ -140,13 +179,15 @@ def _call(draft: Draft, block: Json, unfit: bool) -> Hole:
 
 def _block(draft: Draft, block: Any, gap: str = "\n") -> Any:
     if not isinstance(block, dict):
-        return draft.text(block, gap)
+        return draft.text(block, gap) if isinstance(block, str) else draft.other(block)
     kind, block = kind_of(block), without(block, *_SDK_ONLY)
-    if kind == "text" and "text" in block:
+    if kind == "text" and isinstance(block.get("text"), str):
         return {**block, "text": draft.text(block["text"], gap)}
     if kind in ("image", "document") and obj(block.get("source")):
         return {**block, "source": _source(draft, block)}
-    draft.private("reasoning" if kind in THINKING else kind)
+    if kind not in THINKING:
+        return draft.other(block, gap)
+    draft.private("reasoning")
     if kind == "thinking" and "thinking" in block:
         return {**block, "thinking": draft.reasoning(block["thinking"])}
     return block

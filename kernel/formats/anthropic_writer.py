@@ -232,11 +232,21 @@ class AnthropicWriter(Writer):
 
     def _limit_cache_marks(self, system: Any, messages: list[Json]) -> None:
         """Keep the prompt's marks and the latest ones: those cache the most."""
-        marked = [b for m in messages for b in objs(m["content"]) if b.get("cache_control")]
-        marked += [block for block in objs(system) if block.get("cache_control")]
+        blocks = [block for message in messages for block in objs(message["content"])]
+        blocks = blocks if self.first_release else _with_nested(blocks)
+        marked = [block for block in blocks + objs(system) if block.get("cache_control")]
         for block in marked[:-_MAX_CACHE_MARKS]:
             self.note("left_out", 0, f"a cache_control mark over the limit of {_MAX_CACHE_MARKS}")
             del block["cache_control"]
+
+
+def _with_nested(blocks: list[Json]) -> list[Json]:
+    """Each block, after those inside it: a result's content, say, or a document's."""
+    found = []
+    for block in blocks:
+        inner = block.get("content") or obj(block.get("source")).get("content")
+        found += [*_with_nested(objs(inner)), block]
+    return found
 
 
 def _as_blocks(content: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..events import Event, Usage
+from ..events import Event, ToolCall, Usage
 from .draft import Draft, holed, identifier, with_arguments
 from .payloads import Json, kind_of, obj, objs, string, tokens, unreadable, without, without_nulls
 from .template import Hole
@@ -12,7 +12,14 @@ from .template import Hole
 NAME = "openai"
 
 _STOPS = {"stop": "end", "function_call": "tool_calls", "content_filter": "refusal"}
+MAX_ID = 40
 USER_PARTS = ("image_url", "input_audio", "file")
+_CACHE_HITS = (
+    "prompt_cache_hit_tokens",
+    "num_cached_tokens",
+    "cached_tokens",
+    "cache_read_input_tokens",
+)
 # What the writer builds from neutral fields alone needs no wire.
 _USUAL = [
     {"form": form}
@@ -37,6 +44,8 @@ def read_request(request: Json) -> tuple[list[Event], Any]:
 
 def read_response(response: Json) -> list[Event]:
     choice = next(iter(objs(response.get("choices"))), {})
+    if not obj(choice.get("message")) and (choice.get("message") or choice.get("text")):
+        raise unreadable(NAME, 'its choice has no "message" object')
     given = without_nulls(obj(choice.get("message")))
     message = {"content": None, **without(given, "annotations", "tool_calls"), "role": "assistant"}
     if calls := objs(given.get("tool_calls")):
@@ -46,11 +55,12 @@ def read_response(response: Json) -> list[Event]:
         message["audio"] = {"id": audio.get("id")}
         draft.text(audio.get("transcript"))
         draft.data("audio", audio.get("data"))
-    reason = string(choice.get("finish_reason")) or "interrupted"
+    error = choice.get("error") or response.get("error")
+    reason = "error" if error else string(choice.get("finish_reason")) or "interrupted"
     stop = "refusal" if message.get("refusal") else _STOPS.get(reason, reason)
     events = draft.reply(
         _assistant(draft, message),
-        {"aside": given.get("annotations")},
+        {"aside": error or given.get("annotations")},
         model=string(response.get("model")),
         usage=read_usage(response.get("usage"), "prompt", "completion"),
         stop="tool_calls" if stop == "end" and draft.calls else stop,
@@ -62,13 +72,14 @@ def read_usage(usage: Any, sent: str, received: str) -> Usage | None:
     """OpenAI's two formats differ only in their words for what was `sent` and `received`."""
     if not obj(usage):
         return None
-    return Usage(
-        input=tokens(usage, f"{sent}_tokens"),
-        output=tokens(usage, f"{received}_tokens"),
-        cached=tokens(usage, f"{sent}_tokens_details", "cached_tokens"),
-        reasoning=tokens(usage, f"{received}_tokens_details", "reasoning_tokens"),
-        cache_write=tokens(usage, f"{sent}_tokens_details", "cache_write_tokens"),
-    )
+    details = obj(usage.get(f"{sent}_tokens_details"))
+    cached = tokens(details, "cached_tokens") or max(tokens(usage, key) for key in _CACHE_HITS)
+    written = tokens(details, "cache_write_tokens") or tokens(usage, "cache_creation_input_tokens")
+    input, output = tokens(usage, f"{sent}_tokens"), tokens(usage, f"{received}_tokens")
+    # Some servers leave thinking out of the output, so that only the total shows it.
+    hidden = max(0, tokens(usage, "total_tokens") - input - output) if input else 0
+    reasoning = tokens(usage, f"{received}_tokens_details", "reasoning_tokens")
+    return Usage(input, output + hidden, cached, reasoning or hidden, written)
 
 
 def read_messages(messages: list[Json]) -> list[Event]:
@@ -94,24 +105,31 @@ def _read(message: Json) -> list[Any]:
     form, content = holed(message, id="tool_call_id", name="name"), message["content"]
     if isinstance(content, str):
         return [draft.result({**form, "content": Hole("text")}, output=content, **fields)]
-    if isinstance(content, list) and any(
-        kind_of(part) in ("text", *USER_PARTS) for part in content
-    ):
+    kinds = [kind_of(part) for part in objs(content)]
+    if all(kinds) and any(kind in ("text", *USER_PARTS) for kind in kinds):
         return [draft.result(_with_content(draft, form), **fields)]
     return [draft.result({**form, "content": Hole("output")}, output=content, **fields)]
 
 
 def _lean(event: Any) -> Any:
+    # The wire of a call with a long id shows that a chat server issued it, and so takes it back.
+    if isinstance(event, ToolCall) and len(event.id or "") > MAX_ID:
+        return event
     return replace(event, wire=None) if event.wire.data in _USUAL else event
 
 
 def _with_content(draft: Draft, message: Json) -> Json:
-    content = message.get("content")
+    form, content = dict(message), message.get("content")
     if isinstance(content, list):
-        return {**message, "content": [_part(draft, part) for part in content]}
-    if not isinstance(content, str | None):
+        form["content"] = [_part(draft, part) for part in content]
+    elif not isinstance(content, str | None):
         raise unreadable(NAME, f'"content" is {type(content).__name__}, not text or a list')
-    return {**message, "content": draft.text(content)} if content else dict(message)
+    elif content:
+        form["content"] = draft.text(content)
+    if isinstance(images := form.get("images"), list):
+        # Ollama gives them as base64, and OpenRouter as parts.
+        form["images"] = [_part(draft, i) if kind_of(i) else draft.data("image", i) for i in images]
+    return form
 
 
 def _part(draft: Draft, part: Any) -> Any:
@@ -130,8 +148,9 @@ def _part(draft: Draft, part: Any) -> Any:
         return {**part, kind: {**body, "data": draft.data("audio", body["data"], mime)}}
     if kind == "file" and isinstance(body, dict):
         return {**part, kind: draft.file(body)}
-    draft.private(kind)
-    return part
+    if kind == "thinking" and isinstance(body, list):
+        return {**part, kind: draft.thoughts(body)}
+    return draft.other(part)
 
 
 def _assistant(draft: Draft, message: Json) -> Json:
@@ -140,7 +159,7 @@ def _assistant(draft: Draft, message: Json) -> Json:
     form = _with_content(draft, without(message, "parsed"))
     if "refusal" in form:
         form["refusal"] = draft.text(form["refusal"])
-    for key in ("reasoning_content", "reasoning"):
+    for key in ("reasoning_content", "reasoning", "thinking"):
         if key in form:
             form[key] = draft.reasoning(form[key])
     if calls := form.get("tool_calls"):

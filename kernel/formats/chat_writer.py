@@ -4,7 +4,7 @@ from ..events import Instructions, Media, Reply, ToolCall, UserTurn
 from .arguments import as_text
 from .chat import NAME, USER_PARTS
 from .media import address, is_image, is_pdf
-from .payloads import Json, kind_of, obj
+from .payloads import Json, kind_of, obj, without
 from .template import SLOT, splice
 from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, attached_to
 
@@ -122,11 +122,15 @@ class ChatWriter(Writer):
             text = body.get("arguments", body.get("input"))
             return (own.get("id"), body.get("name")) == (call.id, call.name) and type(text) is str
 
-        own = self.sound(call.seq, self.own(call.seq, call.event, call.id, call.name), valid)
-        return own or {
+        own = self.own(call.seq, call.event, call.id, call.name)
+        # A server's own fields, such as Gemini's signature, stay on a call that has to be mended.
+        keeps = own and not self.first_release and not _is_legacy(call.event)
+        extra = without(own, "id", "type", "function", "custom", "index") if keeps else {}
+        return self.sound(call.seq, own, valid) or {
             "id": call.id,
             "type": "function",
             "function": {"name": call.name, "arguments": as_text(call.event.arguments)},
+            **extra,
         }
 
 

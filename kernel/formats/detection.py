@@ -109,6 +109,9 @@ def _likely_format(entry: Json) -> str | None:
         return "openai"
     if entry.keys() & {"name", "refusal", "audio", "tool_calls", "reasoning_content"}:
         return "openai"
+    # Mistral's thinking is a list of parts, where Claude's is text.
+    if any(isinstance(part.get("thinking"), list) for part in parts):
+        return "openai"
     # Chat has a closed set of parts, and Anthropic keeps adding blocks.
     if kinds - {"text", ""} or any(part.keys() & {"cache_control", "citations"} for part in parts):
         return "anthropic"

@@ -5,7 +5,7 @@ from typing import Any
 from ..events import Instructions, Media, Reply, ToolCall, ToolResult, UserTurn, Wire
 from .arguments import read_arguments
 from .media import Kind, kind_for, standard, url_safe
-from .payloads import Json, string
+from .payloads import Json, kind_of, obj, string, unreadable, without
 from .template import Hole, stored_form
 
 
@@ -28,6 +28,10 @@ class Draft:
 
     def reasoning(self, value: Any) -> Any:
         return self._piece("reasoning", value, "\n\n")
+
+    def thoughts(self, parts: list[Any]) -> list[Any]:
+        """Parts whose text is reasoning."""
+        return [{**p, "text": self.reasoning(p["text"])} if "text" in obj(p) else p for p in parts]
 
     def _piece(self, field: str, value: Any, gap: str) -> Any:
         if not isinstance(value, str) or not value:
@@ -76,6 +80,18 @@ class Draft:
         """Note a kind of block that no other format can take."""
         if (kind := kind or "unknown") not in self._private:
             self._private.append(kind)
+
+    def other(self, part: Any, gap: str = "\n") -> Any:
+        """A part that its reader does not know. A new type is kept for its provider."""
+        kind = kind_of(part)
+        if not kind and string(obj(part).get("text")):
+            return {**part, "text": self.text(part["text"], gap)}
+        held = any(without(part, "type").values()) if isinstance(part, dict) else part
+        if held and kind in ("", "text", "input_text", "output_text"):
+            found = ", ".join(map(str, obj(part))) or type(part).__name__
+            raise unreadable(self.format, f"a part of the content cannot be read ({found:.60})")
+        self.private(kind)
+        return part
 
     def call(self, form: Any, name: Any, arguments: Json | str, id: Any) -> Hole:
         wire = Wire(self.format, {"form": stored_form(form)})

@@ -1,13 +1,23 @@
 """Reading the Gemini API: the format named `gemini`. Its keys come in camel or snake case."""
 
-import re
-from functools import cache
 from typing import Any
 
 from ..events import Event, Usage
-from .arguments import as_text
+from .arguments import as_text, cut_short
 from .draft import Draft, holed, identifier
-from .payloads import Json, obj, objs, string, tokens, unreadable, without, without_nulls
+from .gemini_calls import with_whole_calls
+from .payloads import (
+    Json,
+    get,
+    key_in,
+    obj,
+    objs,
+    string,
+    tokens,
+    unreadable,
+    without,
+    without_nulls,
+)
 from .template import Hole
 
 NAME = "gemini"
@@ -20,20 +30,6 @@ _STOPS = {
     **{prefix + word: "refusal" for word in _REFUSALS for prefix in ("", "IMAGE_")},
 }
 _ANNOTATIONS = ("groundingMetadata", "citationMetadata", "urlContextMetadata")
-
-
-@cache
-def _snake(key: str) -> str:
-    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
-
-
-def key_in(value: Any, key: str) -> str:
-    """`key` as `value` spells it."""
-    return key if obj(value).get(key) is not None else _snake(key)
-
-
-def get(value: Any, key: str) -> Any:
-    return obj(value).get(key_in(value, key))
 
 
 def read_request(request: Json) -> tuple[list[Event], Any]:
@@ -82,9 +78,10 @@ def read_response(*chunks: Json) -> list[Event]:
     for chunk in chunks:
         candidates = objs(chunk.get("candidates"))
         candidate = next((one for one in candidates if not one.get("index")), {})
-        for part in _parts(obj(candidate.get("content"))):
+        for part in _parts(_as_content(candidate.get("content") or [])):
             _add(parts, _without_sdk_nulls(part), streamed=len(chunks) > 1)
         aside |= without_nulls({key: get(candidate, key) for key in _ANNOTATIONS})
+        aside |= without_nulls({"error": chunk.get("error")})
         model = string(get(chunk, "modelVersion")) or model
         # The last chunk may leave out a count that an earlier one gave.
         counts |= without_nulls(obj(get(chunk, "usageMetadata")))
@@ -186,7 +183,7 @@ def _result(part: Json, marks: Json) -> Event:
 def _model(draft: Draft, content: Json) -> Json:
     parts: list[Any] = []
     gap = ""
-    for part in _parts(content):
+    for part in with_whole_calls(_parts(content)):
         if body := obj(part.get(key := key_in(part, "functionCall"))):
             form, given = holed(body, id="id", name="name"), body.get("args")
             if given is not None:
@@ -194,6 +191,8 @@ def _model(draft: Draft, content: Json) -> Json:
             arguments = (
                 given if isinstance(given, dict) else {} if given is None else as_text(given)
             )
+            if get(body, "willContinue"):
+                form, arguments = without(form, key_in(body, "willContinue")), cut_short(arguments)
             parts.append(
                 draft.call({**part, key: form}, body.get("name"), arguments, body.get("id"))
             )
@@ -208,6 +207,8 @@ def _model(draft: Draft, content: Json) -> Json:
 def _part(draft: Draft, part: Json, gap: str = "\n") -> Json:
     if isinstance(part.get("text"), str):
         return {**part, "text": draft.text(part["text"], gap)}
+    if part.get("text"):
+        raise unreadable(NAME, 'the "text" of a part is not text')
     if attachment := _attachment(draft, part):
         return attachment
     for key in without(without_nulls(part), "thoughtSignature", "thought_signature"):

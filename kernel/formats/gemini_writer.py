@@ -4,9 +4,9 @@ from typing import Any
 
 from ..events import Media, UserTurn
 from ..values import copied
-from .gemini import NAME, get, key_in
+from .gemini import NAME
 from .media import mime_of, padded
-from .payloads import Json, obj, without, without_nulls
+from .payloads import Json, get, key_in, obj, without, without_nulls
 from .template import SLOT, fill, splice
 from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, attached_to, hoisted
 

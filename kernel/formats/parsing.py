@@ -9,7 +9,7 @@ from ..errors import InvalidInput
 from ..events import Event, Instructions
 from . import anthropic, chat, gemini, responses
 from .detection import certain_format, entry_format, format_of, is_request, response_format
-from .payloads import Json, as_data, objs, unreadable
+from .payloads import Json, as_data, get, objs, unreadable
 from .streams import assembled, refuse_piece
 
 _READERS = {reader.NAME: reader for reader in (chat, responses, anthropic, gemini)}
@@ -71,11 +71,11 @@ def _streams(chunks: list[Json]) -> list[list[Json]]:
     finished: Json | None = None
     for chunk in chunks:
         candidates = objs(chunk.get("candidates"))
-        id = gemini.get(chunk, "responseId")
-        if finished and candidates and id != gemini.get(finished, "responseId"):
+        id = get(chunk, "responseId")
+        if finished and candidates and id != get(finished, "responseId"):
             streams.append([])
             finished = None
         streams[-1].append(chunk)
-        if any(gemini.get(candidate, "finishReason") for candidate in candidates):
+        if any(get(candidate, "finishReason") for candidate in candidates):
             finished = chunk
     return streams

@@ -1,8 +1,10 @@
 """What an SDK returns, as plain JSON data."""
 
 import base64
+import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from functools import cache
 from typing import Any, TypeAlias
 
 from ..errors import InvalidInput, LimitExceeded
@@ -64,6 +66,20 @@ def string(value: Any) -> str | None:
 def kind_of(value: Any) -> str:
     """The `type` of a block or item, or "" if it has none."""
     return string(obj(value).get("type")) or ""
+
+
+@cache
+def _snake(key: str) -> str:
+    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
+
+
+def key_in(value: Any, key: str) -> str:
+    """`key` as `value` spells it: Gemini's keys come in camel or snake case."""
+    return key if obj(value).get(key) is not None else _snake(key)
+
+
+def get(value: Any, key: str) -> Any:
+    return obj(value).get(key_in(value, key))
 
 
 def tokens(usage: Any, *path: str) -> int:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
+from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
 
 from ..values import copied
 from .anthropic_writer import AnthropicWriter
+from .chat import MAX_ID
 from .chat_writer import ChatWriter
 from .gemini_writer import GeminiWriter
 from .parsing import check_format
@@ -20,7 +22,7 @@ _SAFE = "A-Za-z0-9_-"
 _RULES: dict[str, tuple[type[Writer], re.Pattern[str], re.Pattern[str]]] = {
     writer.format: (writer, re.compile(call_id), re.compile(name))
     for writer, call_id, name in (
-        (ChatWriter, r"[^\ud800-\udfff]{1,40}", f"[{_SAFE}]+"),
+        (ChatWriter, rf"[^\ud800-\udfff]{{1,{MAX_ID}}}", f"[{_SAFE}]+"),
         (ResponsesWriter, r"[^\ud800-\udfff]{1,64}", f"[{_SAFE}]+"),
         (AnthropicWriter, f"[{_SAFE}]+", ".+"),
         (GeminiWriter, r"[^\ud800-\udfff]+", ".+"),
@@ -29,11 +31,16 @@ _RULES: dict[str, tuple[type[Writer], re.Pattern[str], re.Pattern[str]]] = {
 
 
 def render(
-    opening: Said | None, turns: list[Turn], format: str, *, repair: bool
+    opening: Said | None,
+    turns: list[Turn],
+    format: str,
+    *,
+    repair: bool,
+    first_release: bool = False,
 ) -> tuple[Json, list[Repair]]:
     """The request, and what had to be changed for it. It renames the calls in `turns`."""
     check_format(format)
-    writer = _RULES[format][0](repair=repair)
+    writer = _RULES[format][0](repair=repair, first_release=first_release)
     _name_calls(writer, turns, {})
     request = writer.request(opening, turns)
     return _sendable(writer, request) if repair else request, writer.repairs
@@ -45,15 +52,17 @@ class ChatMessages(msgspec.Struct, frozen=True):
     # Each message with the function that copies it. Most hold only text, which needs no deep copy.
     messages: tuple[tuple[Json, Callable[[Json], Json]], ...] = ()
     call_ids: dict[str, bool] = {}
+    first_release: bool = False
 
     def followed_by(self, turns: list[Turn]) -> "ChatMessages":
-        writer, call_ids = ChatWriter(repair=True), dict(self.call_ids)
+        writer = ChatWriter(repair=True, first_release=self.first_release)
+        call_ids = dict(self.call_ids)
         _name_calls(writer, turns, call_ids)
         more = [
             (message, dict.copy if set(map(type, message.values())) == {str} else copied)
             for message in _sendable(writer, writer.messages(turns))
         ]
-        return ChatMessages((*self.messages, *more), call_ids)
+        return ChatMessages((*self.messages, *more), call_ids, self.first_release)
 
     def copy(self) -> list[Json]:
         return [copy(message) for message, copy in self.messages]
@@ -85,13 +94,13 @@ def _name_calls(writer: Writer, turns: list[Turn], reusable: dict[str, bool]) ->
                     if writer.format != "gemini" and (
                         writer.repair or not writer.marks(call.event)
                     ):
-                        call.id = _fresh_id(call, reusable)
+                        call.id = _fresh_id(writer, call, reusable)
                 elif writer.repair and (
-                    not valid_id.fullmatch(call.id)
+                    not (valid_id.fullmatch(call.id) or _is_servers_own(writer, call))
                     or call.id in in_step
                     or (call.id in reusable and not (lenient and reusable[call.id]))
                 ):
-                    was, call.id = call.id, _fresh_id(call, reusable)
+                    was, call.id = call.id, _fresh_id(writer, call, reusable)
                     writer.note("call_id", call.seq, f"{was!r} is sent as {call.id!r}")
                 if call.id is not None:
                     in_step.add(call.id)
@@ -101,12 +110,18 @@ def _name_calls(writer: Writer, turns: list[Turn], reusable: dict[str, bool]) ->
                     writer.note("call_name", call.seq, f"{was!r} is sent as {call.name!r}")
 
 
-def _fresh_id(call: Call, taken: dict[str, bool]) -> str:
-    id, attempt = f"call_seq{call.seq}", 1
-    while id in taken:
-        attempt += 1
-        id = f"call_seq{call.seq}_{attempt}"
-    return id
+def _is_servers_own(writer: Writer, call: Call) -> bool:
+    """Some chat servers issue longer ids than OpenAI takes, and may need them back."""
+    return writer.format == "openai" and not writer.first_release and bool(writer.marks(call.event))
+
+
+def _fresh_id(writer: Writer, call: Call, taken: dict[str, bool]) -> str:
+    if writer.format == "openai" and not writer.first_release:
+        # Mistral takes only nine letters and digits.
+        ids = (f"c{number:08}" for number in count(call.seq))
+    else:
+        ids = (f"call_seq{call.seq}" + (f"_{n}" if n > 1 else "") for n in count(1))
+    return next(id for id in ids if id not in taken)
 
 
 def encodable(value: Any) -> Any:

@@ -13,6 +13,7 @@ NAME = "openai-responses"
 
 FUNCTION_CALLS = ("function_call", "custom_tool_call")
 ROLES = ("system", "developer", "user", "assistant")
+_ALWAYS_HOSTED = ("clock_call", "clock_call_output", "program", "program_output")
 _STOPS = {"max_output_tokens": "length", "content_filter": "refusal", "completed": "end"}
 
 
@@ -30,16 +31,25 @@ def read_request(request: Json) -> tuple[list[Event], Any]:
 
 
 def read_response(response: Json) -> list[Event]:
-    draft = Draft(NAME)
+    draft, output = Draft(NAME), response.get("output") or []
+    if objs(output) != output:
+        raise unreadable(NAME, '"output" is not a list of objects')
     items = [
         # Dumping an SDK object adds nulls, and the API refuses some of them.
         without_nulls(item) if kind_of(item) in ("message", "reasoning", *FUNCTION_CALLS) else item
-        for item in objs(response.get("output"))
+        for item in output
     ]
-    form = [_model_item(draft, item) for item in items]
+    # A call whose output is in the same response was run by the server.
+    hosted = _hosted(items) | {
+        identifier(item.get("call_id")) for item in items if _is_output(item)
+    }
+    form = [_model_item(draft, item, hosted) for item in items]
     status = string(response.get("status")) or "completed"
     reason = string(obj(response.get("incomplete_details")).get("reason")) or status
-    stop = "interrupted" if reason == "in_progress" else _STOPS.get(reason, reason)
+    stop = "interrupted" if reason == "in_progress" and items else _STOPS.get(reason, reason)
+    calls = [item for item in items if kind_of(item) in FUNCTION_CALLS]
+    if stop == "end" and any(call.get("status") == "incomplete" for call in calls):
+        stop = "incomplete"
     if any(kind_of(part) == "refusal" for item in items for part in objs(item.get("content"))):
         stop = "refusal"
     return [
@@ -55,16 +65,32 @@ def read_response(response: Json) -> list[Event]:
 
 def read_messages(items: list[Json]) -> list[Event]:
     events: list[Event] = []
-    for from_model, group in groupby(items, _is_from_model):
+    hosted = _hosted(items)
+    for from_model, group in groupby(items, lambda item: _is_from_model(item, hosted)):
         if from_model:
             draft = Draft(NAME)
-            events += draft.reply([_model_item(draft, item) for item in group])
+            events += draft.reply([_model_item(draft, item, hosted) for item in group])
         else:
-            events += [_result(item) if _is_result(item) else _said(item) for item in group]
+            events += [_result(item) if _is_output(item) else _said(item) for item in group]
     return events
 
 
-def _is_from_model(item: Json) -> bool:
+def _hosted(items: list[Json]) -> set[str | None]:
+    """The `call_id`s of the tools that the provider runs itself."""
+    return {identifier(item.get("call_id")) for item in items if _says_hosted(item)}
+
+
+def _says_hosted(item: Json) -> bool:
+    in_container = kind_of(item.get("environment")).startswith("container")
+    return in_container or item.get("execution") == "server" or kind_of(item) in _ALWAYS_HOSTED
+
+
+def _is_hosted(item: Json, hosted: set[str | None]) -> bool:
+    id = identifier(item.get("call_id"))
+    return _says_hosted(item) or (id is not None and id in hosted)
+
+
+def _is_from_model(item: Json, hosted: set[str | None]) -> bool:
     """True also for an item of a type that we do not know: it rides along with a reply."""
     role, kind = item.get("role"), kind_of(item)
     if kind in ("", "message"):
@@ -74,11 +100,13 @@ def _is_from_model(item: Json) -> bool:
             raise unreadable(NAME, f"a message has the role {role!r:.40}")
         if not isinstance(item.get("content"), str | list):
             raise unreadable(NAME, f'a {role} message has no text or list as "content"')
-    return role not in ("system", "developer", "user") and not _is_result(item)
+    if _is_output(item):
+        return _is_hosted(item, hosted)
+    return role not in ("system", "developer", "user")
 
 
-def _is_result(item: Json) -> bool:
-    return kind_of(item).endswith("_output") and item.get("execution") != "server"
+def _is_output(item: Json) -> bool:
+    return kind_of(item).endswith("_output")
 
 
 def _said(item: Json) -> Event:
@@ -105,6 +133,8 @@ def _with_parts(draft: Draft, item: Json, key: str, gap: str = "\n") -> Json:
         return item
     if isinstance(item[key], list):
         return {**item, key: [_part(draft, part, gap) for part in item[key]]}
+    if not isinstance(item[key], str | None):
+        raise unreadable(NAME, f'"{key}" is {type(item[key]).__name__}, not text or a list')
     return {**item, key: draft.text(item[key], gap)}
 
 
@@ -113,7 +143,7 @@ def _part(draft: Draft, part: Any, gap: str = "\n") -> Any:
         return draft.text(part, gap)
     kind = kind_of(part)
     key = "refusal" if kind == "refusal" else "text"
-    if kind in ("input_text", "output_text", "text", "refusal") and key in part:
+    if kind in ("input_text", "output_text", "text", "refusal") and isinstance(part.get(key), str):
         return {**without(part, "parsed"), key: draft.text(part[key], gap)}
     if kind in ("input_image", "computer_screenshot"):
         if part.get("image_url"):
@@ -122,16 +152,16 @@ def _part(draft: Draft, part: Any, gap: str = "\n") -> Any:
     elif kind == "input_file":
         return draft.file(part)
     else:
-        draft.private(kind)
+        return draft.other(part, gap)
     return part
 
 
-def _model_item(draft: Draft, item: Json) -> Any:
+def _model_item(draft: Draft, item: Json, hosted: set[str | None]) -> Any:
     kind = kind_of(item)
     if kind in ("", "message") and "content" in item:
         return _with_parts(draft, item, "content", "\n\n")
-    for_the_client = item.get("call_id") and item.get("execution") != "server"
-    if kind in FUNCTION_CALLS or (kind.endswith("_call") and for_the_client):
+    is_call = kind in FUNCTION_CALLS or (kind.endswith("_call") and item.get("call_id"))
+    if is_call and not _is_hosted(item, hosted):
         keys = ("arguments", "input", "action", "operation")
         key = next((key for key in keys if key in item), "arguments")
         form = holed(without(item, "parsed_arguments"), id="call_id", name="name")
@@ -145,7 +175,7 @@ def _model_item(draft: Draft, item: Json) -> Any:
     if kind != "reasoning":
         return item
     thoughts = {
-        key: [{**p, "text": draft.reasoning(p["text"])} if "text" in obj(p) else p for p in parts]
+        key: draft.thoughts(parts)
         for key in ("summary", "content")
         if isinstance(parts := item.get(key), list)
     }

@@ -143,7 +143,10 @@ def without_reasoning(event: E) -> E:
 def _unreasoned(format: str, form: Any) -> Any:
     match format, form:
         case "openai", dict():
-            return without(form, "reasoning", "reasoning_content", "reasoning_details")
+            form = without(form, "reasoning", "reasoning_content", "reasoning_details")
+            if isinstance(parts := form.get("content"), list):
+                form["content"] = [part for part in parts if not _holes(part, "$reasoning")]
+            return {key: value for key, value in form.items() if not _holes(value, "$reasoning")}
         case "openai-responses", list():
             return [item for item in form if kind_of(item) != "reasoning"]
         case "openai-responses", dict() if kind_of(form) in FUNCTION_CALLS:

@@ -97,12 +97,16 @@ Turn: TypeAlias = Said | Step
 
 
 class Writer:
-    """One rendering of a conversation in one format."""
+    """One rendering of a conversation in one format.
+
+    With `first_release` it is what that release sent, faults included, for explaining its replies.
+    """
 
     format: str
 
-    def __init__(self, *, repair: bool) -> None:
+    def __init__(self, *, repair: bool, first_release: bool = False) -> None:
         self.repair = repair
+        self.first_release = first_release
         self.repairs: list[Repair] = []
 
     def request(self, opening: Said | None, turns: list[Turn]) -> Json:

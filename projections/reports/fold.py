@@ -1,9 +1,10 @@
 """From records to runs, calls, tokens and failures: the definition of what the reports count."""
 
 from collections.abc import Callable
+from operator import attrgetter, sub
 from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from kernel import events as e
 from kernel.events import Record, tag_of
@@ -28,13 +29,14 @@ from .state import (
     take_back,
     wait_for,
 )
-from .tables import micros, tag_lines
+from .tables import TOKENS, micros, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
 # Far above any real count, and low enough that a sum of them fits the database's integers.
 _MOST_TOKENS = 2**36
-_NOT_METERED = (None,) * 5
+_NOT_METERED = (None,) * len(TOKENS)
+_counts = attrgetter(*TOKENS)
 
 
 def begin(record: Record) -> SessionState:
@@ -87,8 +89,15 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
     if why := meaning(reply.stop).fault:
         _report(fold, state, record, "cut_off", None, why)
     state.model = model = escape(reply.model) if reply.model else None
-    tokens = _NOT_METERED if reply.usage is None else _tokens(reply.usage)
-    fold.changes.replies.append((at, record.position, run.session, run.run, model, *tokens))
+    rows, where = fold.changes.replies, (at, record.position, run.session, run.run)
+    if reply.usage is None:
+        rows.append((*where, 0, model, *_NOT_METERED))
+        return
+    own = _counts(reply.usage)
+    for part, (name, used) in enumerate(reply.usage.inner, 1):
+        rows.append((*where, part, escape(name) if name else model, *_bounded(_counts(used))))
+        own = tuple(map(sub, own, _counts(used)))
+    rows.append((*where, 0, model, *_bounded(own)))
 
 
 def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at: int) -> None:
@@ -213,8 +222,7 @@ def _stand_in(erased: e.Erased) -> e.Event:
     return erased
 
 
-def _tokens(usage: e.Usage) -> tuple[int, ...]:
-    counts: tuple[int, ...] = astuple(usage)
+def _bounded(counts: tuple[int, ...]) -> tuple[int, ...]:
     if min(counts) >= 0 and max(counts) <= _MOST_TOKENS:
         return counts
     return tuple(min(max(count, 0), _MOST_TOKENS) for count in counts)

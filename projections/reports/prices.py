@@ -1,5 +1,6 @@
 """What tokens cost, by the price list that comes with genai-prices. Nothing goes to the network."""
 
+import re
 from datetime import datetime
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 from kernel.events import Usage
 
 _MILLION = 1_000_000
+# What marks one build of a model's weights: Ollama's default tag, a size, or a quantisation.
+_BUILD = re.compile(r":latest$|(?<![a-z\d.])\d+(?:\.\d+)?b\b|\b(?:gguf|awq|gptq|mlx|q\d_)")
 
 
 class _Rates(NamedTuple):
@@ -18,6 +21,7 @@ class _Rates(NamedTuple):
     input: float
     cached: float
     cache_write: float
+    cache_write_1h: float
     output: float
     reasoning: float
 
@@ -44,6 +48,8 @@ class PriceList:
 
     def cost(self, model: str, at: datetime, tier: int, requests: int, used: Usage) -> float | None:
         """The cost of requests in the tier that starts above `tier`; None if unknown."""
+        if model.endswith(":free"):
+            return 0.0
         if (info := self._model(model)) is None:
             return None
         prices = info.get_prices(at)
@@ -55,7 +61,8 @@ class PriceList:
             rates.request * requests
             + rates.input * max(0, used.input - used.cached - used.cache_write)
             + rates.cached * used.cached
-            + rates.cache_write * used.cache_write
+            + rates.cache_write * max(0, used.cache_write - used.cache_write_1h)
+            + rates.cache_write_1h * used.cache_write_1h
             + rates.output * max(0, used.output - used.reasoning)
             + rates.reasoning * used.reasoning
         )
@@ -71,9 +78,13 @@ class PriceList:
         for name, provider_id in (model.removeprefix("models/"), None), (bare, provider):
             try:
                 usage = genai_prices.Usage(input_tokens=0)
-                return genai_prices.calc_price(usage, name, provider_id=provider_id).model
+                info = genai_prices.calc_price(usage, name, provider_id=provider_id).model
             except LookupError:
                 continue
+            # The list matches by prefix, so it takes a local "deepseek-r1:8b" for the hosted model.
+            marks = _BUILD.findall(name.lower())
+            if provider_id or all(mark in info.id.lower() for mark in marks):
+                return info
         return None
 
     def _measure(self, prices: ModelPrice, size: int) -> _Rates:
@@ -82,12 +93,14 @@ class PriceList:
 
         request = price(input_tokens=0)
         plain = price(input_tokens=size)
+        written = {"input_tokens": size, "cache_write_tokens": size}
         output = {"input_tokens": size, "output_tokens": _MILLION}
         return _Rates(
             request,
             (plain - request) / size,
             (price(input_tokens=size, cache_read_tokens=size) - request) / size,
-            (price(input_tokens=size, cache_write_tokens=size) - request) / size,
+            (price(**written) - request) / size,
+            (price(**written, cache_write_1h_tokens=size) - request) / size,
             (price(**output) - plain) / _MILLION,
             (price(**output, output_reasoning_tokens=_MILLION) - plain) / _MILLION,
         )

@@ -92,10 +92,14 @@ runs = Table(
     sqlite_with_rowid=False,
 )
 
+TOKENS = ("input", "output", "cached", "reasoning", "cache_write", "cache_write_1h")
+
+# Part 0 is the reply. Each request that the server made by itself for it is another part.
 replies = _by_time(
     "report_replies",
+    Column("part", BigInteger, primary_key=True),
     Column("model", Text),
-    *_numbers("input", "output", "cached", "reasoning", "cache_write"),
+    *_numbers(*TOKENS),
 )
 
 calls = _by_time(

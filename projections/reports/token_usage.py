@@ -131,8 +131,10 @@ def _report(
     unpriced: set[str] = set()
     incomplete: set[_Key] = set()
     for found in connection.execute(_replies(connection, scope, by, prices)):
-        model, half_hour, tier, count, metered, largest, *sums = found[-11:]
-        key, used = tuple(found[:-11]), Usage(*(int(tokens or 0) for tokens in sums))
+        key = tuple(found[: len(KEYS[by])])
+        model, half_hour, tier, count, replies, metered, largest, *sums = found[len(key) :]
+        counts: list[Any] = [int(tokens or 0) for tokens in sums]
+        used = Usage(*counts)
         cost = None
         if prices and model and metered:
             cost = prices.cost(model, tables.time_of(half_hour * _HALF_HOUR), tier, metered, used)
@@ -143,7 +145,7 @@ def _report(
             incomplete.add(key)
         unmetered += count - metered
         for row in rows[key], total:
-            _add(row, count, used, largest or 0, cost)
+            _add(row, replies, used, largest or 0, cost)
     for *names, count in connection.execute(_grouped(tables.calls, scope, by, [], [func.count()])):
         rows[tuple(names)].tool_calls = count
         total.tool_calls += count
@@ -170,8 +172,9 @@ def _replies(
         starts = {start for model in models if model for start in prices.tiers(model)}
         above = [(c.input > start, start) for start in sorted(starts, reverse=True)]
         tier = case(*above, else_=0) if above else tier
-    sums = [func.sum(c[name]) for name in Usage.__struct_fields__]
-    measures = [func.count(), func.count(c.input), func.max(c.input), *sums]
+    sums = [func.sum(c[name]) for name in tables.TOKENS]
+    replies = func.count(case((c.part == 0, 1)))
+    measures = [func.count(), replies, func.count(c.input), func.max(c.input), *sums]
     return _grouped(table, scope, by, [c.model, c.at // _HALF_HOUR, tier], measures)
 
 

@@ -12,7 +12,7 @@ from kernel.log import stream_of
 from tests.kernel.formats import samples
 
 TEXTS = ["hello", "안녕 ", "", " \n", "$text", "a\ud83d\x00b", "Error: no"]
-IDS = [None, "a", "a", "b", "x:1", "y" * 50, "z" * 70, "call_seq3"]
+IDS = [None, "a", "a", "b", "x:1", "y" * 50, "z" * 70, "call_seq3", "c00000003"]
 NAMES = ["stock", "stock", "shop.find", "재고", ""]
 MEDIA = [
     Media("image", "image/png", samples.PNG),

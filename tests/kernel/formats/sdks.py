@@ -54,8 +54,11 @@ class Server:
         return api.create(model="m", **request)
 
     def chunks(self):
-        """A chat stream without the SDK's accumulator."""
-        return list(self.client.chat.completions.create(model="m", messages=[], stream=True))
+        """A stream without the SDK's accumulator."""
+        if self.format == "gemini":
+            return self.stream()
+        turns = "input" if self.format == "openai-responses" else "messages"
+        return list(self.send({turns: [], "stream": True}))
 
     def stream(self):
         """What the SDK has at the end of a stream."""

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from kernel import Reply
 from kernel.formats import FORMATS, parse
+from kernel.formats.payloads import without_nulls
 from projections import Conversation, history
 from tests.kernel.formats import samples
 from tests.kernel.formats.sdks import Server
@@ -53,7 +54,10 @@ def expected(corpus, name):
 def assert_usage(format, events, raw):
     usages = [event.usage for event in events if isinstance(event, Reply) and event.usage]
     for field, paths in USAGE[format].items():
-        assert sum(getattr(u, field) for u in usages) == sum(raw.get(p, 0) for p in paths), field
+        # The provider's totals leave out the requests that its server made by itself.
+        inner = sum(getattr(used, field) for u in usages for _, used in u.inner)
+        total = sum(getattr(u, field) for u in usages)
+        assert total == sum(raw.get(p, 0) for p in paths) + inner, field
 
 
 def assert_every_cut_passes(rules, chat, own, name, model=None):
@@ -142,6 +146,22 @@ def test_streams_played_through_their_sdk_come_back_signed(corpus, rules, new_ch
             assert sdk_only not in json.dumps(request), row["id"]
         assert_every_cut_passes(rules, chat, format, row["id"])
     assert_usage(format, events, expected(corpus, "streams")["usage_by_format"][format])
+
+
+def test_raw_streams_read_as_their_sdk_joins_them_and_may_end_anywhere(corpus, rules, new_chat):
+    for row in rows(corpus, "exchanges/streams"):
+        format, chunks = row["format"], row["chunks"]
+        if format == "anthropic":
+            # The SDK adds a null to a compaction block.
+            joined = Server(format, chunks).stream().to_dict()
+            joined["content"] = [without_nulls(block) for block in joined["content"]]
+            assert parse(chunks) == parse(joined), row["id"]
+        if format == "openai-responses":
+            assert parse(chunks[:-1])[0].text == parse(chunks)[0].text, row["id"]
+        for cut in range(1, len(chunks)):
+            (chat := new_chat()).user("hi")
+            chat.record(chunks[:cut])
+            assert rules.problems(format, history(chat).to(format)) == [], (row["id"], cut)
 
 
 @every_format

@@ -42,10 +42,11 @@ def test_a_direct_call_is_a_whole_round_in_every_format(chat):
     chat.call(stock, {"item": 4471})
     id, arguments, output = "call_seq2", '{"item":4471}', '{"left": 3}'
     sent = {format: samples.turns(history(chat).to(format))[1:] for format in FORMATS}
-    call = {"id": id, "type": "function", "function": {"name": "stock", "arguments": arguments}}
+    function = {"name": "stock", "arguments": arguments}
+    call = {"id": "c00000002", "type": "function", "function": function}
     assert sent["openai"] == [
         {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": id, "content": output},
+        {"role": "tool", "tool_call_id": "c00000002", "content": output},
     ]
     assert sent["openai-responses"] == [
         {"type": "function_call", "call_id": id, "name": "stock", "arguments": arguments},
@@ -66,7 +67,7 @@ def test_ids_are_changed_only_where_the_format_needs_it(chat):
     for id in ("a", "a", "b:1", "c" * 50):
         chat.append(ToolCall("f", {}, id), ToolResult("ok", id=id))
     messages = history(chat).to("openai")["messages"]
-    assert [m["tool_call_id"] for m in messages[1::2]] == ["a", "a", "b:1", "call_seq7"]
+    assert [m["tool_call_id"] for m in messages[1::2]] == ["a", "a", "b:1", "c00000007"]
     messages = history(chat).to("anthropic")["messages"]
     ids = [m["content"][0]["tool_use_id"] for m in messages[1::2]]
     assert ids == ["a", "call_seq3", "call_seq5", "c" * 50]

@@ -79,3 +79,41 @@ def test_without_the_extra_tokens_are_counted_and_cost_is_unknown(log, chat, mon
     chat.append(reply("gpt-4o", 1000, 100))
     found = projections.usage(log)
     assert (found.input, found.cost, found.unpriced) == (1000, None, ["gpt-4o"])
+
+
+def test_what_the_server_asked_by_itself_is_counted_and_priced_as_its_own_request(log, chat):
+    steps = [
+        {"type": "compaction", "input_tokens": 180_000, "output_tokens": 1000},
+        {"type": "advisor_message", "model": "claude-opus-4-1", "input_tokens": 2000},
+        {"type": "message", "input_tokens": 30_000, "output_tokens": 100},
+    ]
+    counts = {"input_tokens": 30_000, "output_tokens": 100, "iterations": steps}
+    facts = {"model": "claude-sonnet-4-5", "stop_reason": "end_turn", "usage": counts}
+    (record,) = chat.record({"role": "assistant", "content": "Done.", **facts})
+    found = projections.usage(log)
+    assert (found.replies, found.input, found.output) == (1, 212_000, 1100)
+    assert record.event.usage.input == found.input
+    # Together they would pass the 200,000 tokens above which Sonnet costs double.
+    assert [(row.model, row.largest_input, row.cost) for row in found] == [
+        ("claude-sonnet-4-5", 180_000, 0.6465),
+        ("claude-opus-4-1", 2000, 0.03),
+    ]
+
+
+def test_a_cache_write_is_priced_by_how_long_it_is_kept(log, chat):
+    written = {"ephemeral_1h_input_tokens": 1000, "ephemeral_5m_input_tokens": 2000}
+    counts = {"cache_creation_input_tokens": 3000, "cache_creation": written}
+    facts = {"model": "claude-sonnet-4-5", "stop_reason": "end_turn", "usage": counts}
+    chat.record({"role": "assistant", "content": "Done.", **facts})
+    assert projections.usage(log).cost == pytest.approx(0.006 + 0.0075)
+
+
+def test_a_local_or_free_model_is_not_priced_as_the_hosted_one_of_its_name(log, chat):
+    local = ["deepseek-r1:8b", "deepseek-r1:latest", "ollama/deepseek-r1"]
+    local += ["deepseek-r1-distill-qwen-7b", "DeepSeek-R1-Q4_K_M.gguf"]
+    hosted = ["deepseek-reasoner", "openai:gpt-4o", "ministral-8b-latest", "groq:llama3-8b-8192"]
+    free = "deepseek/deepseek-r1:free"
+    chat.append(*(reply(model, 1000, 100) for model in (*local, *hosted, free)))
+    costs = {row.model: row.cost for row in projections.usage(log)}
+    assert [costs[model] for model in (*local, free)] == [None] * len(local) + [0]
+    assert [model for model in hosted if not costs[model]] == []
