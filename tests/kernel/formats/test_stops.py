@@ -8,6 +8,7 @@ from kernel import ToolCall
 from kernel.folds.stops import STOPS, meaning
 from kernel.formats import parse
 from tests.kernel.formats import samples
+from tests.kernel.formats.test_streams import paid
 
 CALL = ("pay", "{}", {})
 
@@ -21,14 +22,6 @@ def stopped(format, reason):
     else:
         body["stop_reason" if format == "anthropic" else "status"] = reason
     return body
-
-
-def paid(chat, payload):
-    amounts = []
-    chat.user("Pay")
-    chat.record(payload)
-    chat.run_tools({"pay": lambda amount="all": amounts.append(amount)})
-    return amounts
 
 
 def test_the_table_has_every_reason_in_the_sdks():
