@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from ..characters import UNSTORABLE
 from ..events import Fork
 from ..store import codec
 from ..store.chain import (
@@ -46,14 +47,20 @@ class _Session(Struct):
 
 
 class Mended:
-    """`unrecorded` gives, by session, the erased seqs whose `Erasure` has to be written again."""
+    """`unrecorded` gives, by session, the erased seqs whose `Erasure` has to be written again.
+
+    `lost_keys` gives the keys that can still be read in damaged rows, by session and seq.
+    """
 
     def __init__(self, pages: Pages) -> None:
         self.ownerless: list[str] = []
         self.unrecorded: dict[str, list[int]] = defaultdict(list)
         self._pages = pages
         cells: dict[str, dict[int, Cell]] = defaultdict(dict)
+        keys: dict[tuple[str, int], str] = {}
         for _, row, cell in pages.rows():
+            if isinstance(row.key, str) and row.key and not UNSTORABLE.search(row.key):
+                keys.setdefault((row.session, row.seq), row.key)
             if is_readable(row) and row.tag != LOST:
                 cells[row.session].setdefault(row.seq, cell)
         versions, self._users = pages.heads_and_users()
@@ -63,6 +70,7 @@ class Mended:
         }
         self.events = sum(len(session.cells) for session in self._sessions.values())
         self._reach_forks()
+        self.lost_keys = {place: key for place, key in keys.items() if self._is_lost(*place)}
         _place(list(self._sessions.values()))
 
     def write_to(self, store: SQLiteStore) -> None:
@@ -77,6 +85,12 @@ class Mended:
                     restore(store, page)
                     head = structs.replace(head, run=page[-1][1].run, hash=page[-1][1].hash)
                 store.create_session(head)
+
+    def _is_lost(self, id: str, seq: int) -> bool:
+        session = self._sessions.get(id)
+        if session is None or type(seq) is not int or seq in session.cells:
+            return False
+        return session.head.base < seq <= session.head.seq and seq not in session.erased
 
     def _session(self, id: str, head: Head | None, cells: dict[int, Cell]) -> _Session:
         session = _Session(head or Head(id, self._user(id)), cells, set(), {})

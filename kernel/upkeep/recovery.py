@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound
-from ..events import Erasure, Import
+from ..actions.runs import LOST_KEY
+from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
+from ..events import Erasure, Import, State
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..store import locate, open_store
@@ -108,6 +109,10 @@ def _rebuild(path: Path) -> Recovery:
             mended.write_to(store)
         for session, seqs in mended.unrecorded.items():
             Stream(journal, session).append(Erasure(ranges(seqs)))
+        for (session, seq), key in mended.lost_keys.items():
+            # Or a retry would be taken for new, and its side effects would happen again.
+            with suppress(WrongUser):
+                Stream(journal, session).append(State("kernel", LOST_KEY, {"seq": seq}), key=key)
         # What was lost may have been a claim or a result, so any open call may have run.
         doubt = Import(kept.name, RECOVERY)
         for head in store.sessions():
