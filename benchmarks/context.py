@@ -31,6 +31,7 @@ STRATEGIES: dict[str, dict[str, Any]] = {
     "turns=10, summary=False": {"turns": 10, "summary": False},
     "turns=0": {"turns": 0},
 }
+NEWER_CLAUDE = r"claude-[a-z]+-(?:4-[78]|5)"
 _ID_LIKE = re.compile(r"(?=.*\d)\S{5,40}")
 
 
@@ -50,9 +51,11 @@ def main(quick: bool) -> None:
         return
     corpus = Path(os.environ["KERNEL_CORPUS"])
     kept, needed = ids_kept(corpus)
-    verdict(f"ids in the context at budget=1000 ({kept} of {needed})", kept / needed, at_least=0.97)
+    verdict(f"ids in the context at budget=1000 ({kept} of {needed})", kept / needed, at_least=0.98)
     for format, ratio in count_ratios(corpus).items():
         print(f"default count / reported, {format}: {ratio:.2f} (target 1.0 to 1.35)")
+    newer = count_ratios(corpus, NEWER_CLAUDE)["anthropic"]
+    verdict("default count / reported, Claude 4.7 and later", newer, at_least=1.0)
 
 
 def compare_strategies(turns: int) -> None:
@@ -155,8 +158,11 @@ def ids_kept(corpus: Path, build: Callable[..., Any] = projections.context) -> t
     return kept, needed
 
 
-def count_ratios(corpus: Path) -> dict[str, float]:
-    """The default count of the replies that are only text, over what each provider reported."""
+def count_ratios(corpus: Path, models: str = "") -> dict[str, float]:
+    """The default count of the replies that are only text, over what each provider reported.
+
+    `models` is a pattern for the names of the models to take.
+    """
     ratios = {}
     for format in FORMATS:
         counted = reported = 0
@@ -167,11 +173,13 @@ def count_ratios(corpus: Path) -> dict[str, float]:
             if (
                 reply.text
                 and reply.usage
+                and re.search(models, reply.model or "")
                 and not (calls or others or reply.reasoning or reply.media)
             ):
                 counted += estimate(reply.text)
                 reported += reply.usage.output - reply.usage.reasoning
-        ratios[format] = counted / reported
+        if reported:
+            ratios[format] = counted / reported
     return ratios
 
 

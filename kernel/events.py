@@ -1,14 +1,18 @@
 """The vocabulary: every kind of event that a log holds."""
 
 import json
-import re
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from .error_rule import plainly_an_error
+
 Scope: TypeAlias = Literal["project", "user"]
 Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged"]
+
+# Raise it whenever the same receipt would give another request. See `first_release`.
+RECEIPT_VERSION = 2
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +51,9 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     and `summary_length` says the same of the summary. `notes` are seqs by session, and `recalled`
     gives session, seq, and the start and end of an excerpt. `digest` is keyed with the salts of
     the events that were sent, so it gives nothing away once one of them is erased.
+
+    `version` names the rules by which the request was written. In `shortened`, -1 says that only
+    the event's pictures were left out. With `read_result`, the marks named that tool.
     """
 
     seen: int
@@ -63,6 +70,8 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     notes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     notes_left_out: int = 0
     recalled: tuple[tuple[str, int, int, int], ...] = ()
+    read_result: bool = False
+    version: int = 1
 
 
 class Event(Struct, frozen=True, omit_defaults=True, tag_field="type", gc=False):
@@ -161,7 +170,7 @@ class ToolResult(Event, frozen=True, tag="tool_result"):
     @property
     def failed(self) -> bool:
         """Whether it is an error: by its flag or, when it has none, because it plainly is."""
-        return self.error is not None or (not self.flagged_ok and _plainly_an_error(self.output))
+        return self.error is not None or (not self.flagged_ok and plainly_an_error(self.output))
 
 
 class Note(Event, frozen=True, tag="note"):
@@ -324,19 +333,3 @@ def call_of(event: Event) -> int | None:
 
 
 _TAGS = {kind: str(kind.__struct_config__.tag) for kind in Event.__subclasses__()}
-_ERROR_OPENING = re.compile(
-    r"\s*(?:(?:Error|ERROR)(?![\w-])|error\s*:|Traceback\b|[\w.]*[a-zA-Z](?:Error|Exception):)"
-)
-
-
-def _plainly_an_error(output: object) -> bool:
-    if isinstance(output, str):
-        if _ERROR_OPENING.match(output):
-            return True
-        if '"error"' not in output or not output.lstrip().startswith("{"):
-            return False
-        try:
-            output = json.loads(output)
-        except (ValueError, RecursionError):
-            return False
-    return isinstance(output, dict) and bool(output.get("error"))

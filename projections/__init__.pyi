@@ -1,4 +1,5 @@
 from .compaction.explaining import explain
+from .compaction.result_reading import ResultTools, result_tools
 from .compaction.summary import SUMMARY_PROMPT, compact
 from .compaction.window import Context, context
 from .conversation import Conversation, Repair, history
@@ -26,6 +27,7 @@ __all__ = [
     "MemoryTools",
     "Projection",
     "Repair",
+    "ResultTools",
     "RunInfo",
     "Runs",
     "SessionInfo",
@@ -41,6 +43,7 @@ __all__ = [
     "notes",
     "refresh",
     "report",
+    "result_tools",
     "runs",
     "schedule",
     "search",

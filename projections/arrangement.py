@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from kernel import first_release
 from kernel.events import (
     Erased,
     Erasure,
@@ -30,9 +31,12 @@ class Arrangement(Struct):
     repairs: list[Repair]
 
 
-def arrange(records: Sequence[Record], *, repair: bool) -> Arrangement:
-    """Without `repair`, everything stays where it was recorded and nothing is added."""
-    arranger = _Arranger(records, repair)
+def arrange(records: Sequence[Record], *, repair: bool, version: int) -> Arrangement:
+    """Without `repair`, everything stays where it was recorded and nothing is added.
+
+    Repairs are worded as they were for receipts of this `version`.
+    """
+    arranger = _Arranger(records, repair, version)
     for at, record in enumerate(records):
         arranger.add(at, record.seq, _stand_in(record.event))
     return arranger.finish()
@@ -52,8 +56,8 @@ def _stand_in(event: Event) -> Event:
 
 
 class _Arranger:
-    def __init__(self, records: Sequence[Record], repair: bool) -> None:
-        self.records, self.repair = records, repair
+    def __init__(self, records: Sequence[Record], repair: bool, version: int) -> None:
+        self.records, self.repair, self.version = records, repair, version
         self.done = Arrangement(None, [], [])
         self.calls: dict[int, tuple[Call, Step]] = {}
         self.open: dict[int, Call] = {}
@@ -143,11 +147,16 @@ class _Arranger:
                 seq, result = self.early[target]
                 self._note("moved_result", seq, f"sent after its call, event {target}")
             else:
-                text = MAY_HAVE_RUN if target in uncertain else NEVER_RAN
+                text = self._no_result(target in uncertain)
                 seq, result = target, ToolResult(error=text, call=target, name=call.name)
                 self._note("unanswered_call", seq, text)
             self.calls[target][1].answers.append(Answer(seq, result, call))
         return self.done
+
+    def _no_result(self, may_have_run: bool) -> str:
+        if self.version == first_release.VERSION:
+            return first_release.MAY_HAVE_RUN if may_have_run else first_release.NEVER_RAN
+        return MAY_HAVE_RUN if may_have_run else NEVER_RAN
 
     def _note(self, kind: str, seq: int, detail: str) -> None:
         self.done.repairs.append(Repair(kind, seq, detail))

@@ -5,6 +5,7 @@ from typing import Any
 
 from kernel.errors import InvalidInput
 from kernel.events import (
+    RECEIPT_VERSION,
     Erased,
     Event,
     Instructions,
@@ -27,6 +28,8 @@ from .arrangement import arrange
 
 class Conversation:
     """What was said and done in a session, ready for any provider. Iterating gives its records."""
+
+    _version = RECEIPT_VERSION
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._records = tuple(records)
@@ -53,7 +56,7 @@ class Conversation:
     @property
     def ready(self) -> bool:
         """Whether it is the model's turn. Newer models refuse a request that ends on a reply."""
-        for event in reversed(list(events_of(self._records))):
+        for event in reversed(list(events_of(self._records, self._version))):
             if isinstance(event, UserTurn | ToolResult):
                 return True
             if isinstance(event, Reply) and (event.text.strip() or event.stop == "paused"):
@@ -62,17 +65,19 @@ class Conversation:
 
     def transcript(self) -> str:
         """The conversation as a text prompt: `User:` and `Assistant:` lines, and tool use."""
-        return "\n".join(line for event in events_of(self._records) if (line := _line(event)))
+        return "\n".join(filter(None, map(_line, events_of(self._records, self._version))))
 
     def _render(self, format: str, repair: bool) -> tuple[dict[str, Any], list[Repair]]:
-        arranged = arrange(self._records, repair=repair)
-        request, repairs = render(arranged.opening, arranged.turns, format, repair=repair)
+        arranged = arrange(self._records, repair=repair, version=self._version)
+        request, repairs = render(
+            arranged.opening, arranged.turns, format, repair=repair, version=self._version
+        )
         return request, arranged.repairs + repairs
 
 
-def events_of(records: Iterable[Record]) -> Iterator[Event]:
+def events_of(records: Iterable[Record], version: int = RECEIPT_VERSION) -> Iterator[Event]:
     """The events as they are sent, with the repairs that are the same in every format."""
-    arranged = arrange(list(records), repair=True)
+    arranged = arrange(list(records), repair=True, version=version)
     if arranged.opening:
         yield arranged.opening.event
     for turn in arranged.turns:

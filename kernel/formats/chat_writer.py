@@ -91,7 +91,7 @@ class ChatWriter(Writer):
         own = self.sound(
             answer.seq, own, lambda m: _has_valid_content(m) and target.items() <= m.items()
         )
-        return own or {**target, "content": answer.words}
+        return own or {**target, "content": self.words(answer)}
 
     def _assistant(self, spoken: Spoken) -> Json | None:
         calls, own = spoken.calls, self.own(spoken.seq, spoken.event)

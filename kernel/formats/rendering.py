@@ -29,11 +29,11 @@ _RULES: dict[str, tuple[type[Writer], re.Pattern[str], re.Pattern[str]]] = {
 
 
 def render(
-    opening: Said | None, turns: list[Turn], format: str, *, repair: bool
+    opening: Said | None, turns: list[Turn], format: str, *, repair: bool, version: int
 ) -> tuple[Json, list[Repair]]:
     """The request, and what had to be changed for it. It renames the calls in `turns`."""
     check_format(format)
-    writer = _RULES[format][0](repair=repair)
+    writer = _RULES[format][0](repair=repair, version=version)
     _name_calls(writer, turns, {})
     request = writer.request(opening, turns)
     return _sendable(writer, request) if repair else request, writer.repairs

@@ -121,7 +121,7 @@ class ResponsesWriter(Writer):
 
         if own := self.sound(answer.seq, self.own(answer.seq, answer.event, answer.id), valid):
             return self._with_valid_id(answer.seq, own)
-        output = self._content(answer.seq, answer.words, answer.event.media)
+        output = self._content(answer.seq, self.words(answer), answer.event.media)
         return {"type": f"{kind}_output", "call_id": answer.id, "output": output}
 
     def _with_valid_ids(self, said: list[tuple[Spoken, list[Json]]]) -> list[tuple[int, Json]]:

@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from ..events import Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
+from .. import first_release
+from ..error_rule import plainly_an_error
+from ..events import RECEIPT_VERSION, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from ..values import copied
 from .arguments import as_object
 from .media import as_words, mention
@@ -75,12 +77,6 @@ class Answer(Struct):
     def name(self) -> str | None:
         return self.call.name if self.call else self.event.name
 
-    @property
-    def words(self) -> str:
-        """Its text for a format that has no error flag, where an error has to read as one."""
-        text = self.event.text
-        return text if self.event.error is None or ToolResult(text).failed else f"Error: {text}"
-
 
 class Step(Struct):
     """What the model said without a break, then the results of the calls in it."""
@@ -97,12 +93,12 @@ Turn: TypeAlias = Said | Step
 
 
 class Writer:
-    """One rendering of a conversation in one format."""
+    """One rendering of a conversation in one format, by the rules of a receipt's `version`."""
 
     format: str
 
-    def __init__(self, *, repair: bool) -> None:
-        self.repair = repair
+    def __init__(self, *, repair: bool, version: int = RECEIPT_VERSION) -> None:
+        self.repair, self.version = repair, version
         self.repairs: list[Repair] = []
 
     def request(self, opening: Said | None, turns: list[Turn]) -> Json:
@@ -149,6 +145,12 @@ class Writer:
     def instead_of(self, seq: int, media: Media) -> str:
         self.note("media", seq, f"{mention(media)} cannot be sent in this place and format")
         return as_words(media)
+
+    def words(self, answer: Answer) -> str:
+        """A result's text for a format that has no error flag, where an error must read as one."""
+        text, old = answer.event.text, self.version == first_release.VERSION
+        reads_as_error = first_release.plainly_an_error if old else plainly_an_error
+        return text if answer.event.error is None or reads_as_error(text) else f"Error: {text}"
 
     def reply_text(self, spoken: Spoken) -> str:
         """The text of a reply for a format whose assistant sends no attachments."""

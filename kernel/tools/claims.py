@@ -50,7 +50,13 @@ def finish(stream: Stream, result: ToolResult) -> Record:
 
 
 def returned(seq: int, name: str, output: object, duration: float | None) -> ToolResult:
-    return ToolResult(plain(output, lenient=True), call=seq, name=name, duration=duration)
+    value = plain(output, lenient=True)
+    if isinstance(value, dict | list):
+        from ..formats.returned import with_media
+
+        if result := with_media(value):
+            return replace(result, call=seq, name=name, duration=duration)
+    return ToolResult(value, call=seq, name=name, duration=duration)
 
 
 def raised(seq: int, name: str, error: BaseException, duration: float | None) -> ToolResult:
@@ -88,8 +94,8 @@ def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool
             return [Decision(seq, True)]
         name = call.made.name
         if allow is None:
-            value = None if output is UNSET else plain(output, lenient=True)
-            return [fitted(stream.journal.policy, ToolResult(value, error, seq, name=name))]
+            result = returned(seq, name, None if output is UNSET else output, None)
+            return [fitted(stream.journal.policy, replace(result, error=error))]
         text = DENIED_RETRY if call.doubt else DENIED
         text = f"{text} Reason: {error}" if error else text
         return [
@@ -109,13 +115,15 @@ def fitted(policy: Policy, result: ToolResult) -> ToolResult:
             # Room is left for the `late` mark.
             policy.encode([replace(candidate, late=True)])
         except LimitExceeded:
-            if keep == 0:
+            if keep == 0 and not candidate.media:
                 raise
         else:
             return candidate
         text = result.text if text is None else text
-        keep = min(keep, len(text)) * 3 // 4
-        start = f"{text[:keep]}\n[clipped: the first {keep:,} of {len(text):,} characters]"
+        # Attachments go first, and that may be enough.
+        keep = len(text) if candidate.media else min(keep, len(text)) * 3 // 4
+        lost = f", without {len(result.media)} attachment(s)" if result.media else ""
+        start = f"{text[:keep]}\n[clipped: the first {keep:,} of {len(text):,} characters{lost}]"
         candidate = replace(
             result,
             output=start if result.error is None else None,

@@ -157,7 +157,9 @@ def _recorded(stream: Stream, seq: int, record: Record) -> Outcome:
     text = "its result is no longer in the log"
     if isinstance(result := record.event, ToolResult):
         if result.error is None:
-            return Outcome(record, result.output)
+            from ..formats.returned import value_of
+
+            return Outcome(record, value_of(result))
         text = result.error
     failure = ToolFailed(
         f'The call at event {seq} of session "{stream.id}" has already ended: {text}',

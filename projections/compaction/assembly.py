@@ -8,7 +8,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.actions.recording import Basis
-from kernel.events import Damaged, Erased, Receipt, Record, Summary, ToolResult, UserTurn, tag_of
+from kernel.events import (
+    RECEIPT_VERSION,
+    Damaged,
+    Erased,
+    Receipt,
+    Record,
+    Summary,
+    UserTurn,
+    tag_of,
+)
 from kernel.folds.history import last_run
 from kernel.journal.view import View
 from kernel.store.codec import unshared
@@ -17,6 +26,7 @@ from ..conversation import Conversation
 from .costs import cost, costs
 from .inserts import Notes, Recalled, recalled_message, stand_in, summary_message
 from .prefix import Prefix, whole_and_start
+from .shortening import TEXT_ONLY, Bulky
 from .steps import SENT, without_past_tools
 from .tokens import Count
 
@@ -61,6 +71,7 @@ class Context(Conversation):
         super().__init__(records)
         self.tokens, self.budget = basis.receipt.tokens, basis.receipt.budget
         self.exact, self._start, self._basis = exact, start, basis
+        self._version = basis.receipt.version
         self._parts: tuple[Part, ...] | Callable[[], tuple[Part, ...]] = parts
 
     @property
@@ -71,7 +82,8 @@ class Context(Conversation):
         return self._parts
 
     def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
-        if format == "openai" and repair and (messages := self._start.chat_messages(self._records)):
+        as_kept = format == "openai" and repair and self._version == RECEIPT_VERSION
+        if as_kept and (messages := self._start.chat_messages(self._records)):
             return {"messages": messages}
         return super().to(format, repair=repair)
 
@@ -94,7 +106,7 @@ class Contents(Struct):
     summary_text: str
     pin: Record | None
     history: list[Record]
-    shortened: dict[int, ToolResult]
+    shortened: dict[int, Bulky]
     recalled: list[Recalled]
 
 
@@ -121,8 +133,9 @@ def assemble(
     # What is recalled, and the current run's tools if past ones are left out, will not come again.
     lasting = len(before) if inserts.late or not receipt.past_tools else len(records)
     key = given_count, [inserts.stand_ins[id(record.event)] for record in inserts.ahead]
+    whole_upto = min(changed, default=receipt.seen)
     whole, start = whole_and_start(
-        view, records, lasting, inserts.stand_ins, min(changed, default=receipt.seen), count, key
+        view, records, lasting, inserts.stand_ins, whole_upto, count, key, receipt.version
     )
 
     def parts() -> tuple[Part, ...]:
@@ -130,14 +143,16 @@ def assemble(
         parts += _missing(receipt, contents, left_out)
         for given, sent, tokens in zip(records, whole.sent, costs(whole.sent, count), strict=True):
             if sent.seq and (tag_of(sent.event) in SENT or type(sent.event) is Damaged):
-                fate, why = _fate(sent, contents, stripped=sent != given)
+                fate, why = _fate(sent, receipt, contents, stripped=sent != given)
                 parts.append(Part(sent.seq, sent.seq, tag_of(sent.event), fate, why, tokens))
         prompt = {record.seq for record in contents.opening}
         return tuple(sorted(parts, key=lambda part: _place(part, prompt, body[current:])))
 
-    exact = receipt.digest in ("", str(whole.digest))
+    # A later release may have written the same events in other words.
+    digest = whole.digest.text(receipt.version)
+    exact = receipt.digest in ("", digest) and receipt.version <= RECEIPT_VERSION
     if not receipt.digest:
-        receipt = replace(receipt, digest=str(whole.digest), tokens=whole.tokens)
+        receipt = replace(receipt, digest=digest, tokens=whole.tokens)
     fresh = contents.summary if receipt.summary == 0 else None
     return Context(whole.sent, start, parts, Basis(view.id, receipt, fresh), exact=exact)
 
@@ -194,13 +209,16 @@ def _missing(receipt: Receipt, contents: Contents, left_out: list[Record]) -> It
             yield Part(record.seq, record.seq, tag, "dropped", "past_tools=False", 0)
 
 
-def _fate(record: Record, contents: Contents, stripped: bool) -> tuple[Fate, str]:
+def _fate(record: Record, receipt: Receipt, contents: Contents, stripped: bool) -> tuple[Fate, str]:
     if isinstance(record.event, Damaged):
         return "dropped", "damaged"
     if isinstance(record.event, Erased):
         return "dropped", "erased"
     if record.seq in contents.shortened:
-        return "shortened", "bulky output"
+        return "shortened", "old picture" if (
+            record.seq,
+            TEXT_ONLY,
+        ) in receipt.shortened else "bulky output"
     if stripped:
         return "shortened", "its thinking was signed for another start"
     if record in contents.opening:

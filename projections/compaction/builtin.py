@@ -15,6 +15,7 @@ from kernel.redaction.masking import mask
 
 from .outline import AGAIN, FIELDS, GIVEN, GROUPS, OUTPUT, VALUES, Line, anchors, outline
 from .pieces import DATE, Piece, facts_in, field, fields, is_outcome, prose, shape
+from .standing_rules import is_standing_rule
 from .tokens import weight
 
 _USER, _ASSISTANT, _SYSTEM, _FAILED = "User: ", "Assistant: ", "Notice: ", "Run failed: "
@@ -39,17 +40,22 @@ _MOST_PIECES = 400
 _CALLS_READ_IN_FULL = 30
 # What the user first asked for is usually the task.
 _OPENING = 3
+_RULES_SHARE, _WISHES_SHARE = 0.3, 0.15
 
 
-def summarise(previous: str, records: Iterable[Record], limit: int) -> str:
-    """The `previous` summary and the `records` after it, in at most `limit` estimated tokens."""
+def summarise(previous: str, records: Iterable[Record], limit: int, *, rules: bool = True) -> str:
+    """The `previous` summary and the `records` after it, in at most `limit` estimated tokens.
+
+    Without `rules`, as in the first release, standing rules have no share of their own.
+    """
     lines = [*_read_back(mask(previous)), *_lines(list(records))]
     _appraise(lines)
     # Tools can be asked for their ids again; what the user wants is told only once.
-    said = (piece for line in lines if line.head == _USER for piece in line.pieces)
+    said = [piece for line in lines if line.head == _USER for piece in line.pieces]
     wishes = [piece for piece in said if piece.text[-1:] != "?" or _has(_DECIDES, piece.text)]
+    standing = [piece for piece in said if rules and is_standing_rule(piece.text)]
     # A label and its value may only now read as a secret.
-    return mask(outline(lines, limit, wishes))
+    return mask(outline(lines, limit, [(_RULES_SHARE, standing), (_WISHES_SHARE, wishes)]))
 
 
 def data_pieces(text: str, most: int) -> list[Piece] | None:

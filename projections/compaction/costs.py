@@ -10,15 +10,13 @@ from kernel.errors import InvalidInput
 from kernel.events import tag_of
 from kernel.formats import unseen_text
 from kernel.formats.arguments import as_text
-from kernel.formats.media import as_words
 from kernel.formats.turns import ERASED, NO_MESSAGE
 
 from ..arrangement import MAY_HAVE_RUN
+from .attachments import attachment_cost
 from .tokens import Count, estimate
 
 MESSAGE = 4
-ATTACHMENT = 1600
-_BASE64_PER_TOKEN = 64
 _AS_TEXT = "[Result from an earlier tool call of ]\n"
 
 T = TypeVar("T")
@@ -93,7 +91,7 @@ def cost(event: e.Event, count: Count) -> int:
             return 0
     if event.wire and (unseen := unseen_text(event)):
         tokens += count(unseen)
-    return MESSAGE + tokens + sum(_attachment(each, count) for each in getattr(event, "media", ()))
+    return MESSAGE + tokens + sum(attachment_cost(m, count) for m in getattr(event, "media", ()))
 
 
 def fitted(
@@ -114,8 +112,3 @@ def _reasoning(reply: e.Reply, count: Count) -> int:
     if reply.usage and isinstance(data, dict) and "reasoning" in data.get("private", ()):
         return max(written, reply.usage.reasoning)
     return written
-
-
-def _attachment(media: e.Media, count: Count) -> int:
-    size = 0 if media.kind == "image" else len(media.data or "") // _BASE64_PER_TOKEN
-    return max(ATTACHMENT, size, count(as_words(media)))

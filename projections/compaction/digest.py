@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from itertools import groupby
 
+from kernel import first_release
 from kernel.events import Event, Record, Reply
 from kernel.formats import without_reasoning
 from kernel.formats.turns import Said
@@ -36,8 +37,14 @@ class Digest:
     def __init__(self) -> None:
         self.hash = sha256()
 
-    def __str__(self) -> str:
-        return self.hash.hexdigest()[:32]
+    def text(self, version: int) -> str:
+        """As a receipt of this version holds it.
+
+        The first release knows of no versions, so a later receipt's digest must never match there.
+        """
+        if version == first_release.VERSION:
+            return self.hash.hexdigest()[:32]
+        return sha256(self.hash.digest() + b"%d" % version).hexdigest()[:32]
 
     def after(
         self,
@@ -65,8 +72,9 @@ class Digest:
             for spoken in turn.spoken:
                 reply = spoken.event
                 if reply.wire and reply.wire.format == "anthropic":
-                    receipt = reply.receipt
-                    holds = receipt.digest == str(digest) if receipt else spoken.seq <= whole_upto
+                    holds = spoken.seq <= whole_upto
+                    if receipt := reply.receipt:
+                        holds = receipt.digest == digest.text(receipt.version)
                     if not holds and (bare := without_reasoning(reply)) != reply:
                         stripped[spoken.seq] = reply = bare
                 add(spoken.seq, reply)

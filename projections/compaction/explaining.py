@@ -1,7 +1,18 @@
 """Rebuild a past context from the receipt on its reply."""
 
+from kernel import first_release
 from kernel.errors import NotFound
-from kernel.events import Erased, Note, Receipt, Record, Reply, Summary, ToolResult, tag_of
+from kernel.events import (
+    Erased,
+    Note,
+    Receipt,
+    Record,
+    Reply,
+    Summary,
+    ToolResult,
+    UserTurn,
+    tag_of,
+)
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
@@ -12,24 +23,36 @@ from .assembly import Contents, Context, assemble
 from .builtin import summarise
 from .costs import counter
 from .inserts import notes_of
-from .shortening import shorten
+from .shortening import shortened_as
+from .tokens import weights_of
 
 
 def explain(chat: Session, seq: int) -> Context:
     """What the model was sent for the reply at `seq`, whatever has happened to the session since.
 
     The reply must have been recorded with its context. `exact` says whether the result matches
-    the receipt's digest, which after an erasure or damage it may not. `tokens` is the figure of
-    that time; the tokens of the `parts` are by the default count.
+    the receipt's digest, which after an erasure or damage it may not; it is false too for a
+    reply that a later release stored. `tokens` is the figure of that time; the tokens of the
+    `parts` are by the default count.
     """
     stream = stream_of(chat)
     check_count("seq", seq)
     receipt = _receipt(stream, seq)
     view, count = stream.at(receipt.seen), counter(None)
     history = earlier.history_after(view, receipt.cut)
+    if old := receipt.version == first_release.VERSION:
+        history = [first_release.as_read(record) for record in history]
     summary = _summary(stream, receipt, seq)
     text = summary.text if summary else ""
     lengths = dict(receipt.shortened)
+    with weights_of(receipt.version):
+        if receipt.summary_length is not None:
+            text = summarise(text, (), receipt.summary_length, rules=not old)
+        shortened = {
+            record.seq: shortened_as(receipt, record.seq, record.event, lengths[record.seq])
+            for record in history
+            if record.seq in lengths and isinstance(record.event, ToolResult | UserTurn)
+        }
     notes = [
         record
         for session, seqs in receipt.notes
@@ -40,16 +63,10 @@ def explain(chat: Session, seq: int) -> Context:
         opening=earlier.opening(view),
         notes=notes_of(stream.journal, notes, receipt.notes_left_out, count),
         summary=summary,
-        summary_text=(
-            text if receipt.summary_length is None else summarise(text, (), receipt.summary_length)
-        ),
+        summary_text=text,
         pin=earlier.turn_at(view, receipt.turn),
         history=history,
-        shortened={
-            record.seq: shorten(record.event, lengths[record.seq])
-            for record in history
-            if record.seq in lengths and isinstance(record.event, ToolResult)
-        },
+        shortened=shortened,
         recalled=[
             (record, (start, end))
             for session, at, start, end in receipt.recalled

@@ -20,7 +20,6 @@ VALUES = ", "
 _VALUES_PER_LABEL = 4
 # After this many of a kind the next is worth half, so that no list crowds out the rest.
 _SAMENESS = 24
-_RESERVED = 0.15
 
 
 class Line(Struct):
@@ -31,14 +30,18 @@ class Line(Struct):
     arguments: list[Piece] | None = None
 
 
-def outline(lines: list[Line], limit: float, favoured: Iterable[Piece] = ()) -> str:
+def outline(
+    lines: list[Line], limit: float, favoured: Iterable[tuple[float, list[Piece]]] = ()
+) -> str:
     """The most telling part of `lines`, in at most `limit` estimated tokens.
 
-    The `favoured` pieces have a share that no other can take.
+    Each list of `favoured` pieces comes with a share of the limit that no other can take.
     """
-    choice, first = _Choice(lines), set(favoured)
-    theirs = [option for option in choice.options if option.piece in first]
-    text = choice.text() if choice.spend(limit * _RESERVED, theirs) else ""
+    choice = _Choice(lines)
+    for share, pieces in favoured:
+        if first := set(pieces):
+            choice.spend(limit * share, [o for o in choice.options if o.piece in first])
+    text = choice.text() if choice.chosen else ""
     hopeful = list(choice.options)
     # Costs are guessed high, as pieces share their labels; later rounds spend what that saved.
     for _ in range(3):

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from .shortening import SHORTEST, length_for_ids
+from kernel.events import tag_of
+
+from .shortening import SHORTEST, needed_length
 from .steps import Step
 
 _SMALL_SUMMARY = 700
@@ -50,7 +52,7 @@ def cut_keeping(steps: Sequence[Step], start: int, end: int, keep: int) -> int:
 class Planner:
     """Plans for `room` tokens, less `spare` once anything is cut.
 
-    `id_lengths` holds, by seq, what `length_for_ids` has said of results so far.
+    `id_lengths` holds, by seq, what `needed_length` has said of results so far.
     """
 
     def __init__(
@@ -109,7 +111,9 @@ class Planner:
         kept = steps[plan.start : self._end]
         used = plan.summary + sum([step.cost for step in kept])
         if plan.caps:
-            used -= sum([step.saved_by(plan.caps) for step in kept if step.results])
+            used -= sum(
+                [step.saved_by(plan.caps) for step in kept if step.results or step.pictured]
+            )
         if plan.start < len(steps) and (kept or not self._end):
             used += steps[plan.start].behind
         elif self._end:
@@ -118,12 +122,14 @@ class Planner:
 
     def _shortening_is_enough(self) -> bool:
         newest = self._steps[self._end - 1]
-        self._shorten(self._steps[self._plan.start : self._end - 1])
         # Freeing only a little would move the start of the request again a moment later.
         by_cutting = self._after_summary() - newest.cost
         lasting = min(self._stride(), by_cutting * 9 // 10) if self._plan.summary else 0
-        wanted = max(self._room * 2 // 5, lasting)
-        if self._free() >= (wanted if self._was_cut else 0):
+        wanted = max(self._room * 2 // 5, lasting) if self._was_cut else 0
+        if self._drop_pictures() and self._free() >= wanted:
+            return True
+        self._shorten(self._steps[self._plan.start : self._end - 1])
+        if self._free() >= wanted:
             return True
         # Output that the model has yet to read is shortened only if no cut would make it fit.
         left = newest.output + min(0, self._free())
@@ -156,12 +162,26 @@ class Planner:
             self._was_cut = True
         plan.summary = max(0, plan.summary + min(0, self._free()))
 
+    def _drop_pictures(self) -> bool:
+        """Leave out all but those of the newest step and the current user turn. True if any go."""
+        steps, caps = self._steps[self._plan.start : self._end], self._plan.caps
+        if not (old := [each for step in steps[:-1] for each in step.pictured]):
+            return False
+        turn = max(
+            (r.seq for s in steps for r in s.records if tag_of(r.event) == "user"), default=0
+        )
+        bare = {
+            seq: bare for seq, _, cost, bare in old if seq != turn and bare < caps.get(seq, cost)
+        }
+        caps.update(bare)
+        return bool(bare)
+
     def _shorten(self, steps: Sequence[Step]) -> None:
         caps = self._plan.caps
         for seq, result, cost in (result for step in steps for result in step.results):
             if cost > 2 * SHORTEST:
                 if seq not in self._id_lengths:
-                    self._id_lengths[seq] = length_for_ids(result)
+                    self._id_lengths[seq] = needed_length(result)
                 stub = self._id_lengths[seq] or SHORTEST + self._room // 200
                 if stub < min(cost * 0.8, caps.get(seq, cost)):
                     caps[seq] = stub

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.events import Damaged, Erased, Record, Reply, UserTurn
+from kernel.events import RECEIPT_VERSION, Damaged, Erased, Record, Reply, UserTurn
 from kernel.formats.rendering import ChatMessages
 from kernel.formats.turns import Step
 from kernel.journal.view import View
@@ -55,6 +55,7 @@ def whole_and_start(
     whole_upto: int,
     count: Count,
     key: object,
+    version: int,
 ) -> tuple[Prefix, Prefix]:
     """All of `records` worked out, and the start of them that is kept.
 
@@ -85,11 +86,12 @@ def whole_and_start(
     ends = range(min(lasting, len(records) - 1), size, -1)
     if end := next((at for at in ends if type(records[at].event) in (UserTurn, Reply)), None):
         part = records[size:end]
-        arranged = arrange(part, repair=True)
+        arranged = arrange(part, repair=True, version=version)
         if _stands_alone(part, arranged) and _may_follow(_is_open_ended(arranged), records[end]):
             start, size = extended(start, part, arranged), end
             view.derived["prefix"] = key, min(whole_upto, start.last), start
-    return extended(start, records[size:], arrange(records[size:], repair=True)), start
+    rest = records[size:]
+    return extended(start, rest, arrange(rest, repair=True, version=version)), start
 
 
 def _stands_alone(part: list[Record], arranged: Arrangement) -> bool:
@@ -108,5 +110,5 @@ def _is_open_ended(arranged: Arrangement) -> bool:
 
 
 def _rendered(before: ChatMessages, records: Sequence[Record]) -> ChatMessages:
-    arranged = arrange(records, repair=True)
+    arranged = arrange(records, repair=True, version=RECEIPT_VERSION)
     return before.followed_by([*filter(None, [arranged.opening]), *arranged.turns])

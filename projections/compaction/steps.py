@@ -9,9 +9,11 @@ from kernel.events import Record, ToolCall, ToolResult, UserTurn, tag_of
 from kernel.folds.notes import MEMORY_TOOLS
 
 from .costs import answered_by, cost, costs
+from .shortening import Bulky, without_pictures
 from .tokens import Count
 
 SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
+_BULKY = (ToolResult, UserTurn)
 
 
 class Step(Struct):
@@ -19,7 +21,8 @@ class Step(Struct):
 
     A window that starts here has to open with its run's user turn: that is `pin`, and costs
     `behind`. `turn` is the cost of the user turn that is current when the step ends. An `early`
-    step holds a result that came before its call.
+    step holds a result that came before its call. `pictured` are its events that hold only
+    pictures and text: seq, event, cost, and cost without the pictures.
     """
 
     records: list[Record]
@@ -30,6 +33,7 @@ class Step(Struct):
     behind: int
     turn: int
     early: bool = False
+    pictured: tuple[tuple[int, Bulky, int, int], ...] = ()
 
     @property
     def opens(self) -> bool:
@@ -49,8 +53,15 @@ class Step(Struct):
     def output(self) -> int:
         return sum(cost for _, _, cost in self.results)
 
+    @property
+    def bulky(self) -> Sequence[tuple[int, Bulky, int]]:
+        """What can be shortened: the results, and a user turn with pictures."""
+        if not self.pictured:
+            return self.results
+        return [*self.results, *(each[:3] for each in self.pictured if type(each[1]) is UserTurn)]
+
     def saved_by(self, caps: Mapping[int, int]) -> int:
-        return sum([cost - caps[seq] for seq, _, cost in self.results if seq in caps])
+        return sum([cost - caps[seq] for seq, _, cost in self.bulky if seq in caps])
 
 
 def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> list[Step]:
@@ -74,9 +85,17 @@ def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> lis
                 step.results.append((record.seq, record.event, cost(record.event, count)))
             if tags[at] == "tool_result" and (answered_by(record.event) or 0) > record.seq:
                 step.early = True
+            event = record.event
+            if isinstance(event, _BULKY) and event.media and _all_pictures(event):
+                bare = cost(without_pictures(event), count)
+                step.pictured += ((record.seq, event, cost(event, count), bare),)
         step.turn = turn
         steps.append(step)
     return steps
+
+
+def _all_pictures(event: Bulky) -> bool:
+    return all(media.kind == "image" for media in event.media)
 
 
 def continued(

@@ -1,9 +1,11 @@
 """Store a summary of the old part of a session, by the built-in summariser or the user's own."""
 
 import inspect
+import re
 from collections.abc import Callable
 
 from kernel.diagnostics import logger
+from kernel.error_rule import plainly_an_error
 from kernel.errors import InvalidInput
 from kernel.events import Event, Record, Summary, tag_of
 from kernel.folds.history import voids
@@ -37,6 +39,17 @@ language of the conversation, in at most 400 words, and answer with the summary 
 
 _SMALLEST_PIECE, _LARGEST_PIECE = 1000, 16_000
 _BUILTIN_BATCH = 1000
+# How a wrapper that catches its exception, or a model that declines, begins a short answer.
+_EXCUSE = re.compile(
+    r"\W*(?:an? (?:\w+ )?(?:error|exception) (?:has )?occurred|(?:api|http|llm|server) error"
+    r"|(?:failed|unable|could ?n[o']t) (?:to )?(?:generate|create|produce|summari[sz]e)"
+    r"|summar\w+ (?:\w+ )?(?:failed|error|unavailable)|(?:http )?[45]\d\d(?::| too| client| serv)"
+    r"|rate limit (?:exceeded|reached)|request (?:failed|timed out)"
+    r"|(?:(?:i'm |i am )?sorry,? (?:but )?)?i (?:can't|cannot|am unable|'m unable)"
+    r"|요약.{0,12}(?:실패|오류|에러|수 없))",
+    re.IGNORECASE,
+)
+_LONGEST_EXCUSE = 500
 
 
 def compact(
@@ -53,7 +66,8 @@ def compact(
     it gets pieces of at most `over` tokens (but 1,000 to 16,000), each after its last answer.
 
     Returns the summary's record. Returns None, with nothing stored, if none was needed, if the
-    summariser raised, gave nothing or did not shrink the text, or if another compaction won.
+    summariser raised, gave nothing or an error message, or did not shrink the text, or if another
+    compaction won.
     """
     stream = stream_of(chat)
     check_count("over", over)
@@ -135,6 +149,8 @@ def _by_function(summarize: Callable[[str], str], summary: str, text: str, limit
             return _given_up(f"it raised {type(error).__name__}")
         if not isinstance(answer, str) or not (summary := answer.strip()):
             return _given_up("it returned no text")
+        if plainly_an_error(summary) or (len(summary) < _LONGEST_EXCUSE and _EXCUSE.match(summary)):
+            return _given_up("it returned an error message")
         if estimate(summary) >= estimate((lead + piece).strip()):
             return _given_up("it did not shrink the text")
     return summary

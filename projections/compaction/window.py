@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from kernel.errors import BudgetTooSmall
-from kernel.events import Receipt, Record, Summary, ToolResult
+from kernel.events import RECEIPT_VERSION, Receipt, Record, Summary
 from kernel.folds.calls import pending, require_none_open
 from kernel.folds.history import since
 from kernel.inputs import check_count
@@ -20,7 +20,7 @@ from .costs import cost, fitted
 from .inserts import Notes, notes_within, recalled_within, summary_message
 from .plan import Plan, Planner
 from .recent import Recent
-from .shortening import shorten
+from .shortening import TEXT_ONLY, Bulky, shortened_as
 from .steps import Step, without_memory
 from .tokens import estimate
 
@@ -43,6 +43,7 @@ def context(
     notes: bool = True,
     recall: bool = False,
     count: Callable[[str], int] | None = None,
+    read_result: bool = False,
 ) -> Context:
     """What to send the model now: a valid request of at most `budget` tokens.
 
@@ -50,6 +51,7 @@ def context(
     runs: at most `turns` finished ones, and always the current one. `past_tools=False` leaves
     only the question and final answer of finished runs. `recall` adds older turns that bear on
     the question. `count` is a function from text to tokens; the default errs on the high side.
+    `read_result` says that the model has that tool, from `result_tools`, so that marks name it.
 
     Pass it to `chat.record(response, context=...)`, which stores its receipt and its summary.
     Raises `OpenCalls` if a call of the current run has no result, and `BudgetTooSmall` if the
@@ -76,6 +78,8 @@ def context(
         past_tools=bool(past_tools),
         notes=noted.places,
         notes_left_out=noted.left_out,
+        read_result=bool(read_result),
+        version=RECEIPT_VERSION,
     )
     draft = _Draft(stream, recent, receipt, noted, summarising=summary)
     if room is None:
@@ -178,20 +182,26 @@ class _Draft:
         )
         return assemble(self.view, receipt, contents, count, recent.given_count)
 
-    def _shortened(
-        self, steps: list[Step], caps: dict[int, int]
-    ) -> dict[int, tuple[int, ToolResult]]:
-        """Each capped result's length and short form. Those of the last context are used again."""
-        given_count, before = self.view.derived.get("shortened", (None, {}))
-        before = before if given_count == self.recent.given_count else {}
-        price = partial(cost, count=self.count)
+    def _shortened(self, steps: list[Step], caps: dict[int, int]) -> dict[int, tuple[int, Bulky]]:
+        """Each capped event's length and short form. Those of the last context are used again."""
+        key = self.recent.given_count, self.receipt.read_result
+        its_key, before = self.view.derived.get("shortened", (None, {}))
+        before = before if its_key == key else {}
+
+        def short(step: Step, seq: int, event: Bulky, cap: int) -> tuple[int, Bulky]:
+            make = partial(shortened_as, self.receipt, seq, event)
+            if any(at == seq and bare <= cap for at, _, _, bare in step.pictured):
+                return TEXT_ONLY, make(TEXT_ONLY)
+            return fitted(make, partial(cost, count=self.count), cap)
+
         now = {
-            (seq, cap): before.get((seq, cap)) or fitted(partial(shorten, result), price, cap)
+            (seq, cap): before.get((seq, cap)) or short(step, seq, event, cap)
             for step in steps
-            for seq, result, _ in step.results
+            if step.results or step.pictured
+            for seq, event, _ in step.bulky
             if (cap := caps.get(seq)) is not None
         }
-        self.view.derived["shortened"] = self.recent.given_count, now
+        self.view.derived["shortened"] = key, now
         return {seq: short for (seq, _), short in now.items()}
 
     def _summary(self, cut: int, pin: Record | None, plan: Plan) -> Summary | None:

@@ -1,4 +1,4 @@
-"""The memory tools, declared in each provider's format."""
+"""The tools that we offer a model, declared in each provider's format."""
 
 import inspect
 from collections.abc import Callable
@@ -12,6 +12,9 @@ _DESCRIPTIONS = {
     "scope": "user: about this user, seen only with them. project: seen with every user.",
     "text": "One short fact that will still matter in later conversations.",
     "query": "Keywords or a question, in the words that were probably used.",
+    "seq": "The number in the mark at the end of the shortened result.",
+    "start": "The line to begin at: 1 if left out, and -20 for the last twenty.",
+    "match": "Give only the lines that hold this text, in any case. Put | between alternatives.",
 }
 
 
@@ -34,10 +37,15 @@ def schemas(format: str, tools: list[Callable[..., str]]) -> list[dict[str, Any]
 
 
 def _parameters(tool: Callable[..., str]) -> dict[str, Any]:
+    given = inspect.signature(tool).parameters
     properties: dict[str, dict[str, Any]] = {
-        name: {"type": "string", "description": _DESCRIPTIONS[name]}
-        for name in inspect.signature(tool).parameters
+        name: {
+            "type": "integer" if p.annotation is int else "string",
+            "description": _DESCRIPTIONS[name],
+        }
+        for name, p in given.items()
     }
     if "scope" in properties:
         properties["scope"]["enum"] = list(SCOPES)
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    required = [name for name, p in given.items() if p.default is p.empty]
+    return {"type": "object", "properties": properties, "required": required}

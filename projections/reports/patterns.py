@@ -1,9 +1,11 @@
 """From the text of an error to its pattern, so that one cause is one row."""
 
-import json
 import re
+from itertools import chain
 
+from kernel.error_rule import EXIT_LINE, PRINTED_KEYS, structured
 from kernel.events import ToolResult
+from kernel.formats.payloads import obj
 from kernel.redaction.masking import mask
 
 _READ = 8000  # far more than is kept, so that a secret is masked before it can be cut in two
@@ -37,6 +39,7 @@ _CODE = re.compile(
     r"\b((?i:id|sku|order|reservation|booking|ticket|invoice|account)[ :=#]+)[A-Z]{4,}(?![A-Za-z])"
 )
 _LIST = re.compile(r"(<[a-z]+>)(?:, ?<[a-z]+>)+")
+_COMPLAINT = re.compile(r"error|fail|fatal|exception|오류|에러|실패", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"<(?:url|value|email|path|n|id)>")
 
 
@@ -80,14 +83,32 @@ def _clipped(line: str) -> str:
 
 
 def _error_field(result: ToolResult) -> str | None:
-    """The message inside a JSON error, which would otherwise be masked as a quoted value."""
+    """The message inside a JSON error or a command's output, where the first line is not it."""
     value = result.output if result.error is None else result.error
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return None
-    return _message_in(value)
+    if isinstance(value, str) and (value := structured(value)) is None:
+        lines = result.text.strip().splitlines() or [""]
+        ran = any(map(EXIT_LINE.match, lines[:3] + lines[-1:])) and not _COMPLAINT.match(lines[0])
+        return _complaint(result.text) if ran else None
+    entries = value if isinstance(value, list) else [value]
+    return next(filter(None, (_message_in(e) or _printed(e) for e in entries)), None)
+
+
+def _printed(value: object) -> str | None:
+    """What a command printed about its failure, or the text of an MCP result."""
+    if not isinstance(value, dict):
+        return None
+    if isinstance(blocks := value.get("content"), list):
+        return next((b["text"] for b in blocks if isinstance(obj(b).get("text"), str)), None)
+    texts = (value[key] for key in PRINTED_KEYS if isinstance(value.get(key), str))
+    return next(filter(None, map(_complaint, texts)), None)
+
+
+def _complaint(printed: str) -> str | None:
+    """The last line that speaks of an error, or else the last line."""
+    # Masked first, since a secret may span lines.
+    lines = [line for line in mask(printed).splitlines() if line.strip()]
+    lines = [line for line in lines if not (EXIT_LINE.match(line) or line.endswith(":"))][::-1]
+    return next(chain(filter(_COMPLAINT.search, lines), lines), None)
 
 
 def _message_in(value: object) -> str | None:

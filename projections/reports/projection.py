@@ -48,7 +48,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    1,
+    2,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),

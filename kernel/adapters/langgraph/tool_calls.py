@@ -21,7 +21,7 @@ from ...events import Decision, State, ToolResult
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import OnUncertain, admit_from_framework, check_policy
-from . import messages, waiting
+from . import messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
 from .thread import Thread
@@ -67,7 +67,7 @@ class Guard:
                 return call.recorded()
             try:
                 with attempts.inside(attempt):
-                    output = execute(request)
+                    output = execute(pictures.passed_on(request))
             except Exception as error:
                 return call.raised(error)
             return call.returned(output)
@@ -98,7 +98,7 @@ class Guard:
                 return await asyncio.to_thread(call.recorded)
             try:
                 with attempts.inside(attempt):
-                    output = await execute(request)
+                    output = await execute(pictures.passed_on(request))
             except Exception as error:
                 return await to_its_end(partial(call.raised, error))
             return await to_its_end(partial(call.returned, output))

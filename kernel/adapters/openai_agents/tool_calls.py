@@ -14,9 +14,11 @@ from agents.tool_context import ToolContext
 from msgspec.structs import replace
 
 from ...errors import Conflict, UncertainCall
-from ...events import Decision, Record, ToolCall, ToolResult, Wire
+from ...events import Decision, Media, Record, ToolCall, ToolResult, Wire
 from ...formats.arguments import read_arguments
+from ...formats.media import address, as_words, is_image, is_pdf
 from ...formats.responses import FUNCTION_CALLS, NAME
+from ...formats.returned import text_and_media
 from ...formats.template import stored_form
 from ...journal.stream import Stream
 from ...tools import attempts, claims
@@ -157,6 +159,24 @@ def _output_item(context: ToolContext[Any], tool: FunctionTool, output: object) 
         return ItemHelpers.tool_call_output_item(context.tool_call, output)
 
 
+def _with_pictures(context: ToolContext[Any], tool: Any, output: object) -> Any:
+    """Attachments that the SDK would send as text, in a form that it knows."""
+    parts = [] if tool.output_json_schema else text_and_media(output)
+    if not parts or isinstance(_output_item(context, tool, output)["output"], list):
+        return output
+    return [_part(part) for part in parts]
+
+
+def _part(part: str | Media) -> dict[str, str]:
+    if isinstance(part, Media) and is_image(part):
+        return {"type": "image", "image_url": address(part)}
+    if isinstance(part, Media) and is_pdf(part) and part.data:
+        return {"type": "file", "file_data": address(part), "filename": part.name or "document.pdf"}
+    if isinstance(part, Media) and is_pdf(part):
+        return {"type": "file", "file_url": address(part)}
+    return {"type": "text", "text": part if isinstance(part, str) else as_words(part)}
+
+
 def _watch(tool: Tool) -> bool:
     """Get between a tool and the SDK's error handler, which hooks cannot see past.
 
@@ -174,7 +194,7 @@ def _watch(tool: Tool) -> bool:
         if (flight := _flights.get(context)) is None:
             return await invoke(context, arguments)
         if flight.attempt is None:
-            return flight.recorded
+            return _with_pictures(context, tool, flight.recorded)
         try:
             with attempts.inside(flight.attempt):
                 output = await invoke(context, arguments)
@@ -182,7 +202,7 @@ def _watch(tool: Tool) -> bool:
             flight.error = error
             raise
         flight.returned = True
-        return output
+        return _with_pictures(context, tool, output)
 
     watched.__kernel_watched__ = True  # type: ignore[attr-defined]
     invoker._invoke_tool_impl = watched  # noqa: SLF001

@@ -16,6 +16,7 @@ from ...events import Erased, Instructions, Media, Record, Reply, ToolCall, Tool
 from ...formats.media import as_words
 from ...formats.payloads import Json
 from ...formats.rendering import encodable
+from ...formats.returned import text_and_media
 from ...formats.template import fill, splice
 from ...formats.turns import ERASED
 from ..grouping import call_ids, messages_of
@@ -45,7 +46,19 @@ def to_messages(records: Iterable[Record]) -> list[ModelMessage]:
 
 
 def to_part(result: Record, id: str, name: str) -> ToolReturnPart:
-    request = {"kind": "request", "parts": [_result(result, id, name)]}
+    return _validated(_result(result, id, name))
+
+
+def with_pictures(output: Any) -> Any:
+    """A tool's output, with attachments that Pydantic AI would send as text in its own types."""
+    if ToolReturnPart("tool", output).files or not (parts := text_and_media(output)):
+        return output
+    content = [part if isinstance(part, str) else _attachment(part) for part in parts]
+    return _validated({"part_kind": "tool-return", "tool_name": "tool", "content": content}).content
+
+
+def _validated(result: Json) -> ToolReturnPart:
+    request = {"kind": "request", "parts": [result]}
     (part,) = ModelMessagesTypeAdapter.validate_python(_decoded(encodable([request])))[0].parts
     assert isinstance(part, ToolReturnPart)
     return part

@@ -1,5 +1,6 @@
 """Claiming a call before Pydantic AI runs it, and recording its outcome at once."""
 
+import dataclasses
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
 from ..grouping import call_ids
-from .reading import to_part
+from .reading import to_part, with_pictures
 from .recorder import Recorder
 from .writing import FORMAT, result_event
 
@@ -62,6 +63,10 @@ async def guarded(
         except Exception as error:
             await finish(None, error)
             raise
+        if isinstance(output, ToolReturn):
+            output = dataclasses.replace(output, return_value=with_pictures(output.return_value))
+        else:
+            output = with_pictures(output)
         recorder.tools_spoke |= isinstance(output, ToolReturn) and bool(output.content)
         await finish(output, None)
         return output

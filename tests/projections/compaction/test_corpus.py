@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import kernel
-from benchmarks.context import count_ratios, ids_kept
+from benchmarks.context import NEWER_CLAUDE, count_ratios, ids_kept
 from kernel import Reply, UserTurn
 from kernel.files.importing import import_files
 from kernel.formats import FORMATS
@@ -43,7 +43,7 @@ def replay(chat, messages, build):
 
 def test_airline_transcripts_under_a_tight_budget_keep_what_the_agent_needs_next(corpus, rules):
     kept, needed = ids_kept(corpus, partial(checked, rules))
-    assert needed > 500 and kept / needed >= 0.97
+    assert needed > 500 and kept / needed >= 0.98
 
 
 def test_airline_transcripts_under_a_loose_budget(corpus, rules, memory):
@@ -95,3 +95,4 @@ def test_awkward_files(corpus, rules, memory):
 def test_the_default_count_is_a_little_over_what_each_provider_reported(corpus):
     ratios = count_ratios(corpus)
     assert len(ratios) == 4 and all(1.0 <= ratio <= 1.35 for ratio in ratios.values())
+    assert count_ratios(corpus, NEWER_CLAUDE)["anthropic"] >= 1.0

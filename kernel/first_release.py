@@ -1,0 +1,54 @@
+"""What the first release did otherwise, kept so that `explain` can rebuild its requests.
+
+Nothing here may change. Code that shapes a request is handed the receipt's version, and where it
+is `VERSION` uses what is here. That release's shortener and summariser are today's with these
+weights, and without the steps that keep a log's verdict and the user's standing rules.
+"""
+
+import json
+import re
+import string
+
+from msgspec.structs import replace
+
+from .events import Record, Reply
+
+VERSION = 1
+
+NEVER_RAN = "This call never ran, so it has no result."
+MAY_HAVE_RUN = (
+    "This call may have run, but no result was recorded. Check its effect before repeating it."
+)
+WEIGHTS: list[tuple[bytes | range, int]] = [
+    (range(0x80), 100),
+    (string.ascii_letters.encode(), 31),
+    (string.digits.encode(), 122),
+    (string.punctuation.encode(), 53),
+    (b" ", 10),
+    (b"\n\r\t", 40),
+    (range(0xC0, 0xF0), 120),
+    (range(0xF0, 0x100), 250),
+]
+_ERROR_OPENING = re.compile(
+    r"\s*(?:(?:Error|ERROR)(?![\w-])|error\s*:|Traceback\b|[\w.]*[a-zA-Z](?:Error|Exception):)"
+)
+
+
+def plainly_an_error(text: str) -> bool:
+    if _ERROR_OPENING.match(text):
+        return True
+    if '"error"' not in text or not text.lstrip().startswith("{"):
+        return False
+    try:
+        return bool(json.loads(text).get("error"))
+    except (ValueError, RecursionError):
+        return False
+
+
+def as_read(record: Record) -> Record:
+    """A later release's record without the fields that the first passed over in its digest."""
+    reply = record.event
+    if not (isinstance(reply, Reply) and reply.receipt):
+        return record
+    receipt = replace(reply.receipt, version=VERSION, read_result=False)
+    return replace(record, event=replace(reply, receipt=receipt))
