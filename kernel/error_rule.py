@@ -23,7 +23,7 @@ _OPENING = re.compile(
     r"(?!\s*(?:0(?![\dx.])|없음|なし|[无無](?!\w))))"
 )
 _TELLING_KEY = re.compile(
-    rf"""(?:error|isError|success|{"|".join(EXIT_KEYS)})["']|(?:ok|status)["']\s*:\s*["']?[fFeE]"""
+    rf"""(?:error|isError|success|{"|".join(EXIT_KEYS)})["']|status["']\s*:\s*["']?[eE]"""
 )
 # What a shell tool writes around a command's own output.
 _LABEL = re.compile(
@@ -63,7 +63,7 @@ def _says_so(output: dict[str, Any]) -> bool:
     return (
         bool(output.get("error"))
         or any(output.get(key) is True for key in ("isError", "is_error"))
-        or any(output.get(key) is False for key in ("success", "ok"))
+        or output.get("success") is False
         or output.get("status") in ("error", "Error", "ERROR")
     )
 

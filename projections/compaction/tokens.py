@@ -20,7 +20,7 @@ _WEIGHTS_BY_KIND: list[tuple[bytes | range, int]] = [
     (string.punctuation.encode(), 53),
     (b" ", 10),
     (b"\r\t", 40),
-    (b"`()[]<>#=+", 140),
+    (b"`()[]<>#+", 140),
     (b"\n", 150),
     (range(0xC0, 0xF0), 120),  # Hangul costs 1.17 in cl100k.
     (range(0xF0, 0x100), 250),  # Emoji.

@@ -14,7 +14,6 @@ ERRORS = [
     ({**MCP, "isError": True}, "The shed is shut"),
     ({**MCP, "is_error": True}, "The shed is shut"),
     ({"success": False, "message": "No seat"}, "No seat"),
-    ({"ok": False, "reason": "No seat"}, "No seat"),
     ({"status": "error", "detail": "No seat"}, "No seat"),
     ({"returncode": -9, "stderr": "Killed"}, "Killed"),
     ({"exit_code": 1, "stdout": "a\nFAILED b\ndone"}, "FAILED b"),
