@@ -10,15 +10,13 @@ from kernel.errors import InvalidInput
 from kernel.events import tag_of
 from kernel.formats import unseen_text
 from kernel.formats.arguments import as_text
-from kernel.formats.media import as_words
 from kernel.formats.turns import ERASED, NO_MESSAGE
 
-from ..arrangement import MAY_HAVE_RUN
+from ..arrangement import MAY_HAVE_RUN, notice
+from .attachments import attachment_cost
 from .tokens import Count, estimate
 
 MESSAGE = 4
-ATTACHMENT = 1600
-_BASE64_PER_TOKEN = 64
 _AS_TEXT = "[Result from an earlier tool call of ]\n"
 
 T = TypeVar("T")
@@ -58,6 +56,7 @@ def costs(records: Sequence[e.Record], count: Count) -> list[int]:
     """Each record's cost, with that of the repair that it will need among these."""
     calls = {record.seq for record in records if type(record.event) is e.ToolCall}
     answered = {answered_by(record.event) for record in records}
+    due = due_in(records)
     found = []
     for record in records:
         event = record.event
@@ -66,8 +65,16 @@ def costs(records: Sequence[e.Record], count: Count) -> list[int]:
             tokens += cost(e.ToolResult(error=MAY_HAVE_RUN), count)
         elif tag_of(event) == "tool_result" and answered_by(event) not in calls:
             tokens += count(_AS_TEXT + (getattr(event, "name", None) or ""))
+        elif due and answered_by(event) in due:
+            erased = e.ToolResult(ERASED)
+            tokens += cost(notice(event if type(event) is e.ToolResult else erased), count)
         found.append(tokens)
     return found
+
+
+def due_in(records: Sequence[e.Record]) -> set[int]:
+    """The seqs of the calls that a person has allowed the loop to run."""
+    return {r.event.target for r in records if type(r.event) is e.Decision and r.event.due}
 
 
 def answered_by(event: e.Event) -> int | None:
@@ -93,7 +100,7 @@ def cost(event: e.Event, count: Count) -> int:
             return 0
     if event.wire and (unseen := unseen_text(event)):
         tokens += count(unseen)
-    return MESSAGE + tokens + sum(_attachment(each, count) for each in getattr(event, "media", ()))
+    return MESSAGE + tokens + sum(attachment_cost(m, count) for m in getattr(event, "media", ()))
 
 
 def fitted(
@@ -114,8 +121,3 @@ def _reasoning(reply: e.Reply, count: Count) -> int:
     if reply.usage and isinstance(data, dict) and "reasoning" in data.get("private", ()):
         return max(written, reply.usage.reasoning)
     return written
-
-
-def _attachment(media: e.Media, count: Count) -> int:
-    size = 0 if media.kind == "image" else len(media.data or "") // _BASE64_PER_TOKEN
-    return max(ATTACHMENT, size, count(as_words(media)))
