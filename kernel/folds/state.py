@@ -62,7 +62,7 @@ def fold(records: Iterable[Record], state: SessionState | None = None) -> Sessio
         if type(event) is Damaged:
             state.gap = state.gap or record.seq
         elif state.gap:
-            if record.run > state.run:  # The damage took a user turn.
+            if _begins_lost_run(state, record, tag):
                 calls = Calls(after_damage=True)
                 state = SessionState(state.gap, record.run, spoken=state.gap, calls=calls)
             state.gap = 0
@@ -90,6 +90,13 @@ def status_after(status: Status, event: Event, awaits_results: bool) -> Status:
 def reopens(event: Event, turn: int) -> bool:
     """Whether it allows a call of a run before the one that began at seq `turn`."""
     return type(event) is Decision and event.due and event.target < turn
+
+
+def _begins_lost_run(state: SessionState, record: Record, tag: str) -> bool:
+    """Whether the damage just before this record took a user turn."""
+    # What an undo has spared has the number of the undone run.
+    spared = tag in ("import", "fork") or (call_of(record.event) or state.gap) < state.gap
+    return record.run > state.run and not spared
 
 
 def _step(state: SessionState, record: Record, tag: str) -> None:
