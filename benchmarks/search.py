@@ -1,5 +1,7 @@
 """Whether one user's search slows down as the other users' data grows tenfold.
 
+Also what the first search after an erasure costs, against building the index.
+
 All users draw on the same words, and the user's sessions are spread through the whole log.
 """
 
@@ -53,10 +55,14 @@ def main(quick: bool) -> None:
             n: partial(harness.timed, partial(search_all, log)) for n, log in logs.items()
         }
         figures = harness.interleave(contenders, rounds=15)
+        erasing = harness.timed(partial(log.erase, user="user-1"))
+        next_search = harness.timed(partial(search_all, log))
     for name, figure in figures.items():
         print(f"{name} events: {figure.median / len(QUERIES) * 1000:.1f} ms a search of one user")
     before, after = figures.values()
     harness.verdict("large log / small log", after.median / before.median, at_most=3)
+    print(f"{large:,} events: erased a user in {erasing:.1f} s, searched in {next_search:.2f} s")
+    harness.verdict("search after an erasure / indexing", next_search / indexing, at_most=0.1)
 
 
 if __name__ == "__main__":

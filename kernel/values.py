@@ -2,13 +2,16 @@
 
 import base64
 import dataclasses
+import gc
 import math
 from collections import deque
 from collections.abc import Mapping, MappingView
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
@@ -20,11 +23,62 @@ MAX_DEPTH = 200
 # Python refuses to read an integer of more than 4,300 digits.
 _MAX_INT_BITS = 14_000
 _NOT_SCALAR = object()
+_SIMPLE = {int, float, bool, type(None)}
+# A value is written out in full while that makes it no more than this many times as large.
+_FEW = 10
 
 
 def plain(value: object, *, lenient: bool = False) -> Any:
-    """A copy of `value` made of JSON types. Where there is none, `lenient` uses its `repr`."""
+    """A copy of `value` made of JSON types. Where there is none, `lenient` uses its `repr`.
+
+    With `lenient`, a web of objects that would blow up when unfolded has each written only once.
+    """
+    size, whole = unfolded(value) if lenient else (0, 0)
+    # Rows that all share one object come to less than size². Only sharing within sharing is more.
+    if whole > min(size**2 + 100_000, _FEW * size + 32_000_000):
+        return _each_once(value, {}, 0)
     return _convert(value, lenient, set())
+
+
+def unfolded(value: object) -> tuple[int, float]:
+    """Its items and characters, with a shared object counted once, and at every place it is in.
+
+    The second is infinite if back references make it more than a few times the first. Both are 0
+    for a value that plainly cannot blow up.
+    """
+    if _is_tree(value):
+        return 0, 0
+    # Each object is held, so that its id is not reused.
+    sizes: dict[int, tuple[object, float]] = {}
+    inside: set[int] = set()
+    size, whole, loops = 0, 0.0, False
+
+    def visit(item: object) -> None:
+        nonlocal size, whole, loops
+        key, before = id(item), whole
+        if key in inside or len(inside) >= MAX_DEPTH:
+            loops = True
+        elif key in sizes and not loops:
+            whole += sizes[key][1]
+        elif loops and whole > _FEW * size + 10_000:
+            whole = math.inf
+        elif parts := _parts(item):
+            own, nested = len(parts), []
+            for part in parts.values() if isinstance(parts, dict) else parts:
+                if type(part) is str:
+                    own += len(part)
+                elif type(part) not in _SIMPLE:
+                    nested.append(part)
+            size += 0 if key in sizes else own
+            whole += own
+            inside.add(key)
+            for part in nested:
+                visit(part)
+            inside.remove(key)
+            sizes[key] = item, whole - before
+
+    visit(value)
+    return size, whole
 
 
 def copied(value: Any) -> Any:
@@ -115,10 +169,8 @@ def _scalar(value: Any) -> Any:
 
 
 def _container(value: Any, lenient: bool, inside: set[int]) -> Any:
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if (fields := _fields(value)) is not None:
+        value = fields
     elif isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     elif hasattr(type(value), "model_dump"):
@@ -133,6 +185,56 @@ def _container(value: Any, lenient: bool, inside: set[int]) -> Any:
     if isinstance(value, list | tuple | deque | MappingView):
         return [_convert(item, lenient, inside) for item in value]  # type: ignore[union-attr]
     raise _unstorable(value)
+
+
+def _is_tree(value: object) -> bool:
+    """Whether it ends with no container twice at one depth. Every append asks, so this is quick."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = list(filter(gc.is_tracked, gc.get_referents(*level)))
+        if not level or len(set(map(id, level))) < len(level):
+            break
+    return not level
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _parts(value: Any) -> dict[Any, Any] | list[Any] | None:
+    """What a container holds, found without a `repr` or `model_dump`, which would unfold it."""
+    if type(value) is dict or type(value) is list:
+        return value
+    with suppress(Exception):
+        if (fields := _fields(value)) is not None:
+            return fields
+        if isinstance(value, list | tuple | deque | set | frozenset | MappingView):
+            return list(value)  # type: ignore[arg-type]
+        if isinstance(value, Mapping):
+            return dict(value.items())
+        if isinstance(value, SimpleNamespace):
+            return vars(value)
+        if fields := getattr(type(value), "model_fields", None):
+            return {name: getattr(value, name) for name in fields if not fields[name].exclude}
+    return None
+
+
+def _each_once(value: object, seen: dict[int, object], depth: int) -> Any:
+    if id(value) in seen:
+        return "[repeated]"
+    if not (parts := _parts(value)):
+        return _convert(value, True, set())
+    # One level is left for `bytes`, which are written as a dict.
+    if depth >= MAX_DEPTH - 1:
+        return "[nested too deep]"
+    seen[id(value)] = value
+    if isinstance(parts, dict):
+        return {_key(key): _each_once(part, seen, depth + 1) for key, part in parts.items()}
+    return [_each_once(part, seen, depth + 1) for part in parts]
 
 
 def _unstorable(value: object) -> InvalidInput:

@@ -61,6 +61,9 @@ class Stored(Struct, frozen=True):
 
     Raise `version` whenever either would store something else, and it is rebuilt. So it is after
     an error in `damage`: what its code raises on rows that are not as it wrote them.
+
+    An erasure rebuilds it too, unless it has a `mend`. That is given the `Erasure` records of the
+    batch just applied, and says whether the rows are now as a rebuild would leave them.
     """
 
     name: str
@@ -69,6 +72,7 @@ class Stored(Struct, frozen=True):
     apply: Callable[[Journal, Connection, Iterator[Record]], None]
     batch: int = 10_000
     damage: tuple[type[Exception], ...] = ()
+    mend: Callable[[Journal, Connection, list[Record]], bool] | None = None
 
 
 class _Checkpoint(NamedTuple):
@@ -146,7 +150,8 @@ def _step(journal: Journal, stored: Stored, connection: Connection, target: int)
     position = checkpoint.position
     if position >= target:
         return position
-    upto, erased, damaged = journal.store.settled(position), False, checkpoint.damaged
+    upto, damaged = journal.store.settled(position), checkpoint.damaged
+    erasures: list[Record] = []
 
     def passed_over(first: int) -> None:
         nonlocal damaged
@@ -154,12 +159,13 @@ def _step(journal: Journal, stored: Stored, connection: Connection, target: int)
             damaged = first
 
     def batch() -> Iterator[Record]:
-        nonlocal position, erased
+        nonlocal position
         count = 0
         for record in islice(log_records(journal.store, position, upto), stored.batch):
             if type(record.event) is Erasure and record.position > checkpoint.begun:
-                erased = True
-                return
+                erasures.append(record)
+                if not stored.mend:
+                    return
             if record.position != position + 1:
                 passed_over(position + 1)
             position = record.position
@@ -170,7 +176,7 @@ def _step(journal: Journal, stored: Stored, connection: Connection, target: int)
             position = upto  # the last events may be damaged, and never come
 
     stored.apply(journal, connection, batch())
-    if erased:
+    if erasures and not (stored.mend and stored.mend(journal, connection, erasures)):
         return _reset(journal, stored, connection).position
     connection.execute(
         _checkpoints.update()

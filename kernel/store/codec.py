@@ -1,6 +1,7 @@
 """An event to and from its stored JSON body."""
 
 import json
+import math
 import re
 from typing import Any, Union
 
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import InvalidInput, LimitExceeded
-from ..values import MAX_DEPTH, check_depth, copied, plain
+from ..values import MAX_DEPTH, check_depth, copied, plain, too_deep, unfolded
+from .chain import END
 
 VERSION = 1
 STORED: tuple[type[e.Event], ...] = (
@@ -21,6 +23,11 @@ TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
 
 _ANY_EVENT: Any = Union[STORED]  # noqa: UP007
 _DATA_FIELD = {e.ToolCall: "arguments", e.ToolResult: "output", e.State: "data", e.Custom: "data"}
+_NUMBERS: dict[type[e.Event], tuple[str, ...]] = {
+    e.ToolCall: ("parent",), e.ToolStarted: ("call",), e.ToolResult: ("call",),
+    e.Summary: ("upto", "turn"), e.Decision: ("target",), e.Retraction: ("first", "last", "run"),
+    e.Fork: ("upto",), e.Erasure: ("ranges",), e.Reply: ("receipt",),
+}  # fmt: skip
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
 
@@ -35,6 +42,11 @@ def encode(event: e.Event, limit: int) -> tuple[e.Event, bytes]:
             f"A {type(event).__qualname__} is not an event that can be appended. "
             "Use UserTurn, Reply or Custom(name, data), or `record` for a provider's message."
         )
+    if field := _DATA_FIELD.get(type(event)):
+        # Before encoding, which would run out of memory on the way.
+        size, whole = unfolded(getattr(event, field))
+        if whole > max(size, limit):
+            raise too_deep() if whole == math.inf else _too_large(limit)
     try:
         body = _to_json(event)
         if _is_only_text(event) and len(body) <= limit:
@@ -53,6 +65,12 @@ def encode(event: e.Event, limit: int) -> tuple[e.Event, bytes]:
         raise _too_large(limit)
     if exact and len(body) > 2 * MAX_DEPTH:
         _check_nesting(stored, body)
+    for name in _NUMBERS.get(type(stored), ()):
+        if not _fits(getattr(stored, name)):
+            raise InvalidInput(
+                f"This {type(event).__name__} cannot be stored: its `{name}` has a number that "
+                "does not fit in 64 bits. Use the seq of an event in the session."
+            )
     return stored, body
 
 
@@ -110,6 +128,15 @@ def _normalised(event: e.Event) -> e.Event:
         return msgspec.convert(fields, type(event))
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidInput(f"This {type(event).__name__} cannot be stored: {error}.") from None
+
+
+def _fits(value: object) -> bool:
+    """Whether a database can hold, or be asked for, every number in it."""
+    if isinstance(value, int):
+        return abs(value) <= END
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.astuple(value)
+    return not isinstance(value, tuple) or all(map(_fits, value))
 
 
 def _check_nesting(event: e.Event, body: bytes) -> None:

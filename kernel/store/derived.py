@@ -30,4 +30,11 @@ class Derived(ABC):
         """Remove all derived data."""
 
     @abstractmethod
+    def keep_only(self, connection: Connection, prefixes: tuple[str, ...]) -> None:
+        """As the last step of `writing`, drop every table whose name has none of these prefixes.
+
+        The others are written afresh, so that no file keeps a row that was deleted from them.
+        """
+
+    @abstractmethod
     def text_index(self) -> "TextIndex": ...

@@ -4,9 +4,9 @@ Splitting text into terms and ranking happen above this, so every backend finds 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import ColumnElement, Connection, Select
 
 Keep: TypeAlias = Callable[[ColumnElement[int]], ColumnElement[bool]]
 
@@ -23,6 +23,9 @@ class TextIndex(Protocol):
 
     def add(self, connection: Connection, entries: Sequence[tuple[int, str, list[str]]]) -> None:
         """File each `(id, owner, terms)`. Ids only rise."""
+
+    def retain(self, connection: Connection, ids: Select[Any]) -> None:
+        """Remove every entry but these, and the terms that only the removed ones had."""
 
     def having(
         self, connection: Connection, term: str, owner: str | None, keep: Keep, limit: int

@@ -15,6 +15,7 @@ from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.chain import Row
 from .rows import PAGE
+from .traces import clear_derived
 from .verification import first_problem, require_sound, verify
 
 _ROWS_AT_ONCE = 2000
@@ -104,7 +105,7 @@ class _Copier:
                     target.blank(blanked)
         self.erased += len(blanked)
         if blanked or unrecorded:
-            target.derived().drop()
+            clear_derived(target, self._source)
             target.upkeep().scrub()
 
     def _add(self, rows: list[Row]) -> None:

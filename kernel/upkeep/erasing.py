@@ -16,6 +16,7 @@ from .quotes import quoting
 from .results import ErasureReport, Place, ranges
 from .rows import PAGE, own_rows
 from .selecting import Selection, Targets, selection
+from .traces import clear_derived
 
 _BACKUPS = "Backups and exports keep their copies."
 
@@ -72,8 +73,7 @@ def _record(journal: Journal, targets: Targets) -> None:
 
 def _clean_up(journal: Journal) -> None:
     try:
-        # After the commit: dropping waits for a catch-up that read the events before it.
-        journal.store.derived().drop()
+        clear_derived(journal.store, journal.store)
         journal.store.upkeep().scrub()
     except (StorageError, OSError) as error:
         raise ErasureIncomplete(

@@ -1,6 +1,7 @@
 """Finding events that outlive an erasure and seem to repeat its text. A hint, not a proof."""
 
 import re
+import struct
 from collections.abc import Iterator
 from functools import cache
 
@@ -18,6 +19,8 @@ from .selecting import Targets
 _WORD = re.compile(r"[a-z0-9]+(?:[@._-][a-z0-9]+)*|[^\W\x00-\x7f]+")
 _CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags")
 _PHRASE = 3
+_STRETCH = re.compile(r".{1,65536}[\w@.-]{0,65536}", re.DOTALL)
+_PACK = struct.Struct("q").pack
 
 
 def quoting(journal: Journal, targets: Targets) -> list[Place]:
@@ -25,26 +28,28 @@ def quoting(journal: Journal, targets: Targets) -> list[Place]:
     store = journal.store
 
     @cache
-    def marks_of(owner: str) -> set[str]:
+    def marks_of(*owners: str) -> _Marks:
+        return _Marks([text for owner in owners for text in erased_texts(owner)])
+
+    def erased_texts(owner: str) -> Iterator[str]:
         seqs = targets.asked[owner]
         records = Stream(journal, owner).read(min(seqs) - 1, max(seqs))
-        texts = (text for r in records if r.seq in seqs for text in _texts(r.event, _CONTENT))
-        return {mark for text in texts for mark in _marks(text, whole=True)}
+        return (text for r in records if r.seq in seqs for text in _texts(r.event, _CONTENT))
 
     @cache
     def owners(session: str) -> list[str]:
         head = targets.heads[session]
         return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in targets.asked]
 
-    def sources(record: Record) -> Iterator[str]:
+    def sources(record: Record) -> Iterator[_Marks]:
         if targets.touched.get(record.session):
-            yield from owners(record.session)
+            yield from map(marks_of, owners(record.session))
         if isinstance(record.event, ToolResult) and record.event.name in MEMORY_TOOLS:
-            yield from targets.asked
+            yield marks_of(*targets.asked)
         if isinstance(record.event, Reply) and (receipt := record.event.receipt):
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
-            yield from (owner for owner, seq in shown if seq in targets.asked.get(owner, ()))
+            yield from (marks_of(id) for id, seq in shown if seq in targets.asked.get(id, ()))
 
     # From each session's start: the call that wrote a note holds its text, and comes before it.
     firsts = (store.rows_of(id, 0, max(seqs), 1) for id, seqs in targets.asked.items())
@@ -55,8 +60,7 @@ def quoting(journal: Journal, targets: Targets) -> list[Place]:
             seen := {*sources(record)}
         ):
             texts = _texts(record.event, (*_CONTENT, "traceback", "wire"))
-            marks = {mark for text in texts for mark in _marks(text, whole=False)}
-            if marks and any(not marks.isdisjoint(marks_of(owner)) for owner in seen):
+            if any(marks.are_in(text) for text in texts for marks in seen):
                 found.append(Place(record.session, record.seq))
     return found
 
@@ -71,13 +75,47 @@ def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
             yield str(value)
 
 
-def _marks(text: str, whole: bool) -> Iterator[str]:
-    """What gives a text away: its phrases and unusual words, or all of it if it is short.
+class _Marks:
+    """What gives texts away. A set of their phrases would take 50 times the room that they do.
 
-    Without `whole`, everything in it that could be such a mark of another text.
+    So each phrase is kept as the 8 bytes of its hash, in one of many short strings of bytes.
     """
-    words = _WORD.findall(text.casefold())
-    for length in [min(_PHRASE, len(words))] if whole else range(1, _PHRASE + 1):
-        phrases = (" ".join(words[at : at + length]) for at in range(len(words) - length + 1))
+
+    def __init__(self, texts: list[str]) -> None:
+        self._buckets = [bytearray() for _ in range(1 + sum(map(len, texts)) // 256)]
+        for bucket, code in self._places(mark for text in texts for mark in _marks(text)):
+            if code not in bucket:
+                bucket += code
+
+    def are_in(self, text: str) -> bool:
+        phrases = (
+            phrase
+            for words in _stretches(text)
+            for length in range(1, _PHRASE + 1)
+            for phrase in _phrases(words, length)
+        )
+        return any(code in bucket for bucket, code in self._places(phrases))
+
+    def _places(self, phrases: Iterator[str]) -> Iterator[tuple[bytearray, bytes]]:
+        buckets = self._buckets
+        return ((buckets[code % len(buckets)], _PACK(code)) for code in map(hash, phrases))
+
+
+def _marks(text: str) -> Iterator[str]:
+    """A text's phrases and unusual words, or all of it if it is short."""
+    for words in _stretches(text):
+        phrases = _phrases(words, min(_PHRASE, len(words)))
         yield from (phrase for phrase in phrases if len(phrase.encode()) >= 4)
-    yield from (w for w in words if len(w.encode()) >= (8 if w.isalpha() else 4))
+        yield from (w for w in words if len(w.encode()) >= (8 if w.isalpha() else 4))
+
+
+def _stretches(text: str) -> Iterator[list[str]]:
+    """A text's words, some thousands at a time. They overlap, so that no phrase is cut."""
+    words: list[str] = []
+    for stretch in _STRETCH.finditer(text):
+        words = words[-_PHRASE:] + _WORD.findall(stretch[0].casefold())
+        yield words
+
+
+def _phrases(words: list[str], length: int) -> Iterator[str]:
+    return map(" ".join, zip(*(words[start:] for start in range(length)), strict=False))

@@ -1,6 +1,7 @@
 """The stored projection behind search: terms and places, but no text.
 
 A hit's text is read from the log, so what was erased or damaged there is never shown.
+These tables outlive an erasure: `kernel/upkeep/traces.py` deletes from them what it must.
 """
 
 import zlib
@@ -23,6 +24,8 @@ from sqlalchemy import (
 
 from kernel.events import (
     Decision,
+    Erased,
+    Erasure,
     Note,
     Record,
     Reply,
@@ -37,6 +40,7 @@ from kernel.folds.notes import MEMORY_TOOLS
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
+from kernel.upkeep.traces import SEARCH, SEARCH_VERSION, remove_entries
 
 from ..stored import POSITION, Stored, delete_rows, insert_rows
 from .excerpts import searchable_text
@@ -90,6 +94,14 @@ class _Tally:
     place: int = 0
     day: int = 0
 
+    def count(self, length: int, day: int) -> int:
+        """Take in the session's next text, and give its place."""
+        self.place += 1 if day == self.day else 1 + APART
+        self.day = day
+        self.texts += 1
+        self.length += length
+        return self.place
+
 
 class _Batch:
     def __init__(self, journal: Journal, connection: Connection) -> None:
@@ -128,12 +140,9 @@ class _Batch:
             return
         tally, filed_under = self.tallies.get(record.session) or self.load(record)
         day = record.at.toordinal()
-        tally.place += 1 if day == tally.day else 1 + APART
-        tally.day = day
-        tally.texts += 1
-        tally.length += len(terms)
+        place = tally.count(len(terms), day)
         note = record.event if isinstance(record.event, Note) else None
-        where = (record.position, tally.number, record.seq, call_of(record.event), tally.place)
+        where = (record.position, tally.number, record.seq, call_of(record.event), place)
         what = (len(terms), topic_term(text), "?" in text, day)
         self.rows.append((*where, *what, note is not None, note is not None and note.held))
         self.terms.append((record.position, filed_under, list(dict.fromkeys(terms))))
@@ -149,9 +158,7 @@ class _Batch:
 
     def store(self) -> None:
         if self.rows:
-            tallies = [tally for tally, _ in self.tallies.values()]
-            delete_rows(self.connection, sessions, [(tally.number,) for tally in tallies])
-            insert_rows(self.connection, sessions, list(map(astuple, tallies)))
+            _save(self.connection, [tally for tally, _ in self.tallies.values()])
             insert_rows(self.connection, entries, self.rows)
             self.journal.store.derived().text_index().add(self.connection, self.terms)
         for record in self.reviews:
@@ -176,6 +183,12 @@ class _Batch:
 
 _HIDE = entries.update().where(entries.c.position == bindparam("at")).values(hidden=True)
 _SESSION = select(sessions).where(sessions.c.id == bindparam("id"))
+_MOVE = entries.update().where(entries.c.position == bindparam("at")).values(place=bindparam("to"))
+_ENTRIES_OF = (
+    select(entries, sessions.c.user_id)
+    .where(sessions.c.id == bindparam("id"), entries.c.session == sessions.c.number)
+    .order_by(entries.c.seq)
+)
 
 
 def _reset(journal: Journal, connection: Connection) -> None:
@@ -191,4 +204,44 @@ def _apply(journal: Journal, connection: Connection, records: Iterator[Record]) 
     batch.store()
 
 
-INDEX = Stored(name="search", version=2, reset=_reset, apply=_apply, batch=4000)
+def _save(connection: Connection, tallies: list[_Tally]) -> None:
+    delete_rows(connection, sessions, [(tally.number,) for tally in tallies])
+    insert_rows(connection, sessions, list(map(astuple, tallies)))
+
+
+def _mend(journal: Journal, connection: Connection, erasures: list[Record]) -> bool:
+    """Close the gaps that erased texts leave in their sessions' places and counts."""
+    # Erasing has done this already, unless it is still under way or was interrupted.
+    remove_entries(journal.store, connection, erasures)
+    for erasure in erasures:
+        rows = connection.execute(_ENTRIES_OF, {"id": erasure.session}).all()
+        indexed = {row.seq for row in rows}
+        for seq, result in _results_of_erased_calls(journal, erasure):
+            # With its call gone, only its own name says whether it came from a memory tool.
+            belongs = result.name not in MEMORY_TOOLS and text_terms(searchable_text(result))
+            if bool(belongs) != (seq in indexed):
+                return False
+        if rows:
+            tally = _Tally(rows[0].session, erasure.session, rows[0].user_id)
+            placed = [(row, tally.count(row.length, row.day)) for row in rows]
+            if moved := [{"at": row.position, "to": to} for row, to in placed if to != row.place]:
+                connection.execute(_MOVE, moved)
+            _save(connection, [tally])
+    return True
+
+
+def _results_of_erased_calls(journal: Journal, erasure: Record) -> Iterator[tuple[int, ToolResult]]:
+    assert isinstance(erasure.event, Erasure)
+    first, _ = min(erasure.event.ranges, default=(erasure.seq, 0))
+    erased: set[int] = set()
+    for record in Stream(journal, erasure.session).read(
+        min(max(first, 1), erasure.seq) - 1, erasure.seq
+    ):
+        match record.event:
+            case Erased():
+                erased.add(record.seq)
+            case ToolResult(call=call) if call in erased and record.session == erasure.session:
+                yield record.seq, record.event
+
+
+INDEX = Stored(SEARCH, SEARCH_VERSION, _reset, _apply, batch=4000, mend=_mend)

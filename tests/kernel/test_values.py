@@ -4,6 +4,7 @@ import json
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import PurePosixPath
+from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 import kernel
 from kernel import Custom, Reply, UserTurn
+from kernel.events import Receipt
 from kernel.inputs import moment
+from kernel.values import plain
 
 
 @pytest.fixture
@@ -155,3 +158,69 @@ def test_times_may_be_ages_or_whole_days():
     for wrong in ("yesterday", "99999999999d", 7):
         with pytest.raises(kernel.InvalidInput, match="not a time"):
             moment(wrong)
+
+
+@dataclasses.dataclass(eq=False)
+class Person:
+    name: str
+    knows: object
+
+
+class Member(pydantic.BaseModel):
+    name: str
+    knows: object
+
+
+@pytest.mark.parametrize(
+    ("kind", "holder"),
+    [(Person, list), (Person, set), (Member, list), (SimpleNamespace, tuple), (dict, list)],
+)
+def test_objects_that_all_refer_to_each_other_are_stored_once_each(chat, kind, holder):
+    people = [kind(name=f"person {number};", knows=None) for number in range(20)]
+    for person in people:
+        (person if kind is dict else vars(person))["knows"] = holder(people)
+    chat.call(lambda: people[0])
+    text = next(chat.events(last=1)).event.text
+    assert [text.count(f"person {number};") for number in range(20)] == [1] * 20
+    assert "[repeated]" in text
+    with pytest.raises(kernel.LimitExceeded):
+        chat.append(Custom("x", people))
+
+
+def test_sharing_within_sharing_is_not_unfolded(chat):
+    value = ["leaf"]
+    for _ in range(80):
+        value = [value, value]
+    chat.call(lambda: value)
+    assert next(chat.events(last=1)).event.text.count("leaf") == 1
+    with pytest.raises(kernel.LimitExceeded, match="larger than"):
+        chat.append(Custom("x", value))
+
+
+def test_an_object_that_is_merely_shared_is_written_at_each_place():
+    shop = {"city": "Busan", "hours": list(range(24))}
+    rows = [{"id": number, "shop": shop} for number in range(5000)]
+    assert plain(rows, lenient=True) == rows
+    assert plain([[0] * 500] * 500, lenient=True) == [[0] * 500] * 500
+    order = {"lines": []}
+    order["lines"] += [{"order": order, "shop": shop} for _ in range(3)]
+    line = {"order": "[nested too deep]", "shop": shop}
+    assert plain(order, lenient=True) == {"lines": [line] * 3}
+
+
+@pytest.mark.parametrize("number", [2**63, -(2**63) - 1, 10**30])
+def test_a_seq_that_no_database_can_hold_is_refused(log, number):
+    for event in (
+        kernel.ToolResult("x", call=number),
+        kernel.ToolStarted(number),
+        kernel.ToolCall("f", {}, direct=True, parent=number),
+        kernel.Decision(number, True, "project"),
+        kernel.Retraction(1, number),
+        kernel.Retraction(1, 1, run=number),
+        kernel.Summary("x", number),
+        kernel.Erasure(((1, number),)),
+        Reply("x", receipt=Receipt(1, recalled=(("chat", number, 0, 1),))),
+    ):
+        with pytest.raises(kernel.InvalidInput, match="64 bits"):
+            log.session("chat").append(UserTurn("hi"), event)
+    assert list(log.read()) == []

@@ -36,6 +36,12 @@ WHERE oid = %(events)s::regclass AND pg_has_role(relowner, 'USAGE')
      WHERE nspname = %(derived)s),
     has_database_privilege(relowner, current_database(), 'CREATE'))"""
 
+_INDEXES = "SELECT indexdef FROM pg_indexes WHERE schemaname = %s AND tablename = %s"
+# CLUSTER would keep the deleted rows that an open transaction can see, and the planner's samples.
+_COPY_AFRESH = sql.SQL("""
+CREATE TABLE afresh (LIKE {old}); INSERT INTO afresh SELECT * FROM {old};
+DROP TABLE {old} CASCADE; ALTER TABLE afresh RENAME TO {name}""")
+
 
 class _Thread(threading.local):
     connection: sqlalchemy.Connection | None = None
@@ -79,16 +85,23 @@ class PostgresDerived(Derived):
 
     def drop(self) -> None:
         # The schema itself stays: the role may have been given it, with no right to make another.
-        schema = self._address.derived_schema
         with self.writing() as connection:
-            driver = _driver(connection)
-            found = driver.execute(
-                "SELECT tablename FROM pg_tables WHERE schemaname = %s", [schema]
-            )
-            if tables := [sql.Identifier(schema, table) for (table,) in found]:
-                driver.execute(sql.SQL("DROP TABLE {} CASCADE").format(sql.SQL(",").join(tables)))
-            # An erasure counts on this, so a crash must not bring the tables back.
-            driver.execute("SET LOCAL synchronous_commit = on")
+            self.keep_only(connection, ())
+
+    def keep_only(self, connection: sqlalchemy.Connection, prefixes: tuple[str, ...]) -> None:
+        driver, schema = _driver(connection), self._address.derived_schema
+        found = driver.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [schema])
+        for (table,) in found.fetchall():
+            name = sql.Identifier(schema, table)
+            if not table.startswith(prefixes):
+                driver.execute(sql.SQL("DROP TABLE {} CASCADE").format(name))
+                continue
+            indexes = driver.execute(_INDEXES, [schema, table]).fetchall()
+            driver.execute(_COPY_AFRESH.format(old=name, name=sql.Identifier(table)))
+            for (definition,) in indexes:
+                driver.execute(definition)
+        # An erasure counts on this, so a crash must not bring the tables back.
+        driver.execute("SET LOCAL synchronous_commit = on")
 
     def text_index(self) -> "TextIndex":
         from .text_index import Index

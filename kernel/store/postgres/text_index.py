@@ -1,8 +1,9 @@
 """The text index on PostgreSQL: our own terms as the lexemes of a tsvector, under GIN."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import BigInteger, Connection, cast, column, select, table
+from sqlalchemy import BigInteger, Connection, Select, cast, column, select, table
 from sqlalchemy.dialects.postgresql import TSQUERY
 
 from ..text_index import Keep
@@ -34,6 +35,11 @@ class Index:
             "FROM unnest(%s::bigint[], %s::text[]) AS entry (id, terms)",
             ([id for id, _ in rows], [terms for _, terms in rows]),
         )
+
+    def retain(self, connection: Connection, ids: Select[Any]) -> None:
+        # NOT IN would take quadratic time once the ids outgrow the server's working memory.
+        kept = ids.where(ids.selected_columns[0] == _TERMS.c.id)
+        connection.execute(_TERMS.delete().where(~kept.exists()))
 
     def having(
         self, connection: Connection, term: str, owner: str | None, keep: Keep, limit: int

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, Engine, NullPool, StaticPool, create_engine
+from sqlalchemy import Connection, Engine, NullPool, StaticPool, create_engine, inspect
 from sqlalchemy.exc import DBAPIError
 
-from ...errors import CorruptLog, KernelError
+from ...errors import CorruptLog, KernelError, ReadOnlyLog
 from .. import process_forks
 from ..derived import Derived
 from .failures import translate
@@ -71,6 +71,16 @@ class SQLiteDerived(Derived):
                     stack.enter_context(holding(beside(self._path, "-lock"), _PATIENCE))
                 self._path.unlink(missing_ok=True)
                 beside(self._path, "-journal").unlink(missing_ok=True)
+
+    def keep_only(self, connection: Connection, prefixes: tuple[str, ...]) -> None:
+        if self._path and connection.engine is self._temporary:
+            raise ReadOnlyLog(f"{self._path} cannot be written. Delete it.")
+        for table in inspect(connection).get_table_names():
+            if not table.startswith(prefixes):
+                connection.exec_driver_sql(f'DROP TABLE "{table}"')
+        # EXTRA also syncs the removal of the journal, which holds the old pages.
+        for statement in ("COMMIT", "PRAGMA synchronous=EXTRA", "VACUUM"):
+            connection.exec_driver_sql(statement)
 
     def text_index(self) -> "TextIndex":
         from .text_index import Index

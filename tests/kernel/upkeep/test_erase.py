@@ -230,7 +230,7 @@ def test_idle_sessions_go_but_for_notes_in_force_and_what_a_live_fork_builds_on(
 def test_retention_with_nothing_to_erase_keeps_derived_data(path):
     with kernel.open(path) as log:
         log.session().user(MARK)
-        projections.search(log, MARK)
+        projections.runs(log)
         derived = path.with_name("log.db-derived")
         assert (expire(journal_of(log), "30d").events, derived.exists()) == (0, True)
         assert (expire(journal_of(log), "30d", unfinished=True).events, derived.exists()) == (
