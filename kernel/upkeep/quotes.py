@@ -7,7 +7,7 @@ from functools import cache
 
 import msgspec
 
-from ..events import Event, Record, Reply, ToolResult
+from ..events import Event, Late, Record, Reply, ToolResult
 from ..folds.notes import MEMORY_TOOLS
 from ..journal.journal import Journal
 from ..journal.pages import lineage, log_records
@@ -66,7 +66,8 @@ def quoting(journal: Journal, targets: Targets) -> list[Place]:
 
 
 def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
-    values = [msgspec.to_builtins(getattr(event, name, None)) for name in fields]
+    parts = (event.reply, *event.calls, event.failure) if isinstance(event, Late) else (event,)
+    values = [msgspec.to_builtins(getattr(part, name, None)) for part in parts for name in fields]
     while values:
         value = values.pop()
         if isinstance(value, dict | list | tuple):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine, func, select
 
+from kernel.actions.children import descendants
 from kernel.errors import InvalidInput
 from kernel.inputs import When, check_name, moment
 from kernel.journal.journal import Journal
@@ -27,7 +28,7 @@ Conditions: TypeAlias = list[ColumnElement[bool]]
 
 
 class Scope(Struct, frozen=True):
-    """`since` is inside the period and `until` is not."""
+    """`since` is inside the period and `until` is not. `children` count with the `session`."""
 
     journal: Journal
     session: str | None = None
@@ -35,6 +36,7 @@ class Scope(Struct, frozen=True):
     until: int | None = None
     user: str | None = None
     tags: tuple[str, ...] = ()
+    children: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -69,6 +71,10 @@ class Scope(Struct, frozen=True):
     def is_everything(self) -> bool:
         return self == Scope(self.journal)
 
+    def with_children(self) -> Self:
+        found = descendants(self.journal, self.session, shared=True) if self.session else ()
+        return replace(self, children=tuple(found))
+
     def holds(self, at: int) -> bool:
         return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
 
@@ -82,6 +88,8 @@ class Scope(Struct, frozen=True):
         else:
             shared_too = undamaged(Stream(self.journal, self.session).read())
             records = (replace(record, session=self.session) for record in shared_too)
+            theirs = (undamaged(Stream(self.journal, id).read()) for id in self.children)
+            records = chain(records, *theirs)
         # An empty name is a private file that SQLite deletes, and keeps in memory while small.
         scratch = create_engine(
             "sqlite://", creator=lambda: sqlite3.connect(""), poolclass=NullPool
@@ -104,8 +112,10 @@ class Scope(Struct, frozen=True):
             # These tables have no index by session, so go by when the session was active.
             own = tables.sessions.alias()
             first, last = (
-                select(edge).where(own.c.session == self.session).scalar_subquery()
-                for edge in (own.c.first_at, own.c.last_at)
+                select(edge)
+                .where(own.c.session.in_([self.session, *self.children]))
+                .scalar_subquery()
+                for edge in (func.min(own.c.first_at), func.max(own.c.last_at))
             )
             conditions.append(table.c.at.between(first, last))
         return conditions
@@ -113,7 +123,7 @@ class Scope(Struct, frozen=True):
     def at_any_time(self, table: Table) -> Conditions:
         conditions = []
         if self.session is not None:
-            conditions.append(table.c.session == self.session)
+            conditions.append(table.c.session.in_([self.session, *self.children]))
         if self.user is not None:
             own = tables.sessions.alias()
             theirs = select(own.c.session).where(own.c.user_id == self.user)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import kernel
 from kernel import Custom, Reply, UserTurn
-from kernel.events import Receipt
+from kernel.events import Child, Receipt
 from kernel.inputs import moment
 from kernel.values import plain
 
@@ -218,6 +218,7 @@ def test_a_seq_that_no_database_can_hold_is_refused(log, number):
         kernel.Retraction(1, number),
         kernel.Retraction(1, 1, run=number),
         kernel.Summary("x", number),
+        Child("sub", "helper", call=number),
         kernel.Erasure(((1, number),)),
         Reply("x", receipt=Receipt(1, recalled=(("chat", number, 0, 1),))),
     ):

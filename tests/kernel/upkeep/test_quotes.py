@@ -4,6 +4,7 @@ import pytest
 
 import kernel
 from kernel import Reply, ToolCall, ToolResult, UserTurn
+from kernel.events import Late
 
 
 @pytest.mark.parametrize(("seq", "quoted"), [(1, [3]), (3, [1, 4])])
@@ -27,3 +28,9 @@ def test_a_phrase_is_found_wherever_a_long_text_is_cut():
     replies = [Reply(" " * (edge - shift) + "the red door") for shift in range(14)]
     log.session("chat").append(UserTurn("by the red door"), *replies, Reply("the red cat"))
     assert [place.seq for place in log.erase(session="chat", seq=1).quoted] == list(range(2, 16))
+
+
+def test_a_late_reply_that_quotes_the_text_is_pointed_out():
+    log = kernel.open(":memory:")
+    log.session("chat").append(UserTurn("pin 4471"), Late(1, Reply("4471")), Late(1, Reply("Hi.")))
+    assert [place.seq for place in log.erase(session="chat", seq=1).quoted] == [2]
