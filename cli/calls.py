@@ -102,4 +102,6 @@ def fork(
 
 
 def _state(call: kernel.PendingCall) -> str:
+    if call.reason == "unguarded":
+        return "not known"
     return "may have run" if call.uncertain else "held" if call.held else "not run"

@@ -9,6 +9,7 @@ import kernel
 from kernel import events as e
 from kernel.events import PendingCall
 from kernel.folds.calls import open_calls
+from kernel.folds.restating import restated_run
 from kernel.folds.state import fold
 from kernel.log import stream_of
 from projections.wording import duration
@@ -30,6 +31,8 @@ class Timeline:
         self._digits = max(3, len(str(view.head.seq if view.head else 0)))
         history = view.history(nested=True)
         self._open = {call.seq: call for call in open_calls(history)}
+        undos = (record.event for record in view.read(topic="retraction"))
+        self._rewrites = [u for u in undos if isinstance(u, e.Retraction) and u.rewrite]
         self._runs: dict[int, list[e.Record]] = defaultdict(list)
         for record in history:
             self._runs[record.run].append(record)
@@ -48,10 +51,13 @@ class Timeline:
 
     def _heading(self, run: list[e.Record]) -> Text:
         turn = run[0]
-        heading = Text(f"Run {turn.run}  ", "bold")
+        first_in = restated_run(turn.event)
+        heading = Text(f"Run {first_in} again  " if first_in else f"Run {turn.run}  ", "bold")
         if turn in self._runs[turn.run][:1]:
             status = fold(self._runs[turn.run]).status
             heading.append(status, f"not bold {_STATUS_STYLE[status]}")
+        elif any(rewrite.first <= turn.seq <= rewrite.last for rewrite in self._rewrites):
+            heading.append("no longer in the history", "not bold dim")
         else:
             heading.append("undone", "not bold yellow")
         facts = [f"{turn.at:%Y-%m-%d %H:%M:%S} UTC"]
@@ -77,7 +83,7 @@ class Timeline:
         while todo:
             record, depth = todo.pop()
             event = record.event
-            if isinstance(event, e.ToolStarted):
+            if isinstance(event, e.ToolStarted) and event.arguments is None:
                 if event.call in attempted:
                     self._line(record.seq, Caption("retry", "started again", "yellow"), depth)
                 attempted.add(event.call)
@@ -156,6 +162,8 @@ def _fold(text: str, lines: int, characters: int) -> str:
 
 
 def _no_result(call: PendingCall) -> Caption:
+    if call.reason == "unguarded":
+        return Caption("? unknown", "no result: not known whether it ran", "yellow")
     if call.uncertain:
         return Caption("? unknown", "no result: it may have run", "yellow")
     return Caption("… open", "waiting for approval" if call.held else "not run", "yellow")

@@ -54,6 +54,12 @@ def signature(name: str, arguments: dict[str, Any] | str) -> str:
 
 def _bookkeeping(event: e.Event) -> Caption:
     match event:
+        case e.ToolStarted(name=str(name), arguments=dict(arguments)):
+            return Caption("edited", signature(name, arguments), "yellow")
+        case e.Done():
+            return Caption("done", "the result is the answer")
+        case e.Retraction(rewrite=True):
+            return Caption("rewrite", f"the framework dropped {_span(event.first, event.last)}")
         case e.ToolStarted():
             return Caption("started", f"call {event.call}")
         case e.Decision():

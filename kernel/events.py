@@ -9,7 +9,7 @@ from msgspec import Struct
 from .error_rule import plainly_an_error
 
 Scope: TypeAlias = Literal["project", "user"]
-Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged", "erased"]
+Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged", "erased", "unguarded"]
 
 # Raise it whenever the same receipt would give another request. See `first_release`.
 RECEIPT_VERSION = 2
@@ -127,7 +127,7 @@ class ToolCall(Event, frozen=True, tag="tool_call"):
 
     A `direct` call was made by `Session.call`, inside the call at seq `parent` if that is set.
     It came `afterwards` if the run was done by then. `masked` says that redaction changed the
-    arguments.
+    arguments. `guarded` is a framework's word on whether the call is claimed before it runs.
     """
 
     name: str
@@ -138,13 +138,19 @@ class ToolCall(Event, frozen=True, tag="tool_call"):
     masked: bool = False
     wire: Wire | None = None
     afterwards: bool = False
+    guarded: bool | None = None
 
 
 class ToolStarted(Event, frozen=True, tag="tool_started"):
-    """The claim on the call at seq `call`, written before its tool runs."""
+    """The claim on the call at seq `call`, written before its tool runs.
+
+    `name` and `arguments` are what really runs, if the call was edited on its way to the tool.
+    """
 
     call: int
     idempotency_key: str | None = None
+    name: str | None = None
+    arguments: dict[str, Any] | None = None
 
 
 class ToolResult(Event, frozen=True, tag="tool_result"):
@@ -206,6 +212,10 @@ class Failure(Event, frozen=True, tag="failure"):
     overrules: bool = False
 
 
+class Done(Event, frozen=True, tag="done"):
+    """A framework took a tool's result as the run's answer, so no reply follows."""
+
+
 class Late(Event, frozen=True, tag="late"):
     """What a worker brought after its `run` had been replaced. It is no part of the history."""
 
@@ -264,13 +274,15 @@ class Decision(Event, frozen=True, tag="decision"):
 class Retraction(Event, frozen=True, tag="retraction"):
     """Takes seq `first` through `last` out of the history or, with `scope`, withdraws a note.
 
-    `run` is the run that is current afterwards, when that changes.
+    `run` is the run that is current afterwards, when that changes. In a `rewrite` a framework
+    shortens or edits its history: what happened still stands, and no run is undone.
     """
 
     first: int
     last: int
     scope: Scope | None = None
     run: int | None = None
+    rewrite: bool = False
 
 
 class Fork(Event, frozen=True, tag="fork"):

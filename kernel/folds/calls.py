@@ -21,6 +21,7 @@ _WHY: dict[Doubt | None, str] = {
     "forked": "was open where the session was forked",
     "damaged": "is open next to a damaged event",
     "erased": "was erased",
+    "unguarded": "has no result and was made where no guard was in use",
 }
 
 
@@ -72,6 +73,11 @@ class Calls(Struct):
             case e.ToolResult(call=int(seq), late=False) | e.Erased("tool_result", int(seq)):
                 if calls.pop(seq, None) is None and seq > record.seq:
                     self.early |= {seq}
+            case e.ToolStarted(seq, _, str(name), dict(arguments)) if seq in calls:
+                # An edit follows the claim, and is no further attempt.
+                made = calls[seq].made
+                edited = made and replace(made, name=name, arguments=arguments)
+                calls[seq] = replace(calls[seq], made=edited)
             case e.ToolStarted(seq) | e.Erased("tool_started", int(seq)) if seq in calls:
                 call = _doubted(calls[seq], "started")
                 key = getattr(event, "idempotency_key", None) or call.key
@@ -97,7 +103,8 @@ class Calls(Struct):
         cut_off = stop is not None and stop.calls != "all"
         if stop and stop.calls == "all but the last" and (before := self.open.get(record.seq - 1)):
             self.open[before.seq] = replace(before, cut_off=False)
-        doubt: Doubt | None = "damaged" if self.after_damage else None
+        doubt: Doubt | None = "unguarded" if made and _is_unguarded(made) else None
+        doubt = "damaged" if self.after_damage else doubt
         parent = e.call_of(record.event)
         aside = is_aside(record.event, stop)
         self.open[record.seq] = OpenCall(
@@ -180,6 +187,13 @@ def uncertain_error(
         session=session,
         calls=calls,
     )
+
+
+def _is_unguarded(call: e.ToolCall) -> bool:
+    """Whether a framework may run it with no claim. The first release's LangGraph did not say."""
+    if call.guarded is None:
+        return call.wire is not None and call.wire.format == "langchain"
+    return not call.guarded
 
 
 def _doubted(call: OpenCall, doubt: Doubt) -> OpenCall:

@@ -13,7 +13,7 @@ from ..events import Event, Record, call_of, tag_of
 _Records = TypeVar("_Records", list[Record], tuple[Record, ...])
 _seq = attrgetter("seq")
 
-_CONVERSATION = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure"}
+_CONVERSATION = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "done"}
 # These make earlier open calls uncertain, which no undo can change.
 _DOUBTS = {"import", "fork", "damaged"}
 

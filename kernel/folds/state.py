@@ -79,6 +79,8 @@ def status_after(status: Status, event: Event, awaits_results: bool) -> Status:
             if stop.failed:
                 return "failed"
             return "unfinished" if stop.goes_on or awaits_results else "completed"
+        case "done":
+            return status if awaits_results else "completed"
         case "failure":
             stands = status == "completed" and not getattr(event, "overrules", False)
             return status if stands else "failed"
@@ -107,6 +109,8 @@ def _step(state: SessionState, record: Record, tag: str) -> None:
         case "reply":
             state.spoken = record.seq
             state.replied = not meaning(getattr(event, "stop", None)).goes_on
+        case "done":
+            state.replied = True
         case "tool_call":
             if (opened := state.calls.open.get(record.seq)) and opened.aside:
                 return
@@ -126,4 +130,5 @@ def _step(state: SessionState, record: Record, tag: str) -> None:
                 state.due |= {event.target}
             elif not (closed and closed.aside and not state.calls.open[closed.seq].aside):
                 return
-    state.status = status_after(state.status, event, tag == "reply" and state.awaits_results)
+    awaits = tag in ("reply", "done") and state.awaits_results
+    state.status = status_after(state.status, event, awaits)

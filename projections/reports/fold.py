@@ -233,6 +233,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Failure: _failure,
     e.Decision: _decision,
     e.Late: _late,
+    e.Done: lambda fold, state, record, event, _: advance(state, record.seq, event),
     e.Import: lambda fold, state, *_: leave(fold, state),
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
     e.Retraction: lambda fold, state, record, event, _: rewinding.retract(
@@ -252,6 +253,8 @@ def _stand_in(erased: e.Erased) -> e.Event:
             return e.ToolResult(call=erased.call)
         case "failure":
             return e.Failure(_ERASED)
+        case "done":
+            return e.Done()
         case "import":
             return e.Import(_ERASED, _ERASED)
         case "fork":

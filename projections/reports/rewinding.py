@@ -7,7 +7,7 @@ from kernel import events as e
 from kernel.events import Record, tag_of
 from kernel.folds.calls import open_calls
 from kernel.folds.history import is_undo
-from kernel.folds.restating import restated_run
+from kernel.folds.restating import is_rewritten, restated_run
 from kernel.folds.state import fold as fold_state
 from kernel.journal.stream import Stream
 
@@ -33,7 +33,13 @@ def fork(fold: Fold, state: SessionState, record: Record) -> None:
 
 
 def retract(fold: Fold, state: SessionState, record: Record, taken: e.Retraction) -> None:
-    if is_undo(taken):
+    if is_undo(taken) and taken.rewrite:
+        # The run goes on, even if its own turn has left the history.
+        gone = range(taken.first, taken.last + 1)
+        state.number, state.repeats = record.run, {}
+        state.open = {seq for seq in state.open if seq not in gone}
+        state.waiting = {seq: call for seq, call in state.waiting.items() if seq not in gone}
+    elif is_undo(taken):
         first, last = (min(max(seq, 0), record.seq) for seq in (taken.first, taken.last))
         fold.changes.undone.append((record.session, first, last))
         go_back(fold, state, record)
@@ -78,7 +84,8 @@ def restate(fold: Fold, state: SessionState, record: Record, first_in: int) -> N
         _enter(fold, state, record, first_in, record)
         state.run.seq, state.run.undone = record.seq, 0
         state.open, state.repeats = set(), {}
-    advance(state, record.seq, event)
+    if not is_rewritten(event):
+        advance(state, record.seq, event)
     if isinstance(event, e.ToolCall):
         same = (first_in, escape(event.name))
         first = next((s for s, call in state.left.items() if (call.run, call.tool) == same), 0)

@@ -1,5 +1,6 @@
 """One transaction on a thread: each message that it meets is found, or stored once."""
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, datetime
 from itertools import islice
@@ -10,14 +11,14 @@ from msgspec.structs import replace
 from ... import events as e
 from ...events import Event, Record
 from ...folds.history import outdates
-from ...folds.restating import RESTATES
+from ...folds.restating import restated_run
 from ...journal.policy import Encoded
 from ...journal.view import View
 from ...values import too_deep
-from . import messages, state
+from . import messages, rewriting, state
 from .ledger import FRAMEWORK, Stored
 from .state import Json
-from .thread import Thread
+from .thread import Asked, Thread, guarded_tools
 
 _T = TypeVar("_T")
 # A list of messages in more pieces than this is stored once, and later ones build on it.
@@ -57,6 +58,11 @@ class Batch:
         self.encoded: Encoded = []
         # By the `id` of the message, which is held so that no other object gets it.
         self._found: dict[int, tuple[Any, Stored]] = {}
+        # Whether the graph has gone back to an earlier checkpoint, which undoes what came after.
+        self.travels = False
+        # The `id` of each message that a rewrite made up, and that nobody said.
+        self.made_up: set[int] = set()
+        self._copied: set[int] = set()
 
     def add(self, *events: Event) -> int:
         """Gives the seq of the first."""
@@ -95,9 +101,20 @@ class Batch:
             events[0] = replace(head, inline=not opens)
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, **{"call": self._call_for(head, earlier), **facts})
-        elif isinstance(head, e.Reply) and earlier is None and main:
-            events[0] = self._with_receipt(head)
-        return self._append(_as_repeat(events, earlier) if earlier else events)
+        elif isinstance(head, e.Reply):
+            asked = self._asked(value) if main and not earlier else Asked()
+            events = [self._with_receipt(head, asked), *self._calls(events[1:], asked, earlier)]
+        paid_for = getattr(head, "usage", None)
+        if earlier:
+            events = rewriting.as_repeat(events, earlier, rewrite=not self.travels)
+        elif id(value) in self.made_up and self._run() and not paid_for:
+            events = rewriting.uncounted(events, self._run(), rewrite=True)
+        elif self.thread.child_said(messages.identity(value)[0] or object()):
+            events = rewriting.uncounted(events, self._run(), rewrite=False)
+        elif paid_for and self.thread.ns and not self.thread.checkpoints:
+            # A sub-agent's input was paid for by whoever wrote it.
+            events[0] = replace(events[0], usage=None)
+        return self._append(events)
 
     def restate(self, entry: Stored, *, first: bool = False) -> None:
         """Put a stored message, which the history does not show, at its end."""
@@ -111,7 +128,26 @@ class Batch:
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, call=self._call_for(head, None), duration=None)
         told = source if source.records else self._promotion_of(source)
-        self._append(_as_repeat(events, told) if told else events)
+        self._append(
+            rewriting.as_repeat(events, told, rewrite=not self.travels) if told else events
+        )
+
+    def _run(self) -> int:
+        """The number under which the reports know the current run."""
+        if turn := self.ledger.by_seq.get(seq := next(reversed(self.ledger.turns), 0)):
+            return restated_run(turn.event) or turn.records[0].run
+        return self.ledger.turns.get(seq, self.thread.runs)
+
+    def _calls(self, calls: list[Event], asked: Asked, earlier: Stored | None) -> list[Event]:
+        """The calls, each saying if a guard will claim it. An edit leaves that as it was."""
+        names = guarded_tools.get(self.thread.log, ())
+        before = earlier.calls[0].event if earlier and earlier.calls else None
+        guarded = getattr(before, "guarded", asked.guarded)
+        return [replace(c, guarded=getattr(c, "name", "") in names or guarded) for c in calls]
+
+    def _asked(self, reply: Any) -> Asked:
+        asked, id = self.thread.asked, getattr(reply, "id", None)
+        return asked.pop(id, None) or asked.pop(None, Asked())
 
     def _promotion_of(self, aside: Stored) -> Stored | None:
         later = self.ledger.entries[self.ledger.ordinal[aside.seq] + 1 :]
@@ -196,13 +232,26 @@ class Batch:
 
     def _earlier_version(self, value: Any, event: Event) -> Stored | None:
         """The message of which this is an edit. Usage of its own shows a new model call."""
-        id, _ = messages.identity(value)
+        if id(value) in self.made_up and (copied := self._original_of(value)):
+            return copied
         usage = getattr(event, "usage", None)
-        for entry in reversed(self.ledger.by_identity.get(id, ())):
+        for entry in reversed(self.ledger.by_identity.get(messages.identity(value)[0], ())):
             if entry.records and type(entry.event) is type(event):
                 its_usage = getattr(messages.neutral(entry.value)[0], "usage", None)
                 if usage in (None, its_usage):
                     return entry
+        return None
+
+    def _original_of(self, value: Any) -> Stored | None:
+        """The message in the history of which a rewrite made this copy, under a new id."""
+        events = messages.neutral(value)
+        text = getattr(events[0], "text", None)
+        for entry in reversed(self.ledger.shown.values()):
+            first = self.ledger.by_seq[entry.place]
+            fits = getattr(entry.event, "text", None) == text and entry.place not in self._copied
+            if fits and messages.neutral(first.value) == events:
+                self._copied.add(entry.place)
+                return entry
         return None
 
     def _call_for(self, result: e.ToolResult, earlier: Stored | None) -> int | None:
@@ -216,27 +265,14 @@ class Batch:
                 return next((seq for seq in seqs if seq not in answered), seqs[-1])
         return None
 
-    def _with_receipt(self, reply: e.Reply) -> e.Reply:
-        basis, self.thread.basis = self.thread.basis, None
-        if basis is None:
+    def _with_receipt(self, reply: e.Reply, asked: Asked) -> e.Reply:
+        reply = replace(reply, duration=asked.duration, first_token=asked.first_token)
+        if (basis := asked.basis) is None:
             return reply
         since = [record.event for record in self.thread.stream.read(basis.receipt.seen)]
         if any(map(outdates, [*since, *(event for event, _ in self.encoded)])):
             return reply
         if basis.summary:
             self.add(basis.summary)
-        return replace(reply, receipt=basis.receipt)
-
-
-def _as_repeat(events: list[Event], earlier: Stored) -> list[Event]:
-    """The events marked so that reports count nothing twice. A call that is new still counts."""
-    run = (messages.marks(earlier.event) or {}).get(RESTATES, earlier.records[0].run)
-    known = {getattr(record.event, "id", None) for record in earlier.calls}
-    repeats = []
-    for event in events:
-        if isinstance(event, e.Reply):
-            event = replace(event, usage=None, receipt=None)
-        if not isinstance(event, e.ToolCall) or event.id in known:
-            event = messages.marked(event, {**(messages.marks(event) or {}), RESTATES: run})
-        repeats.append(event)
-    return repeats
+        duration = asked.duration or round(time.perf_counter() - basis.built, 6)
+        return replace(reply, receipt=basis.receipt, duration=duration)

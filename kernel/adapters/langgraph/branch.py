@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from ...events import Instructions, Retraction, ToolResult, UserTurn
-from . import messages, state
+from . import internals, messages, state
 from .batch import Batch
 from .ledger import Ledger, Stored
 
@@ -16,10 +16,10 @@ Wanted = tuple[Any, Stored | None]
 def conversation(values: Mapping[str, Any], known: str | None) -> tuple[str, list[Any]] | None:
     """The channel that holds the conversation, and its messages. `known` held it last time."""
     for name in dict.fromkeys(["messages", *filter(None, [known]), *values]):
-        value = values.get(name)
-        if type(value).__name__ == "_DeltaSnapshot":
-            value = getattr(value, "value", None)
-        if isinstance(value, list) and (name[:2] != "__" or name in ("__root__", "__previous__")):
+        value = internals.unwrapped(values.get(name))
+        if isinstance(value, list) and (
+            name[:2] != "__" or name in ("__root__", internals.PREVIOUS)
+        ):
             found = [item for item in value if state.is_message(item, name)]
             if found or (not value and name == known):
                 return name, found
@@ -34,7 +34,7 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
     kept: dict[int, Stored] = {}
     missing: list[Wanted] = []
     reached = run = 0
-    since = batch.thread.checkpoints.get("", {}).get(step or "", inf)
+    since = batch.thread.checkpoints.get(batch.thread.ns, {}).get(step or "", inf)
     for value, entry in wanted:
         shown = ledger.shown.get(entry.place) if entry else None
         if shown and shown.seq > reached and not missing and not _strayed(shown, since, run):
@@ -127,8 +127,9 @@ def _retract_all_but(batch: Batch, kept: dict[int, Stored]) -> None:
         if entry := dropped.get(seq):
             if not joined or seq == current:
                 stretches.append([seq, seq])
-            stretches[-1][1] = entry.records[-1].seq
+            stretches[-1][1] = entry.done or entry.records[-1].seq
         # A retraction that changes the current run would spare results, so it takes the turn alone.
         joined = entry is not None and seq != current
     for first, last in stretches:
-        batch.add(Retraction(first, last, run=run if first == current else None))
+        after = run if first == current else None
+        batch.add(Retraction(first, last, run=after, rewrite=not batch.travels))

@@ -9,52 +9,45 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
 from ...actions.recording import Basis, basis_of
 from ...errors import InvalidInput
-from ...log import Session
-from . import messages, waiting
-from .thread import Thread
+from ..lifecycle import Projection
+from . import internals, messages, waiting
+from .thread import Asked, Thread
 
 
-class ModelInput:
-    def __init__(
-        self,
-        running: Callable[[RunnableConfig], Thread],
-        context: Callable[[Session], Any],
-        system: str | None,
-    ) -> None:
-        if not callable(context):
-            raise InvalidInput(
-                "model_input takes a function of the session, such as "
-                "functools.partial(projections.context, budget=8000)."
-            )
-        self._running, self._context, self._system = running, context, system
+def model_input(
+    running: Callable[[RunnableConfig], Thread], context: Projection, system: str | None
+) -> Runnable[Any, list[BaseMessage]]:
+    def build(thread: Thread, config: RunnableConfig) -> list[BaseMessage]:
+        sent, basis = messages_for(thread, config, context, system)
+        thread.asked[None] = Asked(basis)
+        return sent
 
-    def runnable(self) -> Runnable[Any, list[BaseMessage]]:
-        def build(_: Any, config: RunnableConfig) -> list[BaseMessage]:
-            waiting.until_saved(thread := self._running(config), config)
-            return self._build(thread, config)
+    def invoke(_: Any, config: RunnableConfig) -> list[BaseMessage]:
+        return build(waiting.until_saved(running(config), config), config)
 
-        async def abuild(_: Any, config: RunnableConfig) -> list[BaseMessage]:
-            await waiting.auntil_saved(thread := self._running(config), config)
-            return await asyncio.to_thread(self._build, thread, config)
+    async def ainvoke(_: Any, config: RunnableConfig) -> list[BaseMessage]:
+        thread = await waiting.auntil_saved(running(config), config)
+        return await asyncio.to_thread(build, thread, config)
 
-        return RunnableLambda(build, afunc=abuild, name="model_input")
+    return RunnableLambda(invoke, afunc=ainvoke, name="model_input")
 
-    def _build(self, thread: Thread, config: RunnableConfig) -> list[BaseMessage]:
-        with thread.lock:
-            for ns, id in waiting.current(config).items():
-                if ns and (found := thread.checkpoint(ns, id)) and not found[1]["talk"]:
-                    raise InvalidInput(
-                        "model_input gives the thread's conversation, and this subgraph has "
-                        "messages of its own. Send those to its model instead."
-                    )
-        if self._system is not None:
-            thread.chat.system(self._system)
-        context = self._context(thread.chat)
-        sent = convert_to_messages(context.to("openai")["messages"])
-        basis = basis_of(context)
-        with thread.lock:
-            thread.basis = basis
-            return _with_originals(sent, thread) if _is_whole(basis) else sent
+
+def messages_for(
+    thread: Thread, config: RunnableConfig, context: Projection, system: str | None
+) -> tuple[list[BaseMessage], Basis | None]:
+    with thread.lock:
+        for ns, id in internals.current(config).items():
+            if ns != thread.ns and (found := thread.checkpoint(ns, id)) and not found[1]["talk"]:
+                raise InvalidInput(
+                    "The context is the thread's conversation, and this subgraph has messages "
+                    "of its own. Send those to its model, or pass them in as its input."
+                )
+    if system is not None:
+        thread.chat.system(system)
+    built = context(thread.chat)
+    sent, basis = convert_to_messages(built.to("openai")["messages"]), basis_of(built)
+    with thread.lock:
+        return _with_originals(sent, thread) if _is_whole(basis) else sent, basis
 
 
 def _is_whole(basis: Basis | None) -> bool:

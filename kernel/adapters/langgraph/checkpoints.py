@@ -4,22 +4,22 @@ from asyncio import CancelledError
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from langchain_core.messages import RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple, PendingWrite
-from langgraph.checkpoint.serde.types import ERROR
+from langgraph.checkpoint.serde.types import ERROR, RESUME
 from langgraph.constants import START
 
 from ...actions.runs import failure, is_pause
-from ...events import UserTurn
+from ...events import Done, ToolResult, UserTurn
 from ...store import codec
-from . import branch
+from . import branch, internals, rewriting
 from .batch import Batch
 from .state import Json
 from .thread import Thread
 
 # An unchanged value of more bytes than this is not stored again.
 _SMALL = 64
-_HANDLED = "__error_source_node__"
 
 
 def address(thread: str, ns: str, id: str) -> RunnableConfig:
@@ -37,9 +37,14 @@ def put(
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     parent_seq, parent = batch.thread.checkpoint(ns, parent_id) or (0, {})
     talk, said = branch.conversation(values, parent.get("talk")) or (parent.get("talk"), None)
-    if ns and not (said and _is_shared(batch, said)):
+    own = ns == batch.thread.ns
+    batch.travels = _travels(batch.thread, ns, parent_id)
+    if not own and not (said and _is_shared(batch, said)):
         talk = None
-    elif not ns and said is not None:
+    elif own and said is not None:
+        if not batch.travels:
+            removes = _node_removed(batch, said, parent, metadata)
+            batch.made_up = rewriting.made_up(batch.ledger, said, parent_seq, removes)
         branch.show(batch, said, parent_id)
     stored, old_versions = {}, _unpaired(parent.get("versions", []))
     before = batch.thread.seq
@@ -52,11 +57,17 @@ def put(
             stored[name] = {"$": "same", "seq": parent_seq}
         else:
             stored[name] = batch.encode(values[name], name, main=name == talk)
-    if not ns and said is not None and batch.thread.seq > before:
+    if own and said is not None and batch.thread.seq > before:
         branch.show(batch, said, parent_id)
+    if own and metadata.get("source") == "loop" and internals.has_ended(values):
+        last = next(reversed(batch.ledger.shown.values()), None)
+        if last and isinstance(last.event, ToolResult) and not last.done:
+            batch.add(Done())
     # The input joins the conversation in the next step, so it goes after it.
     if START in values:
-        stored[START] = batch.encode(values[START], main=not ns)
+        if isinstance(given := values[START], dict) and isinstance(given.get(talk), list):
+            batch.made_up = rewriting.made_up(batch.ledger, given[talk], batch.thread.seq)
+        stored[START] = batch.encode(values[START], main=own)
     seen = checkpoint["versions_seen"]
     apart = ("id", "channel_values", "channel_versions", "versions_seen")
     data = {
@@ -74,22 +85,33 @@ def put(
 
 
 def put_writes(
-    batch: Batch, ns: str, id: str, writes: Sequence[tuple[str, Any]], task: str, path: str
+    batch: Batch,
+    ns: str,
+    id: str,
+    writes: Sequence[tuple[str, Any]],
+    task: str,
+    path: str,
+    running: bool,
 ) -> None:
-    _, checkpoint = batch.thread.checkpoint(ns, id) or (0, {})
-    talk = checkpoint.get("talk")
+    seq, checkpoint = batch.thread.checkpoint(ns, id) or (0, {})
+    talk, own, named = checkpoint.get("talk"), ns == batch.thread.ns, dict(writes)
+    batch.travels = _travels(batch.thread, ns, id)
     stored = {}
     for index, (name, value) in enumerate(writes):
-        main = name == talk or (not ns and talk is None and not name.startswith("__pregel"))
+        main = name == talk or (own and talk is None and not internals.is_plumbing(name))
+        if name == talk and isinstance(value, list):
+            # A node that was resumed may be passing on what the person answered.
+            by_a_node = running and RESUME not in named
+            removes = by_a_node and any(isinstance(item, RemoveMessage) for item in value)
+            batch.made_up = rewriting.made_up(batch.ledger, value, seq, removes)
         stored[WRITES_IDX_MAP.get(name, index)] = {name: batch.encode(value, name, main=main)}
     numbered = [[index, write] for index, write in stored.items()]
     batch.state("writes", {"ns": ns, "id": id, "task": task, "path": path, "writes": numbered})
-    named = dict(writes)
-    if not ns and _HANDLED not in named and _ends_the_run(error := named.get(ERROR)):
+    if own and internals.HANDLED not in named and _ends_the_run(error := named.get(ERROR)):
         batch.add(failure(batch.thread.stream.journal.policy, cast(BaseException, error)))
 
 
-def load(thread: Thread, data: Json) -> CheckpointTuple:
+def load(thread: Thread, data: Json, thread_id: str) -> CheckpointTuple:
     ns, id, parent = data["ns"], data["id"], data["parent"]
     values = {}
     for name, value in data["values"].items():
@@ -106,10 +128,10 @@ def load(thread: Thread, data: Json) -> CheckpointTuple:
         "versions_seen": {node: _unpaired(its) for node, its in _unpaired(data["seen"]).items()},
     }
     return CheckpointTuple(
-        address(thread.chat.id, ns, id),
+        address(thread_id, ns, id),
         cast(Checkpoint, checkpoint),
         thread.decode(data["metadata"]),
-        address(thread.chat.id, ns, parent) if parent else None,
+        address(thread_id, ns, parent) if parent else None,
         _pending(thread, ns, id),
     )
 
@@ -126,6 +148,22 @@ def _pending(thread: Thread, ns: str, id: str) -> list[PendingWrite]:
         for task, index in sorted(found, key=lambda key: (found[key][0], *key))
         for name, value in found[task, index][1].items()
     ]
+
+
+def _node_removed(batch: Batch, said: list[Any], parent: Json, about: Mapping[str, Any]) -> bool:
+    """Whether a node put new messages in the place of old ones, and its writes are yet to come."""
+    ends = [*said[:1], *said[1:][-1:]]
+    if not parent or len(said) > len(batch.ledger.shown) or all(batch.find(ends)):
+        return False
+    before = parent["metadata"]
+    follows = about.get("step") == before.get("step", 0) + 1 and START not in parent["values"]
+    written = _pending(batch.thread, parent["ns"], parent["id"])
+    return follows and about.get("source") == "loop" and all(w[1] != RESUME for w in written)
+
+
+def _travels(thread: Thread, ns: str, id: str | None) -> bool:
+    """Whether a step from this checkpoint leaves behind a later one."""
+    return (id or "") < thread.latest.get(ns, "")
 
 
 def _is_shared(batch: Batch, said: list[Any]) -> bool:

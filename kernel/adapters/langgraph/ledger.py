@@ -31,6 +31,8 @@ class Stored(Struct, eq=False):
     place: int
     value: object = None
     step: str | None = None
+    # The seq of the `Done` that made this result its run's answer.
+    done: int = 0
 
     @property
     def event(self) -> Event:
@@ -168,6 +170,8 @@ class Ledger:
             self.others[record.seq] = call
         elif isinstance(event, e.Instructions) and event.inline:
             self.others[record.seq] = None
+        elif tag == "done" and self.shown:
+            next(reversed(self.shown.values())).done = record.seq
         elif event == e.Instructions(""):
             self.opening = None
 

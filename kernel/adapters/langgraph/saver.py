@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -22,25 +22,28 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.prebuilt import ToolNode
 
-from ...errors import InvalidInput
+from ...actions.children import parent_of
+from ...errors import InvalidInput, missing_extra
 from ...inputs import RESERVED
 from ...log import Log, Session, journal_of
 from ...polling import apoll, poll
 from ...tools.guard import OnUncertain
-from . import checkpoints, state, waiting
+from ..lifecycle import check_projection
+from . import budgeting, checkpoints, internals, state, subagents
 from .batch import write
-from .budgeting import ModelInput
-from .thread import Thread
+from .thread import Thread, guarded_tools
 from .tool_calls import Guard
+
+if TYPE_CHECKING:
+    from langchain.agents.middleware import AgentMiddleware
 
 _THREADS_KEPT = 128
 # LangGraph saves on several threads at once. Each save waits this long for the one that it
 # follows, so that messages are stored in order. If it gives up, the next checkpoint mends that.
 _PATIENCE = 2.0
-_NO_TASK = "00000000-0000-0000-0000-000000000000"
 
 
-class KernelSaver(BaseCheckpointSaver[int]):
+class KernelSaver(BaseCheckpointSaver[Any]):
     """A checkpointer, sync and async, that stores a thread as a session and each message once.
 
     `user_key` names the entry of `config["configurable"]` that holds the session's user.
@@ -65,7 +68,36 @@ class KernelSaver(BaseCheckpointSaver[int]):
 
         A call that may have run raises `UncertainCall`, or is reported to the model as such.
         """
-        return Guard(self._running, uncertain, options).node(tools)
+        if options.keys() & {"wrap_tool_call", "awrap_tool_call"}:
+            raise InvalidInput("tool_node wraps the calls itself. Wrap the tools' own functions.")
+        guard = Guard(
+            self._running,
+            uncertain,
+            how_to_report='tool_node(tools, uncertain="report")',
+            raises="handle_tool_errors" in options,
+            channel=options.get("messages_key", "messages"),
+        )
+        node = ToolNode(tools, wrap_tool_call=guard.run, awrap_tool_call=guard.arun, **options)
+        guarded_tools.setdefault(self._log, set()).update(node.tools_by_name)
+        return node
+
+    def middleware(
+        self, *, uncertain: OnUncertain = "raise", context: Callable[[Session], Any] | None = None
+    ) -> "AgentMiddleware[Any, Any, Any]":
+        """For LangChain's `create_agent`, first in the list: runs each call at most once.
+
+        It records the prompt, the settings and the model's time. With a `context`, such as
+        `partial(projections.context, budget=8000)`, the model is sent that.
+        """
+        try:
+            from .middleware import KernelMiddleware
+        except ImportError as error:
+            raise missing_extra("langchain", "saver.middleware") from error
+        if context is not None:
+            check_projection(context)
+        hint = 'saver.middleware(uncertain="report")'
+        guard = Guard(self._running, uncertain, how_to_report=hint, raises=True)
+        return KernelMiddleware(guard, context)
 
     def model_input(
         self, context: Callable[[Session], Any], *, system: str | None = None
@@ -74,15 +106,24 @@ class KernelSaver(BaseCheckpointSaver[int]):
 
         Pass `partial(projections.context, budget=8000)`. The budget includes `system`.
         """
-        return ModelInput(self._running, context, system).runnable()
+        check_projection(context)
+        return budgeting.model_input(self._running, context, system)
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        """A number, but text where a thread came from a saver whose versions are text."""
+        if isinstance(current, str):
+            return f"{int(current.partition('.')[0]) + 1:032}"
+        return (current or 0) + 1
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         """The checkpoint that `config` names, or the latest of its thread and namespace."""
-        thread, (ns, id) = self._thread(config), _where(config)
-        with thread.lock:
+        root, (ns, id) = self._thread(config), _where(config)
+        with (thread := root.holder(ns)).lock:
             thread.catch_up()
+            if ns == thread.ns:
+                thread.loaded = thread.seq
             found = thread.checkpoint(ns, id or thread.latest.get(ns))
-            return found and checkpoints.load(thread, found[1])
+            return found and checkpoints.load(thread, found[1], root.chat.id)
 
     def list(
         self,
@@ -100,15 +141,18 @@ class KernelSaver(BaseCheckpointSaver[int]):
         found = []
         for name in names:
             its: RunnableConfig = {"configurable": {**settings, "thread_id": name}}
-            with (thread := self._thread(its)).lock:
-                thread.catch_up()
-                found += [
-                    (id, ns, its)
-                    for ns, ids in thread.checkpoints.items()
-                    if only_ns in (None, ns)
-                    for id in ids
-                    if id == (only_id or id) and (not bound or id < bound)
-                ]
+            root = self._thread(its)
+            if "" not in root.holder("").checkpoints and parent_of(root.stream):
+                continue  # A sub-agent's checkpoints are listed with those of its thread.
+            for thread in root.family() if only_ns is None else [root.holder(only_ns)]:
+                with thread.lock:
+                    found += [
+                        (id, ns, its)
+                        for ns, ids in thread.checkpoints.items()
+                        if only_ns in (None, ns)
+                        for id in ids
+                        if id == (only_id or id) and (not bound or id < bound)
+                    ]
         found.sort(key=lambda item: item[:2], reverse=True)
         loaded = (self._matching(*item, filter or {}) for item in found)
         return islice(builtins.filter(None, loaded), None if limit is None else max(limit, 0))
@@ -189,7 +233,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
     def _may_put(self, config: RunnableConfig, metadata: CheckpointMetadata) -> bool:
         """A subgraph's checkpoint follows the root one that it runs from."""
         root = (metadata.get("parents") or {}).get("")
-        if not (root and _where(config)[0] and waiting.saves_each_step(config)):
+        if not (root and _where(config)[0] and internals.saves_each_step(config)):
             return True
         # A node may have given the subgraph a thread of its own.
         with self._lock:
@@ -199,7 +243,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
     def _may_write(self, config: RunnableConfig, task: str) -> bool:
         """Writes follow their checkpoint. Only a `Command` can come before there is one."""
         ns, id = _where(config)
-        if not id or task == _NO_TASK or not waiting.saves_each_step(config):
+        if not id or task == internals.NO_TASK or not internals.saves_each_step(config):
             return True
         return self._thread(config).reached({ns: id})
 
@@ -210,29 +254,35 @@ class KernelSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         changed: ChannelVersions,
     ) -> RunnableConfig:
-        thread, (ns, parent) = self._thread(config), _where(config)
+        root, (ns, parent) = self._thread(config), _where(config)
         about = get_checkpoint_metadata(config, metadata)
+        thread = subagents.home(root, ns, checkpoint["channel_values"], about)
         write(thread, lambda batch: checkpoints.put(batch, ns, parent, checkpoint, about, changed))
-        return checkpoints.address(thread.chat.id, ns, checkpoint["id"])
+        return checkpoints.address(root.chat.id, ns, checkpoint["id"])
 
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, path: str
     ) -> None:
-        thread, (ns, id) = self._thread(config), _where(config)
+        root, (ns, id) = self._thread(config), _where(config)
         if not id:
             raise InvalidInput("Writes belong to a checkpoint. Give its checkpoint_id in config.")
-        write(thread, lambda batch: checkpoints.put_writes(batch, ns, id, writes, task, path))
+        running = internals.saves_each_step(config)
+        write(
+            root.holder(ns),
+            lambda batch: checkpoints.put_writes(batch, ns, id, writes, task, path, running),
+        )
 
     def _matching(
         self, id: str, ns: str, config: RunnableConfig, wanted: dict[str, Any]
     ) -> CheckpointTuple | None:
-        with (thread := self._thread(config)).lock:
+        root = self._thread(config)
+        with (thread := root.holder(ns)).lock:
             thread.catch_up()
             if (found := thread.checkpoint(ns, id)) is None:
                 return None
             metadata = thread.decode(found[1]["metadata"])
             fits = all(metadata.get(key) == value for key, value in wanted.items())
-            return checkpoints.load(thread, found[1]) if fits else None
+            return checkpoints.load(thread, found[1], root.chat.id) if fits else None
 
     def _session_ids(self) -> builtins.list[str]:
         heads = journal_of(self._log).store.sessions()
@@ -240,12 +290,12 @@ class KernelSaver(BaseCheckpointSaver[int]):
 
     def _running(self, config: RunnableConfig) -> Thread:
         """The thread of a node that needs its graph's steps to be in this log."""
-        saver = config.get("configurable", {}).get("__pregel_checkpointer")
+        saver = internals.checkpointer(config)
         if not isinstance(saver, KernelSaver) or saver._log is not self._log:  # noqa: SLF001
             raise InvalidInput(
-                "This runs only in a graph that saves to its log. Use compile(checkpointer=saver)."
+                "This runs only in a graph that saves to its log. Give it checkpointer=saver."
             )
-        if not waiting.saves_each_step(config):
+        if not internals.saves_each_step(config):
             raise InvalidInput(
                 'With durability="exit" nothing is in the log until the graph ends. '
                 'Use "async", the default, or "sync".'
@@ -259,7 +309,7 @@ class KernelSaver(BaseCheckpointSaver[int]):
         user = settings.get(self._user_key) if self._user_key else None
         key = str(settings["thread_id"]), None if user is None else str(user)
         with self._lock:
-            thread = self._threads.pop(key, None) or Thread(self._log.session(key[0], user=key[1]))
+            thread = self._threads.pop(key, None) or Thread(self._log, *key)
             self._threads[key] = thread
             if len(self._threads) > _THREADS_KEPT:
                 self._threads.popitem(last=False)

@@ -25,6 +25,7 @@ from langgraph.types import Send
 from pydantic import BaseModel, SecretStr
 
 from ...errors import InvalidInput
+from . import internals
 
 Json = dict[str, Any]
 Refer = Callable[[list[Any]], Json]
@@ -160,7 +161,7 @@ def _fields(value: Any) -> Mapping[str, Any] | None:
                 fields[name] = added
         return fields
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        if type(value).__name__ == "_TranscriptWrite":
+        if internals.is_transcript(value):
             raise InvalidInput(
                 "KernelSaver does not support TranscriptChannel. Use add_messages: "
                 "each message is stored once all the same."

@@ -1,36 +1,62 @@
 """What a saver remembers of one session, so that a step reads only what is new."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
 
 from ...actions.recording import Basis
 from ...events import Erasure, Record, State
-from ...log import Session, stream_of
-from . import messages, state
+from ...log import Log, stream_of
+from . import internals, messages, state
 from .ledger import FRAMEWORK, Ledger
 from .state import Json
 
+_CHILDREN_KEPT = 32
+# The names of the tools that `tool_node` guards. A saver is not told which graph it serves.
+guarded_tools: WeakKeyDictionary[Log, set[str]] = WeakKeyDictionary()
+
+
+class Asked(Struct, frozen=True):
+    """What is known of a model call, and whether its reply's calls will pass the guard."""
+
+    basis: Basis | None = None
+    duration: float | None = None
+    first_token: float | None = None
+    guarded: bool = False
+
 
 class Thread:
-    """An index of a session. Hold `lock` and call `catch_up` before using it."""
+    """An index of a session. Hold `lock` and call `catch_up` before using it.
 
-    def __init__(self, chat: Session) -> None:
-        self.chat, self.stream = chat, stream_of(chat)
+    The session's conversation is that of the graph with namespace `ns`: "", unless a sub-agent's.
+    """
+
+    def __init__(self, log: Log, id: str, user: str | None = None, ns: str = "") -> None:
+        self.log, self.chat, self.ns = log, log.session(id, user=user), ns
+        self.stream = stream_of(self.chat)
         self.lock = threading.RLock()
-        # The context that the model is answering, until its reply is stored.
-        self.basis: Basis | None = None
+        # Model calls whose replies are not stored yet, by the reply's id if that is known.
+        self.asked: dict[str | None, Asked] = {}
+        # How far the session had come when a graph last read it, to begin or to resume.
+        self.loaded = 0
+        self._kept: dict[str, Thread] = {}
         self.forget()
 
     def forget(self) -> None:
         self.seq = 0
         self.runs = 0
+        self._kept.clear()
         self.ledger = Ledger()
         # The seqs of `State` events, by namespace and then by checkpoint id.
         self.checkpoints: dict[str, dict[str, int]] = {}
         self.writes: dict[tuple[str, str], list[int]] = {}
         self.latest: dict[str, str] = {}
         self.lists: dict[int, Json] = {}
+        # The sessions of sub-agents by namespace, oldest first.
+        self.children: dict[str, str] = {}
 
     def catch_up(self) -> None:
         head = self.stream.head()
@@ -53,14 +79,41 @@ class Thread:
             self.seq, self.runs = record.seq, max(self.runs, record.run)
             self.ledger.add(record)
             if isinstance(event := record.event, State) and event.framework == FRAMEWORK:
-                self._index(record.seq, event.kind, event.data)
+                self._index(record, event.kind, event.data)
         self.ledger.finish()
 
     def reached(self, wanted: dict[str, str]) -> bool:
         """Whether each namespace has stored that checkpoint, or gone past it."""
+        return all(self.holder(ns).latest.get(ns, "") >= id for ns, id in wanted.items())
+
+    def holder(self, ns: str) -> "Thread":
+        """The thread that stores a namespace, caught up: this one, or a sub-agent's."""
         with self.lock:
             self.catch_up()
-            return all(self.latest.get(ns, "") >= id for ns, id in wanted.items())
+            outer = next((outer for outer in internals.around(ns) if outer in self.children), None)
+            child = outer and self._child(outer)
+        return child.holder(ns) if child else self
+
+    def holds(self, ns: str) -> bool:
+        return ns in self.checkpoints or any(ns == its for its, _ in self.writes)
+
+    def family(self) -> list["Thread"]:
+        """This thread and those of all its sub-agents, caught up."""
+        with self.lock:
+            self.catch_up()
+            children = [self._child(ns) for ns in self.children]
+        return [self, *(thread for child in children for thread in child.family())]
+
+    def child_said(self, id: Hashable) -> bool:
+        """Whether a sub-agent that ran lately has stored the message with this id."""
+        return any(id in child.ledger.by_identity for child in self._kept.values())
+
+    def _child(self, ns: str) -> "Thread":
+        child = self._kept.pop(ns, None) or Thread(self.log, self.children[ns], ns=ns)
+        self._kept[ns] = child
+        if len(self._kept) > _CHILDREN_KEPT:
+            del self._kept[next(iter(self._kept))]
+        return child
 
     def data(self, seq: int | None) -> Json | None:
         """What the `State` event at `seq` holds, unless it is erased or damaged."""
@@ -92,7 +145,8 @@ class Thread:
             if entry.value is not None
         ]
 
-    def _index(self, seq: int, kind: str, data: Json) -> None:
+    def _index(self, record: Record, kind: str, data: Json) -> None:
+        seq = record.seq
         if kind == "checkpoint":
             ns, id = data["ns"], data["id"]
             self.checkpoints.setdefault(ns, {})[id] = seq
@@ -101,3 +155,5 @@ class Thread:
             self.writes.setdefault((data["ns"], data["id"]), []).append(seq)
         elif kind == "list":
             self.lists[seq] = data
+        elif kind == "child" and record.session == self.chat.id:  # Not those of a fork's parent.
+            self.children[data["ns"]] = data["session"]

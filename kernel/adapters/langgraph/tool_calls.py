@@ -1,30 +1,30 @@
-"""A `ToolNode` that claims each call before it runs, and records its result at once."""
+"""The wrapper that claims each tool call before it runs, and records its result at once."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
-from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from ...errors import InvalidInput, UncertainCall
-from ...events import Decision, State, ToolResult
+from ...events import Decision, State, ToolResult, ToolStarted
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import OnUncertain, admit_from_framework, check_policy
-from . import messages, pictures, waiting
+from ...values import plain
+from . import internals, messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
 from .thread import Thread
+from .watching import ToolWatch, watched
 
 _Execute = Callable[[ToolCallRequest], Awaitable[Any]]
 _ONE_QUESTION = (
@@ -43,38 +43,39 @@ class _InvalidInput(InvalidInput, GraphBubbleUp):
 
 
 class Guard:
+    """A tool's exception goes to the model, unless the guard `raises` it once it is recorded."""
+
     def __init__(
         self,
         running: Callable[[RunnableConfig], Thread],
         uncertain: OnUncertain,
-        options: dict[str, Any],
+        *,
+        how_to_report: str,
+        raises: bool,
+        channel: str = "messages",
     ) -> None:
         check_policy(uncertain)
-        if options.keys() & {"wrap_tool_call", "awrap_tool_call"}:
-            raise InvalidInput("tool_node wraps the calls itself. Wrap the tools' own functions.")
-        self.uncertain, self.options, self._running = uncertain, options, running
+        self.running, self.uncertain, self.how_to_report = running, uncertain, how_to_report
+        self.raises, self.channel = raises, channel
         self._in_flight: dict[str, list[asyncio.Event]] = {}
 
-    def node(self, tools: Sequence[Any]) -> ToolNode:
-        return ToolNode(tools, wrap_tool_call=self._run, awrap_tool_call=self._arun, **self.options)
-
-    def _run(self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
+    def run(self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
         with _past_the_error_handler(), ExitStack() as marks:
             config = request.runtime.config
-            waiting.until_saved(thread := self._running(config), config)
+            thread = waiting.until_saved(self.running(config), config)
             call = _Call(self, thread, request)
             if (attempt := call.begin(marks)) is None:
                 return call.recorded()
             try:
-                with attempts.inside(attempt):
+                with attempts.inside(attempt), watched(call.watch):
                     output = execute(pictures.passed_on(request))
             except Exception as error:
                 return call.raised(error)
             return call.returned(output)
 
-    async def _arun(self, request: ToolCallRequest, execute: _Execute) -> Any:
+    async def arun(self, request: ToolCallRequest, execute: _Execute) -> Any:
         """A node ends at its first exception, which must not abandon the calls still in flight."""
-        task, done = _task(request), asyncio.Event()
+        task, done = internals.task(request.runtime.config), asyncio.Event()
         others = self._in_flight.setdefault(task, [])
         others.append(done)
         try:
@@ -92,12 +93,12 @@ class Guard:
     async def _arun_one(self, request: ToolCallRequest, execute: _Execute) -> Any:
         with _past_the_error_handler(), ExitStack() as marks:
             config = request.runtime.config
-            await waiting.auntil_saved(thread := self._running(config), config)
+            thread = await waiting.auntil_saved(self.running(config), config)
             call = _Call(self, thread, request)
             if (attempt := await to_its_end(partial(call.begin, marks))) is None:
                 return await asyncio.to_thread(call.recorded)
             try:
-                with attempts.inside(attempt):
+                with attempts.inside(attempt), watched(call.watch):
                     output = await execute(pictures.passed_on(request))
             except Exception as error:
                 return await to_its_end(partial(call.raised, error))
@@ -108,11 +109,14 @@ class _Call:
     def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
         self.guard, self.thread, self.request = guard, thread, request
         self.call = request.tool_call
-        self.task = _task(request)
+        self.runs_as = self.call["name"], self.call["args"]
+        self.task = internals.task(request.runtime.config)
         # LangGraph hands out a node's answers by position, so with two calls asking, one could
         # get the approval that was meant for the other. Only the first to ask is answered.
         self.asker_key = f"langgraph:asker:{self.task}"
         self.as_asker = State(FRAMEWORK, "asker", {"call": self.call["id"]})
+        ns = request.runtime.config["configurable"]["checkpoint_ns"]
+        self.watch = ToolWatch(self.call["id"], ns, self._starting)
 
     def begin(self, marks: ExitStack) -> Attempt | None:
         """Claim the call, unless it has its outcome."""
@@ -121,9 +125,11 @@ class _Call:
             self.name = self.thread.ledger.calls[self.seq]
             if self.name in self.thread.ledger.outcomes:
                 return None
+            place = self.thread.ledger.between(0, self.seq)[-1].place
+        self._vouch(new=place > self.thread.loaded)
         asker = self.thread.stream.keyed(self.asker_key)
         if asker and asker[0].event != self.as_asker:
-            _hide_answers(self.request.runtime.config)
+            internals.hide_answers(self.request.runtime.config)
         tool = self.request.tool
         admitted = admit_from_framework(
             self.thread.stream,
@@ -132,7 +138,7 @@ class _Call:
             marks,
             repeatable=any(map(attempts.is_repeatable, [tool, getattr(tool, "coroutine", None)])),
             uncertain=self.guard.uncertain,
-            how_to_report='tool_node(tools, uncertain="report")',
+            how_to_report=self.guard.how_to_report,
         )
         self.start = time.perf_counter()
         return admitted if isinstance(admitted, Attempt) else None
@@ -178,9 +184,28 @@ class _Call:
             claims.finish(stream, result)
             return self.recorded()
         claims.finish(stream, claims.raised(self.seq, name, error, self._duration()))
-        if "handle_tool_errors" in self.guard.options:
+        if self.guard.raises:
             raise error
         return self.recorded()
+
+    def _vouch(self, new: bool) -> None:
+        """Allow a call that was not known to be guarded, if no other graph can have run it.
+
+        The first release did not say which calls were guarded, so those run as they did then.
+        """
+        call = self.thread.stream.now().call(self.seq)
+        if not (call and call.made and call.doubt == "unguarded"):
+            return
+        safe = new or call.made.guarded is None or self.request.tool is None
+        if safe and not (call.held or call.cut_off):
+            claims.if_unchanged(self.thread.stream, call, Decision(self.seq, True))
+
+    def _starting(self, name: str, arguments: dict[str, Any]) -> None:
+        """Record an edit, such as a reviewer's, that inner middleware made after the claim."""
+        if (name, arguments) != self.runs_as:
+            self.runs_as = name, arguments
+            edit = ToolStarted(self.seq, name=name, arguments=plain(arguments, lenient=True))
+            self.thread.stream.transact(lambda _: [edit], sync=True)
 
     def _locate(self, batch: Batch) -> int:
         """The seq of the call in the history, where it is put if need be."""
@@ -200,7 +225,7 @@ class _Call:
         return calls[next((index for index in alike if made[index] is self.call), alike[0])].seq
 
     def _messages(self) -> list[Any]:
-        state, key = self.request.state, self.guard.options.get("messages_key", "messages")
+        state, key = self.request.state, self.guard.channel
         found = state.get(key) if isinstance(state, dict) else getattr(state, key, state)
         return [m for m in found if isinstance(m, AIMessage)] if isinstance(found, list) else []
 
@@ -212,22 +237,6 @@ class _Call:
 
     def _duration(self) -> float:
         return round(time.perf_counter() - self.start, 6)
-
-
-def _task(request: ToolCallRequest) -> str:
-    return str(request.runtime.config.get("configurable", {}).get("__pregel_task_id"))
-
-
-def _hide_answers(config: RunnableConfig) -> None:
-    """Make `interrupt()` find no answer in this one call."""
-    settings = config["configurable"]
-    empty = replace(
-        settings["__pregel_scratchpad"],
-        resume=[],
-        get_null_resume=lambda _: None,
-        interrupt_counter=lambda: 0,
-    )
-    config["configurable"] = {**settings, "__pregel_scratchpad": empty}
 
 
 def _tool_messages(output: Any) -> Iterator[ToolMessage]:

@@ -1,34 +1,27 @@
 """Waiting for a checkpoint that LangGraph is still saving in the background."""
 
+import asyncio
 from functools import partial
 
 from langchain_core.runnables import RunnableConfig
 
 from ...errors import LockTimeout
 from ...polling import apoll, poll
+from .internals import current
 from .thread import Thread
 
 
-def saves_each_step(config: RunnableConfig) -> bool:
-    """Whether this config is that of a running graph that does not save only on exit."""
-    settings = config.get("configurable", {})
-    return "__pregel_runtime" in settings and settings.get("__pregel_durability") != "exit"
+def until_saved(root: Thread, config: RunnableConfig) -> Thread:
+    """Inside a node: give its graph's thread, once a restart would come back to this very step."""
+    if not poll(partial(root.reached, current(config)), _timeout(root)):
+        raise _not_saved(root)
+    return root.holder(max(current(config), key=len))
 
 
-def current(config: RunnableConfig) -> dict[str, str]:
-    """Inside a node: the checkpoint that it runs from, and those of the graphs around it."""
-    return dict(config["configurable"]["checkpoint_map"])
-
-
-def until_saved(thread: Thread, config: RunnableConfig) -> None:
-    """Inside a node: return once a restart would come back to this very step."""
-    if not poll(partial(thread.reached, current(config)), _timeout(thread)):
-        raise _not_saved(thread)
-
-
-async def auntil_saved(thread: Thread, config: RunnableConfig) -> None:
-    if not await apoll(partial(thread.reached, current(config)), _timeout(thread)):
-        raise _not_saved(thread)
+async def auntil_saved(root: Thread, config: RunnableConfig) -> Thread:
+    if not await apoll(partial(root.reached, current(config)), _timeout(root)):
+        raise _not_saved(root)
+    return await asyncio.to_thread(root.holder, max(current(config), key=len))
 
 
 def _timeout(thread: Thread) -> float:

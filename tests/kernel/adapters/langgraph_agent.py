@@ -1,5 +1,7 @@
 """A small LangGraph agent whose model reads from a script."""
 
+import asyncio
+
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -64,3 +66,27 @@ def say(graph, text, id="chat", **options):
     """Run one user turn, and give the thread's messages."""
     turn = {"messages": [{"role": "user", "content": text}]}
     return graph.invoke(turn, thread(id), **options)["messages"]
+
+
+def invoke(graph, input, config=None):
+    return graph.invoke(input, config or thread())
+
+
+def ainvoke(graph, input, config=None):
+    return asyncio.run(graph.ainvoke(input, config or thread()))
+
+
+def stream(graph, input):
+    parts = graph.stream(input, thread(), stream_mode=["messages", "values"])
+    return [part for mode, part in parts if mode == "values"][-1]
+
+
+def astream(graph, input):
+    async def last():
+        parts = graph.astream(input, thread(), stream_mode=["messages", "values"])
+        return [part async for mode, part in parts if mode == "values"][-1]
+
+    return asyncio.run(last())
+
+
+FORMS = [invoke, ainvoke, stream, astream]

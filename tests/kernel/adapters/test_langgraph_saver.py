@@ -404,7 +404,7 @@ def test_a_sub_agent_is_counted_and_stays_out_of_the_conversation(memory):
         "Assistant: Done",
     ]
     runs = projections.runs(memory)
-    assert (runs.total, runs.completed, runs.tool_calls) == (1, 1, 2)
+    assert (runs.total, runs.completed, runs.tool_calls) == (2, 2, 2)  # With the sub-agent's.
     assert projections.usage(memory).input == 40
     assert stored(memory).count("A private prompt") == 1
 

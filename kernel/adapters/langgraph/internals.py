@@ -1,0 +1,99 @@
+"""All that this adapter knows of LangGraph beyond its public interface."""
+
+import dataclasses
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+
+
+def _private(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(f"langgraph.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"KernelSaver needs langgraph.{module}.{name}, which LangGraph {version('langgraph')} "
+            'lacks. Upgrade the kernel, or go back with: pip install "langgraph==1.3.*"'
+        ) from error
+
+
+def _constant(name: str) -> str:
+    return str(_private("_internal._constants", name))
+
+
+NO_TASK = _constant("NULL_TASK_ID")
+HANDLED = _constant("ERROR_SOURCE_NODE")
+PREVIOUS = _constant("PREVIOUS")
+_CHECKPOINTER = _constant("CONFIG_KEY_CHECKPOINTER")
+_CHECKPOINTS = _constant("CONFIG_KEY_CHECKPOINT_MAP")
+_DURABILITY = _constant("CONFIG_KEY_DURABILITY")
+_RUNTIME = _constant("CONFIG_KEY_RUNTIME")
+_SCRATCHPAD = _constant("CONFIG_KEY_SCRATCHPAD")
+_TASK = _constant("CONFIG_KEY_TASK_ID")
+_SENDS = _constant("TASKS")
+_LEVEL, _NODE_END = _constant("NS_SEP"), _constant("NS_END")
+_SNAPSHOT = _private("checkpoint.serde.types", "_DeltaSnapshot")
+
+
+def checkpointer(config: RunnableConfig) -> object:
+    return config.get("configurable", {}).get(_CHECKPOINTER)
+
+
+def task(config: RunnableConfig) -> str:
+    return str(config.get("configurable", {}).get(_TASK))
+
+
+def saves_each_step(config: RunnableConfig) -> bool:
+    """Whether this config is that of a running graph that does not save only on exit."""
+    settings = config.get("configurable", {})
+    return _RUNTIME in settings and settings.get(_DURABILITY) != "exit"
+
+
+def current(config: RunnableConfig) -> dict[str, str]:
+    """Inside a node: the checkpoint that it runs from, and those of the graphs around it."""
+    return dict(config["configurable"][_CHECKPOINTS])
+
+
+def around(ns: str) -> list[str]:
+    """A namespace and those that it is inside, from the outside in."""
+    parts = ns.split(_LEVEL)
+    # A number marks a task's second subgraph, which is beside the first and not inside it.
+    ends = [at for at in range(1, len(parts)) if not parts[at].isdigit()]
+    return [_LEVEL.join(parts[:at]) for at in [*ends, len(parts)]]
+
+
+def node_of(ns: str) -> str:
+    """The node that began the subgraph with this namespace."""
+    return [part for part in ns.split(_LEVEL) if not part.isdigit()][-1].partition(_NODE_END)[0]
+
+
+def is_plumbing(channel: str) -> bool:
+    return channel.startswith("__pregel")
+
+
+def has_ended(values: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint with these channels leaves no node to run."""
+    return not (values.get(_SENDS) or any(name.startswith("branch:to:") for name in values))
+
+
+def unwrapped(value: Any) -> Any:
+    """A channel's value, which a `DeltaChannel` stores inside a snapshot."""
+    return value.value if isinstance(value, _SNAPSHOT) else value
+
+
+def is_transcript(value: object) -> bool:
+    return type(value).__name__ == "_TranscriptWrite"
+
+
+def hide_answers(config: RunnableConfig) -> None:
+    """Make `interrupt()` find no answer in this one call."""
+    settings = config["configurable"]
+    empty = dataclasses.replace(
+        settings[_SCRATCHPAD],
+        resume=[],
+        get_null_resume=lambda _: None,
+        interrupt_counter=lambda: 0,
+    )
+    config["configurable"] = {**settings, _SCRATCHPAD: empty}

@@ -1,0 +1,66 @@
+"""A subgraph that is given messages of its own is a sub-agent, and has a child session."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any
+
+from langgraph.constants import START
+
+from ...actions.children import adopt
+from ...events import Child, State
+from ...inputs import MAX_NAME
+from ...journal.blocks import same_log
+from ...tools import attempts
+from . import internals, messages, state
+from .ledger import FRAMEWORK
+from .thread import Thread
+
+
+def home(root: Thread, ns: str, values: Mapping[str, Any], about: Mapping[str, Any]) -> Thread:
+    """The thread that is to hold a checkpoint. A sub-agent's first one begins its session."""
+    thread, name = root.holder(ns), about.get("lc_agent_name")
+    if START not in values:
+        return thread
+    with thread.lock:
+        thread.catch_up()
+        if not ns and not thread.seq:
+            _join_the_caller(thread, name or "agent")
+        elif ns != thread.ns and not thread.holds(ns) and _is_its_own(thread, values[START]):
+            _begin(thread, ns, name or internals.node_of(ns))
+    return root.holder(ns)
+
+
+def _is_its_own(parent: Thread, given: Any) -> bool:
+    said = given.get("messages") if isinstance(given, dict) else getattr(given, "messages", given)
+    said = said if isinstance(said, list) else [said] if isinstance(given, dict) else []
+    said = [m for m in said if isinstance(m, str) or state.is_message(m, "messages")]
+    known = [m for m in said if not isinstance(m, str) and _is_known(parent, m)]
+    return bool(said) and not known
+
+
+def _is_known(parent: Thread, message: Any) -> bool:
+    id, text = messages.identity(message)
+    found = parent.ledger.by_identity.get(id or (text,), ())
+    # Where the parent's messages have ids, one without is new even if its words are the same.
+    return any(
+        entry.records and (id or entry.place not in parent.ledger.reworded) for entry in found
+    )
+
+
+def _begin(parent: Thread, ns: str, name: str) -> None:
+    stream, name = parent.stream, name[:40]
+    attempt = attempts.running_in(stream)
+    mark = sha256(f"{stream.id} {ns} {parent.seq}".encode()).hexdigest()[:8]
+    id = f"{stream.id[: MAX_NAME - 50]}/{name}-{mark}"
+    if adopt(stream, Child(id, name, stream.now().state.run, attempt and attempt.seq)):
+        stream.append(State(FRAMEWORK, "child", {"ns": ns, "session": id}))
+
+
+def _join_the_caller(thread: Thread, name: str) -> None:
+    """A new thread that a guarded tool begins is a child of that call."""
+    attempt = attempts.current.get()
+    if attempt is None or not same_log(attempt.stream.journal, thread.stream.journal):
+        return
+    caller = attempt.stream
+    if thread.stream.user_id() in (None, caller.user_id()):
+        adopt(caller, Child(thread.chat.id, name[:40], caller.now().state.run, attempt.seq))
