@@ -63,8 +63,9 @@ def fold(records: Iterable[Record], state: SessionState | None = None) -> Sessio
             state.gap = state.gap or record.seq
         elif state.gap:
             if _begins_lost_run(state, record, tag):
-                calls = Calls(after_damage=True)
-                state = SessionState(state.gap, record.run, spoken=state.gap, calls=calls)
+                # With its question gone, the model has nothing to answer until a result comes.
+                state = SessionState(state.gap, record.run, spoken=state.gap, replied=True)
+                state.calls.after_damage = True
             state.gap = 0
         if is_history(event):
             _step(state, record, tag)
