@@ -1,5 +1,6 @@
 """The entry point: every error is one line, and the exit status says what kind it was."""
 
+import errno
 import io
 import os
 import re
@@ -59,12 +60,12 @@ def run(arguments: Sequence[str]) -> int:
         try:
             status = app(list(arguments) or ["--help"], "kernel", standalone_mode=False)
             sys.stdout.flush()
-        except BrokenPipeError:
+        except (kernel.KernelError, OSError) as error:
+            if not _is_closed_pipe(error):
+                return _fail(str(error), 1)
             # The reader has what it wanted. Python would complain when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
-        except (kernel.KernelError, OSError) as error:
-            return _fail(str(error), 1)
         except typer.Abort:
             return _fail("Stopped.", 1)
         except typer.TyperException as error:
@@ -75,13 +76,20 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     if sys.stdout is None:
-        sys.exit(_fail("Standard output is closed. Send it to a file, or to /dev/null.", 1))
+        sys.exit(_fail(f"Standard output is closed. Send it to a file, or to {os.devnull}.", 1))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # Files and pipes get UTF-8 whatever the locale, as JSON must be.
             encoding = stream.encoding if stream.isatty() else "utf-8"
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        # That is how a write to one fails there. A bad path has the same number, and a name.
+        return error.filename is None and error.winerror is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _fail(message: str, status: int) -> int:

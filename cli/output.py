@@ -79,6 +79,7 @@ def print_columns(
     from rich.style import Style
 
     screen = console()
+    takes_escapes = screen.color_system and not (screen.no_color or screen.legacy_windows)
     shown = [name for name, values in columns.items() if any(v is not None for v in values)]
     laid_out, room = [], screen.width
     for name in shown:
@@ -92,7 +93,7 @@ def print_columns(
         for text, style in cells:
             if (spare := width - cell_len(text)) < 0:
                 text = set_cell_size(text, width - 1).rstrip() + "…"
-            if style and screen.color_system and not screen.no_color:
+            if style and takes_escapes:
                 text = Style.parse(style).render(text)
             texts.append(" " * spare + text if is_right else text + " " * spare)
         laid_out.append(texts)

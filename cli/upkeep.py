@@ -63,7 +63,7 @@ def backup(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Make a verified, private copy of the log while agents write. The copy is a SQLite log."""
+    """Make a verified copy of the log while agents write. The copy is a SQLite log."""
     with reading(target) as log:
         made = log.backup(path)
     if as_json:

@@ -69,7 +69,7 @@ class Log:
         return verify(self._journal.store, against)
 
     def backup(self, path: str | os.PathLike[str]) -> "Backup":
-        """Write a verified, private copy, itself a SQLite log, while others go on writing.
+        """Write a verified copy, itself a SQLite log, while others go on writing.
 
         `path` is a new file, or a folder in which one is named after the time.
         """

@@ -29,6 +29,12 @@ os.environ.pop("KERNEL_LOG", None)
 pytest_plugins = ["tests.postgres_server"]
 
 
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("posix"):
+        if os.name != "posix":
+            pytest.skip(f"needs {marker.args[0]}")
+
+
 def pytest_collection_finish():
     # The SDKs leave a million objects that every full collection, and every fork, would pay for.
     gc.freeze()

@@ -167,5 +167,5 @@ if __name__ == "__main__":
     from tests import surface
 
     for page, make in PAGES.items():
-        (Path(__file__).parents[1] / "docs" / page).write_text(make())
+        (Path(__file__).parents[1] / "docs" / page).write_text(make(), "utf-8")
     surface.extend()

@@ -90,7 +90,7 @@ def json_keys():
 
 
 def promised():
-    return set(PROMISED.read_text().splitlines())
+    return set(PROMISED.read_text("utf-8").splitlines())
 
 
 def extend():

@@ -19,12 +19,12 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each([page for page in PAGES if BLOCK.search(page.read_text())])
+@each([page for page in PAGES if BLOCK.search(page.read_text("utf-8"))])
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for needs_a_service, code in BLOCK.findall(page.read_text()):
+    for needs_a_service, code in BLOCK.findall(page.read_text("utf-8")):
         compiled = compile(code, page.name, "exec")
         if not needs_a_service:
             exec(compiled, vars(module))
@@ -32,20 +32,22 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
 
 @each(PAGES)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists(), link
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
 @each(PAGES)
 def test_the_commands_and_flags_on_a_page_exist(page):
     commands = reference.commands()
-    for line in re.findall(r"(?:^\$ |^|`)kernel ([a-z][^`\n#|]*)", page.read_text(), re.MULTILINE):
+    for line in re.findall(
+        r"(?:^\$ |^|`)kernel ([a-z][^`\n#|]*)", page.read_text("utf-8"), re.MULTILINE
+    ):
         words = shlex.split(line.rstrip("\\"))
         name = " ".join(words[:2]) if " ".join(words[:2]) in commands else words[0]
         if name in commands or "-" in line:
@@ -55,7 +57,7 @@ def test_the_commands_and_flags_on_a_page_exist(page):
 
 def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    readme = (ROOT / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text("utf-8")
     exec(BLOCK.search(readme)[2], {})
     shown = re.search(r"\$ kernel replay\n(.*?)```", readme, re.DOTALL)[1]
     times = re.compile(r"\d{4}-.* UTC.*|\([\d.]+ m?s\)")
@@ -65,10 +67,12 @@ def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli
 
 
 def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("name", reference.PAGES)
 def test_a_reference_page_is_true(name):
-    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "run `make reference`"
+    assert (ROOT / "docs" / name).read_text("utf-8") == reference.PAGES[name](), (
+        "run `make reference`"
+    )

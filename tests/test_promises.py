@@ -30,7 +30,7 @@ def holds(now, then):
     "frozen", sorted(surface.FIXTURES.glob("format-*.db")), ids=lambda p: p.name
 )
 def test_a_frozen_log_opens_whole_and_goes_on(frozen, tmp_path):
-    expected = json.loads(frozen.with_suffix(".json").read_text())
+    expected = json.loads(frozen.with_suffix(".json").read_text("utf-8"))
     with kernel.open(shutil.copy(frozen, tmp_path)) as log:
         records = json.loads(codec.dump(list(log.read())))
         assert holds(records, expected["records"])
@@ -43,6 +43,8 @@ def test_a_frozen_log_opens_whole_and_goes_on(frozen, tmp_path):
 
 
 def test_the_frozen_logs_have_every_type_of_event():
-    frozen = (json.loads(file.read_text()) for file in surface.FIXTURES.glob("format-*.json"))
+    frozen = (
+        json.loads(file.read_text("utf-8")) for file in surface.FIXTURES.glob("format-*.json")
+    )
     tags = {record["event"]["type"] for log in frozen for record in log["records"]}
     assert tags >= {*codec.TAGS.values(), "erased"}

@@ -13,6 +13,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ..errors import InvalidInput
+from ..store.sqlite.layout import uri
 from .conversation import Entry, Holder, time_of
 from .findings import Findings
 from .json_cursor import Broken, Cursor
@@ -110,6 +111,6 @@ def _untouched(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _connect(path: Path, options: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)
+    connection = sqlite3.connect(uri(path, options), uri=True)
     connection.text_factory = lambda data: data.decode("utf-8", "replace")
     return connection

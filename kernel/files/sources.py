@@ -1,5 +1,6 @@
 """The files that an import's arguments name."""
 
+import glob
 import os
 import shutil
 import sys
@@ -41,7 +42,7 @@ def require_present(given: Iterable[str | os.PathLike[str]]) -> None:
     for one in given:
         if not isinstance(one, str | os.PathLike):
             raise InvalidInput(f'Give each file as a path, or "-", not as a {type(one).__name__}.')
-        if one != "-" and not (os.fspath(one) and os.path.exists(os.path.expanduser(one))):
+        if one != "-" and not _named_by(one):
             raise NotFound(f'There is no file or folder "{os.fspath(one)}". Check the path.')
 
 
@@ -50,18 +51,11 @@ def find(
 ) -> list[Source]:
     found = []
     for one in given:
-        path = Path(os.path.expanduser(one))
         if one == "-":
             found.append(_copied("stdin", Path("stdin"), sys.stdin.buffer, stack))
-        elif path.is_dir():
-            found += _inside(journal, path, warnings)
-        elif is_part_of(journal, path):
-            raise InvalidInput(f"{path} is a file of the log itself. Name another file or --log.")
-        elif path.is_file():
-            found.append(Source(str(path), path, path.stat().st_size))
         else:
-            with path.open("rb") as pipe:
-                found.append(_copied(str(path), path, pipe, stack))
+            for path in _named_by(one):
+                found += _at(journal, path, stack, warnings)
     return found
 
 
@@ -77,6 +71,26 @@ def is_part_of(journal: Journal, path: Path) -> bool:
             if real == own or path.samefile(own):
                 return True
     return False
+
+
+def _named_by(given: str | os.PathLike[str]) -> list[Path]:
+    """That file or folder, or else those that its * and ? match: no Windows shell expands them."""
+    name = os.path.expanduser(given)
+    if os.path.exists(name):
+        return [Path(name)]
+    matches = glob.glob(name.replace("[", "[[]")) if "\0" not in name else []
+    return [Path(match) for match in sorted(matches) if os.path.exists(match)]
+
+
+def _at(journal: Journal, path: Path, stack: ExitStack, warnings: list[str]) -> Iterable[Source]:
+    if path.is_dir():
+        return _inside(journal, path, warnings)
+    if is_part_of(journal, path):
+        raise InvalidInput(f"{path} is a file of the log itself. Name another file or --log.")
+    if path.is_file():
+        return [Source(str(path), path, path.stat().st_size)]
+    with path.open("rb") as pipe:
+        return [_copied(str(path), path, pipe, stack)]
 
 
 def _copied(label: str, path: Path, stream: IO[bytes], stack: ExitStack) -> Source:

@@ -4,20 +4,20 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from ..errors import InvalidInput, StorageError
 from ..journal.journal import Journal
-from ..store.sqlite.layout import create_folders
+from ..store.sqlite.layout import create_folders, sync
 from .agents_database import is_database
 from .sources import is_part_of
 
 
 @contextmanager
 def replacing(journal: Journal, target: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `target` once written. A new one is private to its owner."""
+    """A file that takes the place of `target` once written. A new one has mode 0600."""
     path = Path(os.path.expanduser(target))
     if is_part_of(journal, path):
         raise InvalidInput(f"{path} is a file of the log itself. Export to another file.")
@@ -34,7 +34,8 @@ def replacing(journal: Journal, target: str | os.PathLike[str]) -> Iterator[IO[b
         raise
     except OSError as error:
         raise StorageError(
-            f"Cannot write {path}: {error.strerror}. Check its folder and the disk."
+            f"Cannot write {path}: {error.strerror}. Check its folder and the disk, and close any "
+            "program that has it open."
         ) from error
 
 
@@ -45,9 +46,9 @@ def _draft(path: Path) -> Iterator[IO[bytes]]:
     try:
         with open(handle, "wb") as file:
             yield file
-            file.flush()
-            os.fsync(handle)
-        with suppress(FileNotFoundError):
+        sync(Path(draft))
+        # Windows has only a read-only flag, with which a draft that failed could not be deleted.
+        if os.name == "posix" and path.exists():
             shutil.copymode(path, draft)
         os.replace(draft, path)
     finally:

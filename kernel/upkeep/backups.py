@@ -56,7 +56,13 @@ def rotate(store: Store, folder: str | os.PathLike[str], keep: int = 7) -> Backu
     for old in sorted(older, reverse=True)[keep - 1 :]:
         # Opening a backup leaves files beside it, and derived data repeats its text.
         for file in (*old.parent.glob(f"{old.name}-*"), old):
-            file.unlink(missing_ok=True)
+            try:
+                file.unlink(missing_ok=True)
+            except OSError as error:
+                raise StorageError(
+                    f"{newest} was written, but the older {file} could not be deleted "
+                    f"({error.strerror}). Close any program that has it open."
+                ) from error
     return made
 
 

@@ -15,6 +15,7 @@ from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.sqlite import swapping
 from ..store.sqlite.failures import FAILURES, translate
+from ..store.sqlite.layout import create_private
 from ..store.sqlite.locks import beside, holding
 from ..store.sqlite.salvage import pages_of
 from ..store.sqlite.store import SQLiteStore
@@ -101,6 +102,8 @@ def _recover(path: Path) -> Recovery:
 
 def _rebuild(path: Path) -> Recovery:
     kept = swapping.kept_name(path)
+    # Where only a WAL is left, an empty file is kept with it.
+    create_private(path)
     with closing(SQLiteStore(str(swapping.fresh_file(path)), Options(durable=False))) as store:
         journal = Journal(store)
         with pages_of(path) as pages:

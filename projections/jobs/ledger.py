@@ -64,9 +64,9 @@ class Ledger:
                 schedules = wanted
         return schedules
 
-    def mark(self, name: str) -> AbstractContextManager[bool]:
+    def mark(self, name: str, shared: bool = False) -> AbstractContextManager[bool]:
         """Mark the job as ours until we leave or die. False if a live scheduler has it."""
-        return self._store.mark(f"{SESSION} {name}", 0)
+        return self._store.mark(f"{SESSION} {name}", 0, shared)
 
     def last(self, name: str) -> JobRun | None:
         """The latest run whose claim can be read."""

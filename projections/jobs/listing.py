@@ -56,7 +56,8 @@ def _describe(ledger: Ledger, name: str, schedule: Schedule, now: datetime) -> J
 def _look_again(ledger: Ledger, name: str, last: JobRun) -> tuple[JobRun | None, bool]:
     """The latest run, which may have just ended, and whether a live scheduler has the job."""
     try:
-        with ledger.mark(name) as free:
+        # Shared, or two who look at once would take each other for a scheduler.
+        with ledger.mark(name, shared=True) as free:
             return ledger.last(name), not free
-    except (StorageError, OSError):  # One who may only read the folder cannot ask.
+    except StorageError:  # One who may only read the folder cannot ask.
         return last, True

@@ -68,6 +68,7 @@ def test_a_missing_config_is_named(cli, config):
     assert "There is no kernel.toml" in cli("jobs", "run").err
 
 
+@pytest.mark.posix("SIGTERM")
 @pytest.mark.parametrize("mode", [[], ["--once"]])
 def test_sigterm_lets_the_running_job_finish(cli, config, path, tmp_path, mode):
     file = config(

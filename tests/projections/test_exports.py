@@ -1,5 +1,4 @@
 import json
-import stat
 
 import pytest
 from markdown_it import MarkdownIt
@@ -8,6 +7,7 @@ import projections
 from kernel import InvalidInput, import_files
 from kernel.formats import FORMATS
 from tests.kernel.files.samples import STOCK, call, result, said
+from tests.kernel.upkeep.samples import is_private
 
 
 def test_history_is_the_text_that_was_said_with_korean_unescaped(chat):
@@ -31,7 +31,7 @@ def test_any_text_survives_a_file_that_is_private(chat, tmp_path):
     chat.user(text)
     projections.export(chat, file=tmp_path / "a.json")
     assert json.loads((tmp_path / "a.json").read_text("ascii")) == [said("user", text)]
-    assert stat.S_IMODE((tmp_path / "a.json").stat().st_mode) == 0o600
+    assert is_private(tmp_path / "a.json")
 
 
 def test_markdown_shows_turns_calls_and_results(chat):

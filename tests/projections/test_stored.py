@@ -2,7 +2,6 @@ import os
 import random
 import re
 import shutil
-import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from kernel import Reply, UserTurn
 from kernel.log import journal_of, stream_of
 from projections import stored
 from projections.reports.projection import REPORTS
+from tests import processes
 from tests.kernel.upkeep.samples import PAGE, overwrite
 from tests.projections.reports.stories import anything, every_report, outcomes, used
 
@@ -29,17 +29,6 @@ def catch_up(log, projection=IN_SMALL_BATCHES, progress=None):
 def fill(log, runs):
     run = [UserTurn("go"), *used("tool", "Error: no"), Reply("done")]
     log.session("chat").append(*run * runs)
-
-
-def in_a_child(work):
-    if pid := os.fork():
-        return pid
-    code = 1
-    try:
-        work()
-        code = 0
-    finally:
-        os._exit(code)
 
 
 def derived(path):
@@ -86,6 +75,7 @@ def test_the_reports_agree_with_the_sessions_as_they_stand(seed):
         assert projections.refresh(log).failures == projections.failures(log).total
 
 
+@pytest.mark.posix("os.fork")
 def test_kills_during_catch_up_count_nothing_twice(target):
     with kernel.open(target) as log:
         fill(log, 500)
@@ -96,12 +86,11 @@ def test_kills_during_catch_up_count_nothing_twice(target):
         def work(starting=starting):
             catch_up(kernel.open(target), progress=lambda *_: os.write(starting, b"."))
 
-        pid = in_a_child(work)
+        pid = processes.start(work)
         os.close(starting)
         os.read(started, 1)
         time.sleep(chance.uniform(0, 0.015))
-        os.kill(pid, signal.SIGKILL)
-        assert os.WIFSIGNALED(os.waitpid(pid, 0)[1])
+        assert processes.kill(pid) == processes.KILLED
         os.close(started)
     with kernel.open(target) as log:
         reached = []
@@ -114,8 +103,8 @@ def test_kills_during_catch_up_count_nothing_twice(target):
 def test_two_processes_that_catch_up_at_once_count_nothing_twice(target):
     with kernel.open(target) as log:
         fill(log, 80)
-    for pid in [in_a_child(lambda: catch_up(kernel.open(target))) for _ in range(2)]:
-        assert os.waitpid(pid, 0)[1] == 0
+    for pid in [processes.start(lambda: catch_up(kernel.open(target))) for _ in range(2)]:
+        assert processes.wait(pid) == 0
     with kernel.open(target) as log:
         assert projections.refresh(log) == projections.Totals(320, 1, 80, 80, 80)
         assert projections.failures(log).total == projections.usage(log).replies == 80

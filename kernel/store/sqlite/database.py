@@ -12,7 +12,7 @@ from ...polling import tries
 from .. import process_forks
 from ..base import Options
 from . import layout
-from .failures import FAILURES, corrupt, translate
+from .failures import FAILURES, corrupt, orphaned_wal, translate
 from .locks import FileLock, beside, timed_out
 from .swapping import marker
 from .wal import commits, mapped
@@ -168,14 +168,14 @@ class Database:
             self._join(path)
         if marker(path).exists():
             raise corrupt(path, "a recovery was interrupted")
-        size = path.stat().st_size if path.exists() else None
+        size = _size(path)
         if size and not beside(path, "-lock").exists():
             layout.refuse_foreign(path)
         if not known:
             _refuse_broken_wal(path)
-        # SQLite would take an empty file for a new one and delete the WAL.
-        if size == 0 and _has_wal(path) and path.stat().st_size == 0:
-            raise corrupt(path, "the file is empty, but its WAL is not")
+        # SQLite would take it for a new log and delete the WAL. Another may be making it just now.
+        if not size and _has_wal(path) and not _size(path):
+            raise orphaned_wal(path)
         if self._options.read_only:
             self._open_for_reading(path, exists=bool(size))
             return
@@ -219,7 +219,7 @@ class Database:
         if self._closed:
             raise StorageError(f"{self.name} has been closed. Open it again with kernel.open.")
         return sqlite3.connect(
-            f"{self.path.as_uri() if self.path else 'file::memory:'}?{mode}",
+            layout.uri(self.path, mode) if self.path else f"file::memory:?{mode}",
             uri=True,
             timeout=self._options.timeout,
             isolation_level=None,
@@ -266,10 +266,14 @@ def _refuse_broken_wal(path: Path) -> None:
 
 
 def _has_wal(path: Path) -> bool:
+    return _size(beside(path, "-wal")) > 0
+
+
+def _size(path: Path) -> int:
     try:
-        return beside(path, "-wal").stat().st_size > 0
-    except FileNotFoundError:
-        return False
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
 
 
 def _lenient(raw: bytes) -> str:

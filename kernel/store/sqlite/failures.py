@@ -1,18 +1,27 @@
 """SQLite's and the system's errors, as ours."""
 
 import errno
+import re
 import sqlite3
 
 from ...errors import CorruptLog, DiskFull, KernelError, ReadOnlyLog, StorageError
 from .locks import timed_out
 
-# Damage to the schema's own text shows as a plain error in a statement that is known to be right.
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+# For `VACUUM INTO`.
+_LEAST_VERSION = (3, 27)
+
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# Damage to the header, or to a name in the schema's text, shows only as a plain SQLITE_ERROR.
+_ALTERED = re.compile("no such (table|column)|has no column|unsupported file format")
 _NOT_WRITABLE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
 # A quota or a file size limit is reported as a failed write, not as SQLITE_FULL.
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError)
+
+
+class Lacking(StorageError):
+    """This build of SQLite cannot do it, so neither recovering nor rebuilding would help."""
 
 
 def translate(error: BaseException, name: object, timeout: float) -> KernelError:
@@ -29,8 +38,13 @@ def translate(error: BaseException, name: object, timeout: float) -> KernelError
             f"{name} or its folder cannot be opened for writing. Check their owner and "
             "permissions, or open the log with read_only=True."
         )
-    if code & 0xFF in _DAMAGE or isinstance(error, UnicodeDecodeError):
+    plain = str(error) if code & 0xFF == sqlite3.SQLITE_ERROR else ""
+    if code & 0xFF in _DAMAGE or _ALTERED.search(plain) or isinstance(error, UnicodeDecodeError):
         return corrupt(name, error)
+    if "no such module: fts5" in plain:
+        return _lacking("Search and recall need SQLite's FTS5 extension")
+    if plain and sqlite3.sqlite_version_info < _LEAST_VERSION:
+        return _lacking("This needs SQLite {}.{} or later".format(*_LEAST_VERSION))
     return StorageError(f"{name} could not be used: {error}.")
 
 
@@ -38,4 +52,19 @@ def corrupt(name: object, cause: object) -> CorruptLog:
     return CorruptLog(
         f"{name} is damaged ({cause}). Run `kernel recover`, or open it with recover=True, to "
         "carry every readable event into a fresh log."
+    )
+
+
+def orphaned_wal(name: object) -> CorruptLog:
+    return CorruptLog(
+        f"{name} is missing or empty, but {name}-wal holds its latest events. If you moved the "
+        "log, put it back or move the -wal with it. Otherwise run `kernel recover` to save those "
+        "events, or delete the -wal to start afresh."
+    )
+
+
+def _lacking(need: str) -> Lacking:
+    return Lacking(
+        f"{need}, which this Python lacks (it has SQLite {sqlite3.sqlite_version}). The log is "
+        "whole. Use another build of Python, such as python.org's or conda-forge's."
     )

@@ -3,8 +3,9 @@
 import os
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.schema import CreateIndex, CreateTable
@@ -36,8 +37,13 @@ END""",
 }
 
 
+def uri(path: Path, options: str) -> str:
+    """Not `Path.as_uri`, whose form of a UNC or long Windows path SQLite refuses."""
+    return f"file:{quote(os.fsencode(path), safe='')}?{options}"
+
+
 def create_folders(path: Path) -> None:
-    """Make the folders that a file needs, for their owner alone."""
+    """Make the folders that a file needs: on POSIX, for their owner alone."""
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -45,17 +51,31 @@ def create_folders(path: Path) -> None:
 
 def sync(path: Path) -> None:
     """Make a closed file, or the names in a folder, durable."""
-    if sys.platform == "win32" and path.is_dir():
-        return
-    fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+    if not path.is_dir():
+        # In the text mode of `os.open`, Windows would cut off a last byte of 0x1A.
+        with path.open("r+b") as file:
+            _flush(file.fileno())
+    elif sys.platform != "win32":
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            _flush(fd)
+        finally:
+            os.close(fd)
+
+
+def _flush(fd: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the data in the drive's cache. Not every file system can do better.
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
 
 
 def create_private(path: Path) -> None:
-    """Make the file, if there is none, and its folders, for their owner alone."""
+    """Make the file, if there is none, and its folders: on POSIX, for their owner alone."""
     create_folders(path)
     try:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
@@ -102,7 +122,7 @@ def has_tables(connection: sqlite3.Connection, name: object) -> bool:
 def refuse_foreign(path: Path) -> None:
     """Look at a file that we have no sign of having used, leaving no trace beside it."""
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as connection:
+        with closing(sqlite3.connect(uri(path, "immutable=1"), uri=True)) as connection:
             has_tables(connection, path)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         # No connection to it can work, so opening it here costs none its locks.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ...errors import LockTimeout
 from .layout import sync
-from .locks import FileLock, beside
+from .locks import FileLock, beside, lock_bytes
 
 KEPT = ".damaged-"
 
@@ -23,6 +23,7 @@ KEPT = ".damaged-"
 _PATIENCE = 1.0
 # The bytes on which each SQLite connection to a file with a WAL holds a shared lock.
 _SHARED_FIRST, _SHARED_SIZE = 0x40000002, 510
+_SHARING_VIOLATION = 32
 
 
 def marker(path: Path) -> Path:
@@ -44,12 +45,14 @@ def alone(path: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             stack.enter_context(closing(FileLock(beside(path, "-live")))).acquire(_PATIENCE)
-            _refuse_other_programs(path)
-        except (LockTimeout, BlockingIOError):
+            free = not (path.exists() and _open_in_another_program(path))
+        except LockTimeout:
+            free = False
+        if not free:
             raise LockTimeout(
                 f"{path} is damaged, and is open elsewhere, so it was left as it is. Stop every "
                 "program that uses it, then recover."
-            ) from None
+            )
         yield
 
 
@@ -93,10 +96,16 @@ def hand_over(made: Path, log: Path) -> None:
         os.chown(made, log.stat().st_uid, log.stat().st_gid, follow_symlinks=False)
 
 
-def _refuse_other_programs(path: Path) -> None:
+def _open_in_another_program(path: Path) -> bool:
     """The sqlite3 shell, for one, knows nothing of `PATH-live`."""
-    if sys.platform != "win32" and path.exists():
-        from fcntl import LOCK_EX, LOCK_NB, lockf
-
-        with path.open("r+b") as file:
-            lockf(file, LOCK_EX | LOCK_NB, _SHARED_SIZE, _SHARED_FIRST)
+    if sys.platform == "win32":
+        # Any program that has it open would stop the swap halfway, so try a harmless rename.
+        try:
+            path.rename(path)
+        except PermissionError as error:
+            if error.winerror == _SHARING_VIOLATION:
+                return True
+            raise
+        return False
+    with path.open("r+b") as file:
+        return not lock_bytes(file.fileno(), _SHARED_FIRST, _SHARED_SIZE, shared=False)

@@ -60,6 +60,7 @@ def ainvoke(graph, input, config=None):
     return asyncio.run(graph.ainvoke(input, config or thread()))
 
 
+@pytest.mark.posix("os.fork")
 @pytest.mark.parametrize("make", [agent, react])
 @pytest.mark.parametrize("run", [invoke, ainvoke])
 def test_a_kill_with_one_refund_paid_and_one_in_flight_pays_nothing_twice(path, make, run):

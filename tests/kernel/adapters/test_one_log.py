@@ -121,6 +121,7 @@ def asks_for_what_it_sees_no_result_for(input):
     return [(uuid.uuid4().hex, "refund", {"order": order}) for order in orders]
 
 
+@pytest.mark.posix("os.fork")
 @pytest.mark.parametrize("way_on", ["settle", "report", "new input"])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("framework", [agents_agent, pydantic_agent])

@@ -28,6 +28,7 @@ def test_a_folder_gives_what_it_holds_and_says_what_it_does_not(memory, tmp_path
     assert import_files(memory, tmp_path).events == 0
 
 
+@pytest.mark.posix("locks that any close drops")
 def test_the_log_inside_an_imported_folder_keeps_its_locks(path):
     save(path.parent / "history.json", talk(1))
     with kernel.open(path) as log:
@@ -41,6 +42,7 @@ def test_the_log_inside_an_imported_folder_keeps_its_locks(path):
         assert b"BlockingIOError" in lock.stderr
 
 
+@pytest.mark.posix("symbolic links")
 @pytest.mark.parametrize("suffix", ["", "-wal", "-journal"])
 def test_the_log_is_never_exported_over(path, tmp_path, suffix):
     with kernel.open(path) as log:
@@ -66,12 +68,32 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(memory, file, monk
     assert [found.read_text() for found in file.parent.iterdir()] == ["old"]
 
 
+def test_wildcards_are_expanded_where_no_shell_did(cli, path, tmp_path):
+    for name in ("b.json", "a.json", "ab.json", "c.txt"):
+        save(tmp_path / "대화 [1]" / name, talk(1, name))
+
+    def imported(pattern):
+        return cli("import", tmp_path / "대화 [1]" / pattern, "--log", path, "--json")
+
+    assert "There is no file" in imported("*.csv").err and not path.exists()
+    assert imported("?.json").json["names"] == ["a", "b"]
+    assert imported("*.json").json["events"] == 3
+
+
+@pytest.mark.posix("* in a name")
+def test_a_name_that_exists_is_no_pattern(memory, tmp_path):
+    for name in ("a*.json", "ab.json"):
+        save(tmp_path / name, talk(1, name))
+    assert import_files(memory, tmp_path / "a*.json").names == ["a*"]
+
+
 def test_a_missing_path_stops_the_import_before_it_begins(memory, file):
     with pytest.raises(NotFound, match=r"gone\.json"):
         import_files(memory, save(file, talk(1)), file.parent / "gone.json")
     assert events(memory) == []
 
 
+@pytest.mark.posix("os.mkfifo")
 def test_a_pipe_is_read(memory, file):
     os.mkfifo(file)
     threading.Thread(target=file.write_text, args=[as_json(talk(1))], daemon=True).start()

@@ -47,7 +47,9 @@ def rows(corpus, name):
 
 
 def expected(corpus, name):
-    return json.loads((corpus / "data" / "expected.json").read_text())[f"exchanges/{name}.jsonl"]
+    return json.loads((corpus / "data" / "expected.json").read_text("utf-8"))[
+        f"exchanges/{name}.jsonl"
+    ]
 
 
 def assert_usage(format, events, raw):

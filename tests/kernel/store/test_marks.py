@@ -84,6 +84,7 @@ def test_many_marks_are_held_at_once_and_left_on_another_thread(target):
         assert {free(other, seq) for seq in range(30)} == {(True, True)}
 
 
+@pytest.mark.posix("os.fork")
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_forked_child_neither_has_nor_releases_its_parents_mark(log, shared):
     def child():

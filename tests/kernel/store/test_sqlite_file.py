@@ -1,6 +1,5 @@
 import os
 import random
-import resource
 import shutil
 import signal
 import sqlite3
@@ -29,11 +28,12 @@ def test_the_log_is_found_by_argument_then_variable_then_default(tmp_path, monke
     monkeypatch.setenv("KERNEL_LOG", "variable.db")
     kernel.open().close()
     kernel.open("sqlite:///url.db").close()
-    kernel.open("한글 ?#%.db").close()
-    found = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.db")}
-    assert found == {"agent_data/log.db", "variable.db", "url.db", "한글 ?#%.db"}
+    kernel.open(odd := "한글 ?#%.db" if os.name == "posix" else "한글 #%.db").close()
+    found = {file.relative_to(tmp_path).as_posix() for file in tmp_path.rglob("*.db")}
+    assert found == {"agent_data/log.db", "variable.db", "url.db", odd}
 
 
+@pytest.mark.posix("file modes")
 def test_what_we_create_is_private(tmp_path):
     with kernel.open(tmp_path / "a" / "b" / "log.db") as log:
         log.session().user("hi")
@@ -112,7 +112,10 @@ def test_a_lock_held_too_long_is_named_and_the_log_goes_on(path, holder):
         assert chat.user("two").seq == 2
 
 
+@pytest.mark.posix("a limit on file size")
 def test_a_full_disk_is_named_and_the_log_is_whole(path):
+    import resource
+
     def fill():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         chat, returned = kernel.open(path).session(), 0
@@ -127,6 +130,7 @@ def test_a_full_disk_is_named_and_the_log_is_whole(path):
     assert processes.wait(processes.start(fill)) == 0
 
 
+@pytest.mark.posix("file modes")
 def test_a_read_only_folder_refuses_writers_and_serves_readers():
     folder = Path(tempfile.mkdtemp())
     with kernel.open(folder / "log.db") as log:
@@ -167,7 +171,7 @@ def test_100_kills_lose_no_returned_append_and_leave_no_half_batch(path, tmp_pat
         if number >= 10:
             processes.until(lambda n=acknowledged: len(processes.noted(returned)) > n)
         time.sleep(chance.uniform(0, 0.01))
-        assert processes.kill(child) == -signal.SIGKILL
+        assert processes.kill(child) == processes.KILLED
         with kernel.open(path) as log:
             parts = [record.event.data[0] for record in log.session().events(after=checked)]
         assert parts == [0, 1, 2, 3, 4] * (len(parts) // 5)
@@ -182,7 +186,14 @@ def test_versions_with_the_wal_reset_bug_are_known():
     assert not any(map(has_wal_reset_bug, [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 55, 0)]))
 
 
-@pytest.mark.parametrize("name", ["~no-such-user/log.db", "\ud800.db", "sqlite://a:b/log.db"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("~no-such-user/log.db", marks=pytest.mark.posix("~ to know the users")),
+        pytest.param("\ud800.db", marks=pytest.mark.posix("names to be encoded")),
+        "sqlite://a:b/log.db",
+    ],
+)
 def test_a_name_that_no_file_can_have_is_refused(name):
     with pytest.raises(kernel.InvalidInput):
         kernel.open(name)

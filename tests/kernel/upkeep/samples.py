@@ -1,9 +1,11 @@
 """A log with a bit of everything, and ways to damage it from outside."""
 
+import os
 import sqlite3
 import subprocess
 import warnings
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import kernel
 from kernel import Custom, Summary, ToolCall, ToolResult
@@ -69,6 +71,16 @@ def heard():
 
 def holding(folder, marker):
     """The files that hold `marker`. Read by a child, so that this process keeps its locks."""
+    if os.name != "posix":
+        # There a lock outlasts other handles, and bars them from the files that hold only locks.
+        files = [f for f in Path(folder).rglob("*") if f.is_file()]
+        files = [f for f in files if not f.name.endswith(("-shm", "-live", "-calls"))]
+        return [str(f) for f in files if marker.encode().lower() in f.read_bytes().lower()]
     found = subprocess.run(["grep", "-rlaiF", marker, folder], capture_output=True, text=True)
     assert found.returncode in (0, 1), found.stderr
     return found.stdout.split()
+
+
+def is_private(path):
+    """Windows has no such modes, and nothing is promised there."""
+    return os.name != "posix" or path.stat().st_mode & 0o7777 == (0o700 if path.is_dir() else 0o600)

@@ -1,4 +1,4 @@
-import stat
+import os
 import threading
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import pytest
 import kernel
 from kernel.log import journal_of
 from kernel.upkeep.backups import rotate
-from tests.kernel.upkeep.samples import converse, tamper, varied
+from tests.kernel.upkeep.samples import converse, is_private, tamper, varied
 
 
 def contents(log):
@@ -17,10 +17,11 @@ def contents(log):
 def test_a_backup_is_one_private_file_and_itself_a_log(log, chat, tmp_path):
     converse(chat, 2)
     chat.fork(3, "branch")
-    made = log.backup(copy := tmp_path / "new folder" / "백업 #1?.db")
+    name = "백업 #1?.db" if os.name == "posix" else "백업 #1.db"
+    made = log.backup(copy := tmp_path / "new folder" / name)
     assert (made.path, made.events, made.digest) == (str(copy), 11, log.verify().digest)
     assert list(copy.parent.iterdir()) == [copy]
-    assert [stat.S_IMODE(p.stat().st_mode) for p in (copy, copy.parent)] == [0o600, 0o700]
+    assert is_private(copy) and is_private(copy.parent)
     with kernel.open(copy) as restored:
         assert contents(restored) == contents(log)
         assert restored.session("branch").user("on we go").seq == 5

@@ -1,6 +1,5 @@
 import os
 import sqlite3
-import stat
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from kernel import Custom, Import, ToolCall, UserTurn
 from kernel.log import journal_of
 from kernel.upkeep.recovery import recover
 from tests import processes
-from tests.kernel.upkeep.samples import PAGE, heard, holding, overwrite, tamper, varied
+from tests.kernel.upkeep.samples import PAGE, heard, holding, is_private, overwrite, tamper, varied
 
 COUNT = 300
 
@@ -65,7 +64,7 @@ def test_the_events_on_intact_pages_come_back_and_the_rest_are_named(path, writt
     named = {(p.session, seq) for p in done.lost for seq in range(p.seq, p.last + 1)}
     assert named == {(r.session, r.seq) for r in written if r not in intact}
     assert Path(done.kept).read_bytes() == damaged
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert is_private(path)
 
 
 def test_the_fresh_log_works_as_any_other_and_still_shows_the_loss(path, written, tmp_path):
@@ -173,6 +172,27 @@ def test_commits_that_are_only_in_the_wal_come_back(path, written, left):
         UserTurn("only in the WAL"),
     ]
     assert Path(f"{done.kept}-wal").read_bytes() == wal
+
+
+@pytest.mark.parametrize("way_on", ["put it back", "recover", "delete the WAL"])
+def test_a_wal_is_kept_when_its_file_is_moved_away(path, written, way_on):
+    crash_after(path, late_events)
+    aside, wal = path.rename(path.with_name("aside.db")), Path(f"{path}-wal")
+    before = wal.read_bytes()
+    for read_only in (False, True):
+        with pytest.raises(kernel.CorruptLog, match="missing or empty"):
+            kernel.open(path, read_only=read_only)
+    assert (path.exists(), wal.read_bytes()) == (False, before)
+    if way_on == "put it back":
+        aside.rename(path)
+        assert len(carried(path)) == COUNT + 2
+    elif way_on == "recover":
+        kept = recover(path).kept
+        assert (Path(kept).exists(), Path(f"{kept}-wal").read_bytes()) == (True, before)
+        assert carried(path)[-1].event == UserTurn("only in the WAL")
+    else:
+        wal.unlink()
+        assert carried(path) == []
 
 
 @pytest.mark.parametrize("place", [3, 20, 32 + 4120 * 9 + 9, 32 + 4120 * 9 + 2000])

@@ -181,7 +181,7 @@ def test_any_text_and_any_time_can_be_reported(log, chat):
 
 @pytest.mark.parametrize("name", ["airline.jsonl", "korean.jsonl"])
 def test_real_transcripts_give_their_known_counts(corpus, cli, path, name):
-    expected = json.loads((corpus / "data" / "expected.json").read_text())[name]
+    expected = json.loads((corpus / "data" / "expected.json").read_text("utf-8"))[name]
     cli("import", corpus / "data" / name, "--log", path)
     runs, failures = (cli(report, "--json", "--log", path).json for report in ("runs", "failures"))
     assert len(cli("sessions", "--json", "--log", path).json) == expected["conversations"]
