@@ -29,10 +29,10 @@ os.environ.pop("KERNEL_LOG", None)
 pytest_plugins = ["tests.postgres_server"]
 
 
-def pytest_runtest_setup(item):
-    for marker in item.iter_markers("posix"):
-        if os.name != "posix":
-            pytest.skip(f"needs {marker.args[0]}")
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if os.name != "posix" and (marker := item.get_closest_marker("posix")):
+            item.add_marker(pytest.mark.skip(f"needs {marker.args[0]}"))
 
 
 def pytest_collection_finish():

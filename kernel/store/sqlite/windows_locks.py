@@ -35,9 +35,10 @@ def unlock_bytes(fd: int, start: int, length: int) -> None:
     """As on POSIX, letting go of what is not held is no error."""
     handle = msvcrt.get_osfhandle(fd)
     if not _kernel32.UnlockFileEx(handle, 0, length, 0, _Overlapped(offset=start)):
-        _raise_unless(_NOT_LOCKED)
+        # Windows says the first, and Wine the second.
+        _raise_unless(_NOT_LOCKED, _LOCK_VIOLATION)
 
 
-def _raise_unless(expected: int) -> None:
-    if (code := ctypes.get_last_error()) != expected:
+def _raise_unless(*expected: int) -> None:
+    if (code := ctypes.get_last_error()) not in expected:
         raise ctypes.WinError(code)
