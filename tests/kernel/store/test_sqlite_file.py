@@ -164,7 +164,8 @@ def test_100_kills_lose_no_returned_append_and_leave_no_half_batch(path, tmp_pat
             processes.note(returned, records[-1].seq)
 
     checked = 0
-    for number in range(100):
+    # Without fork, each takes seconds to start.
+    for number in range(100 if processes.FORKS else 16):
         acknowledged = len(processes.noted(returned))
         child = processes.start(write)
         # The first few die while creating or opening the log.

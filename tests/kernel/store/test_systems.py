@@ -48,8 +48,9 @@ def test_closing_a_log_closes_every_file(path):
         export_log(log, path.with_name("all.jsonl"))
         kernel.import_files(log, path.with_name("all.jsonl"))
         log.erase(session="chat")
-    held = [os.path.realpath(fd) for fd in Path("/proc/self/fd").glob("*")]
-    assert [name for name in held if str(path.parent) in name] == []
+    if sys.platform == "linux":
+        held = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
+        assert [name for name in held if str(path.parent) in name] == []
     # Windows would refuse this for an open file.
     shutil.rmtree(path.parent)
 

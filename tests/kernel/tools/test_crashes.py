@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import pytest
+
 import kernel
 import projections
 from kernel.log import journal_of
@@ -84,6 +86,7 @@ def outcomes(chat):
     }
 
 
+@pytest.mark.posix("os.fork, to start 200 workers in time")
 def test_200_kills_repeat_no_side_effect_and_lose_no_result(path, tmp_path):
     processes.in_a_new_interpreter(kill_and_resume_200_times, path, tmp_path)
 
