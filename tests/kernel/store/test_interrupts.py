@@ -1,10 +1,12 @@
 import sys
+from contextlib import suppress
 from itertools import count
 
 import pytest
 
 import kernel
 from kernel import Reply
+from kernel.log import journal_of
 
 WRITES = {
     "one": lambda chat, _: chat.append(Reply("a")),
@@ -46,3 +48,20 @@ def test_an_interrupt_at_any_moment_of_an_append_leaves_nothing_held(path, write
         assert moment > 20
         tracebacks.clear()
         assert log.verify().ok
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("shared", [True, False])
+def test_an_interrupt_at_any_moment_of_a_mark_does_not_leave_it_held(path, shared):
+    with kernel.open(path) as log:
+        store = journal_of(log).store
+        for moment in count():
+            with suppress(KeyboardInterrupt):
+                interrupt_at(moment)
+                with store.mark("chat", 0, shared):
+                    pass
+                sys.setprofile(None)
+                break
+            with store.mark("chat", 0) as got:
+                assert got
+        assert moment > 20
