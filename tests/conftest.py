@@ -102,7 +102,10 @@ def cli(monkeypatch):
     def invoke(*arguments, input=None):
         data = input.encode() if isinstance(input, str) else input or b""
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"))
-        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+        out, err = (
+            io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\n", write_through=True)
+            for _ in range(2)
+        )
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             code = run([str(argument) for argument in arguments])
         return Printed(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())

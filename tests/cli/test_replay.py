@@ -158,6 +158,7 @@ def test_what_follows_an_undo_is_shown_under_the_run_that_goes_on(cli, path):
     assert "to the first" in continued
 
 
+@pytest.mark.posix("preexec_fn, to close it")
 def test_a_closed_output_is_one_line_of_error():
     command = [sys.executable, "-c", "from kernel_cli.main import main; main()", "tail"]
     done = subprocess.run(command, preexec_fn=lambda: os.close(1), stderr=subprocess.PIPE)

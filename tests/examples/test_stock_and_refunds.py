@@ -10,10 +10,10 @@ def start(name, folder, *arguments, **variables):
     return subprocess.Popen(
         [sys.executable, EXAMPLES / name, *arguments],
         cwd=folder,
-        env=os.environ | variables,
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
+        encoding="utf-8",
     )
 
 
