@@ -25,6 +25,8 @@ def binaries():
 
 
 def why_unavailable():
+    if os.name != "posix":
+        return "the throwaway PostgreSQL server needs a POSIX system"
     if find_spec("psycopg") is None:
         return 'psycopg is not installed: pip install ".[postgres]"'
     if binaries() is None:

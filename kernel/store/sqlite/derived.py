@@ -130,7 +130,10 @@ def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
         try:
-            connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA cache_size=-32000")
+            # Most builds have secure_delete off, and would leave erased text in free pages.
+            connection.executescript(
+                "PRAGMA synchronous=NORMAL; PRAGMA cache_size=-32000; PRAGMA secure_delete=ON"
+            )
         except (sqlite3.Error, UnicodeDecodeError) as error:
             connection.close()
             raise _translate(error, name) from error

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -33,7 +34,8 @@ def session(tmp_path):
 def test_a_database_is_imported_and_no_byte_beside_it_changes(memory, session, tmp_path, state):
     if state == "closed":
         session.close()
-    folder = shutil.copytree(tmp_path / "app #1", tmp_path / "copy?")
+    odd = "copy?" if os.name == "posix" else "copy%3F"
+    folder = shutil.copytree(tmp_path / "app #1", tmp_path / odd)
     assert (folder / "sessions.db-wal").exists() == (state != "closed")
     if state == "copied without its index":
         (folder / "sessions.db-shm").unlink()
