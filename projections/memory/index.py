@@ -35,7 +35,7 @@ from kernel.events import (
     UserTurn,
     call_of,
 )
-from kernel.folds.history import hides_at, is_undo
+from kernel.folds.history import hides_at, is_history, is_undo
 from kernel.folds.notes import MEMORY_TOOLS
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
@@ -124,7 +124,7 @@ class _Batch:
                 self.tools[record.session, record.seq] = name
             case ToolResult() as result if self.tool(record.session, result) in MEMORY_TOOLS:
                 pass  # It would outlive the withdrawal of what it repeats.
-            case UserTurn() | Reply() | ToolResult():
+            case UserTurn() | Reply() | ToolResult() if is_history(record.event):
                 self.add(record)
 
     def tool(self, session: str, result: ToolResult) -> str | None:

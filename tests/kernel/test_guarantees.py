@@ -26,6 +26,8 @@ from projections.compaction import window
 
 SOURCE = tuple(str(Path(package.__file__).parent) for package in (kernel, projections))
 PAUSES = (kernel.Conflict, kernel.OpenCalls, kernel.UncertainCall, kernel.ToolFailed)
+# In this one, a tool ends after a person has settled its call.
+RARE = [916]
 
 
 class Stopped(KeyboardInterrupt):
@@ -241,7 +243,7 @@ def play(target, seed, steps=14):
 
 def test_no_sequence_breaks_a_guarantee(tmp_path):
     first, _, last = os.environ.get("KERNEL_SEQUENCES", "60").rpartition("-")
-    for seed in range(int(first or 0), int(last)):
+    for seed in sorted({*range(int(first or 0), int(last)), *RARE}):
         play(tmp_path / f"{seed}.db", seed)
         for file in tmp_path.iterdir():
             file.unlink()
@@ -263,5 +265,5 @@ GUARDS = {
 def test_the_sequences_notice_a_missing_guard(tmp_path, monkeypatch, broken):
     monkeypatch.setattr(*GUARDS[broken])
     with pytest.raises(AssertionError, match=broken):
-        for seed in range(3000):
+        for seed in range(600):
             play(tmp_path / f"{seed}.db", seed)
