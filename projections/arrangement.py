@@ -174,7 +174,8 @@ class _Arranger:
     def _no_result(self, call: OpenCall | None) -> str:
         may_have_run = call and (call.doubt or call.attempts)
         if self.version == first_release.VERSION:
-            return first_release.MAY_HAVE_RUN if may_have_run else first_release.NEVER_RAN
+            doubted = may_have_run and call and call.doubt != "unguarded"
+            return first_release.MAY_HAVE_RUN if doubted else first_release.NEVER_RAN
         if call and not may_have_run and (call.held or call.seq in self.due):
             return _HELD if call.held else _ALLOWED
         return MAY_HAVE_RUN if may_have_run else NEVER_RAN

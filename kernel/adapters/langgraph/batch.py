@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from ... import events as e
 from ...events import Event, Record
 from ...folds.history import outdates
-from ...folds.restating import restated_run
 from ...journal.policy import Encoded
 from ...journal.view import View
 from ...values import too_deep
@@ -60,9 +59,7 @@ class Batch:
         self._found: dict[int, tuple[Any, Stored]] = {}
         # Whether the graph has gone back to an earlier checkpoint, which undoes what came after.
         self.travels = False
-        # The `id` of each message that a rewrite made up, and that nobody said.
-        self.made_up: set[int] = set()
-        self._copied: set[int] = set()
+        self.made_up: rewriting.MadeUp = {}
 
     def add(self, *events: Event) -> int:
         """Gives the seq of the first."""
@@ -105,12 +102,12 @@ class Batch:
             asked = self._asked(value) if main and not earlier else Asked()
             events = [self._with_receipt(head, asked), *self._calls(events[1:], asked, earlier)]
         paid_for = getattr(head, "usage", None)
-        if earlier:
+        if earlier := earlier or self.made_up.get(id(value)):
             events = rewriting.as_repeat(events, earlier, rewrite=not self.travels)
-        elif id(value) in self.made_up and self._run() and not paid_for:
-            events = rewriting.uncounted(events, self._run(), rewrite=True)
+        elif id(value) in self.made_up and self.ledger.run and not paid_for:
+            events = rewriting.as_summary(events, self.ledger.run)
         elif self.thread.child_said(messages.identity(value)[0] or object()):
-            events = rewriting.uncounted(events, self._run(), rewrite=False)
+            events = rewriting.uncounted(events, self.ledger.run, rewrite=False)
         elif paid_for and self.thread.ns and not self.thread.checkpoints:
             # A sub-agent's input was paid for by whoever wrote it.
             events[0] = replace(events[0], usage=None)
@@ -131,12 +128,6 @@ class Batch:
         self._append(
             rewriting.as_repeat(events, told, rewrite=not self.travels) if told else events
         )
-
-    def _run(self) -> int:
-        """The number under which the reports know the current run."""
-        if turn := self.ledger.by_seq.get(seq := next(reversed(self.ledger.turns), 0)):
-            return restated_run(turn.event) or turn.records[0].run
-        return self.ledger.turns.get(seq, self.thread.runs)
 
     def _calls(self, calls: list[Event], asked: Asked, earlier: Stored | None) -> list[Event]:
         """The calls, each saying if a guard will claim it. An edit leaves that as it was."""
@@ -232,26 +223,12 @@ class Batch:
 
     def _earlier_version(self, value: Any, event: Event) -> Stored | None:
         """The message of which this is an edit. Usage of its own shows a new model call."""
-        if id(value) in self.made_up and (copied := self._original_of(value)):
-            return copied
         usage = getattr(event, "usage", None)
         for entry in reversed(self.ledger.by_identity.get(messages.identity(value)[0], ())):
             if entry.records and type(entry.event) is type(event):
                 its_usage = getattr(messages.neutral(entry.value)[0], "usage", None)
                 if usage in (None, its_usage):
                     return entry
-        return None
-
-    def _original_of(self, value: Any) -> Stored | None:
-        """The message in the history of which a rewrite made this copy, under a new id."""
-        events = messages.neutral(value)
-        text = getattr(events[0], "text", None)
-        for entry in reversed(self.ledger.shown.values()):
-            first = self.ledger.by_seq[entry.place]
-            fits = getattr(entry.event, "text", None) == text and entry.place not in self._copied
-            if fits and messages.neutral(first.value) == events:
-                self._copied.add(entry.place)
-                return entry
         return None
 
     def _call_for(self, result: e.ToolResult, earlier: Stored | None) -> int | None:

@@ -42,9 +42,8 @@ def put(
     if not own and not (said and _is_shared(batch, said)):
         talk = None
     elif own and said is not None:
-        if not batch.travels:
-            removes = _node_removed(batch, said, parent, metadata)
-            batch.made_up = rewriting.made_up(batch.ledger, said, parent_seq, removes)
+        removes = not batch.travels and _node_removed(batch, said, parent, metadata)
+        batch.made_up = rewriting.made_up(batch.ledger, said, parent_seq, removes)
         branch.show(batch, said, parent_id)
     stored, old_versions = {}, _unpaired(parent.get("versions", []))
     before = batch.thread.seq

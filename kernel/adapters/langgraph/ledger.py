@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ... import events as e
 from ...events import Event, Record, call_of, tag_of
 from ...folds.history import hides, is_undo
-from ...folds.restating import RESTATES
+from ...folds.restating import RESTATES, restated_run
 from . import messages, state
 from .state import Json
 
@@ -56,6 +56,8 @@ class Ledger:
         self.shown: dict[int, Stored] = {}
         self.opening: int | None = None
         self.turns: dict[int, int] = {}
+        # The current run as the reports number it, which a rewrite does not change.
+        self.run = 0
         # What else stands in the history, each with the call that it belongs to.
         self.others: dict[int, int | None] = {}
         # Calls by seq. A call keeps its name here when it is restated.
@@ -90,6 +92,7 @@ class Ledger:
             self.finish()
         if isinstance(event, e.UserTurn) or tag_of(event) == "user":
             self.turns[record.seq] = record.run
+            self.run = restated_run(event) or record.run
         if ours:
             self._unfinished.append(record)
         elif is_undo(event):
@@ -211,3 +214,6 @@ class Ledger:
         for index in (self.turns, self.others):
             for seq in [seq for seq in index if undo.first <= seq <= undo.last]:
                 del index[seq]
+        if undo.run is not None and not undo.rewrite:
+            turn = self.by_seq.get(next(reversed(self.turns), 0))
+            self.run = (turn and restated_run(turn.event)) or undo.run

@@ -1,7 +1,7 @@
 """Telling what happened from what a graph made of its history, so that reports stay true."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
@@ -11,9 +11,13 @@ from ...folds.restating import RESTATES, REWRITES, restated_run
 from . import messages, state
 from .ledger import Ledger, Stored
 
+# By the `id` of a message that a rewrite made: the one that it copies, or None for a summary.
+MadeUp: TypeAlias = dict[int, Stored | None]
+_SUMMARY = "summary"
 
-def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = False) -> set[int]:
-    """The `id` of each message that a rewrite put among `given`, such as a summary.
+
+def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = False) -> MadeUp:
+    """The messages that a rewrite put among `given`, and that nobody said.
 
     People and models speak at the end. So these are the messages before one that was stored by
     seq `since`, and a user's turns that a node adds as it `removes` others.
@@ -22,10 +26,42 @@ def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = Fa
     for at in reversed(range(len(said))):
         known = ledger.by_identity.get(messages.identity(said[at])[0])
         if known and known[0].seq < since and known[0].place in ledger.shown:
-            return set(map(id, said[:at]))
-        if removes and any(isinstance(event, e.UserTurn) for event in messages.neutral(said[at])):
-            return set(map(id, said[: at + 1]))
-    return set()
+            return _copies(ledger, said[:at], [])
+        if removes and _is_turn(messages.neutral(said[at])):
+            return _copies(ledger, said[: at + 1], said[at + 1 :])
+    return {}
+
+
+def _copies(ledger: Ledger, made: list[Any], after: list[Any]) -> MadeUp:
+    """Pair new messages with equal ones in the history. Those `after` the last turn may be real."""
+    found: MadeUp = {}
+    ids = [messages.identity(value)[0] for value in made]
+    made = [v for v, id in zip(made, ids, strict=True) if id not in ledger.by_identity]
+    if not (made or after):
+        return found
+    shown = [ledger.by_seq[place] for place in ledger.shown]
+    shown = [s for s in shown if not (s.records and _SUMMARY in (messages.marks(s.event) or {}))]
+    theirs = [messages.neutral(entry.value) for entry in shown]
+    turn = max((at for at, its in enumerate(theirs) if _is_turn(its)), default=0)
+    for values, start in ((after, turn), (made, 0)):
+        for value in reversed(values):
+            events = messages.neutral(value)
+            at = next((n for n in reversed(range(start, len(theirs))) if theirs[n] == events), None)
+            if at is not None:
+                found[id(value)] = ledger.shown[shown[at].place]
+                del theirs[at:]
+            elif values is made:
+                found[id(value)] = None
+    return found
+
+
+def _is_turn(events: list[Event]) -> bool:
+    return bool(events) and isinstance(events[0], e.UserTurn)
+
+
+def as_summary(events: list[Event], run: int) -> list[Event]:
+    head, *calls = uncounted(events, run, rewrite=True)
+    return [messages.marked(head, {**(messages.marks(head) or {}), _SUMMARY: True}), *calls]
 
 
 def as_repeat(events: list[Event], earlier: Stored, *, rewrite: bool) -> list[Event]:

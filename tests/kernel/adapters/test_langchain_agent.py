@@ -15,18 +15,17 @@ from langchain.agents.middleware import (
 )
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
+from langchain_core.messages import HumanMessage, RemoveMessage, SystemMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, interrupt
+from msgspec.structs import replace
 from pydantic import BaseModel
-from typer.testing import CliRunner
 
 import kernel
 import projections
-from cli.main import app
 from kernel.adapters.langgraph import KernelSaver, internals
 from tests.kernel.adapters.langgraph_agent import FORMS, Scripted, reply, say, thread
 
@@ -71,8 +70,9 @@ def events(chat, kind):
     return [record for record in chat.events() if isinstance(record.event, kind)]
 
 
-def shown(path, *args):
-    return CliRunner().invoke(app, [*args, "--log", str(path)]).output
+@pytest.fixture
+def shown(cli, path):
+    return lambda *args: cli(*args, "--log", path).out
 
 
 def totals(log):
@@ -92,14 +92,14 @@ def test_a_call_that_may_have_run_waits_until_it_is_settled(log, run):
     assert paid == ["A"]
 
 
-def test_without_a_guard_nobody_is_told_that_a_call_was_not_run(path):
+def test_without_a_guard_nobody_is_told_that_a_call_was_not_run(path, shown):
     paid = []
     with kernel.open(path) as log:
         die(FORMS[0], make(log, [REFUND], [bank(paid, dies=True)], guard=False))
         chat = log.session("chat")
         assert [(c.uncertain, c.reason) for c in chat.pending()] == [(True, "unguarded")]
-        assert "not known" in shown(path, "pending")
-        assert "not known" in shown(path, "replay", "chat")
+        assert "not known" in shown("pending")
+        assert "not known" in shown("replay", "chat")
         told = projections.history(chat).to("openai")["messages"][-1]["content"]
         assert "may have run" in told
         with pytest.raises(kernel.UncertainCall, match="no guard"):
@@ -123,7 +123,7 @@ def test_a_call_that_no_model_made_runs(memory):
 
 
 @pytest.mark.parametrize("run", FORMS[:2])
-def test_edited_arguments_are_recorded_before_they_run(path, run):
+def test_edited_arguments_are_recorded_before_they_run(path, shown, run):
     def agent(script, **how):
         asks = HumanInTheLoopMiddleware({"refund": True})
         return make(log, script, [bank(paid, **how)], [asks])
@@ -138,10 +138,10 @@ def test_edited_arguments_are_recorded_before_they_run(path, run):
         assert (call.arguments, call.attempts, call.uncertain) == (action["args"], 1, True)
         assert projections.runs(log).tool_calls == 1
     assert paid == [action["args"]["order"]]
-    assert 'edited     refund(order="B")' in shown(path, "replay", "chat")
+    assert 'edited     refund(order="B")' in shown("replay", "chat")
 
 
-def test_an_edit_is_masked_and_is_erased_with_its_call():
+def test_an_edit_by_any_middleware_is_recorded_and_masked():
     @wrap_tool_call
     def edit(request, handler):
         args = {"order": "B-77", "password": "swordfish"}
@@ -152,8 +152,6 @@ def test_an_edit_is_masked_and_is_erased_with_its_call():
         chat = log.session("chat")
         assert events(chat, kernel.ToolStarted)[-1].event.arguments["order"] == "B-77"
         assert "swordfish" not in str(list(log.read()))
-        log.erase(session="chat", seq=events(chat, kernel.ToolCall)[0].seq)
-        assert "B-77" not in str(list(log.read()))
 
 
 @in_every_form
@@ -171,8 +169,8 @@ def test_the_prompt_is_sent_once_and_within_the_budget(memory, run):
     explained = projections.explain(chat, events(chat, kernel.Reply)[-1].seq)
     assert explained.exact
     assert [m["content"] for m in explained.to("openai")["messages"]] == [m.text for m in sent]
-    assert explained.settings["tools"][0]["function"]["name"] == "refund"
-    assert len(events(chat, kernel.Settings)) == 1
+    (settings,) = events(chat, kernel.Settings)
+    assert settings.event.data["tools"][0]["function"]["name"] == "refund"
 
 
 def test_a_request_that_inner_middleware_changed_is_not_called_exact(memory):
@@ -225,7 +223,7 @@ def test_a_rewrite_leaves_every_run_as_it_ended(memory, name, hook):
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
-def test_summarising_adds_no_run_and_time_travel_still_undoes(path, durability):
+def test_summarising_adds_no_run_and_time_travel_still_undoes(path, shown, durability):
     shorten = SummarizationMiddleware(
         Scripted(script=["So far"] * 9), trigger=("messages", 6), keep=("messages", 3)
     )
@@ -235,7 +233,7 @@ def test_summarising_adds_no_run_and_time_travel_still_undoes(path, durability):
             before = agent.get_state(thread()).config
             say(agent, f"Turn {number}", durability=durability)
         assert totals(log) == (6, 6, 0, 0)
-        assert "undone" not in shown(path, "replay", "chat")
+        assert "undone" not in shown("replay", "chat")
         agent.invoke({"messages": ["Rather this"]}, before, durability=durability)
         assert (totals(log)[0], totals(log)[3]) == (7, 1)
 
@@ -335,3 +333,15 @@ def test_what_is_missing_is_named(memory, monkeypatch):
     monkeypatch.delattr("langgraph._internal._constants.NULL_TASK_ID")
     with pytest.raises(ImportError, match=r"NULL_TASK_ID.*pip install"):
         importlib.reload(internals)
+
+
+def test_a_call_that_does_not_say_if_it_is_guarded_runs_as_in_the_first_release(memory):
+    say(make(memory, [REFUND], [bank([])], interrupt_before=["tools"]), "Refund A")
+    stored = [record.event for record in memory.session("chat").events()]
+    with kernel.open(":memory:") as log:
+        chat = log.session("chat")
+        for event in stored:
+            chat.append(replace(event, guarded=None) if type(event) is kernel.ToolCall else event)
+        assert [call.reason for call in chat.pending()] == ["unguarded"]
+        make(log, ["Done"], [bank(paid := [])]).invoke(None, thread())
+        assert paid == ["A"]

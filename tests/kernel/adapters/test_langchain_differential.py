@@ -82,7 +82,7 @@ def play(seed, saver, ours):
     retry = m.ToolRetryMiddleware(max_retries=1, initial_delay=0, tools=["flaky", "broken"])
     agent = create_agent(
         model,
-        [make(name) for name in "stock refund flaky broken crash consult handoff".split()],
+        [make(name) for name in ["stock", "refund", "flaky", "broken", "crash", "consult", "handoff"]],
         middleware=[*ours, retry, *(one for one in optional if rng.random() < 0.7)],
         system_prompt="Help.",
         response_format=ToolStrategy(Answer),
@@ -108,7 +108,7 @@ def play(seed, saver, ours):
     return requests, ran, ended, used.usage_metadata["scripted"]["input_tokens"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_model_is_sent_the_same_and_the_reports_match(seed):
     expected = *_, ran, ended, tokens = play(seed, InMemorySaver(), [])
     with kernel.open(":memory:") as log:

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import signal
 import threading
@@ -18,7 +17,15 @@ from langgraph.types import Command, RetryPolicy, interrupt
 import kernel
 import projections
 from kernel.adapters.langgraph import KernelSaver
-from tests.kernel.adapters.langgraph_agent import Scripted, agent, builder, say, thread
+from tests.kernel.adapters.langgraph_agent import (
+    Scripted,
+    agent,
+    ainvoke,
+    builder,
+    invoke,
+    say,
+    thread,
+)
 
 BOTH = [("a", "refund", {"order": "A"}), ("b", "refund", {"order": "B"})]
 
@@ -52,15 +59,6 @@ def react(saver, script, tools, **options):
         return create_react_agent(model, saver.tool_node(tools), checkpointer=saver, **options)
 
 
-def invoke(graph, input, config=None):
-    return graph.invoke(input, config or thread())
-
-
-def ainvoke(graph, input, config=None):
-    return asyncio.run(graph.ainvoke(input, config or thread()))
-
-
-@pytest.mark.posix("os.fork")
 @pytest.mark.parametrize("make", [agent, react])
 @pytest.mark.parametrize("run", [invoke, ainvoke])
 def test_a_kill_with_one_refund_paid_and_one_in_flight_pays_nothing_twice(path, make, run):
