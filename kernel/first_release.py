@@ -48,7 +48,8 @@ def plainly_an_error(text: str) -> bool:
 def as_read(record: Record) -> Record:
     """A later release's record without the fields that the first passed over in its digest."""
     reply = record.event
-    if not (isinstance(reply, Reply) and reply.receipt):
+    if not isinstance(reply, Reply):
         return record
-    receipt = replace(reply.receipt, version=VERSION, read_result=False)
-    return replace(record, event=replace(reply, receipt=receipt))
+    receipt = reply.receipt and replace(reply.receipt, version=VERSION, read_result=False)
+    usage = reply.usage and replace(reply.usage, cache_write_1h=0, inner=())
+    return replace(record, event=replace(reply, receipt=receipt, usage=usage))
