@@ -1,3 +1,4 @@
+from .compaction.awaiting import acompact, acontext
 from .compaction.explaining import explain
 from .compaction.result_reading import ResultTools, result_tools
 from .compaction.summary import SUMMARY_PROMPT, compact
@@ -33,6 +34,8 @@ __all__ = [
     "SessionInfo",
     "Totals",
     "UsageReport",
+    "acompact",
+    "acontext",
     "compact",
     "context",
     "explain",

@@ -16,6 +16,7 @@ from kernel.events import (
     ToolResult,
     UserTurn,
 )
+from kernel.folds.stops import meaning
 from kernel.formats.arguments import as_text
 from kernel.formats.media import mention
 from kernel.formats.rendering import render
@@ -59,8 +60,10 @@ class Conversation:
         for event in reversed(list(events_of(self._records, self._version))):
             if isinstance(event, UserTurn | ToolResult):
                 return True
-            if isinstance(event, Reply) and (event.text.strip() or event.stop == "paused"):
-                return event.stop == "paused"
+            if isinstance(event, Reply) and meaning(event.stop).goes_on:
+                return True
+            if isinstance(event, Reply) and event.text.strip():
+                return False
         return False
 
     def transcript(self) -> str:

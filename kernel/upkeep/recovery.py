@@ -7,14 +7,16 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound
-from ..events import Erasure, Import
+from ..actions.runs import LOST_KEY
+from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
+from ..events import Erasure, Import, State
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.sqlite import swapping
 from ..store.sqlite.failures import FAILURES, translate
+from ..store.sqlite.layout import create_private
 from ..store.sqlite.locks import beside, holding
 from ..store.sqlite.salvage import pages_of
 from ..store.sqlite.store import SQLiteStore
@@ -101,6 +103,8 @@ def _recover(path: Path) -> Recovery:
 
 def _rebuild(path: Path) -> Recovery:
     kept = swapping.kept_name(path)
+    # Where only a WAL is left, an empty file is kept with it.
+    create_private(path)
     with closing(SQLiteStore(str(swapping.fresh_file(path)), Options(durable=False))) as store:
         journal = Journal(store)
         with pages_of(path) as pages:
@@ -108,6 +112,10 @@ def _rebuild(path: Path) -> Recovery:
             mended.write_to(store)
         for session, seqs in mended.unrecorded.items():
             Stream(journal, session).append(Erasure(ranges(seqs)))
+        for (session, seq), key in mended.lost_keys.items():
+            # Or a retry would be taken for new, and its side effects would happen again.
+            with suppress(WrongUser):
+                Stream(journal, session).append(State("kernel", LOST_KEY, {"seq": seq}), key=key)
         # What was lost may have been a claim or a result, so any open call may have run.
         doubt = Import(kept.name, RECOVERY)
         for head in store.sessions():

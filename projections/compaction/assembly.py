@@ -215,10 +215,8 @@ def _fate(record: Record, receipt: Receipt, contents: Contents, stripped: bool) 
     if isinstance(record.event, Erased):
         return "dropped", "erased"
     if record.seq in contents.shortened:
-        return "shortened", "old picture" if (
-            record.seq,
-            TEXT_ONLY,
-        ) in receipt.shortened else "bulky output"
+        picture = (record.seq, TEXT_ONLY) in receipt.shortened
+        return "shortened", "old picture" if picture else "bulky output"
     if stripped:
         return "shortened", "its thinking was signed for another start"
     if record in contents.opening:

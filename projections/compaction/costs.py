@@ -12,7 +12,7 @@ from kernel.formats import unseen_text
 from kernel.formats.arguments import as_text
 from kernel.formats.turns import ERASED, NO_MESSAGE
 
-from ..arrangement import MAY_HAVE_RUN
+from ..arrangement import MAY_HAVE_RUN, notice
 from .attachments import attachment_cost
 from .tokens import Count, estimate
 
@@ -56,6 +56,7 @@ def costs(records: Sequence[e.Record], count: Count) -> list[int]:
     """Each record's cost, with that of the repair that it will need among these."""
     calls = {record.seq for record in records if type(record.event) is e.ToolCall}
     answered = {answered_by(record.event) for record in records}
+    due = due_in(records)
     found = []
     for record in records:
         event = record.event
@@ -64,8 +65,16 @@ def costs(records: Sequence[e.Record], count: Count) -> list[int]:
             tokens += cost(e.ToolResult(error=MAY_HAVE_RUN), count)
         elif tag_of(event) == "tool_result" and answered_by(event) not in calls:
             tokens += count(_AS_TEXT + (getattr(event, "name", None) or ""))
+        elif due and answered_by(event) in due:
+            erased = e.ToolResult(ERASED)
+            tokens += cost(notice(event if type(event) is e.ToolResult else erased), count)
         found.append(tokens)
     return found
+
+
+def due_in(records: Sequence[e.Record]) -> set[int]:
+    """The seqs of the calls that a person has allowed the loop to run."""
+    return {r.event.target for r in records if type(r.event) is e.Decision and r.event.due}
 
 
 def answered_by(event: e.Event) -> int | None:

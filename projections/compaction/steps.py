@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kernel.events import Record, ToolCall, ToolResult, UserTurn, tag_of
 from kernel.folds.notes import MEMORY_TOOLS
 
-from .costs import answered_by, cost, costs
+from .costs import answered_by, cost, costs, due_in
 from .shortening import Bulky, without_pictures
 from .tokens import Count
 
@@ -142,7 +142,8 @@ def without_past_tools(records: Sequence[Record]) -> list[Record]:
             kept.append(record)
         if tag in ("user", "reply", "tool_call"):
             final = tag == "user"
-    past = {record.seq for record in records[:current]}
+    # The result of a call that was allowed later is news, so it stays.
+    past = {record.seq for record in records[:current]} - due_in(records)
     return kept[::-1] + [r for r in records[current:] if answered_by(r.event) not in past]
 
 

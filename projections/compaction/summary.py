@@ -77,8 +77,8 @@ def compact(
         not callable(summarize) or inspect.iscoroutinefunction(summarize)
     ):
         raise InvalidInput(
-            "summarize must be a plain function from text to text. In async code, pass a "
-            "blocking one and run compact with asyncio.to_thread."
+            "summarize must be a plain function from text to text. For an async one, use "
+            "`await projections.acompact(...)`."
         )
     view = stream.now()
     stored = earlier.summary_of(view.summary())
