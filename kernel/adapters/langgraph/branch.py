@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from ...events import Instructions, Retraction, ToolResult, UserTurn
+from ...folds.restating import restated_run
 from . import internals, messages, state
 from .batch import Batch
 from .ledger import Ledger, Stored
@@ -42,7 +43,7 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
         elif entry is None or entry.records or messages.neutral(value):
             missing.append((value, entry))
     if len(kept) < len(ledger.shown):
-        _retract_all_but(batch, kept | _results_that_stay(ledger, kept, missing))
+        _retract_all_but(batch, kept | _results_that_stay(ledger, kept, missing), since)
     for value, entry in missing:
         batch.restate(entry) if entry else batch.store(value, main=True)
 
@@ -113,7 +114,7 @@ def _results_that_stay(
     }
 
 
-def _retract_all_but(batch: Batch, kept: dict[int, Stored]) -> None:
+def _retract_all_but(batch: Batch, kept: dict[int, Stored], since: float) -> None:
     """One retraction for each stretch, sparing what others wrote in between."""
     ledger = batch.ledger
     dropped = {entry.seq: entry for entry in ledger.shown.values() if entry.seq not in kept}
@@ -130,6 +131,11 @@ def _retract_all_but(batch: Batch, kept: dict[int, Stored]) -> None:
             stretches[-1][1] = entry.done or entry.records[-1].seq
         # A retraction that changes the current run would spare results, so it takes the turn alone.
         joined = entry is not None and seq != current
+    # What only this step added, such as a subgraph's own reply, was never the run's outcome.
+    fleeting = all(
+        seq > since and seq not in ledger.turns and restated_run(entry.event) is None
+        for seq, entry in dropped.items()
+    )
     for first, last in stretches:
         after = run if first == current else None
-        batch.add(Retraction(first, last, run=after, rewrite=not batch.travels))
+        batch.add(Retraction(first, last, run=after, rewrite=not (batch.travels or fleeting)))

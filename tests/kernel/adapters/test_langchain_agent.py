@@ -27,7 +27,7 @@ from pydantic import BaseModel
 import kernel
 import projections
 from kernel.adapters.langgraph import KernelSaver, internals
-from tests.kernel.adapters.langgraph_agent import FORMS, Scripted, reply, say, thread
+from tests.kernel.adapters.langgraph_agent import FORMS, Scripted, builder, reply, say, thread
 
 REFUND = [("a", "refund", {"order": "A"})]
 in_every_form = pytest.mark.parametrize("run", FORMS)
@@ -115,8 +115,8 @@ def test_a_guarded_call_that_waits_is_known_not_to_have_run(memory):
 def test_a_call_that_no_model_made_runs(memory):
     @before_model(can_jump_to=["tools"])
     def refund_first(state, runtime):
-        if len(state["messages"]) == 1:
-            return {"messages": [reply(REFUND)], "jump_to": "tools"}
+        first = len(state["messages"]) == 1
+        return {"messages": [reply(REFUND)], "jump_to": "tools"} if first else None
 
     say(make(memory, ["Done"], [bank(paid := [])], [refund_first]), "Go")
     assert paid == ["A"]
@@ -306,6 +306,16 @@ def test_a_sub_agents_reply_that_its_parent_passes_on_counts_once(memory):
     say(graph.compile(checkpointer=KernelSaver(memory)), "Go")
     used = projections.usage(memory.session("chat"))
     assert (used.input, used.replies, totals(memory)) == (10, 1, (2, 2, 0, 0))
+
+
+def test_a_subgraphs_own_reply_does_not_complete_its_parents_run(memory):
+    inner = builder(Scripted(script=["Draft"])).compile()
+    graph = StateGraph(MessagesState).add_edge(START, "draft").add_edge("draft", "send")
+    graph.add_node("draft", lambda _: inner.invoke({"messages": []}) and None)
+    graph.add_node("send", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        say(graph.compile(checkpointer=KernelSaver(memory)), "Go", durability="sync")
+    assert totals(memory) == (1, 0, 1, 0)
 
 
 def test_a_thread_with_another_savers_versions_goes_on(log):

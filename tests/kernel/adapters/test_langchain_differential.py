@@ -21,6 +21,7 @@ from kernel.adapters.langgraph import KernelSaver
 from tests.kernel.adapters.langgraph_agent import FORMS, Scripted, thread
 
 TURNS = 6
+TOOLS = ["stock", "refund", "flaky", "broken"]
 DECISIONS = [
     {"type": "approve"},
     {"type": "reject", "message": "No"},
@@ -40,7 +41,7 @@ def script(rng):
         return [(f"c{(n := next(numbers))}", name, {"n": n}) for name in names]
 
     for _ in range(TURNS):
-        names = ["stock", "refund", "flaky", "broken", "missing"]
+        names = [*TOOLS, "missing"]
         rounds = [calls(*rng.sample(names, rng.randint(1, 2))) for _ in range(rng.randint(0, 2))]
         rounds += [calls("consult")] * (rng.random() < 0.3)
         ends = ["Done", "A secret", calls("Answer"), calls("handoff"), calls("crash"), OSError()]
@@ -66,8 +67,8 @@ def play(seed, saver, ours):
 
     @m.after_model
     def guardrail(state, runtime):
-        if (last := state["messages"][-1]).text == "A secret":
-            return {"messages": [AIMessage("Blocked", id=last.id)]}
+        last = state["messages"][-1]
+        return {"messages": [AIMessage("Blocked", id=last.id)]} if "secret" in last.text else None
 
     summariser = GenericFakeChatModel(messages=iter(f"Summary {n}" for n in range(99)))
     optional = [
@@ -82,7 +83,7 @@ def play(seed, saver, ours):
     retry = m.ToolRetryMiddleware(max_retries=1, initial_delay=0, tools=["flaky", "broken"])
     agent = create_agent(
         model,
-        [make(name) for name in ["stock", "refund", "flaky", "broken", "crash", "consult", "handoff"]],
+        [make(name) for name in [*TOOLS, "crash", "consult", "handoff"]],
         middleware=[*ours, retry, *(one for one in optional if rng.random() < 0.7)],
         system_prompt="Help.",
         response_format=ToolStrategy(Answer),
