@@ -24,7 +24,7 @@ from .builtin import summarise
 from .costs import counter
 from .inserts import notes_of
 from .shortening import shortened_as
-from .tokens import weights_of
+from .tokens import estimate, weights_of
 
 
 def explain(chat: Session, seq: int) -> Context:
@@ -33,12 +33,12 @@ def explain(chat: Session, seq: int) -> Context:
     The reply must have been recorded with its context. `exact` says whether the result matches
     the receipt's digest, which after an erasure or damage it may not; it is false too for a
     reply that a later release stored. `tokens` is the figure of that time; the tokens of the
-    `parts` are by the default count.
+    `parts` are by the default count of that time.
     """
     stream = stream_of(chat)
     check_count("seq", seq)
     receipt = _receipt(stream, seq)
-    view, count = stream.at(receipt.seen), counter(None)
+    view, count = stream.at(receipt.seen), counter(weights_of(receipt.version)(estimate))
     history = earlier.history_after(view, receipt.cut)
     if old := receipt.version == first_release.VERSION:
         history = [first_release.as_read(record) for record in history]

@@ -32,15 +32,14 @@ def _table(kinds: list[tuple[bytes | range, int]]) -> bytes:
     return bytes(weights.get(byte, 0) for byte in range(256))
 
 
-_WEIGHTS = _table(_WEIGHTS_BY_KIND)
+_WEIGHTS, _FIRST_WEIGHTS = _table(_WEIGHTS_BY_KIND), _table(first_release.WEIGHTS)
 _in_use = ContextVar("kernel_weights", default=_WEIGHTS)
 
 
 @contextmanager
 def weights_of(version: int) -> Iterator[None]:
     """Weigh text as for a receipt of this version, whose lengths are in those weights."""
-    old = version == first_release.VERSION
-    token = _in_use.set(_table(first_release.WEIGHTS) if old else _WEIGHTS)
+    token = _in_use.set(_FIRST_WEIGHTS if version == first_release.VERSION else _WEIGHTS)
     try:
         yield
     finally:

@@ -30,6 +30,7 @@ def test_a_reply_of_the_first_release_is_explained_as_it_was_sent(old, place):
     session, seq = place.split()
     sent = explain(old.session(session), int(seq))
     assert sent.exact
+    assert sum(part.tokens for part in sent.parts) <= sent.tokens
     for format, expected in SENT[place].items():
         request = json.dumps(sent.to(format), sort_keys=True)
         assert sha256(request.encode()).hexdigest()[:16] == expected, request
