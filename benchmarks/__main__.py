@@ -5,6 +5,7 @@ import sys
 
 NAMES = [
     "turn",
+    "peer_turn",
     "scaling",
     "peers",
     "growth",

@@ -13,12 +13,16 @@ _KOREAN = (
 )
 
 
-def messages(count: int, seed: int = 1) -> list[dict[str, str]]:
+# The least and the most bytes of a message. The short ones have the median of real chats.
+SIZES = {"short": (30, 1000), "long": (100, 8000)}
+
+
+def messages(count: int, sizes: str = "long", seed: int = 1) -> list[dict[str, str]]:
     """User and assistant in turn: half English, a quarter Korean, a quarter JSON.
 
-    Sizes run from 100 bytes to 8 KB, evenly spread on a log scale.
+    Their sizes are evenly spread on a log scale.
     """
-    chance = random.Random(seed)
+    chance, (least, most) = random.Random(seed), SIZES[sizes]
     english, korean = (
         " ".join(chance.choices(words.split(), k=20_000)).encode() for words in (_ENGLISH, _KOREAN)
     )
@@ -29,7 +33,7 @@ def messages(count: int, seed: int = 1) -> list[dict[str, str]]:
     texts = [english, english, korean, json.dumps(rows).encode()]
     made = []
     for number in range(count):
-        text, size = chance.choice(texts), int(100 * 80 ** chance.random())
+        text, size = chance.choice(texts), int(least * (most / least) ** chance.random())
         start = chance.randrange(len(text) - size)
         content = text[start : start + size].decode(errors="ignore")
         made.append({"role": ("user", "assistant")[number % 2], "content": content})

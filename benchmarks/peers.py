@@ -11,8 +11,8 @@ import projections
 
 from . import harness
 from .harness import Figure, interleave, scratch, timed, verdict
-from .messages import messages
-from .stores import CONTENDERS, REWRITERS, Contender
+from .messages import SIZES, messages
+from .stores import CONTENDERS, REWRITERS, Contender, Messages
 
 OPENAI, EVENTSOURCING = "OpenAI SQLiteSession", "eventsourcing"
 PEERS = [name for name in CONTENDERS if name not in ("kernel", "floor")]
@@ -20,34 +20,41 @@ Figures = dict[str, Figure]
 
 
 def main(quick: bool) -> None:
-    rounds, events = (3, 10_000) if quick else (31, 100_000)
     results = {}
-    for sync, target in (("full", 1.35), ("normal", 1.8)):
-        title = f"One append, durability={sync} (a second)"
-        rates = results[title] = show(title, appends(sync, 1, 500, rounds))
-        verdict("  floor / kernel", rates["floor"].median / rates["kernel"].median, at_most=target)
-        ahead(rates, PEERS, 1)
-    title = "Appends in batches of 1,000 (events a second)"
-    results[title] = show(title, appends("full", 1000, 5000, min(rounds, 11)))
-    ahead(results[title], [OPENAI], 0.85)
-    with opened("full") as (_, stores):
-        given = messages(events)
-        for name, store in stores.items():
-            store.append("long", batched(given, events if name in REWRITERS else 1000))
-        title = f"Reading a {events:,}-event session (events a second)"
-        results[title] = show(title, reads(stores, events, None, 3 if quick else 11))
-        ahead(results[title], [OPENAI, EVENTSOURCING], 1.3)
-        title = "The last 40 events of that session (reads a second)"
-        results[title] = show(title, reads(stores, 40, 40, 3 if quick else 7))
-        ahead(results[title], PEERS, 1.5)
-    title = "Disk for 500 turns (MB)"
-    sizes = show(title, disk())
-    smallest = min(sizes[name].median for name in PEERS if name != "history.json")
-    verdict("  kernel / smallest SQLite peer", sizes["kernel"].median / smallest, at_most=1.2)
+    for sizes in SIZES:
+        print(f"\n-- {sizes} messages")
+        results[sizes] = compare(sizes, quick)
     if "--chart" in sys.argv:
         from .chart import draw
 
-        draw(results | {title: sizes}, Path(sys.argv[sys.argv.index("--chart") + 1]))
+        draw(results["short"], Path(sys.argv[sys.argv.index("--chart") + 1]))
+
+
+def compare(sizes: str, quick: bool) -> dict[str, Figures]:
+    rounds, events = (3, 10_000) if quick else (15, 100_000)
+    given, results = messages(events, sizes), {}
+    for sync, target in (("full", 1.35), ("normal", 1.8)):
+        title = f"One append, durability={sync} (a second)"
+        rates = results[title] = show(title, appends(sync, 1, given[:500], rounds))
+        verdict("  floor / kernel", rates["floor"].median / rates["kernel"].median, at_most=target)
+        ahead(rates, PEERS, 1)
+    title = "Appends in batches of 1,000 (events a second)"
+    results[title] = show(title, appends("full", 1000, given[:5000], min(rounds, 7)))
+    ahead(results[title], [OPENAI], 0.85)
+    with opened("full") as (_, stores):
+        for name, store in stores.items():
+            store.append("long", batched(given, events if name in REWRITERS else 1000))
+        title = f"Reading a {events:,}-event session (events a second)"
+        results[title] = show(title, reads(stores, events, None, 3 if quick else 7))
+        ahead(results[title], [OPENAI, EVENTSOURCING], 1.3)
+        title = "The last 40 events of that session (reads a second)"
+        results[title] = show(title, reads(stores, 40, 40, 3 if quick else 5))
+        ahead(results[title], PEERS, 1.5)
+    title = "Disk for 500 turns (MB)"
+    used = results[title] = show(title, disk(given[:1000]))
+    smallest = min(used[name].median for name in PEERS if name != "history.json")
+    verdict("  kernel / smallest SQLite peer", used["kernel"].median / smallest, at_most=1.2)
+    return results
 
 
 @contextmanager
@@ -59,12 +66,12 @@ def opened(sync: str) -> Iterator[tuple[Path, dict[str, Contender]]]:
             store.close()
 
 
-def batched(given: list[dict[str, str]], size: int) -> list[list[dict[str, str]]]:
+def batched(given: Messages, size: int) -> list[Messages]:
     return [given[start : start + size] for start in range(0, len(given), size)]
 
 
-def appends(sync: str, size: int, total: int, rounds: int) -> Figures:
-    batches, sessions = batched(messages(total), size), count()
+def appends(sync: str, size: int, given: Messages, rounds: int) -> Figures:
+    batches, sessions = batched(given, size), count()
 
     def rate(name: str, store: Contender) -> float:
         # The rewriters slow down as a conversation grows, and are spared all but its start.
@@ -85,10 +92,10 @@ def reads(stores: dict[str, Contender], expected: int, last: int | None, rounds:
     return interleave({name: partial(rate, name, s) for name, s in stores.items()}, rounds)
 
 
-def disk() -> Figures:
+def disk(given: Messages) -> Figures:
     with opened("normal") as (folder, stores):
         for store in stores.values():
-            store.append("chat", batched(messages(1000), 1))
+            store.append("chat", batched(given, 1))
         derived = []
         for use in (projections.runs, partial(projections.search, query="refund")):
             use(stores["kernel"].log)
