@@ -6,7 +6,6 @@ from math import inf
 from typing import Any
 
 from ...events import Instructions, Retraction, ToolResult, UserTurn
-from ...folds.restating import restated_run
 from . import internals, messages, state
 from .batch import Batch
 from .ledger import Ledger, Stored
@@ -35,15 +34,25 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
     kept: dict[int, Stored] = {}
     missing: list[Wanted] = []
     reached = run = 0
+    runs = set(ledger.turns.values())
     since = batch.thread.checkpoints.get(batch.thread.ns, {}).get(step or "", inf)
     for value, entry in wanted:
         shown = ledger.shown.get(entry.place) if entry else None
         if shown and shown.seq > reached and not missing and not _strayed(shown, since, run):
-            kept[shown.seq], reached, run = shown, shown.seq, shown.records[0].run
+            kept[shown.seq], reached = shown, shown.seq
+            run = shown.records[0].run if shown.records[0].run in runs else run
         elif entry is None or entry.records or messages.neutral(value):
             missing.append((value, entry))
     if len(kept) < len(ledger.shown):
-        _retract_all_but(batch, kept | _results_that_stay(ledger, kept, missing), since)
+        kept |= _results_that_stay(ledger, kept, missing)
+        # What came and went within this step, such as a subgraph's own reply, is no outcome.
+        places = {entry.place for _, entry in missing if entry}
+        fleeting = all(
+            entry.place > since and entry.place not in places and entry.seq not in ledger.turns
+            for entry in ledger.shown.values()
+            if entry.seq not in kept
+        )
+        _retract_all_but(batch, kept, rewrite=not (batch.travels or fleeting))
     for value, entry in missing:
         batch.restate(entry) if entry else batch.store(value, main=True)
 
@@ -114,7 +123,7 @@ def _results_that_stay(
     }
 
 
-def _retract_all_but(batch: Batch, kept: dict[int, Stored], since: float) -> None:
+def _retract_all_but(batch: Batch, kept: dict[int, Stored], *, rewrite: bool) -> None:
     """One retraction for each stretch, sparing what others wrote in between."""
     ledger = batch.ledger
     dropped = {entry.seq: entry for entry in ledger.shown.values() if entry.seq not in kept}
@@ -131,11 +140,6 @@ def _retract_all_but(batch: Batch, kept: dict[int, Stored], since: float) -> Non
             stretches[-1][1] = entry.done or entry.records[-1].seq
         # A retraction that changes the current run would spare results, so it takes the turn alone.
         joined = entry is not None and seq != current
-    # What only this step added, such as a subgraph's own reply, was never the run's outcome.
-    fleeting = all(
-        seq > since and seq not in ledger.turns and restated_run(entry.event) is None
-        for seq, entry in dropped.items()
-    )
     for first, last in stretches:
         after = run if first == current else None
-        batch.add(Retraction(first, last, run=after, rewrite=not (batch.travels or fleeting)))
+        batch.add(Retraction(first, last, run=after, rewrite=rewrite))

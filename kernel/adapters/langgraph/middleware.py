@@ -23,7 +23,8 @@ from .thread import Asked, Thread
 from .tool_calls import Guard
 from .watching import ModelWatch, watched
 
-_Request, _Response = ModelRequest[Any], ModelResponse[Any]
+_Request = ModelRequest[Any]
+_Response = ModelResponse[Any]
 
 
 class KernelMiddleware(AgentMiddleware[Any, Any, Any]):

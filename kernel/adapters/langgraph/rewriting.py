@@ -25,7 +25,7 @@ def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = Fa
     said = [value for value in given if state.is_message(value, "messages")]
     for at in reversed(range(len(said))):
         known = ledger.by_identity.get(messages.identity(said[at])[0])
-        if known and known[0].seq < since and known[0].place in ledger.shown:
+        if known and known[0].seq < since and known[0].records:
             return _copies(ledger, said[:at], [])
         if removes and _is_turn(messages.neutral(said[at])):
             return _copies(ledger, said[: at + 1], said[at + 1 :])

@@ -52,7 +52,7 @@ def _begin(parent: Thread, ns: str, name: str) -> None:
     attempt = attempts.running_in(stream)
     mark = sha256(f"{stream.id} {ns} {parent.seq}".encode()).hexdigest()[:8]
     id = f"{stream.id[: MAX_NAME - 50]}/{name}-{mark}"
-    if adopt(stream, Child(id, name, stream.now().state.run, attempt and attempt.seq)):
+    if adopt(stream, Child(id, name, stream.now().state.run, attempt.seq if attempt else None)):
         stream.append(State(FRAMEWORK, "child", {"ns": ns, "session": id}))
 
 
