@@ -15,17 +15,14 @@ import typer
 
 import kernel
 from kernel.events import Job
+from projections.reports.filters import Filters
 from projections.wording import counted, duration
 
 from .options import (
     JsonOption,
     LogOption,
-    SinceOption,
-    TagOption,
-    UntilOption,
-    UserOption,
+    filtered,
     find_session,
-    parse_tags,
     reading,
 )
 from .output import one_line, print_json, say, table, warn
@@ -43,15 +40,14 @@ _STYLES = {"ok": "green", "failed": "bold red", "running": "yellow"}
 
 
 @app.command()
+@filtered
 def report(
     session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
     out: Annotated[
         str, typer.Option(metavar="FILE", help="Where to write the page, or - for stdout.")
     ] = "report.html",
-    since: SinceOption = None,
-    until: UntilOption = None,
-    user: UserOption = None,
-    tag: TagOption = None,
+    *,
+    filters: Filters,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -60,13 +56,12 @@ def report(
 
     if out == "-" and as_json:
         raise typer.BadParameter("stdout cannot take both the page and --json.", param_hint="--out")
-    tags = parse_tags(tag)
     with reading(target) as log:
         source = log if session is None else find_session(log, session)
         if out == "-":
-            print(page.report(source, since=since, until=until, user=user, tags=tags))
+            print(page.report(source, **filters))
             return
-        done = page.write_page(source, out, since=since, until=until, user=user, tags=tags)
+        done = page.write_page(source, out, **filters)
     if as_json:
         print_json(done)
     else:

@@ -10,17 +10,15 @@ import typer
 import kernel
 import projections
 from kernel.log import journal_of
+from projections.reports.filters import Filters
 
 from . import report_views as views
 from .options import (
     JsonOption,
     LogOption,
-    SinceOption,
-    TagOption,
-    UntilOption,
-    UserOption,
+    StatusOption,
+    filtered,
     find_session,
-    parse_tags,
     reading,
 )
 from .output import print_json
@@ -34,6 +32,7 @@ _LATEST_RUNS = 20
 
 
 @app.command()
+@filtered
 def sessions(
     unfinished: Annotated[
         bool,
@@ -45,19 +44,14 @@ def sessions(
     limit: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Only the latest N.")
     ] = None,
-    since: SinceOption = None,
-    until: UntilOption = None,
-    user: UserOption = None,
-    tag: TagOption = None,
+    *,
+    filters: Filters,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List sessions, the most recently active first."""
-    tags = parse_tags(tag)
     with reading(target) as log:
-        found = projections.sessions(
-            log, since=since, until=until, user=user, tags=tags, unfinished=unfinished, limit=limit
-        )
+        found = projections.sessions(log, **filters, unfinished=unfinished, limit=limit)
     if as_json:
         print_json(found)
     else:
@@ -65,6 +59,7 @@ def sessions(
 
 
 @app.command()
+@filtered
 def runs(
     session: _Session = None,
     limit: Annotated[
@@ -75,23 +70,19 @@ def runs(
             help=f"List the latest N. By default {_LATEST_RUNS}; all with --csv.",
         ),
     ] = None,
-    since: SinceOption = None,
-    until: UntilOption = None,
-    user: UserOption = None,
-    tag: TagOption = None,
+    status: StatusOption = None,
+    *,
+    filters: Filters,
     target: LogOption = None,
     as_json: JsonOption = False,
     as_csv: _Csv = False,
 ) -> None:
     """Count runs by outcome, and list the latest."""
     _one_format(as_json, as_csv)
-    tags = parse_tags(tag)
     if limit is None and not as_csv:
         limit = _LATEST_RUNS
     with _source(target, session) as source:
-        found = projections.runs(
-            source, since=since, until=until, user=user, tags=tags, limit=limit
-        )
+        found = projections.runs(source, **filters, status=status, limit=limit)
     if as_json:
         print_json(found)
     elif as_csv:
@@ -101,6 +92,7 @@ def runs(
 
 
 @app.command()
+@filtered
 def failures(
     session: _Session = None,
     unbacked: Annotated[
@@ -115,22 +107,17 @@ def failures(
             metavar="REGEX", help="Also count a tool result as an error if its text has this."
         ),
     ] = None,
-    since: SinceOption = None,
-    until: UntilOption = None,
-    user: UserOption = None,
-    tag: TagOption = None,
+    *,
+    filters: Filters,
     target: LogOption = None,
     as_json: JsonOption = False,
     as_csv: _Csv = False,
 ) -> None:
     """Show what fails, how often, since when and where."""
     _one_format(as_json, as_csv)
-    tags = parse_tags(tag)
     rule = None if error_pattern is None else _error_rule(error_pattern)
     with _source(target, session) as source:
-        found = projections.failures(
-            source, since=since, until=until, user=user, tags=tags, unbacked=unbacked, is_error=rule
-        )
+        found = projections.failures(source, **filters, unbacked=unbacked, is_error=rule)
         name = journal_of(source if isinstance(source, kernel.Log) else source.log).store.name
     if as_json:
         print_json(found)
@@ -141,15 +128,14 @@ def failures(
 
 
 @app.command()
+@filtered
 def usage(
     session: _Session = None,
     by: Annotated[
         Literal["run", "session", "day", "model", "user"], typer.Option(help="One row for each.")
     ] = "model",
-    since: SinceOption = None,
-    until: UntilOption = None,
-    user: UserOption = None,
-    tag: TagOption = None,
+    *,
+    filters: Filters,
     target: LogOption = None,
     as_json: JsonOption = False,
     as_csv: _Csv = False,
@@ -158,9 +144,8 @@ def usage(
     from projections.reports.token_usage import KEYS, MEASURES
 
     _one_format(as_json, as_csv)
-    tags = parse_tags(tag)
     with _source(target, session) as source:
-        found = projections.usage(source, by=by, since=since, until=until, user=user, tags=tags)
+        found = projections.usage(source, by=by, **filters)
     if as_json:
         print_json(found)
     elif as_csv:

@@ -39,6 +39,11 @@ def caption(event: e.Event) -> Caption:
             return Caption(
                 "summary", f"of the events through {event.upto}, by {event.by}\n{event.text}"
             )
+        case e.Score():
+            comment = f": {event.comment}" if event.comment else ""
+            return Caption(
+                "score", f"{event.name}={event.value} for run {event.run}{comment}", "blue"
+            )
         case e.Custom():
             return Caption(
                 "custom", f"{event.name} {'' if event.data is None else _json(event.data)}"

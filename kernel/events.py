@@ -228,6 +228,15 @@ class Parent(Event, frozen=True, tag="parent"):
     seq: int
 
 
+class Score(Event, frozen=True, tag="score"):
+    """A rating of the run numbered `run`. It is no part of the history."""
+
+    name: str
+    value: int | float | str
+    run: int
+    comment: str | None = None
+
+
 class Summary(Event, frozen=True, tag="summary"):
     """A stand-in, made `by` a summariser, for the history from the start through seq `upto`.
 

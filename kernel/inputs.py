@@ -1,7 +1,7 @@
 """Checks on the names, numbers and times that callers pass."""
 
 import re
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import TypeAlias
 
 from msgspec import to_builtins
@@ -10,8 +10,11 @@ from .characters import UNSTORABLE
 from .errors import InvalidInput, LimitExceeded
 
 When: TypeAlias = datetime | date | str
+Zone: TypeAlias = tzinfo | str
 
 MAX_NAME = 256
+# A float holds every whole number up to here.
+MAX_SCORE = 10**15
 # Sessions whose id starts so are the kernel's own, such as the one that holds job outcomes.
 RESERVED = "kernel:"
 
@@ -43,16 +46,43 @@ def check_count(what: str, number: object, least: int = 0) -> None:
         raise InvalidInput(f"{what} must be a whole number from {least} up, not {number!r}.")
 
 
-def moment(value: When, *, end: bool = False) -> datetime:
+def check_score(name: str, value: object) -> float | str:
+    """The value as it is stored, where True and False are 1 and 0."""
+    check_name("score's name", name)
+    if isinstance(value, str):
+        check_name("score", value)
+        return value
+    if isinstance(value, int | float) and abs(value) <= MAX_SCORE:
+        return int(value) if isinstance(value, int) else float(value)
+    raise InvalidInput(f"A score is a word, or a number within ±{MAX_SCORE:.0e}, not {value!r}.")
+
+
+def zone(tz: Zone | None) -> tzinfo:
+    """The time zone with this name. None is UTC."""
+    if tz is None or tz == "UTC":
+        return UTC
+    if isinstance(tz, tzinfo):
+        return tz
+    from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(tz)
+    except (LookupError, ValueError, TypeError, OSError):
+        raise InvalidInput(
+            f'{tz!r} is not a known time zone. Give one such as "Asia/Seoul".'
+        ) from None
+
+
+def moment(value: When, *, end: bool = False, tz: tzinfo = UTC) -> datetime:
     """A time in UTC, from a datetime, a date, ISO text, or an age such as `7d`.
 
-    A time with no zone is UTC. A date stands for its start or, with `end`, for the next day's.
+    A time with no zone is in `tz`. A date stands for its start or, with `end`, for the next day's.
     """
     try:
         parsed = _parse(value.strip()) if isinstance(value, str) else value
-        if isinstance(parsed, datetime):
-            return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
-        return datetime.combine(parsed, time(), UTC) + timedelta(days=end)
+        if not isinstance(parsed, datetime):
+            parsed = datetime.combine(parsed, time()) + timedelta(days=end)
+        return (parsed if parsed.tzinfo else parsed.replace(tzinfo=tz)).astimezone(UTC)
     except (ValueError, TypeError, OverflowError):
         raise InvalidInput(
             f"{value!r} is not a time. Give a date (2026-03-01), a time (2026-03-01T09:00+09:00) "

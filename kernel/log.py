@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from .actions import branching, children, notes, recording
+from .actions import branching, children, notes, recording, scoring
 from .actions.busy import OnBusy
 from .actions.runs import Run
 from .errors import InvalidInput
@@ -132,7 +132,8 @@ class Session:
         """Store the events, all or none, before returning.
 
         A retry with the same `key` returns the first records. `expect` is the last seq seen:
-        if anything but a summary came since, this raises `Conflict`. `at` replaces the time.
+        if anything but a summary or a score came since, this raises `Conflict`. `at` replaces
+        the time.
         """
         if key is not None:
             check_name("key", key)
@@ -283,6 +284,15 @@ class Session:
     ) -> Record:
         """Record an open call's real `output` or `error`, or `allow` it one try, or deny it."""
         return claims.settle(self._stream, seq, output, error, allow)
+
+    def score(
+        self, name: str, value: float | str, *, run: int | None = None, comment: str | None = None
+    ) -> Record:
+        """Rate the current run, or the one numbered `run`, with a number or a word.
+
+        The latest score of a name holds. The model never sees it, and no status changes.
+        """
+        return scoring.score(self._stream, name, value, run, comment)
 
     def undo(self, runs: int = 1) -> Record:
         """Take the last runs out of the history. The timeline and the reports keep them."""

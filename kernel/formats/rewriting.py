@@ -23,6 +23,8 @@ _READABLE = (
     "tags",
     "data",
     "detail",
+    "value",
+    "comment",
 )
 _OPAQUE = frozenset(
     {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "file_id", "signature"}

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 from msgspec.structs import replace
 
 from ..errors import Conflict, CorruptLog, WrongUser
-from ..events import Damaged, Event, Note, Record, Summary, ToolCall, ToolResult, UserTurn
+from ..events import Damaged, Event, Note, Record, Score, Summary, ToolCall, ToolResult, UserTurn
 from ..folds.pairing import link
 from ..store.chain import END, RELEASED, SALT_BYTES, Head
 from ..values import plain
@@ -97,7 +97,7 @@ class Stream:
         expect: int | None = None,
         at: Times = None,
     ) -> list[Record]:
-        """Store the events, unless something but a summary has come since seq `expect`."""
+        """Store the events, unless something but summaries and scores came since seq `expect`."""
         for event in events:
             if type(event) is ToolResult and event.call is None:
                 return self.transact(lambda view: _expecting(view, expect, events), key, at)
@@ -242,7 +242,7 @@ def _expecting(view: View, expect: int | None, value: _T) -> _T:
     """`value`, unless something has come since seq `expect`."""
     if expect is None or expect == view.seq:
         return value
-    if expect < view.seq and all(type(r.event) is Summary for r in view.read(expect)):
+    if expect < view.seq and all(type(r.event) in (Summary, Score) for r in view.read(expect)):
         return value
     raise Conflict(
         f'Session "{view.id}" is at event {view.seq}, not {expect}. Read it again, then retry.',

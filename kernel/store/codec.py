@@ -15,7 +15,7 @@ VERSION = 1
 STORED: tuple[type[e.Event], ...] = (
     e.Instructions, e.UserTurn, e.Reply, e.ToolCall, e.ToolStarted, e.ToolResult, e.Note,
     e.Failure, e.Summary, e.Decision, e.Retraction, e.Fork, e.Erasure, e.Job, e.Import, e.State,
-    e.Custom, e.Late, e.Settings, e.Child, e.Parent,
+    e.Custom, e.Late, e.Settings, e.Child, e.Parent, e.Score,
 )  # fmt: skip
 TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
 

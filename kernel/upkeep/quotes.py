@@ -16,7 +16,7 @@ from .selecting import Targets
 
 # Latin runs apart from others, so that a number is found under a Korean particle.
 _WORD = re.compile(r"[a-z0-9]+(?:[@._-][a-z0-9]+)*|[^\W\x00-\x7f]+")
-_CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags")
+_CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags", "comment")
 _PHRASE = 3
 
 

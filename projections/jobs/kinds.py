@@ -11,7 +11,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from kernel.errors import InvalidInput, KernelError
-from kernel.inputs import RESERVED, check_name, moment
+from kernel.inputs import RESERVED, check_name, check_score, moment, zone
 from kernel.log import Log, journal_of
 from kernel.upkeep.backups import rotate
 from kernel.upkeep.erasing import expire
@@ -19,6 +19,7 @@ from kernel.upkeep.verification import require_sound
 
 from ..compaction.summary import compact
 from ..refreshing import refresh
+from ..reports.filters import Filters
 from ..reports.page import write_page
 from ..reports.patterns import message
 from .settings import Settings
@@ -95,11 +96,14 @@ def _watched(summarize: Callable[[str], str], errors: list[Exception]) -> Callab
 
 
 def _report(settings: Settings) -> Work:
-    settings.allow("out", "since", "user", "tags")
+    settings.allow("out", "since", "user", "tags", "scores", "tz")
     out = settings.path("out", "report.html")
     if out.is_dir():
         raise settings.wrong("out", f"{out} is a folder. Name a file in it.")
-    since, user, tags = (settings.table.get(key) for key in ("since", "user", "tags"))
+    given = settings.table.get
+    since, user, tags, scores = map(given, ("since", "user", "tags", "scores"))
+    with settings.checking("tz"):
+        tz = zone(given("tz"))
     if since is not None:
         with settings.checking("since"):
             moment(since)
@@ -108,9 +112,15 @@ def _report(settings: Settings) -> Work:
             check_name("user", user)
     if not isinstance(tags, Mapping | None):
         raise settings.wrong("tags", 'it must be a table, such as { prompt = "v7" }.')
+    if not isinstance(scores, Mapping | None):
+        raise settings.wrong("scores", "it must be a table, such as { thumbs = -1 }.")
+    with settings.checking("scores"):
+        for name, value in (scores or {}).items():
+            check_score(name, value)
+    filters = Filters(since=since, user=user, tags=tags, scores=scores, tz=tz)
 
     def work(occasion: Occasion) -> str:
-        return f"wrote {write_page(occasion.log, out, since=since, user=user, tags=tags).out}"
+        return f"wrote {write_page(occasion.log, out, **filters).out}"
 
     return work
 

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSimError
 
 from kernel.errors import InvalidInput, LimitExceeded
+from kernel.inputs import zone
 
 from .timing import Cron, Every, Timing
 
@@ -110,16 +110,11 @@ class Settings:
         return Every(found[0], seconds)
 
     def _cron(self) -> Cron:
-        value, zone = self.table["cron"], self.table.get("timezone", "UTC")
-        try:
-            if zone != "UTC":
-                ZoneInfo(zone)
-        except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
-            raise self.wrong(
-                "timezone", f'{zone!r} is not a known time zone. Give one such as "Asia/Seoul".'
-            ) from None
+        value, tz = self.table["cron"], self.table.get("timezone", "UTC")
+        with self.checking("timezone"):
+            zone(str(tz))
         fields = _NICKNAMES.get(value.strip(), value).split() if isinstance(value, str) else []
-        cron, problem = Cron(" ".join(fields), zone), "not five fields"
+        cron, problem = Cron(" ".join(fields), str(tz)), "not five fields"
         try:
             if len(fields) == 5:
                 cron.first(datetime.now(UTC))

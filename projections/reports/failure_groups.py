@@ -10,12 +10,13 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from kernel.errors import InvalidInput
 from kernel.events import ToolResult
-from kernel.inputs import When
+from kernel.inputs import When, Zone
 from kernel.journal.stream import Stream
 
 from ..stored import unescape
 from . import tables
-from .scope import Scope, Source, Tags
+from .filters import Scores, Tags
+from .scope import Scope, Source
 from .state import Fault, Kind
 from .tables import time_of
 from .unbacked import runs_to_check, unbacked_numbers
@@ -82,6 +83,8 @@ def failures(
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
+    scores: Scores | None = None,
+    tz: Zone | None = None,
     unbacked: bool = False,
     is_error: Callable[[ToolResult], object] | None = None,
 ) -> Failures:
@@ -91,7 +94,7 @@ def failures(
     whole log or session is then read. `unbacked` also reads the period's sessions for replies
     that state a figure which nothing before them supports.
     """
-    scope = Scope.of(source, since, until, user, tags)
+    scope = Scope.of(source, since, until, user, tags, scores, tz)
     if is_error is not None and not callable(is_error):
         raise InvalidInput("is_error must be a function that takes a ToolResult.")
 
@@ -102,9 +105,11 @@ def failures(
     groups, calls, to_check = scope.answer(ask, is_error)
     groups += _unbacked_groups(scope, to_check)
     groups.sort(key=lambda group: (-group.count, group.kind, group.tool or "", group.pattern))
-    by_kind = {kind: 0 for kind in get_args(Kind) if unbacked or kind != "unbacked_number"}
+    by_kind = {kind: 0 for kind in get_args(Kind) if kind not in ("hung_up", "unbacked_number")}
+    if unbacked:
+        by_kind["unbacked_number"] = 0
     for group in groups:
-        by_kind[group.kind] += group.count
+        by_kind[group.kind] = by_kind.get(group.kind, 0) + group.count
     return Failures(sum(by_kind.values()), by_kind, groups, _tools(calls, groups))
 
 

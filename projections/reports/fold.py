@@ -12,6 +12,7 @@ from kernel.folds.history import is_history
 from kernel.folds.restating import restated_run
 from kernel.folds.state import reopens, status_after
 from kernel.folds.stops import meaning
+from kernel.inputs import MAX_NAME, MAX_SCORE
 from kernel.journal.stream import Stream
 
 from ..stored import escape
@@ -31,10 +32,16 @@ from .state import (
     take_back,
     wait_for,
 )
-from .tables import TOKENS, micros, tag_lines
+from .tables import TOKENS, micros, score_text, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
+# What stops a handler when its client goes away: in asyncio, in a generator that streams the
+# answer, and in web frameworks.
+_HANG_UPS = {
+    *("CancelledError", "GeneratorExit"),
+    *("ClientDisconnect", "ClientDisconnected", "WebSocketDisconnect"),
+}
 # Far above any real count, and low enough that a sum of them fits the database's integers.
 _MOST_TOKENS = 2**36
 _NOT_METERED = (None,) * len(TOKENS)
@@ -92,6 +99,7 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
     advance(state, record.seq, reply)
     state.stop = reply.stop
     if why := meaning(reply.stop).fault:
+        run.hung_up = 0
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
         _report(fold, state, record, kind, None, why)
     state.model = escape(reply.model) if reply.model else None
@@ -103,13 +111,14 @@ def _meter(fold: Fold, run: Run, record: Record, reply: e.Reply, at: int) -> Non
     model = escape(reply.model) if reply.model else None
     rows, where = fold.changes.replies, (at, record.position, run.session, run.run)
     if reply.usage is None:
-        rows.append((*where, 0, model, *_NOT_METERED))
+        rows.append((*where, 0, model, reply.duration, *_NOT_METERED))
         return
     own = _counts(reply.usage)
     for part, (name, used) in enumerate(reply.usage.inner, 1):
-        rows.append((*where, part, escape(name) if name else model, *_bounded(_counts(used))))
+        its_model = escape(name) if name else model
+        rows.append((*where, part, its_model, None, *_bounded(_counts(used))))
         own = tuple(map(sub, own, _counts(used)))
-    rows.append((*where, 0, model, *_bounded(own)))
+    rows.append((*where, 0, model, reply.duration, *_bounded(own)))
 
 
 def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at: int) -> None:
@@ -184,8 +193,14 @@ def _failure(fold: Fold, state: SessionState, record: Record, failure: e.Failure
         return
     state.run.last_at = at
     leave(fold, state)
+    _failed(fold, state.run, record, failure)
+
+
+def _failed(fold: Fold, run: Run, record: Record, failure: e.Failure) -> None:
+    run.hung_up = int((failure.error_type or "").rpartition(".")[2] in _HANG_UPS)
+    kind: Kind = "hung_up" if run.hung_up else "run_failed"
     line = message(failure.error, failure.error_type)
-    _report(fold, state, record, "run_failed", None, pattern(line), line)
+    fold.changes.faults.append(fault(place(record, run.run), kind, None, pattern(line), line))
 
 
 def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision, at: int) -> None:
@@ -206,9 +221,23 @@ def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int
         _meter(fold, run, record, late.reply, at)
     if (failure := late.failure) and status_after(run.status, failure, False) == "failed":
         run.status, run.answer = "failed", 0
-        line = message(failure.error, failure.error_type)
-        where = place(record, run.run)
-        fold.changes.faults.append(fault(where, "run_failed", None, pattern(line), line))
+        _failed(fold, run, record, failure)
+
+
+def _score(fold: Fold, state: SessionState, record: Record, score: e.Score, at: int) -> None:
+    if not 0 < score.run <= state.highest:
+        return
+    key = record.session, score.run
+    run = fold.changes.runs.get(key) or fold.find_run(*key)
+    if run is None or (run.shared and run.last_at == run.at):
+        # It is counted elsewhere: in the session that was forked, or under its first number.
+        earlier = Stream(fold.journal, record.session).read(upto=record.seq, backward=True)
+        turns = (r for r in earlier if r.run == score.run and tag_of(r.event) == "user")
+        if turn := next(turns, None):
+            key = turn.session, restated_run(turn.event) or turn.run
+    value = score.value
+    number = None if isinstance(value, str) or abs(value) > MAX_SCORE else float(value)
+    fold.changes.scores[*key, escape(score.name[:MAX_NAME])] = score_text(value), number
 
 
 def _report(
@@ -233,6 +262,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Failure: _failure,
     e.Decision: _decision,
     e.Late: _late,
+    e.Score: _score,
     e.Import: lambda fold, state, *_: leave(fold, state),
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
     e.Retraction: lambda fold, state, record, event, _: rewinding.retract(

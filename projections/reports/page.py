@@ -1,10 +1,11 @@
 """The reports as one HTML page that needs nothing else."""
 
 import os
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
+from typing import Unpack
 
 from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
@@ -12,16 +13,16 @@ from msgspec import Struct
 
 from kernel import characters
 from kernel.files.writing import replacing
-from kernel.inputs import When
+from kernel.inputs import When, Zone
 from kernel.log import Session
 from kernel.redaction.masking import mask
 
 from . import page_charts, page_words, trends
 from .failure_groups import Failures, failures
+from .filters import Filters, Scores, Tags
 from .page_excerpts import around
 from .run_counts import Runs, runs
-from .scope import Scope, Source, Tags
-from .tables import time_of
+from .scope import Scope, Source
 from .token_usage import UsageReport, usage
 
 _GROUPS = 50
@@ -56,51 +57,49 @@ def report(
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
+    scores: Scores | None = None,
+    tz: Zone | None = None,
 ) -> str:
     """A self-contained HTML page of a period's runs, failures, tools and tokens.
 
     It quotes the conversation around each group's latest failure, with secrets masked. Save it
     as UTF-8.
     """
-    return _page(Scope.of(source, since, until, user, tags), source, tags).html
+    filters = Filters(since=since, until=until, user=user, tags=tags, scores=scores, tz=tz)
+    return _page(Scope.of(source, **filters), source, filters).html
 
 
-def write_page(
-    source: Source,
-    out: str | os.PathLike[str],
-    *,
-    since: When | None = None,
-    until: When | None = None,
-    user: str | None = None,
-    tags: Tags | None = None,
-) -> Written:
-    scope = Scope.of(source, since, until, user, tags)
+def write_page(source: Source, out: str | os.PathLike[str], **filters: Unpack[Filters]) -> Written:
+    scope = Scope.of(source, **filters)
     with replacing(scope.journal, out) as file:
-        page = _page(scope, source, tags)
+        page = _page(scope, source, filters)
         file.write(page.html.encode())
     used = page.usage
     tokens = used.input, used.output, used.cached, used.reasoning
     return Written(os.fspath(out), page.runs.total, page.failures.total, *tokens, used.cost)
 
 
-def _page(scope: Scope, source: Source, tags: Tags | None) -> _Page:
+def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
     # An age such as "7d" has been resolved once, so that every figure is of the same period.
-    since, until = (None if at is None else time_of(at) for at in (scope.since, scope.until))
-    user, now = scope.user, datetime.now(UTC)
-    counted = runs(source, since=since, until=until, user=user, tags=tags, limit=0)
-    failed = failures(source, since=since, until=until, user=user, tags=tags)
-    by_day = usage(source, by="day", since=since, until=until, user=user, tags=tags)
-    by_model = usage(source, by="model", since=since, until=until, user=user, tags=tags)
+    since, until = (None if at is None else scope.time(at) for at in (scope.since, scope.until))
+    filters = filters | Filters(since=since, until=until)
+    now = datetime.now(scope.tz)
+    counted = runs(source, **filters, limit=0)
+    failed = failures(source, **filters)
+    by_day = usage(source, by="day", **filters)
+    by_model = usage(source, by="model", **filters)
     days = trends.days(scope)
     active = [day.day for day in days] + [row.day for row in by_day if row.day]
     calendar = page_charts.Calendar.covering(active, since, until, now)
-    filters = [f"session {source.id}"] if isinstance(source, Session) else []
-    filters += [] if user is None else [f"user {user}"]
-    filters += [f"{name}={value}" for name, value in (tags or {}).items()]
+    chips = [f"session {source.id}"] if isinstance(source, Session) else []
+    chips += [] if scope.user is None else [f"user {scope.user}"]
+    chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
+    chips += [f"score {name}={value}" for name, value in scope.scores]
     html = _template().render(
         now=now,
         period=page_words.period(since, until, active, now),
-        filters=filters,
+        filters=chips,
+        zone=str(scope.tz),
         runs=counted,
         failures=failed,
         usage=by_model,

@@ -15,6 +15,7 @@ _KINDS = {
     "run_failed": "Run failed",
     "cut_off": "Cut off",
     "loop": "Loop",
+    "hung_up": "Client hung up",
 }
 
 

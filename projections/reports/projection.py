@@ -48,11 +48,17 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    2,
+    3,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
 )
+
+
+def _counted_as(run: Run) -> tuple[str, ...]:
+    if run.shared:
+        return ()
+    return ("failed", "hung_up") if run.status == "failed" and run.hung_up else (run.status,)
 
 
 class _Batch:
@@ -87,12 +93,14 @@ class _Batch:
         insert_rows(connection, tables.runs, [astuple(run) for run in changes.runs.values()])
         insert_rows(connection, tables.replies, changes.replies)
         insert_rows(connection, tables.calls, list(changes.calls.values()))
+        delete_rows(connection, tables.scores, list(changes.scores))
+        insert_rows(connection, tables.scores, [k + v for k, v in changes.scores.items()])
         answered = [(c.at, c.position, "unanswered_call") for c in changes.not_unanswered]
         delete_rows(connection, tables.failures, answered)
         faults = [*changes.faults, *changes.unanswered.values()]
         insert_rows(connection, tables.failures, faults)
         self._amend()
-        totals.update(run.status for run in changes.runs.values() if not run.shared)
+        totals.update(name for run in changes.runs.values() for name in _counted_as(run))
         totals["events"] = changes.events
         totals["sessions"] = len(self._states) - len(self._old_sessions)
         totals["tool_calls"] = len(changes.calls)
@@ -117,8 +125,7 @@ class _Batch:
         """Take a stored run out of the totals; `save` puts it back as it is by then."""
         self._changes.runs[run.session, run.run] = run
         self._old_runs.append((run.session, run.run))
-        if not run.shared:
-            self._totals[run.status] -= 1
+        self._totals.subtract(_counted_as(run))
         return run
 
     def _save_sessions(self) -> None:

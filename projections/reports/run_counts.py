@@ -1,31 +1,37 @@
 """How many runs there were, how they ended, and the latest of them."""
 
-import json
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cache
+from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Subquery, func, select
 
+from kernel.errors import InvalidInput
 from kernel.events import UserTurn
 from kernel.folds.state import Status
-from kernel.inputs import When, check_count
+from kernel.inputs import When, Zone, check_count
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.redaction.masking import MASK, mask
 from kernel.redaction.secrets import is_secret_field
 
+from ..stored import unescape
 from . import tables
+from .filters import Scores, Tags
 from .patterns import excerpt
-from .scope import Scope, Source, Tags
+from .scope import Scope, Source
 from .state import Run
 
 
 class RunInfo(Struct, frozen=True):
     """A run, begun by the user turn at `seq`, whose `text` is given in part.
 
-    `duration` is the seconds from that turn to the run's last step.
+    `duration` is the seconds from that turn to the run's last step. A failed run was
+    `hung_up` on if its client went away.
     """
 
     session: str
@@ -39,10 +45,12 @@ class RunInfo(Struct, frozen=True):
     tool_errors: int
     tags: dict[str, str]
     text: str
+    hung_up: bool = False
+    scores: dict[str, float | str] = {}
 
 
 class Runs(Struct, frozen=True):
-    """Runs by outcome. Iterating gives the `latest` ones, newest first."""
+    """Runs by outcome; `failed` includes `hung_up`. Iterating gives the `latest`, newest first."""
 
     total: int
     completed: int
@@ -50,6 +58,7 @@ class Runs(Struct, frozen=True):
     unfinished: int
     tool_calls: int
     latest: list[RunInfo]
+    hung_up: int = 0
 
     def __iter__(self) -> Iterator[RunInfo]:
         return iter(self.latest)
@@ -62,36 +71,76 @@ def runs(
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
+    scores: Scores | None = None,
+    tz: Zone | None = None,
+    status: Status | None = None,
     limit: int | None = 20,
 ) -> Runs:
     """Count the runs that began in a period, and list the latest `limit` (None: all).
 
-    An undone run still counts. A run that forks share counts once.
+    With `status`, only those that stand so. An undone run still counts. A run that forks share
+    counts once.
     """
-    scope = Scope.of(source, since, until, user, tags)
+    scope = Scope.of(source, since, until, user, tags, scores, tz)
     if limit is not None:
         check_count("limit", limit)
     c = tables.runs.c
     covered = [c.shared == 0, *scope.covers(tables.runs)]
+    called = scope.covers(tables.calls)
+    if status is not None:
+        if status not in get_args(Status):
+            known = ", ".join(get_args(Status))
+            raise InvalidInput(f"status must be one of {known}, not {status!r}.")
+        covered.append(c.status == status)
+        its = (c.session == tables.calls.c.session) & (c.run == tables.calls.c.run)
+        called.append(select(c.run).where(its, c.status == status).exists())
     newest = select(tables.runs).where(*covered).order_by(c.at.desc(), c.position.desc())
+    newest = newest.limit(limit)
 
     def ask(connection: Connection) -> tuple[dict[str, int], list[RunInfo]]:
-        if scope.is_everything:
+        if scope.is_everything and status is None:
             counts = connection.execute(select(tables.totals)).one()._asdict()
         else:
-            by_status = select(c.status, func.count()).where(*covered).group_by(c.status)
+            by_status = select(c.status, func.count(), func.sum(c.hung_up)).where(*covered)
+            found = connection.execute(by_status.group_by(c.status)).all()
+            counts = {name: count for name, count, _ in found}
+            counts["hung_up"] = sum(int(gone) for name, _, gone in found if name == "failed")
             calls = select(func.count()).select_from(tables.calls)
-            counts = {status: count for status, count in connection.execute(by_status)}  # noqa: C416
-            counts["tool_calls"] = connection.scalar(calls.where(*scope.covers(tables.calls)))
-        return counts, [_describe(Run(*row)) for row in connection.execute(newest.limit(limit))]
+            counts["tool_calls"] = connection.scalar(calls.where(*called))
+        rated = scores_of(connection, newest.subquery())
+        listed = [Run(*row) for row in connection.execute(newest)]
+        return counts, [_describe(scope, run, rated[run.session, run.run]) for run in listed]
 
     counts, latest = scope.answer(ask)
     completed, failed, unfinished = (
-        counts.get(status, 0) for status in ("completed", "failed", "unfinished")
+        counts.get(name, 0) for name in ("completed", "failed", "unfinished")
     )
     listed = [replace(run, text=_text(scope.journal, run)) for run in latest]
     total = completed + failed + unfinished
-    return Runs(total, completed, failed, unfinished, counts["tool_calls"], listed)
+    return Runs(
+        total, completed, failed, unfinished, counts["tool_calls"], listed, counts["hung_up"]
+    )
+
+
+def scores_of(
+    connection: Connection, chosen: Subquery
+) -> defaultdict[tuple[str, int], dict[str, float | str]]:
+    """The scores of some rows of the table of runs, by session and run. Secrets are masked."""
+    c = tables.scores.c
+    its = (c.session == chosen.c.session) & (c.run == chosen.c.run)
+    rows = connection.execute(select(tables.scores).join(chosen, its).order_by(c.name))
+    found: defaultdict[tuple[str, int], dict[str, float | str]] = defaultdict(dict)
+    words = cache(lambda name, text: shown(name, unescape(text)))
+    for session, run, name, text, number in rows:
+        if number is not None and number.is_integer():
+            number = int(number)
+        found[session, run][unescape(name)] = words(name, text) if number is None else number
+    return found
+
+
+def shown(name: str, value: str) -> str:
+    """The value of a tag or a score, unless it is a secret."""
+    return MASK if is_secret_field(name, value) else mask(value)
 
 
 def _text(journal: Journal, run: RunInfo) -> str:
@@ -100,18 +149,19 @@ def _text(journal: Journal, run: RunInfo) -> str:
     return excerpt(turn.text) if isinstance(turn, UserTurn) else ""
 
 
-def _describe(run: Run) -> RunInfo:
-    tags = (json.loads(line) for line in run.tags.split("\n") if line)
+def _describe(scope: Scope, run: Run, scores: dict[str, float | str]) -> RunInfo:
     return RunInfo(
         session=run.session,
         run=run.run,
         seq=run.seq,
-        at=tables.time_of(run.at),
+        at=scope.time(run.at),
         status=run.status,
         undone=bool(run.undone),
         duration=max(0, run.last_at - run.at) / 1e6,
         tool_calls=run.tool_calls,
         tool_errors=run.tool_errors,
-        tags={name: MASK if is_secret_field(name, text) else mask(text) for name, text in tags},
+        tags={name: shown(name, text) for name, text in tables.tags_in(run.tags).items()},
         text="",
+        hung_up=run.status == "failed" and bool(run.hung_up),
+        scores=scores,
     )

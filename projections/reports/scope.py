@@ -1,7 +1,8 @@
-"""What a report covers: a log or one session, a period, a user and tags."""
+"""What a report covers: a log or one session, a period, a user, tags and scores."""
 
 import sqlite3
 from collections.abc import Callable, Mapping
+from datetime import UTC, date, datetime, tzinfo
 from itertools import chain, islice
 from typing import Self, TypeAlias, TypeVar
 
@@ -11,19 +12,19 @@ from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine
 
 from kernel.actions.children import descendants
 from kernel.errors import InvalidInput
-from kernel.inputs import When, check_name, moment
+from kernel.inputs import When, Zone, check_name, check_score, moment, zone
 from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream, undamaged
 from kernel.log import Log, Session, journal_of
 
-from ..stored import query
+from ..stored import escape, query
 from . import projection, tables
+from .filters import Scores, Tags
 from .state import ErrorRule
 
 T = TypeVar("T")
 Source: TypeAlias = Log | Session
-Tags: TypeAlias = Mapping[str, object]
 Conditions: TypeAlias = list[ColumnElement[bool]]
 
 
@@ -36,16 +37,20 @@ class Scope(Struct, frozen=True):
     until: int | None = None
     user: str | None = None
     tags: tuple[str, ...] = ()
+    scores: tuple[tuple[str, str], ...] = ()
+    tz: tzinfo = UTC
     children: tuple[str, ...] = ()
 
     @classmethod
     def of(
         cls,
         source: Source,
-        since: When | None,
-        until: When | None,
-        user: str | None,
-        tags: Tags | None,
+        since: When | None = None,
+        until: When | None = None,
+        user: str | None = None,
+        tags: Tags | None = None,
+        scores: Scores | None = None,
+        tz: Zone | None = None,
     ) -> Self:
         if not isinstance(source, Log | Session):
             raise InvalidInput(
@@ -54,22 +59,39 @@ class Scope(Struct, frozen=True):
             )
         if not isinstance(tags, Mapping | None):
             raise InvalidInput(f'tags must be a dict, such as {{"prompt": "v7"}}, not {tags!r}.')
+        if not isinstance(scores, Mapping | None):
+            raise InvalidInput(f'scores must be a dict, such as {{"thumbs": -1}}, not {scores!r}.')
         if user is not None:
             check_name("user", user)
-        start = None if since is None else tables.micros(moment(since))
-        end = None if until is None else tables.micros(moment(until, end=True))
+        tz = zone(tz)
+        start = None if since is None else tables.micros(moment(since, tz=tz))
+        end = None if until is None else tables.micros(moment(until, end=True, tz=tz))
         if start is not None and end is not None and start > end:
             raise InvalidInput(f"since ({since}) is later than until ({until}). Swap them.")
         lines = tuple(
             tables.tag_lines({str(name): str(value)}) for name, value in (tags or {}).items()
         )
+        rated = tuple(
+            (name, tables.score_text(check_score(name, value)))
+            for name, value in (scores or {}).items()
+        )
         if isinstance(source, Session):
-            return cls(journal_of(source.log), source.id, start, end, user, lines)
-        return cls(journal_of(source), None, start, end, user, lines)
+            return cls(journal_of(source.log), source.id, start, end, user, lines, rated, tz)
+        return cls(journal_of(source), None, start, end, user, lines, rated, tz)
 
     @property
     def is_everything(self) -> bool:
-        return self == Scope(self.journal)
+        return self == Scope(self.journal, tz=self.tz)
+
+    def time(self, at: int) -> datetime:
+        return tables.time_of(at, self.tz)
+
+    def day(self, at: int) -> date:
+        return self.time(at).date()
+
+    def within_a_day(self, at: ColumnElement[int]) -> ColumnElement[int]:
+        """What to group by for `day`. Every zone's days begin on a quarter of an hour in UTC."""
+        return tables.rounded_down(at, tables.DAY if self.tz is UTC else tables.DAY // 96)
 
     def with_children(self) -> Self:
         found = descendants(self.journal, self.session, shared=True) if self.session else ()
@@ -128,10 +150,15 @@ class Scope(Struct, frozen=True):
             own = tables.sessions.alias()
             theirs = select(own.c.session).where(own.c.user_id == self.user)
             conditions.append(table.c.session.in_(theirs))
-        if self.tags:
+        if self.tags or self.scores:
             runs = tables.runs.alias()
             same = [runs.c[key] == table.c[key] for key in ("session", "run") if key in table.c]
             # LIKE would ignore case on one backend and not on the other.
             has = [func.replace(runs.c.tags, line, "") != runs.c.tags for line in self.tags]
+            for name, value in self.scores:
+                c = tables.scores.alias().c
+                its = (c.session == runs.c.session) & (c.run == runs.c.run)
+                rated = select(c.run).where(its, c.name == escape(name), c.value == value)
+                has.append(rated.exists())
             conditions.append(select(runs.c.run).where(*same, *has).exists())
         return conditions

@@ -8,13 +8,13 @@ from msgspec import Struct
 from sqlalchemy import select
 
 from kernel.folds.state import Status
-from kernel.inputs import When, check_count
+from kernel.inputs import When, Zone, check_count
 
 from ..stored import query
 from . import tables
+from .filters import Scores, Tags
 from .projection import REPORTS
-from .scope import Scope, Source, Tags
-from .tables import time_of
+from .scope import Scope, Source
 
 
 class SessionInfo(Struct, frozen=True):
@@ -41,15 +41,18 @@ def sessions(
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
+    scores: Scores | None = None,
+    tz: Zone | None = None,
     unfinished: bool = False,
     limit: int | None = None,
 ) -> list[SessionInfo]:
     """The sessions that were going on in a period, the most recently active first.
 
-    With `tags`, those that have a run with these tags. With `unfinished`, those that have work
-    to resume: the current run is unfinished, or has a call with no result.
+    With `tags`, those that have a run with these tags, and so with `scores`.
+    With `unfinished`, those that have work to resume: the current run is unfinished, or has a
+    call with no result.
     """
-    scope = Scope.of(source, since, until, user, tags)
+    scope = Scope.of(source, since, until, user, tags, scores, tz)
     c = tables.sessions.c
     wanted = select(
         *(c.session, c.user_id, c.events, c.runs, c.status, c.open_calls),
@@ -65,10 +68,12 @@ def sessions(
         check_count("limit", limit)
     wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)
     return query(
-        scope.journal, REPORTS, lambda held: [_describe(row) for row in held.execute(wanted)]
+        scope.journal, REPORTS, lambda held: [_describe(scope, row) for row in held.execute(wanted)]
     )
 
 
-def _describe(row: Sequence[Any]) -> SessionInfo:
+def _describe(scope: Scope, row: Sequence[Any]) -> SessionInfo:
     id, user, events, runs, status, calls, first, last, parent = row
-    return SessionInfo(id, user, events, runs, status, calls, time_of(first), time_of(last), parent)
+    return SessionInfo(
+        id, user, events, runs, status, calls, scope.time(first), scope.time(last), parent
+    )

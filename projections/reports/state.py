@@ -20,7 +20,7 @@ from .patterns import shape
 from .tables import micros
 
 Kind: TypeAlias = Literal[
-    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "unbacked_number"
+    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "hung_up", "unbacked_number"
 ]
 ErrorRule: TypeAlias = Callable[[ToolResult], object]
 
@@ -31,7 +31,8 @@ class Run(Struct, array_like=True, gc=False):
     """A row of the table of runs.
 
     A `shared` run began before a fork, and is counted in the session that began it. `answer` is
-    the seq of its final reply, or 0 if it has none or that was cut off.
+    the seq of its final reply, or 0 if it has none or that was cut off. `hung_up` says that
+    it failed only because its client went away.
     """
 
     session: str
@@ -47,6 +48,7 @@ class Run(Struct, array_like=True, gc=False):
     tool_calls: int = 0
     tool_errors: int = 0
     answer: int = 0
+    hung_up: int = 0
 
 
 class Place(Struct, array_like=True, gc=False):
@@ -150,6 +152,7 @@ class Changes:
         self.replies: list[tuple[Any, ...]] = []
         self.calls: dict[int, tuple[Any, ...]] = {}
         self.faults: list[Fault] = []
+        self.scores: dict[tuple[str, int, str], tuple[str, float | None]] = {}
         self.durations: list[tuple[Call, float]] = []
         self.unanswered: dict[int, Fault] = {}
         self.not_unanswered: list[Call] = []

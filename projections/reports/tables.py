@@ -1,7 +1,8 @@
 """The tables that the reports are answered from. Times are microseconds since 1970, in UTC."""
 
+import json
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
@@ -17,6 +18,8 @@ from sqlalchemy import (
     Text,
 )
 
+from ..stored import escape
+
 DAY = 86_400_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _DAYS_BEFORE_1970 = _EPOCH.toordinal()
@@ -29,18 +32,31 @@ def micros(at: datetime) -> int:
     return (at - _EPOCH) // _MICROSECOND
 
 
-def time_of(micros: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=micros)
+def time_of(micros: int, tz: tzinfo = UTC) -> datetime:
+    at = _EPOCH + timedelta(microseconds=micros)
+    try:
+        return at.astimezone(tz)
+    except OverflowError:  # within hours of the year 1 or 10000
+        return at
 
 
-def day_of(at: ColumnElement[int]) -> ColumnElement[int]:
-    """Days since 1970. SQL divides toward zero, so count from before the earliest date."""
-    return (at + _DAYS_BEFORE_1970 * DAY) // DAY - _DAYS_BEFORE_1970
+def rounded_down(at: ColumnElement[int], span: int) -> ColumnElement[int]:
+    """`span` divides a day. SQL divides toward zero, so count from before the earliest date."""
+    return at - (at + _DAYS_BEFORE_1970 * DAY) % span
 
 
 def tag_lines(tags: Mapping[str, str]) -> str:
     """Each tag as JSON between line breaks, so that having a tag is having a substring."""
     return "".join([f"\n[{_quoted(name)},{_quoted(value)}]\n" for name, value in tags.items()])
+
+
+def tags_in(lines: str) -> dict[str, str]:
+    return dict(json.loads(line) for line in lines.split("\n") if line)
+
+
+def score_text(value: float | str) -> str:
+    """What a score is matched by, so that 1, 1.0 and "1" are the same."""
+    return escape(value) if isinstance(value, str) else str(value + 0).removesuffix(".0")
 
 
 def _numbers(*names: str) -> list[Column[Any]]:
@@ -65,6 +81,7 @@ totals = Table(
     "report_totals",
     metadata,
     *_numbers("events", "sessions", "completed", "failed", "unfinished", "tool_calls", "failures"),
+    *_numbers("hung_up"),
 )
 
 sessions = Table(
@@ -87,8 +104,20 @@ runs = Table(
     *_numbers("at", "position", "seq", "last_at"),
     Column("status", Text),
     Column("tags", Text),
-    *_numbers("shared", "undone", "tool_calls", "tool_errors", "answer"),
+    *_numbers("shared", "undone", "tool_calls", "tool_errors", "answer", "hung_up"),
     Index("report_runs_by_time", "at", "position"),
+    sqlite_with_rowid=False,
+)
+
+# The latest score of each name. `number` is NULL for a word.
+scores = Table(
+    "report_scores",
+    metadata,
+    Column("session", Text, primary_key=True),
+    Column("run", BigInteger, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text),
+    Column("number", Double),
     sqlite_with_rowid=False,
 )
 
@@ -99,6 +128,7 @@ replies = _by_time(
     "report_replies",
     Column("part", BigInteger, primary_key=True),
     Column("model", Text),
+    Column("duration", Double),
     *_numbers(*TOKENS),
 )
 

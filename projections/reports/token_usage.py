@@ -20,11 +20,12 @@ from sqlalchemy import (
 
 from kernel.errors import InvalidInput
 from kernel.events import Usage
-from kernel.inputs import When
+from kernel.inputs import When, Zone
 
 from ..stored import unescape
 from . import tables
-from .scope import Scope, Source, Tags
+from .filters import Scores, Tags
+from .scope import Scope, Source
 
 if TYPE_CHECKING:
     from .prices import PriceList
@@ -101,13 +102,15 @@ def usage(
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
+    scores: Scores | None = None,
+    tz: Zone | None = None,
 ) -> UsageReport:
-    """Tokens, tool calls and cost by `run`, `session`, `day` (in UTC), `model` or `user`.
+    """Tokens, tool calls and cost by `run`, `session`, `day` (in `tz`), `model` or `user`.
 
     Runs and days are in order; otherwise the most tokens come first. Cost needs the `prices`
     extra, and is None where it is unknown.
     """
-    scope = Scope.of(source, since, until, user, tags).with_children()
+    scope = Scope.of(source, since, until, user, tags, scores, tz).with_children()
     if by not in get_args(By):
         raise InvalidInput(f"by must be one of {', '.join(get_args(By))}, not {by!r}.")
     prices = price_list()
@@ -131,7 +134,7 @@ def _report(
     unpriced: set[str] = set()
     incomplete: set[_Key] = set()
     for found in connection.execute(_replies(connection, scope, by, prices)):
-        key = tuple(found[: len(KEYS[by])])
+        key = _key(scope, by, found)
         model, half_hour, tier, count, replies, metered, largest, *sums = found[len(key) :]
         counts: list[Any] = [int(tokens or 0) for tokens in sums]
         used = Usage(*counts)
@@ -147,7 +150,7 @@ def _report(
         for row in rows[key], total:
             _add(row, replies, used, largest or 0, cost)
     for *names, count in connection.execute(_grouped(tables.calls, scope, by, [], [func.count()])):
-        rows[tuple(names)].tool_calls = count
+        rows[_key(scope, by, names)].tool_calls += count
         total.tool_calls += count
     for key, row in rows.items():
         _name(row, by, key)
@@ -187,11 +190,15 @@ def _grouped(
 ) -> Select[*tuple[Any, ...]]:
     sessions = tables.sessions
     user = select(sessions.c.user_id).where(sessions.c.session == table.c.session)
-    named = {"day": tables.day_of(table.c.at), "user": user.scalar_subquery(), **table.c}
+    named = {"day": scope.within_a_day(table.c.at), "user": user.scalar_subquery(), **table.c}
     keys = [*(named[name] for name in KEYS[by]), *finer]
     labelled = [key.label(f"key{number}") for number, key in enumerate(keys)]
     grouped = select(*labelled, *measures).select_from(table).where(*scope.covers(table))
     return grouped.group_by(*(literal_column(key.name) for key in labelled))
+
+
+def _key(scope: Scope, by: By, found: Sequence[Any]) -> _Key:
+    return (scope.day(found[0]),) if by == "day" else tuple(found[: len(KEYS[by])])
 
 
 def _add(row: UsageRow, replies: int, used: Usage, largest: int, cost: float | None) -> None:
@@ -206,9 +213,7 @@ def _add(row: UsageRow, replies: int, used: Usage, largest: int, cost: float | N
 
 
 def _name(row: UsageRow, by: By, key: _Key) -> None:
-    if by == "day":
-        row.day = tables.time_of(key[0] * tables.DAY).date()
-    elif by == "model":
+    if by == "model":
         row.model = key[0] and unescape(key[0])
     else:
         for name, value in zip(KEYS[by], key, strict=True):

@@ -15,7 +15,7 @@ from .scope import Scope
 
 
 class Day(Struct, frozen=True):
-    """The runs that began on a day in UTC, by outcome, and that day's failures of every kind."""
+    """The runs that began on a day, by outcome, and that day's failures of every kind."""
 
     day: date
     completed: int
@@ -35,23 +35,20 @@ class Latency(Struct, frozen=True):
 def days(scope: Scope) -> list[Day]:
     """In order, without the days on which nothing happened."""
     runs, failures = tables.runs, tables.failures
-    outcomes = select(tables.day_of(runs.c.at).label("key"), runs.c.status, func.count())
+    outcomes = select(scope.within_a_day(runs.c.at).label("key"), runs.c.status, func.count())
     outcomes = outcomes.where(runs.c.shared == 0, *scope.covers(runs))
-    faults = select(tables.day_of(failures.c.at).label("key"), func.count())
+    faults = select(scope.within_a_day(failures.c.at).label("key"), func.count())
     faults = faults.where(*scope.covers(failures))
 
     def ask(connection: Connection) -> list[Day]:
-        counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        counts: defaultdict[date, Counter[str]] = defaultdict(Counter)
         key = literal_column("key", runs.c.at.type)
-        for day, status, count in connection.execute(outcomes.group_by(key, runs.c.status)):
-            counts[day][status] = count
-        for day, count in connection.execute(faults.group_by(key)):
-            counts[day]["failures"] = count
+        for at, status, count in connection.execute(outcomes.group_by(key, runs.c.status)):
+            counts[scope.day(at)][status] += count
+        for at, count in connection.execute(faults.group_by(key)):
+            counts[scope.day(at)]["failures"] += count
         return [
-            Day(
-                tables.time_of(day * tables.DAY).date(),
-                *(n["completed"], n["failed"], n["unfinished"], n["failures"]),
-            )
+            Day(day, n["completed"], n["failed"], n["unfinished"], n["failures"])
             for day, n in sorted(counts.items())
         ]
 
