@@ -77,6 +77,11 @@ def _answering(small: Path, large: Path) -> None:
         few, many = took["small"].median, took["large"].median
         print(f"kernel {words}: {few:.2f} s on the small log, {many:.2f} s on the large")
         harness.verdict(f"{words}, large / small", many / few, at_most=2)
+    both = "failures --since 7d", "compare --by tag:prompt --since 7d"
+    took = harness.interleave({words: partial(command, words, large) for words in both}, rounds=5)
+    failures, compare = (took[words].median for words in both)
+    print(f"kernel {both[1]}: {compare:.2f} s on the large log, against {failures:.2f} s")
+    harness.verdict("compare / failures", compare / failures, at_most=2)
 
 
 def _appending(path: Path) -> None:
@@ -135,7 +140,7 @@ def _run(chance: random.Random, seq: int) -> Iterator[Event]:
 
     def reply(text: str) -> Reply:
         used = Usage(chance.randrange(500, 9000), chance.randrange(20, 400), cached=256)
-        return Reply(text, model="gpt-4o-mini", usage=used)
+        return Reply(text, model="gpt-4o-mini", usage=used, duration=used.output / 100)
 
     yield UserTurn(_TEXT, tags={"prompt": chance.choice(("v6", "v7"))})
     for step in range(chance.randrange(3)):

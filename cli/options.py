@@ -34,6 +34,7 @@ check_time = _checked_by(moment)
 
 
 SessionArgument = Annotated[str, typer.Argument(help="The session's id.")]
+EverySessionArgument = Annotated[str | None, typer.Argument(help="By default, every session.")]
 LatestSessionArgument = Annotated[
     str | None, typer.Argument(help="The session's id. By default, the latest.")
 ]

@@ -1,17 +1,21 @@
 """`kernel replay` and `kernel tail`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import tzinfo
+from functools import partial
 from typing import Annotated
 
 import typer
 
 import kernel
 import projections
-from kernel.events import Damaged
+from kernel.events import Damaged, call_of, tag_of
+from kernel.folds.stops import meaning
+from kernel.inputs import in_zone, zone
 from kernel.log import journal_of, stream_of
 from projections.wording import counted
 
-from .options import JsonOption, LatestSessionArgument, LogOption, find_session, reading
+from .options import JsonOption, LatestSessionArgument, LogOption, TzOption, find_session, reading
 from .output import one_line, print_json, progress, say
 from .wording import caption
 
@@ -21,10 +25,17 @@ app = typer.Typer()
 @app.command()
 def replay(
     session: LatestSessionArgument = None,
+    start: Annotated[
+        int | None, typer.Option("--from", min=1, metavar="SEQ", help="Begin at this event.")
+    ] = None,
     upto: Annotated[
         int | None, typer.Option(min=1, metavar="SEQ", help="Stop after this event.")
     ] = None,
     run: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this run.")] = None,
+    errors: Annotated[
+        bool,
+        typer.Option("--errors", help="List only what went wrong, with its call and user turn."),
+    ] = False,
     full: Annotated[
         bool, typer.Option("--full", help="Fold nothing, and show tracebacks.")
     ] = False,
@@ -38,12 +49,17 @@ def replay(
     everything: Annotated[
         bool, typer.Option("--all", help="Rebuild every projection and print the totals.")
     ] = False,
+    tz: TzOption = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show a session as a timeline, run by run."""
     if everything and (session or upto or run or to):
         raise typer.BadParameter("it takes no session, --upto, --run or --to.", param_hint="--all")
+    if (start or errors) and (everything or to):
+        raise typer.BadParameter("--from and --errors go with neither --to nor --all.")
+    if start and upto and start > upto:
+        raise typer.BadParameter(f"{start} is after --upto {upto}.", param_hint="--from")
     if to is not None:
         from kernel.formats import FORMATS
 
@@ -61,6 +77,12 @@ def replay(
                 raise kernel.NotFound(
                     f'Session "{chat.id}" has no run {run}. Leave out --run to see them all.'
                 )
+        if errors:
+            records = _what_went_wrong(list(records))
+        if start is not None:
+            if start > (last := stream_of(chat).now().seq):
+                raise kernel.NotFound(f'Session "{chat.id}" ends at event {last}. Begin earlier.')
+            records = (record for record in records if record.seq >= start)
         if to is not None:
             end = upto if run is None else max(record.seq for record in records)
             print_json(projections.history(chat, upto=end).to(to))
@@ -68,10 +90,44 @@ def replay(
             for record in records:
                 if type(record.event) is not Damaged:
                     print_json(record)
+        elif errors:
+            _show_errors(list(records), zone(tz), full)
         else:
             from .timeline import Timeline
 
-            Timeline(chat, upto, full).draw(records)
+            Timeline(chat, upto, full, zone(tz)).draw(records)
+
+
+def _what_went_wrong(records: list[kernel.Record]) -> Iterator[kernel.Record]:
+    """Errors, failures, replies cut short and calls with no result, after what led to each."""
+    calls = {r.seq for r in records if tag_of(r.event) == "tool_call"}
+    answered = {call_of(r.event) for r in records if tag_of(r.event) == "tool_result"}
+    wrong = [r for r in records if _is_wrong(r.event) or (r.seq in calls and r.seq not in answered)]
+    seqs = {seq for record in wrong for seq in (record.seq, call_of(record.event))}
+    runs = {record.run for record in wrong}
+    return (r for r in records if r.seq in seqs or (tag_of(r.event) == "user" and r.run in runs))
+
+
+def _is_wrong(event: kernel.Event) -> bool:
+    match event:
+        case kernel.ToolResult():
+            return event.failed
+        case kernel.Reply():
+            return meaning(event.stop).fault is not None
+        case kernel.Late():
+            return event.failure is not None
+    return tag_of(event) in ("failure", "damaged")
+
+
+def _show_errors(records: list[kernel.Record], tz: tzinfo, full: bool) -> None:
+    if not records:
+        say("No errors.", "green")
+    for record in records:
+        if tag_of(record.event) == "user":
+            say(f"Run {record.run}", "bold")
+        _show(record, tz, full)
+        if full and (traceback := getattr(record.event, "traceback", None)):
+            say(traceback.rstrip(), "dim")
 
 
 @app.command()
@@ -83,11 +139,12 @@ def tail(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing events as they come.")
     ] = False,
+    tz: TzOption = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show the last events."""
-    show = print_json if as_json else _show
+    show = print_json if as_json else partial(_show, tz=zone(tz))
     with reading(target) as log:
         chat = None if session is None else find_session(log, session)
         end = journal_of(log).store.settled(0)
@@ -113,15 +170,16 @@ def _last(log: kernel.Log, count: int, end: int) -> list[kernel.Record]:
         span *= 4
 
 
-def _show(record: kernel.Record) -> None:
+def _show(record: kernel.Record, tz: tzinfo, full: bool = False) -> None:
     from rich.text import Text
 
     label, text, style = caption(record.event)
+    at = in_zone(record.at, tz)
     say(
         Text.assemble(
-            (f"{record.at:%m-%d %H:%M:%S}  {one_line(record.session)} {record.seq:<4} ", "dim"),
+            (f"{at:%m-%d %H:%M:%S}  {one_line(record.session)} {record.seq:<4} ", "dim"),
             (f"{label:<10} ", style),
-            one_line(text[:160]) + "…" * (len(text) > 160),
+            one_line(text) if full else one_line(text[:160]) + "…" * (len(text) > 160),
         )
     )
 

@@ -1,4 +1,4 @@
-"""The reports as a person reads them. Times are in UTC, as `--since` and `--until` take them."""
+"""The reports as a person reads them."""
 
 import shlex
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from projections.reports.token_usage import UsageRow
 
 _STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
+_TREND_STYLES = {"up": "bold yellow", "down": "green"}
 _TEXT_CELLS = 60
 _COMMANDS = 3
 _BAR_CELLS = 10
@@ -36,7 +37,7 @@ def show_sessions(found: "list[SessionInfo]") -> None:
             "runs": [row.runs for row in found],
             "events": [row.events for row in found],
             "open calls": [row.open_calls or None for row in found],
-            "last active (UTC)": [_minute(row.updated) for row in found],
+            f"last active ({found[0].updated.tzinfo})": [_minute(row.updated) for row in found],
             "fork of": [row.parent for row in found],
         }
     )
@@ -47,37 +48,47 @@ def show_runs(found: "Runs") -> None:
     for number, (status, style) in enumerate(_STATUS_STYLES.items()):
         count = getattr(found, status)
         line.append(", " if number else ": ").append(f"{count:,} {status}", style if count else "")
+        if status == "failed" and found.hung_up:
+            line.append(f" (in {found.hung_up:,} the client hung up)")
     say(line.append(f". {counted(found.tool_calls, 'tool call')}."))
     if not (latest := found.latest):
         return
     say()
     print_columns(
         {
-            "began (UTC)": [_minute(run.at) for run in latest],
+            f"began ({latest[0].at.tzinfo})": [_minute(run.at) for run in latest],
             "session": [run.session for run in latest],
             "run": [run.run for run in latest],
-            "status": [_status(run.status, run.undone) for run in latest],
-            "took": [duration(run.duration) if run.duration else None for run in latest],
+            "status": [
+                _status("hung up" if run.hung_up else run.status, run.undone) for run in latest
+            ],
+            "took": [_took(run.duration) for run in latest],
+            "model": [_took(run.model_time) for run in latest],
+            "tools": [_took(run.tool_time) for run in latest],
             "calls": [run.tool_calls or None for run in latest],
             "errors": [run.tool_errors or None for run in latest],
+            "scores": [" ".join(f"{k}={v}" for k, v in r.scores.items()) or None for r in latest],
             "user turn": [run.text for run in latest],
         },
-        right=["took"],
+        right=["took", "model", "tools"],
         cut=_TEXT_CELLS,
     )
     if len(latest) < found.total:
         say(f"… and {found.total - len(latest):,} earlier. --limit N lists more.", "dim")
 
 
-def show_failures(found: "Failures", log: str | None) -> None:
-    """`log` is what the examples must name with --log, if anything."""
+def show_failures(found: "Failures", log: str | None, only: str | None) -> None:
+    """`log` is what the examples must name with --log, and `only` the tool that was chosen."""
     calls = sum(tool.calls for tool in found.tools)
+    if only is not None and not (found.total or calls):
+        say(f'No tool named "{one_line(only)}" was called here.')
+        return
     if not found.total:
         say(f"No failures, in {counted(calls, 'tool call')}." if calls else "No failures.", "green")
         return
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in found.by_kind.items() if count)
     say(_text(counted(found.total, "failure"), "bold").append(f": {kinds}."))
-    width = len(f"{found.groups[0].count:,}")
+    width = len(f"{max(group.count for group in found):,}")
     for group in found.groups:
         say()
         _show_group(group, width, log)
@@ -98,10 +109,11 @@ def show_failures(found: "Failures", log: str | None) -> None:
 
 def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
     margin = " " * (width + 3)
-    title = _text(f"{group.count:>{width},}×", "bold red").append("  ")
+    style = "dim" if group.kind == "hung_up" else "red"
+    title = _text(f"{group.count:>{width},}×", f"bold {style}").append("  ")
     if group.tool:
         title.append(one_line(group.tool), "bold").append("  ")
-    title.append(group.kind, "red")
+    title.append(group.kind, style)
     say(title.append("  NEW", "bold yellow") if group.new else title)
     latest = group.examples[0]
     say(margin + one_line(group.pattern))
@@ -109,10 +121,18 @@ def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
         say(f"{margin}latest: {one_line(latest.message)}", "dim")
     first, last = _minute(group.first_seen), _minute(group.last_seen)
     seen = f"seen {last}" if first == last else f"first seen {first}, last {last}"
-    facts = [f"{seen} UTC", counted(group.sessions, "session")]
+    facts = [f"{seen} {group.last_seen.tzinfo}", counted(group.sessions, "session")]
     if group.kind != "unbacked_number" and any(example.run for example in group.examples):
         facts.append(f"{group.recovered:,} of {group.count:,} recovered")
     say(margin + " · ".join(facts), "dim")
+    if group.rate is not None and group.rate_before is not None:
+        rates = f"in {percent(group.rate)} of runs"
+        before = f"{percent(group.rate_before)} in the period before"
+        if group.trend:
+            say(f"{margin}{rates}, {group.trend} from {before}", _TREND_STYLES[group.trend])
+        else:
+            noise = " (may be noise)" * (group.rate != group.rate_before)
+            say(f"{margin}{rates}, against {before}{noise}", "dim")
     if origins := [example.origin for example in group.examples if example.origin]:
         more = ", …" * (group.count > len(origins))
         say(f"{margin}at {one_line(', '.join(origins))}{more}")
@@ -153,12 +173,14 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
     for name in ("input", "cached", "output", "reasoning"):
         always = name in ("input", "output")
         columns[name] = [getattr(row, name) or (0 if always else None) for row in rows]
+    columns["model time"] = [_took(row.model_time) for row in rows]
+    columns["tool time"] = [_took(row.tool_time) for row in rows]
     columns["cost"] = [_cost(row) for row in rows]
     if found.by == "run" and (most := max(row.largest_input for row in found)):
         bars = ("█" * ceil(_BAR_CELLS * row.largest_input / most) for row in found)
         columns["max input"] = [*(row.largest_input for row in found), None]
         columns[""] = [*(Styled(bar, "cyan") for bar in bars), None]
-    print_columns(columns, right=["cost"])
+    print_columns(columns, right=["model time", "tool time", "cost"])
     if found.unpriced and find_spec("genai_prices") is None:
         say(str(missing_extra("prices", "Cost")), "dim")
     elif found.unpriced:
@@ -180,7 +202,15 @@ def _cost(row: "UsageRow | UsageReport") -> str | Styled | None:
 
 
 def _status(status: str, undone: bool = False) -> Styled:
-    return Styled(f"{status}, undone", "dim") if undone else Styled(status, _STATUS_STYLES[status])
+    return (
+        Styled(f"{status}, undone", "dim")
+        if undone
+        else Styled(status, _STATUS_STYLES.get(status, "dim"))
+    )
+
+
+def _took(seconds: float | None) -> str | None:
+    return duration(seconds) if seconds else None
 
 
 def _minute(at: datetime) -> str:

@@ -10,10 +10,11 @@ import typer
 import kernel
 import projections
 from kernel.log import journal_of
-from projections.reports.filters import Filters
+from projections.reports.filters import Filters, Kind
 
 from . import report_views as views
 from .options import (
+    EverySessionArgument,
     JsonOption,
     LogOption,
     StatusOption,
@@ -26,7 +27,6 @@ from .spreadsheet import print_csv
 
 app = typer.Typer()
 
-_Session = Annotated[str | None, typer.Argument(help="By default, every session.")]
 _Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each line of the report.")]
 _LATEST_RUNS = 20
 
@@ -61,7 +61,7 @@ def sessions(
 @app.command()
 @filtered
 def runs(
-    session: _Session = None,
+    session: EverySessionArgument = None,
     limit: Annotated[
         int | None,
         typer.Option(
@@ -94,7 +94,9 @@ def runs(
 @app.command()
 @filtered
 def failures(
-    session: _Session = None,
+    session: EverySessionArgument = None,
+    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tool's.")] = None,
+    kind: Annotated[Kind | None, typer.Option(help="Only those of this kind.")] = None,
     unbacked: Annotated[
         bool,
         typer.Option(
@@ -117,20 +119,22 @@ def failures(
     _one_format(as_json, as_csv)
     rule = None if error_pattern is None else _error_rule(error_pattern)
     with _source(target, session) as source:
-        found = projections.failures(source, **filters, unbacked=unbacked, is_error=rule)
+        found = projections.failures(
+            source, **filters, tool=tool, kind=kind, unbacked=unbacked, is_error=rule
+        )
         name = journal_of(source if isinstance(source, kernel.Log) else source.log).store.name
     if as_json:
         print_json(found)
     elif as_csv:
         print_csv(projections.FailureGroup.__struct_fields__, found)
     else:
-        views.show_failures(found, name if target else None)
+        views.show_failures(found, name if target else None, tool)
 
 
 @app.command()
 @filtered
 def usage(
-    session: _Session = None,
+    session: EverySessionArgument = None,
     by: Annotated[
         Literal["run", "session", "day", "model", "user"], typer.Option(help="One row for each.")
     ] = "model",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import UTC, tzinfo
 
 from rich.text import Text
 
@@ -10,6 +11,7 @@ from kernel import events as e
 from kernel.events import PendingCall
 from kernel.folds.calls import open_calls
 from kernel.folds.state import fold
+from kernel.inputs import in_zone
 from kernel.log import stream_of
 from projections.wording import duration
 
@@ -23,8 +25,10 @@ _STATUS_STYLE = {"completed": "green", "failed": "bold red", "unfinished": "yell
 
 
 class Timeline:
-    def __init__(self, chat: kernel.Session, upto: int | None, full: bool) -> None:
-        self._chat, self._full = chat, full
+    def __init__(
+        self, chat: kernel.Session, upto: int | None, full: bool, tz: tzinfo = UTC
+    ) -> None:
+        self._chat, self._full, self._tz = chat, full, tz
         self._screen = console()
         view = stream_of(chat).at(upto)
         self._digits = max(3, len(str(view.head.seq if view.head else 0)))
@@ -54,7 +58,7 @@ class Timeline:
             heading.append(status, f"not bold {_STATUS_STYLE[status]}")
         else:
             heading.append("undone", "not bold yellow")
-        facts = [f"{turn.at:%Y-%m-%d %H:%M:%S} UTC"]
+        facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}"]
         replies = [r for r in run if isinstance(r.event, e.Reply | e.Failure)]
         if replies and replies[-1].at > turn.at:
             facts.append(duration((replies[-1].at - turn.at).total_seconds()))

@@ -24,15 +24,18 @@ ERRANDS = [
 def one_run(chance: random.Random, day: int) -> list[Event]:
     question, tool, seconds, error, rate = chance.choice(ERRANDS)
     number, model = chance.randrange(1000, 9999), chance.choice(["gpt-4o", "gpt-4o-mini"])
+    prompt = "v8" if day >= 18 else "v7"
     if tool == "issue_refund" and day in (18, 19, 20):
         rate = 0.7
 
     def reply(text: str) -> Reply:
         used = Usage(chance.randrange(2500, 5000), chance.randrange(80, 500), cached=2048)
-        return Reply(text, model=model, usage=used)
+        took = (1.9 if prompt == "v8" else 1.1) * chance.lognormvariate(0, 0.4)
+        return Reply(text, model=model, usage=used, duration=took)
 
     failed, took = chance.random() < rate, seconds * chance.lognormvariate(0, 0.5)
-    events = [UserTurn(question.format(number)), reply(""), ToolCall(tool, {"id": number})]
+    turn = UserTurn(question.format(number), tags={"prompt": prompt})
+    events = [turn, reply(""), ToolCall(tool, {"id": number})]
     if failed:
         events.append(ToolResult(error=error.format(number), name=tool, duration=took))
     else:
@@ -54,7 +57,11 @@ def main() -> None:
             morning = START + timedelta(days=day, hours=8)
             for number in range(chance.randrange(38, 50) + day - 22 * (morning.weekday() > 4)):
                 chat = log.session(f"ticket-{morning:%m%d}-{number}")
-                chat.append(*one_run(chance, day), at=morning + timedelta(minutes=9 * number))
+                events = one_run(chance, day)
+                chat.append(*events, at=morning + timedelta(minutes=9 * number))
+                if chance.random() < 0.3:
+                    helped = getattr(events[-1], "text", "") == "Done."
+                    chat.score("thumbs", "up" if helped and chance.random() < 0.9 else "down")
         page = projections.report(log, since="2026-03-01", until="2026-03-31")
     Path("report.html").write_text(page, encoding="utf-8")
     print("Wrote report.html")

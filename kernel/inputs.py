@@ -73,6 +73,13 @@ def zone(tz: Zone | None) -> tzinfo:
         ) from None
 
 
+def in_zone(at: datetime, tz: tzinfo) -> datetime:
+    try:
+        return at.astimezone(tz)
+    except OverflowError:  # within hours of the year 1 or 10000
+        return at
+
+
 def moment(value: When, *, end: bool = False, tz: tzinfo = UTC) -> datetime:
     """A time in UTC, from a datetime, a date, ISO text, or an age such as `7d`.
 

@@ -9,6 +9,7 @@ from .memory.model_tools import MemoryTools, memory_tools
 from .memory.note_list import ListedNote, notes
 from .memory.recall import Hit, search
 from .refreshing import Totals, refresh
+from .reports.comparison import Comparison, compare
 from .reports.failure_groups import FailureGroup, Failures, failures
 from .reports.page import report
 from .reports.run_counts import RunInfo, Runs, runs
@@ -17,6 +18,7 @@ from .reports.token_usage import UsageReport, usage
 
 __all__ = [
     "SUMMARY_PROMPT",
+    "Comparison",
     "Context",
     "Conversation",
     "FailureGroup",
@@ -32,6 +34,7 @@ __all__ = [
     "Totals",
     "UsageReport",
     "compact",
+    "compare",
     "context",
     "explain",
     "export",

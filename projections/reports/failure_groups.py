@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
-from typing import get_args
+from datetime import UTC, datetime
+from typing import Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, func, select
 
 from kernel.errors import InvalidInput
@@ -15,10 +16,10 @@ from kernel.journal.stream import Stream
 
 from ..stored import unescape
 from . import tables
-from .filters import Scores, Tags
+from .evidence import Rate, differ
+from .filters import Kind, Scores, Tags
 from .scope import Scope, Source
-from .state import Fault, Kind
-from .tables import time_of
+from .state import Fault
 from .unbacked import runs_to_check, unbacked_numbers
 
 _EXAMPLES = 5
@@ -41,6 +42,10 @@ class FailureGroup(Struct, frozen=True):
 
     `recovered` counts those whose run went on to complete. `first_seen` looks back before the
     period too, and a `new` pattern had not been seen before it.
+
+    `rate` is the share of the period's runs that had it. With `since`, `rate_before` and
+    `count_before` are of the period of the same length before, and `trend` is set if the rate has
+    moved by more than chance explains. A rate is None where there were no runs.
     """
 
     kind: Kind
@@ -53,6 +58,10 @@ class FailureGroup(Struct, frozen=True):
     first_seen: datetime
     last_seen: datetime
     examples: list[Example]
+    rate: float | None = None
+    rate_before: float | None = None
+    count_before: int | None = None
+    trend: Literal["up", "down"] | None = None
 
 
 class ToolErrors(Struct, frozen=True):
@@ -65,7 +74,10 @@ class ToolErrors(Struct, frozen=True):
 
 
 class Failures(Struct, frozen=True):
-    """Failures by kind, by cause and by tool. Iterating gives the `groups`, most frequent first."""
+    """Failures by kind, by cause and by tool.
+
+    Iterating gives the `groups`, most frequent first, and those where a client hung up last.
+    """
 
     total: int
     by_kind: dict[Kind, int]
@@ -85,10 +97,14 @@ def failures(
     tags: Tags | None = None,
     scores: Scores | None = None,
     tz: Zone | None = None,
+    tool: str | None = None,
+    kind: Kind | None = None,
     unbacked: bool = False,
     is_error: Callable[[ToolResult], object] | None = None,
 ) -> Failures:
     """Group the failures of a period by kind, tool and pattern. Secrets are masked.
+
+    `tool` and `kind` keep only those failures.
 
     `is_error(result)` takes the place of `result.failed` in deciding what a tool error is; the
     whole log or session is then read. `unbacked` also reads the period's sessions for replies
@@ -97,6 +113,11 @@ def failures(
     scope = Scope.of(source, since, until, user, tags, scores, tz)
     if is_error is not None and not callable(is_error):
         raise InvalidInput("is_error must be a function that takes a ToolResult.")
+    if kind is not None and kind not in get_args(Kind):
+        raise InvalidInput(f"kind must be one of {', '.join(get_args(Kind))}, not {kind!r}.")
+    if not isinstance(tool, str | None):
+        raise InvalidInput(f"tool must be the name of a tool, not {tool!r}.")
+    unbacked = unbacked or kind == "unbacked_number"
 
     def ask(connection: Connection) -> tuple[list[FailureGroup], Counter[str], dict[str, set[int]]]:
         to_check = runs_to_check(connection, scope) if unbacked else {}
@@ -104,13 +125,17 @@ def failures(
 
     groups, calls, to_check = scope.answer(ask, is_error)
     groups += _unbacked_groups(scope, to_check)
-    groups.sort(key=lambda group: (-group.count, group.kind, group.tool or "", group.pattern))
-    by_kind = {kind: 0 for kind in get_args(Kind) if kind not in ("hung_up", "unbacked_number")}
+    tools = [found for found in _tools(calls, groups) if tool in (None, found.tool)]
+    groups = [
+        group for group in groups if tool in (None, group.tool) and kind in (None, group.kind)
+    ]
+    groups.sort(key=lambda g: (g.kind == "hung_up", -g.count, g.kind, g.tool or "", g.pattern))
+    by_kind = {each: 0 for each in get_args(Kind) if each not in ("hung_up", "unbacked_number")}
     if unbacked:
         by_kind["unbacked_number"] = 0
     for group in groups:
         by_kind[group.kind] = by_kind.get(group.kind, 0) + group.count
-    return Failures(sum(by_kind.values()), by_kind, groups, _tools(calls, groups))
+    return Failures(sum(by_kind.values()), by_kind, groups, tools)
 
 
 class _Tally:
@@ -127,7 +152,7 @@ class _Tally:
         self.sessions.add(fault.session)
         self.latest.appendleft((fault, recovered))
 
-    def group(self, first_seen: int, since: int | None) -> FailureGroup:
+    def group(self, scope: Scope, first_seen: int, since: int | None) -> FailureGroup:
         last = self.latest[0][0]
         return FailureGroup(
             kind=last.kind,
@@ -137,14 +162,14 @@ class _Tally:
             sessions=len(self.sessions),
             recovered=self.recovered,
             new=since is not None and first_seen >= since,
-            first_seen=time_of(first_seen),
-            last_seen=time_of(last.at),
-            examples=[_example(*found) for found in self.latest],
+            first_seen=scope.time(first_seen),
+            last_seen=scope.time(last.at),
+            examples=[_example(scope, *found) for found in self.latest],
         )
 
 
-def _example(fault: Fault, recovered: bool) -> Example:
-    at, message = time_of(fault.at), unescape(fault.message)
+def _example(scope: Scope, fault: Fault, recovered: bool) -> Example:
+    at, message = scope.time(fault.at), unescape(fault.message)
     origin = fault.origin and unescape(fault.origin)
     return Example(fault.session, fault.seq, fault.run, at, message, recovered, origin)
 
@@ -168,10 +193,51 @@ def _stored_groups(connection: Connection, scope: Scope) -> list[FailureGroup]:
         .order_by(table.c.at)
         .limit(1)
     )
-    return [
-        tally.group(connection.execute(earliest, {"of": cause}).scalar_one(), scope.since)
+    groups = {
+        cause: tally.group(
+            scope, connection.execute(earliest, {"of": cause}).scalar_one(), scope.since
+        )
         for cause, tally in tallies.items()
-    ]
+    }
+    return list(_with_rates(connection, scope, groups)) if groups else []
+
+
+def _with_rates(
+    connection: Connection, scope: Scope, groups: dict[int, FailureGroup]
+) -> Iterator[FailureGroup]:
+    now, before = _Period(connection, scope), None
+    if scope.since is not None:
+        end = tables.micros(datetime.now(UTC)) if scope.until is None else scope.until
+        before = _Period(connection, replace(scope, since=2 * scope.since - end, until=scope.since))
+    for cause, group in groups.items():
+        rate = now.rate(cause)
+        group = replace(group, rate=rate.value)
+        if before:
+            was = before.rate(cause)
+            group = replace(group, rate_before=was.value, count_before=before.counts[cause])
+            if differ(was, rate, len(groups)):
+                group = replace(
+                    group, trend="up" if (rate.value or 0) > (was.value or 0) else "down"
+                )
+        yield group
+
+
+class _Period:
+    """How often each cause came, and in how many of the runs."""
+
+    def __init__(self, connection: Connection, scope: Scope) -> None:
+        runs, c = tables.runs, tables.failures.c
+        begun = select(func.count()).where(runs.c.shared == 0, *scope.covers(runs))
+        self._runs: int = connection.execute(begun).scalar_one()
+        self._struck: Counter[int] = Counter()
+        self.counts: Counter[int] = Counter()
+        each = select(c.cause, func.count()).where(*scope.covers(tables.failures))
+        for cause, count in connection.execute(each.group_by(c.session, c.run, c.cause)):
+            self._struck[cause] += 1
+            self.counts[cause] += count
+
+    def rate(self, cause: int) -> Rate:
+        return Rate.share(self._struck[cause], self._runs)
 
 
 def _unbacked_groups(scope: Scope, to_check: dict[str, set[int]]) -> list[FailureGroup]:
@@ -185,7 +251,7 @@ def _unbacked_groups(scope: Scope, to_check: dict[str, set[int]]) -> list[Failur
     for fault in found:
         tally.add(fault, recovered=False)
     # Earlier sessions are not read, so this is never said to be new.
-    return [tally.group(found[0].at, since=None)] if found else []
+    return [tally.group(scope, found[0].at, since=None)] if found else []
 
 
 def _calls(connection: Connection, scope: Scope) -> Counter[str]:

@@ -1,12 +1,15 @@
 """The keywords that every report takes. `kernel --help` imports this, so it imports little."""
 
 from collections.abc import Mapping
-from typing import TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 from kernel.inputs import When, Zone
 
 Tags: TypeAlias = Mapping[str, object]
 Scores: TypeAlias = Mapping[str, float | str]
+Kind: TypeAlias = Literal[
+    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "hung_up", "unbacked_number"
+]
 
 
 class Filters(TypedDict, total=False):

@@ -17,11 +17,11 @@ from kernel.journal.stream import Stream
 
 from ..stored import escape
 from . import rewinding
+from .filters import Kind
 from .patterns import message, pattern, result_message
 from .state import (
     Call,
     Fold,
-    Kind,
     Run,
     SessionState,
     advance,
@@ -110,6 +110,8 @@ def _meter(fold: Fold, run: Run, record: Record, reply: e.Reply, at: int) -> Non
     """Count a model call, with the calls that its provider made for it."""
     model = escape(reply.model) if reply.model else None
     rows, where = fold.changes.replies, (at, record.position, run.session, run.run)
+    if reply.duration is not None:
+        run.model_time = (run.model_time or 0) + reply.duration
     if reply.usage is None:
         rows.append((*where, 0, model, reply.duration, *_NOT_METERED))
         return
@@ -181,6 +183,8 @@ def _tool_of_stray(
 
 
 def _time(fold: Fold, call: Call, duration: float) -> None:
+    if run := fold.run(call.session, call.run):
+        run.tool_time = (run.tool_time or 0) + duration
     if row := fold.changes.calls.get(call.position):
         fold.changes.calls[call.position] = (*row[:-1], duration)
     else:
@@ -214,8 +218,7 @@ def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision,
 
 
 def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int) -> None:
-    key = record.session, late.run
-    if (run := fold.changes.runs.get(key) or fold.find_run(*key)) is None:
+    if (run := fold.run(record.session, late.run)) is None:
         return
     if late.reply:
         _meter(fold, run, record, late.reply, at)
@@ -228,7 +231,7 @@ def _score(fold: Fold, state: SessionState, record: Record, score: e.Score, at: 
     if not 0 < score.run <= state.highest:
         return
     key = record.session, score.run
-    run = fold.changes.runs.get(key) or fold.find_run(*key)
+    run = fold.run(*key)
     if run is None or (run.shared and run.last_at == run.at):
         # It is counted elsewhere: in the session that was forked, or under its first number.
         earlier = Stream(fold.journal, record.session).read(upto=record.seq, backward=True)

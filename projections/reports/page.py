@@ -17,17 +17,22 @@ from kernel.inputs import When, Zone
 from kernel.log import Session
 from kernel.redaction.masking import mask
 
-from . import page_charts, page_words, trends
+from . import comparison_words, page_charts, page_words, tables, trends
+from .comparison import compare
 from .failure_groups import Failures, failures
 from .filters import Filters, Scores, Tags
 from .page_excerpts import around
+from .ratings import ratings
 from .run_counts import Runs, runs
 from .scope import Scope, Source
 from .token_usage import UsageReport, usage
+from .versions import varying_tag
 
 _GROUPS = 50
 _TOOLS = 50
 _MODELS = 20
+_SCORES = 20
+_VERSIONS = 8
 
 
 class Written(Struct, frozen=True):
@@ -60,7 +65,7 @@ def report(
     scores: Scores | None = None,
     tz: Zone | None = None,
 ) -> str:
-    """A self-contained HTML page of a period's runs, failures, tools and tokens.
+    """A self-contained HTML page of a period's runs, failures, tools, tokens and scores.
 
     It quotes the conversation around each group's latest failure, with secrets masked. Save it
     as UTF-8.
@@ -95,6 +100,8 @@ def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
     chips += [] if scope.user is None else [f"user {scope.user}"]
     chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
     chips += [f"score {name}={value}" for name, value in scope.scores]
+    tag = varying_tag(scope, _VERSIONS)
+    compared = None if tag is None else compare(source, by=f"tag:{tag}", **filters)
     html = _template().render(
         now=now,
         period=page_words.period(since, until, active, now),
@@ -103,7 +110,13 @@ def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
         runs=counted,
         failures=failed,
         usage=by_model,
-        models=[row for row in by_model if row.input or row.output],
+        models=[row for row in by_model if row.input or row.output or row.model_time],
+        model_times=trends.latencies(scope.with_children(), tables.replies.c.model),
+        tag=tag,
+        compared=compared,
+        compared_lines=compared and list(comparison_words.lines(compared)),
+        scores=ratings(scope),
+        most_scores=_SCORES,
         most_models=_MODELS,
         has_prices=find_spec("genai_prices") is not None,
         charts=calendar and page_charts.charts(calendar, days, by_day.rows),

@@ -5,6 +5,7 @@ from datetime import date, datetime, time, timedelta
 from typing import Any
 
 from .. import wording
+from . import comparison_words
 from .token_usage import UsageReport, UsageRow
 
 # Not strftime's, which follow the program's locale while the rest of the page does not.
@@ -78,5 +79,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "minute": minute,
     "number": "{:,}".format,
     "percent": wording.brief_percent,
+    "rating": comparison_words.rating,
+    "version": comparison_words.name,
     "seconds": wording.brief_duration,
 }

@@ -31,7 +31,8 @@ class RunInfo(Struct, frozen=True):
     """A run, begun by the user turn at `seq`, whose `text` is given in part.
 
     `duration` is the seconds from that turn to the run's last step. A failed run was
-    `hung_up` on if its client went away.
+    `hung_up` on if its client went away. `model_time` and `tool_time` add up the seconds of the
+    calls that were timed.
     """
 
     session: str
@@ -47,6 +48,8 @@ class RunInfo(Struct, frozen=True):
     text: str
     hung_up: bool = False
     scores: dict[str, float | str] = {}
+    model_time: float | None = None
+    tool_time: float | None = None
 
 
 class Runs(Struct, frozen=True):
@@ -164,4 +167,6 @@ def _describe(scope: Scope, run: Run, scores: dict[str, float | str]) -> RunInfo
         text="",
         hung_up=run.status == "failed" and bool(run.hung_up),
         scores=scores,
+        model_time=run.model_time and round(run.model_time, 6),
+        tool_time=run.tool_time and round(run.tool_time, 6),
     )

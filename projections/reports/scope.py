@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine
 
 from kernel.actions.children import descendants
 from kernel.errors import InvalidInput
-from kernel.inputs import When, Zone, check_name, check_score, moment, zone
+from kernel.inputs import When, Zone, check_name, check_score, in_zone, moment, zone
 from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream, undamaged
@@ -84,7 +84,7 @@ class Scope(Struct, frozen=True):
         return self == Scope(self.journal, tz=self.tz)
 
     def time(self, at: int) -> datetime:
-        return tables.time_of(at, self.tz)
+        return in_zone(tables.time_of(at), self.tz)
 
     def day(self, at: int) -> date:
         return self.time(at).date()

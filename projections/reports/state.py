@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -16,12 +16,10 @@ from kernel.journal.journal import Journal
 from kernel.journal.view import View
 
 from ..stored import escape
+from .filters import Kind
 from .patterns import shape
 from .tables import micros
 
-Kind: TypeAlias = Literal[
-    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "hung_up", "unbacked_number"
-]
 ErrorRule: TypeAlias = Callable[[ToolResult], object]
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -49,6 +47,8 @@ class Run(Struct, array_like=True, gc=False):
     tool_errors: int = 0
     answer: int = 0
     hung_up: int = 0
+    model_time: float | None = None
+    tool_time: float | None = None
 
 
 class Place(Struct, array_like=True, gc=False):
@@ -168,6 +168,10 @@ class Fold(Struct):
     changes: Changes
     # For each session that has gone back to an earlier run, what was read of it then.
     views: dict[str, View] = {}
+
+    def run(self, session: str, number: int) -> Run | None:
+        """The row of a run, which is saved with whatever is changed in it."""
+        return self.changes.runs.get((session, number)) or self.find_run(session, number)
 
 
 def leave(fold: Fold, state: SessionState) -> None:

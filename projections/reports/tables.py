@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
@@ -32,12 +32,8 @@ def micros(at: datetime) -> int:
     return (at - _EPOCH) // _MICROSECOND
 
 
-def time_of(micros: int, tz: tzinfo = UTC) -> datetime:
-    at = _EPOCH + timedelta(microseconds=micros)
-    try:
-        return at.astimezone(tz)
-    except OverflowError:  # within hours of the year 1 or 10000
-        return at
+def time_of(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)
 
 
 def rounded_down(at: ColumnElement[int], span: int) -> ColumnElement[int]:
@@ -105,6 +101,7 @@ runs = Table(
     Column("status", Text),
     Column("tags", Text),
     *_numbers("shared", "undone", "tool_calls", "tool_errors", "answer", "hung_up"),
+    *(Column(name, Double) for name in ("model_time", "tool_time")),
     Index("report_runs_by_time", "at", "position"),
     sqlite_with_rowid=False,
 )

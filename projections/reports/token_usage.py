@@ -49,6 +49,7 @@ class UsageRow(Struct, kw_only=True):
 
     `largest_input` is that of one request. `cost` is in US dollars, and None unless every
     request has a price; `known_cost` is that of the ones that do, and None if none does.
+    `model_time` and `tool_time` add up the seconds of the calls that were timed.
     """
 
     session: str | None = None
@@ -65,6 +66,8 @@ class UsageRow(Struct, kw_only=True):
     largest_input: int = 0
     cost: float | None = None
     known_cost: float | None = None
+    model_time: float | None = None
+    tool_time: float | None = None
 
 
 MEASURES = UsageRow.__struct_fields__[len(KEYS) :]
@@ -89,6 +92,8 @@ class UsageReport(Struct, frozen=True):
     unmetered: int
     by: By
     rows: list[UsageRow]
+    model_time: float | None = None
+    tool_time: float | None = None
 
     def __iter__(self) -> Iterator[UsageRow]:
         return iter(self.rows)
@@ -114,7 +119,7 @@ def usage(
     if by not in get_args(By):
         raise InvalidInput(f"by must be one of {', '.join(get_args(By))}, not {by!r}.")
     prices = price_list()
-    return scope.answer(lambda connection: _report(connection, scope, by, prices))
+    return scope.answer(lambda connection: usage_in(connection, scope, by, prices))
 
 
 def price_list() -> "PriceList | None":
@@ -126,7 +131,7 @@ def price_list() -> "PriceList | None":
     return PriceList()
 
 
-def _report(
+def usage_in(
     connection: Connection, scope: Scope, by: By, prices: "PriceList | None"
 ) -> UsageReport:
     rows: defaultdict[_Key, UsageRow] = defaultdict(UsageRow)
@@ -135,7 +140,7 @@ def _report(
     incomplete: set[_Key] = set()
     for found in connection.execute(_replies(connection, scope, by, prices)):
         key = _key(scope, by, found)
-        model, half_hour, tier, count, replies, metered, largest, *sums = found[len(key) :]
+        model, half_hour, tier, count, replies, metered, largest, took, *sums = found[len(key) :]
         counts: list[Any] = [int(tokens or 0) for tokens in sums]
         used = Usage(*counts)
         cost = None
@@ -149,18 +154,21 @@ def _report(
         unmetered += count - metered
         for row in rows[key], total:
             _add(row, replies, used, largest or 0, cost)
-    for *names, count in connection.execute(_grouped(tables.calls, scope, by, [], [func.count()])):
-        rows[_key(scope, by, names)].tool_calls += count
-        total.tool_calls += count
+            row.model_time = _seconds(row.model_time, took)
+    calls = _grouped(tables.calls, scope, by, [], [func.count(), func.sum(tables.calls.c.duration)])
+    for *names, count, took in connection.execute(calls):
+        for row in rows[_key(scope, by, names)], total:
+            row.tool_calls += count
+            row.tool_time = _seconds(row.tool_time, took)
     for key, row in rows.items():
         _name(row, by, key)
-        row.known_cost = _dollars(row.known_cost)
+        row.known_cost = dollars(row.known_cost)
         row.cost = None if key in incomplete else row.known_cost
-    known = _dollars(total.known_cost)
+    known = dollars(total.known_cost)
     return UsageReport(
         *(total.replies, total.tool_calls, total.input, total.output, total.cached),
         *(total.reasoning, None if incomplete else known, known, sorted(unpriced), unmetered),
-        *(by, _in_order(rows, by)),
+        *(by, _in_order(rows, by), total.model_time, total.tool_time),
     )
 
 
@@ -177,7 +185,9 @@ def _replies(
         tier = case(*above, else_=0) if above else tier
     sums = [func.sum(c[name]) for name in tables.TOKENS]
     replies = func.count(case((c.part == 0, 1)))
-    measures = [func.count(), replies, func.count(c.input), func.max(c.input), *sums]
+    measures: list[ColumnElement[Any]]
+    measures = [func.count(), replies, func.count(c.input), func.max(c.input)]
+    measures += [func.sum(c.duration), *sums]
     return _grouped(table, scope, by, [c.model, c.at // _HALF_HOUR, tier], measures)
 
 
@@ -212,6 +222,10 @@ def _add(row: UsageRow, replies: int, used: Usage, largest: int, cost: float | N
         row.known_cost = (row.known_cost or 0) + cost
 
 
+def _seconds(so_far: float | None, more: float | None) -> float | None:
+    return so_far if more is None else round((so_far or 0) + more, 6)
+
+
 def _name(row: UsageRow, by: By, key: _Key) -> None:
     if by == "model":
         row.model = key[0] and unescape(key[0])
@@ -220,7 +234,7 @@ def _name(row: UsageRow, by: By, key: _Key) -> None:
             setattr(row, name, value)
 
 
-def _dollars(amount: float | None) -> float | None:
+def dollars(amount: float | None) -> float | None:
     """Without the noise of adding floats, which would depend on their order."""
     return None if amount is None else round(amount, 9)
 

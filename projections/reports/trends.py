@@ -1,13 +1,15 @@
-"""Runs and failures by day, and how long tools take: the figures behind the page's charts."""
+"""Runs and failures by day, and how long calls take: the figures behind the page's charts."""
 
 from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from datetime import date
 from math import ceil
 from statistics import median
+from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import Connection, func, literal_column, select
+from sqlalchemy import Column, Connection, func, literal_column, select
 
 from ..stored import unescape
 from . import tables
@@ -25,7 +27,7 @@ class Day(Struct, frozen=True):
 
 
 class Latency(Struct, frozen=True):
-    """The seconds that a tool took, over the calls that were `timed`."""
+    """The seconds that a tool or a model took, over the calls that were `timed`."""
 
     timed: int
     median: float
@@ -55,19 +57,21 @@ def days(scope: Scope) -> list[Day]:
     return scope.answer(ask)
 
 
-def latencies(scope: Scope) -> dict[str, Latency]:
-    """By tool. A tool none of whose results has a duration is left out."""
-    c = tables.calls.c
-    timed = select(c.tool, c.duration).where(c.duration.is_not(None), *scope.covers(tables.calls))
+def latencies(scope: Scope, by: Column[Any] = tables.calls.c.tool) -> dict[str, Latency]:
+    """By tool, or by the model of replies. One none of whose calls was timed is left out."""
+    took = by.table.c.duration
+    timed = select(by, took).where(took.is_not(None), *scope.covers(by.table))
 
     def ask(connection: Connection) -> dict[str, Latency]:
         durations: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
-        for tool, duration in connection.execute(timed):
-            durations[tool].append(duration)
-        return {unescape(tool): _latency(sorted(found)) for tool, found in durations.items()}
+        for name, duration in connection.execute(timed):
+            durations[name or ""].append(duration)
+        return {unescape(name): its for name, each in durations.items() if (its := latency(each))}
 
     return scope.answer(ask)
 
 
-def _latency(ordered: list[float]) -> Latency:
+def latency(durations: Iterable[float]) -> Latency | None:
+    if not (ordered := sorted(durations)):
+        return None
     return Latency(len(ordered), median(ordered), ordered[ceil(len(ordered) * 0.95) - 1])

@@ -41,6 +41,8 @@ def every_report(log):
         projections.failures(log, since=day(2)),
         projections.usage(log, by="run"),
         projections.usage(log, by="model"),
+        projections.runs(log, scores={"thumbs": 1}),
+        projections.compare(log, by="tag:prompt"),
         trends.days(scope),
         trends.latencies(scope),
     ]
@@ -68,16 +70,20 @@ def _act(chat, chats, chance, at):
         chats.append(chat.fork(upto=chance.randint(1, max(last, 1))))
     elif roll < 0.13 and last:
         stream_of(chat).transact(lambda view: [view.undo_of(view.seq, view.seq)])
+    elif roll > 0.93:
+        chat.score("thumbs", chance.choice([1, -1, "so-so"]), run=chance.choice([None, 1, 2]))
     else:
         stop = chance.choice([None, None, "length", "paused"])
         events = [
             UserTurn("hi", tags={"prompt": chance.choice(["v1", "v2"])}),
             Reply("so", model="gpt-4o", usage=Usage(chance.randrange(900), 7), stop=stop),
-            Reply("done"),
+            Reply("done", duration=roll),
             ToolCall(id, {}, id),
             ToolCall(id, {}, id),
             ToolResult(chance.choice(["ok", f"Error: no item {last}"]), id=id, duration=roll),
             ToolResult("ok", id=id),
-            chance.choice([Failure("boom"), Import("f", "openai"), Custom("c")]),
+            chance.choice(
+                [Failure("boom"), Failure("", "CancelledError"), Import("f", "openai"), Custom("c")]
+            ),
         ]
         chat.append(*chance.choices(events, k=chance.choice([1, 1, 3])), at=at)

@@ -92,6 +92,19 @@ def test_the_page_shows_the_figures_of_the_reports(log, show):
     assert third["x"] - first["x"] > 2 * first["width"]
 
 
+def test_it_shows_model_time_scores_and_versions_that_differ(memory, show):
+    for prompt, seconds in ("v1", 1.0), ("v2", 5.0):
+        chat = memory.session(prompt)
+        for _ in range(20):
+            chat.append(UserTurn("hi", tags={"prompt": prompt}), Reply("", duration=seconds))
+        chat.score("thumbs", "up")
+    tab = show(projections.report(memory))
+    assert ["model time, median", "1.0 s", "* 5.0 s"] in cells(tab, ".versions")
+    assert cells(tab, ".models")[0][-2:] == ["3.0 s", "5.0 s"]
+    assert cells(tab, ".scores") == [["thumbs", "2", "up 100%"]]
+    assert not cells(show(projections.report(memory, tags={"prompt": "v1"})), ".versions")
+
+
 def test_a_group_opens_to_its_conversation(memory, show):
     group = show(projections.report(shop(memory))).locator(".group", has_text="찾을 수")
     assert not group.get_by_text("주문이 어디 있나요?").is_visible()

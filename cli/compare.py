@@ -1,0 +1,146 @@
+"""`kernel compare` and `kernel score`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import kernel
+import projections
+from projections.reports.filters import Filters
+from projections.wording import percent
+
+from .options import (
+    EverySessionArgument,
+    JsonOption,
+    LogOption,
+    SessionArgument,
+    filtered,
+    find_session,
+    reading,
+    score_value,
+    writing,
+)
+from .output import Styled, one_line, print_columns, print_json, say
+
+if TYPE_CHECKING:
+    from projections import Comparison
+
+app = typer.Typer()
+
+# With more versions than this, each gets a line instead of a column.
+_SIDE_BY_SIDE = 7
+
+
+@app.command()
+@filtered
+def compare(
+    session: EverySessionArgument = None,
+    by: Annotated[
+        str, typer.Option(metavar="tag:NAME|model|day", help="What tells the versions apart.")
+    ] = "model",
+    *,
+    filters: Filters,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Set versions side by side, and show what differs by more than chance."""
+    from projections.reports.comparison import check_by
+
+    try:
+        check_by(by)
+    except kernel.InvalidInput as error:
+        raise typer.BadParameter(str(error), param_hint="--by") from None
+    with reading(target) as log:
+        source = log if session is None else find_session(log, session)
+        found = projections.compare(source, by=by, **filters)
+    if as_json:
+        print_json(found)
+    elif not found.rows:
+        say("No runs.")
+    else:
+        _show_versions(found)
+        _show_differences(found)
+
+
+# A negative score would otherwise be taken for an option.
+@app.command(context_settings={"ignore_unknown_options": True})
+def score(
+    session: SessionArgument,
+    name: Annotated[str, typer.Argument(help="What is rated, such as thumbs. Or NAME=VALUE.")],
+    value: Annotated[str | None, typer.Argument(help="A number or a word.")] = None,
+    run: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The run. By default, the current one.")
+    ] = None,
+    comment: Annotated[str | None, typer.Option(metavar="TEXT", help="Why.")] = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Rate a run. The latest score of a name holds."""
+    if value is None:
+        name, _, value = name.partition("=")
+    if mistyped := [word for word in (name, value) if word.startswith("--")]:
+        raise typer.BadParameter(f"there is no option {mistyped[0]}.")
+    if not (name and value):
+        raise typer.BadParameter("give a name and a value, such as: thumbs -1.")
+    with writing(target) as log:
+        record = find_session(log, session).score(
+            name, score_value(value), run=run, comment=comment
+        )
+    if as_json:
+        print_json(record)
+    elif isinstance(given := record.event, kernel.Score):
+        say(one_line(f"Scored run {given.run} of {record.session}: {given.name}={given.value}."))
+
+
+def _show_versions(found: "Comparison") -> None:
+    from projections.reports.comparison_words import lines, name
+
+    names = [one_line(name(row.value)) for row in found]
+    table = {
+        one_line(label): [
+            Styled(f"{one_line(text)} *", "bold yellow")
+            if differs
+            else Styled(f"{one_line(text)}  ")
+            for text, differs in cells
+        ]
+        for label, cells in lines(found)
+    }
+    first, headers, figures = names, list(table), list(table.values())
+    if len(set(names)) == len(names) <= _SIDE_BY_SIDE:
+        first, headers, figures = headers, names, [*map(list, zip(*figures, strict=True))]
+    # The headers leave room for the mark, as the figures do.
+    columns = {f"{header}  ": cells for header, cells in zip(headers, figures, strict=True)}
+    print_columns({one_line(found.by): first, **columns}, right=columns)
+    say()
+    if len(names) == 1:
+        say(f"All these runs are alike in {one_line(found.by)}, so there is nothing to compare.")
+    elif any(row.differs for row in found):
+        say("* differs from the version before by more than chance. The rest may be noise.", "dim")
+    else:
+        say("None of these differs by more than chance explains, with this many runs.")
+
+
+def _show_differences(found: "Comparison") -> None:
+    from projections.reports.comparison_words import name
+
+    if not (listed := found.differences):
+        return
+    say()
+    print_columns(
+        {
+            "versions": [f"{name(d.before)} → {name(d.value)}" for d in listed],
+            "share of runs": [f"{percent(d.rate_before)} → {percent(d.rate)}" for d in listed],
+            "verdict": [
+                Styled("may be noise", "dim")
+                if not d.supported
+                else Styled("worse", "bold red")
+                if d.rate > d.rate_before
+                else Styled("better", "green")
+                for d in listed
+            ],
+            "kind": [d.kind for d in listed],
+            "tool": [d.tool for d in listed],
+            "failure": [d.pattern for d in listed],
+        },
+        right=["share of runs"],
+    )
