@@ -1,4 +1,6 @@
+from .compaction.awaiting import acompact, acontext
 from .compaction.explaining import explain
+from .compaction.result_reading import ResultTools, result_tools
 from .compaction.summary import SUMMARY_PROMPT, compact
 from .compaction.window import Context, context
 from .conversation import Conversation, Repair, history
@@ -28,11 +30,14 @@ __all__ = [
     "MemoryTools",
     "Projection",
     "Repair",
+    "ResultTools",
     "RunInfo",
     "Runs",
     "SessionInfo",
     "Totals",
     "UsageReport",
+    "acompact",
+    "acontext",
     "compact",
     "compare",
     "context",
@@ -44,6 +49,7 @@ __all__ = [
     "notes",
     "refresh",
     "report",
+    "result_tools",
     "runs",
     "schedule",
     "search",

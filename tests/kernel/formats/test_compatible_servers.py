@@ -5,8 +5,9 @@ import pytest
 
 import kernel
 from kernel import ToolCall, ToolResult, Usage
+from kernel.events import RECEIPT_VERSION
 from kernel.formats import parse, without_reasoning
-from kernel.formats.rendering import ChatMessages, render
+from kernel.formats.rendering import render
 from projections import history
 from projections.arrangement import arrange
 from tests.kernel.formats import samples
@@ -135,17 +136,17 @@ def test_other_spellings_of_usage_are_counted(extra, usage):
     assert parse({**samples.response("openai", "a"), "usage": counts})[0].usage == usage
 
 
-def rendered(chat, format, **options):
-    arranged = arrange(list(history(chat)), repair=True)
-    return render(arranged.opening, arranged.turns, format, repair=True, **options)[0]["messages"]
+def rendered(chat, format, version=RECEIPT_VERSION):
+    arranged = arrange(list(history(chat)), repair=True, version=version)
+    return render(arranged.opening, arranged.turns, format, repair=True, version=version)[0][
+        "messages"
+    ]
 
 
 def test_the_first_releases_calls_can_still_be_rendered(chat):
     chat.record(asks(call("", **SIGNED), call("x" * 46, '{"n": 1}')))
-    messages = rendered(chat, "openai", first_release=True)
+    messages = rendered(chat, "openai", version=1)
     assert messages[0]["tool_calls"] == [call("call_seq2"), call("call_seq3", '{"n": 1}')]
-    turns = arrange(list(history(chat)), repair=True).turns
-    assert ChatMessages(first_release=True).followed_by([]).followed_by(turns).copy() == messages
 
 
 def test_the_latest_four_cache_marks_are_sent_also_from_inside_results(chat):
@@ -162,4 +163,4 @@ def test_the_latest_four_cache_marks_are_sent_also_from_inside_results(chat):
         return ["cache_control" in json.dumps(message) for message in results]
 
     assert marks() == [False] * 2 + [True] * 4
-    assert marks(first_release=True) == [True] * 6
+    assert marks(version=1) == [True] * 6
