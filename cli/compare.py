@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-# With more versions than this, each gets a line instead of a column.
-_SIDE_BY_SIDE = 7
+# What fits a terminal. With more versions than this, each gets a line instead of a column.
+_COLUMNS = 4
 
 
 @app.command()
@@ -106,16 +106,18 @@ def _show_versions(found: "Comparison") -> None:
         for label, cells in lines(found)
     }
     first, headers, figures = names, list(table), list(table.values())
-    if len(set(names)) == len(names) <= _SIDE_BY_SIDE:
+    if len(set(names)) == len(names) <= _COLUMNS:
         first, headers, figures = headers, names, [*map(list, zip(*figures, strict=True))]
     # The headers leave room for the mark, as the figures do.
-    columns = {f"{header}  ": cells for header, cells in zip(headers, figures, strict=True)}
-    print_columns({one_line(found.by): first, **columns}, right=columns)
-    say()
-    if len(names) == 1:
-        say(f"All these runs are alike in {one_line(found.by)}, so there is nothing to compare.")
-    elif any(row.differs for row in found):
+    columns = [(f"{header}  ", cells) for header, cells in zip(headers, figures, strict=True)]
+    for start in range(0, len(columns), _COLUMNS):
+        some = dict(columns[start : start + _COLUMNS])
+        print_columns({one_line(found.by): first, **some}, right=some)
+        say()
+    if any(row.differs for row in found):
         say("* differs from the version before by more than chance. The rest may be noise.", "dim")
+    elif len(names) == 1:
+        say(f"These runs do not differ by {one_line(found.by)}. Choose another --by.")
     else:
         say("None of these differs by more than chance explains, with this many runs.")
 

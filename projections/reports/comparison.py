@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
 from math import log
 
 from msgspec import Struct
@@ -19,6 +18,7 @@ from .trends import Latency, latency
 from .versions import Causes, Sample, by_version, samples
 
 _DIFFERENCES = 10
+_MUCH_SMALLER = 5
 _INSTANT = 1e-6
 
 
@@ -27,8 +27,8 @@ class Version(Struct, kw_only=True):
 
     `failed` includes `hung_up`. Calls, tokens and costs are totals, as in `usage`. The times are
     those of one call. `differs` names the measures in which it is further from the version
-    `before` it than chance explains: `completed`, `tool_error_rate`, `tool_calls`, `tokens`,
-    `cost`, `model_time`, `tool_time` or `score:NAME`.
+    `before` it than chance explains: `completed`, `failed`, `tool_error_rate`, `tool_calls`,
+    `tokens`, `cost`, `model_time`, `tool_time` or `score:NAME`.
     """
 
     value: str | None
@@ -109,9 +109,10 @@ def compare(
     check_by(by)
     found, causes = scope.answer(lambda connection: samples(connection, scope))
     sides = [_side(value, its) for value, its in by_version(found, scope, by).items()]
-    # Runs with no version are the earlier one only when there is no other to compare with.
     named = [side for side in sides if side.row.value is not None]
-    pairs = list(pairwise(named if len(named) > 1 else sides))
+    # Where only one version has the tag, the runs without it are presumably the old one.
+    tested = sides if len(named) == 1 and by != "model" else named
+    pairs = [(_before(new, tested[:at]), new) for at, new in enumerate(tested) if at]
     questions = sum(len(old.rates | new.rates) + len(old.causes | new.causes) for old, new in pairs)
     differences: list[Difference] = []
     for old, new in pairs:
@@ -127,10 +128,17 @@ def check_by(by: object) -> None:
         raise InvalidInput(f"by must be model, day, or a tag such as tag:prompt, not {by!r}.")
 
 
+def _before(new: _Side, earlier: list[_Side]) -> _Side:
+    """The last version that is not much smaller, so that a small trial between hides nothing."""
+    enough = min(new.row.runs, max(old.row.runs for old in earlier)) / _MUCH_SMALLER
+    return next(old for old in reversed(earlier) if old.row.runs >= enough)
+
+
 def _side(value: str | None, found: list[Sample]) -> _Side:
     row = _version(value, found)
     rates = {
         "completed": Rate.share(row.completed, row.runs),
+        "failed": Rate.share(row.failed - row.hung_up, row.runs),
         "tool_error_rate": Rate.of((s.run.tool_errors, s.run.tool_calls) for s in found),
         "tool_calls": Rate.of((s.run.tool_calls, 1) for s in found),
         "tokens": Rate.of((s.used.input + s.used.output, 1) for s in found),
@@ -194,6 +202,9 @@ def _failures(old: _Side, new: _Side, causes: Causes, questions: int) -> Iterato
         if was.value != now.value:
             yield Difference(
                 *causes[cause],
-                *(new.row.value, now.amount / now.base, old.row.value, was.amount / was.base),
-                differ(was, now, questions),
+                value=new.row.value,
+                rate=now.amount / now.base,
+                before=old.row.value,
+                rate_before=was.amount / was.base,
+                supported=differ(was, now, questions),
             )

@@ -1,6 +1,7 @@
 """A comparison as a table of text, for the command and for the report page."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..wording import brief_duration, cost, percent
@@ -30,6 +31,8 @@ def rating(given: Rating) -> str:
 
 def lines(found: Comparison) -> Iterator[tuple[str, list[Cell]]]:
     """Each measure that any version has, with a cell for each version."""
+    if any(new.before not in (None, old.value) for old, new in pairwise(found)):
+        yield "set against", [Cell(row.before or "–", False) for row in found]
     for label, measure, word in _LINES:
         texts = [word(row) for row in found]
         if any(texts):
@@ -67,7 +70,7 @@ def _share(count: int, row: Version) -> str | None:
 _LINES: list[tuple[str, str | None, Callable[[Version], str | None]]] = [
     ("runs", None, lambda v: f"{v.runs:,}"),
     ("completed", "completed", lambda v: percent(v.completed / v.runs)),
-    ("failed", None, lambda v: _share(v.failed - v.hung_up, v)),
+    ("failed", "failed", lambda v: _share(v.failed - v.hung_up, v)),
     ("client hung up", None, lambda v: _share(v.hung_up, v)),
     ("unfinished", None, lambda v: _share(v.unfinished, v)),
     (

@@ -143,7 +143,7 @@ class Scope(Struct, frozen=True):
         return conditions
 
     def at_any_time(self, table: Table) -> Conditions:
-        conditions = []
+        conditions: Conditions = []
         if self.session is not None:
             conditions.append(table.c.session.in_([self.session, *self.children]))
         if self.user is not None:
@@ -154,7 +154,7 @@ class Scope(Struct, frozen=True):
             runs = tables.runs.alias()
             same = [runs.c[key] == table.c[key] for key in ("session", "run") if key in table.c]
             # LIKE would ignore case on one backend and not on the other.
-            has = [func.replace(runs.c.tags, line, "") != runs.c.tags for line in self.tags]
+            has: Conditions = [func.replace(runs.c.tags, t, "") != runs.c.tags for t in self.tags]
             for name, value in self.scores:
                 c = tables.scores.alias().c
                 its = (c.session == runs.c.session) & (c.run == runs.c.run)

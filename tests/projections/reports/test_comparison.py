@@ -42,6 +42,16 @@ def test_a_planted_regression_is_the_first_difference(log):
     assert [row.differs for row in found] == [[], ["tool_error_rate", "model_time", "score:thumbs"]]
 
 
+def test_a_small_trial_between_two_versions_hides_nothing(log):
+    chance = random.Random(1)
+    play(log, "v7", 100, chance)
+    play(log, "trial", 6, chance)
+    play(log, "v8", 100, chance, timeouts=0.5)
+    found = projections.compare(log, by="tag:prompt")
+    assert [row.before for row in found] == [None, "v7", "v7"]
+    assert "tool_error_rate" in found.rows[2].differs
+
+
 def test_equal_versions_are_rarely_said_to_differ():
     claims, days = 0, [day(1) + timedelta(days=seed) for seed in range(100)]
     with kernel.open(":memory:") as log:
