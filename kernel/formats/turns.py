@@ -98,7 +98,9 @@ class Writer:
     format: str
 
     def __init__(self, *, repair: bool, version: int = RECEIPT_VERSION) -> None:
-        self.repair, self.first_release = repair, version == first_release.VERSION
+        self.repair = repair
+        # Then it writes what that release sent, faults included, for explaining its replies.
+        self.first_release = version == first_release.VERSION
         self.repairs: list[Repair] = []
 
     def request(self, opening: Said | None, turns: list[Turn]) -> Json:
@@ -148,8 +150,8 @@ class Writer:
 
     def words(self, answer: Answer) -> str:
         """A result's text for a format that has no error flag, where an error must read as one."""
-        text, old = answer.event.text, self.first_release
-        reads_as_error = first_release.plainly_an_error if old else plainly_an_error
+        text = answer.event.text
+        reads_as_error = first_release.plainly_an_error if self.first_release else plainly_an_error
         return text if answer.event.error is None or reads_as_error(text) else f"Error: {text}"
 
     def reply_text(self, spoken: Spoken) -> str:
