@@ -1,6 +1,7 @@
 """`kernel import` and `kernel export`."""
 
 import sys
+from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,9 +10,10 @@ import typer
 
 import kernel
 from kernel.log import journal_of
+from projections.reports.filters import Filters
 from projections.wording import counted
 
-from .options import JsonOption, LogOption, find_session, reading, writing
+from .options import JsonOption, LogOption, StatusOption, filtered, find_session, reading, writing
 from .output import print_json, progress, say, warn
 
 if TYPE_CHECKING:
@@ -87,6 +89,7 @@ def import_(
 
 
 @app.command()
+@filtered
 def export(
     session: Annotated[
         str | None, typer.Argument(help="The session's id. Without one, the whole log.")
@@ -99,24 +102,35 @@ def export(
             "--format",
             metavar="FORMAT",
             help="For a session: history ([{role, content}], the default), markdown (the default "
-            "for a .md file), openai, openai-responses, anthropic or gemini.",
+            "for a .md file), openai, openai-responses, anthropic or gemini. For the runs that "
+            "the filters choose: dataset.",
         ),
     ] = None,
     output: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="The file to write, or -.")
     ] = "-",
+    status: StatusOption = None,
+    *,
+    filters: Filters,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a session as a file, or the whole log as JSON Lines that `import` restores."""
+    """Write a session as a file, runs as a dataset, or the whole log for `import` to restore."""
     from kernel.files import export_log
     from kernel.inputs import RESERVED
     from projections import exports
 
+    file = None if output == "-" else output
+    if format == "dataset":
+        with reading(target) as log:
+            _export_dataset(log, session, file, status, filters, as_json)
+        return
+    if filters or status:
+        raise typer.BadParameter("filters choose the runs of a dataset. Add --to dataset.")
     if format is not None and format not in exports.FORMATS:
-        raise typer.BadParameter(f"use one of {', '.join(exports.FORMATS)}.", param_hint="--to")
+        known = ", ".join([*exports.FORMATS, "dataset"])
+        raise typer.BadParameter(f"use one of {known}.", param_hint="--to")
     if format is not None and session is None:
         raise typer.BadParameter("name the session to export.", param_hint="--to")
-    file = None if output == "-" else output
     with reading(target) as log:
         if session is None:
             events = export_log(log, file or sys.stdout.buffer)
@@ -134,6 +148,29 @@ def export(
         print_json({"sessions": sessions, "events": events, "skipped": [], "file": file})
     elif file:
         say(f"Wrote {counted(sessions, 'session')} to {file}.")
+
+
+def _export_dataset(
+    log: kernel.Log,
+    session: str | None,
+    file: str | None,
+    status: StatusOption,
+    filters: Filters,
+    as_json: bool,
+) -> None:
+    from kernel.files.writing import replacing
+    from projections import dataset, runs
+
+    source = log if session is None else find_session(log, session)
+    chosen = runs(source, **filters, status=status, limit=None).latest
+    with replacing(journal_of(log), file) if file else nullcontext(sys.stdout.buffer) as out:
+        written = dataset.write(log, chosen, out)
+    if left_out := len(chosen) - written:
+        warn(f"left out {counted(left_out, 'run')}: undone, erased, damaged or with no reply.")
+    if file and as_json:
+        print_json({"runs": written, "left_out": left_out, "file": file})
+    elif file:
+        say(f"Wrote {counted(written, 'run')} to {file}.")
 
 
 def _list_skipped(skipped: "list[Skipped]", advice: str) -> None:

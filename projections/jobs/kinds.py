@@ -100,10 +100,19 @@ def _report(settings: Settings) -> Work:
     out = settings.path("out", "report.html")
     if out.is_dir():
         raise settings.wrong("out", f"{out} is a folder. Name a file in it.")
+    filters = _filters(settings)
+
+    def work(occasion: Occasion) -> str:
+        return f"wrote {write_page(occasion.log, out, **filters).out}"
+
+    return work
+
+
+def _filters(settings: Settings) -> Filters:
     given = settings.table.get
     since, user, tags, scores = map(given, ("since", "user", "tags", "scores"))
     with settings.checking("tz"):
-        tz = zone(given("tz"))
+        zone(tz := given("tz"))
     if since is not None:
         with settings.checking("since"):
             moment(since)
@@ -117,10 +126,25 @@ def _report(settings: Settings) -> Work:
     with settings.checking("scores"):
         for name, value in (scores or {}).items():
             check_score(name, value)
-    filters = Filters(since=since, user=user, tags=tags, scores=scores, tz=tz)
+    return Filters(since=since, user=user, tags=tags, scores=scores, tz=tz)
+
+
+def _otlp(settings: Settings) -> Work:
+    from ..otlp.collector import Collector
+    from ..otlp.sending import Follower
+
+    settings.allow("endpoint", "content", "since", "user", "tags", "scores", "tz")
+    endpoint, content = settings.table.get("endpoint"), settings.table.get("content", False)
+    if not isinstance(content, bool):
+        raise settings.wrong("content", "it must be true or false.")
+    with settings.checking("endpoint"):
+        collector = Collector(None if endpoint is None else str(endpoint), content)
+    filters = _filters(settings)
 
     def work(occasion: Occasion) -> str:
-        return f"wrote {write_page(occasion.log, out, **filters).out}"
+        follower = Follower(occasion.log, collector, filters)
+        follower.catch_up(occasion.stopping)
+        return f"sent {follower.spans:,} span(s)"
 
     return work
 
@@ -178,6 +202,7 @@ KINDS: dict[str, Callable[[Settings], Work]] = {
     "backup": _backup,
     "verify": _verify,
     "retention": _retention,
+    "otlp": _otlp,
 }
 
 

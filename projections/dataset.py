@@ -1,0 +1,134 @@
+"""Runs as examples for training or evaluation, in the shape of OpenAI chat."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby, takewhile
+from operator import attrgetter
+from typing import IO, Any
+
+from msgspec.structs import replace
+
+from kernel.characters import escape_json
+from kernel.errors import NotFound
+from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall
+from kernel.folds.restating import restated_run
+from kernel.formats.payloads import Json, obj
+from kernel.formats.rendering import encodable
+from kernel.log import Log, Session, stream_of
+from kernel.redaction.masking import redact
+
+from .compaction.explaining import explain
+from .conversation import Conversation, history
+from .reports.run_counts import RunInfo
+
+_GROUPS = ("tools", "functions", "function_declarations", "functionDeclarations")
+_JSON_SCHEMAS = ("input_schema", "parameters_json_schema", "parametersJsonSchema")
+
+
+def write(log: Log, runs: list[RunInfo], file: IO[bytes]) -> int:
+    """Write a line for each run that makes an example, and say how many did."""
+    written = 0
+    for id, its in groupby(sorted(runs, key=attrgetter("session", "run")), attrgetter("session")):
+        chat = log.session(id)
+        answers = _last_answers(stream_of(chat).at().history())
+        for run in its:
+            if run.run in answers and (example := _example(chat, answers[run.run])):
+                line = escape_json(json.dumps(encodable(example), ensure_ascii=False))
+                file.write(f"{line}\n".encode())
+                written += 1
+    return written
+
+
+def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
+    """What the model saw for the reply at `seq`, with secrets masked, and whether it is whole."""
+    seen: Conversation
+    try:
+        seen = context = explain(chat, seq)
+        exact = context.exact
+    except NotFound:
+        seen, exact = history(chat, upto=seq - 1), True
+    whole = exact and not any(isinstance(record.event, Erased | Damaged) for record in seen)
+    records = _masked(list(seen))
+    return seen if records == list(seen) else Conversation(records), whole
+
+
+def calls_after(records: list[Record], at: int) -> list[Record]:
+    """The calls that the reply at index `at` made."""
+    following = (records[index] for index in range(at + 1, len(records)))
+    return list(
+        takewhile(lambda r: isinstance(r.event, ToolCall) and not r.event.direct, following)
+    )
+
+
+def tools_in(settings: Json) -> list[Json]:
+    """The functions that a request in any format offers. A provider's own tools are left out."""
+    return [*_functions(settings), *_functions(obj(settings.get("config")))]
+
+
+def _last_answers(records: list[Record]) -> dict[int, list[Record]]:
+    """By run, the last reply that says or calls anything, with its calls."""
+    answers, first_in = {}, dict[int, int]()
+    for at, record in enumerate(records):
+        run = first_in.setdefault(record.run, restated_run(record.event) or record.run)
+        if isinstance(record.event, Reply):
+            calls = calls_after(records, at)
+            if calls or record.event.text.strip():
+                answers[run] = [record, *calls]
+        elif isinstance(record.event, Erased) and record.event.tag == "reply":
+            answers.pop(run, None)
+    return answers
+
+
+def _example(chat: Session, answer: list[Record]) -> Json | None:
+    prompt, whole = prompt_of(chat, answer[0].seq)
+    if not whole:
+        return None
+    # The rest are stand-ins for the results of its calls.
+    said = [m for m in _messages(Conversation(_masked(answer))) if m["role"] == "assistant"]
+    stated = stream_of(chat).at(answer[0].seq).latest("settings")
+    settings = redact(stated.event).data if stated and isinstance(stated.event, Settings) else {}
+    tools = [{"type": "function", "function": function} for function in tools_in(settings)]
+    return {"messages": _messages(prompt) + said, "tools": tools}
+
+
+def _messages(conversation: Conversation) -> list[Json]:
+    messages: list[Json] = conversation.to("openai")["messages"]
+    return messages
+
+
+def _masked(records: list[Record]) -> list[Record]:
+    return [replace(record, event=redact(record.event)) for record in records]
+
+
+def _functions(holder: Json) -> Iterator[Json]:
+    for group in map(holder.get, _GROUPS):
+        for tool in group if isinstance(group, list) else ():
+            # A Python function that was handed to the Gemini SDK is stored by its name.
+            tool = {"name": tool} if isinstance(tool, str) else obj(tool)
+            yield from _functions(tool)
+            own = obj(tool.get("function")) or tool
+            if own.get("name") and (
+                "input_schema" in own or tool.get("type") in (None, "function")
+            ):
+                schema = next(filter(None, map(own.get, _JSON_SCHEMAS)), own.get("parameters"))
+                found = {key: own.get(key) for key in ("name", "description", "strict")}
+                found["parameters"] = _json_schema(schema)
+                yield {key: value for key, value in found.items() if value is not None}
+
+
+def _json_schema(schema: Any) -> Any:
+    """Gemini's own schemas have types in capitals, `nullable`, and perhaps keys in snake case."""
+    if not isinstance(schema, dict):
+        return [_json_schema(each) for each in schema] if isinstance(schema, list) else schema
+    kind = schema.get("type")
+    if not (str(kind).isupper() if kind else schema.keys() & {"anyOf", "any_of"}):
+        return schema
+    new = {re.sub("_(.)", lambda found: found[1].upper(), k): v for k, v in schema.items()}
+    new.pop("propertyOrdering", None)
+    if kind:
+        kind = str(kind).lower()
+        new["type"] = [kind, "null"] if new.pop("nullable", False) else kind
+    if "properties" in new:
+        new["properties"] = {k: _json_schema(v) for k, v in obj(new["properties"]).items()}
+    return new | {key: _json_schema(new[key]) for key in ("items", "anyOf") if key in new}

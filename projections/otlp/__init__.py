@@ -1,0 +1,1 @@
+"""Runs as OpenTelemetry GenAI spans, and sending them to a collector."""

@@ -1,0 +1,173 @@
+"""Which spans to send: those of the chosen runs, or those that are new since a checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from hashlib import sha256
+from threading import Event
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kernel.actions.children import descendants
+from kernel.events import Custom, Record, Score
+from kernel.inputs import RESERVED, moment, zone
+from kernel.journal.pages import log_records
+from kernel.journal.stream import Stream
+from kernel.log import Log, Session, journal_of
+from kernel.store.series import first_free
+
+from ..reports.filters import Filters
+from ..reports.run_counts import RunInfo, runs
+from .collector import Collector
+from .spans import RunKey, Span, spans_of, turn_of
+
+SESSION = f"{RESERVED}otlp"
+# A run or a call that has stood open this long is sent as it is.
+_PATIENCE = timedelta(hours=1)
+_EVENTS_A_STEP = 50_000
+
+
+def send(log: Log, chat: Session | None, collector: Collector, filters: Filters) -> int:
+    """Send the chosen runs as they stand, with their children. Gives the number of spans."""
+    journal = journal_of(log)
+    found = runs(chat or log, limit=None, **filters).latest
+    turns = (Stream(journal, run.session).record(run.seq) for run in found)
+    # A fork lists as its own the runs that it shares.
+    chosen = {(turn.session, run.run) for turn, run in zip(turns, found, strict=True) if turn}
+    sessions = {session for session, _ in chosen}
+    # A fork may have gone on with a chosen run.
+    sessions |= {chat.id} if chat else {head.id for head in journal.store.sessions() if head.parent}
+    sessions |= {child for session in sessions for child in descendants(journal, session)}
+    return collector.send(
+        span
+        for session in sorted(sessions)
+        for span in spans_of(log.session(session), _runs(log, session, {}))
+        if chosen.intersection(span.place.runs)
+    )
+
+
+class Checkpoint(Struct, frozen=True, array_like=True):
+    """All through `position` is sent, but for the open spans whose last records are at `waiting`.
+
+    `since` is that filter as it was at the start, so that an age does not pass over an outage.
+    It holds no name and no text, so an erasure need not reach it.
+    """
+
+    since: datetime | None
+    position: int = 0
+    fingerprint: str = ""
+    waiting: frozenset[int] = frozenset()
+
+
+class Follower:
+    """Keeps its checkpoint in the log or, if that is read-only, in memory.
+
+    Each endpoint, choice of content and set of filters has a checkpoint of its own.
+    """
+
+    def __init__(self, log: Log, collector: Collector, filters: Filters) -> None:
+        self._log, self._collector, self._filters = log, collector, filters
+        self._stream = Stream(journal_of(log), SESSION)
+        self._store = self._stream.store
+        given = {name: value for name, value in filters.items() if value}
+        named = [collector.url, collector.content, given]
+        self._name = sha256(msgspec.json.encode(named, enc_hook=str, order="sorted")).hexdigest()
+        self._at: Checkpoint | None = None
+        self.spans = 0
+
+    def catch_up(self, stopping: Event | None = None) -> None:
+        """Send what is new, unless another process is doing so. `spans` counts what was sent."""
+        store = self._store
+        alone = nullcontext(True) if store.options.read_only else store.mark(self._name, 0)
+        with alone as ours:
+            if not ours:
+                return
+            at = self._resumed()
+            end = store.settled(at.position)
+            while not (stopping and stopping.is_set()):
+                before, (at, count) = at, self._step(at, min(at.position + _EVENTS_A_STEP, end))
+                self.spans += count
+                self._at = at
+                # A checkpoint is an event too, and must not be the reason for the next one.
+                if count or at.waiting != before.waiting or at.position - before.position > 1000:
+                    self._save(at)
+                if at.position >= end:
+                    return
+
+    def _step(self, at: Checkpoint, upto: int) -> tuple[Checkpoint, int]:
+        log, store, overdue = self._log, self._store, datetime.now(UTC) - _PATIENCE
+        filters = self._filters | Filters(since=at.since)
+        sessions: set[str] = set()
+        rated: set[RunKey] = set()
+        for record in log_records(store, at.position, upto):
+            sessions.add(record.session)
+            rated |= self._newly_rated(record)
+        for session, _ in rated:
+            sessions |= {session, *descendants(journal_of(log), session)}
+        waiting = [r for position in at.waiting for r in log_records(store, position - 1, position)]
+        sessions |= {record.session for record in waiting if record.at < overdue}
+        left = {record.position for record in waiting if record.session not in sessions}
+        chosen = cache(lambda session: _runs(log, session, filters))
+
+        def due() -> Iterator[Span]:
+            for session in sorted(id for id in sessions if not id.startswith(RESERVED)):
+                # Read before the records, so that no status is newer than the span that has it.
+                known = _runs(log, session, {})
+                for span in spans_of(log.session(session), known):
+                    last, inside = span.last.position, span.place.runs
+                    new = last > at.position or last in at.waiting or rated.intersection(inside)
+                    if last > upto or not new or not any(n in chosen(id) for id, n in inside):
+                        continue
+                    if span.open and span.last.at >= overdue:
+                        left.add(last)
+                    else:
+                        yield span
+
+        count = self._collector.send(due())
+        return Checkpoint(at.since, upto, self._fingerprint(upto), frozenset(left)), count
+
+    def _newly_rated(self, record: Record) -> set[RunKey]:
+        """The run that this record may have brought into the filter, which is then sent whole."""
+        score = record.event
+        if not (isinstance(score, Score) and score.name in (self._filters.get("scores") or {})):
+            return set()
+        turn = turn_of(Stream(self._stream.journal, record.session), score.run, record.seq)
+        return {(turn.session, turn.run)} if turn else set()
+
+    def _resumed(self) -> Checkpoint:
+        stored = next(self._stored(), None)
+        known = [at for at in (stored, self._at) if at]
+        if not known:
+            since, tz = self._filters.get("since"), zone(self._filters.get("tz"))
+            self._at = Checkpoint(None if since is None else moment(since, tz=tz))
+            self._save(self._at)
+            return self._at
+        at = max(known, key=lambda at: at.position)
+        # Positions differ in a log that was imported or recovered.
+        same_log = at.fingerprint == self._fingerprint(at.position)
+        return at if same_log else replace(at, position=0, waiting=frozenset())
+
+    def _stored(self) -> Iterator[Checkpoint]:
+        """The latest first, less any that are damaged."""
+        for number in range(self._next_number() - 1, 0, -1):
+            for record in self._stream.keyed(f"{self._name} {number}") or ():
+                if isinstance(record.event, Custom):
+                    yield msgspec.convert(record.event.data, Checkpoint)
+
+    def _save(self, at: Checkpoint) -> None:
+        if not self._store.options.read_only:
+            event = Custom("checkpoint", msgspec.json.decode(msgspec.json.encode(at)))
+            self._stream.append(event, key=f"{self._name} {self._next_number()}")
+
+    def _next_number(self) -> int:
+        return first_free(lambda n: self._store.keyed(SESSION, f"{self._name} {n}") is not None)
+
+    def _fingerprint(self, position: int) -> str:
+        return (self._store.fingerprint(position) or b"").hex()[:16]
+
+
+def _runs(log: Log, session: str, filters: Filters) -> dict[int, RunInfo]:
+    return {run.run: run for run in runs(log.session(session), limit=None, **filters)}

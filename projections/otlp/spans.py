@@ -1,0 +1,241 @@
+"""From a session to spans: one for each run, and under it one for each model call and tool call."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from hashlib import sha256
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kernel import events as e
+from kernel.actions.children import parent_of
+from kernel.events import Event, Record, call_of, tag_of
+from kernel.folds.restating import restated_run
+from kernel.folds.stops import meaning
+from kernel.journal.stream import Stream, undamaged
+from kernel.log import Session, stream_of
+from kernel.redaction.masking import mask, redact
+
+from ..conversation import events_of
+from ..dataset import calls_after, prompt_of
+from ..reports.run_counts import RunInfo
+from ..reports.tables import micros
+from . import attributes
+from .attributes import Attributes
+
+RunKey = tuple[str, int]
+_STEPS = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "late", "score"}
+
+
+class Place(Struct, frozen=True):
+    """Where spans go: in a `trace`, under a span, inside these `runs`, as the work of `agent`."""
+
+    trace: int | None = None
+    under: int | None = None
+    runs: tuple[RunKey, ...] = ()
+    agent: str | None = None
+
+
+class Span(Struct, frozen=True):
+    """Times are in microseconds. `last` is the latest record that it tells of.
+
+    One that is `open` is a run or a call that has not ended. `content` gives the attributes that
+    hold text, and `error` is the message of a failed span, which is text too.
+    """
+
+    name: str
+    id: int
+    place: Place
+    start: int
+    end: int
+    last: Record
+    attributes: Attributes
+    content: Callable[[], Attributes] = dict
+    error: str | None = None
+    open: bool = False
+    scores: tuple[Record, ...] = ()
+
+
+def spans_of(chat: Session, runs: dict[int, RunInfo]) -> Iterator[Span]:
+    """The spans of the session's own records. What a fork shares is its parent's to send."""
+    stream = stream_of(chat)
+    outer = _place_of_session(stream)
+    steps, settings = _steps(stream)
+    for number, records in steps.items():
+        turn, place = records[0], outer
+        if tag_of(turn.event) == "user" and number in runs:
+            place = _inside(outer, turn)
+            if turn.session == chat.id and any(type(r.event) is not e.Erased for r in records):
+                yield _run(
+                    runs[number], records, replace(outer, trace=place.trace, runs=place.runs)
+                )
+        elif outer.trace is None:
+            continue
+        calls: dict[int, list[Record]] = {}
+        for at, record in enumerate(records):
+            if isinstance(record.event, e.ToolCall):
+                calls[record.seq] = [record]
+            elif (seq := call_of(record.event)) in calls:
+                calls[seq].append(record)
+            elif record.seq in settings and record.session == chat.id:
+                made = [call.event for call in calls_after(records, at)]
+                yield _model_call(chat, record, made, settings[record.seq], place)
+        for its in calls.values():
+            if its[-1].session == chat.id and type(its[-1].event) is not e.Erased:
+                yield _tool_call(its, calls, place)
+
+
+def turn_of(stream: Stream, run: int, before: int) -> Record | None:
+    """The user turn that first began a run. In a fork it may be the parent's."""
+    for record in stream.read(upto=before, backward=True) if run else ():
+        if record.run == run and tag_of(record.event) == "user":
+            if not (first_in := restated_run(record.event)):
+                return record
+            run = first_in
+    return None
+
+
+def _steps(stream: Stream) -> tuple[dict[int, list[Record]], dict[int, e.Settings]]:
+    """Each run's records, undone ones too, and by seq the settings of each model call."""
+    steps: dict[int, list[Record]] = {}
+    settings, stated = {}, e.Settings({})
+    first_in: dict[int, int] = {}
+    run_of_call: dict[int | None, int] = {}
+    for record in undamaged(stream.read()):
+        event = record.event
+        if isinstance(event, e.Settings):
+            stated = redact(event)
+        elif again := restated_run(event):
+            if isinstance(event, e.UserTurn):
+                first_in[record.run] = again
+        elif tag_of(event) in _STEPS:
+            run = event.run if isinstance(event, e.Late | e.Score) else record.run
+            run = run_of_call.get(call_of(event), first_in.get(run, run))
+            steps.setdefault(run, []).append(record)
+            if isinstance(event, e.ToolCall):
+                run_of_call[record.seq] = run
+            elif isinstance(event, e.Reply) or (isinstance(event, e.Late) and event.reply):
+                settings[record.seq] = stated
+    return steps, settings
+
+
+def _id(record: Record, size: int = 8) -> int:
+    """The same in every copy of the log. The time tells apart logs that use the same names."""
+    name = f"{size} {record.seq} {micros(record.at)} {record.session}"
+    return int.from_bytes(sha256(name.encode()).digest()[:size])
+
+
+def _inside(outer: Place, turn: Record) -> Place:
+    return Place(outer.trace or _id(turn, 16), _id(turn), (*outer.runs, (turn.session, turn.run)))
+
+
+def _place_of_session(stream: Stream) -> Place:
+    """A child's runs go under the call, or else the run, that began it."""
+    if (id := parent_of(stream)) is None:
+        return Place()
+    parent, first = Stream(stream.journal, id), stream.record(1)
+    link = parent.record(getattr(first and first.event, "seq", 0))
+    if not (link and isinstance(child := link.event, e.Child)):
+        return Place()
+    place = _place_of_session(parent)
+    if turn := turn_of(parent, child.run, link.seq):
+        place = _inside(place, turn)
+    call = parent.record(child.call or 0) if place.trace else None
+    return Place(place.trace, _id(call) if call else place.under, place.runs, child.name)
+
+
+def _run(run: RunInfo, records: list[Record], place: Place) -> Span:
+    events = [record.event for record in records]
+    reply = next((event for event in reversed(events) if isinstance(event, e.Reply)), None)
+    found: Attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.provider.name": attributes.provider(reply),
+        "gen_ai.agent.name": place.agent,
+        "kernel.run": run.run,
+        "kernel.run.status": run.status,
+        "kernel.run.undone": run.undone or None,
+        **{f"kernel.tag.{mask(name)}": value for name, value in run.tags.items()},
+    }
+    error = None
+    if run.status == "failed":
+        failures = (event.failure if isinstance(event, e.Late) else event for event in events[::-1])
+        failure = next((event for event in failures if isinstance(event, e.Failure)), None)
+        found["error.type"] = (failure and failure.error_type) or "_OTHER"
+        error = failure.error if failure else None
+
+    def content() -> Attributes:
+        answer: list[Event] = [redact(reply)] if reply and run.status == "completed" else []
+        return attributes.of_content([redact(events[0])], answer, {})
+
+    start = micros(records[0].at)
+    return Span(
+        f"invoke_agent {place.agent or ''}".strip(),
+        _id(records[0]),
+        place,
+        start,
+        start + round(run.duration * 1e6),
+        records[-1],
+        found,
+        content,
+        error,
+        open=run.status == "unfinished",
+        scores=tuple(record for record in records if isinstance(record.event, e.Score)),
+    )
+
+
+def _model_call(
+    chat: Session, record: Record, calls: list[Event], settings: e.Settings, place: Place
+) -> Span:
+    late = record.event if isinstance(record.event, e.Late) else None
+    reply = late.reply if late else record.event
+    assert isinstance(reply, e.Reply)
+    found = attributes.of_model_call(reply, settings.data)
+    if meaning(reply.stop).failed:
+        found["error.type"] = reply.stop
+
+    def content() -> Attributes:
+        # The log does not say what a worker that was replaced had sent.
+        seen = () if late else events_of(prompt_of(chat, record.seq)[0])
+        answer = [redact(event) for event in (reply, *(late.calls if late else calls))]
+        return attributes.of_content(seen, answer, settings.data)
+
+    name, end = f"chat {found['gen_ai.request.model'] or ''}".strip(), micros(record.at)
+    return Span(name, _id(record), place, _before(end, reply.duration), end, record, found, content)
+
+
+def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: Place) -> Span:
+    """`records` are a call, its claims and its results. The first result is the one that counts."""
+    call = records[0].event
+    assert isinstance(call, e.ToolCall)
+    last = next((r for r in records if isinstance(r.event, e.ToolResult)), records[-1])
+    result = last.event if isinstance(last.event, e.ToolResult) else None
+    found: Attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.name,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call.id,
+        "kernel.call.unanswered": result is None or None,
+    }
+    error = None
+    if result and result.failed:
+        found["error.type"], error = result.error_type or "_OTHER", redact(result).text
+    claimed = [r for r in records if isinstance(r.event, e.ToolStarted) and r.seq <= last.seq]
+    start, end = micros((claimed or records[:1])[-1].at), micros(last.at)
+    if result and result.duration is not None:
+        start = _before(end, result.duration)
+    if call.parent in calls:
+        place = replace(place, under=_id(calls[call.parent][0]))
+    content = partial(_tool_content, call, result)
+    name, id = f"execute_tool {call.name}", _id(records[0])
+    return Span(name, id, place, start, end, last, found, content, error, open=result is None)
+
+
+def _tool_content(call: e.ToolCall, result: e.ToolResult | None) -> Attributes:
+    return {
+        "gen_ai.tool.call.arguments": attributes.as_json(redact(call).arguments),
+        "gen_ai.tool.call.result": redact(result).text if result and not result.failed else None,
+    }
+
+
+def _before(end: int, seconds: float | None) -> int:
+    return end - round(min(max(seconds or 0, 0), 1e9) * 1e6)
