@@ -93,7 +93,8 @@ class Collector:
         )
 
     def _evaluation(self, record: Record) -> Event:
-        assert isinstance(score := record.event, Score)
+        score = record.event
+        assert isinstance(score, Score)
         found: Attributes = {
             "gen_ai.evaluation.name": score.name,
             "gen_ai.evaluation.explanation": redact(score).comment if self.content else None,
