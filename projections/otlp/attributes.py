@@ -1,14 +1,17 @@
 """What spans say, by version 1.41.1 of the GenAI conventions. Events come here masked."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from kernel.events import Event, Instructions, Reply, ToolCall, ToolResult, UserTurn
+from msgspec.structs import replace
+
+from kernel.events import Event, Instructions, Reply, ToolCall, ToolResult, UserTurn, call_of
 from kernel.folds.stops import meaning
 from kernel.formats.media import mention
 from kernel.formats.payloads import Json, obj
 
+from ..conversation import Conversation, events_of
 from ..dataset import tools_in
 
 # A value of None is not sent.
@@ -27,9 +30,9 @@ _FINISH = {"end": "stop", "tool_calls": "tool_call", "refusal": "content_filter"
 _ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
 
 
-def provider(reply: Reply | None) -> str:
+def provider(reply: Reply | None, settings: Json) -> str:
     """By the model's name or, failing that, by the format in which it answered."""
-    model = (reply and reply.model) or ""
+    model = (reply and reply.model) or str(settings.get("model"))
     format = reply.wire.format if reply and reply.wire else ""
     named = (name for word, name in _BY_MODEL.items() if word in model)
     spoken = format if format in ("openai", "anthropic") else _BY_FORMAT.get(format, "unknown")
@@ -40,7 +43,7 @@ def of_model_call(reply: Reply, settings: Json) -> Attributes:
     asked = settings.get("model")
     found: Attributes = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": provider(reply),
+        "gen_ai.provider.name": provider(reply, settings),
         "gen_ai.request.model": asked if isinstance(asked, str) else reply.model,
         "gen_ai.response.model": reply.model,
         "gen_ai.response.id": reply.id,
@@ -61,6 +64,14 @@ def of_model_call(reply: Reply, settings: Json) -> Attributes:
             "gen_ai.usage.cache_write.input_tokens": usage.cache_write or None,
         }
     return found
+
+
+def as_sent(prompt: Conversation) -> Iterator[Event]:
+    """Its events, in which each result has the id of its call."""
+    ids = {record.seq: record.event.id for record in prompt if isinstance(record.event, ToolCall)}
+    for event in events_of(prompt):
+        is_result = isinstance(event, ToolResult)
+        yield replace(event, id=ids.get(call_of(event) or 0)) if is_result else event
 
 
 def of_content(seen: Iterable[Event], answer: list[Event], settings: Json) -> Attributes:

@@ -43,8 +43,11 @@ class Collector:
 
     def __init__(self, endpoint: str | None, content: bool) -> None:
         self.url, self.content = _url(endpoint), content
-        self._resource = Resource.create()
-        self._longest = SpanLimits().max_span_attribute_length
+        try:
+            self._resource = Resource.create()
+            self._longest = SpanLimits().max_span_attribute_length
+        except ValueError as error:
+            raise InvalidInput(f"{error}. Correct it, or unset it.") from None
 
     def send(self, spans: Iterable[Span]) -> int:
         """Gives how many there were, once the collector has taken them all."""

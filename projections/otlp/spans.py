@@ -16,7 +16,6 @@ from kernel.journal.stream import Stream, undamaged
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import mask, redact
 
-from ..conversation import events_of
 from ..dataset import calls_after, prompt_of
 from ..reports.run_counts import RunInfo
 from ..reports.tables import micros
@@ -149,7 +148,7 @@ def _run(run: RunInfo, records: list[Record], place: Place) -> Span:
     reply = next((event for event in reversed(events) if isinstance(event, e.Reply)), None)
     found: Attributes = {
         "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.provider.name": attributes.provider(reply),
+        "gen_ai.provider.name": attributes.provider(reply, {}),
         "gen_ai.agent.name": place.agent,
         "kernel.run": run.run,
         "kernel.run.status": run.status,
@@ -195,7 +194,7 @@ def _model_call(
 
     def content() -> Attributes:
         # The log does not say what a worker that was replaced had sent.
-        seen = () if late else events_of(prompt_of(chat, record.seq)[0])
+        seen = () if late else attributes.as_sent(prompt_of(chat, record.seq)[0])
         answer = [redact(event) for event in (reply, *(late.calls if late else calls))]
         return attributes.of_content(seen, answer, settings.data)
 

@@ -124,6 +124,7 @@ def test_a_child_goes_under_its_call_and_is_chosen_with_it(chat, send, follow):
     assert child.parent_span_id == spans["execute_tool research"].span_id
     assert spans["chat gpt-5"].parent_span_id == child.span_id
     assert len({span.trace_id for span in spans.values()}) == 1
+    assert '"tool_call_response", "id": "c1"' in "".join(str(said(s)) for s in send("--content"))
     assert follow(scores={"thumbs": -1}) == names(send("--score", "thumbs=-1"))
 
 
