@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from kernel.characters import escape_json
 from kernel.errors import NotFound
-from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall
+from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
+from kernel.folds.pairing import link
 from kernel.folds.restating import restated_run
 from kernel.formats.payloads import Json, obj
 from kernel.formats.rendering import encodable
@@ -49,7 +50,7 @@ def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
     except NotFound:
         seen, exact = history(chat, upto=seq - 1), True
     whole = exact and not any(isinstance(record.event, Erased | Damaged) for record in seen)
-    records = _masked(list(seen))
+    records = _linked(_masked(list(seen)))
     return seen if records == list(seen) else Conversation(records), whole
 
 
@@ -99,6 +100,14 @@ def _messages(conversation: Conversation) -> list[Json]:
 
 def _masked(records: list[Record]) -> list[Record]:
     return [replace(record, event=redact(record.event)) for record in records]
+
+
+def _linked(records: list[Record]) -> list[Record]:
+    """In a captured request, results know their calls only by id and order."""
+    if {r.event.call for r in records if isinstance(r.event, ToolResult)} != {None}:
+        return records
+    events = link([record.event for record in records], 0, iter(()))
+    return [replace(r, seq=at + 1, event=events[at]) for at, r in enumerate(records)]
 
 
 def _functions(holder: Json) -> Iterator[Json]:
