@@ -20,11 +20,12 @@ from sqlalchemy import (
 
 from kernel.errors import InvalidInput
 from kernel.events import Usage
-from kernel.inputs import When
+from kernel.inputs import When, Zone
 
 from ..stored import unescape
 from . import tables
-from .scope import Scope, Source, Tags
+from .filters import Scores, Tags
+from .scope import Scope, Source
 
 if TYPE_CHECKING:
     from .prices import PriceList
@@ -48,6 +49,7 @@ class UsageRow(Struct, kw_only=True):
 
     `largest_input` is that of one request. `cost` is in US dollars, and None unless every
     request has a price; `known_cost` is that of the ones that do, and None if none does.
+    `model_time` and `tool_time` add up the seconds of the calls that were timed.
     """
 
     session: str | None = None
@@ -64,6 +66,8 @@ class UsageRow(Struct, kw_only=True):
     largest_input: int = 0
     cost: float | None = None
     known_cost: float | None = None
+    model_time: float | None = None
+    tool_time: float | None = None
 
 
 MEASURES = UsageRow.__struct_fields__[len(KEYS) :]
@@ -88,6 +92,8 @@ class UsageReport(Struct, frozen=True):
     unmetered: int
     by: By
     rows: list[UsageRow]
+    model_time: float | None = None
+    tool_time: float | None = None
 
     def __iter__(self) -> Iterator[UsageRow]:
         return iter(self.rows)
@@ -101,17 +107,19 @@ def usage(
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
+    scores: Scores | None = None,
+    tz: Zone | None = None,
 ) -> UsageReport:
-    """Tokens, tool calls and cost by `run`, `session`, `day` (in UTC), `model` or `user`.
+    """Tokens, tool calls and cost by `run`, `session`, `day` (in `tz`), `model` or `user`.
 
     Runs and days are in order; otherwise the most tokens come first. Cost needs the `prices`
     extra, and is None where it is unknown.
     """
-    scope = Scope.of(source, since, until, user, tags).with_children()
+    scope = Scope.of(source, since, until, user, tags, scores, tz).with_children()
     if by not in get_args(By):
         raise InvalidInput(f"by must be one of {', '.join(get_args(By))}, not {by!r}.")
     prices = price_list()
-    return scope.answer(lambda connection: _report(connection, scope, by, prices))
+    return scope.answer(lambda connection: usage_in(connection, scope, by, prices))
 
 
 def price_list() -> "PriceList | None":
@@ -123,7 +131,7 @@ def price_list() -> "PriceList | None":
     return PriceList()
 
 
-def _report(
+def usage_in(
     connection: Connection, scope: Scope, by: By, prices: "PriceList | None"
 ) -> UsageReport:
     rows: defaultdict[_Key, UsageRow] = defaultdict(UsageRow)
@@ -131,8 +139,8 @@ def _report(
     unpriced: set[str] = set()
     incomplete: set[_Key] = set()
     for found in connection.execute(_replies(connection, scope, by, prices)):
-        key = tuple(found[: len(KEYS[by])])
-        model, half_hour, tier, count, replies, metered, largest, *sums = found[len(key) :]
+        key = _key(scope, by, found)
+        model, half_hour, tier, count, replies, metered, largest, took, *sums = found[len(key) :]
         counts: list[Any] = [int(tokens or 0) for tokens in sums]
         used = Usage(*counts)
         cost = None
@@ -146,18 +154,21 @@ def _report(
         unmetered += count - metered
         for row in rows[key], total:
             _add(row, replies, used, largest or 0, cost)
-    for *names, count in connection.execute(_grouped(tables.calls, scope, by, [], [func.count()])):
-        rows[tuple(names)].tool_calls = count
-        total.tool_calls += count
+            row.model_time = _seconds(row.model_time, took)
+    calls = _grouped(tables.calls, scope, by, [], [func.count(), func.sum(tables.calls.c.duration)])
+    for *names, count, took in connection.execute(calls):
+        for row in rows[_key(scope, by, names)], total:
+            row.tool_calls += count
+            row.tool_time = _seconds(row.tool_time, took)
     for key, row in rows.items():
         _name(row, by, key)
-        row.known_cost = _dollars(row.known_cost)
+        row.known_cost = dollars(row.known_cost)
         row.cost = None if key in incomplete else row.known_cost
-    known = _dollars(total.known_cost)
+    known = dollars(total.known_cost)
     return UsageReport(
         *(total.replies, total.tool_calls, total.input, total.output, total.cached),
         *(total.reasoning, None if incomplete else known, known, sorted(unpriced), unmetered),
-        *(by, _in_order(rows, by)),
+        *(by, _in_order(rows, by), total.model_time, total.tool_time),
     )
 
 
@@ -174,7 +185,9 @@ def _replies(
         tier = case(*above, else_=0) if above else tier
     sums = [func.sum(c[name]) for name in tables.TOKENS]
     replies = func.count(case((c.part == 0, 1)))
-    measures = [func.count(), replies, func.count(c.input), func.max(c.input), *sums]
+    measures: list[ColumnElement[Any]]
+    measures = [func.count(), replies, func.count(c.input), func.max(c.input)]
+    measures += [func.sum(c.duration), *sums]
     return _grouped(table, scope, by, [c.model, c.at // _HALF_HOUR, tier], measures)
 
 
@@ -187,11 +200,15 @@ def _grouped(
 ) -> Select[*tuple[Any, ...]]:
     sessions = tables.sessions
     user = select(sessions.c.user_id).where(sessions.c.session == table.c.session)
-    named = {"day": tables.day_of(table.c.at), "user": user.scalar_subquery(), **table.c}
+    named = {"day": scope.within_a_day(table.c.at), "user": user.scalar_subquery(), **table.c}
     keys = [*(named[name] for name in KEYS[by]), *finer]
     labelled = [key.label(f"key{number}") for number, key in enumerate(keys)]
     grouped = select(*labelled, *measures).select_from(table).where(*scope.covers(table))
     return grouped.group_by(*(literal_column(key.name) for key in labelled))
+
+
+def _key(scope: Scope, by: By, found: Sequence[Any]) -> _Key:
+    return (scope.day(found[0]),) if by == "day" else tuple(found[: len(KEYS[by])])
 
 
 def _add(row: UsageRow, replies: int, used: Usage, largest: int, cost: float | None) -> None:
@@ -205,17 +222,19 @@ def _add(row: UsageRow, replies: int, used: Usage, largest: int, cost: float | N
         row.known_cost = (row.known_cost or 0) + cost
 
 
+def _seconds(so_far: float | None, more: float | None) -> float | None:
+    return so_far if more is None else round((so_far or 0) + more, 6)
+
+
 def _name(row: UsageRow, by: By, key: _Key) -> None:
-    if by == "day":
-        row.day = tables.time_of(key[0] * tables.DAY).date()
-    elif by == "model":
+    if by == "model":
         row.model = key[0] and unescape(key[0])
     else:
         for name, value in zip(KEYS[by], key, strict=True):
             setattr(row, name, value)
 
 
-def _dollars(amount: float | None) -> float | None:
+def dollars(amount: float | None) -> float | None:
     """Without the noise of adding floats, which would depend on their order."""
     return None if amount is None else round(amount, 9)
 
