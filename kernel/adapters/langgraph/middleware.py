@@ -68,8 +68,8 @@ class KernelMiddleware(AgentMiddleware[Any, Any, Any]):
         # The session has one set of instructions, and the graph's messages may open with theirs.
         both = [m.text for m in [prompt, *request.messages[:1]] if isinstance(m, SystemMessage)]
         system = "\n\n".join(dict.fromkeys(both)) if prompt else None
-        sent: list[Any]
-        sent, basis = budgeting.messages_for(thread, config, self._context, system)
+        built, basis = budgeting.messages_for(thread, config, self._context, system)
+        sent: list[Any] = [*built]
         opening = sent.pop(0) if sent and isinstance(sent[0], SystemMessage) else None
         # The agent's own message may hold more than text, such as a mark for the cache.
         if prompt and opening and prompt.text == opening.text:
