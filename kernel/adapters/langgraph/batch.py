@@ -104,8 +104,9 @@ class Batch:
         paid_for = getattr(head, "usage", None)
         if earlier := earlier or self.made_up.get(id(value)):
             events = rewriting.as_repeat(events, earlier, rewrite=not self.travels)
-        elif id(value) in self.made_up and self.ledger.run and not paid_for:
-            events = rewriting.as_summary(events, self.ledger.run)
+        elif id(value) in self.made_up and self.thread.runs and not paid_for:
+            # Time travel may have left no run current. The summary then stands for the first.
+            events = rewriting.as_summary(events, self.ledger.run or 1)
         elif self.thread.child_said(messages.identity(value)[0] or object()):
             events = rewriting.uncounted(events, self.ledger.run, rewrite=False)
         elif paid_for and self.thread.ns and not self.thread.checkpoints:
