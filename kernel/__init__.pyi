@@ -1,4 +1,5 @@
 from .actions.runs import Run
+from .capture.handling import tool
 from .errors import (
     BudgetTooSmall,
     Busy,
@@ -130,5 +131,6 @@ __all__ = [
     "import_files",
     "open",
     "repeatable",
+    "tool",
     "withdraw_note",
 ]

@@ -49,7 +49,8 @@ def read_response(response: Json) -> list[Event]:
     unsent = declined + objs(response.get("incomplete_content"))
     marks = {"aside": response.get("stop_details"), "unsent": unsent}
     usage = _usage(obj(response.get("usage")), model)
-    return [*draft.reply(form, marks, model=model, usage=usage, stop=stop)]
+    id = string(response.get("id")) or None
+    return [*draft.reply(form, marks, id=id, model=model, usage=usage, stop=stop)]
 
 
 def _without_declined(content: Any, answered: list[Any]) -> tuple[Any, list[Json]]:

@@ -61,6 +61,7 @@ def read_response(response: Json) -> list[Event]:
     events = draft.reply(
         _assistant(draft, message),
         {"aside": error or given.get("annotations")},
+        id=string(response.get("id")) or None,
         model=string(response.get("model")),
         usage=read_usage(response.get("usage"), "prompt", "completion"),
         stop="tool_calls" if stop == "end" and draft.calls else stop,

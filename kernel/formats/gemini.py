@@ -74,7 +74,7 @@ def read_response(*chunks: Json) -> list[Event]:
     parts: list[Json] = []
     aside: Json = {}
     counts: Json = {}
-    model = reason = None
+    model = reason = id = None
     for chunk in chunks:
         candidates = objs(chunk.get("candidates"))
         candidate = next((one for one in candidates if not one.get("index")), {})
@@ -83,6 +83,7 @@ def read_response(*chunks: Json) -> list[Event]:
         aside |= without_nulls({key: get(candidate, key) for key in _ANNOTATIONS})
         aside |= without_nulls({"error": chunk.get("error")})
         model = string(get(chunk, "modelVersion")) or model
+        id = string(get(chunk, "responseId")) or id
         # The last chunk may leave out a count that an earlier one gave.
         counts |= without_nulls(obj(get(chunk, "usageMetadata")))
         reason = string(get(candidate, "finishReason")) or reason
@@ -92,7 +93,8 @@ def read_response(*chunks: Json) -> list[Event]:
     form = _model(draft, {"role": "model", "parts": parts})
     stop = _STOPS.get(reason, reason) if reason else "interrupted"
     stop = "tool_calls" if stop == "end" and draft.calls else stop
-    return [*draft.reply(form, {"aside": aside}, model=model, usage=_usage(counts), stop=stop)]
+    usage = _usage(counts)
+    return [*draft.reply(form, {"aside": aside}, id=id, model=model, usage=usage, stop=stop)]
 
 
 def _without_sdk_nulls(part: Json) -> Json:

@@ -56,6 +56,7 @@ def read_response(response: Json) -> list[Event]:
         *draft.reply(
             form,
             {"aside": response.get("error")},
+            id=string(response.get("id")) or None,
             model=string(response.get("model")),
             usage=read_usage(response.get("usage"), "input", "output"),
             stop="tool_calls" if stop == "end" and draft.calls else stop,

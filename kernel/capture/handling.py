@@ -1,0 +1,152 @@
+"""What the HTTP hook and `@kernel.tool` ask of whoever is listening: a capture, or a rerun."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import cached_property, wraps
+from typing import Any, Protocol, TypeVar, cast
+
+import msgspec
+from msgspec import Raw, Struct
+
+from ..errors import InvalidInput
+from ..tools.attempts import Tool, is_async
+
+_T = TypeVar("_T", bound=Tool)
+# The end of each format's path, and the key of its messages.
+_ROUTES = (
+    ("openai", re.compile(r"/chat/completions$"), "messages"),
+    ("openai-responses", re.compile(r"/responses(?:/compact)?$"), "input"),
+    ("anthropic", re.compile(r"/v1/messages$"), "messages"),
+    ("anthropic", re.compile(r"/([^/]+):(?:streamR|r)awPredict$"), "messages"),
+    ("gemini", re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "contents"),
+)
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class ModelCall:
+    """A request to a model. `model` is set if the URL names it, and `key` holds the messages."""
+
+    def __init__(
+        self, format: str, key: str, members: dict[str, Raw], model: str | None, streamed: bool
+    ) -> None:
+        self.format, self.key, self.model, self.streamed = format, key, model, streamed
+        # The body, with each value still as JSON text.
+        self.members = members
+
+    @cached_property
+    def body(self) -> dict[str, Any]:
+        return {name: msgspec.json.decode(value) for name, value in self.members.items()}
+
+
+def recognised(path: str, content: bytes) -> ModelCall | None:
+    """The call that a POST of `content` to `path` makes, if it is one to a model."""
+    for format, route, key in _ROUTES:
+        if found := route.search(path):
+            try:
+                members = _members(content)
+            except ValueError:
+                return None
+            model = found[1] if found.groups() else None
+            # A Responses request may lean wholly on what the server has stored.
+            stored = key == "input" and members.keys() & {"previous_response_id", "prompt"}
+            if key in members or stored:
+                streamed = ":stream" in path or bytes(members.get("stream", b"")) == b"true"
+                return ModelCall(format, key, members, model, streamed)
+    return None
+
+
+class Answer(Struct, frozen=True):
+    """A response that the handler gives itself, so that the request is never sent."""
+
+    content: bytes
+    status: int = 200
+    content_type: str = "application/json"
+    headers: dict[str, str] = {}
+
+
+class Outcome(Struct, frozen=True):
+    """How a request that was sent ended. `status` is None if no response came.
+
+    `content` is the body as far as it was read, and `error` is what stopped the reading.
+    """
+
+    status: int | None
+    content: bytes
+    duration: float
+    first_token: float | None = None
+    error: BaseException | None = None
+
+
+class Watcher(Protocol):
+    """Follows a request that is sent. Its methods must not raise."""
+
+    def streaming(self, cut: Callable[[], None]) -> None:
+        """The program has begun to read a stream. `cut` ends the watch with what has come."""
+
+    def ended(self, outcome: Outcome) -> None:
+        """Called at most once, before the program sees the end of the response."""
+
+
+class Handler(Protocol):
+    def model(self, call: ModelCall) -> Answer | Watcher | None:
+        """Answer the call, or let it be sent. For an async client this runs on a thread."""
+
+    def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """What a `@kernel.tool` gives. `run` calls it with the `arguments`, named here."""
+
+    async def atool(
+        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """`tool` for an async function."""
+
+
+in_context: ContextVar[Handler | None] = ContextVar("kernel_handler", default=None)
+# For threads that were started without the context.
+in_process: list[Handler] = []
+
+
+def active() -> Handler | None:
+    return in_context.get() or next(reversed(in_process), None)
+
+
+def tool(function: _T) -> _T:
+    """Mark a function as a tool: inside a capture it is claimed, timed and run at most once.
+
+    Inside a rerun it answers from the record. Anywhere else it is just called.
+    """
+    if not inspect.isroutine(function):
+        raise InvalidInput("Put @kernel.tool, with no brackets, on a def or an async def.")
+
+    @wraps(function)
+    def plain(*given: Any, **named: Any) -> Any:
+        if (handler := active()) is None:
+            return function(*given, **named)
+        return handler.tool(
+            plain, _by_name(function, given, named), lambda: function(*given, **named)
+        )
+
+    @wraps(function)
+    async def awaited(*given: Any, **named: Any) -> Any:
+        if (handler := active()) is None:
+            return await function(*given, **named)
+        arguments = _by_name(function, given, named)
+        return await handler.atool(awaited, arguments, lambda: function(*given, **named))
+
+    marked = awaited if is_async(function) else plain
+    names.add(function.__name__)
+    return cast(_T, marked)
+
+
+# The names of the functions that carry `@kernel.tool`.
+names: set[str] = set()
+
+
+def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were passed, less `self`."""
+    try:
+        bound = inspect.signature(function).bind_partial(*given).arguments
+    except TypeError:
+        bound = {"args": given}  # The function raises its own error when it is run.
+    return {name: value for name, value in bound.items() if name not in ("self", "cls")} | named

@@ -1,0 +1,213 @@
+"""The hook on `send` of httpx2 and httpx, through which the providers' SDKs make every request."""
+
+import gc
+import sys
+import threading
+import time
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from ..tools.attempts import to_its_end
+from . import handling
+from .handling import Answer, Handler, ModelCall, Outcome, Watcher
+
+_lock = threading.Lock()
+_users: list[Handler] = []
+_installed = ExitStack()
+_collecting = threading.local()
+
+
+@contextmanager
+def handled_by(handler: Handler, *, every_thread: bool = False) -> Iterator[None]:
+    """Give `handler` this context's model calls and tools. The last to leave removes the hook.
+
+    With `every_thread` it also gets those of threads that have no handler of their own.
+    """
+    with _lock:
+        if not _users:
+            _install()
+        _users.append(handler)
+    outer = handling.in_context.get()
+    handling.in_context.set(handler)
+    if every_thread:
+        handling.in_process.append(handler)
+    try:
+        yield
+    finally:
+        handling.in_context.set(outer)
+        if every_thread:
+            handling.in_process.remove(handler)
+        with _lock:
+            _users.remove(handler)
+            if not _users:
+                _installed.close()
+
+
+def warn(message: str) -> None:
+    # Even where warnings are errors, the program goes on.
+    with suppress(RuntimeWarning):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def gemini_may_bypass() -> bool:
+    """Whether google-genai sends its async requests through aiohttp, which has no hook."""
+    return bool(getattr(sys.modules.get("google.genai._api_client"), "has_aiohttp", False))
+
+
+def _install() -> None:
+    for http in (import_module(name) for name in ("httpx2", "httpx") if find_spec(name)):
+        for client, hooked in ((http.Client, _send), (http.AsyncClient, _asend)):
+            _installed.callback(setattr, client, "send", client.send)
+            client.send = wraps(client.send)(hooked(http, client.send))
+    gc.callbacks.append(_note_collection)
+    _installed.callback(gc.callbacks.remove, _note_collection)
+
+
+def _note_collection(phase: str, info: object) -> None:
+    _collecting.now = phase == "start"
+
+
+def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
+    if request.method != "POST" or not isinstance(request.stream, http.ByteStream):
+        return None
+    call, handler = handling.recognised(request.url.path, request.read()), handling.active()
+    if call and not handler and threading.current_thread() is not threading.main_thread():
+        warn(
+            "A model call was not recorded, because its thread is outside the capture. Start "
+            "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
+        )
+    return (handler, call) if handler and call else None
+
+
+def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
+    class Tap(_Tap, http.SyncByteStream):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[bytes]:
+            try:
+                for chunk in self.inner:
+                    yield self.passing(chunk)
+            except Exception as error:
+                self.end(error)
+                raise
+
+        def close(self) -> None:
+            try:
+                self.inner.close()
+            finally:
+                self.end()
+
+    def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
+        found = _model_call(http, request)
+        if not found or (watcher := found[0].model(found[1])) is None:
+            return send(client, request, stream=stream, **options)
+        if isinstance(watcher, Answer):
+            return _response(http, request, watcher)
+        tap = Tap(http, watcher)
+        try:
+            response = send(client, request, stream=stream, **options)
+        except BaseException as error:
+            tap.end(error)
+            raise
+        if not tap.attach(response):
+            tap.end()
+        return response
+
+    return hooked
+
+
+def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
+    class Tap(_Tap, http.AsyncByteStream):  # type: ignore[misc]
+        async def __aiter__(self) -> AsyncIterator[bytes]:
+            try:
+                async for chunk in self.inner:
+                    yield self.passing(chunk)
+            except Exception as error:
+                await to_its_end(self.end, error)
+                raise
+
+        async def aclose(self) -> None:
+            try:
+                await self.inner.aclose()
+            finally:
+                if self.unended:
+                    await to_its_end(self.end)
+
+    async def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
+        found = _model_call(http, request)
+        if not found or (watcher := await to_its_end(found[0].model, found[1])) is None:
+            return await send(client, request, stream=stream, **options)
+        if isinstance(watcher, Answer):
+            return _response(http, request, watcher)
+        tap = Tap(http, watcher)
+        try:
+            response = await send(client, request, stream=stream, **options)
+        except BaseException as error:
+            await to_its_end(tap.end, error)
+            raise
+        if not tap.attach(response):
+            await to_its_end(tap.end)
+        return response
+
+    return hooked
+
+
+def _response(http: Any, request: Any, answer: Answer) -> Any:
+    headers = {"content-type": answer.content_type, **answer.headers}
+    return http.Response(answer.status, headers=headers, content=answer.content, request=request)
+
+
+class _Tap:
+    """Stands in for a response's stream, and keeps a copy of what the program reads from it."""
+
+    def __init__(self, http: Any, watcher: Watcher) -> None:
+        self.inner: Any = None
+        self.unended = [watcher]
+        self._http, self._start = http, time.perf_counter()
+        self._status: int | None = None
+        self._encoding = ""
+        self._chunks: list[bytes] = []
+        self._first: float | None = None
+        self._last = 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        # httpx2 reads `elapsed` from the stream.
+        return getattr(self.inner, name)
+
+    def attach(self, response: Any) -> bool:
+        """False if the response has been read already."""
+        self._status = response.status_code
+        if response.is_closed:
+            self._chunks.append(response.content)
+            return False
+        self._encoding = response.headers.get("content-encoding", "")
+        self.inner, response.stream = response.stream, self
+        return True
+
+    def passing(self, chunk: bytes) -> bytes:
+        self._chunks.append(chunk)
+        self._last = time.perf_counter() - self._start
+        if self._first is None:
+            self._first = round(self._last, 6)
+            for watcher in self.unended:
+                watcher.streaming(self.end)
+        return chunk
+
+    def end(self, error: BaseException | None = None) -> None:
+        # The collector may close a stream in the middle of a write to the log. It is cut later.
+        if getattr(_collecting, "now", False):
+            return
+        try:
+            watcher = self.unended.pop()
+        except IndexError:
+            return
+        duration = (not error and self._last) or time.perf_counter() - self._start
+        content = b"".join(self._chunks)
+        if self._encoding:
+            with suppress(self._http.DecodingError):
+                headers = {"content-encoding": self._encoding}
+                content = self._http.Response(200, headers=headers, content=content).content
+        watcher.ended(Outcome(self._status, content, round(duration, 6), self._first, error))
