@@ -31,16 +31,11 @@ _RULES: dict[str, tuple[type[Writer], re.Pattern[str], re.Pattern[str]]] = {
 
 
 def render(
-    opening: Said | None,
-    turns: list[Turn],
-    format: str,
-    *,
-    repair: bool,
-    first_release: bool = False,
+    opening: Said | None, turns: list[Turn], format: str, *, repair: bool, version: int
 ) -> tuple[Json, list[Repair]]:
     """The request, and what had to be changed for it. It renames the calls in `turns`."""
     check_format(format)
-    writer = _RULES[format][0](repair=repair, first_release=first_release)
+    writer = _RULES[format][0](repair=repair, version=version)
     _name_calls(writer, turns, {})
     request = writer.request(opening, turns)
     return _sendable(writer, request) if repair else request, writer.repairs
@@ -52,17 +47,16 @@ class ChatMessages(msgspec.Struct, frozen=True):
     # Each message with the function that copies it. Most hold only text, which needs no deep copy.
     messages: tuple[tuple[Json, Callable[[Json], Json]], ...] = ()
     call_ids: dict[str, bool] = {}
-    first_release: bool = False
 
     def followed_by(self, turns: list[Turn]) -> "ChatMessages":
-        writer = ChatWriter(repair=True, first_release=self.first_release)
+        writer = ChatWriter(repair=True)
         call_ids = dict(self.call_ids)
         _name_calls(writer, turns, call_ids)
         more = [
             (message, dict.copy if set(map(type, message.values())) == {str} else copied)
             for message in _sendable(writer, writer.messages(turns))
         ]
-        return ChatMessages((*self.messages, *more), call_ids, self.first_release)
+        return ChatMessages((*self.messages, *more), call_ids)
 
     def copy(self) -> list[Json]:
         return [copy(message) for message, copy in self.messages]

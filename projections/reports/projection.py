@@ -48,7 +48,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    2,
+    3,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),

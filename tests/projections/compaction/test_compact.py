@@ -1,9 +1,11 @@
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kernel
+import projections
 from kernel import Failure, Reply, ToolCall, ToolResult, UserTurn
 from projections import compact, context, history
 from projections.compaction.tokens import estimate
@@ -58,7 +60,7 @@ def test_an_async_summariser_is_refused(talk):
     async def summarize(text):
         return text
 
-    with pytest.raises(kernel.InvalidInput, match="to_thread"):
+    with pytest.raises(kernel.InvalidInput, match="acompact"):
         compact(talk, summarize=summarize)
 
 
@@ -170,3 +172,20 @@ def test_tool_output_cannot_pass_for_the_user_in_a_summary(talk):
     summary_of(talk, UserTurn("More."))
     (line,) = [line for line in said(context(talk))[1].splitlines() if "X-99999" in line]
     assert line.startswith("Tool fetch")
+
+
+def test_an_async_summariser_runs_on_the_callers_loop(chat):
+    for item in range(60):
+        chat.append(kernel.UserTurn(f"How many of item {item}?"), kernel.Reply("Twelve."))
+
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        async def condense(text):
+            assert asyncio.get_running_loop() is loop
+            return "Stock was asked about."
+
+        return await projections.acompact(chat, over=500, summarize=condense)
+
+    made = asyncio.run(main()).event
+    assert (made.text, made.by) == ("Stock was asked about.", "condense")
