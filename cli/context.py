@@ -10,7 +10,8 @@ import kernel
 import projections
 
 from .options import JsonOption, LogOption, find_session, reading, writing
-from .output import print_json, say, table, warn
+from .output import one_line, print_json, say, table, warn
+from .wording import settings
 
 if TYPE_CHECKING:
     from projections.compaction.assembly import Context
@@ -79,7 +80,8 @@ def explain(
     if not rebuilt.exact:
         warn("This is not exactly what was sent: part of it has been erased or damaged since.")
     elif not (to or as_json):
-        say("Exactly what was sent: it matches the receipt's digest.")
+        proof = "." if hasattr(rebuilt, "format") else ": it matches the receipt's digest."
+        say(f"Exactly what was sent{proof}")
 
 
 @app.command()
@@ -117,12 +119,17 @@ def _show(built: "Context", *, text: bool, to: str | None, as_json: bool) -> Non
     if to:
         print_json(built.to(to))
     elif as_json:
-        facts = {name: getattr(built, name) for name in ("tokens", "budget", "exact", "parts")}
+        facts = {
+            name: getattr(built, name)
+            for name in ("tokens", "budget", "exact", "parts", "settings")
+        }
         print_json({**facts, "transcript": built.transcript()})
     else:
         if text:
             say(built.transcript() + "\n")
         table(["seq", "what", "fate", "tokens", "why"], _rows(built), right={"tokens"})
+        if built.settings:
+            say(f"\nSettings: {one_line(settings(built.settings))}")
         limit = "" if built.budget is None else f" of a budget of {built.budget:,}"
         say(f"\n{built.tokens:,} tokens{limit}.", "bold")
 

@@ -25,7 +25,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in ("replay", "reports", "files", "context", "calls", "memory", "jobs", "upkeep", "copy"):
+for _name in (
+    "capture",
+    "replay",
+    "reports",
+    "files",
+    "context",
+    "calls",
+    "memory",
+    "jobs",
+    "upkeep",
+    "copy",
+):
     app.add_typer(import_module(f".{_name}", __package__).app)
 
 

@@ -58,6 +58,14 @@ class Timeline:
         replies = [r for r in run if isinstance(r.event, e.Reply | e.Failure)]
         if replies and replies[-1].at > turn.at:
             facts.append(duration((replies[-1].at - turn.at).total_seconds()))
+        if spent := [
+            r.event.duration for r in run if isinstance(r.event, e.Reply) and r.event.duration
+        ]:
+            facts.append(f"model {duration(sum(spent))}")
+            outer = {r.seq for r in run if isinstance(r.event, e.ToolCall) and not r.event.parent}
+            results = [r.event for r in run if isinstance(r.event, e.ToolResult)]
+            if waited := sum(result.duration or 0 for result in results if result.call in outer):
+                facts.append(f"tools {duration(waited)}")
         models = [r.event.model for r in run if isinstance(r.event, e.Reply) and r.event.model]
         facts += dict.fromkeys(models)
         if used := [r.event.usage for r in run if isinstance(r.event, e.Reply) and r.event.usage]:
@@ -90,14 +98,17 @@ class Timeline:
 
     def _draw_event(self, record: e.Record, depth: int, beside_call: bool) -> None:
         event, shown, note = record.event, caption(record.event), ""
-        if isinstance(event, e.State) and not self._full:
+        if isinstance(event, e.State | e.Request | e.Extra) and not self._full:
             return
         if isinstance(event, e.Reply):
             if event.reasoning:
                 self._line(None if shown.text else record.seq, Caption("thinking", event.reasoning))
+            note = _model_time(event)
             if not shown.text:
                 if event.stop == "end":
-                    self._line(record.seq, shown._replace(text="(empty)"))
+                    self._line(record.seq, shown._replace(text="(empty)"), note=note)
+                elif note:
+                    self._line(record.seq, Caption("model", note))
                 return
         if isinstance(event, e.ToolResult):
             notes = [] if event.duration is None else [duration(event.duration)]
@@ -147,6 +158,11 @@ def _by_run(records: Iterable[e.Record]) -> Iterator[list[e.Record]]:
         stretch.append(record)
     if stretch:
         yield stretch
+
+
+def _model_time(reply: e.Reply) -> str:
+    first = "" if reply.first_token is None else f", first token at {duration(reply.first_token)}"
+    return "" if reply.duration is None else duration(reply.duration) + first
 
 
 def _fold(text: str, lines: int, characters: int) -> str:

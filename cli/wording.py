@@ -1,6 +1,7 @@
 """One event as a label and a few words, for the timeline and for `tail`."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kernel import events as e
@@ -73,7 +74,11 @@ def _bookkeeping(event: e.Event) -> Caption:
         case e.Import():
             return Caption("import", f"from {event.source} ({event.format})")
         case e.Settings():
-            return Caption("settings", _settings(event.data))
+            return Caption("settings", settings(event.data))
+        case e.Request():
+            return Caption("request", f"sent as {event.format}")
+        case e.Extra():
+            return Caption("extra", f"sent, but not in the history: {caption(event.event).text}")
         case e.Child():
             return Caption("child", f"{event.name} goes on in session {event.session}", "blue")
         case e.Parent():
@@ -91,17 +96,29 @@ def _bookkeeping(event: e.Event) -> Caption:
     return Caption("✗ damaged", "unreadable or missing; run `kernel verify`", "red")
 
 
-def _settings(data: dict[str, Any]) -> str:
-    """Short values as they are, and of the rest only what there is."""
-    words = {
-        name: f"[{len(value)}]"
-        if isinstance(value, list)
-        else "{…}"
-        if isinstance(value, dict)
-        else _json(value)
-        for name, value in data.items()
-    }
-    return ", ".join(f"{name}={value}" for name, value in words.items())
+def settings(data: dict[str, Any]) -> str:
+    """The model first, the tools by name, and long values cut short."""
+    words = []
+    for name, value in sorted(data.items(), key=lambda item: item[0] != "model"):
+        if name == "config" and isinstance(value, dict):
+            words.append(settings(value))
+        elif name == "tools" and isinstance(value, list):
+            words.append(f"tools=[{', '.join(_tool_names(value))}]")
+        elif value not in ({}, None):
+            text = _json(value)
+            words.append(f"{name}={text if len(text) <= 60 else text[:59] + '…'}")
+    return ", ".join(filter(None, words))
+
+
+def _tool_names(tools: list[Any]) -> Iterator[str]:
+    for tool in tools:
+        if not isinstance(tool, dict):
+            yield str(tool)
+        elif declared := tool.get("functionDeclarations") or tool.get("function_declarations"):
+            yield from _tool_names(declared if isinstance(declared, list) else [declared])
+        else:
+            named = tool["function"] if isinstance(tool.get("function"), dict) else tool
+            yield str(named.get("name") or named.get("type") or next(iter(named), "?"))
 
 
 def _span(first: int, last: int) -> str:

@@ -107,6 +107,8 @@ class Reply(Event, frozen=True, tag="reply"):
     `stop` is `end`, `tool_calls`, `length`, `refusal`, `paused`, `interrupted`, or the
     provider's own word when it is none of those. `id` is the provider's. `duration` is the seconds
     that the call took, and `first_token` those until a stream's first piece.
+
+    A captured reply has the seq of its `request`, or 0 there if its receipt stands for that.
     """
 
     text: str
@@ -120,6 +122,7 @@ class Reply(Event, frozen=True, tag="reply"):
     id: str | None = None
     duration: float | None = None
     first_token: float | None = None
+    request: int | None = None
 
 
 class ToolCall(Event, frozen=True, tag="tool_call"):
@@ -198,12 +201,16 @@ class Failure(Event, frozen=True, tag="failure"):
     """The exception or interrupt that ended a run.
 
     After a final reply it changes nothing, unless it `overrules` that, as a framework's may.
+    For a captured model call, `request` is the seq of what was sent. If the provider refused that
+    with an HTTP `status`, `traceback` holds the body of its response.
     """
 
     error: str
     error_type: str | None = None
     traceback: str | None = None
     overrules: bool = False
+    request: int | None = None
+    status: int | None = None
 
 
 class Late(Event, frozen=True, tag="late"):
@@ -219,6 +226,37 @@ class Settings(Event, frozen=True, tag="settings"):
     """The requests from here on, less their messages: model, tool schemas and sampling."""
 
     data: dict[str, Any]
+
+
+class Resent(Struct, frozen=True, omit_defaults=True):
+    """The content of the event at `seq`, as a program sent it back: in another form."""
+
+    seq: int
+    wire: Wire | None = None
+    id: str | None = None
+    name: str | None = None
+
+
+Item: TypeAlias = int | Resent
+
+
+class Request(Event, frozen=True, tag="request"):
+    """What a captured model call was sent. It holds no text.
+
+    An item is the seq of an event, or a `Resent`. A negative seq adds that event's text to the
+    message before. A pair is a slice of the items of the session's last request. `follows` is
+    the id of the response that the provider was asked to continue.
+    """
+
+    format: str
+    items: tuple[Item | tuple[int, int], ...]
+    follows: str | None = None
+
+
+class Extra(Event, frozen=True, tag="extra"):
+    """Something in a `Request` that is no part of the history, such as an edited message."""
+
+    event: Instructions | UserTurn | Reply | ToolCall | ToolResult
 
 
 class Child(Event, frozen=True, tag="child"):
@@ -240,13 +278,15 @@ class Parent(Event, frozen=True, tag="parent"):
 class Summary(Event, frozen=True, tag="summary"):
     """A stand-in, made `by` a summariser, for the history from the start through seq `upto`.
 
-    When that ends inside a run, `turn` is the seq of the run's user turn.
+    When that ends inside a run, `turn` is the seq of the run's user turn. `calls` are the
+    summariser's model calls, without their text.
     """
 
     text: str
     upto: int
     by: str = "builtin"
     turn: int | None = None
+    calls: tuple[Reply, ...] = ()
 
 
 class Decision(Event, frozen=True, tag="decision"):

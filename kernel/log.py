@@ -25,6 +25,7 @@ from .tools.attempts import to_its_end
 from .tools.guard import OnUncertain
 
 if TYPE_CHECKING:
+    from .capture.recorder import Capture
     from .upkeep.results import Backup, ErasureReport, Verification
 
 
@@ -61,6 +62,12 @@ class Log:
         """As `read`, then each new record as it comes, until the log is closed."""
         check_count("after", after)
         return self._journal.follow(after)
+
+    def capture(self, tags: Mapping[str, object] | None = None) -> "Capture":
+        """As `Session.capture`, but each conversation is given a new session of its own."""
+        from .capture.recorder import Capture
+
+        return Capture(self._journal, None, tags)
 
     def verify(self, *, against: str | None = None) -> "Verification":
         """Check the database and every hash chain, and name each event that is not as written.
@@ -229,6 +236,15 @@ class Session:
         if key is not None:
             check_name("key", key)
         return Run(self._stream, text, key, tags, busy)
+
+    def capture(self, tags: Mapping[str, object] | None = None) -> "Capture":
+        """For `with` or `async with`: record the model calls that the code inside makes.
+
+        It sees the openai, anthropic and google-genai SDKs. `tags` go on the runs that begin.
+        """
+        from .capture.recorder import Capture
+
+        return Capture(self._stream.journal, self._stream, tags)
 
     def child(self, name: str) -> "Session":
         """A sub-agent's session: of the same user, tied to this run and, inside a tool, that call.

@@ -1,7 +1,9 @@
 """Recording what a provider returned, with the receipt of the context that it answered."""
 
 import time
+import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from msgspec import Struct, field
@@ -46,6 +48,18 @@ def basis_of(context: object) -> Basis | None:
     return basis if isinstance(basis, Basis) else None
 
 
+_offered: ContextVar[weakref.ref[Any] | None] = ContextVar("kernel_context", default=None)
+
+
+def offer(context: HasBasis) -> None:
+    """Let a capture know which context the next request may be, so that it keeps the receipt."""
+    _offered.set(weakref.ref(context))
+
+
+def offered() -> Any:
+    return (held := _offered.get()) and held()
+
+
 def instruct(stream: Stream, text: str) -> Record:
     """Set the opening instructions, unless they are the same already."""
     ((event, _),) = stream.encode([Instructions(text)])
@@ -70,9 +84,27 @@ def record(
     from ..formats.settings import settings_of
 
     events = parse(payload, format)
+    if events and type(events[0]) is Reply and (stored := _captured(stream.now(), events)):
+        return stored
     if events and isinstance(first := events[0], Instructions) and not is_request(as_data(payload)):
         events[0] = replace(first, inline=_is_inline(stream.now(), first))
     return answer(stream, events, context, None if request is None else settings_of(request))
+
+
+def _captured(view: View, events: Sequence[Event]) -> list[Record]:
+    """The records of this response, if a capture has just stored it."""
+    spoken = view.state.spoken
+    found = list(view.visible(spoken - 1)[: len(events)]) if spoken else []
+    if not found or getattr(found[0].event, "request", None) is None:
+        return []
+
+    def facts(event: Event) -> list[object]:
+        return [getattr(event, name, None) for name in ("text", "name", "arguments")]
+
+    given = [event for event, _ in view.journal.policy.encode(events)]
+    same_id = getattr(given[0], "id", None) in (None, getattr(found[0].event, "id", None))
+    same = same_id and list(map(facts, given)) == [facts(record.event) for record in found]
+    return list(map(unshared, found)) if same else []
 
 
 def _is_inline(view: View, message: Instructions) -> bool:
@@ -126,6 +158,12 @@ def answer(
     if in_a_run and type(records[0].event) is Late:
         raise in_a_run[-1].conflict(stream.now(), "its reply was kept outside the history")
     return records[len(records) - len(events) :]
+
+
+def settings_at(view: View) -> dict[str, Any]:
+    """The settings in force, as the caller's own copy."""
+    latest = view.latest("settings")
+    return getattr(unshared(latest).event, "data", {}) if latest else {}
 
 
 def new_settings(view: View, stated: Event | None) -> list[Event]:

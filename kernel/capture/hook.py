@@ -54,6 +54,14 @@ def warn(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+@contextmanager
+def never_raising(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what} was not recorded: {type(error).__name__}: {error}")
+
+
 def gemini_may_bypass() -> bool:
     """Whether google-genai sends its async requests through aiohttp, which has no hook."""
     return bool(getattr(sys.modules.get("google.genai._api_client"), "has_aiohttp", False))

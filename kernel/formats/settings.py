@@ -8,7 +8,7 @@ from ..values import plain
 from .payloads import Json, as_data
 
 _CONVERSATION = {"messages", "input", "contents", "previous_response_id"}
-_PROMPT = {"system", "instructions", "system_instruction", "systemInstruction"}
+PROMPT = {"system", "instructions", "system_instruction", "systemInstruction"}
 # An SDK's own options. They are no part of the body, and may hold a key.
 _TRANSPORT = {"extra_headers", "extra_query", "timeout", "api_key", "http_options", "httpOptions"}
 
@@ -19,10 +19,10 @@ def settings_of(request: object) -> Json:
         raise InvalidInput(
             'request is a dict of what was sent beside the messages, such as {"model": "..."}.'
         )
-    settings = _without(request, _CONVERSATION | _PROMPT | _TRANSPORT)
+    settings = _without(request, _CONVERSATION | PROMPT | _TRANSPORT)
     # The google-genai SDK takes the prompt and its options inside `config`.
     if isinstance(config := settings.get("config"), dict):
-        settings["config"] = _without(config, _PROMPT | _TRANSPORT)
+        settings["config"] = _without(config, PROMPT | _TRANSPORT)
     stored: Json = plain(settings, lenient=True)
     return stored
 

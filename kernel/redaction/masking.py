@@ -6,7 +6,18 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from .. import formats
-from ..events import Custom, Event, Late, Settings, State, ToolCall, ToolResult, UserTurn, Wire
+from ..events import (
+    Custom,
+    Event,
+    Extra,
+    Late,
+    Settings,
+    State,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    Wire,
+)
 from .secrets import is_secret_field, spans
 
 MASK = "[REDACTED]"
@@ -36,6 +47,8 @@ def mask(text: str) -> str:
 
 def redact(event: E) -> E:
     """`event` with its secrets masked. Signatures and media stay as they are."""
+    if isinstance(event, Extra):
+        return replace(event, event=redact(event.event))
     if isinstance(event, Late):
         reply, failure = (part and redact(part) for part in (event.reply, event.failure))
         return replace(event, reply=reply, calls=tuple(map(redact, event.calls)), failure=failure)

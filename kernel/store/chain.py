@@ -127,6 +127,6 @@ def link_and_topic(event: e.Event) -> tuple[int | None, str | None]:
             return None, "instructions"
         case e.Child():
             return event.call, "child"
-        case e.Summary() | e.Retraction() | e.Import() | e.Erasure() | e.Settings():
+        case e.Summary() | e.Retraction() | e.Import() | e.Erasure() | e.Settings() | e.Request():
             return None, str(event.__struct_config__.tag)
     return None, None

@@ -17,7 +17,7 @@ VERSION = 1
 STORED: tuple[type[e.Event], ...] = (
     e.Instructions, e.UserTurn, e.Reply, e.ToolCall, e.ToolStarted, e.ToolResult, e.Note,
     e.Failure, e.Summary, e.Decision, e.Retraction, e.Fork, e.Erasure, e.Job, e.Import, e.State,
-    e.Custom, e.Late, e.Settings, e.Child, e.Parent,
+    e.Custom, e.Late, e.Settings, e.Child, e.Parent, e.Request, e.Extra,
 )  # fmt: skip
 TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
 
@@ -27,6 +27,7 @@ _NUMBERS: dict[type[e.Event], tuple[str, ...]] = {
     e.Summary: ("upto", "turn"), e.Decision: ("target",), e.Retraction: ("first", "last", "run"),
     e.Fork: ("upto",), e.Erasure: ("ranges",), e.Reply: ("receipt",),
     e.Late: ("run", "calls"), e.Child: ("run", "call"), e.Parent: ("seq",),
+    e.Request: ("items",),
 }  # fmt: skip
 _DATA_FIELD = {
     e.ToolCall: "arguments",

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ..actions import notes
 from ..actions.children import descendants
 from ..errors import CorruptLog, InvalidInput, NotFound
-from ..events import Decision, Erased, Import, Record, Retraction, Summary, tag_of
+from ..events import Decision, Erased, Extra, Import, Record, Retraction, Summary, tag_of
 from ..folds.restating import restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
 from ..journal.journal import Journal
@@ -92,6 +92,7 @@ class Targets:
             self.released = chosen if wanted.session is None else []
         self.asked = {id: set(seqs) for id, seqs in self.erased.items()}
         self._take_summaries()
+        self._take_extras()
         for id in sorted({*self._reached(), *(head.id for head in self.released)}):
             self.touched[id] = self._gone_from(id)
 
@@ -169,6 +170,15 @@ class Targets:
                 gone = gone or record.seq in self.erased.get(record.session, ())
                 if isinstance(record.event, Summary) and (gone or record.event.upto >= first):
                     self.erased[record.session][record.seq] = "summary"
+
+    def _take_extras(self) -> None:
+        """What a captured program sent beside the history may repeat anything before it."""
+        for id in self._reached():
+            stream, first = Stream(self._journal, id), self._gone_from(id)[0]
+            if any(stream.read(first, topic="request")):
+                for record in stream.read(first):
+                    if isinstance(record.event, Extra):
+                        self.erased[record.session][record.seq] = "extra"
 
     def _reached(self) -> set[str]:
         found = set(self.erased)

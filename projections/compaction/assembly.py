@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.actions.recording import Basis
+from kernel.actions.recording import Basis, offer
 from kernel.events import (
     RECEIPT_VERSION,
     Damaged,
@@ -52,12 +52,14 @@ class Context(Conversation):
     """A conversation for one model call.
 
     `tokens` is its size, and `budget` what it was allowed. `exact` is false when `explain` can
-    no longer rebuild what was sent.
+    no longer rebuild what was sent. From `explain`, `settings` is the rest of the request, such
+    as the model and the tools, if that was recorded.
     """
 
     tokens: int
     budget: int | None
     exact: bool
+    settings: dict[str, Any]
 
     def __init__(
         self,
@@ -71,6 +73,7 @@ class Context(Conversation):
         super().__init__(records)
         self.tokens, self.budget = basis.receipt.tokens, basis.receipt.budget
         self.exact, self._start, self._basis = exact, start, basis
+        self.settings = {}
         self._version = basis.receipt.version
         self._parts: tuple[Part, ...] | Callable[[], tuple[Part, ...]] = parts
 
@@ -82,6 +85,7 @@ class Context(Conversation):
         return self._parts
 
     def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
+        offer(self)
         as_kept = format == "openai" and repair and self._version == RECEIPT_VERSION
         if as_kept and (messages := self._start.chat_messages(self._records)):
             return {"messages": messages}

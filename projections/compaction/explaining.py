@@ -1,6 +1,7 @@
 """Rebuild a past context from the receipt on its reply."""
 
 from kernel import first_release
+from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
 from kernel.events import (
     Erased,
@@ -21,6 +22,7 @@ from ..memory.excerpts import searchable_text
 from . import earlier
 from .assembly import Contents, Context, assemble
 from .builtin import summarise
+from .captured import Captured
 from .costs import counter
 from .inserts import notes_of
 from .shortening import shortened_as
@@ -30,13 +32,16 @@ from .tokens import weights_of
 def explain(chat: Session, seq: int) -> Context:
     """What the model was sent for the reply at `seq`, whatever has happened to the session since.
 
-    The reply must have been recorded with its context. `exact` says whether the result matches
-    the receipt's digest, which after an erasure or damage it may not; it is false too for a
-    reply that a later release stored. `tokens` is the figure of that time; the tokens of the
-    `parts` are by the default count.
+    The reply must have been captured, or recorded with its context. The failure of a captured
+    call will do too. `exact` says whether the result is what was sent, which after an erasure
+    or damage it may not be; it is false too for a receipt that a later release stored. `tokens`
+    is the figure of that time; the tokens of the `parts` are by the default count.
     """
     stream = stream_of(chat)
     check_count("seq", seq)
+    record = stream.record(seq)
+    if record and (request := getattr(record.event, "request", None)):
+        return Captured(stream, request)
     receipt = _receipt(stream, seq)
     view, count = stream.at(receipt.seen), counter(None)
     history = earlier.history_after(view, receipt.cut)
@@ -73,7 +78,9 @@ def explain(chat: Session, seq: int) -> Context:
             if (record := _elsewhere(stream, session, at)) and searchable_text(record.event)
         ],
     )
-    return assemble(view, receipt, contents, count)
+    context = assemble(view, receipt, contents, count)
+    context.settings = settings_at(stream.at(seq))
+    return context
 
 
 def _receipt(stream: Stream, seq: int) -> Receipt:

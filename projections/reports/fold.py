@@ -211,6 +211,11 @@ def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int
         fold.changes.faults.append(fault(where, "run_failed", None, pattern(line), line))
 
 
+def _summary(fold: Fold, state: SessionState, record: Record, made: e.Summary, at: int) -> None:
+    for reply in made.calls:
+        _meter(fold, state.run, record, reply, at)
+
+
 def _report(
     fold: Fold,
     state: SessionState,
@@ -233,6 +238,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Failure: _failure,
     e.Decision: _decision,
     e.Late: _late,
+    e.Summary: _summary,
     e.Import: lambda fold, state, *_: leave(fold, state),
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
     e.Retraction: lambda fold, state, record, event, _: rewinding.retract(

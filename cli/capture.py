@@ -1,0 +1,103 @@
+"""`kernel capture`: run a Python program as it is, and record its model calls."""
+
+import runpy
+import shlex
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import kernel
+from kernel.log import journal_of, stream_of
+from projections.wording import counted
+
+from .options import LogOption, parse_tags
+from .output import one_line
+
+app = typer.Typer()
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def capture(
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", exists=True, dir_okay=False, help="A Python file.")
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to it.")
+    ] = None,
+    session: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Record in this session, not one for each conversation."),
+    ] = None,
+    tag: Annotated[
+        list[str] | None,
+        typer.Option("--tag", metavar="NAME=VALUE", help="Tag its runs. May be repeated."),
+    ] = None,
+    redact: Annotated[
+        bool, typer.Option("--redact", help="Mask secrets before they are stored.")
+    ] = False,
+    target: LogOption = None,
+) -> None:
+    """Run a Python program, recording its model calls. Options go before SCRIPT."""
+    from kernel.capture.recorder import Capture
+
+    tags = parse_tags(tag)
+    with kernel.open(target, redact=redact) as log:
+        root = None if session is None else stream_of(log.session(session))
+        recording = Capture(journal_of(log), root, tags, every_thread=True)
+        try:
+            with recording:
+                _run(script, arguments or [])
+        except SystemExit:
+            raise
+        except BaseException as error:
+            _report(error, script)
+            if isinstance(error, KeyboardInterrupt):
+                raise typer.Exit(128 + signal.SIGINT) from None
+            raise typer.Exit(1) from None
+        finally:
+            _say_where(recording.sessions, target)
+
+
+def _run(script: Path, arguments: list[str]) -> None:
+    """In this process, so that its input, output and signals need no passing on."""
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    runpy.run_path(str(script), run_name="__main__")
+    # Python waits for threads before it exits. A pool's idle ones would wait for that exit.
+    for thread in threading.enumerate():
+        target = getattr(thread, "_target", None)
+        pooled = getattr(target, "__module__", type(thread).__module__).startswith(
+            ("concurrent.", "anyio.")
+        )
+        if not (thread.daemon or pooled or thread is threading.current_thread()):
+            thread.join()
+
+
+def _report(error: BaseException, script: Path) -> None:
+    """As Python would, without our own frames."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename != str(script):
+        trace = trace.tb_next
+    traceback.print_exception(type(error), error, trace)
+
+
+def _say_where(sessions: list[str], target: str | None) -> None:
+    if not sessions:
+        message = (
+            "No model call was recorded. Calls through openai, anthropic and google-genai are."
+        )
+    else:
+        # A URL may hold a password.
+        named = "URL" if "://" in (target or "") else shlex.quote(target or "")
+        log = f" --log {named}" if target else ""
+        message = (
+            f"Recorded {counted(len(sessions), 'conversation')}. To look:\n"
+            f"  kernel replay {one_line(shlex.quote(sessions[-1]))}{log}\n"
+            f"  kernel failures{log}\n  kernel usage{log}"
+        )
+    print(f"\n{message}", file=sys.stderr)

@@ -1,0 +1,111 @@
+"""A conversation that is sent as one text: the turns that it repeats, and the one that is new."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..events import Erased, Record, Reply, ToolResult, UserTurn, tag_of
+
+_NAMES = "user|human|customer|사용자|유저|고객"
+_USER = re.compile(
+    rf"^[#* ]*(?:(?:\w+ ){{0,2}}(?:{_NAMES})(?: \w+)?\** ?:\**|\[(?:{_NAMES})\]:?|<(?:{_NAMES})>)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LABEL = re.compile(r"^[#* ]*(?:\w[\w ]{0,24}:|\[\w+\]:?)", re.MULTILINE)
+_CUE = re.compile(r"(?:</\w+>)?(?:\s*\n[#* ]*(?:\w[\w ]{0,24}:\**|\[\w+\]:?|<\w+>))?\s*\Z")
+_ONLY_LABELS = re.compile(r"(?:\W*\w{1,12} ?[:\]>])*\W*")
+_RUNS_MISSED = 2
+
+
+class Span(NamedTuple):
+    """A stretch of the text. It is all the text of the event at `seq`, unless that is 0."""
+
+    start: int
+    end: int
+    seq: int = 0
+
+
+class Flat(NamedTuple):
+    """`turn` is the seq of the last user turn that is quoted, and `erased` that of one passed."""
+
+    quoted: list[Span]
+    turn: int
+    erased: int
+
+
+def quoted_in(text: str, newest_first: Iterable[Record]) -> Flat:
+    spans: list[Span] = []
+    run: list[tuple[int, str]] = []
+    turn = erased = missed = 0
+    finished: bool | None = None
+    for record in newest_first:
+        event, tag = record.event, tag_of(record.event)
+        if isinstance(event, Erased) and tag in ("user", "reply", "tool_result"):
+            erased = record.seq
+        elif isinstance(event, UserTurn | Reply | ToolResult) and event.text.strip():
+            run.insert(0, (record.seq, event.text))
+        if finished is None and tag in ("reply", "tool_call", "tool_result"):
+            finished = isinstance(event, Reply) and len(run) == 1
+        if tag != "user":
+            continue
+        end = spans[0].start if spans else len(text)
+        if found := run and _run_in(text[:end], run, bool(finished)):
+            spans, turn = found + spans, turn or record.seq
+        elif (spans and run) or (missed := missed + 1) > _RUNS_MISSED:
+            break
+        run, finished = [], None
+    return Flat(spans, turn, erased)
+
+
+def new_turn(text: str, quoted: list[Span], *, answered: bool) -> Span | None:
+    """What the person has just said: the labelled text after all that is quoted."""
+    start = quoted[-1].end if quoted else 0
+    labels = list(_USER.finditer(text, start))
+    if label := (labels[0 if quoted else -1] if labels else None):
+        start = label.end()
+    elif not (quoted and answered):
+        return None
+    elif label := _LABEL.search(text, start):
+        start = label.end()
+    elif quoted[0].start:
+        return None
+    cue = _CUE.search(text, start)
+    said = text[start : cue.start() if cue else None]
+    start += len(said) - len(said.lstrip())
+    return Span(start, start + len(said.strip())) if said.strip() else None
+
+
+def is_only_labels(text: str) -> bool:
+    return len(text) < 60 and bool(_ONLY_LABELS.fullmatch(text))
+
+
+def _run_in(text: str, run: list[tuple[int, str]], finished: bool) -> list[Span]:
+    """Its first text, then any of the rest. Of a finished run the final reply must be there."""
+    end = _find(text, run[-1][1].strip(), 0, len(text), last=True) if finished else len(text)
+    if end < 0:
+        return []
+    start = end if finished and len(run) == 1 else _find(text, run[0][1].strip(), 0, end, last=True)
+    spans: list[Span] = []
+    for seq, whole in run if start >= 0 else ():
+        words = whole.strip()
+        # A step of the run comes before its final reply, or is left out.
+        limit = end if finished and seq != run[-1][0] else len(text)
+        if (at := _find(text, words, start, limit)) >= 0:
+            lead = at - whole.index(words)
+            intact = lead >= (spans[-1].end if spans else 0) and text.startswith(whole, lead)
+            spans.append(
+                Span(lead, lead + len(whole), seq) if intact else Span(at, at + len(words))
+            )
+            start = spans[-1].end
+    return spans
+
+
+def _find(text: str, words: str, start: int, end: int, last: bool = False) -> int:
+    """Where `words` are, such that they begin a word and end a line or an element."""
+    while (at := (text.rfind if last else text.find)(words, start, end)) >= 0:
+        after = at + len(words)
+        ends = text[after : after + 8].lstrip(" \t")[:1] in '\r\n<"'
+        if ends and not text[at - 1 : at].isalnum():
+            break
+        start, end = (start, after - 1) if last else (at + 1, end)
+    return at

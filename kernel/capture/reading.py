@@ -1,0 +1,122 @@
+"""A request and its response as events. Of a request, only what has changed is parsed."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from ..events import Event, Failure, Instructions
+from ..formats import parse
+from ..formats.payloads import obj, string
+from ..formats.settings import PROMPT, settings_of
+from ..journal.policy import Policy
+from ..tools.claims import describe_error
+from .handling import ModelCall, Outcome
+from .index import Parsed
+
+# A short request may equal the last by chance, and is quick to parse.
+_SHORTEST_PREFIX = 8
+_MOST_OF_AN_ERROR = 4000
+_DATA = re.compile(rb"^data:(.*)$", re.MULTILINE)
+_decode, _entries = msgspec.json.decode, msgspec.json.Decoder(list[Raw]).decode
+
+
+class Rest(Struct, frozen=True):
+    """The `events` of a request's last messages. `stops` counts them at some ends of messages."""
+
+    events: list[Any]
+    stops: dict[int, int]
+
+
+class Reading:
+    """`opening` is the system prompt, if there is one, and `messages` has a hash of each other."""
+
+    def __init__(self, call: ModelCall, policy: Policy) -> None:
+        self.format, self._key, self._policy = call.format, call.key, policy
+        self.streamed = call.streamed
+        rest = {name: _decode(raw) for name, raw in call.members.items() if name != call.key}
+        self.settings = settings_of({"model": call.model, **rest} if call.model else rest)
+        self.follows = string(rest.get("previous_response_id"))
+        given = call.members.get(call.key, Raw(b"[]"))
+        listed = memoryview(given)[:1] == b"["
+        self._raw = _entries(given) if listed else []
+        lead = {name: rest[name] for name in PROMPT & rest.keys()}
+        first = [obj(_decode(raw)) for raw in self._raw[:1] if not any(lead.values())]
+        if first and first[0].get("role") in ("system", "developer"):
+            del self._raw[0]
+        else:
+            first = []
+        self._lone = self._parse({**lead, call.key: first if listed else _decode(given)})
+        opens = self._lone and isinstance(self._lone[0], Instructions)
+        self.opening: Instructions | None = self._lone.pop(0) if opens else None
+        self._rests: dict[int, Rest] = {}
+
+    @cached_property
+    def messages(self) -> list[int]:
+        return list(map(hash, map(bytes, self._raw)))
+
+    def known(self, last: Parsed) -> int:
+        """How many of the first messages need no parsing, since the last request had them."""
+        stops = (n for n in reversed(last.stops) if n >= _SHORTEST_PREFIX)
+        recent = [n for n, _ in zip(stops, range(4), strict=False)]
+        return next((n for n in recent if self.messages[:n] == last.messages[:n]), 0)
+
+    def after(self, start: int) -> Rest:
+        if start not in self._rests:
+            entries = [_decode(raw) for raw in self._raw[start:]]
+            roles = [obj(entry).get("role") for entry in entries]
+            # A cache mark that moves changes the end of a request, so also stop before that.
+            steps = range(1, len(roles))
+            turns = (n for n in steps if roles[n - 1] == "user" and roles[n] == "assistant")
+            cut = max(turns, default=0)
+            events = [*self._lone, *self._messages(entries[:cut])]
+            stops = {start + cut: len(events)}
+            events += self._messages(entries[cut:])
+            self._rests[start] = Rest(events, stops | {len(self._raw): len(events)})
+        return self._rests[start]
+
+    def _messages(self, entries: list[Any]) -> list[Any]:
+        events = self._parse({self._key: entries}) if entries else []
+        if events and isinstance(events[0], Instructions):
+            events[0] = msgspec.structs.replace(events[0], inline=True)
+        return events
+
+    def _parse(self, request: dict[str, Any]) -> list[Any]:
+        events = parse(request, self.format)
+        return (
+            [event for event, _ in self._policy.encode(events)] if self._policy.redact else events
+        )
+
+
+def response_events(format: str, content: bytes) -> list[Event]:
+    """The events of a body that is JSON or a stream, whole or not. None if it holds no reply."""
+    if content.lstrip()[:1] in (b"{", b"["):
+        payload = _json(content)
+        pieces = payload if isinstance(payload, list) else [payload] if payload else []
+    else:
+        payload = pieces = [piece for data in _DATA.findall(content) if (piece := _json(data))]
+    if all(obj(p).keys() <= {"error", "type", "request_id", "user_id"} for p in pieces):
+        return []
+    return parse(payload, format)
+
+
+def failure_of(outcome: Outcome) -> Failure:
+    """A call that brought no reply."""
+    if outcome.error and (outcome.status or 0) < 400:
+        text, kind, _ = describe_error(outcome.error)
+        return Failure(text[:_MOST_OF_AN_ERROR], kind)
+    body = outcome.content.decode(errors="replace")[:_MOST_OF_AN_ERROR]
+    error = obj(_json(next(iter(_DATA.findall(outcome.content)), outcome.content))).get("error")
+    said = string(obj(error).get("message")) or string(error) or body or "no reply came"
+    kind = f"HTTP{outcome.status}"
+    return Failure(f"{kind}: {said[:_MOST_OF_AN_ERROR]}", kind, body, status=outcome.status)
+
+
+def _json(text: bytes) -> Any:
+    """None for what is not JSON, such as `[DONE]` or a line that was cut short."""
+    try:
+        return _decode(text)
+    except ValueError:
+        return None

@@ -1,0 +1,182 @@
+"""A capture: the handler that writes a program's model calls and tools to the log."""
+
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from ..actions import recording, runs
+from ..errors import Conflict, InvalidInput
+from ..events import Reply
+from ..folds.history import outdates
+from ..formats import parse
+from ..journal import blocks
+from ..journal.journal import Journal
+from ..journal.stream import Stream
+from ..journal.view import View
+from ..tools.attempts import Tool, to_its_end
+from . import hook
+from .handling import ModelCall, Outcome
+from .hook import never_raising
+from .index import content
+from .matching import Match
+from .reading import Reading, failure_of, response_events
+from .sessions import Sessions
+from .tool_calls import Tools
+from .writing import Writing
+
+
+class Capture:
+    """Records model calls while it is entered. From `Session.capture` or `Log.capture`."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        stream: Stream | None,
+        tags: Mapping[str, object] | None = None,
+        *,
+        every_thread: bool = False,
+    ) -> None:
+        if not isinstance(tags, Mapping | None):
+            raise InvalidInput('Give tags as a dict, such as {"prompt": "v7"}.')
+        self._recorder = Recorder(journal, stream, tags)
+        self._every_thread, self._hooked = every_thread, ExitStack()
+
+    @property
+    def sessions(self) -> list[str]:
+        """The ids of the conversations that it has written to, without their children."""
+        return list(self._recorder.sessions.written)
+
+    def __enter__(self) -> Self:
+        self._hooked.enter_context(hook.handled_by(self._recorder, every_thread=self._every_thread))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._hooked.close()
+        self._recorder.finish(error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._hooked.close()
+        await to_its_end(self._recorder.finish, error)
+
+
+class Watch:
+    """A call that is in flight. `request` is the seq of its `Request`, or 0 with a `context`."""
+
+    def __init__(
+        self, stream: Stream, reading: Reading, request: int, context: recording.HasBasis | None
+    ) -> None:
+        self.stream, self.over = stream, False
+        self.cut: Callable[[], None] | None = None
+        self._reading, self._request, self._context = reading, request, context
+
+    def streaming(self, cut: Callable[[], None]) -> None:
+        self.cut = cut
+
+    def ended(self, outcome: Outcome) -> None:
+        # After a conflict, `chat.record` raises it to the loop that can act on it.
+        with never_raising("A model's response"), suppress(Conflict):
+            reading, request = self._reading, self._request
+            answered = outcome.status is not None and outcome.status < 300
+            events = response_events(reading.format, outcome.content) if answered else []
+            if not (events and isinstance(reply := events[0], Reply)):
+                self.stream.append(replace(failure_of(outcome), request=request or None))
+            elif not (self._context and blocks.replaced(self.stream.now())):
+                first = outcome.first_token if reading.streamed else None
+                reply = replace(
+                    reply, duration=outcome.duration, first_token=first, request=request
+                )
+                settings = reading.settings if self._context else None
+                recording.answer(self.stream, [reply, *events[1:]], self._context, settings)
+        self.over, self.cut = True, None
+
+
+class Recorder:
+    """With no `root`, each conversation gets a session of its own."""
+
+    def __init__(
+        self, journal: Journal, root: Stream | None, tags: Mapping[str, object] | None
+    ) -> None:
+        self.sessions = Sessions(journal, root)
+        self._journal, self._tools = journal, Tools(self.sessions, self._cut)
+        self._tags = {name: str(value) for name, value in tags.items()} if tags else None
+        self._lock = threading.RLock()
+        self._watches: list[Watch] = []
+
+    def model(self, call: ModelCall) -> Watch | None:
+        with never_raising("A model call"), self._lock:
+            reading = Reading(call, self._journal.policy)
+            self._watches = [watch for watch in self._watches if not watch.over]
+            self._watches.append(watch := self._of_context(call, reading) or self._record(reading))
+            self.sessions.use(watch.stream)
+            return watch
+        return None
+
+    def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        return self._tools.call(function, arguments, run)
+
+    async def atool(
+        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        return await self._tools.acall(function, arguments, run)
+
+    def finish(self, error: BaseException | None) -> None:
+        self._cut()
+        if hook.gemini_may_bypass():
+            hook.warn(
+                "Async Gemini calls are not recorded while aiohttp is installed, unless the client "
+                "is given HttpOptions(httpx_async_client=httpx2.AsyncClient())."
+            )
+        if isinstance(error, SystemExit) and not error.code:
+            return
+        if error and self.sessions.written and (stream := self.sessions.latest()):
+            with never_raising("An exception"):
+                state = stream.now().state
+                # A run's own block records what escapes it.
+                if state.status == "unfinished" and not blocks.around(self._journal, stream.id):
+                    runs.fail(stream, error, state.run)
+
+    def _cut(self, session: str | None = None) -> bool:
+        """Store what has come of the streams that the program has left. False if there is none."""
+        cuts = [cut for w in self._watches if session in (None, w.stream.id) and (cut := w.cut)]
+        for cut in cuts:
+            cut()
+        return bool(cuts)
+
+    def _of_context(self, call: ModelCall, reading: Reading) -> Watch | None:
+        """If the request is the kernel's own context, the receipt says all there is to say."""
+        if not ((context := recording.offered()) and (basis := recording.basis_of(context))):
+            return None
+        stream = self.sessions.named(basis.session)
+        view, seen = stream.now(), basis.receipt.seen
+        if not 0 < seen <= view.seq or any(outdates(record.event) for record in view.read(seen)):
+            return None
+        sent, built = parse(call.body, call.format), parse(context.to(call.format), call.format)
+        same = list(map(content, sent)) == list(map(content, built))
+        return Watch(stream, reading, 0, context) if same else None
+
+    def _record(self, reading: Reading) -> Watch:
+        stream, match = self.sessions.place(reading, {watch.stream.id for watch in self._watches})
+        if match.new:
+            self._cut(stream.id)
+        # A prompt that the program has added to the kernel's own context is not the session's.
+        basis = recording.basis_of(recording.offered())
+        instructs = not (basis and basis.session == stream.id)
+        tried: list[Writing] = []
+
+        def decide(view: View) -> list[Any]:
+            match.index.catch_up(view)
+            moved = view.seq != match.view.seq or match.index.seq != view.seq
+            now = Match(view, match.index, reading, adopts=match.adopts) if moved else match
+            tried.append(Writing(now, self._tags, instructs=instructs))
+            return tried[-1].events
+
+        with match.index.lock:
+            request = stream.transact(decide)[-1]
+            match.index.parsed = tried[-1].parsed
+        return Watch(stream, reading, request.seq, None)

@@ -1,0 +1,91 @@
+"""Rebuild what a captured model call was sent, from its `Request` event."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from msgspec.structs import replace
+
+from kernel.actions.recording import settings_at
+from kernel.errors import NotFound
+from kernel.events import Erased, Extra, Record, Request, Resent, UserTurn, tag_of
+from kernel.folds.pairing import link
+from kernel.folds.requests import as_sent, items_of, seq_of
+from kernel.formats.turns import ERASED
+from kernel.journal.stream import Stream
+
+from ..conversation import Conversation
+from .assembly import Context, Fate, Part
+from .costs import cost, counter
+from .steps import SENT
+
+_SAID = (*SENT, "system")
+
+
+class Captured(Context):
+    """In its own `format`, `to` gives the request as it was sent, with nothing mended."""
+
+    def __init__(self, stream: Stream, seq: int) -> None:
+        requests = list(stream.read(upto=seq, topic="request"))
+        if (
+            not requests
+            or requests[-1].seq != seq
+            or type(sent := requests[-1].event) is not Request
+        ):
+            raise NotFound(
+                f'The request at event {seq} of session "{stream.id}" is erased or damaged. '
+                "Pick another reply."
+            )
+        items, count = items_of(requests), counter(None)
+        stored = {record.seq: record for record in _read(stream, {*map(seq_of, items)} - {0})}
+        records: list[Record] = []
+        parts: list[Part] = []
+        for item in items:
+            record = stored.get(seq_of(item)) or replace(requests[-1], event=Erased("user"), seq=0)
+            event: Any = record.event.event if isinstance(record.event, Extra) else record.event
+            fate: Fate = "added" if isinstance(record.event, Extra) else "kept"
+            why = "by the program" if fate == "added" else "sent"
+            if isinstance(event, Erased) or tag_of(event) not in _SAID:
+                fate, why = "dropped", "erased" if isinstance(event, Erased) else "damaged"
+                event = Erased("user") if tag_of(event) not in _SAID else event
+            else:
+                event = as_sent(event, item if isinstance(item, Resent) else None)
+            tokens = 0 if fate == "dropped" else cost(event, count)
+            parts.append(Part(record.seq, record.seq, tag_of(event), fate, why, tokens))
+            if isinstance(item, int) and item < 0 and records:
+                first = records[-1].event
+                first = first if isinstance(first, UserTurn) else UserTurn("")
+                text = first.text + getattr(event, "text", ERASED)
+                records[-1] = replace(records[-1], event=replace(first, text=text))
+            else:
+                records.append(replace(record, event=event))
+        self._records, self._parts, self.format = tuple(records), tuple(parts), sent.format
+        self.tokens, self.budget = sum(part.tokens for part in parts), None
+        self.exact = all(part.fate != "dropped" for part in parts)
+        self.settings = settings_at(stream.at(seq))
+        if sent.follows:
+            self.settings["previous_response_id"] = sent.follows
+
+    def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
+        return self._in_order().to(format, repair=repair and format != self.format)
+
+    def repairs(self, format: str = "openai") -> list[Any]:
+        return [] if format == self.format else self._in_order().repairs(format)
+
+    def transcript(self) -> str:
+        return self._in_order().transcript()
+
+    def _in_order(self) -> Conversation:
+        """Numbered afresh, since a request may hold an event twice, or out of its order."""
+        events = link([record.event for record in self._records], 0, iter(()))
+        pairs = enumerate(zip(self._records, events, strict=True), 1)
+        return Conversation(replace(record, seq=at, event=event) for at, (record, event) in pairs)
+
+
+def _read(stream: Stream, seqs: set[int]) -> Iterator[Record]:
+    """The records at these seqs and near them, without the long stretches between."""
+    ordered = sorted(seqs)
+    gaps = [(a, b) for a, b in pairwise(ordered) if b - a > 32]
+    starts, ends = [*ordered[:1], *(b for _, b in gaps)], [*(a for a, _ in gaps), *ordered[-1:]]
+    for first, last in zip(starts, ends, strict=True):
+        yield from stream.read(first - 1, last)
