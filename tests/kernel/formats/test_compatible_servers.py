@@ -138,9 +138,8 @@ def test_other_spellings_of_usage_are_counted(extra, usage):
 
 def rendered(chat, format, version=RECEIPT_VERSION):
     arranged = arrange(list(history(chat)), repair=True, version=version)
-    return render(arranged.opening, arranged.turns, format, repair=True, version=version)[0][
-        "messages"
-    ]
+    request, _ = render(arranged.opening, arranged.turns, format, repair=True, version=version)
+    return request["messages"]
 
 
 def test_the_first_releases_calls_can_still_be_rendered(chat):
