@@ -10,6 +10,7 @@ NAMES = [
     "growth",
     "startup",
     "context",
+    "capture",
     "reports",
     "search",
     "recall",

@@ -88,9 +88,7 @@ def _report(error: BaseException, script: Path) -> None:
 
 def _say_where(sessions: list[str], target: str | None) -> None:
     if not sessions:
-        message = (
-            "No model call was recorded. Calls through openai, anthropic and google-genai are."
-        )
+        message = "No call through the openai, anthropic or google-genai SDK was recorded."
     else:
         # A URL may hold a password.
         named = "URL" if "://" in (target or "") else shlex.quote(target or "")

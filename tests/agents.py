@@ -2,11 +2,12 @@
 
 import kernel
 import projections
-from kernel.formats import parse
 
 
 def _questions_and_answers(past):
-    return [m for m in past if m["role"] == "user" or not (m.get("tool_calls") or m["role"] == "tool")]
+    return [
+        m for m in past if m["role"] == "user" or not (m.get("tool_calls") or m["role"] == "tool")
+    ]
 
 
 def _last_turns(past, count=2):
@@ -21,13 +22,18 @@ def _summarised(past):
 
 
 def _edited(past):
-    return [{**m, "content": m["content"][:20] + "…"} if m["content"] else m for m in past[:3]] + past[3:]
+    return [
+        {**m, "content": m["content"][:20] + "…"} if m["content"] else m for m in past[:3]
+    ] + past[3:]
 
 
 def _flat(past, run):
     said = [*_questions_and_answers(_last_turns(past, 3)), run[0]]
     lines = [f"{m['role'].title()}: {m['content']}" for m in said]
-    return [{"role": "user", "content": "\n".join(["The chat so far:", *lines, "Assistant:"])}, *run[1:]]
+    return [
+        {"role": "user", "content": "\n".join(["The chat so far:", *lines, "Assistant:"])},
+        *run[1:],
+    ]
 
 
 STYLES = {
@@ -44,7 +50,9 @@ STYLES = {
 
 def play(provider, client, messages, style):
     """Ask for each assistant message, and once more if the transcript ends on something else."""
-    prompt = [m for m in messages if m["role"] == "system"] or [{"role": "system", "content": "Help."}]
+    prompt = [m for m in messages if m["role"] == "system"] or [
+        {"role": "system", "content": "Help."}
+    ]
     past, run = [], []
     messages = [m for m in messages if m["role"] != "system"]
     if messages[-1]["role"] != "assistant":
@@ -72,7 +80,3 @@ def explained(chat, format="openai"):
     contexts = [projections.explain(chat, reply.seq) for reply in of(chat, kernel.Reply)]
     assert all(context.exact for context in contexts)
     return [context.settings | context.to(format) for context in contexts]
-
-
-def said(payload, format=None):
-    return [(type(e), getattr(e, "text", None) or getattr(e, "arguments", "")) for e in parse(payload, format)]

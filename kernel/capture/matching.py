@@ -59,12 +59,13 @@ class Match:
 
     def _match_past(self) -> None:
         """From the end, since a window or a summary leaves out the start."""
-        index, before = self.index, inf
+        # `guess` also moves back past messages that the program has edited.
+        index, before, guess = self.index, inf, inf
         for at in reversed(range(len(self.events))):
             event = self.events[at]
             if at == self.question or isinstance(event, ToolResult | Instructions):
                 continue
-            neighbour = index.last(tag_of(event), before)
+            neighbour = index.last(tag_of(event), guess)
             if (
                 isinstance(event, Reply)
                 and self.twins.get(at + 1) == neighbour + 1
@@ -81,7 +82,9 @@ class Match:
             if not seq and at == 0 and isinstance(event, UserTurn):
                 seq = self._quotes(at).turn
             if seq:
-                self.twins[at] = before = seq
+                self.twins[at] = before = guess = seq
+            elif neighbour and self.twins:
+                guess = neighbour
 
     def _match_question(self, said: list[int]) -> None:
         if (at := self.question) is None:

@@ -19,8 +19,6 @@ from .assembly import Context, Fate, Part
 from .costs import cost, counter
 from .steps import SENT
 
-_SAID = (*SENT, "system")
-
 
 class Captured(Context):
     """In its own `format`, `to` gives the request as it was sent, with nothing mended."""
@@ -45,9 +43,9 @@ class Captured(Context):
             event: Any = record.event.event if isinstance(record.event, Extra) else record.event
             fate: Fate = "added" if isinstance(record.event, Extra) else "kept"
             why = "by the program" if fate == "added" else "sent"
-            if isinstance(event, Erased) or tag_of(event) not in _SAID:
+            if isinstance(event, Erased) or tag_of(event) not in SENT:
                 fate, why = "dropped", "erased" if isinstance(event, Erased) else "damaged"
-                event = Erased("user") if tag_of(event) not in _SAID else event
+                event = Erased("user") if tag_of(event) not in SENT else event
             else:
                 event = as_sent(event, item if isinstance(item, Resent) else None)
             tokens = 0 if fate == "dropped" else cost(event, count)

@@ -2,13 +2,18 @@
 
 import inspect
 import re
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
+from kernel.capture.handling import active
 from kernel.diagnostics import logger
 from kernel.error_rule import plainly_an_error
 from kernel.errors import InvalidInput
-from kernel.events import Event, Record, Summary, tag_of
+from kernel.events import Event, Record, Reply, Summary, tag_of
 from kernel.folds.history import voids
+from kernel.folds.stops import meaning
+from kernel.formats import parse
 from kernel.inputs import check_count
 from kernel.journal.view import View
 from kernel.log import Session, stream_of
@@ -57,13 +62,14 @@ def compact(
     *,
     over: int = 8000,
     keep: int | None = None,
-    summarize: Callable[[str], str] | None = None,
+    summarize: Callable[[str], object] | None = None,
 ) -> Record | None:
     """Append a summary if the conversation since the last one, with it, is `over` that many tokens.
 
     About `keep` tokens (by default a quarter of `over`) stay word for word, and no event is
     removed. `summarize` is a function from text to text, such as a model given `SUMMARY_PROMPT`;
     it gets pieces of at most `over` tokens (but 1,000 to 16,000), each after its last answer.
+    It may return the provider's whole response, whose tokens then count in the reports.
 
     Returns the summary's record. Returns None, with nothing stored, if none was needed, if the
     summariser raised, gave nothing or an error message, or did not shrink the text, or if another
@@ -93,12 +99,13 @@ def compact(
         return None
 
     size = estimate(previous) + sum(step.cost for step in steps[:start])
+    calls: list[Reply] = []
     if summarize is None:
         limit = min(summary_size(max(over, 1000)), size * 3 // 4)
         text = _by_builtin(previous, steps[:start], limit)
     else:
         piece = min(max(over, _SMALLEST_PIECE), _LARGEST_PIECE)
-        text = _by_function(summarize, previous, Conversation(old).transcript(), piece)
+        text, calls = _by_function(summarize, previous, Conversation(old).transcript(), piece)
     if not text or estimate(text) >= size:
         return None
     pin = steps[start].pin
@@ -107,6 +114,8 @@ def compact(
         upto=steps[start].records[0].seq - 1,
         by="builtin" if summarize is None else _name(summarize),
         turn=pin.seq if pin else None,
+        # A capture has counted them already.
+        calls=() if active() else tuple(calls),
     )
 
     def decide(now: View) -> list[Event]:
@@ -132,9 +141,11 @@ def _by_builtin(summary: str, steps: list[Step], limit: int) -> str:
     return summary
 
 
-def _by_function(summarize: Callable[[str], str], summary: str, text: str, limit: int) -> str:
-    """The summary after all the pieces of `text`; nothing if any one of them fails."""
-    done = 0
+def _by_function(
+    summarize: Callable[[str], object], summary: str, text: str, limit: int
+) -> tuple[str, list[Reply]]:
+    """The summary after all the pieces of `text`, and its model calls. Nothing if one fails."""
+    done, calls = 0, []
     while done < len(text):
         if estimate(summary) > limit * 3 // 4:
             summary = summarise(summary, (), limit * 3 // 4)
@@ -143,22 +154,36 @@ def _by_function(summarize: Callable[[str], str], summary: str, text: str, limit
         if done + len(piece) < len(text):
             piece = piece[: piece.rfind("\n", len(piece) // 2) + 1 or None]
         done += len(piece)
+        start = time.perf_counter()
         try:
-            answer: object = summarize(lead + piece)
+            answer = summarize(lead + piece)
         except Exception as error:
             return _given_up(f"it raised {type(error).__name__}")
+        if reply := _reply_in(answer):
+            if fault := meaning(reply.stop).fault:
+                return _given_up(fault)
+            took, answer = round(time.perf_counter() - start, 6), reply.text
+            calls.append(
+                Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=took)
+            )
         if not isinstance(answer, str) or not (summary := answer.strip()):
             return _given_up("it returned no text")
         if plainly_an_error(summary) or (len(summary) < _LONGEST_EXCUSE and _EXCUSE.match(summary)):
             return _given_up("it returned an error message")
         if estimate(summary) >= estimate((lead + piece).strip()):
             return _given_up("it did not shrink the text")
-    return summary
+    return summary, calls
 
 
-def _given_up(reason: str) -> str:
+def _reply_in(answer: object) -> Reply | None:
+    with suppress(InvalidInput):
+        return next((event for event in parse(answer) if isinstance(event, Reply)), None)
+    return None
+
+
+def _given_up(reason: str) -> tuple[str, list[Reply]]:
     logger().warning("summary not stored", reason=reason)
-    return ""
+    return "", []
 
 
 def _name(function: object) -> str:

@@ -3,6 +3,7 @@ import os
 
 import httpx2
 import pytest
+from msgspec.structs import replace
 
 import kernel
 import projections
@@ -13,12 +14,16 @@ from tests.provider import says
 
 def transcript():
     messages = []
-    for turn, question in enumerate(["Where is order 7?", "yes", "yes", "환불해 주세요", "ok", "yes"]):
+    for turn, question in enumerate(
+        ["Where is order 7?", "yes", "yes", "환불해 주세요", "ok", "yes"]
+    ):
         messages.append({"role": "user", "content": question})
         if turn % 3 == 0:
             asked = says(None, ("find", {"order": 7}), ("find", {"order": 8}))
             messages.append(asked)
-            for call, text in zip(asked["tool_calls"], ["shipped", "Error: no such order"], strict=True):
+            for call, text in zip(
+                asked["tool_calls"], ["shipped", "Error: no such order"], strict=True
+            ):
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
         messages.append(says("ok" if turn in (1, 2, 3) else f"Answer {turn}.\nAnything else? "))
     return messages
@@ -74,7 +79,9 @@ def test_erased_text_is_gone_although_the_program_sends_it_again(path, provider,
 
         assert [r.event.text for r in of(chat, kernel.UserTurn)] == ["Thanks", "And now?"]
         assert not projections.explain(chat, of(chat, kernel.Reply)[-1].seq).exact
-    assert not any(b"zebra" in file.read_bytes() for file in path.parent.iterdir() if file.is_file())
+    assert not any(
+        b"zebra" in file.read_bytes() for file in path.parent.iterdir() if file.is_file()
+    )
 
 
 def test_a_log_capture_tells_conversations_apart(log, provider, client):
@@ -94,9 +101,9 @@ def test_a_log_capture_tells_conversations_apart(log, provider, client):
 
 
 def lines(file):
-    # Every line takes minutes. KERNEL_EVERY=1 asks for that.
+    # All of them take minutes. KERNEL_EVERY=1 asks for that.
     found = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
-    return found[:: int(os.environ.get("KERNEL_EVERY", "30"))]
+    return found[:: int(os.environ.get("KERNEL_EVERY", "100"))]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -129,8 +136,6 @@ def post(chat, format, body, **response):
 
 
 def bare(events):
-    from msgspec.structs import replace
-
     return [replace(events[0], duration=None, first_token=None, request=None), *events[1:]]
 
 
@@ -139,7 +144,9 @@ def bare(events):
 def test_public_exchanges_are_captured_without_loss(corpus, format):
     with kernel.open(":memory:") as log:
         for at, line in enumerate(lines(corpus / "data" / "exchanges" / f"{format}.jsonl")):
-            reply, events = post(chat := log.session(str(at)), format, line["request"], json=line["response"])
+            reply, events = post(
+                chat := log.session(str(at)), format, line["request"], json=line["response"]
+            )
             context = projections.explain(chat, reply.seq)
             assert bare(events) == parse(line["response"], format)
             assert parse(context.to(format), format) == parse(line["request"], format), line["id"]
@@ -151,7 +158,9 @@ def test_public_streams_are_captured_without_loss(corpus):
         for at, line in enumerate(lines(corpus / "data" / "exchanges" / "streams.jsonl")):
             format, chunks = line["format"], line["chunks"]
             key = {"gemini": "contents", "openai-responses": "input"}.get(format, "messages")
-            turn = {"role": "user"} | ({"parts": [{"text": "Hi"}]} if key == "contents" else {"content": "Hi"})
+            turn = {"role": "user"} | (
+                {"parts": [{"text": "Hi"}]} if key == "contents" else {"content": "Hi"}
+            )
             text = "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks)
             _, events = post(log.session(str(at)), format, {key: [turn]}, text=text)
             assert bare(events) == parse(chunks, format), line["id"]
