@@ -278,15 +278,15 @@ class Parent(Event, frozen=True, tag="parent"):
 class Summary(Event, frozen=True, tag="summary"):
     """A stand-in, made `by` a summariser, for the history from the start through seq `upto`.
 
-    When that ends inside a run, `turn` is the seq of the run's user turn. `calls` are the
-    summariser's model calls, without their text.
+    When that ends inside a run, `turn` is the seq of the run's user turn. `reply` has the model,
+    tokens and time of all the summariser's model calls, and no text.
     """
 
     text: str
     upto: int
     by: str = "builtin"
     turn: int | None = None
-    calls: tuple[Reply, ...] = ()
+    reply: Reply | None = None
 
 
 class Decision(Event, frozen=True, tag="decision"):

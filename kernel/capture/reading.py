@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from http.client import responses
 from typing import Any
 
 import msgspec
@@ -40,7 +41,7 @@ class Reading:
         self.settings = settings_of({"model": call.model, **rest} if call.model else rest)
         self.follows = string(rest.get("previous_response_id"))
         given = call.members.get(call.key, Raw(b"[]"))
-        listed = memoryview(given)[:1] == b"["
+        listed = bytes(memoryview(given)[:1]) == b"["
         self._raw = _entries(given) if listed else []
         lead = {name: rest[name] for name in PROMPT & rest.keys()}
         first = [obj(_decode(raw)) for raw in self._raw[:1] if not any(lead.values())]
@@ -59,9 +60,8 @@ class Reading:
 
     def known(self, last: Parsed) -> int:
         """How many of the first messages need no parsing, since the last request had them."""
-        stops = (n for n in reversed(last.stops) if n >= _SHORTEST_PREFIX)
-        recent = [n for n, _ in zip(stops, range(4), strict=False)]
-        return next((n for n in recent if self.messages[:n] == last.messages[:n]), 0)
+        stops = sorted((n for n in last.stops if n >= _SHORTEST_PREFIX), reverse=True)
+        return next((n for n in stops if self.messages[:n] == last.messages[:n]), 0)
 
     def after(self, start: int) -> Rest:
         if start not in self._rests:
@@ -110,8 +110,10 @@ def failure_of(outcome: Outcome) -> Failure:
     body = outcome.content.decode(errors="replace")[:_MOST_OF_AN_ERROR]
     error = obj(_json(next(iter(_DATA.findall(outcome.content)), outcome.content))).get("error")
     said = string(obj(error).get("message")) or string(error) or body or "no reply came"
-    kind = f"HTTP{outcome.status}"
-    return Failure(f"{kind}: {said[:_MOST_OF_AN_ERROR]}", kind, body, status=outcome.status)
+    status = outcome.status or 0
+    kind = responses.get(status, "HTTP Error").replace(" ", "") if status >= 400 else "NoReply"
+    text = f"{kind}: {said[:_MOST_OF_AN_ERROR]} (HTTP {status})"
+    return Failure(text, kind, body, status=status)
 
 
 def _json(text: bytes) -> Any:

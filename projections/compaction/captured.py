@@ -48,15 +48,18 @@ class Captured(Context):
                 event = Erased("user") if tag_of(event) not in SENT else event
             else:
                 event = as_sent(event, item if isinstance(item, Resent) else None)
-            tokens = 0 if fate == "dropped" else cost(event, count)
-            parts.append(Part(record.seq, record.seq, tag_of(event), fate, why, tokens))
+            part = Part(record.seq, record.seq, tag_of(event), fate, why, 0)
             if isinstance(item, int) and item < 0 and records:
-                first = records[-1].event
-                first = first if isinstance(first, UserTurn) else UserTurn("")
-                text = first.text + getattr(event, "text", ERASED)
-                records[-1] = replace(records[-1], event=replace(first, text=text))
-            else:
-                records.append(replace(record, event=event))
+                record, whole = records.pop(), parts.pop()
+                first = record.event if isinstance(record.event, UserTurn) else UserTurn("")
+                event = replace(first, text=first.text + getattr(event, "text", ERASED))
+                joined = Part(None, None, "user", "kept", "one text, made of several events", 0)
+                part = next((one for one in (whole, part) if one.fate == "dropped"), joined)
+            records.append(replace(record, event=event))
+            parts.append(part)
+        parts = [
+            replace(p, tokens=cost(r.event, count)) for p, r in zip(parts, records, strict=True)
+        ]
         self._records, self._parts, self.format = tuple(records), tuple(parts), sent.format
         self.tokens, self.budget = sum(part.tokens for part in parts), None
         self.exact = all(part.fate != "dropped" for part in parts)

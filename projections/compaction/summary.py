@@ -5,12 +5,16 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
+from operator import add
+
+from msgspec.structs import astuple, replace
 
 from kernel.capture.handling import active
 from kernel.diagnostics import logger
 from kernel.error_rule import plainly_an_error
 from kernel.errors import InvalidInput
-from kernel.events import Event, Record, Reply, Summary, tag_of
+from kernel.events import Event, Record, Reply, Summary, Usage, tag_of
 from kernel.folds.history import voids
 from kernel.folds.stops import meaning
 from kernel.formats import parse
@@ -115,7 +119,7 @@ def compact(
         by="builtin" if summarize is None else _name(summarize),
         turn=pin.seq if pin else None,
         # A capture has counted them already.
-        calls=() if active() else tuple(calls),
+        reply=_together(calls) if calls and not active() else None,
     )
 
     def decide(now: View) -> list[Event]:
@@ -163,9 +167,7 @@ def _by_function(
             if fault := meaning(reply.stop).fault:
                 return _given_up(fault)
             took, answer = round(time.perf_counter() - start, 6), reply.text
-            calls.append(
-                Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=took)
-            )
+            calls.append(replace(reply, duration=took))
         if not isinstance(answer, str) or not (summary := answer.strip()):
             return _given_up("it returned no text")
         if plainly_an_error(summary) or (len(summary) < _LONGEST_EXCUSE and _EXCUSE.match(summary)):
@@ -179,6 +181,13 @@ def _reply_in(answer: object) -> Reply | None:
     with suppress(InvalidInput):
         return next((event for event in parse(answer) if isinstance(event, Reply)), None)
     return None
+
+
+def _together(calls: list[Reply]) -> Reply:
+    used = [astuple(call.usage) for call in calls if call.usage]
+    usage = Usage(*(reduce(add, counts) for counts in zip(*used, strict=True))) if used else None
+    took = round(sum(call.duration or 0 for call in calls), 6)
+    return Reply("", model=calls[-1].model, usage=usage, duration=took)
 
 
 def _given_up(reason: str) -> tuple[str, list[Reply]]:

@@ -212,8 +212,8 @@ def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int
 
 
 def _summary(fold: Fold, state: SessionState, record: Record, made: e.Summary, at: int) -> None:
-    for reply in made.calls:
-        _meter(fold, state.run, record, reply, at)
+    if made.reply:
+        _meter(fold, state.run, record, made.reply, at)
 
 
 def _report(

@@ -49,7 +49,7 @@ def test_a_tutorial_program_is_recorded_with_no_edit(cli, path, provider, name, 
         chat = log.session(id)
         assert [record.event.text for record in of(chat, kernel.UserTurn)] == QUESTIONS
         assert [r[key] for r in explained(chat, format)] == [r[key] for r in provider.requests]
-        assert projections.usage(log).total.input == 10 * len(provider.requests)
+        assert projections.usage(log).input == 10 * len(provider.requests)
         last = of(chat, kernel.Reply)[-1].seq
     assert f"kernel replay {id} --log" in ran.err
     replayed = cli("replay", "--log", path).out

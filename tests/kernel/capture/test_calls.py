@@ -100,7 +100,9 @@ def test_a_title_goes_to_a_child(log, provider, client, prompt, whole_log):
     assert explained(log.session(link.event.session)) == provider.requests[1:2]
 
 
-def test_a_new_process_goes_on_and_a_fork_and_an_undo_keep_their_requests(target, provider, client):
+def test_a_new_process_goes_on_and_a_fork_and_an_undo_keep_their_requests(
+    target, tmp_path, provider, client
+):
     history = []
     for question in ("One", "Two", "Three"):
         with kernel.open(target) as log, log.capture() as capture:
@@ -114,10 +116,10 @@ def test_a_new_process_goes_on_and_a_fork_and_an_undo_keep_their_requests(target
         chat.undo()
         with (fork := chat.fork()).capture():
             ask(client, *history[:4], "Three")
-        assert [r.event.text for r in projections.history(fork)][::2] == ["One", "Two", "Three"]
+        assert projections.history(fork).to("openai")["messages"] == history
         assert explained(fork) == provider.requests
-        with kernel.open(":memory:") as copy:
-            kernel.copy_log(log, copy)
+        kernel.copy_log(log, tmp_path / "copy.db")
+        with kernel.open(tmp_path / "copy.db") as copy:
             assert explained(copy.session(fork.id)) == provider.requests
 
 
@@ -270,4 +272,4 @@ def test_a_summarisers_response_counts(chat, provider, client):
         chat.reply("Answer " * 20)
     made = projections.compact(chat, over=500, summarize=lambda text: ask(client, text))
     assert made.event.text == "ok"
-    assert projections.usage(chat.log).total.input == 10 * len(provider.requests) > 0
+    assert projections.usage(chat.log).input == 10 * len(provider.requests) > 0
