@@ -129,7 +129,7 @@ PATHS = {
 
 def post(chat, format, body, **response):
     transport = httpx2.MockTransport(lambda _: httpx2.Response(200, **response))
-    with chat.capture(), httpx2.Client(transport=transport) as http:
+    with chat.capture(), httpx2.Client(transport=transport, trust_env=False) as http:
         http.post("http://127.0.0.1" + PATHS[format], json=body)
     reply = of(chat, kernel.Reply)[-1]
     return reply, [record.event for record in chat.events(after=reply.seq - 1)]
