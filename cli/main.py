@@ -27,6 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in (
+    "capture",
     "replay",
     "reports",
     "compare",

@@ -243,6 +243,11 @@ def _score(fold: Fold, state: SessionState, record: Record, score: e.Score, at: 
     fold.changes.scores[*key, escape(score.name[:MAX_NAME])] = score_text(value), number
 
 
+def _summary(fold: Fold, state: SessionState, record: Record, made: e.Summary, at: int) -> None:
+    if made.reply:
+        _meter(fold, state.run, record, made.reply, at)
+
+
 def _report(
     fold: Fold,
     state: SessionState,
@@ -265,6 +270,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Failure: _failure,
     e.Decision: _decision,
     e.Late: _late,
+    e.Summary: _summary,
     e.Score: _score,
     e.Import: lambda fold, state, *_: leave(fold, state),
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
