@@ -19,12 +19,19 @@ Runner = Callable[..., float]
 
 
 @contextmanager
-def releases(module: str) -> Iterator[dict[str, Runner]]:
-    """A runner for each of the two. It needs this repository's history."""
+def first_release() -> Iterator[Path]:
+    """A folder with its code. It needs this repository's history."""
     command = ["git", "archive", FIRST_RELEASE, "kernel", "projections", "cli"]
     archive = subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout
-    with scratch() as first, tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(first, filter="data")
+    with scratch() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        yield folder
+
+
+@contextmanager
+def releases(module: str) -> Iterator[dict[str, Runner]]:
+    """A runner for each of the two."""
+    with first_release() as first:
         yield {"first release": _runner(module, first), "now": _runner(module, ROOT)}
 
 

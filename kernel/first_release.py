@@ -11,7 +11,7 @@ import string
 
 from msgspec.structs import replace
 
-from .events import Record, Reply
+from .events import Record, Reply, ToolCall
 
 VERSION = 1
 
@@ -47,9 +47,11 @@ def plainly_an_error(text: str) -> bool:
 
 def as_read(record: Record) -> Record:
     """A later release's record without the fields that the first passed over in its digest."""
-    reply = record.event
-    if not isinstance(reply, Reply):
+    if isinstance(event := record.event, ToolCall):
+        return replace(record, event=replace(event, afterwards=False))
+    if not isinstance(event, Reply):
         return record
-    receipt = reply.receipt and replace(reply.receipt, version=VERSION, read_result=False)
-    usage = reply.usage and replace(reply.usage, cache_write_1h=0, inner=())
-    return replace(record, event=replace(reply, receipt=receipt, usage=usage))
+    receipt = event.receipt and replace(event.receipt, version=VERSION, read_result=False)
+    usage = event.usage and replace(event.usage, cache_write_1h=0, inner=())
+    known = event.text, event.reasoning, event.model, usage, event.stop, event.media, receipt
+    return replace(record, event=Reply(*known, event.wire))

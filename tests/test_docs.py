@@ -6,8 +6,10 @@ import sys
 import types
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from kernel.store import codec
 from tests import reference
 
 ROOT = Path(__file__).parents[1]
@@ -64,6 +66,13 @@ def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli
     assert times.sub("", cli("replay").out) == times.sub("", shown)
     questions = re.findall(r"\? \| `kernel ((?!import|erase).*)` \|", readme)
     assert [cli(*shlex.split(question)).code for question in questions] == [0] * 7
+
+
+def test_the_storage_format_has_every_field_of_every_event():
+    page = (ROOT / "docs" / "storage-format.md").read_text("utf-8")
+    for kind, tag in codec.TAGS.items():
+        fields = [f"**{f.name}**" if f.required else f.name for f in msgspec.structs.fields(kind)]
+        assert re.search(rf"\| `{tag}` \| {re.escape(', '.join(fields))}( \||:)", page), tag
 
 
 def test_the_readme_lists_every_page():

@@ -1,0 +1,70 @@
+"""While workers are upgraded one by one, the first release and this one share a log."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+import kernel
+import projections
+from benchmarks.releases import first_release
+
+OLD_WORKER = """
+import json, sys, kernel, projections
+
+with kernel.open(sys.argv[1]) as log, (chat := log.session("shop")).run():
+    assert not hasattr(chat, "score")
+    chat.run_tools({"refund": lambda order: "refunded by the old worker"})
+    context = projections.context(chat, budget=8000)
+    (reply,) = chat.record({"role": "assistant", "content": "Done."}, context=context)
+    assert log.verify().ok and projections.runs(chat).total == 2
+    print(json.dumps([reply.seq, context.to("openai")]))
+"""
+
+
+@pytest.fixture
+def old_code():
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(first_release())
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs git, and this repository's history")
+        yield folder
+
+
+def answer(chat, message):
+    usage = {"prompt_tokens": 9, "completion_tokens": 2}
+    choices = [{"message": {"role": "assistant", **message}, "finish_reason": "stop"}]
+    response = {"id": "r1", "object": "chat.completion", "choices": choices, "usage": usage}
+    context = projections.context(chat, budget=8000)
+    return chat.record(response, context=context, request={"model": "small"})
+
+
+def test_the_first_release_finishes_a_run_that_this_one_began(tmp_path, old_code):
+    call = {"id": "1", "function": {"name": "refund", "arguments": '{"order": "A"}'}}
+    with kernel.open(tmp_path / "log.db") as log:
+        chat = log.session("shop")
+        with chat.run("Hello.") as run:
+            answer(chat, {"content": "Hi."})
+            assert run.done
+            chat.call(lambda: "sent", {})
+        chat.score("thumbs", 1)
+        chat.user("Refund A.")
+        chat.child("researcher").user("Look it up.")
+        answer(chat, {"tool_calls": [call | {"type": "function"}]})
+
+        printed = subprocess.check_output(
+            [sys.executable, "-c", OLD_WORKER, tmp_path / "log.db"],
+            cwd=old_code,
+            env=os.environ | {"PYTHONPATH": str(old_code)},
+        )
+
+        seq, sent = json.loads(printed)
+        assert sent["messages"][-1]["content"] == "refunded by the old worker"
+        explained = projections.explain(chat, seq)
+        assert explained.exact and explained.to("openai") == sent
+        assert chat.pending() == [] and projections.runs(chat).completed == 2
+        assert log.verify().ok
