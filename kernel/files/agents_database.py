@@ -13,9 +13,10 @@ from itertools import groupby
 from pathlib import Path
 
 from ..errors import InvalidInput
-from .conversation import Entry, Holder, time_of
+from .conversation import Entry, Holder
 from .findings import Findings
 from .json_cursor import Broken, Cursor
+from .times import time_of
 
 _COLUMNS = {"id", "session_id", "message_data", "created_at"}
 _COLUMN_NAMES = "SELECT name FROM pragma_table_info(?)"

@@ -1,7 +1,8 @@
 """What readers hand on: the entries that a file holds, then the events of a conversation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from ..errors import LimitExceeded
@@ -10,16 +11,46 @@ from ..values import MAX_DEPTH, check_depth
 from .findings import Findings
 from .shapes import is_entry, is_typed
 from .spool import Spool
+from .times import time_of
+
+
+class Item(NamedTuple):
+    """An event, with the line, size and time of the entry that it came from."""
+
+    line: int | None
+    size: int
+    event: Event
+    at: datetime | None = None
+    live: bool = True
 
 
 class Entry(NamedTuple):
-    """One JSON value of a file, with its line and its size in characters."""
+    """One JSON value of a file, with its line and its size in characters.
+
+    It is not `live` if it lies on an abandoned branch. `aside` holds the file's own keys on it.
+    """
 
     line: int | None
     size: int
     value: Any
     at: datetime | None = None
     column: int | None = None
+    live: bool = True
+    aside: dict[str, Any] | None = None
+
+    def item(self, event: Event) -> Item:
+        return Item(self.line, self.size, event, self.at, self.live)
+
+    def timed(self, given: object, findings: Findings) -> "Entry":
+        """The entry with this time, if it can be read."""
+        at = time_of(given)
+        if at is None and given:
+            why = "it is unreadable or ambiguous. Write it as 2026-03-04 09:15"
+            self.lose_part(findings, f"the time {given!r:.50}: {why}")
+        return self._replace(at=self.at or at)
+
+    def lose_part(self, findings: Findings, what: str) -> None:
+        findings.lose_part(self.line, what, self.column)
 
     def lose(self, findings: Findings, reason: str) -> None:
         findings.lose(self.line, reason, column=self.column)
@@ -52,33 +83,23 @@ class Holder:
         return self.entries.add(entry, entry.size)
 
 
-class Item(NamedTuple):
-    """An event, with the line, size and time of the entry that it came from."""
+class Caller(NamedTuple):
+    """The session that began a sub-agent, and the id of the call that did, if that is known."""
 
-    line: int | None
-    size: int
-    event: Event
-    at: datetime | None = None
+    session: str
+    call: str | None = None
 
 
 class Conversation(NamedTuple):
-    """`name` is None when the file gives it none."""
+    """`name` is None when the file gives it none.
+
+    One that `grows` is written piece by piece, so an earlier import may have seen half a reply.
+    `formerly` is the name that it was imported under before its format had a reader.
+    """
 
     name: str | None
     format: str
-    items: Spool[Item]
-
-
-def time_of(value: object) -> datetime | None:
-    """ISO text, or seconds or milliseconds since 1970, in UTC. None if it is no likely time."""
-    try:
-        if isinstance(value, int | float):
-            at = datetime.fromtimestamp(value / 1000 if value > 1e11 else value, UTC)
-        elif isinstance(value, str):
-            at = datetime.fromisoformat(value.strip())
-        else:
-            return None
-        at = at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
-    except (ValueError, OverflowError, OSError):
-        return None
-    return at if 1990 <= at.year < 2200 else None
+    items: Iterable[Item]
+    grows: bool = False
+    formerly: str | None = None
+    caller: Caller | None = None

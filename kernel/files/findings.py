@@ -41,11 +41,17 @@ class Imported(Struct):
 
 
 class Findings:
-    """The losses and warnings of one file. Readers add one to `read` for each good entry."""
+    """The losses and warnings of one file. Readers add one to `read` for each good entry.
+
+    `lost` counts the entries that were left out whole. A `recognised` file is a known product's,
+    which may hold nothing but bookkeeping.
+    """
 
     def __init__(self, file: str) -> None:
         self.file = file
         self.read = 0
+        self.lost = 0
+        self.recognised = False
         self.warnings: list[str] = []
         self._skipped: list[Skipped] = []
         self._garbled: dict[int, Skipped] = {}
@@ -53,6 +59,7 @@ class Findings:
 
     def lose(self, line: int | None, reason: str, last: int = 0, column: int | None = None) -> None:
         """Something that begins on `line`, and may go on through `last`, is left out."""
+        self.lost += 1
         if line is not None:
             for covered in range(line, max(line, last) + 1) if self._garbled else ():
                 self._garbled.pop(covered, None)
@@ -63,6 +70,13 @@ class Findings:
             self._unlisted += 1
         else:
             raise InvalidInput(f"its first {_MOST_LISTED:,} entries are all unreadable")
+
+    def lose_part(self, line: int | None, what: str, column: int | None = None) -> None:
+        """A part of an entry is left out, and the rest is kept."""
+        if len(self._skipped) < _MOST_LISTED:
+            self._skipped.append(Skipped(self.file, line, what, column))
+        else:
+            self._unlisted += 1
 
     def garble(self, line: int) -> None:
         """The line had bytes that mean nothing. That is worth telling only if it is kept."""

@@ -5,14 +5,13 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import chain
 
 from ..errors import InvalidInput, NoteRefused, StorageError
 from ..inputs import RESERVED, check_name, check_session_id, moment
 from ..journal.journal import Journal
 from ..log import Log, journal_of
 from ..log import open as open_log
-from . import agents_database, decoding, merging, note_files, restoring, sources
+from . import agents_database, decoding, merging, naming, note_files, restoring, sources
 from .conversation import Conversation
 from .findings import Findings, Imported, Skipped
 from .reader import Reader, from_database
@@ -60,7 +59,7 @@ def import_files(
                 progress(min(done + read, total), total)
 
         for write in passes:
-            run = _Pass(journal, write, user, session, day, encoding, advance)
+            run = _Pass(journal, write, user, session, day, encoding, advance, len(found) > 1)
             for source in found:
                 run.take(source)
                 done += source.size
@@ -83,9 +82,15 @@ class _Pass:
     day: datetime.date | None
     encoding: str | None
     advance: Callable[[int], None]
+    several: bool
     result: Imported = field(default_factory=Imported)
     names: dict[str, None] = field(default_factory=dict)
     readable: bool = False
+    # Where each session of an agent tool went, by the tool's own id, for its sub-agents.
+    homes: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.naming = naming.Naming(self.journal)
 
     def take(self, source: Source) -> None:
         findings = Findings(source.label)
@@ -119,26 +124,31 @@ class _Pass:
     def _merge(self, source: Source, found: Iterable[Conversation], findings: Findings) -> None:
         unnamed, empty = 0, True
         for conversation in found:
-            name = None if self.session else conversation.name
+            name = None if self.session and not conversation.caller else conversation.name
             if name is None:
                 unnamed += 1
                 name = (self.session or source.name) + (f"-{unnamed}" if unnamed > 1 else "")
             if conversation.items:
                 self.readable, empty = True, False
                 if self.write:
-                    self._add(source, conversation, merging.session_id(name), findings)
-        if empty and not findings.skipped():
+                    self._add(source, conversation, name, findings)
+        # Agent tools leave files for sessions in which nothing was said.
+        if empty and not findings.skipped() and not (findings.recognised and self.several):
             raise InvalidInput("it holds no messages")
 
     def _add(self, source: Source, found: Conversation, name: str, findings: Findings) -> None:
-        names: Iterable[str] = merging.alternatives(name)
-        if source.folder:
-            # A folder may hold a thousand history.json, each under a name of its own.
-            further = merging.session_id(f"{name}~{source.folder}")
-            names = chain([name], merging.alternatives(further))
-        home, added = merging.merge(self.journal, found, names, self.user, source.label)
+        parent = None
+        if found.caller:
+            own = found.caller.session
+            parent = self.homes.get(own) or self.naming.parent(self.session or own, self.user)
+            name = f"{parent}/{name}"
+        name = naming.session_id(name)
+        names = self.naming.names(found, name, source)
+        home, added = merging.merge(self.journal, found, names, self.user, source.label, parent)
+        if found.grows and found.name:
+            self.homes[found.name] = home
         self._count(home, added)
-        if added and home != name:
+        if added and home != name and self.journal.store.head(name):
             findings.warn(f'session "{name}" holds a different conversation; this is "{home}"')
 
     def _restore(self, reader: Reader) -> None:

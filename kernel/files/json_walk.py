@@ -1,7 +1,7 @@
 """Finds the lists of messages in JSON or JSON Lines of any size, whole or damaged."""
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from . import shapes
@@ -17,7 +17,7 @@ _NO_MESSAGES = re.compile(r"\A(?:(?:\[\s*){4}|\[\s*\]\s*,)")
 
 def holders(cursor: Cursor, findings: Findings) -> Iterator[Holder]:
     """Each conversation as it ends; last, the entries that stood alone at the top."""
-    walk, loose = _Walk(cursor, findings), Holder(None)
+    walk, loose = _Walk(cursor, findings, _wanted), Holder(None)
     while char := cursor.peek():
         if char == ",":
             cursor.at += 1
@@ -27,9 +27,33 @@ def holders(cursor: Cursor, findings: Findings) -> Iterator[Holder]:
         yield loose
 
 
+def values(cursor: Cursor, findings: Findings, wanted: Callable[[Any], bool]) -> Iterator[Entry]:
+    """Each value at the top or in a list there, whole. `wanted` ones show where damage ends."""
+    walk, in_list = _Walk(cursor, findings, wanted), False
+    while char := cursor.peek():
+        if char in "[,]":
+            in_list = char == "[" or (in_list and char == ",")
+            cursor.at += 1
+            continue
+        place, start = Entry(cursor.release(), 0, None, column=cursor.column), cursor.at
+        try:
+            whole = cursor.glance()
+            value, cursor.at = whole or (cursor.value(), cursor.at)
+        except Broken as fault:
+            walk.skip(fault, in_list)
+            continue
+        inner = shapes.listed_in(value)
+        for one in inner if any(map(wanted, inner)) and not wanted(value) else [value]:
+            findings.read += 1
+            yield place._replace(size=cursor.at - start, value=one)
+    if in_list:
+        walk.cut_off()
+
+
 class _Walk:
-    def __init__(self, cursor: Cursor, findings: Findings) -> None:
+    def __init__(self, cursor: Cursor, findings: Findings, wanted: Callable[[Any], bool]) -> None:
         self.cursor = cursor
+        self.wanted = wanted
         self.findings = findings
         self.resumed = -1
 
@@ -141,7 +165,7 @@ class _Walk:
     def skip(self, fault: Broken, in_list: bool) -> None:
         cursor = self.cursor
         line, column = cursor.line, cursor.column
-        cursor.recover(fault, _wanted, in_list)
+        cursor.recover(fault, self.wanted, in_list)
         cursor.peek()
         last = cursor.release() - (cursor.indent() is not None)
         self.resumed = cursor.at

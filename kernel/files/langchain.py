@@ -42,6 +42,19 @@ def message_events(message: dict[str, Any]) -> list[Event]:
         raise InvalidInput("This LangChain message has a missing or mistyped field.") from error
 
 
+def unread(message: dict[str, Any]) -> list[str]:
+    """The kinds of content in a readable message that its events do not hold."""
+    kind, fields = _unwrap(message)
+    if kind in ("tool", "function"):
+        return ["artifact"] if fields.get("artifact") else []
+    read = {"text", "image", "image_url", "audio", "video", "document", "file"}
+    if kind == "ai":
+        read |= {"thinking", "reasoning", "redacted_thinking"}
+        read |= {"tool_use", "tool_call", "function_call"} if _calls(fields) else set()
+    kinds = (str(block.get("type") or ", ".join(block)) for block in _blocks(fields["content"]))
+    return [kind for kind in kinds if kind and kind not in read]
+
+
 def _unwrap(message: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     kind, fields = message.get("type"), message.get("data")
     if kind == "constructor" and isinstance(path := message.get("id"), list) and path:

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 from msgspec.structs import replace
 
 from .. import formats
 from ..errors import InvalidInput, LimitExceeded
-from ..events import Event, Instructions
+from ..events import Event, Instructions, Reply, Wire
+from ..formats.chat import read_usage
 from ..formats.detection import certain_format
-from ..formats.payloads import Json, kind_of
-from . import langchain, shapes, spellings
+from ..formats.payloads import Json, kind_of, obj, string
+from ..formats.template import stored_form
+from . import branches, langchain, shapes, spellings
 from .conversation import Entry, Holder, Item
 from .findings import Findings
 
@@ -32,7 +35,7 @@ _PROMPTS = {
 
 def format_of(holder: Holder) -> str:
     """The format of the messages that could be of any, going by the others."""
-    sample = [entry.value for entry in _spelled(_first_entries(holder), Findings(""))]
+    sample = [entry.value for entry in _spelled(first_entries(holder), Findings(""))]
     if sample and all(map(langchain.is_message, sample)):
         return "langchain"
     sample = [one for one in sample if shapes.is_entry(one) and not langchain.is_message(one)]
@@ -46,31 +49,47 @@ def format_of(holder: Holder) -> str:
 
 def items(holder: Holder, format: str, findings: Findings) -> Iterator[Item]:
     usual = format if format in formats.FORMATS else "openai"
-    first, at = True, None
+    first = True
     for event in _prompt(holder, usual, findings):
         yield Item(holder.line, len(str(event)), event)
         first = False
-    for group in _groups(_spelled(_entries(holder), findings), usual):
-        events = _events(group, usual, findings)
-        size, at = sum(entry.size for entry in group), group[0].at or at
-        for event in events:
+    entries = chain(branches.marked(holder, findings), _exchange(holder))
+    for group in _groups(_spelled(entries, findings), usual):
+        for event in _with_aside(_events(group, usual, findings), group, usual):
             if isinstance(event, Instructions) and event.inline == first:
                 event = replace(event, inline=not first)
-            yield Item(group[0].line, size // len(events), event, at)
+            yield group[0].item(event)
             first = False
 
 
-def _entries(holder: Holder) -> Iterator[Entry]:
-    yield from holder.entries
+def _with_aside(events: list[Event], group: list[Entry], usual: str) -> list[Event]:
+    """The file's own keys are kept, and never sent. A reply takes its model and usage from them."""
+    aside = {key: value for entry in group for key, value in (entry.aside or {}).items()}
+    if not (aside and events):
+        return events
+    first: Any = events[0]
+    wire = first.wire or Wire(usual, {})
+    kept = {**wire.data, "aside": {**obj(wire.data.get("aside")), **stored_form(aside)}}
+    first = replace(first, wire=Wire(wire.format, kept))
+    if isinstance(first, Reply):
+        counts = obj(aside.get("usage"))
+        words = ("prompt", "completion") if "prompt_tokens" in counts else ("input", "output")
+        usage = read_usage(counts, *words) if f"{words[0]}_tokens" in counts else None
+        model = first.model or string(aside.get("model"))
+        first = replace(first, model=model, usage=first.usage or usage)
+    return [first, *events[1:]]
+
+
+def _exchange(holder: Holder) -> Iterator[Entry]:
     for key in ("request", "response"):
         payload = holder.fields.get(key)
         if isinstance(payload, dict) and shapes.is_entry(payload):
             yield Entry(holder.line, 0, payload)
 
 
-def _first_entries(holder: Holder) -> Iterator[Entry]:
+def first_entries(holder: Holder) -> Iterator[Entry]:
     size = 0
-    for entry in islice(_entries(holder), _SAMPLE):
+    for entry in islice(chain(holder.entries, _exchange(holder)), _SAMPLE):
         yield entry
         if (size := size + entry.size) > _SAMPLE_SIZE:
             return
@@ -91,13 +110,22 @@ def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
 
 def _spelled(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
     for entry in entries:
-        value, at = spellings.split_time(entry.value)
-        try:
-            found = [value] if langchain.is_message(value) else spellings.messages(value)
-        except InvalidInput as error:
-            entry.lose(findings, str(error))
-        else:
-            yield from (entry._replace(value=message, at=entry.at or at) for message in found)
+        value, time = spellings.split_time(entry.value)
+        found, aside = [value], None
+        if not langchain.is_message(value):
+            value, aside = spellings.split_extras(value)
+            try:
+                found = spellings.messages(value)
+            except InvalidInput as error:
+                entry.lose(findings, str(error))
+                continue
+            if time is None:
+                aside, time = spellings.split_time(aside)
+            for key in spellings.with_content(aside):
+                entry.lose_part(findings, unknown_part(key))
+        entry = entry.timed(time, findings)
+        yield from (entry._replace(value=message) for message in found[:-1])
+        yield from (entry._replace(value=message, aside=aside) for message in found[-1:])
 
 
 def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
@@ -106,7 +134,9 @@ def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
     kind, size = None, 0
     for entry in entries:
         previous, kind = kind, _piece_of(entry.value, usual)
-        if group and (kind is None or kind != previous or size > _LARGEST_REPLY):
+        if group and (
+            kind is None or kind != previous or size > _LARGEST_REPLY or entry.live != group[0].live
+        ):
             yield group
             group, size = [], 0
         group.append(entry)
@@ -128,11 +158,17 @@ def _piece_of(message: Json, usual: str) -> str | None:
 
 def _events(group: list[Entry], usual: str, findings: Findings) -> list[Event]:
     try:
-        return _parse(group, usual)
+        events = _parse(group, usual)
     except (InvalidInput, LimitExceeded) as error:
         if len(group) == 1:
             group[0].lose(findings, cause(error))
             return []
+    else:
+        for kind in (
+            langchain.unread(group[0].value) if langchain.is_message(group[0].value) else ()
+        ):
+            group[0].lose_part(findings, unknown_part(kind))
+        return events
     readable = [entry for entry in group if _events([entry], usual, findings)]
     if len(readable) == len(group):
         return [event for entry in group for event in _parse([entry], usual)]
@@ -154,6 +190,10 @@ def _parse(group: list[Entry], usual: str) -> list[Event]:
         with suppress(InvalidInput):
             return formats.parse(values, usual)
     return formats.parse(values, format)
+
+
+def unknown_part(kind: object) -> str:
+    return f'a part of the message that is not understood: "{kind!s:.60}"'
 
 
 def cause(error: Exception) -> str:

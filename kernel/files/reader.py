@@ -8,18 +8,21 @@ from datetime import date
 from itertools import islice
 from typing import IO
 
-from ..errors import InvalidInput, LimitExceeded
-from ..store import codec
-from . import agents_database, decoding, json_walk, line_logs, messages, shapes
-from .conversation import Conversation, Holder, Item
+from ..errors import InvalidInput
+from . import agents_database, decoding, json_walk, line_logs, messages, products, shapes
+from .conversation import Conversation, Entry, Holder
 from .findings import Findings
 from .json_cursor import Cursor
+from .screening import screened, storable
 from .sources import Source
 from .spool import Spool
 
 _JSON = re.compile(r'\{\s*(?:["}]|$)|\[\s*(?:[{\["\]]|$)')
 _ARCHIVE = re.compile(r'"kernel_export"\s*:')
 _LOOKED_AT = 1 << 20
+# Which product wrote a file is told from so many of its values, in its first eight megabytes.
+_FIRST_VALUES = 20
+_FIRST_PIECES = 32
 
 
 @dataclass
@@ -58,15 +61,28 @@ class Reader:
         return kinds.most_common(1)[0][0]
 
     def conversations(self, kind: str, day: date | None) -> Iterator[Conversation]:
+        findings = self.findings
         if kind == "json":
-            found = json_walk.holders(Cursor(self.text(), self.limit), self.findings)
-            return from_holders(found, self.findings, self.limit)
-        lines = decoding.lines(self.text(), self.findings, self.limit)
+            return screened(self._from_json(), findings, self.limit)
+        lines = decoding.lines(self.text(), findings, self.limit)
         if kind == "run-log":
-            items = line_logs.run_log(lines, self.source.label, self.findings)
+            items = line_logs.run_log(lines, self.source.label, findings)
         else:
-            items = line_logs.event_log(lines, day or self._own_date(), self.findings)
-        return iter([Conversation(None, kind, _storable(items, self.findings, self.limit))])
+            items = line_logs.event_log(lines, day or self._own_date(), findings)
+        return iter([Conversation(None, kind, Spool.of(storable(items, findings, self.limit)))])
+
+    def _from_json(self) -> Iterator[Conversation]:
+        quiet = Findings("")
+        start = Cursor(islice(self.text(quiet), _FIRST_PIECES), self.limit)
+        first = islice(json_walk.values(start, quiet, products.is_record), _FIRST_VALUES)
+        product = products.of_file(entry.value for entry in first)
+        del start, first
+        cursor = Cursor(self.text(), self.limit)
+        if product is None:
+            return from_holders(json_walk.holders(cursor, self.findings), self.findings)
+        self.findings.recognised = True
+        entries = json_walk.values(cursor, self.findings, product.recognises)
+        return product.read(_objects(entries, self.findings), {}, self.findings)
 
     def _own_date(self) -> date:
         source, quiet = self.source, Findings("")
@@ -76,30 +92,31 @@ class Reader:
 
 
 def from_database(source: Source, findings: Findings, limit: int) -> Iterator[Conversation]:
-    return from_holders(agents_database.holders(source.path, findings, limit), findings, limit)
+    found = from_holders(agents_database.holders(source.path, findings, limit), findings)
+    return screened(found, findings, limit)
 
 
-def from_holders(found: Iterable[Holder], findings: Findings, limit: int) -> Iterator[Conversation]:
+def from_holders(found: Iterable[Holder], findings: Findings) -> Iterator[Conversation]:
     for holder in found:
-        format = messages.format_of(holder)
-        items = _storable(messages.items(holder, format, findings), findings, limit)
-        yield Conversation(shapes.name_of(holder.fields) or holder.key or None, format, items)
+        name = shapes.name_of(holder.fields) or holder.key or None
+        sample = [entry.value for entry in messages.first_entries(holder)]
+        if product := products.of_messages(holder.fields, sample):
+            for conversation in product.read(holder.entries, holder.fields, findings):
+                yield conversation._replace(name=name or conversation.name)
+        else:
+            format = messages.format_of(holder)
+            yield Conversation(name, format, messages.items(holder, format, findings))
+
+
+def _objects(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
+    for entry in entries:
+        if isinstance(entry.value, dict):
+            yield entry
+        else:
+            entry.lose(findings, "the entry is not a message: it is no JSON object")
 
 
 def _kind_of(line: str) -> str | None:
     if _JSON.match(line):
         return "archive" if _ARCHIVE.search(line[:40]) else "json"
     return line_logs.kind_of(line) or ("json" if re.search(r'\{\s*"\w+"\s*:', line) else None)
-
-
-def _storable(items: Iterable[Item], findings: Findings, limit: int) -> Spool[Item]:
-    """The events as the log would hold them, so that none can fail a whole transaction."""
-    kept = Spool[Item]()
-    for line, _, event, at in items:
-        try:
-            stored, body = codec.encode(event, limit)
-        except (InvalidInput, LimitExceeded) as error:
-            findings.lose(line, messages.cause(error))
-        else:
-            kept.add(Item(line, len(body), stored, at), len(body))
-    return kept

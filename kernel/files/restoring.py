@@ -18,7 +18,7 @@ from ..store.chain import GENESIS, Head, Row, checksum, digest_of, hash_after, h
 from ..store.checking import LOST
 from .archive import VERSION, Line, read_line
 from .findings import Findings
-from .merging import alternatives
+from .naming import alternatives
 
 if TYPE_CHECKING:
     from ..store.base import Store

@@ -7,6 +7,10 @@ from typing import Any
 from . import langchain
 
 ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
+PARENT_KEYS = (
+    *("parent", "parentId", "parent_id", "parentUuid", "parent_uuid"),
+    *("parentMessageId", "parent_message_id", "parent_message_uuid"),
+)
 PAIR_KEYS = (
     ("user", "assistant"),
     ("user", "bot"),
@@ -124,6 +128,12 @@ def name_of(fields: dict[str, Any]) -> str | None:
 def is_list_key(key: str) -> bool:
     """Whether the key is a usual word for the messages, and so no name of a conversation."""
     return key.lower() in _LIST_KEYS or key in _BODY_KEYS
+
+
+def listed_in(value: Any) -> list[Any]:
+    """What an object lists under the usual words for messages and conversations."""
+    held = value.items() if isinstance(value, dict) else ()
+    return [one for key, many in held if type(many) is list and is_list_key(key) for one in many]
 
 
 def may_hold(key: str, fields: dict[str, Any]) -> bool:

@@ -1,25 +1,80 @@
 """Messages as people write them, rewritten as a provider would."""
 
 import json
-from datetime import datetime
+import re
 from typing import Any
 
 from ..errors import InvalidInput
-from ..formats.payloads import Json
+from ..formats.detection import certain_format, response_format
+from ..formats.payloads import Json, kind_of, without
 from . import shapes
-from .conversation import time_of
+from .times import time_of
 
-_TIME_KEYS = ("timestamp", "created_at", "time", "ts", "datetime")
+_TIME_KEYS = (
+    "timestamp",
+    "created_at",
+    "time",
+    "ts",
+    "datetime",
+    "createdat",
+    "create_time",
+    "date",
+)
+_SPEAKER_KEYS = (*shapes.ROLE_KEYS, "type")
 _TEXT_KEYS = ("content", "value", "text", "message")
 _BODY_KEYS = ("content", "parts", "tool_calls", "function_call", "refusal", "audio")
+# What OpenAI, Anthropic, Gemini and the servers that imitate them take on a message.
+_PROVIDERS_KEYS = {
+    *(*_BODY_KEYS, "role", "name", "tool_call_id", "tool_name", "images", "annotations"),
+    *("reasoning", "reasoning_content", "reasoning_details", "thinking", "thinking_blocks"),
+    *("extra_content", "provider_specific_fields", "cache_control", "prefix", "partial"),
+}
+_ITEM_KEYS = {"type", "id", "status", "phase"}
+_NEVER_OF_AN_ITEM = {*_TIME_KEYS, *shapes.PARENT_KEYS, "usage", "model", "createdAt"}
+_CONTENT_KEY = re.compile(
+    r"tool_?(?:calls|invocations|results)|function_?call|(?:experimental_)?attachments|files"
+    r"|images|thoughts|reasoning|thinking|children|system",
+    re.IGNORECASE,
+)
 
 
-def split_time(entry: Json) -> tuple[Json, datetime | None]:
-    """The entry without the time that an application added to it, which providers refuse."""
-    for key in _TIME_KEYS:
-        if at := time_of(entry.get(key)):
-            return {name: value for name, value in entry.items() if name != key}, at
-    return entry, None
+def split_time(entry: Json) -> tuple[Json, object]:
+    """The entry without the time that an application added to it, and that time as it is given."""
+    given = {key: value for key, value in entry.items() if value and key.lower() in _TIME_KEYS}
+    key = next((key for key, value in given.items() if time_of(value)), None)
+    # A small number under "time" is how long the reply took.
+    key = key or next((key for key, value in given.items() if type(value) is str), None)
+    return (entry, None) if key is None else (without(entry, key), given[key])
+
+
+def split_extras(entry: Json) -> tuple[Json, Json]:
+    """The message, and the keys that the file's author added to it, which providers refuse."""
+    if inner := shapes.wrapped(entry):
+        inner, extras = split_extras(inner)
+        return inner, {**without(entry, "message"), **extras}
+    if shapes.is_payload(entry) or response_format(entry):
+        return entry, {}
+    words = {shapes.plain_word(key): key for key in entry}
+    if shapes.is_item(entry) or not shapes.is_entry(entry):
+        own = {word for word, key in words.items() if key not in _NEVER_OF_AN_ITEM}
+    elif "parts" in words or ("role" in words and not words.keys().isdisjoint(_BODY_KEYS)):
+        is_item = "phase" in entry or certain_format(entry) == "openai-responses"
+        own = _PROVIDERS_KEYS | (_ITEM_KEYS if is_item or kind_of(entry) == "message" else set())
+        own |= {word for word in shapes.ROLE_KEYS if "role" not in words}
+    elif "role" in words and entry.get("type") not in (None, "message", "text"):
+        own = set(words)
+    elif any(shapes.role_of(entry[words[word]]) for word in _SPEAKER_KEYS if word in words):
+        own = {*_SPEAKER_KEYS, next((word for word in _TEXT_KEYS if word in words), "")}
+    else:
+        pair = next((keys for keys in shapes.PAIR_KEYS if words.keys() >= set(keys)), ("user",))
+        own = {*pair, "id", "role"}
+    extras = {key: value for key, value in entry.items() if shapes.plain_word(key) not in own}
+    return without(entry, *extras) if extras else entry, extras
+
+
+def with_content(extras: Json) -> list[str]:
+    """Those of the keys that hold part of the conversation, and not facts about it."""
+    return [key for key, value in extras.items() if value and _CONTENT_KEY.fullmatch(key)]
 
 
 def messages(entry: Json) -> list[Json]:
@@ -29,14 +84,15 @@ def messages(entry: Json) -> list[Json]:
         return [entry]
     if "role" not in entry or entry.keys().isdisjoint(_BODY_KEYS):
         entry = {shapes.plain_word(key): value for key, value in entry.items()}
-    key = next((key for key in (*shapes.ROLE_KEYS, "type") if shapes.role_of(entry.get(key))), None)
+    key = next((key for key in _SPEAKER_KEYS if shapes.role_of(entry.get(key))), None)
     if key is None or ("role" in entry and key != "role"):
         if "parts" in entry and not entry.get("role"):
             return [entry]
         return _pair(entry)
     role = shapes.role_of(entry[key])
     if "parts" in entry:
-        return [{**entry, "role": "model" if role == "assistant" else role}]
+        said = {"role": "model" if role == "assistant" else role, "parts": _untyped(entry["parts"])}
+        return [{**without(entry, key), **said}]
     if key == "role" and role != "call" and not entry.keys().isdisjoint(_BODY_KEYS):
         if isinstance(calls := entry.get("tool_calls"), list):
             entry = {**entry, "tool_calls": [_nested(call) for call in calls]}
@@ -47,6 +103,13 @@ def messages(entry: Json) -> list[Json]:
     if said is None:
         raise InvalidInput("the message has no content")
     return [_calls(said) if role == "call" else _with_text({"role": role, "content": said})]
+
+
+def _untyped(parts: Any) -> Any:
+    """Gemini refuses the `type` that other programs give to a part of text."""
+    if not isinstance(parts, list):
+        return parts
+    return [without(part, "type", "state") if kind_of(part) == "text" else part for part in parts]
 
 
 def _with_text(message: Json) -> Json:

@@ -2,7 +2,7 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -20,6 +20,14 @@ class Spool(Generic[Item]):
         self._count = 0
         self._file: IO[bytes] | None = None
         self._offsets: list[int] = []
+
+    @classmethod
+    def of(cls, items: Iterable[Item]) -> "Spool[Item]":
+        """Of items that know their `size`."""
+        spool = cls()
+        for item in items:
+            spool.add(item, getattr(item, "size", 0))
+        return spool
 
     def add(self, item: Item, size: int) -> None:
         self._held.append(item)

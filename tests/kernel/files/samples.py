@@ -3,6 +3,7 @@
 import json
 
 import kernel
+import projections
 from kernel.files import import_files
 
 
@@ -67,3 +68,20 @@ def imported(path, content, **options):
     with kernel.open(":memory:") as log:
         outcome = import_files(log, save(path, content), **options)
         return events(log), outcome
+
+
+def figures(log):
+    """What the reports count."""
+    runs, kinds = projections.runs(log), projections.failures(log).by_kind
+    used = projections.usage(log)
+    return {
+        "user_turns": runs.total,
+        "tool_calls": runs.tool_calls,
+        "tool_errors": kinds.get("tool_error", 0),
+        "unanswered_calls": kinds.get("unanswered_call", 0),
+        "failed_runs": kinds.get("run_failed", 0),
+        "cut_off": kinds.get("cut_off", 0),
+        "input_tokens": used.input_tokens,
+        "cached_tokens": used.cached_tokens,
+        "output_tokens": used.output_tokens,
+    }

@@ -1,0 +1,95 @@
+"""Messages that point to their parents: which are on the live branch, and which were abandoned."""
+
+from collections.abc import Iterable
+
+from ..errors import InvalidInput
+from .conversation import Entry, Holder
+from .findings import Findings
+from .shapes import PARENT_KEYS, role_of
+from .spool import Spool
+
+_IDS = ("uuid", "messageId", "message_id", "id")
+_LEAVES = ("currentId", "current_id", "current_node", "current_leaf_message_uuid")
+
+
+class Tree:
+    """Filled in a file's order. A message whose parent is unknown follows the one before it.
+
+    A parent of None begins the conversation anew.
+    """
+
+    def __init__(self) -> None:
+        self.last: int | None = None
+        self._parents: list[int | None] = []
+        self._nodes: dict[str, int | None] = {}
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._nodes
+
+    def add(self, id: str | None, parent: str | None) -> int:
+        """A message where a branch may begin. Gives its node."""
+        self._parents.append(None if parent is None else self._nodes.get(parent, self.last))
+        self.last = len(self._parents) - 1
+        self.join(id, "")
+        return self.last
+
+    def join(self, id: str | None, parent: str | None) -> int | None:
+        """Something that stands or falls with its parent, as a result does with its call."""
+        node = None if parent is None else self._nodes.get(parent, self.last)
+        if id:
+            self._nodes[id] = node
+        return node
+
+    def live(self, leaf: str | None = None) -> set[int | None]:
+        """The nodes that lead to `leaf`, or else to the last one."""
+        node, found = self._nodes.get(leaf or "", self.last), set[int | None]([None])
+        while node is not None:
+            found.add(node)
+            node = self._parents[node]
+        return found
+
+
+def marked(holder: Holder, findings: Findings) -> Iterable[Entry]:
+    """The holder's entries, each marked as live or not."""
+    # Open WebUI lists the live branch, and keeps the whole tree under "history".
+    history = holder.fields.get("history")
+    about = history if isinstance(history, dict) else holder.fields
+    if isinstance(every := about.get("messages"), dict) and len(every) > len(holder.entries):
+        others = len(every) - len(holder.entries)
+        findings.lose_part(holder.line, f'{others} messages of other branches, under "history"')
+    if not any(entry.value.keys() & PARENT_KEYS for entry in holder.entries):
+        return holder.entries
+    first = next(iter(holder.entries))
+    tree, nodes, awaited = Tree(), [], set[str]()
+    root, roots, linked, turns_linked = _pointer(first, PARENT_KEYS), 0, False, False
+    for entry in holder.entries:
+        id, parent = _pointer(entry, _IDS), _pointer(entry, PARENT_KEYS)
+        if id in awaited:
+            raise InvalidInput("a message comes before its parent. Put the oldest first")
+        role = role_of(entry.value.get("role") or entry.value.get("sender"))
+        if parent and parent in tree:
+            linked, turns_linked = True, turns_linked or role == "user"
+        elif parent:
+            awaited.add(parent)
+        if not entry.value.keys() & PARENT_KEYS:
+            parent = ""
+        elif parent in (root, None):
+            parent, roots = None, roots + 1
+        nodes.append(tree.join(id, parent) if role == "tool" else tree.add(id, parent))
+    leaf = next((str(about[key]) for key in _LEAVES if about.get(key)), None)
+    if not (linked or leaf):
+        return holder.entries
+    if roots > 1 and not (turns_linked or leaf):
+        raise InvalidInput(
+            "several messages have no parent, so they may be edits of the first or follow it. "
+            "Give each its parent, or take the parents out"
+        )
+    live, entries = tree.live(leaf), Spool[Entry]()
+    for entry, node in zip(holder.entries, nodes, strict=True):
+        entries.add(entry._replace(live=node in live), entry.size)
+    return entries
+
+
+def _pointer(entry: Entry, keys: tuple[str, ...]) -> str | None:
+    given = (entry.value.get(key) for key in keys)
+    return next((str(id) for id in given if type(id) in (str, int) and id != ""), None)

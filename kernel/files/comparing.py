@@ -1,0 +1,192 @@
+"""What a session already has of a conversation.
+
+That is found by comparing with the session's events. A stored digest would be quicker, but would
+outlive an erasure and let its content be guessed.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+from msgspec import ValidationError, convert, to_builtins
+from msgspec.structs import astuple, replace
+
+from .. import events as e
+from ..events import Event, Record, tag_of
+from ..journal.stream import Stream
+from ..redaction.masking import redact
+from .conversation import Conversation, Item
+
+_ABANDONED = "abandoned"
+
+
+class Difference(NamedTuple):
+    """The items that are `new`, and the seqs that were live when imported and are `abandoned`."""
+
+    new: Iterable[Item]
+    abandoned: set[int]
+
+
+def as_stored(item: Item) -> Item:
+    """What lies on an abandoned branch is kept outside the history. Its tokens still count."""
+    event = item.event
+    if item.live or isinstance(event, e.Late):
+        return item
+    if isinstance(event, e.Reply) and event.usage:
+        return item._replace(event=e.Late(0, event))
+    return item._replace(event=e.Custom(_ABANDONED, to_builtins(event)))
+
+
+def compare(stream: Stream, upto: int, conversation: Conversation) -> Difference | None:
+    """How the conversation differs from the session through `upto`. None if it is another one."""
+    steps, step = _steps(conversation), list[Item]()
+    abandoned = set[int]()
+    known, seen, hidden = 0, False, False
+    before: Event | None = None
+    for seq, stored, ends_part in imported(stream, upto) if upto else ():
+        if not (step := step or next(steps, [])):
+            break
+        previous, before = before, stored
+        for place, item in enumerate(step):
+            if (rest := _rest(item, stored, conversation.grows)) is not None:
+                step[place : place + 1] = rest
+                break
+        else:
+            # The first release stored a result twice if the file did.
+            if is_repeat(stored, previous):
+                continue
+            if not (ends_part and _was_unfinished(stored, step[0].event)):
+                return None
+            # A call has one result, so that is not added again. Anything else is, whole.
+            if isinstance(stored, e.ToolResult):
+                del step[0]
+            continue
+        known += 1
+        hidden = hidden or isinstance(stored, e.Erased | e.Damaged)
+        seen = seen or not isinstance(stored, e.Erased | e.Damaged | e.Instructions)
+        if not item.live and tag_of(stored) not in ("late", "custom", "damaged"):
+            abandoned.add(seq)
+    # When nothing is left to compare, to call it the same could lose a conversation.
+    if seen or (known and not hidden) or not upto or _only_links(stream, upto):
+        return Difference(chain(step, chain.from_iterable(steps)), abandoned)
+    return None
+
+
+def imported(stream: Stream, upto: int) -> Iterator[tuple[int, Event, bool]]:
+    """The events that imports added, without those between: seq, event, and if it ends a part."""
+    for mark in stream.read(upto=upto, topic="import"):
+        seq = mark.seq - 1 - _entries(stream, mark)
+        for record in stream.read(seq, mark.seq - 1):
+            yield from ((lost, e.Damaged(), False) for lost in range(seq + 1, record.seq))
+            seq = record.seq
+            yield seq, record.event, seq == mark.seq - 1
+        yield from ((lost, e.Damaged(), False) for lost in range(seq + 1, mark.seq))
+
+
+def is_repeat(event: Event, before: Event | None) -> bool:
+    """Whether it is the result just before it again."""
+    if not (isinstance(event, e.ToolResult) and isinstance(before, e.ToolResult)):
+        return False
+    return (_gist(event), event.name, event.media) == (_gist(before), before.name, before.media)
+
+
+def _only_links(stream: Stream, upto: int) -> bool:
+    """A sub-agent's session is begun before its events come, and so may its parent's be."""
+    return all(isinstance(record.event, e.Child | e.Parent) for record in stream.read(upto=upto))
+
+
+def _steps(conversation: Conversation) -> Iterator[list[Item]]:
+    """Each item alone. In a file that grows, a reply comes with its calls and their results.
+
+    An earlier import may have seen any part of those, so the session may have them in any order.
+    """
+    step: list[Item] = []
+    for item in conversation.items:
+        if step and not (conversation.grows and isinstance(item.event, e.ToolCall | e.ToolResult)):
+            yield step
+            step = []
+        step.append(item)
+    if step:
+        yield step
+
+
+def _rest(item: Item, stored: Event, grows: bool) -> list[Item] | None:
+    """What is left of an item beyond a stored event. None if that event is something else."""
+    event = item.event
+    if isinstance(stored, e.Damaged):
+        return []
+    if isinstance(stored, e.Erased):
+        return [] if stored.tag in (tag_of(event), tag_of(as_stored(item).event)) else None
+    if not item.live and isinstance(stored, e.Custom) and stored.name == _ABANDONED:
+        with suppress(ValidationError):
+            stored = convert(stored.data, type(event))
+    if isinstance(stored, e.Late) and stored.reply and not item.live:
+        stored = stored if grows and stored.reply.stop is None else stored.reply
+    if grows and isinstance(stored, e.Reply | e.Late) and isinstance(event, e.Reply | e.Late):
+        rest = _rest_of_reply(event, stored)
+        return None if rest is None else [item._replace(event=one) for one in rest]
+    return [] if _gist(stored) == _gist(event) or _gist(stored) == _gist(redact(event)) else None
+
+
+def _rest_of_reply(event: e.Reply | e.Late, stored: e.Reply | e.Late) -> list[Event] | None:
+    """A reply may have been imported before its last words or its tokens were written.
+
+    Tokens that came by themselves are a `Late` whose reply has no `stop`.
+    """
+    whole, begun = (one.reply if isinstance(one, e.Late) else one for one in (event, stored))
+    if not (whole and begun) or begun.id not in (None, whole.id):
+        return None
+    had, has = (astuple(reply.usage or e.Usage())[:-1] for reply in (begun, whole))
+    more: list[Any] = [max(now - then, 0) for then, now in zip(had, has, strict=True)]
+    usage = e.Usage(*more) if any(more) else None
+    if isinstance(stored, e.Late) and isinstance(event, e.Reply):
+        return [replace(whole, usage=usage)] if begun.stop is None else None
+    if not _begins(whole, begun) and not _begins(whole := redact(whole), begun):
+        return None
+    text = whole.text.removeprefix(begun.text)
+    thoughts = (whole.reasoning or "").removeprefix(begun.reasoning or "")
+    if text or thoughts:
+        return [replace(whole, text=text, reasoning=thoughts or None, usage=usage, wire=None)]
+    return [e.Late(0, e.Reply("", model=whole.model, usage=usage, id=whole.id))] if usage else []
+
+
+def _begins(whole: e.Reply, begun: e.Reply) -> bool:
+    thoughts = whole.reasoning or ""
+    return whole.text.startswith(begun.text) and thoughts.startswith(begun.reasoning or "")
+
+
+def _was_unfinished(stored: Event, event: Event) -> bool:
+    """Whether the file once ended in the middle of what it now holds whole."""
+    match stored, event:
+        case e.Reply(text=""), _:
+            return True
+        case e.ToolResult(origin=str()), e.ToolResult(origin=str()):
+            return event.text.startswith(stored.text)
+        case e.Custom(data={"time": was, "text": str(begun)}), e.Custom(
+            data={"time": at, "text": text}
+        ):
+            return bool(was == at and text.startswith(begun))
+    return False
+
+
+def _entries(stream: Stream, mark: Record) -> int:
+    if isinstance(mark.event, e.Import):
+        return mark.event.entries
+    # An erased mark still says how many events were appended with it.
+    ((_, row),) = stream.journal.store.rows_of(mark.session, mark.seq - 1, mark.seq, 1)
+    return (row.batch or 1) - 1
+
+
+def _gist(event: Event) -> object:
+    """What was said or done, apart from the format and the place that it came from."""
+    match event:
+        case e.UserTurn() | e.Reply():
+            return type(event), event.text, event.media
+        case e.Instructions() | e.Summary():
+            return type(event), event.text
+        case e.ToolCall():
+            return e.ToolCall, event.name, event.arguments, event.id
+        case e.ToolResult():
+            return e.ToolResult, event.output, event.error, event.id
+    return event

@@ -1,0 +1,91 @@
+"""Claude.ai's export. A tool's call and its result are blocks of one assistant message."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...events import Event, Media
+from ...formats.payloads import Json, kind_of, obj, objs, string
+from .. import branches
+from ..conversation import Conversation, Entry, Holder, Item
+from ..findings import Findings
+from ..shapes import role_of
+from .parts import Parts, listed, recognised
+
+NAME = "claude-ai"
+
+
+def recognises(value: Json) -> bool:
+    messages = value.get("chat_messages")
+    return (
+        "uuid" in value
+        and isinstance(messages, list)
+        and all("sender" in obj(m) for m in messages[:1])
+    )
+
+
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
+    def has_messages(value: Json) -> bool:
+        return isinstance(value.get("chat_messages"), list)
+
+    for entry in recognised(entries, has_messages, "a Claude.ai conversation", findings):
+        holder = Holder(entry.line, fields=entry.value)
+        for message in entry.value["chat_messages"]:
+            holder.add(entry._replace(value=message, size=0), findings)
+        items = _items(
+            branches.marked(holder, findings), string(entry.value.get("model")), findings
+        )
+        yield Conversation(string(entry.value.get("uuid")), NAME, items, formerly="chat_messages")
+
+
+def _items(messages: Iterable[Entry], model: str | None, findings: Findings) -> Iterator[Item]:
+    for entry in messages:
+        entry = entry.timed(entry.value.get("created_at"), findings)
+        yield from map(entry.item, _events(Parts(entry, findings), entry.value, model))
+
+
+def _events(parts: Parts, message: Json, model: str | None) -> Iterator[Event]:
+    blocks, answered = listed(message.get("content")), False
+    # `text` repeats the blocks, where those have any.
+    if not any(obj(block).get("text") or isinstance(block, str) for block in blocks):
+        blocks = [*blocks, message.get("text")]
+    for block in blocks:
+        if kind_of(block) == "tool_result":
+            yield from parts.reply(model=model) if parts else ()
+            for inner in listed(block.get("content")):
+                # A search's findings, for one, are objects of their own.
+                parts.text(inner.get("text") if kind_of(inner) == "text" else inner)
+            yield parts.result(block.get("is_error"), block.get("tool_use_id"), block.get("name"))
+            answered = True
+        else:
+            _collect(parts, block)
+    for file in objs(message.get("attachments")):
+        parts.media.append(Media("document", name=string(file.get("file_name"))))
+        parts.text(file.get("extracted_content"))
+    attached = [media.name for media in parts.media]
+    for file in objs(message.get("files")):
+        if (name := string(file.get("file_name"))) not in attached:
+            parts.media.append(Media("document", name=name))
+    if role_of(message.get("sender")) == "user":
+        if parts.thoughts or parts.calls:
+            parts.lose("thinking or a call in a user's message")
+        yield parts.user()
+    elif parts or not answered:
+        yield from parts.reply(model=model)
+
+
+def _collect(parts: Parts, block: Any) -> None:
+    match block:
+        case str() | None:
+            parts.text(block)
+        case {"type": "text" | "voice_note"}:
+            parts.text(block.get("text"))
+        case {"type": "thinking"}:
+            for summary in objs(block.get("summaries")):
+                parts.thought(summary.get("summary"))
+            parts.thought(block.get("thinking"))
+        case {"type": "tool_use"}:
+            parts.call(block.get("name"), block.get("input"), block.get("id"))
+        case {"type": "token_budget"}:
+            pass
+        case _:
+            parts.lose(kind_of(block) or block)

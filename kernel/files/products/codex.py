@@ -1,0 +1,204 @@
+"""Codex CLI's sessions: the Responses API's items, among events for the screen."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ... import events as e
+from ...formats.payloads import Json, kind_of, obj, objs, string, tokens, without
+from ..conversation import Conversation, Entry, Item
+from ..findings import Findings
+from ..spool import Spool
+from .parts import parsed, recognised
+
+NAME = "codex"
+
+_LINES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted")
+# What Codex itself says in the user's role.
+_CONTEXT = re.compile(r"\s*(?:<[a-zA-Z_ ]+>|# AGENTS\.md)")
+_EXIT = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)", re.MULTILINE)
+_FAILED = ("apply_patch verification failed", "Script failed")
+
+
+def recognises(line: Json) -> bool:
+    return kind_of(line) in _LINES and isinstance(line.get("payload"), dict)
+
+
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
+    session = _Session(findings)
+    for entry in recognised(entries, kind_of, "a line of Codex: it has no type", findings):
+        session.add(entry.timed(entry.value.get("timestamp"), findings))
+    yield Conversation(session.id, NAME, session.items(), grows=True)
+
+
+class _Session:
+    """A response is held until the next begins, since its tokens may come before or after it."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.id: str | None = None
+        self._findings = findings
+        self._done = Spool[Item]()
+        # Where each live turn begins in `_done`, and the stretches that were rolled back.
+        self._turns: list[int] = []
+        self._abandoned: list[range] = []
+        self._model: str | None = None
+        self._total: object = None
+        self._response: list[Entry] = []
+        self._results: list[Item] = []
+        self._usage: e.Usage | None = None
+        self._early: Item | None = None
+        # A message in the user's role waits for the event which says that a person typed it.
+        self._said: Item | None = None
+        self._has_events = self._announced = False
+
+    def add(self, entry: Entry) -> None:
+        payload = obj(entry.value.get("payload"))
+        match kind_of(entry.value):
+            case "session_meta" if self.id is None:
+                self.id = string(payload.get("id"))
+                given = obj(payload.get("base_instructions")).get("text")
+                if prompt := string(given or payload.get("instructions")):
+                    self._keep(entry.item(e.Instructions(prompt)))
+            case "turn_context":
+                self._model = string(payload.get("model")) or self._model
+            case "response_item":
+                self._item(entry, without(payload, "internal_chat_message_metadata_passthrough"))
+            case "compacted":
+                self._close()
+                # The server's own summary is encrypted, so nothing can stand in for the history.
+                text = string(payload.get("message"))
+                made = e.Summary(text, 0, by=NAME) if text else e.Custom("compaction", payload)
+                self._keep(entry.item(made))
+            case "event_msg":
+                self._event(entry, payload)
+
+    def items(self) -> Iterator[Item]:
+        self._announced = True
+        self._close()
+        for at, item in enumerate(self._done):
+            yield item._replace(live=not any(at in taken for taken in self._abandoned))
+
+    def _item(self, entry: Entry, item: Json) -> None:
+        if item.get("role") in ("user", "developer", "system"):
+            self._close()
+            for event in parsed(entry, item, "openai-responses", self._findings):
+                if isinstance(event, e.UserTurn):
+                    self._said = entry.item(event)
+                else:
+                    self._keep(entry.item(event))
+        elif kind_of(item).endswith("_output"):
+            self._settle()
+            events = parsed(entry, item, "openai-responses", self._findings)
+            self._results += [entry.item(_judged(event)) for event in events]
+        elif kind_of(item) != "ghost_snapshot":
+            self._settle()
+            if self._results or (self._response and self._early):
+                self._end_response()
+            if self._early and not self._response:
+                self._usage, self._early = _usage_in(self._early), None
+            self._response.append(entry._replace(value=item))
+            self._announced = False
+
+    def _event(self, entry: Entry, event: Json) -> None:
+        kind, self._has_events = kind_of(event), True
+        if kind == "user_message" or kind_of(event.get("item")) == "UserMessage":
+            parts = objs(obj(event.get("item")).get("content"))
+            typed = next(filter(None, [event.get("message"), *(p.get("text") for p in parts)]), "")
+            self._announced = True
+            self._settle(str(typed))
+        elif kind == "token_count":
+            self._count(entry, obj(event.get("info")))
+        elif kind == "turn_aborted":
+            self._close()
+            self._keep(entry.item(e.Custom("interrupted", {"reason": event.get("reason")})))
+        elif kind == "error":
+            self._close()
+            self._keep(entry.item(e.Failure(str(event.get("message")), overrules=True)))
+        elif kind == "thread_rolled_back" and (count := tokens(event, "num_turns")) and self._turns:
+            self._close()
+            self._abandoned.append(range(self._turns[-count:][0], len(self._done)))
+            del self._turns[-count:]
+
+    def _count(self, entry: Entry, info: Json) -> None:
+        # The same count is often written again.
+        if info.get("total_token_usage") in (None, self._total):
+            return
+        self._total, last = info["total_token_usage"], info.get("last_token_usage")
+        usage = e.Usage(
+            input=tokens(last, "input_tokens"),
+            output=tokens(last, "output_tokens"),
+            cached=tokens(last, "cached_input_tokens"),
+            reasoning=tokens(last, "reasoning_output_tokens"),
+            cache_write=tokens(last, "cache_write_input_tokens"),
+        )
+        if self._response and self._usage is None:
+            self._usage = usage
+        elif usage != e.Usage():
+            if self._early:
+                self._close()
+            self._early = entry.item(e.Late(0, e.Reply("", model=self._model, usage=usage)))
+
+    def _settle(self, typed: str | None = None) -> None:
+        """Decide whether the waiting message is a turn. `typed` is what an event says it was."""
+        if (said := self._said) is None:
+            return
+        turn = said.event
+        assert isinstance(turn, e.UserTurn)
+        if _CONTEXT.match(turn.text):
+            is_turn = typed is not None and (typed in turn.text if typed else bool(turn.media))
+        else:
+            is_turn = self._announced or not self._has_events
+        if is_turn:
+            self._turns.append(len(self._done))
+            self._announced = False
+        elif turn.media:
+            self._findings.lose_part(said.line, "an attachment outside a user turn")
+        self._keep(said if is_turn else said._replace(event=e.Instructions(turn.text, inline=True)))
+        self._said = None
+
+    def _end_response(self) -> None:
+        if self._response:
+            first, items = self._response[0], [entry.value for entry in self._response]
+            events = parsed(first, items, "openai-responses", self._findings)
+            stop = "tool_calls" if events[1:] else "end"
+            for event in events:
+                if isinstance(event, e.Reply):
+                    event = replace(event, model=self._model, usage=self._usage, stop=stop)
+                self._keep(first.item(event))
+        self._keep(*self._results)
+        self._response, self._results, self._usage = [], [], None
+
+    def _close(self) -> None:
+        self._settle()
+        self._end_response()
+        if self._early:
+            self._keep(self._early)
+            self._early = None
+
+    def _keep(self, *items: Item) -> None:
+        for item in items:
+            self._done.add(item, item.size)
+
+
+def _usage_in(early: Item) -> e.Usage | None:
+    return (
+        early.event.reply.usage if isinstance(early.event, e.Late) and early.event.reply else None
+    )
+
+
+def _judged(result: e.Event) -> e.Event:
+    """Codex has no flag for an error: the output says it."""
+    if not isinstance(result, e.ToolResult):
+        return result
+    text, code = result.text, None
+    if text.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            code = obj(json.loads(text).get("metadata")).get("exit_code")
+    elif header := _EXIT.search(text[:1000].partition("Output:")[0]):
+        code = int(header[1])
+    if code or text.startswith(_FAILED):
+        return replace(result, output=None, error=text, wire=None)
+    return replace(result, flagged_ok=code == 0)

@@ -1,0 +1,90 @@
+"""What the readers share: making events of a message's parts, and telling what was left out."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ... import formats
+from ...errors import InvalidInput, LimitExceeded
+from ...events import Event, Media, Reply, ToolCall, ToolResult, UserTurn
+from ...formats.arguments import as_text, read_arguments
+from ...formats.draft import identifier
+from ...formats.payloads import string
+from ..conversation import Entry
+from ..findings import Findings
+from ..messages import cause, unknown_part
+
+
+def parsed(entry: Entry, payload: Any, format: str, findings: Findings) -> list[Event]:
+    """The events of a provider's payload inside an entry. None, and a loss, if it is unreadable."""
+    try:
+        return formats.parse(payload, format)
+    except (InvalidInput, LimitExceeded) as error:
+        entry.lose(findings, cause(error))
+        return []
+
+
+class Parts:
+    """Collects the content of one message. `user`, `reply` and `result` each take it out."""
+
+    def __init__(self, entry: Entry, findings: Findings) -> None:
+        self.entry, self.findings = entry, findings
+        self.texts: list[str] = []
+        self.thoughts: list[str] = []
+        self.media: list[Media] = []
+        self.calls: list[ToolCall] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.texts or self.thoughts or self.media or self.calls)
+
+    def text(self, value: Any) -> None:
+        self.texts += _words(value)
+
+    def thought(self, value: Any) -> None:
+        self.thoughts += _words(value)
+
+    def call(self, name: Any, given: Any, id: Any) -> None:
+        arguments = given if isinstance(given, dict) else read_arguments(as_text(given or {}))[0]
+        self.calls.append(ToolCall(string(name) or "unnamed", arguments, identifier(id)))
+
+    def lose(self, kind: object) -> None:
+        self.entry.lose_part(self.findings, unknown_part(kind))
+
+    def user(self) -> UserTurn:
+        text, media = self._take()
+        return UserTurn(text, media=media)
+
+    def reply(self, **facts: Any) -> list[Event]:
+        thoughts, calls = "\n\n".join(self.thoughts), self.calls
+        self.thoughts, self.calls = [], []
+        text, media = self._take()
+        return [Reply(text, thoughts or None, media=media, **facts), *calls]
+
+    def result(self, failed: bool | None, id: Any, name: Any) -> ToolResult:
+        """`failed` is None if the format does not say."""
+        text, media = self._take()
+        output, error = (None, text) if failed else (text, None)
+        names: dict[str, Any] = {"id": identifier(id), "name": string(name)}
+        return ToolResult(output, error, media=media, flagged_ok=failed is False, **names)
+
+    def _take(self) -> tuple[str, tuple[Media, ...]]:
+        taken = "\n".join(self.texts), tuple(self.media)
+        self.texts, self.media = [], []
+        return taken
+
+
+def recognised(
+    entries: Iterable[Entry], fits: Callable[[Any], bool], what: str, findings: Findings
+) -> Iterator[Entry]:
+    for entry in entries:
+        if fits(entry.value):
+            yield entry
+        else:
+            entry.lose(findings, f"the entry is not {what}")
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _words(value: Any) -> list[str]:
+    return [] if value in (None, "") else [as_text(value)]

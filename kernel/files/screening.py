@@ -1,0 +1,88 @@
+"""What a reader made of a file, checked before any of it is written."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from ..errors import InvalidInput, LimitExceeded
+from ..events import Event, Reply, ToolCall, ToolResult, UserTurn
+from ..formats.payloads import obj
+from ..store import codec
+from .comparing import is_repeat
+from .conversation import Conversation, Item
+from .findings import Findings
+from .messages import cause, unknown_part
+from .spool import Spool
+
+# The parts that only their own provider takes. They are kept for it, so they are no loss.
+_PROVIDERS_OWN = re.compile(
+    r"reasoning|compaction|fallback|unknown|item_reference|additional_tools|program|mcp_\w+"
+    r"|\w+_(?:call|output|tool_use|tool_result)|search_result|container_upload|tool_reference"
+    r"|connector_text|tool_addition|tool_removal|executable_?code|code_?execution_?result"
+    r"|tool_?response|toolCall|thought|video_?metadata|media_?resolution",
+    re.IGNORECASE,
+)
+
+
+def screened(
+    found: Iterable[Conversation], findings: Findings, limit: int
+) -> Iterator[Conversation]:
+    """The conversations, once the whole file has been read. One that is mostly lost is refused."""
+    held, heads, kept = Spool[Item](), [], 0
+    for conversation in found:
+        before = len(held)
+        for item in storable(_without_repeats(conversation.items), findings, limit):
+            held.add(item, item.size)
+            kept += _is_understood(item, findings) and not isinstance(item.event, ToolCall)
+        heads.append((conversation._replace(items=()), len(held) - before))
+    if held and findings.lost > kept:
+        lost, total = findings.lost, findings.lost + kept
+        raise InvalidInput(f"most of it cannot be read ({lost:,} of {total:,} entries)")
+    items = iter(held)
+    for conversation, count in heads:
+        own = held if count == len(held) else Spool.of(islice(items, count))
+        yield conversation._replace(items=own)
+
+
+def storable(items: Iterable[Item], findings: Findings, limit: int) -> Iterator[Item]:
+    """The events as the log would hold them, so that none can fail a whole transaction."""
+    at = None
+    for item in items:
+        at = item.at or at
+        try:
+            stored, body = codec.encode(item.event, limit)
+        except (InvalidInput, LimitExceeded) as error:
+            findings.lose(item.line, cause(error))
+        else:
+            yield Item(item.line, len(body), stored, at, item.live)
+
+
+def _is_understood(item: Item, findings: Findings) -> bool:
+    """Reports the parts that no reader knew. False if the event holds nothing else."""
+    event, wire = item.event, getattr(item.event, "wire", None)
+    kinds = obj(wire.data).get("private", ()) if wire else ()
+    if not (unknown := [kind for kind in kinds if not _PROVIDERS_OWN.fullmatch(kind)]):
+        return True
+    empty = isinstance(event, UserTurn | Reply) and not (event.text or event.media)
+    (findings.lose if empty else findings.lose_part)(item.line, unknown_part(", ".join(unknown)))
+    return not empty
+
+
+def _without_repeats(items: Iterable[Item]) -> Iterator[Item]:
+    """Leaves out a result that was saved twice, which would be taken for an older call's."""
+    waiting = Counter[str | None]()
+    before: Event | None = None
+    for item in items:
+        event = item.event
+        if isinstance(event, ToolResult):
+            fitting = waiting[event.id] + waiting[None] if event.id else waiting.total()
+            if fitting <= 0 and is_repeat(event, before):
+                continue
+            waiting[event.id] -= 1
+        elif isinstance(event, UserTurn) or isinstance(before, ToolResult):
+            waiting.clear()
+        if isinstance(event, ToolCall):
+            waiting[event.id] += 1
+        before = event
+        yield item
