@@ -1,4 +1,6 @@
+from .compaction.awaiting import acompact, acontext
 from .compaction.explaining import explain
+from .compaction.result_reading import ResultTools, result_tools
 from .compaction.summary import SUMMARY_PROMPT, compact
 from .compaction.window import Context, context
 from .conversation import Conversation, Repair, history
@@ -26,11 +28,14 @@ __all__ = [
     "MemoryTools",
     "Projection",
     "Repair",
+    "ResultTools",
     "RunInfo",
     "Runs",
     "SessionInfo",
     "Totals",
     "UsageReport",
+    "acompact",
+    "acontext",
     "compact",
     "context",
     "explain",
@@ -41,6 +46,7 @@ __all__ = [
     "notes",
     "refresh",
     "report",
+    "result_tools",
     "runs",
     "schedule",
     "search",

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from kernel import first_release
 from kernel.events import (
+    Decision,
     Erased,
     Erasure,
     Event,
@@ -15,13 +17,16 @@ from kernel.events import (
     ToolResult,
     UserTurn,
 )
-from kernel.folds.calls import open_calls
+from kernel.folds.calls import OpenCall, calls_in
 from kernel.formats.turns import ERASED, Answer, Call, Repair, Said, Spoken, Step, Turn
 
 NEVER_RAN = "This call never ran, so it has no result."
 MAY_HAVE_RUN = (
     "This call may have run, but no result was recorded. Check its effect before repeating it."
 )
+_HELD = "This call is waiting for a person's approval. Do not ask for it again."
+_ALLOWED = "A person has approved this call, and it is about to run. Do not ask for it again."
+_LONGEST_NOTICE = 2000
 
 
 class Arrangement(Struct):
@@ -30,12 +35,23 @@ class Arrangement(Struct):
     repairs: list[Repair]
 
 
-def arrange(records: Sequence[Record], *, repair: bool) -> Arrangement:
-    """Without `repair`, everything stays where it was recorded and nothing is added."""
-    arranger = _Arranger(records, repair)
+def arrange(records: Sequence[Record], *, repair: bool, version: int) -> Arrangement:
+    """Without `repair`, everything stays where it was recorded and nothing is added.
+
+    Repairs are worded as they were for receipts of this `version`.
+    """
+    arranger = _Arranger(records, repair, version)
     for at, record in enumerate(records):
         arranger.add(at, record.seq, _stand_in(record.event))
     return arranger.finish()
+
+
+def notice(result: ToolResult) -> UserTurn:
+    """Tells of a call that ran after later replies. The user has yet to hear of it."""
+    text = result.text[:_LONGEST_NOTICE] + "…" * (len(result.text) > _LONGEST_NOTICE)
+    call = f"The earlier call to {result.name}" if result.name else "An earlier call"
+    outcome = "result" if result.error is None else "error"
+    return UserTurn(f"[{call} was approved, and has ended with this {outcome}]\n{text}")
 
 
 def _stand_in(event: Event) -> Event:
@@ -52,8 +68,8 @@ def _stand_in(event: Event) -> Event:
 
 
 class _Arranger:
-    def __init__(self, records: Sequence[Record], repair: bool) -> None:
-        self.records, self.repair = records, repair
+    def __init__(self, records: Sequence[Record], repair: bool, version: int) -> None:
+        self.records, self.repair, self.version = records, repair, version
         self.done = Arrangement(None, [], [])
         self.calls: dict[int, tuple[Call, Step]] = {}
         self.open: dict[int, Call] = {}
@@ -65,12 +81,16 @@ class _Arranger:
         # Replies before this seq were written before the prompt changed.
         self.prompt_seq = 0
         self.erasures: list[tuple[int, int]] = []
+        self.due: set[int] = set()
+        self.latest: Step | None = None
         for at, record in enumerate(records):
             event = record.event
             if isinstance(event, ToolCall):
                 self.call_seqs.add(record.seq)
             elif isinstance(event, ToolResult) and event.call is not None:
                 self.answered_at.setdefault(event.call, at)
+            elif isinstance(event, Decision) and event.due and version != first_release.VERSION:
+                self.due.add(event.target)
             elif isinstance(event, Erasure) and event.ranges:
                 self.erasures.append((min(event.ranges)[0], record.seq))
 
@@ -94,7 +114,7 @@ class _Arranger:
 
     def _new_step(self) -> Step:
         self.done.turns.append(step := Step([], []))
-        self.awaited = None
+        self.awaited, self.latest = None, step
         return step
 
     def _reply(self, at: int, seq: int, reply: Reply) -> None:
@@ -125,6 +145,8 @@ class _Arranger:
             step.answers.append(Answer(seq, result, call))
             if step is not self._last_step():
                 self._note("moved_result", seq, f"sent next to its call, event {target}")
+            if target in self.due and step is not self.latest:
+                self.done.turns.append(Said(seq, notice(result)))
         elif step is None and target in self.call_seqs and target not in self.early:
             self.early[target] = (seq, result)
         else:
@@ -137,17 +159,25 @@ class _Arranger:
     def finish(self) -> Arrangement:
         if not (self.repair and self.open):
             return self.done
-        uncertain = {c.seq for c in open_calls(self.records) if c.uncertain or c.started}
+        unanswered = calls_in(self.records)
         for target, call in self.open.items():
             if target in self.early:
                 seq, result = self.early[target]
                 self._note("moved_result", seq, f"sent after its call, event {target}")
             else:
-                text = MAY_HAVE_RUN if target in uncertain else NEVER_RAN
+                text = self._no_result(unanswered.get(target))
                 seq, result = target, ToolResult(error=text, call=target, name=call.name)
                 self._note("unanswered_call", seq, text)
             self.calls[target][1].answers.append(Answer(seq, result, call))
         return self.done
+
+    def _no_result(self, call: OpenCall | None) -> str:
+        may_have_run = call and (call.doubt or call.attempts)
+        if self.version == first_release.VERSION:
+            return first_release.MAY_HAVE_RUN if may_have_run else first_release.NEVER_RAN
+        if call and not may_have_run and (call.held or call.seq in self.due):
+            return _HELD if call.held else _ALLOWED
+        return MAY_HAVE_RUN if may_have_run else NEVER_RAN
 
     def _note(self, kind: str, seq: int, detail: str) -> None:
         self.done.repairs.append(Repair(kind, seq, detail))

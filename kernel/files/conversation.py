@@ -53,6 +53,7 @@ class Entry(NamedTuple):
         findings.lose_part(self.line, what, self.column)
 
     def lose(self, findings: Findings, reason: str) -> None:
+        findings.foreign += isinstance(self.value, dict)
         findings.lose(self.line, reason, column=self.column)
 
 

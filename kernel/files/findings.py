@@ -43,14 +43,14 @@ class Imported(Struct):
 class Findings:
     """The losses and warnings of one file. Readers add one to `read` for each good entry.
 
-    `lost` counts the entries that were left out whole. A `recognised` file is a known product's,
-    which may hold nothing but bookkeeping.
+    `lost` counts the entries that were left out whole, and `foreign` those of them that are sound
+    JSON objects. A `recognised` file is a known product's, which may hold nothing but bookkeeping.
     """
 
     def __init__(self, file: str) -> None:
         self.file = file
         self.read = 0
-        self.lost = 0
+        self.lost = self.foreign = 0
         self.recognised = False
         self.warnings: list[str] = []
         self._skipped: list[Skipped] = []

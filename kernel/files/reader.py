@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
-from itertools import islice
+from itertools import chain, islice
 from typing import IO
 
 from ..errors import InvalidInput
@@ -20,9 +20,8 @@ from .spool import Spool
 _JSON = re.compile(r'\{\s*(?:["}]|$)|\[\s*(?:[{\["\]]|$)')
 _ARCHIVE = re.compile(r'"kernel_export"\s*:')
 _LOOKED_AT = 1 << 20
-# Which product wrote a file is told from so many of its values, in its first eight megabytes.
+# Which product wrote a file is told from so many of its values.
 _FIRST_VALUES = 20
-_FIRST_PIECES = 32
 
 
 @dataclass
@@ -72,17 +71,22 @@ class Reader:
         return iter([Conversation(None, kind, Spool.of(storable(items, findings, self.limit)))])
 
     def _from_json(self) -> Iterator[Conversation]:
-        quiet = Findings("")
-        start = Cursor(islice(self.text(quiet), _FIRST_PIECES), self.limit)
-        first = islice(json_walk.values(start, quiet, products.is_record), _FIRST_VALUES)
-        product = products.of_file(entry.value for entry in first)
-        del start, first
+        product = self._product()
         cursor = Cursor(self.text(), self.limit)
         if product is None:
             return from_holders(json_walk.holders(cursor, self.findings), self.findings)
         self.findings.recognised = True
         entries = json_walk.values(cursor, self.findings, product.recognises)
         return product.read(_objects(entries, self.findings), {}, self.findings)
+
+    def _product(self) -> products.Product | None:
+        quiet = Findings("")
+        pieces = self.text(quiet)
+        start = list(islice(pieces, 2))
+        # A first value that is longer may be the whole file, so it is read only with reason.
+        text = chain(start, pieces if products.CLUE.search("".join(start)) else ())
+        first = json_walk.values(Cursor(text, self.limit), quiet, products.is_record)
+        return products.of_file(entry.value for entry in islice(first, _FIRST_VALUES))
 
     def _own_date(self) -> date:
         source, quiet = self.source, Findings("")

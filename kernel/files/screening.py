@@ -15,6 +15,8 @@ from .findings import Findings
 from .messages import cause, unknown_part
 from .spool import Spool
 
+# So many broken entries do not cost a small file its whole ones.
+_A_LITTLE_DAMAGE = 4
 # The parts that only their own provider takes. They are kept for it, so they are no loss.
 _PROVIDERS_OWN = re.compile(
     r"reasoning|compaction|fallback|unknown|item_reference|additional_tools|program|mcp_\w+"
@@ -36,7 +38,7 @@ def screened(
             held.add(item, item.size)
             kept += _is_understood(item, findings) and not isinstance(item.event, ToolCall)
         heads.append((conversation._replace(items=()), len(held) - before))
-    if held and findings.lost > kept:
+    if held and max(findings.foreign, findings.lost - _A_LITTLE_DAMAGE) > kept:
         lost, total = findings.lost, findings.lost + kept
         raise InvalidInput(f"most of it cannot be read ({lost:,} of {total:,} entries)")
     items = iter(held)
@@ -65,6 +67,7 @@ def _is_understood(item: Item, findings: Findings) -> bool:
     if not (unknown := [kind for kind in kinds if not _PROVIDERS_OWN.fullmatch(kind)]):
         return True
     empty = isinstance(event, UserTurn | Reply) and not (event.text or event.media)
+    findings.foreign += empty
     (findings.lose if empty else findings.lose_part)(item.line, unknown_part(", ".join(unknown)))
     return not empty
 

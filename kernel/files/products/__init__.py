@@ -5,6 +5,7 @@ its product's, and `read(entries, fields, findings)` yields the conversations. T
 write such a module and list it here.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -27,6 +28,10 @@ class Product(Protocol):
 _OF_FILES: tuple[Product, ...] = (claude_code, codex, chatgpt, claude_ai)
 # These are given one list of messages, wherever it lies, and the fields of the object around it.
 _OF_MESSAGES: tuple[Product, ...] = (pydantic_ai, bedrock)
+# Keys near the start of a file that make it worth reading a long first value to its end.
+CLUE = re.compile(
+    r'"(?:mapping|chat_messages|parentUuid|resourceSpans|schema_version|invocation_?[iI]d)"\s*:'
+)
 
 
 def is_record(value: Any) -> bool:

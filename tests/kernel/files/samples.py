@@ -81,7 +81,7 @@ def figures(log):
         "unanswered_calls": kinds.get("unanswered_call", 0),
         "failed_runs": kinds.get("run_failed", 0),
         "cut_off": kinds.get("cut_off", 0),
-        "input_tokens": used.input_tokens,
-        "cached_tokens": used.cached_tokens,
-        "output_tokens": used.output_tokens,
+        "input_tokens": used.input,
+        "cached_tokens": used.cached,
+        "output_tokens": used.output,
     }

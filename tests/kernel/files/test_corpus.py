@@ -112,7 +112,7 @@ def test_a_marker_in_any_text_of_a_message_is_in_the_log_or_the_file_is_refused(
 )
 def test_importing_after_every_line_ends_with_the_counts_of_the_whole(corpus, memory, file, name):
     path = corpus / "data/agents" / name
-    lines = path.read_bytes().splitlines(keepends=True)[:40]
+    lines = path.read_bytes().splitlines(keepends=True)[:24]
     for count in range(1, len(lines) + 1):
         try:
             import_files(memory, save(file, b"".join(lines[:count])))

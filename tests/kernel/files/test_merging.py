@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 import kernel
-from kernel import Import, InvalidInput
+from kernel import Import, InvalidInput, Reply, ToolCall, ToolResult
 from kernel.files import import_files, merging
 from kernel.log import journal_of
 from tests.kernel.files.samples import STOCK, as_json, call, events, result, said, save, talk, texts
@@ -151,4 +151,21 @@ def test_a_log_that_was_imported_in_the_middle_of_a_line_goes_on(memory, file, t
     import_files(memory, save(file, text.partition(cut)[0]))
     grown = import_files(memory, save(file, text))
     assert (grown.names, grown.events, grown.warnings) == (["history"], added, [])
+    assert import_files(memory, file).events == 0
+
+
+def test_conversations_of_one_name_are_each_compared_with_few_sessions(memory, file, monkeypatch):
+    compared, compare = [], merging.compare
+    monkeypatch.setattr(merging, "compare", lambda *given: compared.append(1) or compare(*given))
+    save(file, [{"log": talk(1) + talk(1, f"own {number}")} for number in range(30)])
+    assert import_files(memory, file).sessions == 30
+    assert import_files(memory, file).known == 30
+    assert len(compared) <= 2 * 2 * 30
+
+
+def test_a_result_that_an_earlier_release_stored_twice_is_passed_over(memory, file):
+    done = ToolResult("ok", id="c")
+    stored = [Reply(""), ToolCall("stock", {"item": 4471}, "c"), done, done, Reply("Done.")]
+    memory.session("history").append(*stored, Import("history.json", "openai", 5))
+    save(file, [call("c"), result("c", "ok"), result("c", "ok"), said("assistant", "Done.")])
     assert import_files(memory, file).events == 0

@@ -1,12 +1,24 @@
+import re
 from datetime import UTC, datetime
 
 import pytest
 
 import projections
-from kernel import Instructions, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
+from kernel import Instructions, InvalidInput, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
 from kernel.files import import_files
 from kernel.formats import FORMATS
-from tests.kernel.files.samples import STOCK, as_lines, call, imported, result, said, save
+from tests.kernel.files.samples import (
+    STOCK,
+    as_json,
+    as_lines,
+    call,
+    events,
+    imported,
+    result,
+    said,
+    save,
+    talk,
+)
 
 HELLO = [UserTurn("안녕"), Reply("Hello")]
 
@@ -151,3 +163,113 @@ def test_langchain_messages_as_langchain_writes_them(file, way):
         ToolResult("Traceback (most recent call last):", call=5, id="b"),
     ]
     assert found[-1].failed
+
+
+def requests(log, session="history"):
+    return as_json([projections.history(log.session(session)).to(format) for format in FORMATS])
+
+
+@pytest.mark.parametrize(
+    ("time", "hour"),
+    [
+        ("2026/03/04 09:15:00", 9),
+        ("March 4, 2026 9:15 PM", 21),
+        ("Wed, 04 Mar 2026 09:15:00 GMT", 9),
+        ("Wed Mar 04 2026 18:15:00 GMT+0900 (Korean Standard Time)", 9),
+        ("2026-03-04 18:15 KST", 9),
+        ("2026. 3. 4. 오후 3:15:00", 15),
+        ("2026년 3월 4일 오전 9:15", 9),
+        ("1772615700", 9),
+        (1772615700 * 10**9, 9),
+    ],
+)
+def test_a_time_in_another_spelling_is_read(memory, file, time, hour):
+    outcome = import_files(memory, save(file, [{**said("user", "a"), "createdAt": time}]))
+    assert (next(memory.read()).at, outcome.skipped) == (
+        datetime(2026, 3, 4, hour, 15, 0, 0, UTC),
+        [],
+    )
+
+
+@pytest.mark.parametrize("time", ["03/04/2026 09:15", "09:15", "March 2026", "2026/03/04 9:15 CST"])
+def test_an_ambiguous_time_is_reported_and_not_sent(memory, file, time):
+    (loss,) = import_files(memory, save(file, [{**said("user", "a"), "timestamp": time}])).skipped
+    assert (time in loss.reason, time in requests(memory)) == (True, False)
+
+
+def test_a_files_own_keys_are_kept_and_never_sent(memory, file):
+    counts = {"prompt_tokens": 7, "completion_tokens": 2}
+    messages = [
+        {**said("user", "a"), "id": "own-1", "parentId": None, "metadata": {"page": "own-2"}},
+        {
+            **said("assistant", "b"),
+            "id": "own-3",
+            "parentId": "own-1",
+            "usage": counts,
+            "model": "m",
+        },
+        {"speaker": "user", "text": "c", "mood": "own-4"},
+    ]
+    assert import_files(memory, save(file, messages)).skipped == []
+    assert not re.search("own-|parentId|usage", requests(memory))
+    assert all(f"own-{number}" in repr(events(memory)) for number in range(1, 5))
+    assert (events(memory)[1].model, events(memory)[1].usage) == ("m", Usage(7, 2))
+
+
+@pytest.mark.parametrize(
+    ("message", "word"),
+    [
+        (said("user", [{"type": "text", "text": "a"}, {"type": "poll", "ask": "b"}]), "poll"),
+        ({"role": "user", "parts": [{"sticker": "b"}]}, "sticker"),
+        ({**said("assistant", "a"), "toolCalls": [{"name": "b"}]}, "toolCalls"),
+        ({"type": "ai", "content": [{"type": "poll", "ask": "b"}]}, "poll"),
+    ],
+)
+def test_a_part_that_is_not_understood_is_reported_by_name(file, message, word):
+    (loss,) = imported(file, [*talk(1), message])[1].skipped
+    assert word in loss.reason
+
+
+@pytest.mark.parametrize("foreign", [said("cat", "a"), {"role": "user", "parts": [{"x": "a"}]}])
+def test_a_file_that_is_mostly_lost_is_refused_with_nothing_written(memory, file, foreign):
+    chats = [{"id": "good", "messages": talk(1)}, {"id": "odd", "messages": [foreign] * 3}]
+    with pytest.raises(InvalidInput, match=r"most of it cannot be read \(3 of 5"):
+        import_files(memory, save(file, as_lines(chats)))
+    assert events(memory) == []
+
+
+def linked(*rows):
+    return [{**said(role, id), "id": id, "parent_id": parent} for role, id, parent in rows]
+
+
+def test_only_the_live_branch_of_linked_messages_is_the_history(memory, file):
+    rows = [("user", "q", None), ("assistant", "old", "q"), ("assistant", "new", "q")]
+    import_files(memory, save(file, linked(*rows)))
+    history = projections.history(memory.session("history")).to("openai")["messages"]
+    assert history == [said("user", "q"), said("assistant", "new")]
+    assert "old" in repr(events(memory))
+    assert import_files(memory, file).events == 0
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("assistant", "a", "q"), ("user", "q", None)],
+        [("user", "q", None), ("assistant", "a", "q"), ("user", "r", None)],
+    ],
+)
+def test_links_that_leave_the_live_branch_open_are_refused(file, rows):
+    with pytest.raises(InvalidInput, match="parent"):
+        imported(file, linked(*rows))
+
+
+def test_a_result_that_was_saved_twice_does_not_answer_an_older_call(file):
+    messages = [call("c"), said("user", "Skip it."), call("c"), *[result("c", "ok")] * 2]
+    found, outcome = imported(file, messages)
+    assert ([e.call for e in found if isinstance(e, ToolResult)], outcome.skipped) == ([5], [])
+
+
+def test_equal_results_of_calls_made_together_are_both_kept(file):
+    both = {**call("c"), "tool_calls": call("c")["tool_calls"] * 2}
+    found, _ = imported(file, [both, *[result("c", "ok")] * 2])
+    assert [event.call for event in found[3:]] == [2, 3]
