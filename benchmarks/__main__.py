@@ -14,6 +14,7 @@ NAMES = [
     "search",
     "recall",
     "import_memory",
+    "import_scaling",
     "langgraph_disk",
     "postgres",
 ]

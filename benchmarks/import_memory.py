@@ -1,4 +1,4 @@
-"""The peak memory of `kernel import` on 200 MB of JSON Lines, as the operating system counts it."""
+"""The peak memory of `kernel import` on large inputs, as the operating system counts it."""
 
 import json
 import os
@@ -30,6 +30,26 @@ def messages() -> Iterator[object]:
     return (message for n in count() for message in conversation(n))
 
 
+def claude_code(session: str) -> Iterator[object]:
+    """A turn, a call, its result and a reply, over and over."""
+    for n in count():
+        asked, _, result, answered = (message["content"] for message in conversation(n))
+        said = (
+            ("user", asked),
+            ("assistant", [{"type": "tool_use", "id": f"c{n}", "name": "stock", "input": {}}]),
+            ("user", [{"type": "tool_result", "tool_use_id": f"c{n}", "content": result}]),
+            ("assistant", [{"type": "text", "text": answered}]),
+        )
+        for id, (role, content) in enumerate(said, 4 * n):
+            yield {
+                "type": role,
+                "sessionId": session,
+                "uuid": f"u{id}",
+                "parentUuid": f"u{id - 1}" if id else None,
+                "message": {"id": f"m{id}", "role": role, "content": content},
+            }
+
+
 def write(path: Path, lines: Iterator[object], size: int) -> None:
     with path.open("wb") as file:
         while size > 0:
@@ -52,6 +72,14 @@ def main(quick: bool) -> None:
             write(folder / "chats.jsonl", lines, size)
             used = peak("import", folder / "chats.jsonl", "--log", folder / "log.db")
             verdict(f"MB of memory for {size // MB} MB, one {layout} a line", used, at_most=200)
+    size = (10 if quick else 500) * MB
+    with scratch() as folder:
+        (sessions := folder / "projects").mkdir()
+        # One long session, and two hundred that share the rest.
+        for n, share in enumerate([size // 5, *[size // 250] * 200]):
+            write(sessions / f"{n}.jsonl", claude_code(f"session-{n}"), share)
+        used = peak("import", sessions, "--log", folder / "log.db")
+        verdict(f"MB of memory for a folder of {size // MB} MB of sessions", used, at_most=200)
 
 
 if __name__ == "__main__":
