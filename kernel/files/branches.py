@@ -57,11 +57,14 @@ def marked(holder: Holder, findings: Findings) -> Iterable[Entry]:
     if isinstance(every := about.get("messages"), dict) and len(every) > len(holder.entries):
         others = len(every) - len(holder.entries)
         findings.lose_part(holder.line, f'{others} messages of other branches, under "history"')
-    if not any(entry.value.keys() & PARENT_KEYS for entry in holder.entries):
+    leaf = next((str(about[key]) for key in _LEAVES if about.get(key)), None)
+    parents = (_pointer(entry, PARENT_KEYS) for entry in holder.entries)
+    root = next(parents, None)
+    # One parent for all is no tree: it may be the conversation's id.
+    if all(parent == root for parent in parents):
         return holder.entries
-    first = next(iter(holder.entries))
     tree, nodes, awaited = Tree(), [], set[str]()
-    root, roots, linked, turns_linked = _pointer(first, PARENT_KEYS), 0, False, False
+    roots, linked, turns_linked = 0, False, False
     for entry in holder.entries:
         id, parent = _pointer(entry, _IDS), _pointer(entry, PARENT_KEYS)
         if id in awaited:
@@ -76,7 +79,6 @@ def marked(holder: Holder, findings: Findings) -> Iterable[Entry]:
         elif parent in (root, None):
             parent, roots = None, roots + 1
         nodes.append(tree.join(id, parent) if role == "tool" else tree.add(id, parent))
-    leaf = next((str(about[key]) for key in _LEAVES if about.get(key)), None)
     if not (linked or leaf):
         return holder.entries
     if roots > 1 and not (turns_linked or leaf):

@@ -53,10 +53,11 @@ def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator
             # Early versions gave a sub-agent no id, so its first line's stands for it.
             id = string(line.get("uuid"))
             agent = unnamed_agents[id] = unnamed_agents.get(string(line.get("parentUuid")), id)
-        if not kind_of(line):
-            entry.lose(findings, "the entry is not a line of Claude Code: it has no type")
-        else:
+        has_message = "role" in obj(line.get("message"))
+        if kind_of(line) in ("user", "assistant") or (kind_of(line) and not has_message):
             threads[session, agent].add(entry)
+        else:
+            entry.lose(findings, f"the line has the unknown type {line.get('type')!r:.40}")
     for (session, agent), thread in sorted(threads.items(), key=lambda one: bool(one[0][1])):
         items = _items(thread.lines(), findings)
         if agent and session:
@@ -89,7 +90,7 @@ class _Thread:
             self._responses |= {response: id or ""} if response else {}
         else:
             node = tree.join(id, "" if parent is None and tree.last is not None else parent)
-        if "message" in line or _queued(line) or kind_of(line) == "result":
+        if kind_of(line) in ("user", "assistant", "result") or _queued(line):
             # The tool's own record of a result repeats it, often at great length.
             self._lines.add(
                 (node, entry._replace(value=without(line, "toolUseResult"))), entry.size
@@ -137,7 +138,8 @@ def _response(lines: list[Entry], after: list[Item], findings: Findings) -> Iter
     response |= {"model": None, "usage": None} if synthetic else {}
     for event in parsed(first, response, "anthropic", findings):
         if isinstance(event, Reply) and first.value.get("isApiErrorMessage"):
-            event = Failure(event.text, string(first.value.get("error")), overrules=True)
+            kind = string(first.value.get("error"))
+            event = Failure(event.text, None if kind == "unknown" else kind, overrules=True)
         elif isinstance(event, Reply):
             event = replace(event, id=_response_id(first.value))
         yield first.item(event)
@@ -152,8 +154,6 @@ def _said(entry: Entry, findings: Findings) -> Iterator[Event]:
             yield Failure(string(line.get("result")) or kind or "", kind, overrules=True)
         return
     content = _queued(line) or obj(line.get("message")).get("content")
-    if kind_of(line) not in ("user", "attachment") and content is None:
-        return
     for event in parsed(entry, {"role": "user", "content": content}, "anthropic", findings):
         if isinstance(event, ToolResult):
             yield replace(event, flagged_ok=event.error is None)

@@ -74,6 +74,8 @@ class _Session:
                 self._keep(entry.item(made))
             case "event_msg":
                 self._event(entry, payload)
+            case kind if payload.keys() & {"role", "call_id"}:
+                entry.lose(self._findings, f"the line has the unknown type {kind!r:.40}")
 
     def items(self) -> Iterator[Item]:
         self._announced = True

@@ -263,6 +263,11 @@ def test_links_that_leave_the_live_branch_open_are_refused(file, rows):
         imported(file, linked(*rows))
 
 
+def test_one_parent_for_all_messages_is_no_tree(file):
+    found, _ = imported(file, linked(("user", "1", "1"), ("assistant", "2", "1")))
+    assert [event.text for event in found] == ["1", "2"]
+
+
 def test_a_result_that_was_saved_twice_does_not_answer_an_older_call(file):
     messages = [call("c"), said("user", "Skip it."), call("c"), *[result("c", "ok")] * 2]
     found, outcome = imported(file, messages)

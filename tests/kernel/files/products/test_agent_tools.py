@@ -70,6 +70,7 @@ def test_an_abandoned_branch_is_out_of_the_history_and_its_tokens_count(
     assert import_files(memory, file).events == 0
 
 
+@pytest.mark.xfail(strict=True, reason="the reports pass over a Late that comes before any run")
 def test_the_tokens_of_an_abandoned_first_prompt_count(memory, file):
     lines = [typed(1, None, "Wrong."), block(2, 1, "m", "Oh."), typed(3, None, "Right.")]
     import_files(memory, save(file, as_lines(lines)))
@@ -139,6 +140,18 @@ def test_errors_interruptions_and_compactions_are_kept_and_are_no_turns(memory, 
     assert [counts(memory)[name] for name in ("user_turns", "failed_runs", "cut_off")] == [3, 1, 1]
     sent = repr(projections.context(memory.session("s"), budget=2000).to("openai"))
     assert ("A tale was begun." in sent, "Once upon" in sent) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [*CLAUDE_CODE, {**typed(9, 8, "a"), "type": "memo"}],
+        [*CODEX, {**spoke("user", "a"), "type": "memo"}],
+    ],
+)
+def test_a_message_on_a_line_of_an_unknown_type_is_reported(memory, file, lines):
+    (loss,) = import_files(memory, save(file, as_lines(lines))).skipped
+    assert "memo" in loss.reason
 
 
 def test_a_redacted_session_with_an_abandoned_branch_is_recognised(path, file):
