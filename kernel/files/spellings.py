@@ -91,8 +91,9 @@ def messages(entry: Json) -> list[Json]:
         return _pair(entry)
     role = shapes.role_of(entry[key])
     if "parts" in entry:
-        said = {"role": "model" if role == "assistant" else role, "parts": _untyped(entry["parts"])}
-        return [{**(entry if key == "role" else without(entry, key)), **said}]
+        own = entry if key == "role" else without(entry, key)
+        role = "model" if role == "assistant" else role
+        return [{**own, "role": role, "parts": _untyped(entry["parts"])}]
     if key == "role" and role != "call" and not entry.keys().isdisjoint(_BODY_KEYS):
         if isinstance(calls := entry.get("tool_calls"), list):
             entry = {**entry, "tool_calls": [_nested(call) for call in calls]}

@@ -73,7 +73,7 @@ class Parts:
 
 
 def recognised(
-    entries: Iterable[Entry], fits: Callable[[Any], bool], what: str, findings: Findings
+    entries: Iterable[Entry], fits: Callable[[Any], object], what: str, findings: Findings
 ) -> Iterator[Entry]:
     for entry in entries:
         if fits(entry.value):
