@@ -16,6 +16,7 @@ NAMES = [
     "search",
     "recall",
     "import_memory",
+    "import_scaling",
     "langgraph_disk",
     "postgres",
 ]

@@ -57,7 +57,8 @@ def import_(
 ) -> None:
     """Import chat histories, run logs, event logs, notes and exports.
 
-    The kind of each file is detected. Importing again adds only what is new.
+    The kind of each file is detected. That includes the sessions of Claude Code and Codex, and the
+    exports of ChatGPT and Claude.ai. Importing again adds only what is new.
     """
     from kernel.files import import_files
     from kernel.files.sources import require_present
