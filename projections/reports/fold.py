@@ -218,7 +218,8 @@ def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision,
 
 
 def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int) -> None:
-    if (run := fold.run(record.session, late.run)) is None:
+    # An imported branch may have been abandoned before the first run.
+    if (run := fold.run(record.session, late.run) if late.run else state.run) is None:
         return
     if late.reply:
         _meter(fold, run, record, late.reply, at)

@@ -70,7 +70,6 @@ def test_an_abandoned_branch_is_out_of_the_history_and_its_tokens_count(
     assert import_files(memory, file).events == 0
 
 
-@pytest.mark.xfail(strict=True, reason="the reports pass over a Late that comes before any run")
 def test_the_tokens_of_an_abandoned_first_prompt_count(memory, file):
     lines = [typed(1, None, "Wrong."), block(2, 1, "m", "Oh."), typed(3, None, "Right.")]
     import_files(memory, save(file, as_lines(lines)))
