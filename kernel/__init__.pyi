@@ -1,4 +1,5 @@
 from .actions.runs import Run
+from .capture.handling import tool
 from .errors import (
     BudgetTooSmall,
     Busy,
@@ -31,6 +32,7 @@ from .events import (
     Erased,
     Erasure,
     Event,
+    Extra,
     Failure,
     Fork,
     Import,
@@ -43,6 +45,7 @@ from .events import (
     PendingCall,
     Record,
     Reply,
+    Request,
     Retraction,
     Score,
     Settings,
@@ -82,6 +85,7 @@ __all__ = [
     "ErasureIncomplete",
     "ErasureReport",
     "Event",
+    "Extra",
     "Failure",
     "Fork",
     "Import",
@@ -106,6 +110,7 @@ __all__ = [
     "ReadOnlyLog",
     "Record",
     "Reply",
+    "Request",
     "Retraction",
     "Run",
     "Score",
@@ -134,5 +139,6 @@ __all__ = [
     "import_files",
     "open",
     "repeatable",
+    "tool",
     "withdraw_note",
 ]

@@ -14,6 +14,7 @@ from unicodedata import normalize
 
 from ..errors import InvalidInput, NotFound
 from ..journal.journal import Journal
+from .products.claude_code import is_side_file
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".txt", ".db", ".sqlite", ".sqlite3")
 _NOTES_FILES = ("project.md", "user.md", "notes.txt")
@@ -111,7 +112,8 @@ def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Sourc
                 or path.name.endswith(("-wal", "-shm"))
             ):
                 continue
-            if path.suffix.lower() in _SUFFIXES or is_notes_file(path.name):
+            readable = path.suffix.lower() in _SUFFIXES or is_notes_file(path.name)
+            if readable and not is_side_file(path):
                 within = "/".join(path.parent.relative_to(root).parts)
                 yield Source(str(path), path, path.stat().st_size, within)
             else:

@@ -218,7 +218,8 @@ def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision,
 
 
 def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int) -> None:
-    if (run := fold.run(record.session, late.run)) is None:
+    # An imported branch may have been abandoned before the first run.
+    if (run := fold.run(record.session, late.run) if late.run else state.run) is None:
         return
     if late.reply:
         _meter(fold, run, record, late.reply, at)
@@ -241,6 +242,11 @@ def _score(fold: Fold, state: SessionState, record: Record, score: e.Score, at: 
     value = score.value
     number = None if isinstance(value, str) or abs(value) > MAX_SCORE else float(value)
     fold.changes.scores[*key, escape(score.name[:MAX_NAME])] = score_text(value), number
+
+
+def _summary(fold: Fold, state: SessionState, record: Record, made: e.Summary, at: int) -> None:
+    if made.reply:
+        _meter(fold, state.run, record, made.reply, at)
 
 
 def _report(
@@ -266,6 +272,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Decision: _decision,
     e.Late: _late,
     e.Done: lambda fold, state, record, event, _: advance(state, record.seq, event),
+    e.Summary: _summary,
     e.Score: _score,
     e.Import: lambda fold, state, *_: leave(fold, state),
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
