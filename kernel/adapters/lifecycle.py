@@ -1,24 +1,24 @@
 """The start and end of a run, for frameworks that keep no state of their own between runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 from ..actions import recording
 from ..errors import InvalidInput
-from ..events import Event, Record, Reply, ToolResult, UserTurn
+from ..events import Event, Record, Reply, Retraction, UserTurn
 from ..folds.calls import pending, require_none_open, uncertain_error
 from ..journal.policy import masked
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..log import Session
-from ..tools import claims
-from ..tools.guard import FRAMEWORK_REPORTS, OnUncertain
+from ..tools.arguments import Refusal
+from ..tools.guard import FRAMEWORK_REPORTS, OnUncertain, Terms, offer
 
 # A function of the session that gives a `projections.Conversation`, which the kernel cannot name.
 Projection: TypeAlias = Callable[[Session], Any]
 
-_NOT_RUN = "The run was interrupted before this call started, so it was not run."
-_ALLOWED = "A person allowed another try at this call. Ask for it again."
+NOT_RUN = Refusal("NotRun", "The run was interrupted before this call started, so it was not run.")
+_ALLOWED = Refusal("NotRun", "A person allowed another try at this call. Ask for it again.")
 
 
 def check_projection(context: object) -> None:
@@ -39,30 +39,49 @@ def repeats(stream: Stream, turn: UserTurn) -> bool:
     return isinstance(stored, UserTurn) and (first.text, first.media) == (stored.text, turn.media)
 
 
-def abandon_open_calls(stream: Stream, uncertain: OnUncertain) -> list[int]:
-    """Answer the calls that an interrupted run left open, without running them. Give their seqs."""
+def abandon_open_calls(
+    stream: Stream, uncertain: OnUncertain, spared: Container[object] = ()
+) -> list[int]:
+    """Answer the calls that an interrupted run left open, without running them. Give their seqs.
+
+    The calls whose ids are `spared` get their results from elsewhere.
+    """
     answered = []
-    while calls := stream.now().state.unanswered:
+    while calls := [
+        call
+        for call in stream.now().state.unanswered
+        if call.doubt or (call.made and call.made.id not in spared)
+    ]:
         listed = pending(calls)
         if (doubted := [call for call in listed if call.uncertain]) and uncertain == "raise":
             raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
         if any(call.held for call in calls):
             require_none_open(stream.id, listed)
-        for call, shown in zip(calls, listed, strict=True):
-            kind, text = "NotRun", _ALLOWED if call.allowed and call.attempts else _NOT_RUN
-            if call.doubt:
-                kind, text = "UncertainCall", claims.OUTCOME_UNKNOWN
-            answer = ToolResult(None, text, call.seq, shown.id, shown.name, error_type=kind)
-            if claims.if_unchanged(stream, call, answer):
+        for call in calls:
+            refusal = _ALLOWED if call.allowed and call.attempts else NOT_RUN
+            if offer(stream, call, Terms(uncertain=uncertain, refusal=refusal, with_id=True)):
                 answered.append(call.seq)
     return answered
 
 
-def append(stream: Stream, events: Sequence[Event], context: Any = None) -> list[Record]:
-    """Append, with the receipt of the `context` that was sent if it has one."""
-    if recording.basis_of(context) and any(isinstance(event, Reply) for event in events):
-        return recording.answer(stream, list(events), context)
-    return stream.append(*events)
+def append(
+    stream: Stream,
+    events: Sequence[Event],
+    context: Any = None,
+    settings: dict[str, Any] | None = None,
+) -> list[Record]:
+    """Append, with the settings and the receipt of the `context` that a reply was sent."""
+    if not any(isinstance(event, Reply) for event in events):
+        return stream.append(*events)
+    return recording.answer(stream, events, recording.basis_of(context) and context, settings)
+
+
+def cost_only(stream: Stream, reply: Reply, settings: dict[str, Any] | None = None) -> None:
+    """Record a model call of which the framework keeps nothing, outside the history."""
+    if settings is not None:
+        recording.answer(stream, [], None, settings)
+    facts = Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=reply.duration)
+    stream.transact(lambda view: [facts, Retraction(view.seq + 1, view.seq + 1)])
 
 
 def instruct(stream: Stream, prompt: str | None) -> None:

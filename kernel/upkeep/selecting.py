@@ -11,6 +11,7 @@ from ..actions.children import descendants
 from ..errors import CorruptLog, InvalidInput, NotFound
 from ..events import Decision, Erased, Import, Record, Retraction, Summary, tag_of
 from ..folds.restating import restated_run
+from ..folds.rewrites import is_rewrite
 from ..inputs import RESERVED, When, check_count, check_name, moment
 from ..journal.journal import Journal
 from ..journal.pages import lineage, owner_of
@@ -169,6 +170,11 @@ class Targets:
                 gone = gone or record.seq in self.erased.get(record.session, ())
                 if isinstance(record.event, Summary) and (gone or record.event.upto >= first):
                     self.erased[record.session][record.seq] = "summary"
+            # A framework's rewrite is a summary too. In a session that goes whole, it is taken.
+            if first > 1 or len(self._gone_from(id)) < self.heads[id].seq:
+                for record in Stream(self._journal, id).read(first):
+                    if is_rewrite(record.event):
+                        self.erased[record.session][record.seq] = "state"
 
     def _reached(self) -> set[str]:
         found = set(self.erased)

@@ -35,6 +35,8 @@ from .tables import TOKENS, micros, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
+# What an adapter ends a run with when its answer came from a tool. No model wrote it.
+_CLOSING = e.Reply("", stop="end")
 # Far above any real count, and low enough that a sum of them fits the database's integers.
 _MOST_TOKENS = 2**36
 _NOT_METERED = (None,) * len(TOKENS)
@@ -94,6 +96,8 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
     if why := meaning(reply.stop).fault:
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
         _report(fold, state, record, kind, None, why)
+    if reply == _CLOSING:
+        return
     state.model = escape(reply.model) if reply.model else None
     _meter(fold, run, record, reply, at)
 

@@ -1,33 +1,44 @@
-"""Reading a session's latest items, and taking them back."""
+"""Reading a session's latest items, and taking them back or replacing them."""
 
 from typing import Any
 
-from msgspec.structs import replace
-
+from ...errors import LimitExceeded
 from ...events import (
     Event,
     Instructions,
     Record,
     Retraction,
+    State,
     ToolCall,
     ToolResult,
-    Wire,
     tag_of,
 )
 from ...folds.history import history, is_undo, visible
 from ...folds.restating import RESTATES
+from ...folds.rewrites import REWRITTEN, is_rewrite
 from ...formats.responses import NAME
 from ...journal.stream import Stream
 from ...journal.view import View
-from .items import grouped, to_events, to_items
+from .items import grouped, marked, to_events, to_items
+
+_FRAMEWORK = "openai-agents"
 
 
 def latest(stream: Stream, limit: int | None) -> list[Any]:
     if limit == 0:
         return []
-    if limit is None or limit < 0:
-        return to_items(_tail(stream, None))
-    return to_items(_tail(stream, limit))[-limit:]
+    count = None if limit is None or limit < 0 else limit
+    compacted, records = _tail(stream, count)
+    return [*compacted, *to_items(records)][-(count or 0) :]
+
+
+def compact(stream: Stream, items: list[Any]) -> bool:
+    """From here on the SDK gets `items` for all that came before. The log's history stays whole."""
+    try:
+        stream.append(State(_FRAMEWORK, REWRITTEN, items))
+    except LimitExceeded:
+        return False
+    return True
 
 
 def pop(stream: Stream) -> Any:
@@ -35,17 +46,18 @@ def pop(stream: Stream) -> Any:
 
     def decide(view: View) -> list[Event]:
         nonlocal popped
-        found = [(group, items) for group, items in grouped(_tail(stream, 1)) if items]
+        compacted, records = _tail(stream, 1)
+        found = [(group, items) for group, items in grouped(records) if items]
         if not found:
-            popped = None
-            return []
+            popped = compacted[-1] if compacted else None
+            return [State(_FRAMEWORK, REWRITTEN, compacted[:-1])] if compacted else []
         group, items = found[-1]
         popped, first, final = items[-1], group[0], group[-1]
         if tag_of(first.event) == "user":
             return [view.undo_of(first.seq, view.seq)]
         if len(items) > 1 and len(group) > 1 and to_items(group[:-1]) == items[:-1]:
             return [Retraction(final.seq, final.seq)]
-        rest = [_restated(event, first.run) for event in to_events(items[:-1])]
+        rest = [marked(event, {RESTATES: first.run}) for event in to_events(items[:-1])]
         return [Retraction(first.seq, final.seq), *rest]
 
     stream.transact(decide)
@@ -56,16 +68,11 @@ def clear(stream: Stream) -> None:
     stream.transact(lambda view: [view.undo_of(1, view.seq)] if latest(stream, 1) else [])
 
 
-def _restated(event: Event, run: int) -> Event:
-    wire: Wire = event.wire  # type: ignore[attr-defined]
-    return replace(event, wire=Wire(wire.format, {**wire.data, RESTATES: run}))
-
-
-def _tail(stream: Stream, count: int | None) -> list[Record]:
-    """Enough of the history's end for `count` whole items, read in ever longer stretches."""
+def _tail(stream: Stream, count: int | None) -> tuple[list[Any], list[Record]]:
+    """What a compaction left, and enough of the records after it for `count` whole items."""
     head = stream.head()
     if head is None:
-        return []
+        return [], []
     span = head.seq if count is None else 4 * count + 8
     while True:
         after = max(head.seq - span, 0)
@@ -76,13 +83,21 @@ def _tail(stream: Stream, count: int | None) -> list[Record]:
         ]
         cleared = max((one.last for one in taken if one.first == 1), default=0)
         stretch = stream.read(max(after, cleared), head.seq, backward=True)
-        records = _as_items(list(visible(stretch))[::-1])
+        newest_first: list[Record] = []
+        # An older release may have erased an event, and left the compaction that repeats it.
+        erased = False
+        for record in visible(stretch):
+            if is_rewrite(record.event, _FRAMEWORK) and not erased:
+                return record.event.data, _as_items(newest_first[::-1])
+            erased |= tag_of(record.event) == "erasure"
+            newest_first.append(record)
+        records = _as_items(newest_first[::-1])
         if after <= cleared:
-            return records
+            return [], records
         while records and isinstance(records[0].event, ToolCall):
             del records[0]
         if _suffices(records, count or 0):
-            return records
+            return [], records
         span *= 4
 
 

@@ -1,26 +1,28 @@
 """Run hooks that record what the SDK's sessions drop."""
 
+import time
 from types import TracebackType
 from typing import Any, Self
 
 from agents import (
     Agent,
     AgentHookContext,
+    FunctionTool,
     ModelResponse,
     RunContextWrapper,
     RunHooks,
     Tool,
     TResponseInputItem,
 )
-from agents.models import get_default_model
 
 from ...actions.runs import fail
 from ...errors import InvalidInput
-from ...events import State, Usage
+from ...events import Reply, State, Usage
 from ...tools.attempts import to_its_end
 from ...tools.guard import OnUncertain, check_policy
-from .. import lifecycle
-from .recorder import Recorder
+from .. import lifecycle, spending
+from . import facts, history, private
+from .recorder import Recorder, Response, is_trip
 from .session import KernelSession, link_of
 from .tool_calls import ToolCalls
 
@@ -40,10 +42,13 @@ class KernelHooks(RunHooks[Any]):
         if not isinstance(session, KernelSession):
             raise InvalidInput("KernelHooks takes the run's session. Pass KernelSession(chat).")
         check_policy(uncertain)
+        private.check()
         self._link = link = link_of(session)
         self._stream, self._model = link.stream, model
         self._recorder = link.recorder = Recorder(link.stream, link.sent, uncertain)
-        self._calls = ToolCalls(self._stream, uncertain)
+        self._calls = ToolCalls(self._recorder)
+        self._account: spending.Account | None = None
+        self._asked = 0.0
 
     def __enter__(self) -> Self:
         self._link.recorder = self._recorder
@@ -55,12 +60,17 @@ class KernelHooks(RunHooks[Any]):
     ) -> None:
         recorder, self._link.recorder = self._recorder, None
         self._calls.close(failed=error is not None)
-        if error is not None:
-            recorder.discard()
-            if recorder.begun:
-                fail(self._stream, error)
-        elif recorder.answered:
-            recorder.accept()
+        blocked = is_trip(type(error).__name__)
+        if blocked or (error is None and recorder.answered):
+            recorder.end_step(blocked=blocked)
+        else:
+            recorder.interrupt(paused=error is None)
+        account, self._account = self._account, None
+        if account:
+            account.close(self._stream)
+        if error is not None and recorder.begun:
+            fail(self._stream, error)
+        elif error is None and recorder.answered:
             lifecycle.complete(self._stream)
 
     async def __aenter__(self) -> Self:
@@ -73,17 +83,18 @@ class KernelHooks(RunHooks[Any]):
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         """Deal with the calls that an interrupted run left open."""
-        self._link.recorder = self._recorder
-        if self._recorder.answered:
-            self._recorder.reset()
+        await to_its_end(self._join, context)
+        await to_its_end(self._recorder.end_step)
         if not self._recorder.begun:
-            await to_its_end(self._recorder.catch_up)
+            await to_its_end(self._recorder.catch_up, context.turn_input)
 
     async def on_agent_end(
         self, context: AgentHookContext[Any], agent: Agent[Any], output: Any
     ) -> None:
         """Note that the run has its answer."""
         self._recorder.answered = True
+        if self._account:
+            self._account.leave()
 
     async def on_llm_start(
         self,
@@ -93,35 +104,46 @@ class KernelHooks(RunHooks[Any]):
         input_items: list[TResponseInputItem],
     ) -> None:
         """Record the instructions, if they have changed."""
+        await to_its_end(self._join, context)
         if self._link.sent.context is None:
-            await to_its_end(self._link.add_input, input_items)
-            self._recorder.mend(input_items)
-            await to_its_end(self._recorder.accept)
+            await to_its_end(self._recorder.end_step)
+            self._recorder.input = input_items
+            self._recorder.mend()
             await to_its_end(lifecycle.instruct, self._stream, system_prompt)
-        self._recorder.begun = True
+        self._recorder.begun |= self._link.read is None
+        self._asked = time.perf_counter()
 
     async def on_llm_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
     ) -> None:
-        """Keep the response's model and usage for its reply."""
+        """Keep the model call's settings, usage and duration for its reply."""
         items = [
             {key: value for key, value in item.items() if (key, value) != ("status", None)}
             for item in response.to_input_items()
         ]
-        self._recorder.hear(items, self._model or _model_name(agent), _usage(response))
+        model, usage = self._model or facts.model_name(agent), facts.usage(response.usage)
+        reply = Reply(
+            "",
+            model=model,
+            usage=None if usage == Usage() else usage,
+            id=response.response_id,
+            duration=round(time.perf_counter() - self._asked, 6),
+        )
+        self._recorder.response = Response(items, reply, facts.settings(agent, model))
+        self._recorder.input, self._recorder.begun = [], True
+        if self._account:
+            self._account.recorded(usage)
 
     async def on_tool_start(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
     ) -> None:
         """Record the call and claim it, durably, before its tool runs."""
-        self._recorder.begun = True
-        await to_its_end(self._recorder.accept)
-        await to_its_end(self._calls.start, context, tool)
+        await to_its_end(self._start, context, agent, tool)
 
     async def on_tool_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
     ) -> None:
-        """Record the result at once, with its duration and any exception behind it."""
+        """Record the result, with its duration and any exception behind it."""
         await to_its_end(self._calls.end, context, tool, result)
 
     async def on_handoff(
@@ -129,22 +151,30 @@ class KernelHooks(RunHooks[Any]):
     ) -> None:
         """Record which agent took over from which."""
         handoff = State("openai-agents", "handoff", {"from": from_agent.name, "to": to_agent.name})
-        await to_its_end(self._recorder.accept)
-        await to_its_end(self._stream.append, handoff)
+        self._recorder.afterwards.append(handoff)
 
+    def _start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+        recorder = self._recorder
+        with recorder.lock:
+            account = self._join(context)
+            items = recorder.response.items if recorder.response else []
+            recorder.begun = True
+            step = recorder.write_ahead(facts.screened(context, agent, items))
+            step.unclear += not isinstance(tool, FunctionTool)
+        self._calls.start(context, tool, account)
 
-def _model_name(agent: Agent[Any]) -> str | None:
-    name = getattr(agent.model, "model", agent.model) or get_default_model()
-    return name if isinstance(name, str) else None
-
-
-def _usage(response: ModelResponse) -> Usage | None:
-    used = response.usage
-    usage = Usage(
-        input=used.input_tokens,
-        output=used.output_tokens,
-        cached=used.input_tokens_details.cached_tokens or 0,
-        reasoning=used.output_tokens_details.reasoning_tokens or 0,
-        cache_write=getattr(used.input_tokens_details, "cache_write_tokens", 0) or 0,
-    )
-    return None if usage == Usage() else usage
+    def _join(self, context: RunContextWrapper[Any]) -> spending.Account:
+        """Notice a new run, by its counter of tokens. Nothing else says that the last is over."""
+        recorder = self._link.recorder = self._recorder
+        if self._account and self._account.counter is context.usage:
+            return self._account
+        self._link.require_plain()
+        # A resumed run starts its tools before it touches the session.
+        if any(map(private.is_encrypted, history.latest(self._stream, 1))):
+            raise private.refuse_encryption()
+        spending.join_caller(self._stream)
+        recorder.interrupt()
+        if recorder.answered:
+            recorder.reset()
+        self._account = spending.Account(context.usage, facts.usage)
+        return self._account

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from itertools import groupby
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,15 +18,24 @@ from ...events import (
     ToolResult,
     UserTurn,
     Wire,
+    call_of,
+    tag_of,
 )
 from ...formats.payloads import obj
-from ...formats.responses import NAME, read_messages
+from ...formats.responses import FUNCTION_CALLS, NAME, read_messages
 from ...formats.responses_writer import ResponsesWriter
 from ...formats.template import stored_form
 from ...formats.turns import ERASED, Answer, Call, Said, Spoken, Step, Turn
 from ..grouping import call_ids, messages_of
+from ..lifecycle import NOT_RUN
 
+E = TypeVar("E", bound=Event)
 _NO_TIME = datetime.fromtimestamp(0, UTC)
+_OWN = "openai-agents"
+# The wire of what stays in the log for the sake of a claim, and is no item of the SDK's.
+UNSAVED = Wire(_OWN, {"unsaved": True})
+# The key, in a result's wire, of what it shares with the results that the SDK saves with it.
+BATCH = "batch"
 
 
 def to_events(items: Sequence[Any]) -> list[Event]:
@@ -44,8 +54,38 @@ def _exact(items: list[Any]) -> list[Event] | None:
         events = read_messages(items)
     except InvalidInput:
         return None
-    records = [Record(0, "", seq, _NO_TIME, event) for seq, event in enumerate(events, 1)]
-    return events if to_items(records) == items else None
+    return events if to_items(numbered(events)) == items else None
+
+
+def numbered(events: Sequence[Event], after: int = 0) -> list[Record]:
+    return [Record(0, "", seq, _NO_TIME, event) for seq, event in enumerate(events, after + 1)]
+
+
+def marked(event: E, marks: dict[str, Any]) -> E:
+    wire = getattr(event, "wire", None) or Wire(_OWN, {})
+    return replace(event, wire=Wire(wire.format, {**wire.data, **marks}))
+
+
+def is_unsaved(event: Event) -> bool:
+    """The SDK leaves out a call that never started, as long as it is shown no result for it."""
+    return bool(_mark(event, "unsaved")) or getattr(event, "error", None) == NOT_RUN.text
+
+
+def is_built_in(record: Record) -> bool:
+    """Whether it is a call of a shell, patch or computer tool."""
+    items = to_items([record]) if isinstance(record.event, ToolCall) else []
+    return any(item.get("type") not in FUNCTION_CALLS for item in items)
+
+
+def _mark(event: Event, name: str) -> Any:
+    return obj(getattr(getattr(event, "wire", None), "data", None)).get(name)
+
+
+def _in_order(records: Sequence[Record]) -> Iterator[Record]:
+    """Results are stored as they arrive, and the SDK has them in the order of their calls."""
+    spoken = (r for r in records if tag_of(r.event) != "tool_started" and not is_unsaved(r.event))
+    for batch, group in groupby(spoken, lambda record: _mark(record.event, BATCH)):
+        yield from group if batch is None else sorted(group, key=lambda r: call_of(r.event) or 0)
 
 
 def _alone(item: dict[str, Any]) -> list[Event]:
@@ -94,7 +134,7 @@ def grouped(records: Sequence[Record]) -> Iterator[tuple[list[Record], list[Any]
         if isinstance(r.event, ToolCall)
     }
     writer = ResponsesWriter(repair=False)
-    for group in messages_of(records):
+    for group in messages_of(_in_order(records)):
         if turn := _turn(group, calls):
             yield group, writer.request(None, [turn])["input"]
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ...log import Session, stream_of
-from .. import lifecycle
+from .. import lifecycle, spending
+from . import private
 from .items import following, identity, to_events
 from .recorder import Recorder, Sent
 
@@ -13,25 +14,39 @@ class Link:
         self.chat, self.stream = chat, stream_of(chat)
         self.recorder: Recorder | None = None
         self.sent = Sent()
+        self.encrypted = False
         # The history that was last read, until an item is added; and input that was added early.
         self.read: list[Any] | None = None
         self.early: list[Any] = []
+
+    def used(self) -> None:
+        """The SDK is reading or writing the session. Call this on the caller's own stack."""
+        self.encrypted = private.called_by_encrypted_session()
+        if self.recorder:
+            self.require_plain()
+            self.recorder.saves = True
+
+    def require_plain(self) -> None:
+        if self.encrypted:
+            raise private.refuse_encryption()
 
     def add(self, items: list[Any]) -> None:
         events = to_events(items)
         early, self.early, self.read = self.early, [], None
         if early and identity(early[-1]) == identity(items[-1]):
             return
+        spending.join_caller(self.stream)
         if self.recorder:
             self.recorder.add(items)
         else:
             lifecycle.append(self.stream, events, self.sent.take())
 
     def add_input(self, model_input: list[Any]) -> None:
-        """A streamed run saves its input only after the first request is made up: too late."""
+        """A streamed run saves its input only after the request is made up: too late for a budget."""
         read, self.read = self.read, None
         new = [] if read is None else following(read, model_input)
+        # An input callback may repeat history in front of the new turn.
+        new = [item for item in new[:-1] if item not in (read or ())] + new[-1:]
         if any(item.get("role") == "user" for item in new):
-            self.sent.context = None
             self.add(new)
             self.early = new

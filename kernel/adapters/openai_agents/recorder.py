@@ -1,29 +1,21 @@
-"""One record of a run from two sources: the hooks as it happens, and the items that follow."""
+"""One record of a run from two sources: the SDK's saves decide the history, and the hooks add to it."""
 
 import threading
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ...events import (
-    Event,
-    Record,
-    Reply,
-    Retraction,
-    ToolCall,
-    ToolResult,
-    Usage,
-    UserTurn,
-    call_of,
-)
-from ...formats.rewriting import map_strings
+from ...events import Event, Failure, Reply, ToolCall, ToolResult, UserTurn, call_of
 from ...journal.stream import Stream
-from ...redaction.masking import mask
+from ...tools import claims
 from ...tools.guard import OnUncertain
 from .. import lifecycle
-from .items import grouped, identity, to_events, to_items
+from .items import BATCH, marked, to_events, to_items
+from .saving import Step, saved, withheld
 
 _SAID = ("user", "system", "developer")
+WITHHELD = "The tool ran, but the run ended before its output was accepted."
 
 
 class Sent:
@@ -36,82 +28,154 @@ class Sent:
         return context
 
 
+class Response(Struct):
+    """A model's `items`, the `facts` of its call, and the `settings` that it was sent."""
+
+    items: list[Any]
+    facts: Reply
+    settings: dict[str, Any]
+
+
 class Recorder:
     def __init__(self, stream: Stream, sent: Sent, uncertain: OnUncertain) -> None:
         self.stream, self.sent, self.uncertain = stream, sent, uncertain
         self.lock = threading.RLock()
-        # A response waits here until the SDK acts on it, as a guardrail may still refuse it.
-        self._response: tuple[list[Any], Reply] | None = None
+        # A response waits here until the SDK saves it, or one of its tools starts.
+        self.response: Response | None = None
+        self.step: Step | None = None
+        # What follows the step in the timeline, such as its handoff.
+        self.afterwards: list[Event] = []
+        # Whether the run uses the session. If not, the hooks are all that there is to go by.
+        self.saves = False
         self.reset()
 
     def reset(self) -> None:
         self.begun = self.answered = False
+        self.input: list[Any] = []
         self._repeated: Any = None
         self._abandoned: list[Any] = []
 
     def add(self, items: list[Any]) -> None:
+        """The SDK saves a run's input, a step, or both."""
         with self.lock:
             said = [at for at, item in enumerate(items) if item.get("role") in _SAID]
-            if said:
+            rest = items[said[-1] + 1 :] if said else items
+            if said and not (rest and self.step):
+                if not rest:
+                    self.interrupt()
                 self._begin(items[: said[-1] + 1])
-                items = items[said[-1] + 1 :]
-            if self._response and {*map(identity, items)} & {*map(identity, self._response[0])}:
-                self.accept()
+                items = rest
             if items:
-                self._merge(items)
+                self._keep(items)
             if self.answered:
                 lifecycle.complete(self.stream)
 
     def _begin(self, items: list[Any]) -> None:
-        self.discard()
-        self.sent.context = None
-        if self.answered:
-            self.reset()
-        self.catch_up()
+        if not self.response:
+            self.sent.context = None
+            if self.answered:
+                self.reset()
+        self.catch_up(items)
         events = to_events(items)
-        turn, self._repeated = events[-1], None
-        if isinstance(turn, UserTurn) and lifecycle.repeats(self.stream, turn):
+        turn = events[-1]
+        if (
+            isinstance(turn, UserTurn)
+            and lifecycle.repeats(self.stream, turn)
+            and not self._tripped
+        ):
             self._repeated = items[-1]
+            # A streamed run saves its input after `on_llm_start`, and before it sends it.
+            self.mend()
         else:
             self.stream.append(*events)
         self.begun = True
 
-    def _merge(self, items: list[Any]) -> None:
-        """Append what the current run does not hold yet."""
-        held = {
-            identity(item): (group[0], item)
-            for group, found in grouped(self.stream.now().current_run())
-            for item in found
-        }
-        new: list[Any] = []
-        withdrawn: list[Event] = []
-        for item in items:
-            stored = map_strings(item, mask) if self.stream.journal.policy.redact else item
-            record, known = held.get(identity(stored), (None, None))
-            if record is None:
-                new.append(item)
-            elif _overrules(stored, known, record):
-                withdrawn.append(Retraction(record.seq, record.seq))
-                new.append(item)
-        # A result finds its call only once the one before it is gone.
-        self.stream.append(*withdrawn)
-        self.stream.append(*to_events(new))
+    @property
+    def _tripped(self) -> bool:
+        """A run that a guardrail ended is over. The same input begins another."""
+        run = self.stream.now().current_run()
+        return any(isinstance(r.event, Failure) and is_trip(r.event.error_type) for r in run)
 
-    def catch_up(self) -> None:
-        """Before the model is called, every call needs its result."""
+    def _keep(self, items: list[Any]) -> None:
+        """End the step, of which the SDK keeps these items."""
+        response, step, afterwards = self.response, self.step, self.afterwards
+        self.response, self.step, self.afterwards = None, None, []
+        if response:
+            self._reply(response, to_events(items))
+        elif items or step:
+            self.stream.transact(lambda view: saved(view, items, step))
+        self.stream.append(*afterwards)
+
+    def _reply(self, response: Response, events: list[Event]) -> None:
+        sent, facts = self.sent.take(), response.facts
+        if not (events and isinstance(events[0], Reply | ToolCall)):
+            lifecycle.cost_only(self.stream, facts, response.settings)
+            self.stream.append(*events)
+            return
+        said = events.pop(0) if isinstance(events[0], Reply) else facts
+        stop = "tool_calls" if any(isinstance(event, ToolCall) for event in events) else "end"
+        told = {name: getattr(facts, name) for name in ("model", "usage", "id", "duration")}
+        events.insert(0, replace(said, stop=stop, **told))
+        lifecycle.append(self.stream, events, sent, response.settings)
+
+    def write_ahead(self, screened: bool) -> Step:
+        """A tool is about to run, so its call must be in the log before the SDK has saved it."""
         with self.lock:
-            self.accept()
-            if seqs := lifecycle.abandon_open_calls(self.stream, self.uncertain):
-                self._abandoned += to_items(
-                    [
-                        record
-                        for record in self.stream.now().current_run()
-                        if record.seq in seqs or call_of(record.event) in seqs
-                    ]
-                )
+            # Only a resumed run starts a tool before its first model call.
+            self.saves |= not (self.step or self.response)
+            self.step = step = self.step or Step(self.stream.now().seq, screened)
+            response, self.response = self.response, None
+            if response:
+                items = [i for i in response.items if not step.screened or "call_id" in i]
+                self._reply(response, to_events(items))
+            return step
 
-    def mend(self, sent: list[Any]) -> None:
+    def result(self, id: str, result: ToolResult) -> None:
+        with self.lock:
+            step = self.write_ahead(False)
+            if step.screened:
+                step.results[id] = claims.fitted(self.stream.journal.policy, result)
+            else:
+                claims.finish(self.stream, marked(result, {BATCH: step.after}))
+
+    def end_step(self, *, blocked: bool = False) -> None:
+        """The SDK has gone on, or a guardrail has `blocked` it, with no more of the step saved."""
+        with self.lock:
+            if not (self.saves or blocked) and (self.response or self.step):
+                for result in self.write_ahead(False).results.values():
+                    claims.finish(self.stream, result)
+                self.step = None
+            self._keep([])
+
+    def interrupt(self, *, paused: bool = False) -> None:
+        """The run has stopped inside a step. Its calls stay, so that none is made again unseen."""
+        with self.lock:
+            if paused and self.response:
+                self.write_ahead(screened=True)
+            step, self.step = self.step, None
+            for id, result in step.results.items() if step else ():
+                told = ToolResult(None, WITHHELD, error_type="Withheld", duration=result.duration)
+                told = withheld(result) if paused else told
+                claims.finish(self.stream, replace(told, call=result.call, id=id, name=result.name))
+            self._keep([])
+
+    def catch_up(self, input: list[Any]) -> None:
+        """Before the model is called, every call needs its result, or one that is on its way."""
+        with self.lock:
+            if not self.stream.now().state.unanswered:
+                return
+            made = to_items(self.stream.now().current_run())
+            spared = {item.get("call_id") for item in made if item.get("async") is True}
+            spared |= {item.get("call_id") for item in input if "output" in item}
+            if seqs := lifecycle.abandon_open_calls(self.stream, self.uncertain, spared - {None}):
+                run = self.stream.now().current_run()
+                items = to_items([r for r in run if r.seq in seqs or call_of(r.event) in seqs])
+                answered = {item["call_id"] for item in items if "output" in item}
+                self._abandoned += [item for item in items if item.get("call_id") in answered]
+
+    def mend(self) -> None:
         """The SDK read the history before the run began. Bring its input in line with the log."""
+        sent = self.input
         turns = [at for at, item in enumerate(sent) if item.get("role") == "user"]
         place = turns[-1] if turns else len(sent)
         if len(turns) > 1 and all(_same_turn(sent[at], self._repeated) for at in turns[-2:]):
@@ -124,37 +188,9 @@ class Recorder:
             if item.get("call_id") not in present
         ]
 
-    def hear(self, items: list[Any], model: str | None, usage: Usage | None) -> None:
-        self._response = items, Reply("", model=model, usage=usage)
 
-    def accept(self) -> None:
-        """Record the waiting response, if there is one."""
-        with self.lock:
-            if self._response is None:
-                return
-            (items, facts), self._response = self._response, None
-            sent = self.sent.take()
-            events = to_events(items)
-            if not events or not isinstance(events[0], Reply):
-                events.insert(0, facts)
-            stop = "tool_calls" if any(isinstance(e, ToolCall) for e in events) else "end"
-            events[0] = replace(events[0], model=facts.model, usage=facts.usage, stop=stop)
-            lifecycle.append(self.stream, events, sent)
-
-    def discard(self) -> None:
-        """A response that the SDK refused leaves only its cost."""
-        with self.lock:
-            if self._response is not None:
-                (_, facts), self._response = self._response, None
-                self.stream.transact(lambda at: [facts, Retraction(at.seq + 1, at.seq + 1)])
-
-
-def _overrules(item: dict[str, Any], known: Any, record: Record) -> bool:
-    """An output guardrail can withhold a result after its tool has ended."""
-    result = record.event
-    if not isinstance(result, ToolResult) or result.clipped or result.duration is None:
-        return False
-    return bool(item.get("output") != known.get("output"))
+def is_trip(error_type: str | None) -> bool:
+    return (error_type or "").endswith("GuardrailTripwireTriggered")
 
 
 def _same_turn(item: dict[str, Any], turn: dict[str, Any] | None) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from agents import SessionSettings, TResponseInputItem
@@ -12,11 +13,11 @@ from agents.run_config import CallModelData, ModelInputData
 from ...log import Session
 from ...tools.attempts import to_its_end
 from .. import lifecycle
-from . import history
+from . import history, private
 from .link import Link
 
 
-class KernelSession(SessionABC):
+class KernelSession(SessionABC, private.Replaceable):
     """Stands in for `SQLiteSession`: pass it as `Runner.run(..., session=)`.
 
     Items are stored in `chat` as ordinary events, and come back as they went in.
@@ -26,11 +27,13 @@ class KernelSession(SessionABC):
         self, chat: Session, *, session_settings: SessionSettings | dict[str, Any] | None = None
     ) -> None:
         self._link = Link(chat)
+        self._replace = partial(to_its_end, history.compact, self._link.stream)
         self.session_id = chat.id
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The latest `limit` items, oldest first. The default limit is that of the settings."""
+        self._link.used()
         limit = resolve_session_limit(limit, self.session_settings)
         self._link.read = await asyncio.to_thread(history.latest, self._link.stream, limit)
         self._link.early = []
@@ -38,6 +41,7 @@ class KernelSession(SessionABC):
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Store the items, apart from those that `KernelHooks` has already recorded."""
+        self._link.used()
         if items:
             await to_its_end(self._link.add, items)
 
@@ -61,9 +65,11 @@ class KernelSession(SessionABC):
 
         def build(given: ModelInputData) -> ModelInputData:
             instructions = given.instructions
+            self._link.require_plain()
             self._link.add_input(given.input)
             if self._link.recorder:
-                self._link.recorder.catch_up()
+                self._link.recorder.end_step()
+                self._link.recorder.catch_up([])
             lifecycle.instruct(self._link.stream, instructions)
             sent = self._link.sent.context = context(self._link.chat)
             items = sent.to("openai-responses")["input"]

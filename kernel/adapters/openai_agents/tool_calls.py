@@ -3,30 +3,30 @@
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agents import AgentsException, FunctionTool, ItemHelpers, Tool
+from agents import AgentsException, FunctionTool, ItemHelpers, Tool, Usage
 from agents.tool_context import ToolContext
 from msgspec.structs import replace
 
 from ...errors import Conflict, UncertainCall
-from ...events import Decision, Media, Record, ToolCall, ToolResult, Wire
+from ...events import Decision, Media, ToolCall, ToolResult, Wire
 from ...formats.arguments import read_arguments
 from ...formats.media import address, as_words, is_image, is_pdf
-from ...formats.responses import FUNCTION_CALLS, NAME
+from ...formats.responses import NAME
 from ...formats.returned import text_and_media
 from ...formats.template import stored_form
-from ...journal.stream import Stream
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt
-from ...tools.guard import OnUncertain, Terms, admit_from_framework, offer
-from .items import to_events, to_items
-
-_WITHHELD = "The tool ran, but the run ended before its output was accepted."
+from ...tools.guard import Terms, admit_from_framework, offer
+from .. import spending
+from . import facts, private
+from .items import is_built_in, to_events, to_items
+from .recorder import WITHHELD, Recorder
 
 
 # The SDK turns any other exception from a hook into a UserError.
@@ -45,6 +45,7 @@ class _Flight:
     attempt: Attempt | None
     start: float
     recorded: Any = None
+    account: spending.Account | None = None
     returned: bool = False
     error: BaseException | None = None
 
@@ -53,15 +54,18 @@ _flights: WeakKeyDictionary[Any, _Flight] = WeakKeyDictionary()
 
 
 class ToolCalls:
-    def __init__(self, stream: Stream, uncertain: OnUncertain) -> None:
-        self.stream, self.uncertain = stream, uncertain
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.stream, self.uncertain = recorder, recorder.stream, recorder.uncertain
         self._open: dict[str, _Flight] = {}
 
-    def start(self, context: Any, tool: Tool) -> None:
+    def start(self, context: Any, tool: Tool, account: spending.Account) -> None:
         if not isinstance(context, ToolContext):
             self._claim_built_in_calls()
             return
-        seq, watched = self._locate(context), _watch(tool)
+        seq, watched = (
+            self._locate(context),
+            private.wrap_function(tool, functools.partial(_watched, tool)),
+        )
         arguments = read_arguments(context.tool_arguments)[0]
         try:
             admitted = admit_from_framework(
@@ -70,9 +74,10 @@ class ToolCalls:
         except UncertainCall as error:
             raise _Uncertain(str(error), **vars(error)) from None
         if isinstance(admitted, Attempt):
-            flight = _Flight(admitted, time.perf_counter())
+            flight = _Flight(admitted, time.perf_counter(), account=account)
         elif watched:
-            flight = _Flight(None, 0, to_items([admitted])[0]["output"])
+            shown = [item["output"] for item in to_items([admitted])]
+            flight = _Flight(None, 0, shown[0] if shown else getattr(admitted.event, "text", ""))
         else:
             raise _Answered(
                 f'The call at event {seq} of session "{self.stream.id}" has its result, so it was '
@@ -85,14 +90,15 @@ class ToolCalls:
 
     def end(self, context: Any, tool: Tool, output: object) -> None:
         """Other kinds of tool have outputs of their own shapes, which arrive as items."""
-        flight = self._open.pop(getattr(context, "tool_call_id", ""), None)
+        flight = self._open.pop(id := getattr(context, "tool_call_id", ""), None)
         if not (flight and flight.attempt and isinstance(tool, FunctionTool)):
+            self.recorder.write_ahead(False).unclear -= not isinstance(tool, FunctionTool)
             return
         item = _output_item(context, tool, output)
         (result,) = to_events([item])
         seq, name, duration = flight.attempt.seq, flight.attempt.name, _duration(flight)
         if flight.error is None and isinstance(result, ToolResult):
-            claims.finish(self.stream, replace(result, call=seq, name=name, duration=duration))
+            self.recorder.result(id, replace(result, call=seq, name=name, duration=duration))
         elif flight.error is not None:
             # The log gets the real error, and the SDK gets back the words that the model saw.
             error = flight.error
@@ -100,45 +106,45 @@ class ToolCalls:
                 error = TimeoutError(f"no result after {tool.timeout_seconds:g} seconds")
             failed = claims.raised(seq, name, error, duration)
             wire = Wire(NAME, {"form": {**stored_form(item), "call_id": "$id"}})
-            claims.finish(self.stream, replace(failed, id=item["call_id"], wire=wire))
+            self.recorder.result(id, replace(failed, id=item["call_id"], wire=wire))
 
     def close(self, *, failed: bool) -> None:
         """Record what is known of the calls that the SDK never reported the end of."""
         flights, self._open = self._open, {}
-        for flight in flights.values():
-            if flight.attempt is None:
+        for id, flight in flights.items():
+            # A call that the SDK's save made us say again has a new seq.
+            if flight.attempt is None or not (seq := self._find(id)):
                 continue
-            seq, name, duration = flight.attempt.seq, flight.attempt.name, _duration(flight)
+            name, duration = flight.attempt.name, _duration(flight)
             if isinstance(flight.error, Exception):
-                claims.finish(self.stream, claims.raised(seq, name, flight.error, duration))
+                self.recorder.result(id, claims.raised(seq, name, flight.error, duration))
             elif flight.returned and failed:
-                withheld = ToolResult(error=_WITHHELD, call=seq, name=name, error_type="Withheld")
-                claims.finish(self.stream, withheld)
+                self.recorder.result(
+                    id, ToolResult(None, WITHHELD, seq, name=name, error_type="Withheld")
+                )
             elif flight.returned:
                 # An agent that runs as a tool has paused for an approval, and will go on.
                 self.stream.append(Decision(seq, True))
 
+    def _find(self, id: str) -> int | None:
+        records = self.stream.now().backward()
+        return next(
+            (r.seq for r in records if isinstance(r.event, ToolCall) and r.event.id == id), None
+        )
+
     def _locate(self, context: ToolContext[Any]) -> int:
         """The seq of the call. One that a saved run state alone knows of is recorded now."""
         name, arguments = context.tool_name, read_arguments(context.tool_arguments)[0]
-        for record in self.stream.now().backward():
-            if isinstance(call := record.event, ToolCall) and call.id == context.tool_call_id:
-                return record.seq
-        return self.stream.append(ToolCall(name, arguments, context.tool_call_id))[0].seq
+        id = context.tool_call_id
+        return self._find(id) or self.stream.append(ToolCall(name, arguments, id))[0].seq
 
     def _claim_built_in_calls(self) -> None:
         """The SDK does not say which shell, patch or computer call starts, so all are claimed."""
         view = self.stream.now()
-        built_in = {record.seq for record in view.current_run() if _is_built_in(record)}
+        built_in = {record.seq for record in view.current_run() if is_built_in(record)}
         for call in view.state.unanswered:
             if call.seq in built_in and not call.doubt:
                 offer(self.stream, call, Terms(with_id=True))
-
-
-def _is_built_in(record: Record) -> bool:
-    return isinstance(record.event, ToolCall) and (
-        to_items([record])[0].get("type") not in FUNCTION_CALLS
-    )
 
 
 def _duration(flight: _Flight) -> float:
@@ -153,7 +159,7 @@ def _output_item(context: ToolContext[Any], tool: FunctionTool, output: object) 
             context.tool_call,
             output,
             output_json_schema=tool.output_json_schema,
-            output_type_adapter=getattr(tool, "_output_type_adapter", None),
+            output_type_adapter=private.output_adapter(tool),
         )
     except AgentsException:
         return ItemHelpers.tool_call_output_item(context.tool_call, output)
@@ -177,17 +183,11 @@ def _part(part: str | Media) -> dict[str, str]:
     return {"type": "text", "text": part if isinstance(part, str) else as_words(part)}
 
 
-def _watch(tool: Tool) -> bool:
-    """Get between a tool and the SDK's error handler, which hooks cannot see past.
+def _watched(tool: Tool, invoke: private.Invoke) -> private.Invoke:
+    """Hooks cannot see past the SDK's error handler, so this goes between it and the tool.
 
-    The wrapper stays on the tool, and does nothing in a call that these hooks did not start.
+    It stays on the tool, and does nothing in a call that these hooks did not start.
     """
-    invoker: Any = getattr(tool, "on_invoke_tool", None)
-    invoke: Callable[[Any, str], Awaitable[Any]] | None
-    if (invoke := getattr(invoker, "_invoke_tool_impl", None)) is None:
-        return False
-    if hasattr(invoke, "__kernel_watched__"):
-        return True
 
     @functools.wraps(invoke)
     async def watched(context: Any, arguments: str) -> Any:
@@ -196,14 +196,31 @@ def _watch(tool: Tool) -> bool:
         if flight.attempt is None:
             return _with_pictures(context, tool, flight.recorded)
         try:
-            with attempts.inside(flight.attempt):
-                output = await invoke(context, arguments)
+            async with _delegating(flight, context, private.agent_of(tool)):
+                with attempts.inside(flight.attempt):
+                    output = await invoke(context, arguments)
         except BaseException as error:
             flight.error = error
             raise
         flight.returned = True
         return _with_pictures(context, tool, output)
 
-    watched.__kernel_watched__ = True  # type: ignore[attr-defined]
-    invoker._invoke_tool_impl = watched  # noqa: SLF001
-    return True
+    return watched
+
+
+@asynccontextmanager
+async def _delegating(flight: _Flight, context: Any, agent: Any) -> AsyncIterator[None]:
+    """An agent that runs as a tool counts its tokens apart, until it ends."""
+    if not (agent and flight.attempt and flight.account):
+        yield
+        return
+    shared, own = context.usage, Usage()
+    context.usage, account = own, spending.Account(own, facts.usage)
+    try:
+        yield
+    finally:
+        context.usage = shared
+        shared.add(own)
+        flight.account.recorded(facts.usage(own))
+        model = facts.model_name(agent)
+        await attempts.to_its_end(spending.record_delegate, flight.attempt, account.take(), model)

@@ -1,13 +1,20 @@
 """The hooks through which Pydantic AI reads from a session and writes to it."""
 
 import copy
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, UserPromptNode
+from pydantic_ai import (
+    AgentRunResult,
+    CallToolsNode,
+    DeferredToolRequests,
+    RunContext,
+    UserPromptNode,
+)
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
     ModelMessage,
@@ -24,9 +31,10 @@ from ...errors import KernelError
 from ...log import Session, stream_of
 from ...tools.attempts import to_its_end
 from ...tools.guard import OnUncertain, check_policy
-from .. import lifecycle
-from .reading import to_messages
-from .recorder import Recorder
+from .. import lifecycle, spending
+from . import private, rewriting, writing
+from .reading import to_messages, unanswered
+from .recorder import Recorder, keys_of
 from .tool_calls import guarded
 
 
@@ -47,10 +55,12 @@ class KernelCapability(AbstractCapability[Any]):
     ) -> None:
         self._stream = stream_of(chat)
         check_policy(uncertain)
+        private.check()
         if context is not None:
             lifecycle.check_projection(context)
         self._chat, self._context = chat, context
         self._recorder = Recorder(self._stream, uncertain)
+        self._unprocessed: set[object] = set()
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -68,23 +78,22 @@ class KernelCapability(AbstractCapability[Any]):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         """Record how the run ends."""
+        self._recorder.account = account = spending.Account(ctx.usage, writing.usage_of)
         try:
             result: AgentRunResult[Any] = await handler()
         except BaseException as error:
-            await to_its_end(self._failed, ctx.run_id, error)
+            await to_its_end(self._failed, ctx.run_id, account, error)
             raise
-        self._recorder.messages = result.all_messages()
-        await to_its_end(self._recorder.catch_up, ctx.run_id)
-        if not isinstance(result.output, DeferredToolRequests):
-            await to_its_end(self._recorder.complete)
+        await to_its_end(self._ended, ctx.run_id, account, result)
         return result
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         """Load the history before the first step, and record what is new before each other."""
         if not isinstance(node, UserPromptNode):
-            await self._catch_up(ctx)
+            await self._catch_up(ctx, checked=not isinstance(node, CallToolsNode))
             return node
-        node, history = await to_its_end(self._recorder.begin, node, list(ctx.messages))
+        node, pieces = await to_its_end(self._recorder.begin, node, list(ctx.messages))
+        history = rewriting.messages(pieces)
         if history and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
             prompt = await ctx.agent.system_prompt_parts(
@@ -94,23 +103,40 @@ class KernelCapability(AbstractCapability[Any]):
                 prompt=ctx.prompt,
                 usage=ctx.usage,
             )
-            history = _opened_with(prompt, history)
+            history = rewriting.messages(pieces, prompt)
+            self._recorder.opening = [part.content for part in prompt]
+        resumes = node.user_prompt is None and unanswered(history)
+        if resumes and isinstance(history[-1], ModelRequest):
+            private.mark_paused(history[-1])
         ctx.messages[:] = history
         return node
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
-        """Record the request before any history processor changes it."""
+        """Record the request before any history processor changes it, and time the call."""
+        recorder = self._recorder
         await self._catch_up(ctx)
-        response: ModelResponse = await handler(request_context)
+        if recorder.opening is None:
+            recorder.opening = [part.content for part in _system_prompt(ctx.messages)]
+        recorder.processing, recorder.asked = True, time.perf_counter()
+        self._unprocessed = keys_of(ctx.messages)
+        try:
+            response: ModelResponse = await handler(request_context)
+        finally:
+            recorder.duration = round(time.perf_counter() - recorder.asked, 6)
+            if recorder.processing:
+                await to_its_end(recorder.processed, self._unprocessed)
+        recorder.heard(response)
         return response
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         """Record the instructions, and with a `context`, send that in place of the history."""
-        await self._catch_up(ctx)
+        self._recorder.messages = ctx.messages
+        await to_its_end(self._recorder.processed, self._unprocessed)
+        self._recorder.settings = writing.settings(request_context)
         messages = request_context.messages
         prompt = _system_prompt(messages)
         instructions = getattr(messages[-1], "instructions", None)
@@ -121,6 +147,7 @@ class KernelCapability(AbstractCapability[Any]):
             if isinstance(sent[-1], ModelRequest):
                 sent[-1].instructions = instructions
             request_context.messages = _opened_with(prompt, sent)
+        self._recorder.asked = time.perf_counter()
         return request_context
 
     async def wrap_tool_execute(
@@ -135,17 +162,31 @@ class KernelCapability(AbstractCapability[Any]):
         """Run the call at most once, and record its result, duration and any exception."""
         return await guarded(self._recorder, ctx, call, partial(handler, args))
 
-    async def _catch_up(self, ctx: RunContext[Any]) -> None:
+    async def _catch_up(self, ctx: RunContext[Any], checked: bool = True) -> None:
         self._recorder.messages = ctx.messages
-        await to_its_end(self._recorder.catch_up, ctx.run_id)
+        await to_its_end(partial(self._recorder.catch_up, ctx.run_id, checked=checked))
 
     def _project(self, context: lifecycle.Projection) -> list[ModelMessage]:
         self._recorder.sent = context(self._chat)
         return to_messages(self._recorder.sent)
 
-    def _failed(self, run_id: str | None, error: BaseException) -> None:
+    def _ended(
+        self, run_id: str | None, account: spending.Account, result: AgentRunResult[Any]
+    ) -> None:
+        recorder = self._recorder
+        recorder.messages = result.all_messages()
+        recorder.catch_up(run_id)
+        if not isinstance(result.output, DeferredToolRequests):
+            recorder.complete()
+        account.close(self._stream)
+        rewriting.keep(self._stream, recorder.messages, recorder.opening or [])
+
+    def _failed(self, run_id: str | None, account: spending.Account, error: BaseException) -> None:
         with suppress(KernelError):
-            self._recorder.catch_up(run_id, failed=True)
+            # A run that was cancelled, or left by its caller, has had nothing blocked.
+            self._recorder.catch_up(run_id, failed=True, checked=not isinstance(error, Exception))
+            account.close(self._stream)
+        account.leave()
         if self._recorder.begun:
             fail(self._stream, error)
 

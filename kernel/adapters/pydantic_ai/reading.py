@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from pydantic_ai.messages import (
@@ -24,24 +25,34 @@ from .writing import FORMAT
 
 
 def to_messages(records: Iterable[Record]) -> list[ModelMessage]:
-    """Each response is followed by the results that its calls have, in the order of the calls."""
+    return from_pieces(piece for _, piece in pieces_of(records))
+
+
+def pieces_of(records: Iterable[Record]) -> list[tuple[int, Json]]:
+    """Responses and parts of requests, with their seqs. Results follow in their calls' order."""
     records = list(records)
     ids = call_ids(records, FORMAT)
     results = {
         r.event.call: r for r in records if isinstance(r.event, ToolResult | Erased) and _answers(r)
     }
-    forms: list[Json] = []
+    pieces: list[tuple[int, Json]] = []
     for group in messages_of(records):
         calls = [(r.seq, r.event) for r in group if isinstance(r.event, ToolCall)]
         if response := _response(group[0], [_call(call, ids[seq]) for seq, call in calls]):
-            forms.append(response)
-        parts = _said(group[0]) + [
-            _result(results[seq], ids[seq], call.name) for seq, call in calls if seq in results
+            pieces.append((group[0].seq, response))
+        pieces += [(group[0].seq, part) for part in _said(group[0])]
+        pieces += [
+            (results[seq].seq, _result(results[seq], ids[seq], call.name))
+            for seq, call in calls
+            if seq in results
         ]
-        if parts and forms and forms[-1]["kind"] == "request":
-            forms[-1]["parts"] += parts
-        elif parts:
-            forms.append({"kind": "request", "parts": parts})
+    return pieces
+
+
+def from_pieces(pieces: Iterable[Json]) -> list[ModelMessage]:
+    forms: list[Json] = []
+    for are_parts, group in groupby(pieces, lambda piece: "part_kind" in piece):
+        forms += [{"kind": "request", "parts": list(group)}] if are_parts else group
     return ModelMessagesTypeAdapter.validate_python(_decoded(encodable(forms)))
 
 

@@ -2,8 +2,9 @@
 
 import threading
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
+from msgspec import structs
 from pydantic_ai import DeferredToolResults, UserPromptNode
 from pydantic_ai.messages import (
     ModelMessage,
@@ -24,17 +25,17 @@ from ...events import (
     Retraction,
     ToolCall,
     ToolResult,
+    Usage,
     UserTurn,
 )
 from ...folds.calls import OpenCall, open_calls
+from ...formats.payloads import Json
 from ...journal.stream import Stream
 from ...tools.guard import OnUncertain
-from .. import lifecycle
+from .. import lifecycle, spending
+from . import rewriting
 from .reading import to_messages, unanswered
-from .writing import request_event, response_events
-
-# Pydantic AI's stored mark on results whose sibling calls have yet to run.
-_PAUSED = {"__pydantic_ai__": {"deferred_pause": True}}
+from .writing import request_event, response_events, usage_of
 
 
 class Recorder:
@@ -44,6 +45,17 @@ class Recorder:
         self.messages: list[ModelMessage] = []
         # The projection that was sent for the response that is not recorded yet.
         self.sent: Any = None
+        # That response's settings and duration, and when it was asked for.
+        self.settings: dict[str, Any] | None = None
+        self.duration: float | None = None
+        self.asked: float | None = None
+        # Whether history processors are at work, whose messages are no part of what happened.
+        self.processing = False
+        # The texts of the system prompt, before any history processor saw them.
+        self.opening: list[str] | None = None
+        self.account: spending.Account | None = None
+        # How many tools are running, and the tokens that were unrecorded before they began.
+        self.running, self.unrecorded = 0, Usage()
         # Open calls that may have run, as found when the run began.
         self.doubted: list[OpenCall] = []
         # Whether a tool has sent content of its own, which arrives as a user prompt.
@@ -51,13 +63,15 @@ class Recorder:
         self._prompt: Any = None
         self._seen: set[object] = set()
         self._early: set[str] = set()
+        self._answer: set[object] = set()
         self._lock = threading.Lock()
 
     def begin(
         self, node: UserPromptNode[Any, Any], given: list[ModelMessage]
-    ) -> tuple[UserPromptNode[Any, Any], list[ModelMessage]]:
-        """The node to run in place of `node`, and its history."""
+    ) -> tuple[UserPromptNode[Any, Any], list[Json]]:
+        """The node to run in place of `node`, and the pieces of its history."""
         stream, prompt, deferred = self.stream, node.user_prompt, node.deferred_tool_results
+        spending.join_caller(stream)
         self._adopt(given)
         if prompt is not None and deferred is None:
             turn = request_event(UserPromptPart(prompt), from_user=True)
@@ -67,16 +81,16 @@ class Recorder:
                 lifecycle.abandon_open_calls(stream, self.uncertain)
         if prompt is None:
             stream.transact(lambda view: _cut_short(view.current_run()))
-        history = to_messages(stream.at().history())
+        history = rewriting.messages(pieces := rewriting.load(stream))
         self._seen.update(*map(_keys, history))
         self.doubted = [call for call in stream.now().state.unanswered if call.doubt]
         waiting = unanswered(history)
         if deferred is not None and history:
             deferred = _still_wanted(deferred, waiting, history)
-        if prompt is None and waiting and isinstance(history[-1], ModelRequest):
-            history[-1].metadata = _PAUSED
         self._prompt, self.begun = prompt, prompt is None and bool(history)
-        return replace(node, user_prompt=prompt, deferred_tool_results=deferred), history
+        return replace(
+            node, user_prompt=prompt, deferred_tool_results=deferred
+        ), pieces if history else []
 
     def _adopt(self, given: list[ModelMessage]) -> None:
         """A `message_history` fills an empty session. Otherwise it must come from the session."""
@@ -86,6 +100,7 @@ class Recorder:
         if not held:
             self._record(given)
             return
+        held += rewriting.messages(rewriting.load(self.stream))
         known = {message.timestamp for message in held if isinstance(message, ModelResponse)}
         if any(isinstance(m, ModelResponse) and m.timestamp not in known for m in given):
             raise InvalidInput(
@@ -93,11 +108,43 @@ class Recorder:
                 "Leave message_history out, or use a new session."
             )
 
-    def catch_up(self, run_id: str | None, *, failed: bool = False) -> None:
-        """Record the messages of this run that are new."""
+    def heard(self, response: ModelResponse) -> None:
+        """A cache may give a response that an earlier run has had, under that run's id."""
+        self._answer = _keys(response)
+        self._seen -= self._answer
+
+    def processed(self, before: set[object]) -> None:
+        """Record what was added to the history on the way to the model, unless it was rewritten."""
         with self._lock:
-            # A history processor's own messages are no part of what happened.
-            own = [message for message in self.messages if message.run_id == run_id]
+            self.processing = False
+            if before <= (now := keys_of(self.messages)):
+                added = [
+                    p for m in self.messages[-2:] if isinstance(m, ModelRequest) for p in m.parts
+                ]
+                new = [part for part in added if _key(part) not in self._seen]
+                self.stream.append(*(request_event(part, from_user=False) for part in new))
+            self._seen |= now
+
+    def catch_up(self, run_id: str | None, *, failed: bool = False, checked: bool = True) -> None:
+        """Record the messages of this run that are new.
+
+        An answer waits until it is `checked`, since an output validator may yet block it.
+        """
+        with self._lock:
+            if self.processing:
+                return
+            own = [
+                m
+                for m in self.messages
+                if m.run_id == run_id or (self._answer and _keys(m) == self._answer)
+            ]
+            if not checked and own and _is_answer(answer := own[-1]) and not self._early:
+                self._record(own[:-1])
+                if failed and not _keys(answer) <= self._seen:
+                    lifecycle.cost_only(
+                        self.stream, self._response_events(answer)[0], self.settings
+                    )
+                return
             if failed and own and isinstance(own[-1], ModelRequest):
                 # It may hold stand-ins for the results of calls that were cancelled in flight.
                 parts = [p for p in own[-1].parts if getattr(p, "outcome", "") != "interrupted"]
@@ -108,7 +155,7 @@ class Recorder:
         """`run_stream` runs a last response's calls before that response joins the history."""
         with self._lock:
             events = response_events(ModelResponse([call]))
-            records = lifecycle.append(self.stream, events, self.sent)
+            records = lifecycle.append(self.stream, events, self.sent, self.settings)
             self.sent = None
             self._early.add(call.tool_call_id)
             return records[-1].seq
@@ -133,16 +180,23 @@ class Recorder:
             if isinstance(message, ModelResponse):
                 events = [
                     event
-                    for event in response_events(message)
+                    for event in self._response_events(message)
                     if not (isinstance(event, ToolCall) and event.id in self._early)
                 ]
-                lifecycle.append(self.stream, events, self.sent)
+                lifecycle.append(self.stream, events, self.sent, self.settings)
                 self.sent, self.tools_spoke, self._early = None, False, set()
             else:
                 opens = message is messages[0] and (not self._seen or message is self.messages[0])
                 self.stream.append(*self._request_events(message, opens=opens))
             self._seen |= keys
             self.begun = True
+
+    def _response_events(self, response: ModelResponse) -> list[Any]:
+        if self.account and self.asked:
+            self.account.recorded(usage_of(response.usage))
+        reply, *calls = response_events(response)
+        duration, self.duration = self.duration, None
+        return [structs.replace(reply, duration=duration), *calls]
 
     def _request_events(self, request: ModelRequest, *, opens: bool) -> list[Event]:
         answered = self._answered() if any(_is_result(part) for part in request.parts) else set()
@@ -176,6 +230,15 @@ def _cut_short(run: list[Record]) -> list[Event]:
     if said and isinstance(last := said[-1].event, Reply) and last.stop == "interrupted":
         return [Retraction(said[-1].seq, said[-1].seq)]
     return []
+
+
+def _is_answer(message: ModelMessage) -> TypeGuard[ModelResponse]:
+    whole = isinstance(message, ModelResponse) and message.state == "complete"
+    return whole and all(c.tool_kind == "output" for c in getattr(message, "tool_calls", ()))
+
+
+def keys_of(messages: list[ModelMessage]) -> set[object]:
+    return {key for message in messages for key in _keys(message)}
 
 
 def _is_result(part: object) -> bool:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,9 @@ from ...journal.stream import Stream
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
+from .. import spending
 from ..grouping import call_ids
+from . import private
 from .reading import to_part, with_pictures
 from .recorder import Recorder
 from .writing import FORMAT, result_event
@@ -50,8 +52,9 @@ async def guarded(
         start = time.perf_counter()
         finish = partial(to_its_end, _finish, attempt, call, start)
         try:
-            with attempts.inside(attempt):
-                output = await run()
+            async with _delegating(recorder, attempt):
+                with attempts.inside(attempt):
+                    output = await run()
         except (CallDeferred, UncertainCall):
             raise
         except ApprovalRequired:
@@ -70,6 +73,21 @@ async def guarded(
         recorder.tools_spoke |= isinstance(output, ToolReturn) and bool(output.content)
         await finish(output, None)
         return output
+
+
+@asynccontextmanager
+async def _delegating(recorder: Recorder, attempt: Attempt) -> AsyncIterator[None]:
+    """Tokens that are counted while a tool runs are those of a delegate."""
+    assert recorder.account is not None
+    if not recorder.running:
+        recorder.unrecorded = recorder.account.unrecorded()
+    recorder.running += 1
+    try:
+        yield
+    finally:
+        recorder.running -= 1
+        if usage := recorder.account.take(less=recorder.unrecorded):
+            await to_its_end(spending.record_delegate, attempt, usage)
 
 
 def _require_settled(stream: Stream, seqs: list[int]) -> None:
@@ -96,10 +114,21 @@ def _admit(
         return None
     seq = seqs[-1] if seqs else recorder.record_early(call)
     arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
+    if ctx.tool_call_approved and isinstance(arguments, dict):
+        _record_edit(stream, seq, arguments)
     repeatable = _is_repeatable(ctx, call.tool_name)
     return admit_from_framework(
         stream, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
     )
+
+
+def _record_edit(stream: Stream, seq: int, arguments: dict[str, Any]) -> None:
+    """The decision would also allow a call that may have run, so such a call gets none."""
+    call = stream.now().call(seq)
+    if call and call.made and verdict(call, repeatable=False) == "run":
+        ((stored, _),) = stream.encode([ToolCall(call.made.name, arguments)])
+        if getattr(stored, "arguments", None) != call.made.arguments:
+            claims.if_unchanged(stream, call, Decision(seq, True, arguments=arguments))
 
 
 def _replayed(part: ToolReturnPart) -> Any:
@@ -148,9 +177,4 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
 
 
 def _is_repeatable(ctx: RunContext[Any], name: str) -> bool:
-    tool: Any = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name)
-    while hasattr(tool, "source_tool"):
-        tool = tool.source_tool
-    tools = getattr(getattr(tool, "toolset", None), "tools", None)
-    own = tools.get(getattr(tool, "original_name", None) or name) if type(tools) is dict else None
-    return attempts.is_repeatable(getattr(own, "function", None))
+    return attempts.is_repeatable(private.function_of(ctx, name))

@@ -11,10 +11,13 @@ from pydantic_ai.messages import (
     ModelResponse,
     ToolReturnPart,
 )
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.usage import RequestUsage, RunUsage
 
 from ...events import Event, ToolResult, Usage
 from ...formats.draft import Draft, holed, with_arguments
 from ...formats.payloads import Json, obj, without
+from ...formats.settings import settings_of
 from ...formats.template import Hole
 
 FORMAT = "pydantic-ai"
@@ -25,19 +28,12 @@ _FAILED = ("failed", "retried", "denied", "interrupted")
 
 
 def response_events(response: ModelResponse) -> list[Event]:
-    draft, form = Draft(FORMAT), _dumped(response)
+    draft, form = Draft(FORMAT), dumped(response)
     form["parts"] = [
         _response_part(draft, _lean(part), original in response.tool_calls)
         for part, original in zip(form["parts"], response.parts, strict=True)
     ]
-    used = response.usage
-    usage = Usage(
-        used.input_tokens,
-        used.output_tokens,
-        used.cache_read_tokens,
-        used.output_reasoning_tokens,
-        used.cache_write_tokens,
-    )
+    usage = usage_of(response.usage)
     form["usage"] = {key: value for key, value in form["usage"].items() if value}
     reason = response.finish_reason or "stop"
     stop = {"interrupted": "interrupted", "suspended": "paused"}.get(response.state)
@@ -46,10 +42,37 @@ def response_events(response: ModelResponse) -> list[Event]:
         *draft.reply(
             _lean(form),
             model=response.model_name,
+            id=response.provider_response_id,
             usage=None if usage == Usage() else usage,
             stop="tool_calls" if stop == "end" and draft.calls else stop,
         )
     ]
+
+
+def usage_of(used: RequestUsage | RunUsage) -> Usage:
+    return Usage(
+        used.input_tokens,
+        used.output_tokens,
+        used.cache_read_tokens,
+        used.output_reasoning_tokens,
+        used.cache_write_tokens,
+    )
+
+
+def settings(request: ModelRequestContext) -> Json:
+    given = request.model_request_parameters
+    tools = [
+        {
+            "type": "function",
+            "name": t.name,
+            "description": t.description,
+            "parameters": t.parameters_json_schema,
+        }
+        for t in (*given.function_tools, *given.output_tools)
+    ]
+    tools += [{"type": tool.kind} for tool in given.native_tools]
+    stated = {"model": request.model.model_name, **(request.model_settings or {})}
+    return settings_of({**stated, "tools": tools} if tools else stated)
 
 
 def request_event(part: ModelRequestPart, *, from_user: bool) -> Event:
@@ -107,13 +130,13 @@ def _content(draft: Draft, content: Any) -> Any:
     return draft.text(content)
 
 
-def _dumped(message: ModelMessage) -> Json:
+def dumped(message: ModelMessage) -> Json:
     form: Json = ModelMessagesTypeAdapter.dump_python([message], mode="json", fallback=repr)[0]
     return form
 
 
 def _dumped_part(part: ModelRequestPart) -> Json:
-    return _lean(_dumped(ModelRequest([part]))["parts"][0])
+    return _lean(dumped(ModelRequest([part]))["parts"][0])
 
 
 def _lean(form: Json) -> Json:

@@ -1,0 +1,77 @@
+"""All that this adapter uses of the SDK beyond its public API. pyproject.toml caps the version."""
+
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from agents import FunctionTool, __version__, function_tool
+from agents.memory import OpenAIResponsesCompactionSession
+
+from ...errors import InvalidInput, MissingExtra
+
+Invoke = Callable[[Any, str], Awaitable[Any]]
+
+
+def check() -> None:
+    """Fail before a run, rather than guard it by halves."""
+    tool = function_tool(lambda: None, name_override="probe")
+    needed = {
+        "_invoke_tool_impl": tool.on_invoke_tool,
+        "_output_type_adapter": tool,
+        "_agent_instance": tool,
+        "_replace_underlying_session_items": OpenAIResponsesCompactionSession,
+    }
+    if missing := [name for name, owner in needed.items() if not hasattr(owner, name)]:
+        raise MissingExtra(
+            f"KernelHooks cannot guard tools in openai-agents {__version__}, which has no "
+            f"{missing[0]}. Install a version that it can: "
+            "pip install 'agent-event-kernel[openai-agents]'"
+        )
+
+
+def wrap_function(tool: object, wrap: Callable[[Invoke], Invoke]) -> bool:
+    """Get between a tool and the SDK's error handler, once. False if it has no such handler."""
+    invoker: Any = getattr(tool, "on_invoke_tool", None)
+    if (invoke := getattr(invoker, "_invoke_tool_impl", None)) is None:
+        return False
+    if not hasattr(invoke, "__kernel_watched__"):
+        wrapped: Any = wrap(invoke)
+        wrapped.__kernel_watched__ = True
+        invoker._invoke_tool_impl = wrapped  # noqa: SLF001
+    return True
+
+
+def output_adapter(tool: FunctionTool) -> Any:
+    return tool._output_type_adapter  # noqa: SLF001
+
+
+def agent_of(tool: object) -> Any:
+    """The agent behind `agent.as_tool()`, or None."""
+    return getattr(tool, "_agent_instance", None)
+
+
+class Replaceable:
+    """Compaction calls this where a session has it, and else clears the session and fills it."""
+
+    _replace: Callable[[list[Any]], Awaitable[bool]]
+
+    async def _atomic_replace_items(self, items: list[Any]) -> bool:
+        # A subclass may change the items on their way in.
+        return type(self).__module__.startswith("kernel.") and await self._replace(items)
+
+
+def called_by_encrypted_session() -> bool:
+    """A session is not told what wraps it, and a streamed run's hooks fire before any save."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "agents.extensions.memory.encrypt_session" in callers
+
+
+def refuse_encryption() -> InvalidInput:
+    return InvalidInput(
+        "KernelHooks and model_input would store plain text beside an EncryptedSession's items, so "
+        "nothing was written. Use EncryptedSession around a KernelSession that has neither."
+    )
+
+
+def is_encrypted(item: dict[str, Any]) -> bool:
+    return "__enc__" in item

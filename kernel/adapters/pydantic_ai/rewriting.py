@@ -1,0 +1,94 @@
+"""The history as Pydantic AI has it, where its history processors have changed what happened.
+
+A history is a list of pieces: the system prompt, responses, and parts of requests. A rewrite lists
+the new pieces: a range `[start, end]` of the old ones, or a piece in full.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
+
+from ...errors import LimitExceeded
+from ...events import State, tag_of
+from ...folds.history import history
+from ...folds.rewrites import REWRITTEN, is_rewrite
+from ...formats.payloads import Json, without
+from ...journal.stream import Stream
+from .reading import from_pieces, pieces_of, unanswered
+from .writing import FORMAT, dumped
+
+# Each run works the system prompt out anew, so only its place is kept.
+_PROMPT: Json = {"prompt": True}
+
+
+def load(stream: Stream) -> list[Json]:
+    records = stream.at().visible()
+    said = pieces_of(history(records))
+    # An older release may have erased an event, and left a rewrite that repeats it.
+    erased = max((r.seq for r in records if tag_of(r.event) == "erasure"), default=0)
+    pieces, done = [_PROMPT], 0
+    for record in records:
+        if record.seq > erased and is_rewrite(rewrite := record.event, FORMAT):
+            pieces += [piece for seq, piece in said if done < seq < record.seq]
+            done = record.seq
+            if rewrite.data["of"] == len(pieces):
+                pieces = [new for entry in rewrite.data["pieces"] for new in _taken(entry, pieces)]
+    return pieces + [piece for seq, piece in said if seq > done]
+
+
+def messages(pieces: list[Json], prompt: Iterable[SystemPromptPart] = ()) -> list[ModelMessage]:
+    opening = _split([ModelRequest(list(prompt))])
+    return from_pieces(new for old in pieces for new in (opening if old == _PROMPT else [old]))
+
+
+def keep(stream: Stream, final: list[ModelMessage], prompt: list[str]) -> None:
+    """Store how the history that a run ends with differs from the one that the log would give."""
+    pieces = load(stream)
+    found = iter(_split(messages(pieces)))
+    old = [piece if piece == _PROMPT else next(found) for piece in pieces]
+    new = _with_prompt(_split(final), prompt) if _PROMPT in old else _split(final)
+    # `run_stream` keeps to itself the results of its last response's calls.
+    waiting = unanswered(final)
+    new += {p["tool_call_id"]: p for p in old if p.get("tool_call_id") in waiting}.values()
+    with suppress(LimitExceeded):
+        if (entries := _entries(_keys(stream, old), _keys(stream, new), new)) != [[0, len(old)]]:
+            stream.append(State(FORMAT, REWRITTEN, {"of": len(old), "pieces": entries}))
+
+
+def _taken(entry: Any, pieces: list[Json]) -> list[Json]:
+    return pieces[entry[0] : entry[1]] if isinstance(entry, list) else [entry]
+
+
+def _split(messages: list[ModelMessage]) -> list[Json]:
+    forms = map(dumped, messages)
+    return [piece for f in forms for piece in (f["parts"] if f["kind"] == "request" else [f])]
+
+
+def _with_prompt(pieces: list[Json], prompt: list[str]) -> list[Json]:
+    texts = [p.get("part_kind") == "system-prompt" and p["content"] for p in pieces]
+    for at in range(len(pieces)):
+        if texts[at : at + len(prompt)] == prompt:
+            return [*pieces[:at], _PROMPT, *pieces[at + len(prompt) :]]
+    return pieces
+
+
+def _keys(stream: Stream, pieces: list[Json]) -> list[str]:
+    """What a model is sent of each piece, as the log would store it."""
+    sent = [piece.get("parts") or without(piece, "timestamp") for piece in pieces]
+    if stream.journal.policy.redact:
+        sent = getattr(stream.encode([State(FORMAT, REWRITTEN, sent)])[0][0], "data", sent)
+    return [repr(piece) for piece in sent]
+
+
+def _entries(old: list[str], new: list[str], pieces: list[Json]) -> list[Any]:
+    places = {key: at for at, key in reversed(list(enumerate(old)))}
+    entries: list[Any] = []
+    for key, piece in zip(new, pieces, strict=True):
+        last = entries[-1] if entries else None
+        if isinstance(last, list) and old[last[1] : last[1] + 1] == [key]:
+            last[1] += 1
+        else:
+            entries.append([places[key], places[key] + 1] if key in places else piece)
+    return entries

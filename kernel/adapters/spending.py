@@ -1,0 +1,80 @@
+"""Tokens that a framework counted and no reply holds: those of sub-agents, above all.
+
+Runs that delegate share one counter. Each run that records tells the counter's ledger what it
+has recorded, so that the rest can be recorded once.
+"""
+
+from collections.abc import Callable
+from operator import add, attrgetter
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+from ..actions import children
+from ..events import Child, Reply, Usage
+from ..journal.blocks import same_log
+from ..journal.stream import Stream
+from ..tools import attempts
+from ..tools.attempts import Attempt
+from . import lifecycle
+
+_counts = attrgetter("input", "output", "cached", "reasoning", "cache_write")
+
+
+class _Ledger:
+    def __init__(self, counter: Any, recorded: Usage) -> None:
+        self.counter, self.recorded = counter, recorded
+        self.runs: WeakSet[Account] = WeakSet()
+
+
+# By the id of the counter, which is not hashable.
+_ledgers: WeakValueDictionary[int, _Ledger] = WeakValueDictionary()
+
+
+class Account:
+    """One run's share in a framework's `counter`, from now on."""
+
+    def __init__(self, counter: Any, read: Callable[[Any], Usage]) -> None:
+        self.counter, self._read = counter, read
+        self._ledger = _ledgers.setdefault(id(counter), _Ledger(counter, read(counter)))
+        self._ledger.runs.add(self)
+
+    def recorded(self, usage: Usage | None) -> None:
+        sums = map(add, _counts(self._ledger.recorded), _counts(usage or Usage()))
+        self._ledger.recorded = Usage(*sums)
+
+    def unrecorded(self, less: Usage | None = None) -> Usage:
+        every = map(_counts, (self._read(self.counter), self._ledger.recorded, less or Usage()))
+        return Usage(*(max(all - done - left, 0) for all, done, left in zip(*every, strict=True)))
+
+    def take(self, less: Usage | None = None) -> Usage | None:
+        """What is unrecorded, for the caller to record. None while another run may yet do so."""
+        if set(self._ledger.runs) - {self} or (rest := self.unrecorded(less)) == Usage():
+            return None
+        self.recorded(rest)
+        return rest
+
+    def leave(self) -> None:
+        self._ledger.runs.discard(self)
+
+    def close(self, stream: Stream) -> None:
+        """Record the rest as the run's own: a summariser's calls, or attempts that failed."""
+        if rest := self.take():
+            lifecycle.cost_only(stream, Reply("", usage=rest))
+        self.leave()
+
+
+def record_delegate(attempt: Attempt, usage: Usage | None, model: str | None = None) -> None:
+    """A sub-agent that did not record for itself leaves its tokens in a child of its call."""
+    if usage:
+        state = attempt.stream.now().state
+        child = children.child_at(attempt.stream, attempt.name, state.run, state.turn, attempt.seq)
+        child.append(Reply("", model=model, usage=usage, stop="end"))
+
+
+def join_caller(stream: Stream) -> None:
+    """A new session that begins inside a tool becomes a child of that call, if its user agrees."""
+    if (attempt := attempts.current.get()) is None or stream.head() is not None:
+        return
+    parent = attempt.stream
+    if same_log(parent.journal, stream.journal) and stream.user in (None, parent.user_id()):
+        children.adopt(parent, Child(stream.id, attempt.name, parent.now().state.run, attempt.seq))
