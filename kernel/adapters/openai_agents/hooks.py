@@ -82,11 +82,10 @@ class KernelHooks(RunHooks[Any]):
         await to_its_end(self.__exit__, kind, error, traceback)
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
-        """Deal with the calls that an interrupted run left open."""
+        """Deal with the calls that an interrupted run, or a handoff's filter, left open."""
         await to_its_end(self._join, context)
         await to_its_end(self._recorder.end_step)
-        if not self._recorder.begun:
-            await to_its_end(self._recorder.catch_up, context.turn_input)
+        await to_its_end(self._recorder.catch_up, context.turn_input)
 
     async def on_agent_end(
         self, context: AgentHookContext[Any], agent: Agent[Any], output: Any

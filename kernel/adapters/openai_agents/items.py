@@ -84,7 +84,8 @@ def _mark(event: Event, name: str) -> Any:
 def _in_order(records: Sequence[Record]) -> Iterator[Record]:
     """Results are stored as they arrive, and the SDK has them in the order of their calls."""
     spoken = (r for r in records if tag_of(r.event) != "tool_started" and not is_unsaved(r.event))
-    for batch, group in groupby(spoken, lambda record: _mark(record.event, BATCH)):
+    for batch, found in groupby(spoken, lambda record: _mark(record.event, BATCH)):
+        group = list(found)
         yield from group if batch is None else sorted(group, key=lambda r: call_of(r.event) or 0)
 
 

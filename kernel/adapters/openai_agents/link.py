@@ -42,7 +42,7 @@ class Link:
             lifecycle.append(self.stream, events, self.sent.take())
 
     def add_input(self, model_input: list[Any]) -> None:
-        """A streamed run saves its input only after the request is made up: too late for a budget."""
+        """A streamed run saves its input after the request is made up: too late for a budget."""
         read, self.read = self.read, None
         new = [] if read is None else following(read, model_input)
         # An input callback may repeat history in front of the new turn.

@@ -1,4 +1,4 @@
-"""One record of a run from two sources: the SDK's saves decide the history, and the hooks add to it."""
+"""One record of a run: the SDK's saves decide the history, and the hooks add to it."""
 
 import threading
 from typing import Any

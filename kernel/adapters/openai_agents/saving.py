@@ -53,10 +53,14 @@ def saved(view: View, items: list[Any], step: Step | None) -> list[Event]:
     written = to_items(ahead)
     stored = _as_stored(view.journal.policy, items, ahead)
     missing = [item for item, form in zip(items, stored, strict=True) if form not in written]
-    new = link(_events(missing, step), view.seq, view.backward())
-    after = numbered([event for event, _ in view.journal.policy.encode(new)], view.seq)
-    if to_items([*ahead, *after]) == stored and not any(is_unsaved(r.event) for r in ahead):
-        return new
+    plain = _events(missing, step)
+    # The new results come after those that were written ahead, or among them.
+    among = [marked(e, {BATCH: step.after}) for e in plain if step and isinstance(e, ToolResult)]
+    for events in () if any(is_unsaved(r.event) for r in ahead) else (plain, among):
+        new = link(events, view.seq, view.backward())
+        after = numbered([event for event, _ in view.journal.policy.encode(new)], view.seq)
+        if to_items([*ahead, *after]) == stored:
+            return new
     return _again(view, ahead, items, step, calls) if ahead else to_events(items)
 
 
@@ -104,11 +108,9 @@ def _events(items: list[Any], step: Step | None) -> list[Event]:
     """With what the hooks saw of each result."""
     events = to_events(items)
     for at, event in enumerate(events):
-        if step and isinstance(event, ToolResult):
-            if seen := step.results.get(event.id or ""):
-                same = to_items(numbered([seen])) == to_items(numbered([event]))
-                event = replace(seen, call=None) if same else replace(event, duration=seen.duration)
-            events[at] = marked(event, {BATCH: step.after})
+        if step and isinstance(event, ToolResult) and (seen := step.results.get(event.id or "")):
+            same = to_items(numbered([seen])) == to_items(numbered([event]))
+            events[at] = replace(seen if same else event, call=None, duration=seen.duration)
     return events
 
 

@@ -1,4 +1,4 @@
-"""All that this adapter uses of Pydantic AI beyond its public API. pyproject.toml caps the version."""
+"""All that is used of Pydantic AI beyond its public API. pyproject.toml caps the version."""
 
 from typing import Any
 

@@ -51,8 +51,9 @@ def pieces_of(records: Iterable[Record]) -> list[tuple[int, Json]]:
 
 def from_pieces(pieces: Iterable[Json]) -> list[ModelMessage]:
     forms: list[Json] = []
-    for are_parts, group in groupby(pieces, lambda piece: "part_kind" in piece):
-        forms += [{"kind": "request", "parts": list(group)}] if are_parts else group
+    for are_parts, found in groupby(pieces, lambda piece: "part_kind" in piece):
+        group = list(found)
+        forms += [{"kind": "request", "parts": group}] if are_parts else group
     return ModelMessagesTypeAdapter.validate_python(_decoded(encodable(forms)))
 
 

@@ -12,6 +12,8 @@ def step(line):
     """A text, a list of (call id, tool, arguments), an exception, or a function of the input."""
     if isinstance(line, Exception):
         return ModelStep.raise_error(line)
+    if isinstance(line, ModelStep):
+        return line
     if callable(line):
         return ModelStep.respond(lambda call: step(line(call.input)))
     if isinstance(line, str):
