@@ -29,6 +29,12 @@ os.environ.pop("KERNEL_LOG", None)
 pytest_plugins = ["tests.postgres_server"]
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if os.name != "posix" and (marker := item.get_closest_marker("posix")):
+            item.add_marker(pytest.mark.skip(f"needs {marker.args[0]}"))
+
+
 def pytest_collection_finish():
     # The SDKs leave a million objects that every full collection, and every fork, would pay for.
     gc.freeze()
@@ -96,7 +102,10 @@ def cli(monkeypatch):
     def invoke(*arguments, input=None):
         data = input.encode() if isinstance(input, str) else input or b""
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"))
-        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+        out, err = (
+            io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\n", write_through=True)
+            for _ in range(2)
+        )
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             code = run([str(argument) for argument in arguments])
         return Printed(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())

@@ -49,8 +49,7 @@ class ChatMessages(msgspec.Struct, frozen=True):
     call_ids: dict[str, bool] = {}
 
     def followed_by(self, turns: list[Turn]) -> "ChatMessages":
-        writer = ChatWriter(repair=True)
-        call_ids = dict(self.call_ids)
+        writer, call_ids = ChatWriter(repair=True), dict(self.call_ids)
         _name_calls(writer, turns, call_ids)
         more = [
             (message, dict.copy if set(map(type, message.values())) == {str} else copied)
