@@ -56,10 +56,6 @@ def _bookkeeping(event: e.Event) -> Caption:
     match event:
         case e.ToolStarted():
             return Caption("started", f"call {event.call}")
-        case e.Decision(arguments=dict(edited)):
-            return Caption(
-                "allowed", signature(f"call {event.target}, edited to ", edited), "yellow"
-            )
         case e.Decision():
             verdict = {True: "allowed", False: "denied", None: "held"}[event.allow]
             return Caption(verdict, f"{'note' if event.scope else 'call'} {event.target}", "yellow")

@@ -253,15 +253,12 @@ class Decision(Event, frozen=True, tag="decision"):
     """The call at seq `target`, or with `scope` the note, is allowed, denied, or (None) held.
 
     A call that is `due` is run by the next `run_tools`, whichever run is current by then.
-    `arguments` replace the call's own, and are `masked` if redaction changed them.
     """
 
     target: int
     allow: bool | None
     scope: Scope | None = None
     due: bool = False
-    arguments: dict[str, Any] | None = None
-    masked: bool = False
 
 
 class Retraction(Event, frozen=True, tag="retraction"):

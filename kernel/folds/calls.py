@@ -80,9 +80,6 @@ class Calls(Struct):
                 calls[seq] = replace(calls[seq], held=True)
             case e.Decision(seq, True, None) if seq in calls:
                 aside = is_aside(made, None) if (made := calls[seq].made) else calls[seq].aside
-                if made and event.arguments is not None:
-                    made = replace(made, arguments=event.arguments, masked=event.masked)
-                    calls[seq] = replace(calls[seq], made=made)
                 calls[seq] = replace(
                     calls[seq], held=False, allowed=True, doubt=None, cut_off=False, aside=aside
                 )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import InvalidInput, NoteRefused
-from ..events import Decision, Event, Note, ToolCall
+from ..events import Event, Note, ToolCall
 from ..folds.notes import check_scope
 from ..store import codec
 
@@ -55,7 +55,7 @@ def masked(event: Event) -> Event:
     from ..redaction.masking import redact
 
     clean = redact(event)
-    if isinstance(clean, ToolCall | Decision) and isinstance(event, ToolCall | Decision):
+    if isinstance(clean, ToolCall) and isinstance(event, ToolCall):
         return replace(clean, masked=event.masked or clean.arguments != event.arguments)
     return clean
 

@@ -6,18 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from .. import formats
-from ..events import (
-    Custom,
-    Decision,
-    Event,
-    Late,
-    Settings,
-    State,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-    Wire,
-)
+from ..events import Custom, Event, Late, Settings, State, ToolCall, ToolResult, UserTurn, Wire
 from .secrets import is_secret_field, spans
 
 MASK = "[REDACTED]"
@@ -56,7 +45,7 @@ def redact(event: E) -> E:
 def _mask_fields_of(event: E) -> E:
     changes: dict[str, Any] = {}
     match event:
-        case ToolCall() | Decision():
+        case ToolCall():
             changes["arguments"] = _mask_fields(event.arguments)
         case ToolResult():
             changes["output"] = _mask_fields(event.output)

@@ -34,10 +34,15 @@ def latest(stream: Stream, limit: int | None) -> list[Any]:
 
 def compact(stream: Stream, items: list[Any]) -> bool:
     """From here on the SDK gets `items` for all that came before. The log's history stays whole."""
+    state = State(_FRAMEWORK, REWRITTEN, items)
     try:
-        stream.append(State(_FRAMEWORK, REWRITTEN, items))
+        stored = getattr(stream.encode([state])[0][0], "data", [])
     except LimitExceeded:
         return False
+    # Redaction can take a stretch of cipher text for a key.
+    if [i.get("encrypted_content") for i in stored] != [i.get("encrypted_content") for i in items]:
+        return False
+    stream.append(state)
     return True
 
 

@@ -167,7 +167,6 @@ class KernelHooks(RunHooks[Any]):
         recorder = self._link.recorder = self._recorder
         if self._account and self._account.counter is context.usage:
             return self._account
-        self._link.require_plain()
         # A resumed run starts its tools before it touches the session.
         if any(map(private.is_encrypted, history.latest(self._stream, 1))):
             raise private.refuse_encryption()

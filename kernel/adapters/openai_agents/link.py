@@ -14,21 +14,17 @@ class Link:
         self.chat, self.stream = chat, stream_of(chat)
         self.recorder: Recorder | None = None
         self.sent = Sent()
-        self.encrypted = False
+        self.budgeted = False
         # The history that was last read, until an item is added; and input that was added early.
         self.read: list[Any] | None = None
         self.early: list[Any] = []
 
     def used(self) -> None:
         """The SDK is reading or writing the session. Call this on the caller's own stack."""
-        self.encrypted = private.called_by_encrypted_session()
-        if self.recorder:
-            self.require_plain()
-            self.recorder.saves = True
-
-    def require_plain(self) -> None:
-        if self.encrypted:
+        if (self.recorder or self.budgeted) and private.called_by_encrypted_session():
             raise private.refuse_encryption()
+        if self.recorder:
+            self.recorder.saves = True
 
     def add(self, items: list[Any]) -> None:
         events = to_events(items)

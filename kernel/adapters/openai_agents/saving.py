@@ -56,12 +56,14 @@ def saved(view: View, items: list[Any], step: Step | None) -> list[Event]:
     plain = _events(missing, step)
     # The new results come after those that were written ahead, or among them.
     among = [marked(e, {BATCH: step.after}) for e in plain if step and isinstance(e, ToolResult)]
-    for events in () if any(is_unsaved(r.event) for r in ahead) else (plain, among):
+    dropped = step and set(step.results) - {item.get("call_id") for item in missing}
+    changed = dropped or any(is_unsaved(record.event) for record in ahead)
+    for events in () if changed else (plain, among):
         new = link(events, view.seq, view.backward())
         after = numbered([event for event, _ in view.journal.policy.encode(new)], view.seq)
         if to_items([*ahead, *after]) == stored:
             return new
-    return _again(view, ahead, items, step, calls) if ahead else to_events(items)
+    return _again(view, ahead, items, step, calls) if ahead or dropped else to_events(items)
 
 
 def _ahead(
@@ -122,7 +124,7 @@ def _again(
     calls: dict[str | None, Record],
 ) -> list[Event]:
     """A claim outlives its step: a call that the SDK dropped stays, where the SDK cannot see it."""
-    again = {RESTATES: ahead[0].run}
+    again = {RESTATES: view.state.run}
     kept = _events(items, step)
     made = [record.event for record in ahead if isinstance(record.event, ToolCall)]
     ended = {r.event.call: r.event for r in ahead if isinstance(r.event, ToolResult)}

@@ -62,10 +62,10 @@ class KernelSession(SessionABC, private.Replaceable):
         For a budget, pass `functools.partial(projections.context, budget=8000)`.
         """
         lifecycle.check_projection(context)
+        self._link.budgeted = True
 
         def build(given: ModelInputData) -> ModelInputData:
             instructions = given.instructions
-            self._link.require_plain()
             self._link.add_input(given.input)
             if self._link.recorder:
                 self._link.recorder.end_step()

@@ -138,12 +138,13 @@ class Recorder:
                 for m in self.messages
                 if m.run_id == run_id or (self._answer and _keys(m) == self._answer)
             ]
-            if not checked and own and _is_answer(answer := own[-1]) and not self._early:
-                self._record(own[:-1])
-                if failed and not _keys(answer) <= self._seen:
-                    lifecycle.cost_only(
-                        self.stream, self._response_events(answer)[0], self.settings
-                    )
+            last = max((at for at, m in enumerate(own) if m.kind == "response"), default=None)
+            answer = own[last] if last is not None and not (checked or self._early) else None
+            if _is_answer(answer) and not _keys(answer) <= self._seen:
+                self._record(own[:last])
+                if failed:
+                    facts = self._response_events(answer)[0]
+                    lifecycle.cost_only(self.stream, facts, self.settings)
                 return
             if failed and own and isinstance(own[-1], ModelRequest):
                 # It may hold stand-ins for the results of calls that were cancelled in flight.
@@ -232,9 +233,10 @@ def _cut_short(run: list[Record]) -> list[Event]:
     return []
 
 
-def _is_answer(message: ModelMessage) -> TypeGuard[ModelResponse]:
-    whole = isinstance(message, ModelResponse) and message.state == "complete"
-    return whole and all(c.tool_kind == "output" for c in getattr(message, "tool_calls", ()))
+def _is_answer(message: ModelMessage | None) -> TypeGuard[ModelResponse]:
+    if not isinstance(message, ModelResponse) or message.state == "suspended":
+        return False
+    return all(call.tool_kind == "output" for call in message.tool_calls)
 
 
 def keys_of(messages: list[ModelMessage]) -> set[object]:

@@ -14,6 +14,7 @@ from ...errors import LimitExceeded
 from ...events import State, tag_of
 from ...folds.history import history
 from ...folds.rewrites import REWRITTEN, is_rewrite
+from ...formats.arguments import read_arguments
 from ...formats.payloads import Json, without
 from ...journal.stream import Stream
 from .reading import from_pieces, pieces_of, unanswered
@@ -52,6 +53,11 @@ def keep(stream: Stream, final: list[ModelMessage], prompt: list[str]) -> None:
     # `run_stream` keeps to itself the results of its last response's calls.
     waiting = unanswered(final)
     new += {p["tool_call_id"]: p for p in old if p.get("tool_call_id") in waiting}.values()
+    if stream.journal.policy.redact:
+        # Arguments are masked by their names, which needs them parsed.
+        for part in (part for piece in (*old, *new) for part in piece.get("parts", ())):
+            if isinstance(part.get("args"), str):
+                part["args"] = read_arguments(part["args"])[0]
     with suppress(LimitExceeded):
         if (entries := _entries(_keys(stream, old), _keys(stream, new), new)) != [[0, len(old)]]:
             stream.append(State(FORMAT, REWRITTEN, {"of": len(old), "pieces": entries}))

@@ -13,14 +13,16 @@ from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedErro
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from ...errors import UncertainCall
-from ...events import Decision, Record, ToolCall, ToolResult
+from ...events import Decision, Event, Record, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import pending, uncertain_error, verdict
 from ...formats.arguments import read_arguments
 from ...formats.template import stored_form
 from ...journal.stream import Stream
+from ...journal.view import View
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
+from ...values import plain
 from .. import spending
 from ..grouping import call_ids
 from . import private
@@ -114,21 +116,21 @@ def _admit(
         return None
     seq = seqs[-1] if seqs else recorder.record_early(call)
     arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
-    if ctx.tool_call_approved and isinstance(arguments, dict):
-        _record_edit(stream, seq, arguments)
     repeatable = _is_repeatable(ctx, call.tool_name)
-    return admit_from_framework(
+    admitted = admit_from_framework(
         stream, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
     )
+    if isinstance(admitted, Attempt) and ctx.tool_call_approved and isinstance(arguments, dict):
+        edit = ToolStarted(seq, name=call.tool_name, arguments=plain(arguments, lenient=True))
+        stream.transact(partial(_if_edited, edit), sync=True)
+    return admitted
 
 
-def _record_edit(stream: Stream, seq: int, arguments: dict[str, Any]) -> None:
-    """The decision would also allow a call that may have run, so such a call gets none."""
-    call = stream.now().call(seq)
-    if call and call.made and verdict(call, repeatable=False) == "run":
-        ((stored, _),) = stream.encode([ToolCall(call.made.name, arguments)])
-        if getattr(stored, "arguments", None) != call.made.arguments:
-            claims.if_unchanged(stream, call, Decision(seq, True, arguments=arguments))
+def _if_edited(edit: ToolStarted, view: View) -> list[Event]:
+    ((stored, _),) = view.journal.policy.encode([edit])
+    call = view.call(edit.call)
+    same = call and call.made and call.made.arguments == getattr(stored, "arguments", None)
+    return [] if same else [edit]
 
 
 def _replayed(part: ToolReturnPart) -> Any:

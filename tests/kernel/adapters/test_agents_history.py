@@ -67,7 +67,7 @@ def test_what_a_handoff_filters_is_never_written(chat, stream):
     script = [[("s", "salary", {}), ("t", "transfer_to_b", {})]]
     say(agent(script, [salary], handoffs=handoffs), chat, "Go", stream=stream)
     assert "HIDDEN" not in str(list(chat.events())) and len(items(chat)) == 2
-    assert status(chat) == "completed" and projections.failures(chat) == []
+    assert status(chat) == "completed" and projections.failures(chat).total == 0
 
 
 def test_a_state_whose_output_was_blocked_does_not_run_its_tool_again(chat):

@@ -108,8 +108,7 @@ def test_edited_arguments_are_shown_and_masked(chat):
     edit = ToolApproved(override_args={"to": f"B {secret}"})
     say(helper, chat, None, deferred_tool_results=DeferredToolResults(approvals={"p": edit}))
     assert shown[0] == f"B {secret}" and shown[1].startswith("B ")
-    (decision,) = events(chat, kernel.events.Decision)
-    assert 'to="B ' in caption(decision).text and decision.masked
+    assert 'pay(to="B ' in caption(events(chat, kernel.ToolStarted)[-1]).text
     assert secret not in str(list(chat.events()))
 
 
