@@ -141,10 +141,15 @@ class ToolCall(Event, frozen=True, tag="tool_call"):
 
 
 class ToolStarted(Event, frozen=True, tag="tool_started"):
-    """The claim on the call at seq `call`, written before its tool runs."""
+    """The claim on the call at seq `call`, written before its tool runs.
+
+    `name` and `arguments` are what really runs, if the call was edited on its way to the tool.
+    """
 
     call: int
     idempotency_key: str | None = None
+    name: str | None = None
+    arguments: dict[str, Any] | None = None
 
 
 class ToolResult(Event, frozen=True, tag="tool_result"):

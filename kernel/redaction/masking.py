@@ -6,7 +6,18 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from .. import formats
-from ..events import Custom, Event, Late, Settings, State, ToolCall, ToolResult, UserTurn, Wire
+from ..events import (
+    Custom,
+    Event,
+    Late,
+    Settings,
+    State,
+    ToolCall,
+    ToolResult,
+    ToolStarted,
+    UserTurn,
+    Wire,
+)
 from .secrets import is_secret_field, spans
 
 MASK = "[REDACTED]"
@@ -45,7 +56,7 @@ def redact(event: E) -> E:
 def _mask_fields_of(event: E) -> E:
     changes: dict[str, Any] = {}
     match event:
-        case ToolCall():
+        case ToolCall() | ToolStarted():
             changes["arguments"] = _mask_fields(event.arguments)
         case ToolResult():
             changes["output"] = _mask_fields(event.output)
