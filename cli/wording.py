@@ -54,8 +54,6 @@ def signature(name: str, arguments: dict[str, Any] | str) -> str:
 
 def _bookkeeping(event: e.Event) -> Caption:
     match event:
-        case e.ToolStarted(name=str(name), arguments=dict(arguments)):
-            return Caption("edited", signature(name, arguments), "yellow")
         case e.ToolStarted():
             return Caption("started", f"call {event.call}")
         case e.Decision():

@@ -7,7 +7,6 @@ from pydantic_ai.capabilities import ProcessHistory
 
 import kernel
 import projections
-from cli.wording import caption
 from kernel.adapters.pydantic_ai import KernelCapability
 from tests.kernel.adapters.pydantic_agent import agent, say
 from tests.kernel.adapters.recorded import events, status
@@ -108,7 +107,7 @@ def test_edited_arguments_are_shown_and_masked(chat):
     edit = ToolApproved(override_args={"to": f"B {secret}"})
     say(helper, chat, None, deferred_tool_results=DeferredToolResults(approvals={"p": edit}))
     assert shown[0] == f"B {secret}" and shown[1].startswith("B ")
-    assert 'pay(to="B ' in caption(events(chat, kernel.ToolStarted)[-1]).text
+    assert events(chat, kernel.ToolStarted)[-1].arguments == {"to": shown[1]}
     assert secret not in str(list(chat.events()))
 
 
