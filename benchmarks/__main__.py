@@ -11,6 +11,7 @@ NAMES = [
     "growth",
     "startup",
     "context",
+    "capture",
     "reports",
     "search",
     "recall",

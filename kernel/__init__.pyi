@@ -1,4 +1,5 @@
 from .actions.runs import Run
+from .capture.handling import tool
 from .errors import (
     BudgetTooSmall,
     Busy,
@@ -30,6 +31,7 @@ from .events import (
     Erased,
     Erasure,
     Event,
+    Extra,
     Failure,
     Fork,
     Import,
@@ -42,6 +44,7 @@ from .events import (
     PendingCall,
     Record,
     Reply,
+    Request,
     Retraction,
     Score,
     Settings,
@@ -80,6 +83,7 @@ __all__ = [
     "ErasureIncomplete",
     "ErasureReport",
     "Event",
+    "Extra",
     "Failure",
     "Fork",
     "Import",
@@ -104,6 +108,7 @@ __all__ = [
     "ReadOnlyLog",
     "Record",
     "Reply",
+    "Request",
     "Retraction",
     "Run",
     "Score",
@@ -132,5 +137,6 @@ __all__ = [
     "import_files",
     "open",
     "repeatable",
+    "tool",
     "withdraw_note",
 ]

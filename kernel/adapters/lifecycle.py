@@ -73,7 +73,8 @@ def append(
     """Append, with the settings and the receipt of the `context` that a reply was sent."""
     if not any(isinstance(event, Reply) for event in events):
         return stream.append(*events)
-    return recording.answer(stream, events, recording.basis_of(context) and context, settings)
+    sent = context if recording.basis_of(context) else None
+    return recording.answer(stream, events, sent, settings)
 
 
 def cost_only(stream: Stream, reply: Reply, settings: dict[str, Any] | None = None) -> None:

@@ -9,6 +9,7 @@ from .. import formats
 from ..events import (
     Custom,
     Event,
+    Extra,
     Late,
     Settings,
     State,
@@ -47,6 +48,8 @@ def mask(text: str) -> str:
 
 def redact(event: E) -> E:
     """`event` with its secrets masked. Signatures and media stay as they are."""
+    if isinstance(event, Extra):
+        return replace(event, event=redact(event.event))
     if isinstance(event, Late):
         reply, failure = (part and redact(part) for part in (event.reply, event.failure))
         return replace(event, reply=reply, calls=tuple(map(redact, event.calls)), failure=failure)
