@@ -180,7 +180,7 @@ def _again(
 def withheld(result: ToolResult | None) -> ToolResult:
     """That a tool ran, how long it took and whether it failed, with none of its words."""
     if result is None or result.error is None:
-        return ToolResult(_DROPPED, duration=result and result.duration, wire=UNSAVED)
+        return ToolResult(_DROPPED, duration=result.duration if result else None, wire=UNSAVED)
     kind = result.error_type
     return ToolResult(None, _DROPPED, duration=result.duration, error_type=kind, wire=UNSAVED)
 
