@@ -36,6 +36,8 @@ from .tables import TOKENS, micros, score_text, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
+# What an adapter ends a run with when its answer came from a tool. No model wrote it.
+_CLOSING = e.Reply("", stop="end")
 # What stops a handler when its client goes away: in asyncio, in a generator that streams the
 # answer, and in web frameworks.
 _HANG_UPS = {
@@ -102,6 +104,8 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
         run.hung_up = 0
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
         _report(fold, state, record, kind, None, why)
+    if reply == _CLOSING:
+        return
     state.model = escape(reply.model) if reply.model else None
     _meter(fold, run, record, reply, at)
 
