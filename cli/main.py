@@ -14,12 +14,14 @@ import typer
 
 import kernel
 
+from .help import ByJob
 from .output import one_line, warn
 
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(
     name="kernel",
+    cls=ByJob,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -63,7 +65,7 @@ def _about(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Print versions."),
     ] = False,
 ) -> None:
-    """Replay an agent's event log, ask it what failed, and look after it."""
+    """Record an agent, see what it did, ask what failed, and test it."""
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -148,12 +148,14 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     """The claim on the call at seq `call`, written before its tool runs.
 
     `name` and `arguments` are what really runs, if the call was edited on its way to the tool.
+    `masked` says that redaction changed them.
     """
 
     call: int
     idempotency_key: str | None = None
     name: str | None = None
     arguments: dict[str, Any] | None = None
+    masked: bool = False
 
 
 class ToolResult(Event, frozen=True, tag="tool_result"):

@@ -48,7 +48,7 @@ def plainly_an_error(text: str) -> bool:
 def as_read(record: Record) -> Record:
     """A later release's record without the fields that the first passed over in its digest."""
     if isinstance(event := record.event, ToolCall):
-        return replace(record, event=replace(event, afterwards=False))
+        return replace(record, event=replace(event, afterwards=False, guarded=None))
     if not isinstance(event, Reply):
         return record
     receipt = event.receipt and replace(event.receipt, version=VERSION, read_result=False)

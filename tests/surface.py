@@ -27,6 +27,8 @@ sessions
 runs
 failures --unbacked
 usage --by run
+score shop thumbs -1
+compare --by day
 pending
 context shop --budget 500
 explain shop 3
@@ -49,7 +51,7 @@ erase --user kim --yes
 recover
 """
 # What lies under these keys is the user's data or a provider's format, not our naming.
-_NOT_OURS = {"arguments", "data", "output", "tags", "wire"}
+_NOT_OURS = {"arguments", "data", "output", "scores", "settings", "tags", "wire"}
 
 
 def current():

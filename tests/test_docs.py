@@ -64,7 +64,7 @@ def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli
     shown = re.search(r"\$ kernel replay\n(.*?)```", readme, re.DOTALL)[1]
     times = re.compile(r"\d{4}-.* UTC.*|\([\d.]+ m?s\)")
     assert times.sub("", cli("replay").out) == times.sub("", shown)
-    questions = re.findall(r"\? \| `kernel ((?!import|erase).*)` \|", readme)
+    questions = re.findall(r"\? \| `kernel ((?!erase).*)` \|", readme)
     assert [cli(*shlex.split(question)).code for question in questions] == [0] * 7
 
 
@@ -73,6 +73,11 @@ def test_the_storage_format_has_every_field_of_every_event():
     for kind, tag in codec.TAGS.items():
         fields = [f"**{f.name}**" if f.required else f.name for f in msgspec.structs.fields(kind)]
         assert re.search(rf"\| `{tag}` \| {re.escape(', '.join(fields))}( \||:)", page), tag
+
+
+def test_the_help_lists_every_command_once(cli):
+    listed = re.findall(r"^  ([a-z]+) ", cli("--help").out, re.MULTILINE)
+    assert sorted(listed) == sorted(name for name in reference.commands() if " " not in name)
 
 
 def test_the_readme_lists_every_page():

@@ -51,6 +51,15 @@ def adopt(stream: Stream, link: Child) -> Stream | None:
     return Stream(stream.journal, link.session, stream.user_id())
 
 
+def join_caller(stream: Stream, name: str | None = None) -> None:
+    """A new session that begins inside a tool becomes a child of that call, if its user agrees."""
+    if (attempt := attempts.current.get()) is None or stream.head() is not None:
+        return
+    parent = attempt.stream
+    if blocks.same_log(parent.journal, stream.journal) and stream.user in (None, parent.user_id()):
+        adopt(parent, Child(stream.id, name or attempt.name, parent.now().state.run, attempt.seq))
+
+
 def parent_of(stream: Stream) -> str | None:
     """A fork of a child is no child: it shares the first event, and does not own it."""
     first = stream.record(1)

@@ -10,10 +10,8 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from ..actions import children
-from ..events import Child, Reply, Usage
-from ..journal.blocks import same_log
+from ..events import Reply, Usage
 from ..journal.stream import Stream
-from ..tools import attempts
 from ..tools.attempts import Attempt
 from . import lifecycle
 
@@ -69,12 +67,3 @@ def record_delegate(attempt: Attempt, usage: Usage | None, model: str | None = N
         state = attempt.stream.now().state
         child = children.child_at(attempt.stream, attempt.name, state.run, state.turn, attempt.seq)
         child.append(Reply("", model=model, usage=usage, stop="end"))
-
-
-def join_caller(stream: Stream) -> None:
-    """A new session that begins inside a tool becomes a child of that call, if its user agrees."""
-    if (attempt := attempts.current.get()) is None or stream.head() is not None:
-        return
-    parent = attempt.stream
-    if same_log(parent.journal, stream.journal) and stream.user in (None, parent.user_id()):
-        children.adopt(parent, Child(stream.id, attempt.name, parent.now().state.run, attempt.seq))

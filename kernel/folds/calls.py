@@ -73,10 +73,10 @@ class Calls(Struct):
             case e.ToolResult(call=int(seq), late=False) | e.Erased("tool_result", int(seq)):
                 if calls.pop(seq, None) is None and seq > record.seq:
                     self.early |= {seq}
-            case e.ToolStarted(seq, _, str(name), dict(arguments)) if seq in calls:
+            case e.ToolStarted(seq, _, str(name), dict(arguments), masked) if seq in calls:
                 # An edit follows the claim, and is no further attempt.
                 made = calls[seq].made
-                edited = made and replace(made, name=name, arguments=arguments)
+                edited = made and replace(made, name=name, arguments=arguments, masked=masked)
                 calls[seq] = replace(calls[seq], made=edited)
             case e.ToolStarted(seq) | e.Erased("tool_started", int(seq)) if seq in calls:
                 call = _doubted(calls[seq], "started")

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import InvalidInput, NoteRefused
-from ..events import Event, Note, ToolCall
+from ..events import Event, Note, ToolCall, ToolStarted
 from ..folds.notes import check_scope
 from ..store import codec
 
@@ -55,7 +55,7 @@ def masked(event: Event) -> Event:
     from ..redaction.masking import redact
 
     clean = redact(event)
-    if isinstance(clean, ToolCall) and isinstance(event, ToolCall):
+    if isinstance(clean, ToolCall | ToolStarted) and isinstance(event, ToolCall | ToolStarted):
         return replace(clean, masked=event.masked or clean.arguments != event.arguments)
     return clean
 

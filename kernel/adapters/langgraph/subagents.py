@@ -6,10 +6,9 @@ from typing import Any
 
 from langgraph.constants import START
 
-from ...actions.children import adopt
+from ...actions.children import adopt, join_caller
 from ...events import Child, State
 from ...inputs import MAX_NAME
-from ...journal.blocks import same_log
 from ...tools import attempts
 from . import internals, messages, state
 from .ledger import FRAMEWORK
@@ -24,7 +23,7 @@ def home(root: Thread, ns: str, values: Mapping[str, Any], about: Mapping[str, A
     with thread.lock:
         thread.catch_up()
         if not ns and not thread.seq:
-            _join_the_caller(thread, name or "agent")
+            join_caller(thread.stream, (name or "agent")[:40])
         elif ns != thread.ns and not thread.holds(ns) and _is_its_own(thread, values[START]):
             _begin(thread, ns, name or internals.node_of(ns))
     return root.holder(ns)
@@ -54,13 +53,3 @@ def _begin(parent: Thread, ns: str, name: str) -> None:
     id = f"{stream.id[: MAX_NAME - 50]}/{name}-{mark}"
     if adopt(stream, Child(id, name, stream.now().state.run, attempt.seq if attempt else None)):
         stream.append(State(FRAMEWORK, "child", {"ns": ns, "session": id}))
-
-
-def _join_the_caller(thread: Thread, name: str) -> None:
-    """A new thread that a guarded tool begins is a child of that call."""
-    attempt = attempts.current.get()
-    if attempt is None or not same_log(attempt.stream.journal, thread.stream.journal):
-        return
-    caller = attempt.stream
-    if thread.stream.user_id() in (None, caller.user_id()):
-        adopt(caller, Child(thread.chat.id, name[:40], caller.now().state.run, attempt.seq))

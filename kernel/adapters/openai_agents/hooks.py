@@ -15,6 +15,7 @@ from agents import (
     TResponseInputItem,
 )
 
+from ...actions.children import join_caller
 from ...actions.runs import fail
 from ...errors import InvalidInput
 from ...events import Reply, State, Usage
@@ -170,7 +171,7 @@ class KernelHooks(RunHooks[Any]):
         # A resumed run starts its tools before it touches the session.
         if any(map(private.is_encrypted, history.latest(self._stream, 1))):
             raise private.refuse_encryption()
-        spending.join_caller(self._stream)
+        join_caller(self._stream)
         recorder.interrupt()
         if recorder.answered:
             recorder.reset()

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ...actions.children import join_caller
 from ...log import Session, stream_of
-from .. import lifecycle, spending
+from .. import lifecycle
 from . import private
 from .items import following, identity, to_events
 from .recorder import Recorder, Sent
@@ -31,7 +32,7 @@ class Link:
         early, self.early, self.read = self.early, [], None
         if early and identity(early[-1]) == identity(items[-1]):
             return
-        spending.join_caller(self.stream)
+        join_caller(self.stream)
         if self.recorder:
             self.recorder.add(items)
         else:

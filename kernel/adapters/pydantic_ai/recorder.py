@@ -16,6 +16,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from ...actions.children import join_caller
 from ...errors import InvalidInput
 from ...events import (
     Event,
@@ -71,7 +72,7 @@ class Recorder:
     ) -> tuple[UserPromptNode[Any, Any], list[Json]]:
         """The node to run in place of `node`, and the pieces of its history."""
         stream, prompt, deferred = self.stream, node.user_prompt, node.deferred_tool_results
-        spending.join_caller(stream)
+        join_caller(stream)
         self._adopt(given)
         if prompt is not None and deferred is None:
             turn = request_event(UserPromptPart(prompt), from_user=True)

@@ -203,6 +203,17 @@ def test_a_masked_argument_reaches_its_tool_or_the_call_is_refused(path):
         assert log.session().run_tools(tools)[0].event.error_type == "MaskedArguments"
 
 
+def test_an_edit_that_was_masked_is_never_run_with_its_mask(path):
+    with kernel.open(path, redact=True) as log:
+        ask(chat := log.session(), ("login", {"password": ""}))
+        (call,) = chat.pending()
+        edit = kernel.ToolStarted(call.seq, name="login", arguments={"password": "hunter2-Xk29"})
+        chat.append(kernel.ToolStarted(call.seq), edit)
+        chat.settle(call.seq, allow=True)
+        (result,) = chat.run_tools({"login": lambda password: password})
+    assert result.event.error_type == "MaskedArguments"
+
+
 def test_async_and_plain_tools_run_at_once_and_are_recorded_as_they_end(chat):
     both = threading.Barrier(2, timeout=60)
 
