@@ -7,6 +7,7 @@ import pytest
 
 import kernel
 import projections
+from kernel.adapters.langgraph import KernelSaver
 from kernel.store import codec
 from tests import surface
 
@@ -38,6 +39,13 @@ def test_a_frozen_log_opens_whole_and_goes_on(frozen, tmp_path):
             history = projections.history(log.session(session))
             assert {format: history.to(format) for format in requests} == requests
         assert projections.explain(log.session("shop"), 3).exact
+        for place, request in expected.get("explained", {}).items():
+            session, seq = place.split()
+            sent = projections.explain(log.session(session), int(seq))
+            assert sent.exact and sent.to("openai") == request
+        for thread, texts in expected.get("threads", {}).items():
+            saved = KernelSaver(log).get({"configurable": {"thread_id": thread}})
+            assert [message.content for message in saved["channel_values"]["messages"]] == texts
         assert log.session("support", user="kim").user("Still there?").seq > 1
         assert log.verify(against=expected["digest"]).ok
 
