@@ -11,6 +11,7 @@ from .memory.model_tools import MemoryTools, memory_tools
 from .memory.note_list import ListedNote, notes
 from .memory.recall import Hit, search
 from .refreshing import Totals, refresh
+from .reports.comparison import Comparison, compare
 from .reports.failure_groups import FailureGroup, Failures, failures
 from .reports.page import report
 from .reports.run_counts import RunInfo, Runs, runs
@@ -19,6 +20,7 @@ from .reports.token_usage import UsageReport, usage
 
 __all__ = [
     "SUMMARY_PROMPT",
+    "Comparison",
     "Context",
     "Conversation",
     "FailureGroup",
@@ -37,6 +39,7 @@ __all__ = [
     "acompact",
     "acontext",
     "compact",
+    "compare",
     "context",
     "explain",
     "export",
