@@ -37,6 +37,7 @@ for _name in (
     "jobs",
     "upkeep",
     "copy",
+    "otlp",
 ):
     app.add_typer(import_module(f".{_name}", __package__).app)
 
