@@ -11,10 +11,12 @@ NAMES = [
     "growth",
     "startup",
     "context",
+    "capture",
     "reports",
     "search",
     "recall",
     "import_memory",
+    "import_scaling",
     "langgraph_disk",
     "postgres",
 ]
