@@ -13,6 +13,7 @@ NAMES = [
     "context",
     "capture",
     "reports",
+    "view",
     "search",
     "recall",
     "import_memory",

@@ -9,10 +9,10 @@ import typer
 import kernel
 from kernel.log import journal_of
 from kernel.tools import finding
+from projections.captions import caption, signature
 
 from .options import JsonOption, LogOption, SessionArgument, find_session, reading, writing
 from .output import print_json, say, table
-from .wording import caption, signature
 
 app = typer.Typer()
 

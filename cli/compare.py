@@ -6,7 +6,7 @@ import typer
 
 import kernel
 import projections
-from projections.reports.filters import Filters
+from projections.reports.filters import Filters, score_value
 from projections.wording import percent
 
 from .options import (
@@ -17,7 +17,6 @@ from .options import (
     filtered,
     find_session,
     reading,
-    score_value,
     writing,
 )
 from .output import Styled, one_line, print_columns, print_json, say

@@ -8,10 +8,10 @@ import typer
 
 import kernel
 import projections
+from projections.captions import settings
 
 from .options import JsonOption, LogOption, find_session, reading, writing
 from .output import one_line, print_json, say, table, warn
-from .wording import settings
 
 if TYPE_CHECKING:
     from projections.compaction.assembly import Context

@@ -1,7 +1,6 @@
 """The options that commands share, and finding what they name."""
 
 import inspect
-import re
 from collections.abc import Callable
 from difflib import get_close_matches
 from functools import wraps
@@ -13,9 +12,7 @@ import typer
 import kernel
 from kernel.inputs import RESERVED, moment, zone
 from kernel.log import journal_of, stream_of
-from projections.reports.filters import Filters
-
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
+from projections.reports.filters import Filters, pairs, scores_in
 
 
 def _checked_by(parse: Callable[[str], object]) -> Callable[[str | None], str | None]:
@@ -120,32 +117,15 @@ def _filters(
     score: ScoreOption = None,
     tz: TzOption = None,
 ) -> Filters:
-    return Filters(
-        since=since, until=until, user=user, tags=parse_tags(tag), scores=parse_scores(score), tz=tz
-    )
+    tags, scores = parse_tags(tag), scores_in(parse_tags(score, "--score"))
+    return Filters(since=since, until=until, user=user, tags=tags, scores=scores, tz=tz)
 
 
-def score_value(text: str) -> float | str:
-    """A number if it is written as one, and otherwise a word."""
-    if not _NUMBER.fullmatch(text):
-        return text
-    number = float(text)
-    return int(number) if number.is_integer() else number
-
-
-def parse_scores(pairs: list[str] | None) -> dict[str, float | str] | None:
-    texts = parse_tags(pairs, "--score") or {}
-    return {name: score_value(text) for name, text in texts.items()} or None
-
-
-def parse_tags(pairs: list[str] | None, option: str = "--tag") -> dict[str, str] | None:
-    tags = {}
-    for pair in pairs or ():
-        name, equals, value = pair.partition("=")
-        if not (name and equals):
-            raise typer.BadParameter(f"{pair!r} is not NAME=VALUE.", param_hint=option)
-        tags[name] = value
-    return tags or None
+def parse_tags(texts: list[str] | None, option: str = "--tag") -> dict[str, str] | None:
+    try:
+        return pairs(texts or ())
+    except kernel.InvalidInput as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
 def reading(target: str | None) -> kernel.Log:

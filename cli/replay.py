@@ -13,11 +13,11 @@ from kernel.events import Damaged, call_of, tag_of
 from kernel.folds.stops import meaning
 from kernel.inputs import in_zone, zone
 from kernel.log import journal_of, stream_of
+from projections.captions import caption
 from projections.wording import counted
 
 from .options import JsonOption, LatestSessionArgument, LogOption, TzOption, find_session, reading
 from .output import one_line, print_json, progress, say
-from .wording import caption
 
 app = typer.Typer()
 

@@ -1,22 +1,22 @@
 """A session drawn run by run, each call beside its result."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import UTC, tzinfo
 
 from rich.text import Text
 
 import kernel
 from kernel import events as e
-from kernel.events import PendingCall
 from kernel.folds.calls import open_calls
 from kernel.folds.state import fold
 from kernel.inputs import in_zone
 from kernel.log import stream_of
+from projections import timeline
+from projections.captions import RETRY, Caption, caption, model_time, no_result
 from projections.wording import duration
 
 from .output import console, one_line, safe
-from .wording import Caption, caption
 
 _LABEL = 10
 # How many lines and characters are shown before the rest is folded.
@@ -42,7 +42,7 @@ class Timeline:
         user = self._chat.user_id
         title = Text(one_line(self._chat.id), "bold")
         self._print(title.append(f"  user {one_line(user)}" if user else "", "not bold dim"))
-        for run in _by_run(records):
+        for run in timeline.stretches(records):
             self._print(Text())
             if e.tag_of(run[0].event) == "user":
                 self._print(self._heading(run))
@@ -58,47 +58,17 @@ class Timeline:
             heading.append(status, f"not bold {_STATUS_STYLE[status]}")
         else:
             heading.append("undone", "not bold yellow")
-        facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}"]
-        replies = [r for r in run if isinstance(r.event, e.Reply | e.Failure)]
-        if replies and replies[-1].at > turn.at:
-            facts.append(duration((replies[-1].at - turn.at).total_seconds()))
-        if spent := [
-            r.event.duration for r in run if isinstance(r.event, e.Reply) and r.event.duration
-        ]:
-            facts.append(f"model {duration(sum(spent))}")
-            outer = {r.seq for r in run if isinstance(r.event, e.ToolCall) and not r.event.parent}
-            results = [r.event for r in run if isinstance(r.event, e.ToolResult)]
-            if waited := sum(result.duration or 0 for result in results if result.call in outer):
-                facts.append(f"tools {duration(waited)}")
-        models = [r.event.model for r in run if isinstance(r.event, e.Reply) and r.event.model]
-        facts += dict.fromkeys(models)
-        if used := [r.event.usage for r in run if isinstance(r.event, e.Reply) and r.event.usage]:
-            facts.append(f"{sum(u.input for u in used):,} in, {sum(u.output for u in used):,} out")
-        if isinstance(turn.event, e.UserTurn):
-            facts += [f"{name}={value}" for name, value in (turn.event.tags or {}).items()]
+        facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
         return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
 
     def _draw_run(self, run: list[e.Record]) -> None:
-        calls = {r.seq: r.event for r in run if isinstance(r.event, e.ToolCall)}
-        under: dict[int | None, list[e.Record]] = defaultdict(list)
-        for record in run:
-            call = e.call_of(record.event)
-            under[call if call in calls else None].append(record)
-        todo = [(record, 0) for record in reversed(under[None])]
-        attempted: set[int] = set()
-        while todo:
-            record, depth = todo.pop()
-            event = record.event
-            if isinstance(event, e.ToolStarted):
-                if event.call in attempted:
-                    self._line(record.seq, Caption("retry", "started again", "yellow"), depth)
-                attempted.add(event.call)
-            else:
-                self._draw_event(record, depth, beside_call=e.call_of(event) in calls)
+        for record, depth, beside_call, again in timeline.in_order(run):
+            if again:
+                self._line(record.seq, RETRY, depth)
+            elif not isinstance(record.event, e.ToolStarted):
+                self._draw_event(record, depth, beside_call)
             if record.seq in self._open:
-                self._line(None, _no_result(self._open[record.seq]), depth)
-            for inner in reversed(under[record.seq]):
-                todo.append((inner, depth + isinstance(inner.event, e.ToolCall)))
+                self._line(None, no_result(self._open[record.seq]), depth)
 
     def _draw_event(self, record: e.Record, depth: int, beside_call: bool) -> None:
         event, shown, note = record.event, caption(record.event), ""
@@ -107,7 +77,7 @@ class Timeline:
         if isinstance(event, e.Reply):
             if event.reasoning:
                 self._line(None if shown.text else record.seq, Caption("thinking", event.reasoning))
-            note = _model_time(event)
+            note = model_time(event)
             if not shown.text:
                 if event.stop == "end":
                     self._line(record.seq, shown._replace(text="(empty)"), note=note)
@@ -150,32 +120,7 @@ class Timeline:
             print(line.plain)
 
 
-def _by_run(records: Iterable[e.Record]) -> Iterator[list[e.Record]]:
-    """A stretch begins at each user turn, and after an undo, which goes back to an earlier run."""
-    stretch: list[e.Record] = []
-    for record in records:
-        last = stretch[-1].event if stretch else None
-        undone = isinstance(last, e.Retraction) and last.run is not None
-        if last and (undone or e.tag_of(record.event) == "user"):
-            yield stretch
-            stretch = []
-        stretch.append(record)
-    if stretch:
-        yield stretch
-
-
-def _model_time(reply: e.Reply) -> str:
-    first = "" if reply.first_token is None else f", first token at {duration(reply.first_token)}"
-    return "" if reply.duration is None else duration(reply.duration) + first
-
-
 def _fold(text: str, lines: int, characters: int) -> str:
     kept = "\n".join(text[:characters].split("\n")[:lines])
     # A mark longer than what it hides is no saving.
     return kept if len(text) - len(kept) > 60 else text
-
-
-def _no_result(call: PendingCall) -> Caption:
-    if call.uncertain:
-        return Caption("? unknown", "no result: it may have run", "yellow")
-    return Caption("… open", "waiting for approval" if call.held else "not run", "yellow")

@@ -1,8 +1,10 @@
 """The keywords that every report takes. `kernel --help` imports this, so it imports little."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Literal, TypeAlias, TypedDict
 
+from kernel.errors import InvalidInput
 from kernel.inputs import When, Zone
 
 Tags: TypeAlias = Mapping[str, object]
@@ -10,6 +12,7 @@ Scores: TypeAlias = Mapping[str, float | str]
 Kind: TypeAlias = Literal[
     "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "hung_up", "unbacked_number"
 ]
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
 
 
 class Filters(TypedDict, total=False):
@@ -21,3 +24,26 @@ class Filters(TypedDict, total=False):
     tags: Tags | None
     scores: Scores | None
     tz: Zone | None
+
+
+def score_value(text: str) -> float | str:
+    """A number if it is written as one, and otherwise a word."""
+    if not _NUMBER.fullmatch(text):
+        return text
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def scores_in(texts: dict[str, str] | None) -> Scores | None:
+    return {name: score_value(text) for name, text in (texts or {}).items()} or None
+
+
+def pairs(texts: Iterable[str]) -> dict[str, str] | None:
+    """Tags or scores as people type them: NAME=VALUE."""
+    found = {}
+    for pair in texts:
+        name, equals, value = pair.partition("=")
+        if not (name and equals):
+            raise InvalidInput(f"{pair!r} is not NAME=VALUE.")
+        found[name] = value
+    return found or None

@@ -7,7 +7,7 @@ from importlib.resources import files
 from importlib.util import find_spec
 from typing import Unpack
 
-from jinja2 import Environment, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from msgspec import Struct
 
@@ -112,7 +112,6 @@ def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
         usage=by_model,
         models=[row for row in by_model if row.input or row.output or row.model_time],
         model_times=trends.latencies(scope.with_children(), tables.replies.c.model),
-        tag=tag,
         compared=compared,
         compared_lines=compared and list(comparison_words.lines(compared)),
         scores=ratings(scope),
@@ -129,19 +128,24 @@ def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
     return _Page(html, counted, failed, by_model)
 
 
-@cache
-def _template() -> Template:
-    environment = Environment(
+def environment() -> Environment:
+    """For the report page and the viewer. A template is named by its path in `projections`."""
+    made = Environment(
+        loader=PackageLoader("projections", ""),
         autoescape=True,
         finalize=_inert,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(page_words.FILTERS)
-    folder = files(__package__)
-    style = Markup((folder / "page.css").read_text("utf-8"))
-    return environment.from_string((folder / "page.html").read_text("utf-8"), {"style": style})
+    made.filters.update(page_words.FILTERS)
+    return made
+
+
+@cache
+def _template() -> Template:
+    style = Markup((files(__package__) / "page.css").read_text("utf-8"))
+    return environment().get_template("reports/page.html", globals={"style": style})
 
 
 def _inert(value: object) -> object:

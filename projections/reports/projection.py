@@ -48,7 +48,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    3,
+    4,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),

@@ -23,7 +23,7 @@ from ..stored import unescape
 from . import tables
 from .filters import Scores, Tags
 from .patterns import excerpt
-from .scope import Scope, Source
+from .scope import Conditions, Scope, Source
 from .state import Run
 
 
@@ -84,24 +84,29 @@ def runs(
     With `status`, only those that stand so. An undone run still counts. A run that forks share
     counts once.
     """
-    scope = Scope.of(source, since, until, user, tags, scores, tz)
+    return runs_in(Scope.of(source, since, until, user, tags, scores, tz), status, limit, [])
+
+
+def runs_in(scope: Scope, status: Status | None, limit: int | None, only: Conditions) -> Runs:
+    """`only` narrows the table of runs further."""
     if limit is not None:
         check_count("limit", limit)
     c = tables.runs.c
-    covered = [c.shared == 0, *scope.covers(tables.runs)]
-    called = scope.covers(tables.calls)
     if status is not None:
         if status not in get_args(Status):
             known = ", ".join(get_args(Status))
             raise InvalidInput(f"status must be one of {known}, not {status!r}.")
-        covered.append(c.status == status)
+        only = [*only, c.status == status]
+    covered = [c.shared == 0, *scope.covers(tables.runs), *only]
+    called = scope.covers(tables.calls)
+    if only:
         its = (c.session == tables.calls.c.session) & (c.run == tables.calls.c.run)
-        called.append(select(c.run).where(its, c.status == status).exists())
+        called.append(select(c.run).where(its, *only).exists())
     newest = select(tables.runs).where(*covered).order_by(c.at.desc(), c.position.desc())
     newest = newest.limit(limit)
 
     def ask(connection: Connection) -> tuple[dict[str, int], list[RunInfo]]:
-        if scope.is_everything and status is None:
+        if scope.is_everything and not only:
             counts = connection.execute(select(tables.totals)).one()._asdict()
         else:
             by_status = select(c.status, func.count(), func.sum(c.hung_up)).where(*covered)

@@ -85,10 +85,11 @@ sessions = Table(
     metadata,
     Column("session", Text, primary_key=True),
     Column("user_id", Text, index=True),
-    Column("parent", Text),
+    Column("parent", Text, index=True),
     Column("status", Text),
     *_numbers("events", "runs", "open_calls", "first_at", "last_at"),
     Column("state", LargeBinary),
+    Index("report_sessions_by_time", "last_at"),
 )
 
 # The columns are the fields of `state.Run`.

@@ -1,4 +1,4 @@
-"""One event as a label and a few words, for the timeline and for `tail`."""
+"""One event as a label and a few words, for `replay`, `tail` and the viewer."""
 
 import json
 from collections.abc import Iterator
@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 from kernel import events as e
 
+from .wording import duration
+
 
 class Caption(NamedTuple):
     label: str
     text: str
     style: str = "dim"
+
+
+RETRY = Caption("retry", "started again", "yellow")
 
 
 def caption(event: e.Event) -> Caption:
@@ -50,6 +55,17 @@ def caption(event: e.Event) -> Caption:
                 "custom", f"{event.name} {'' if event.data is None else _json(event.data)}"
             )
     return _bookkeeping(event)
+
+
+def no_result(call: e.PendingCall) -> Caption:
+    if call.uncertain:
+        return Caption("? unknown", "no result: it may have run", "yellow")
+    return Caption("… open", "waiting for approval" if call.held else "not run", "yellow")
+
+
+def model_time(reply: e.Reply) -> str:
+    first = "" if reply.first_token is None else f", first token at {duration(reply.first_token)}"
+    return "" if reply.duration is None else duration(reply.duration) + first
 
 
 def signature(name: str, arguments: dict[str, Any] | str) -> str:

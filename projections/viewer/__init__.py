@@ -1,0 +1,1 @@
+"""`kernel view`: read-only pages over a log, served to this machine alone."""

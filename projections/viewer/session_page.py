@@ -1,0 +1,117 @@
+"""The pages about one session. Each reads only the stretch of it that it shows."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from sqlalchemy import select
+
+from kernel.errors import NotFound
+from kernel.events import Record, tag_of
+from kernel.journal.pages import runs_begun
+from kernel.journal.view import View
+from kernel.log import stream_of
+
+from .. import stored
+from ..reports import tables
+from ..reports.projection import REPORTS
+from . import requests, steps
+from .links import Asked
+
+# A page holds this many runs, unless they have more events than this.
+_RUNS, _EVENTS = 12, 500
+
+
+def conversation(asked: Asked) -> dict[str, Any]:
+    """The end of a session, or the part `before` a seq, or that from a `run` or an `event` on."""
+    chat = asked.session()
+    now = stream_of(chat).now()
+    view = View.of_past(now, now.seq)
+    target = record_of(asked).seq if asked.text("event") else _turn_of(view, asked.number("run"))
+    if target:
+        start = _back(view, target, runs=1, most=_EVENTS // 2)[0].seq
+        records = list(_forward(view, start))
+    elif first := asked.number("first"):
+        # A page that is following the session keeps what it has, for as long as that fits.
+        records = _back(view, view.seq, runs=_EVENTS, most=_EVENTS, after=first - 1)
+    else:
+        before = min(asked.number("before") or view.seq + 1, view.seq + 1)
+        records = _back(view, before - 1, runs=_RUNS, most=_EVENTS)
+    if not records:
+        raise NotFound(f'Session "{chat.id}" has no events there. Open it from Sessions.')
+    return {
+        "id": chat.id,
+        "user": chat.user_id,
+        "runs": steps.runs_of(view, records),
+        "forks": _forks(view),
+        "first": records[0].seq,
+        "last": records[-1].seq,
+        "end": view.seq,
+        "target": target,
+    }
+
+
+def with_request(asked: Asked) -> dict[str, Any]:
+    record, page = record_of(asked), conversation(asked)
+    try:
+        return {**page, "saw": requests.seen_for(asked.session(), record)}
+    except NotFound as error:
+        return {**page, "saw": None, "unknown": str(error)}
+
+
+def whole_event(asked: Asked) -> dict[str, Any]:
+    record = record_of(asked)
+    step = steps.step_of(record)
+    return {"id": asked.session().id, "step": step, "stored": steps.as_json(step.event)}
+
+
+def record_of(asked: Asked) -> Record:
+    view, seq = stream_of(asked.session()).now(), asked.number("event") or 0
+    if (record := view.record(seq)) is None:
+        raise NotFound(f'Session "{view.id}" has events 1 to {view.seq}. Ask for one of those.')
+    return record
+
+
+def _turn_of(view: View, run: int | None) -> int | None:
+    if run is None:
+        return None
+    store = view.journal.store
+    seq = bisect_left(range(view.seq + 1), run, key=lambda upto: runs_begun(store, view.id, upto))
+    if seq > view.seq:
+        raise NotFound(f'Session "{view.id}" has no run {run}. Leave it out to see the latest.')
+    return seq
+
+
+def _back(view: View, upto: int, runs: int, most: int, after: int = 0) -> list[Record]:
+    records = []
+    for record in islice(view.read(after, upto, backward=True, page=32), most):
+        runs -= tag_of(record.event) == "user"
+        records.append(record)
+        if not runs:
+            break
+    # The instructions and the like before the first run belong on its page.
+    if records and records[-1].run == 1 and records[-1].seq < 20 and not runs:
+        records += view.read(upto=records[-1].seq - 1, backward=True)
+    return records[::-1]
+
+
+def _forward(view: View, start: int) -> Iterator[Record]:
+    runs = 0
+    for record in islice(view.read(start - 1, page=32), _EVENTS):
+        runs += tag_of(record.event) == "user"
+        if runs > _RUNS:
+            return
+        yield record
+
+
+def _forks(view: View) -> dict[int, list[str]]:
+    """The sessions that branch off this one, by seq. No page waits for a first build to tell."""
+    journal, c = view.journal, tables.sessions.c
+    found: dict[int, list[str]] = {}
+    if stored.is_built(journal, REPORTS):
+        wanted = select(c.session).where(c.parent == view.id).order_by(c.session)
+        for id in stored.query(journal, REPORTS, lambda held: held.scalars(wanted).all()):
+            if head := journal.store.head(id):
+                found.setdefault(head.base, []).append(id)
+    return found

@@ -1,0 +1,83 @@
+// Following a session, opening sub-agents in place, and keys. All markup comes from the server.
+const $ = (selector, within = document) => within.querySelector(selector);
+const runs = $(".runs:not(.chart)");
+const atEnd = () => innerHeight + scrollY >= document.body.scrollHeight - 80;
+
+async function load(url) {
+  const response = await fetch(url);
+  if (!response.ok) throw new Error(response.statusText);
+  if (response.status === 204) return null;
+  return $(".runs", new DOMParser().parseFromString(await response.text(), "text/html"));
+}
+
+// What the server last sent for each part. One that comes again is left as the reader has it.
+const sent = new WeakMap();
+const remember = node => sent.set(node, node.outerHTML);
+
+function update(fresh) {
+  const stick = atEnd() && !$(".request");
+  const old = new Map([...runs.children].map(node => [sent.get(node), node]));
+  const opened = [...runs.querySelectorAll("li[id] details[open]")].map(node => {
+    const step = node.closest("li[id]");
+    return [step.id, [...step.querySelectorAll("details")].indexOf(node)];
+  });
+  const target = $(".target")?.id, focused = document.activeElement.closest("li[id]")?.id;
+  const wanted = [...fresh.children].map(node => old.get(node.outerHTML) ?? (remember(node), node));
+  for (const node of [...runs.children]) if (!wanted.includes(node)) node.remove();
+  wanted.forEach((node, at) => runs.children[at] === node || runs.insertBefore(node, runs.children[at] ?? null));
+  for (const [id, at] of opened) $(`#${id}`)?.querySelectorAll("details")[at]?.setAttribute("open", "");
+  if (target) $(`#${target}`)?.classList.add("target");
+  if (focused && document.activeElement === document.body) $(`#${focused} a`)?.focus({ preventScroll: true });
+  runs.dataset.live = fresh.dataset.live;
+  if (stick) scrollTo(0, document.body.scrollHeight);
+}
+
+async function follow() {
+  const note = $(".live");
+  let text = "New events appear here as they come.", lost = false;
+  try {
+    const fresh = document.hidden ? null : await load(runs.dataset.live);
+    if (fresh) update(fresh);
+  } catch {
+    [text, lost] = ["The viewer does not answer. Trying again.", true];
+  }
+  if (note.textContent !== text) note.textContent = text;
+  note.classList.toggle("lost", lost);
+  setTimeout(follow, 1000);
+}
+
+if (runs) {
+  [...runs.children].forEach(remember);
+  const target = $(".target");
+  if (target) addEventListener("load", () => target.scrollIntoView({ block: "center" }));
+  else scrollTo(0, document.body.scrollHeight);
+  if (runs.dataset.live) setTimeout(follow, 1000);
+}
+
+addEventListener("toggle", async ({ target }) => {
+  if (!target.matches(".child[open]")) return;
+  const inner = $(":scope > .inner", target);
+  try {
+    const theirs = await load($(":scope > a", target).href);
+    for (const node of theirs.querySelectorAll("[id]")) node.removeAttribute("id");
+    inner.replaceChildren(...theirs.children);
+  } catch {
+    inner.textContent = "This sub-agent's session could not be loaded.";
+  }
+}, true);
+
+addEventListener("keydown", event => {
+  if (event.target.matches("input") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const step = { KeyJ: 1, KeyK: -1 }[event.code];
+  if (step) {
+    const stops = [...document.querySelectorAll(".rows a, .group > summary, .run h2 a, .saw")]
+      .filter(node => node.offsetParent);
+    const at = stops.indexOf(document.activeElement);
+    (at < 0 ? stops.find(node => node.getBoundingClientRect().top > 50) : stops[at + step])?.focus();
+  } else if (event.key === "Escape") {
+    $(".close")?.click();
+  } else if (event.key === "/" && $("[type=search]")) {
+    event.preventDefault();
+    $("[type=search]").focus();
+  }
+});
