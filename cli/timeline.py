@@ -9,7 +9,6 @@ from rich.text import Text
 import kernel
 from kernel import events as e
 from kernel.folds.calls import open_calls
-from kernel.folds.state import fold
 from kernel.inputs import in_zone
 from kernel.log import stream_of
 from projections import timeline
@@ -21,7 +20,12 @@ from .output import console, one_line, safe
 _LABEL = 10
 # How many lines and characters are shown before the rest is folded.
 _DIALOGUE, _OTHER = (14, 1200), (4, 300)
-_STATUS_STYLE = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
+_STATUS_STYLE = {
+    "completed": "green",
+    "failed": "bold red",
+    "unfinished": "yellow",
+    "undone": "yellow",
+}
 
 
 class Timeline:
@@ -34,6 +38,7 @@ class Timeline:
         self._digits = max(3, len(str(view.head.seq if view.head else 0)))
         history = view.history(nested=True)
         self._open = {call.seq: call for call in open_calls(history)}
+        self._rewrites = timeline.rewrites(view.read(topic="retraction"))
         self._runs: dict[int, list[e.Record]] = defaultdict(list)
         for record in history:
             self._runs[record.run].append(record)
@@ -52,20 +57,17 @@ class Timeline:
 
     def _heading(self, run: list[e.Record]) -> Text:
         turn = run[0]
-        heading = Text(f"Run {turn.run}  ", "bold")
-        if turn in self._runs[turn.run][:1]:
-            status = fold(self._runs[turn.run]).status
-            heading.append(status, f"not bold {_STATUS_STYLE[status]}")
-        else:
-            heading.append("undone", "not bold yellow")
+        heading = Text(f"{timeline.title(turn)}  ", "bold")
+        status = timeline.standing(turn, self._runs[turn.run], self._rewrites)
+        heading.append(status, f"not bold {_STATUS_STYLE.get(status, 'dim')}")
         facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
         return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
 
     def _draw_run(self, run: list[e.Record]) -> None:
-        for record, depth, beside_call, again in timeline.in_order(run):
-            if again:
+        for record, depth, beside_call, attempt in timeline.in_order(run):
+            if attempt > 1:
                 self._line(record.seq, RETRY, depth)
-            elif not isinstance(record.event, e.ToolStarted):
+            elif not attempt:
                 self._draw_event(record, depth, beside_call)
             if record.seq in self._open:
                 self._line(None, no_result(self._open[record.seq]), depth)

@@ -14,7 +14,7 @@ MODEL = "gpt-4o-mini"
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("find_order", "refund")]
 
 
-def answer(chat, text=None, *, seconds, cached=0, **call):
+def answer(chat, text=None, *, seconds, **call):
     """Record a reply as an agent loop does: with the context and the settings that were sent."""
     context = projections.context(chat, budget=1380)
     message = {"role": "assistant", "content": text}
@@ -22,7 +22,6 @@ def answer(chat, text=None, *, seconds, cached=0, **call):
         function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
         message["tool_calls"] = [{"id": f"call_{name}", "type": "function", "function": function}]
     used = {"prompt_tokens": context.tokens, "completion_tokens": 24 + len(text or "")}
-    used["prompt_tokens_details"] = {"cached_tokens": cached}
     choice = {"message": message, "finish_reason": "tool_calls" if call else "stop"}
     response = {"object": "chat.completion", "model": MODEL, "choices": [choice], "usage": used}
     time.sleep(seconds)
@@ -48,7 +47,7 @@ def support(log):
         chat.run_tools(tools)
         answer(chat, "지금 옥천 허브에 있습니다. 내일 도착할 예정이에요.", seconds=0.4)
     with chat.run("너무 늦네요. 그냥 환불해 주세요.", tags={"prompt": "v7"}):
-        answer(chat, seconds=0.2, cached=1024, refund={"order": 1042})
+        answer(chat, seconds=0.2, refund={"order": 1042})
         chat.run_tools(tools)
         answer(
             chat,

@@ -1,21 +1,23 @@
 """How `kernel replay` and the viewer lay a session out: run by run, each call with its result."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernel import events as e
+from kernel.folds.restating import restated_run
+from kernel.folds.state import fold
 
 from .wording import duration
 
 
 class Placed(NamedTuple):
-    """A record inside `depth` calls. `again` marks the start of a call that had started before."""
+    """A record inside `depth` calls. `attempt` counts the plain starts of a call, and is else 0."""
 
     record: e.Record
     depth: int
     beside_call: bool
-    again: bool
+    attempt: int
 
 
 def stretches(records: Iterable[e.Record]) -> Iterator[list[e.Record]]:
@@ -40,16 +42,33 @@ def in_order(run: list[e.Record]) -> Iterator[Placed]:
         call = e.call_of(record.event)
         under[call if call in calls else None].append(record)
     todo = [(record, 0) for record in reversed(under[None])]
-    attempted: set[int] = set()
+    attempts: Counter[int] = Counter()
     while todo:
         record, depth = todo.pop()
-        event, again = record.event, False
-        if isinstance(event, e.ToolStarted):
-            again = event.call in attempted
-            attempted.add(event.call)
-        yield Placed(record, depth, e.call_of(event) in calls, again)
+        event, attempt = record.event, 0
+        if isinstance(event, e.ToolStarted) and event.arguments is None:
+            attempt = attempts[event.call] = attempts[event.call] + 1
+        yield Placed(record, depth, e.call_of(event) in calls, attempt)
         for inner in reversed(under[record.seq]):
             todo.append((inner, depth + isinstance(inner.event, e.ToolCall)))
+
+
+def title(turn: e.Record) -> str:
+    first_in = restated_run(turn.event)
+    return f"Run {first_in} again" if first_in else f"Run {turn.run}"
+
+
+def rewrites(retractions: Iterable[e.Record]) -> list[range]:
+    """The seqs that a framework dropped from its history. What happened there still stands."""
+    events = (record.event for record in retractions)
+    return [range(u.first, u.last + 1) for u in events if isinstance(u, e.Retraction) and u.rewrite]
+
+
+def standing(turn: e.Record, history: list[e.Record], rewritten: list[range]) -> str:
+    """The status of a run, given what the history holds of it, or else why it is not there."""
+    if turn in history[:1]:
+        return fold(history).status
+    return "no longer in the history" if any(turn.seq in seqs for seqs in rewritten) else "undone"
 
 
 def facts(run: list[e.Record], *, times: bool = True) -> list[str]:

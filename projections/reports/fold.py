@@ -36,6 +36,8 @@ from .tables import TOKENS, micros, score_text, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
+# What an adapter ends a run with when its answer came from a tool. No model wrote it.
+_CLOSING = e.Reply("", stop="end")
 # What stops a handler when its client goes away: in asyncio, in a generator that streams the
 # answer, and in web frameworks.
 _HANG_UPS = {
@@ -102,6 +104,8 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
         run.hung_up = 0
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
         _report(fold, state, record, kind, None, why)
+    if reply == _CLOSING:
+        return
     state.model = escape(reply.model) if reply.model else None
     _meter(fold, run, record, reply, at)
 
@@ -271,6 +275,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Failure: _failure,
     e.Decision: _decision,
     e.Late: _late,
+    e.Done: lambda fold, state, record, event, _: advance(state, record.seq, event),
     e.Summary: _summary,
     e.Score: _score,
     e.Import: lambda fold, state, *_: leave(fold, state),
@@ -292,6 +297,8 @@ def _stand_in(erased: e.Erased) -> e.Event:
             return e.ToolResult(call=erased.call)
         case "failure":
             return e.Failure(_ERASED)
+        case "done":
+            return e.Done()
         case "import":
             return e.Import(_ERASED, _ERASED)
         case "fork":

@@ -21,7 +21,7 @@ _FILTERS = ("since", "until", "user", "tag", "score", "tz")
 _HASHED = "masked:"
 
 
-def address(path: str, token: str, **values: object) -> str:
+def address(path: str, token: str, /, **values: object) -> str:
     """Empty values are left out, and a list repeats its name. The page opens at its `event`."""
     query = [
         (name, _public(str(each)) if name == "id" else mask(str(each)))
@@ -78,7 +78,7 @@ class Asked:
             raise NotFound(f'There is no session "{id}". Look for it under Sessions.')
         return Session(self.log, Stream(self.journal, id))
 
-    def link(self, path: str, **values: object) -> Markup:
+    def link(self, path: str, /, **values: object) -> Markup:
         # As markup, since the page would otherwise mask its own token.
         return escape(address(path, self.query["token"], **self.kept | values))
 

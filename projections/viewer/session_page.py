@@ -30,7 +30,7 @@ def conversation(asked: Asked) -> dict[str, Any]:
     view = View.of_past(now, now.seq)
     target = record_of(asked).seq if asked.text("event") else _turn_of(view, asked.number("run"))
     if target:
-        start = _back(view, target, runs=1, most=_EVENTS // 2)[0].seq
+        start = _back(view, target, runs=2, most=_EVENTS // 2)[0].seq
         records = list(_forward(view, start))
     elif first := asked.number("first"):
         # A page that is following the session keeps what it has, for as long as that fits.

@@ -12,7 +12,6 @@ from msgspec import Struct, to_builtins
 from kernel import events as e
 from kernel.folds.calls import open_calls
 from kernel.folds.history import history, is_undo
-from kernel.folds.state import fold
 from kernel.journal.view import View
 from kernel.redaction.masking import redact
 
@@ -26,7 +25,10 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1000,}={0,2}")
 
 
 class Step(Struct):
-    """A record with its `event` masked. A call that has no result yet is `pending`."""
+    """A record with its `event` masked. A `quiet` one is drawn only for a link to it.
+
+    A call that has no result yet is `pending`.
+    """
 
     record: e.Record
     event: e.Event
@@ -34,6 +36,7 @@ class Step(Struct):
     caption: Caption
     depth: int = 0
     undone: bool = False
+    quiet: bool = False
     beside_call: bool = False
     pending: e.PendingCall | None = None
 
@@ -51,7 +54,7 @@ class Slice(NamedTuple):
 class Run(Struct):
     """A `status` of "continued" says that the run began further up."""
 
-    number: int
+    title: str
     start: e.Record
     status: str
     facts: list[str]
@@ -77,26 +80,29 @@ def runs_of(view: View, records: list[e.Record]) -> list[Run]:
     by_run = defaultdict(list)
     for record in said:
         by_run[record.run].append(record)
+    rewritten = timeline.rewrites(view.read(records[0].seq, topic="retraction"))
     following = view.record(records[-1].seq + 1)
     cut = following.run if following and e.tag_of(following.event) != "user" else None
 
     runs = []
     for stretch in timeline.stretches(records):
         steps, start = [], stretch[0]
-        for record, depth, beside_call, again in timeline.in_order(stretch):
+        for record, depth, beside_call, attempt in timeline.in_order(stretch):
             steps.append(step := step_of(record))
             step.depth, step.beside_call = depth, beside_call
-            step.caption = RETRY if again else step.caption
-            step.undone = record.seq not in kept and not is_undo(record.event)
+            step.caption = RETRY if attempt > 1 else step.caption
+            step.quiet = attempt == 1 or step.tag in ("state", "request", "extra")
+            stands = record.seq in kept or any(record.seq in seqs for seqs in rewritten)
+            step.undone = not stands and not is_undo(record.event)
             step.pending = waiting.get(record.seq)
         if e.tag_of(start.event) != "user":
-            runs.append(Run(start.run, start, "continued", [], steps, []))
+            runs.append(Run(f"Run {start.run}", start, "continued", [], steps, []))
             continue
-        status = "goes on" if start.run == cut else fold(by_run[start.run]).status
         masked = [e.Record(0, "", s.record.seq, s.record.at, s.event) for s in steps]
         facts = timeline.facts(sorted(masked, key=lambda record: record.seq), times=False)
-        status = status if start.seq in kept else "undone"
-        runs.append(Run(start.run, start, status, facts, steps, _slices(steps)))
+        status = timeline.standing(start, by_run[start.run], rewritten)
+        status = "goes on" if start.run == cut and start.seq in kept else status
+        runs.append(Run(timeline.title(start), start, status, facts, steps, _slices(steps)))
     return runs
 
 

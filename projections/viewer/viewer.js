@@ -1,6 +1,6 @@
 // Following a session, opening sub-agents in place, and keys. All markup comes from the server.
 const $ = (selector, within = document) => within.querySelector(selector);
-const runs = $(".runs:not(.chart)");
+const runs = $(".runs");
 const atEnd = () => innerHeight + scrollY >= document.body.scrollHeight - 80;
 
 async function load(url) {

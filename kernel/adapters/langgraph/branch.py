@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from ...events import Instructions, Retraction, ToolResult, UserTurn
-from . import messages, state
+from . import internals, messages, state
 from .batch import Batch
 from .ledger import Ledger, Stored
 
@@ -16,10 +16,10 @@ Wanted = tuple[Any, Stored | None]
 def conversation(values: Mapping[str, Any], known: str | None) -> tuple[str, list[Any]] | None:
     """The channel that holds the conversation, and its messages. `known` held it last time."""
     for name in dict.fromkeys(["messages", *filter(None, [known]), *values]):
-        value = values.get(name)
-        if type(value).__name__ == "_DeltaSnapshot":
-            value = getattr(value, "value", None)
-        if isinstance(value, list) and (name[:2] != "__" or name in ("__root__", "__previous__")):
+        value = internals.unwrapped(values.get(name))
+        if isinstance(value, list) and (
+            name[:2] != "__" or name in ("__root__", internals.PREVIOUS)
+        ):
             found = [item for item in value if state.is_message(item, name)]
             if found or (not value and name == known):
                 return name, found
@@ -34,15 +34,25 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
     kept: dict[int, Stored] = {}
     missing: list[Wanted] = []
     reached = run = 0
-    since = batch.thread.checkpoints.get("", {}).get(step or "", inf)
+    runs = set(ledger.turns.values())
+    since = batch.thread.checkpoints.get(batch.thread.ns, {}).get(step or "", inf)
     for value, entry in wanted:
         shown = ledger.shown.get(entry.place) if entry else None
         if shown and shown.seq > reached and not missing and not _strayed(shown, since, run):
-            kept[shown.seq], reached, run = shown, shown.seq, shown.records[0].run
+            kept[shown.seq], reached = shown, shown.seq
+            run = shown.records[0].run if shown.records[0].run in runs else run
         elif entry is None or entry.records or messages.neutral(value):
             missing.append((value, entry))
     if len(kept) < len(ledger.shown):
-        _retract_all_but(batch, kept | _results_that_stay(ledger, kept, missing))
+        kept |= _results_that_stay(ledger, kept, missing)
+        # What came and went within this step, such as a subgraph's own reply, is no outcome.
+        places = {entry.place for _, entry in missing if entry}
+        fleeting = all(
+            entry.place > since and entry.place not in places and entry.seq not in ledger.turns
+            for entry in ledger.shown.values()
+            if entry.seq not in kept
+        )
+        _retract_all_but(batch, kept, rewrite=not (batch.travels or fleeting))
     for value, entry in missing:
         batch.restate(entry) if entry else batch.store(value, main=True)
 
@@ -113,7 +123,7 @@ def _results_that_stay(
     }
 
 
-def _retract_all_but(batch: Batch, kept: dict[int, Stored]) -> None:
+def _retract_all_but(batch: Batch, kept: dict[int, Stored], *, rewrite: bool) -> None:
     """One retraction for each stretch, sparing what others wrote in between."""
     ledger = batch.ledger
     dropped = {entry.seq: entry for entry in ledger.shown.values() if entry.seq not in kept}
@@ -127,8 +137,9 @@ def _retract_all_but(batch: Batch, kept: dict[int, Stored]) -> None:
         if entry := dropped.get(seq):
             if not joined or seq == current:
                 stretches.append([seq, seq])
-            stretches[-1][1] = entry.records[-1].seq
+            stretches[-1][1] = entry.done or entry.records[-1].seq
         # A retraction that changes the current run would spare results, so it takes the turn alone.
         joined = entry is not None and seq != current
     for first, last in stretches:
-        batch.add(Retraction(first, last, run=run if first == current else None))
+        after = run if first == current else None
+        batch.add(Retraction(first, last, run=after, rewrite=rewrite))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ... import events as e
 from ...events import Event, Record, call_of, tag_of
 from ...folds.history import hides, is_undo
-from ...folds.restating import RESTATES
+from ...folds.restating import RESTATES, restated_run
 from . import messages, state
 from .state import Json
 
@@ -31,6 +31,8 @@ class Stored(Struct, eq=False):
     place: int
     value: object = None
     step: str | None = None
+    # The seq of the `Done` that made this result its run's answer.
+    done: int = 0
 
     @property
     def event(self) -> Event:
@@ -54,6 +56,8 @@ class Ledger:
         self.shown: dict[int, Stored] = {}
         self.opening: int | None = None
         self.turns: dict[int, int] = {}
+        # The current run as the reports number it, which a rewrite does not change.
+        self.run = 0
         # What else stands in the history, each with the call that it belongs to.
         self.others: dict[int, int | None] = {}
         # Calls by seq. A call keeps its name here when it is restated.
@@ -88,6 +92,7 @@ class Ledger:
             self.finish()
         if isinstance(event, e.UserTurn) or tag_of(event) == "user":
             self.turns[record.seq] = record.run
+            self.run = restated_run(event) or record.run
         if ours:
             self._unfinished.append(record)
         elif is_undo(event):
@@ -168,6 +173,8 @@ class Ledger:
             self.others[record.seq] = call
         elif isinstance(event, e.Instructions) and event.inline:
             self.others[record.seq] = None
+        elif tag == "done" and self.shown:
+            next(reversed(self.shown.values())).done = record.seq
         elif event == e.Instructions(""):
             self.opening = None
 
@@ -207,3 +214,6 @@ class Ledger:
         for index in (self.turns, self.others):
             for seq in [seq for seq in index if undo.first <= seq <= undo.last]:
                 del index[seq]
+        if undo.run is not None and not undo.rewrite:
+            turn = self.by_seq.get(next(reversed(self.turns), 0))
+            self.run = (turn and restated_run(turn.event)) or undo.run
