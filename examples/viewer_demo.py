@@ -1,4 +1,4 @@
-"""Write a made-up shop's log to look at: then run `kernel view --log demo.db`."""
+"""Write a made-up shop's log to demo.db, for `kernel view --log demo.db`."""
 
 import json
 import random

@@ -112,6 +112,9 @@ class Store(ABC):
         found = self._query("heads") if user is None else self._query("user heads", user=user)
         return [Head(*row) for row in found]
 
+    def forks(self, session: str) -> list[Head]:
+        return [Head(*row) for row in self._query("forks", session=session)]
+
     def read_session(
         self, session: str, after: int, upto: int, limit: int, backward: bool, topic: str | None
     ) -> list[Checked]:

@@ -89,6 +89,7 @@ STATEMENTS: dict[str, Statement] = {
     "heads": lambda _: select(sessions),
     "ids": lambda _: select(sessions).where(sessions.c.id.in_([bindparam(name) for name in IDS])),
     "user heads": lambda _: select(sessions).where(_of_user),
+    "forks": lambda _: select(sessions).where(sessions.c.parent == bindparam("session")),
     "create session": lambda _: sessions.insert(),
     "set user": lambda _: (
         sessions.update()

@@ -5,17 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import select
-
 from kernel.errors import NotFound
 from kernel.events import Record, tag_of
 from kernel.journal.pages import runs_begun
 from kernel.journal.view import View
 from kernel.log import stream_of
 
-from .. import stored
-from ..reports import tables
-from ..reports.projection import REPORTS
 from . import requests, steps
 from .links import Asked
 
@@ -44,7 +39,7 @@ def conversation(asked: Asked) -> dict[str, Any]:
         "id": chat.id,
         "user": chat.user_id,
         "runs": steps.runs_of(view, records),
-        "forks": _forks(view),
+        "forks": view.journal.store.forks(chat.id),
         "first": records[0].seq,
         "last": records[-1].seq,
         "end": view.seq,
@@ -103,15 +98,3 @@ def _forward(view: View, start: int) -> Iterator[Record]:
         if runs > _RUNS:
             return
         yield record
-
-
-def _forks(view: View) -> dict[int, list[str]]:
-    """The sessions that branch off this one, by seq. No page waits for a first build to tell."""
-    journal, c = view.journal, tables.sessions.c
-    found: dict[int, list[str]] = {}
-    if stored.is_built(journal, REPORTS):
-        wanted = select(c.session).where(c.parent == view.id).order_by(c.session)
-        for id in stored.query(journal, REPORTS, lambda held: held.scalars(wanted).all()):
-            if head := journal.store.head(id):
-                found.setdefault(head.base, []).append(id)
-    return found

@@ -17,7 +17,7 @@ class Viewer:
         self.url, self.host = url, urlsplit(url).netloc
         self.token = url.rpartition("token=")[2]
 
-    def at(self, path, **query):
+    def at(self, path, /, **query):
         return f"http://{self.host}{path}?{urlencode({'token': self.token, **query})}"
 
     def ask(self, address, method="GET", **headers):
@@ -28,12 +28,12 @@ class Viewer:
         connection.close()
         return response
 
-    def get(self, path, status=200, **query):
+    def get(self, path, status=200, /, **query):
         response = self.ask(self.at(path, **query))
         assert response.status == status
         return response.body.decode()
 
-    def words(self, path, status=200, **query):
+    def words(self, path, status=200, /, **query):
         return words(self.get(path, status, **query))
 
     def follow(self, page, label):

@@ -215,7 +215,7 @@ def test_only_stored_raster_pictures_are_served(shared, viewer):
     svg, broken = Media("image", "image/svg+xml", "PHN2Zy8+"), Media("image", "image/png", "a")
     named = Media("image", "image/png", url="https://example.invalid/a.png")
     shared.session("pictures").append(UserTurn("see", media=(png(), svg, named, broken)))
-    assert re.findall(r'<img src="[^"]*n=(\d)', viewer.get("/session", id="pictures")) == ["1", "4"]
+    assert re.findall(r'<img src="[^"]*;n=(\d)', viewer.get("/session", id="pictures")) == ["1", "4"]
     sent = viewer.ask(viewer.at("/picture", id="pictures", event=1, n=1))
     assert (sent.headers["Content-Type"], sent.body[1:4]) == ("image/png", b"PNG")
     for n in 2, 3, 4, 5:
