@@ -19,6 +19,7 @@ from ..compaction.explaining import explain
 from .steps import Step, as_json, step_of
 
 _SEARCHED = 2000
+_FOLLOWS = "previous_response_id"
 # Characters shown ahead of the first one that differs, and from that one on.
 _LEAD, _SHOWN = 60, 220
 
@@ -36,6 +37,7 @@ class Changes(Struct):
     """Since the request for the event at `seq`, whose first `shared` messages came again.
 
     `broken` is the first that did not, and `causes` are the parts that were newly cut or added.
+    A request that `follows` a response which the provider keeps has no need to repeat any.
     """
 
     seq: int
@@ -45,6 +47,7 @@ class Changes(Struct):
     added: int
     broken: Change | None
     causes: list[Part]
+    follows: bool
 
 
 class Seen(Struct):
@@ -59,11 +62,12 @@ class Seen(Struct):
     changes: Changes | None
 
 
-def seen_for(chat: Session, record: Record) -> Seen:
+def seen_for(chat: Session, record: Record, format: str | None) -> Seen:
+    """With no `format`, the request is written in the one that the log points to."""
     context = explain(chat, record.seq)
     wire = getattr(record.event, "wire", None)
-    format = getattr(context, "format", wire.format if wire else "openai")
-    format = format if format in FORMATS else "openai"
+    own = getattr(context, "format", wire.format if wire and wire.format in FORMATS else "openai")
+    format = format or own
     return Seen(
         step_of(record),
         context,
@@ -71,7 +75,7 @@ def seen_for(chat: Session, record: Record) -> Seen:
         _settings(context),
         as_json(_masked(context.settings | context.to(format))),
         list(_parts(context)),
-        _changes(chat, record.seq, context, format),
+        _changes(chat, record.seq, context, own),
     )
 
 
@@ -109,7 +113,7 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> Changes:
     settings = [
         _change(name, was.get(name, "(not set)"), has.get(name, "(not set)"))
         for name in was | has
-        if before.settings.get(name) != now.settings.get(name)
+        if name != _FOLLOWS and before.settings.get(name) != now.settings.get(name)
     ]
     old, new = _messages(before, format), _messages(now, format)
     shared, broken = _shared(old, new), None
@@ -117,8 +121,8 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> Changes:
         texts = [as_json(_masked(one[shared]), None) if one[shared:] else "" for one in (old, new)]
         broken = _change(f"message {shared + 1}", *texts)
     causes = [part for part in now.parts if part.fate != "kept" and part not in before.parts]
-    exact = before.exact and now.exact
-    return Changes(seq, exact, settings, shared, len(new) - shared, broken, causes)
+    exact, follows = before.exact and now.exact, _FOLLOWS in now.settings
+    return Changes(seq, exact, settings, shared, len(new) - shared, broken, causes, follows)
 
 
 def _messages(context: Context, format: str) -> list[Any]:

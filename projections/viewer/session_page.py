@@ -7,6 +7,7 @@ from typing import Any
 
 from kernel.errors import NotFound
 from kernel.events import Record, tag_of
+from kernel.formats import FORMATS
 from kernel.journal.pages import runs_begun
 from kernel.journal.view import View
 from kernel.log import stream_of
@@ -50,7 +51,8 @@ def conversation(asked: Asked) -> dict[str, Any]:
 def with_request(asked: Asked) -> dict[str, Any]:
     record, page = record_of(asked), conversation(asked)
     try:
-        return {**page, "saw": requests.seen_for(asked.session(), record)}
+        saw = requests.seen_for(asked.session(), record, asked.text("to"))
+        return {**page, "saw": saw, "formats": list(FORMATS)}
     except NotFound as error:
         return {**page, "saw": None, "unknown": str(error)}
 

@@ -49,8 +49,8 @@ async function follow() {
 if (runs) {
   [...runs.children].forEach(remember);
   const target = $(".target");
-  if (target) addEventListener("load", () => target.scrollIntoView({ block: "center" }));
-  else scrollTo(0, document.body.scrollHeight);
+  addEventListener("load", () =>
+    target ? target.scrollIntoView({ block: "center" }) : scrollTo(0, document.body.scrollHeight));
   if (runs.dataset.live) setTimeout(follow, 1000);
 }
 

@@ -9,6 +9,7 @@ import pytest
 import kernel
 import projections
 from kernel import Failure, Media, Reply, ToolCall, ToolResult, ToolStarted, Usage, UserTurn
+from kernel.events import Request
 from tests.pictures import png
 from tests.projections.reports.stories import anything, used
 from tests.projections.viewer.serving import answer, viewing, words
@@ -146,6 +147,7 @@ def test_a_request_shows_what_was_cut_and_what_changed(shared, viewer):
     assert 'The setting model changed. That starts the prompt cache afresh. was "m" now "o' in said
     assert "Message 3 changed" in said
     assert "Event 3: shortened (bulky output)" in said
+    assert '"functionCall"' in viewer.words("/saw", id="cache", event=third, to="gemini")
     shared.erase(session="cache", seq=1)
     assert "Not exactly what was sent" in viewer.words("/saw", id="cache", event=third)
 
@@ -174,6 +176,15 @@ def test_a_clock_in_a_captured_prompt_is_found(shared, viewer):
     page = viewer.get("/saw", id="clock", event=seq)
     assert "Message 1 changed" in page and "seed 7" in words(page)
     assert "It is 10:0<del>1." in page and "It is 10:0<ins>2." in page
+
+
+def test_a_request_that_continues_a_kept_response_breaks_nothing(shared, viewer):
+    chat = shared.session("kept")
+    for at, follows in (1, None), (4, "resp_1"):
+        sent = Request("openai-responses", (at,), follows)
+        chat.append(UserTurn(f"turn {at}"), sent, Reply("ok", request=at + 1))
+    said = viewer.words("/saw", id="kept", event=6)
+    assert "only what is new was sent" in said and "changed" not in said
 
 
 def test_the_reports_lead_to_their_runs_and_keep_the_filters(shared, viewer):
@@ -215,7 +226,10 @@ def test_only_stored_raster_pictures_are_served(shared, viewer):
     svg, broken = Media("image", "image/svg+xml", "PHN2Zy8+"), Media("image", "image/png", "a")
     named = Media("image", "image/png", url="https://example.invalid/a.png")
     shared.session("pictures").append(UserTurn("see", media=(png(), svg, named, broken)))
-    assert re.findall(r'<img src="[^"]*;n=(\d)', viewer.get("/session", id="pictures")) == ["1", "4"]
+    assert re.findall(r'<img src="[^"]*;n=(\d)', viewer.get("/session", id="pictures")) == [
+        "1",
+        "4",
+    ]
     sent = viewer.ask(viewer.at("/picture", id="pictures", event=1, n=1))
     assert (sent.headers["Content-Type"], sent.body[1:4]) == ("image/png", b"PNG")
     for n in 2, 3, 4, 5:
