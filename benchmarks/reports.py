@@ -129,13 +129,13 @@ def _write(log: kernel.Log, name: str, size: int, start: datetime, span: timedel
         seqs = dict.fromkeys(chats, 0)
         for chat in chats * (_SESSION_RUNS // 2):
             if written < size:
-                events = list(_run(chance, seqs[chat]))
-                events += _run(chance, seqs[chat] + len(events))
+                events = list(one_run(chance, seqs[chat]))
+                events += one_run(chance, seqs[chat] + len(events))
                 seqs[chat] = chat.append(*events, at=start + span * (written / size))[-1].seq
                 written += len(events)
 
 
-def _run(chance: random.Random, seq: int) -> Iterator[Event]:
+def one_run(chance: random.Random, seq: int) -> Iterator[Event]:
     """None to two tool rounds, of which one in twenty fails."""
 
     def reply(text: str) -> Reply:

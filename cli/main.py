@@ -31,6 +31,7 @@ app = typer.Typer(
 for _name in (
     "capture",
     "replay",
+    "view",
     "reports",
     "compare",
     "files",

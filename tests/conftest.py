@@ -26,7 +26,7 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ.pop("KERNEL_LOG", None)
 
-pytest_plugins = ["tests.postgres_server"]
+pytest_plugins = ["tests.chromium", "tests.postgres_server"]
 
 
 def pytest_collection_modifyitems(items):
