@@ -5,11 +5,13 @@ import sys
 
 NAMES = [
     "turn",
+    "peer_turn",
     "scaling",
     "peers",
     "growth",
     "startup",
     "context",
+    "capture",
     "reports",
     "search",
     "recall",

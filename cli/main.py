@@ -30,6 +30,7 @@ for _name in (
     "capture",
     "replay",
     "reports",
+    "compare",
     "files",
     "context",
     "calls",

@@ -26,7 +26,7 @@ from .captured import Captured
 from .costs import counter
 from .inserts import notes_of
 from .shortening import shortened_as
-from .tokens import weights_of
+from .tokens import estimate, weights_of
 
 
 def explain(chat: Session, seq: int) -> Context:
@@ -35,7 +35,7 @@ def explain(chat: Session, seq: int) -> Context:
     The reply must have been captured, or recorded with its context. The failure of a captured
     call will do too. `exact` says whether the result is what was sent, which after an erasure
     or damage it may not be; it is false too for a receipt that a later release stored. `tokens`
-    is the figure of that time; the tokens of the `parts` are by the default count.
+    is the figure of that time; the tokens of the `parts` are by the default count of that time.
     """
     stream = stream_of(chat)
     check_count("seq", seq)
@@ -43,7 +43,7 @@ def explain(chat: Session, seq: int) -> Context:
     if record and (request := getattr(record.event, "request", None)):
         return Captured(stream, request)
     receipt = _receipt(stream, seq)
-    view, count = stream.at(receipt.seen), counter(None)
+    view, count = stream.at(receipt.seen), counter(weights_of(receipt.version)(estimate))
     history = earlier.history_after(view, receipt.cut)
     if old := receipt.version == first_release.VERSION:
         history = [first_release.as_read(record) for record in history]

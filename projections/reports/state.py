@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -16,12 +16,10 @@ from kernel.journal.journal import Journal
 from kernel.journal.view import View
 
 from ..stored import escape
+from .filters import Kind
 from .patterns import shape
 from .tables import micros
 
-Kind: TypeAlias = Literal[
-    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "unbacked_number"
-]
 ErrorRule: TypeAlias = Callable[[ToolResult], object]
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -31,7 +29,8 @@ class Run(Struct, array_like=True, gc=False):
     """A row of the table of runs.
 
     A `shared` run began before a fork, and is counted in the session that began it. `answer` is
-    the seq of its final reply, or 0 if it has none or that was cut off.
+    the seq of its final reply, or 0 if it has none or that was cut off. `hung_up` says that
+    it failed only because its client went away.
     """
 
     session: str
@@ -47,6 +46,9 @@ class Run(Struct, array_like=True, gc=False):
     tool_calls: int = 0
     tool_errors: int = 0
     answer: int = 0
+    hung_up: int = 0
+    model_time: float | None = None
+    tool_time: float | None = None
 
 
 class Place(Struct, array_like=True, gc=False):
@@ -150,6 +152,7 @@ class Changes:
         self.replies: list[tuple[Any, ...]] = []
         self.calls: dict[int, tuple[Any, ...]] = {}
         self.faults: list[Fault] = []
+        self.scores: dict[tuple[str, int, str], tuple[str, float | None]] = {}
         self.durations: list[tuple[Call, float]] = []
         self.unanswered: dict[int, Fault] = {}
         self.not_unanswered: list[Call] = []
@@ -165,6 +168,10 @@ class Fold(Struct):
     changes: Changes
     # For each session that has gone back to an earlier run, what was read of it then.
     views: dict[str, View] = {}
+
+    def run(self, session: str, number: int) -> Run | None:
+        """The row of a run, which is saved with whatever is changed in it."""
+        return self.changes.runs.get((session, number)) or self.find_run(session, number)
 
 
 def leave(fold: Fold, state: SessionState) -> None:
