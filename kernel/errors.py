@@ -67,6 +67,15 @@ class ToolFailed(KernelError):
     seq: int
 
 
+class Diverged(KernelError, AssertionError):
+    """A rerun left its recording at event `seq`. `field` names what differs, and `diff` how."""
+
+    session: str
+    seq: int
+    field: str
+    diff: str
+
+
 class BudgetTooSmall(KernelError):
     """What a context must hold does not fit in its budget."""
 

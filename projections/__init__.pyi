@@ -17,10 +17,13 @@ from .reports.page import report
 from .reports.run_counts import RunInfo, Runs, runs
 from .reports.session_list import SessionInfo, sessions
 from .reports.token_usage import UsageReport, usage
+from .rerunning.changes import Changes
+from .rerunning.rerun import Rerun, rerun
 
 __all__ = [
     "SUMMARY_PROMPT",
     "Comparison",
+    "Changes",
     "Context",
     "Conversation",
     "FailureGroup",
@@ -30,6 +33,7 @@ __all__ = [
     "MemoryTools",
     "Projection",
     "Repair",
+    "Rerun",
     "ResultTools",
     "RunInfo",
     "Runs",
@@ -49,6 +53,7 @@ __all__ = [
     "notes",
     "refresh",
     "report",
+    "rerun",
     "result_tools",
     "runs",
     "schedule",

@@ -18,7 +18,7 @@ from kernel.log import Session, journal_of
 
 from .conversation import Conversation, events_of, history
 
-FORMATS = ("history", "markdown", *PROVIDERS)
+FORMATS = ("history", "markdown", "fixture", *PROVIDERS)
 
 _ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
 # What would open a tag, a link, an image, a heading like ours, or a block that never ends.
@@ -35,12 +35,17 @@ def export(
 ) -> str:
     """The session's history as the text of a file; a `file` that is named is replaced atomically.
 
-    `format` is `history` (`[{role, content}]`, the text alone), `markdown`, or a provider's.
+    `format` is `history` (`[{role, content}]`, the text alone), `markdown`, a provider's, or
+    `fixture`, which is masked and holds all that `rerun` needs.
     """
     if format not in FORMATS:
         raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
     conversation = history(chat)
-    if format == "markdown":
+    if format == "fixture":
+        from .rerunning.fixtures import fixture_of
+
+        text = fixture_of(chat)
+    elif format == "markdown":
         text = "\n\n".join([f"# {_code(chat.id)}", *_markdown(conversation)]) + "\n"
     else:
         data = list(_said(conversation)) if format == "history" else conversation.to(format)

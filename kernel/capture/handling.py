@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ..errors import InvalidInput
+from ..tools import standing_in
 from ..tools.attempts import Tool, is_async
 
 _T = TypeVar("_T", bound=Tool)
@@ -108,7 +109,8 @@ in_process: list[Handler] = []
 
 
 def active() -> Handler | None:
-    return in_context.get() or next(reversed(in_process), None)
+    """A rerun comes first, so that a capture inside it sends nothing."""
+    return standing_in.rerun() or in_context.get() or next(reversed(in_process), None)
 
 
 def tool(function: _T) -> _T:

@@ -64,7 +64,7 @@ class _Round:
     """The open calls of the current run, and what has become of them."""
 
     def __init__(self, stream: Stream, tools: Tools, hold: Hold, uncertain: OnUncertain) -> None:
-        guard.check_policy(uncertain)
+        guard.check_policy(uncertain, framework=False)
         self.stream, self.uncertain = stream, uncertain
         self.tools = _by_name(tools)
         self.hold = _as_predicate(hold, self.tools)

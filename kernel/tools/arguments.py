@@ -33,6 +33,15 @@ def fit(
         return Refusal("InvalidArguments", f"The arguments do not fit {name}: {error}.")
 
 
+def as_returned(tool: Callable[..., Any], value: Any) -> Any:
+    """A stored result as the type that `tool` says it returns. Raises `ValueError` if it is not."""
+    hint = inspect.signature(tool).return_annotation
+    result = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=hint)
+    if isinstance(value, dict) and value.keys() == {"base64"} and _hint(result, tool) is bytes:
+        value = value["base64"]
+    return _converted(value, result, tool)
+
+
 def _fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str, Any]:
     if isinstance(arguments, str):
         if arguments.strip():

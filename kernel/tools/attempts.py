@@ -13,7 +13,7 @@ from ..errors import InvalidInput, UncertainCall
 from ..events import Record
 from ..journal.blocks import Taken, same_log
 from ..journal.stream import Stream
-from . import claims
+from . import claims, standing_in
 
 Tool = Callable[..., Any]
 _T = TypeVar("_T", bound=Tool)
@@ -87,8 +87,16 @@ def inside(attempt: Attempt) -> Iterator[None]:
         current.reset(token)
 
 
+def from_record(attempt: Attempt, tool: Tool | None) -> Outcome | None:
+    """Inside a rerun, the recorded outcome of a call whose tool must not run."""
+    rerun = standing_in.rerun()
+    return rerun.claimed(attempt, tool) if rerun else None
+
+
 def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
     """An interrupt passes through and leaves the call uncertain, as does a doubt inside it."""
+    if recorded := from_record(attempt, tool):
+        return recorded
     start = time.perf_counter()
     try:
         with inside(attempt):
@@ -105,6 +113,8 @@ def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
 async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
     import asyncio
 
+    if recorded := from_record(attempt, tool):
+        return recorded
     start = time.perf_counter()
     value, failure = None, None
     try:

@@ -18,9 +18,9 @@ from ..folds.calls import (
 )
 from ..journal.stream import Stream
 from ..store.codec import unshared
-from . import claims
+from . import claims, standing_in
 from .arguments import Refusal
-from .attempts import Attempt
+from .attempts import Attempt, from_record
 
 OnUncertain: TypeAlias = Literal["raise", "report"]
 
@@ -50,7 +50,10 @@ class Terms(Struct, frozen=True):
     with_id: bool = False
 
 
-def check_policy(uncertain: object) -> None:
+def check_policy(uncertain: object, *, framework: bool = True) -> None:
+    """Whoever is about to pass calls through the guard says so here, and a rerun takes note."""
+    if rerun := standing_in.rerun():
+        rerun.guarded(framework=framework)
     if uncertain not in ("raise", "report"):
         raise InvalidInput(f'uncertain must be "raise" or "report", not {uncertain!r}.')
 
@@ -136,4 +139,6 @@ def admit_from_framework(
     masked = call and call.made and call.made.masked and arguments == call.made.arguments
     repeatable = repeatable and alone_with(stream, seq, marks)
     terms = Terms(repeatable, uncertain, MASKED if masked else None, with_id=True)
-    return admit(stream, seq, terms, how_to_report)
+    admitted = admit(stream, seq, terms, how_to_report)
+    recorded = from_record(admitted, None) if isinstance(admitted, Attempt) else None
+    return recorded.record if recorded else admitted

@@ -1,0 +1,1 @@
+"""Running an agent again against its recording."""

@@ -1,0 +1,109 @@
+"""A recorded step as an HTTP response, and a recorded result as a value or an exception."""
+
+import ast
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from kernel.capture.handling import Answer, ModelCall
+from kernel.errors import ToolFailed
+from kernel.events import Failure, ToolResult
+from kernel.formats.payloads import obj
+from kernel.formats.responding import response
+from kernel.formats.returned import value_of
+from kernel.formats.streaming import pieces
+from kernel.tools.arguments import as_returned
+from kernel.tools.attempts import Tool
+from kernel.values import copied
+
+from .recording import Call, Step
+
+_STREAM = "text/event-stream"
+_NO_RETRY = {"x-should-retry": "false"}
+
+
+def answer(step: Step, call: ModelCall) -> Answer:
+    """Raises the HTTP client's error if the recorded call brought no response."""
+    if isinstance(step.event, Failure):
+        return _failure(step.event)
+    calls = [(each.seq, each.made) for each in step.calls]
+    whole = response(call.format, step.record.seq, step.event, calls)
+    if not call.streamed:
+        return Answer(json.dumps(whole).encode())
+    apart = bool(obj(call.body.get("stream_options")).get("include_usage"))
+    lines = [
+        (f"event: {piece['type']}\n" if "type" in piece else "") + f"data: {json.dumps(piece)}\n\n"
+        for piece in pieces(call.format, whole, usage_apart=apart)
+    ]
+    lines += ["data: [DONE]\n\n"] * (call.format == "openai")
+    return Answer("".join(lines).encode(), content_type=_STREAM)
+
+
+def refusal(message: str, status: int = 400) -> Answer:
+    """An error that no SDK tries again."""
+    body = {"type": "error", "error": {"code": status, "message": message}}
+    return Answer(json.dumps(body).encode(), status, headers=_NO_RETRY)
+
+
+def _failure(failure: Failure) -> Answer:
+    if failure.status is None:
+        http = import_module("httpx2" if "httpx2" in sys.modules else "httpx")
+        usual = http.ReadTimeout if "Timeout" in (failure.error_type or "") else http.ConnectError
+        kind = getattr(http, failure.error_type or "", usual)
+        raise (kind if issubclass(kind, http.TransportError) else usual)(_message(failure))
+    if failure.traceback is None:
+        return refusal(failure.error, failure.status)
+    streamed = failure.traceback.lstrip().startswith(("data:", "event:"))
+    kind = _STREAM if streamed else "application/json"
+    return Answer(failure.traceback.encode(), failure.status, kind, {"retry-after-ms": "1"})
+
+
+def value(result: ToolResult, tool: Tool | None) -> Any:
+    """What the tool returned, as the type that it says it returns."""
+    given = copied(value_of(result))
+    if tool is None:
+        return given
+    with suppress(ValueError):
+        return as_returned(tool, given)
+    # A result that was recorded from a message is the text that the program made of it.
+    for read in (json.loads, ast.literal_eval) if isinstance(given, str) else ():
+        with suppress(ValueError, SyntaxError):
+            return as_returned(tool, read(given))
+    if obj(given).keys() == {"result"}:
+        with suppress(ValueError):
+            return as_returned(tool, given["result"])
+    return given
+
+
+def exception(call: Call, result: ToolResult) -> Exception:
+    """Of the recorded class, if that is imported, and with the recorded message."""
+    message = _message(result)
+    named = [kind for kind in _kinds(Exception) if kind.__name__ == result.error_type]
+    # Of classes with one name, the traceback ends with the right one's module.
+    named.sort(key=lambda k: f"\n{k.__module__}.{k.__qualname__}" not in (result.traceback or ""))
+    for kind in named[:1]:
+        # Its own constructor may want arguments that were not recorded.
+        with suppress(Exception):
+            error = kind.__new__(kind)
+            error.args = (ast.literal_eval(message),) if issubclass(kind, KeyError) else (message,)
+            if str(error) == message:
+                return error
+        with suppress(Exception):
+            worded: Any = type(kind.__name__, (kind,), {"__str__": lambda _: message})
+            error = worded.__new__(worded)
+            return error
+    return ToolFailed(message, session=call.session, seq=call.seq)
+
+
+def _message(ended: Failure | ToolResult) -> str:
+    text = ended.error or ""
+    return "" if text == ended.error_type else text.removeprefix(f"{ended.error_type}: ")
+
+
+def _kinds(base: type[Exception]) -> Iterator[type[Exception]]:
+    yield base
+    for kind in type.__subclasses__(base):
+        yield from _kinds(kind)

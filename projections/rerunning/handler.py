@@ -1,0 +1,167 @@
+"""What a rerun does with each model call and each tool that the agent reaches for."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from kernel.capture import handling
+from kernel.capture.handling import Answer, ModelCall, Outcome, Watcher
+from kernel.capture.hook import never_raising
+from kernel.capture.reading import failure_of, response_events
+from kernel.errors import Diverged, InvalidInput
+from kernel.events import Event, Failure
+from kernel.formats import parse
+from kernel.formats.payloads import kind_of, obj
+from kernel.formats.responses import FUNCTION_CALLS
+from kernel.formats.settings import settings_of
+from kernel.tools import attempts
+from kernel.tools.attempts import Attempt, Tool
+
+from . import answering
+from .comparing import Difference, Sent, described, diff
+from .expecting import differences, is_captured
+from .progress import Progress
+from .recording import Call, Step
+from .scratch_chat import ScratchChat
+from .tools import Tools
+
+
+class Handler:
+    def __init__(self, progress: Progress, scratch: ScratchChat) -> None:
+        self._progress, self._scratch = progress, scratch
+        self.tools = Tools(progress)
+        # Whether the agent has set up the kernel's guard, and whether through a framework.
+        self._guarded = self._framework = False
+
+    def guarded(self, *, framework: bool) -> None:
+        self._guarded, self._framework = True, self._framework or framework
+
+    def claimed(self, attempt: Attempt, tool: Tool | None) -> attempts.Outcome | None:
+        return self.tools.claimed(attempt, tool)
+
+    def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if recorded := self.tools.marked(function, arguments):
+            return recorded[0]
+        with self.tools.running(function) as returned:
+            returned.append(run())
+        return returned[0]
+
+    async def atool(
+        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        if recorded := self.tools.marked(function, arguments):
+            return recorded[0]
+        with self.tools.running(function) as returned:
+            returned.append(await run())
+        return returned[0]
+
+    def model(self, call: ModelCall) -> Answer | Watcher:
+        try:
+            return self.answer(call)
+        except Diverged as error:
+            if call.format != "anthropic":
+                raise
+            # That SDK would take an exception for a lost connection, wait, and try again.
+            return answering.refusal(str(error))
+
+    def answer(self, call: ModelCall) -> Answer | Watcher:
+        progress = self._progress
+        with progress.lock:
+            progress.require_going()
+            self._scratch.check_settings()
+            sent = self._read(call)
+            step = None if progress.first else self._match(sent, call.format)
+            if step is None:
+                if names := [name for name in sent.tools if not self._intercepts(name)]:
+                    found = Difference("unguarded", diff("", ", ".join(names)))
+                    progress.differs(*progress.end, found, stop=True)
+                return _Live(call.format, progress.events, self._scratch.watch(call))
+            for each in step.calls:
+                if not self._intercepts_call(each, step, sent):
+                    found = Difference("unguarded", diff("", described([each.made])))
+                    progress.differs(each.session, each.seq, found, stop=True)
+            if not step.used:
+                step.used = True
+                progress.taken.append(step)
+                progress.events += [step.event, *(each.made for each in step.calls)]
+            made = answering.answer(step, call)
+            self._scratch.took(step, call, made)
+            return made
+
+    def _read(self, call: ModelCall) -> Sent:
+        body = call.body
+        settings = settings_of({"model": call.model, **body} if call.model else body)
+        if follows := body.get("previous_response_id"):
+            settings["previous_response_id"] = follows
+        try:
+            return Sent(parse({call.key: [], **body}, call.format), settings)
+        except InvalidInput as error:
+            self._progress.extra(diff("", str(error)))
+            return Sent((), settings)
+
+    def _match(self, sent: Sent, format: str) -> Step | None:
+        """Each session's next step is tried first. None if the rerun goes on live."""
+        progress = self._progress
+        unused = [step for step in progress.recording.steps if not step.used]
+        heads = {step.chat.id: step for step in reversed(unused)}
+        due = [step for step in unused if heads[step.chat.id] is step]
+        # Side calls that were made at once may come in any order.
+        sides = [s for s in unused if s not in due and s.chat is not progress.recording.chat]
+        # The kernel's own loop recorded one failure for all of an SDK's tries.
+        again = [s for s in progress.taken[-1:] if type(s.event) is Failure and not s.event.request]
+        found: dict[Step, list[Difference]] = {}
+        for step in (*due, *sides, *again):
+            found[step] = differences(
+                step,
+                sent,
+                format,
+                progress.comparer,
+                progress.live_tools,
+                framework=self._framework,
+            )
+            if not found[step]:
+                return step
+        if not due:
+            progress.extra(diff("", described(sent.messages[-1:])))
+            return None
+        step = min(due, key=lambda step: len(found[step]))
+        progress.differs(step.chat.id, step.record.seq, found[step][0])
+        return None
+
+    def _intercepts(self, name: str) -> bool:
+        return name in self._progress.live_tools or name in handling.names or self._guarded
+
+    def _intercepts_call(self, call: Call, step: Step, sent: Sent) -> bool:
+        name, wire = call.made.name, call.made.wire
+        if name in self._progress.live_tools:
+            return True
+        if wire and wire.format == "openai-responses":
+            # A framework runs a shell or a computer by itself, whatever the guard says.
+            if kind_of(obj(wire.data).get("form")) not in FUNCTION_CALLS:
+                return False
+        if name in handling.names:
+            return True
+        if sent.tools and name not in sent.tools and call.result and call.result.failed:
+            return not call.claimed or self._guarded  # The model made the name up.
+        if is_captured(step):
+            return self._guarded and call.claimed
+        # The kernel's own loop may come to `run_tools` only after the reply.
+        return self._guarded or (call.claimed and self._scratch.has_own_loop())
+
+
+class _Live:
+    """Follows a request that is really sent."""
+
+    def __init__(self, format: str, events: list[Event], recorder: Watcher | None) -> None:
+        self._format, self._events, self._recorder = format, events, recorder
+
+    def streaming(self, cut: Callable[[], None]) -> None:
+        if self._recorder:
+            self._recorder.streaming(cut)
+
+    def ended(self, outcome: Outcome) -> None:
+        with never_raising("A model's response"):
+            answered = outcome.status is not None and outcome.status < 300
+            events = response_events(self._format, outcome.content) if answered else []
+            self._events += events or [failure_of(outcome)]
+        if self._recorder:
+            self._recorder.ended(outcome)

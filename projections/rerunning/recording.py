@@ -1,0 +1,194 @@
+"""What a session recorded, as the steps that a rerun must take again."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from math import inf
+
+from msgspec.structs import replace
+
+from kernel.actions import notes
+from kernel.actions.children import parent_of
+from kernel.errors import NotFound
+from kernel.events import (
+    Child,
+    Damaged,
+    Erased,
+    Failure,
+    Note,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    ToolStarted,
+    UserTurn,
+    call_of,
+    tag_of,
+)
+from kernel.folds.history import visible
+from kernel.folds.notes import SCOPES, distinct, not_withdrawn, note_of
+from kernel.journal.stream import Stream
+from kernel.log import Session, stream_of
+
+# How an SDK's exception begins when the provider has refused a call, or was not reached.
+_REFUSED = re.compile(r"\w+Error: (?:Error code: (\d{3})|(\d{3}) [A-Z_]+\. )")
+_UNREACHED = ("APIConnectionError", "APITimeoutError")
+_NEEDED = ("user", "reply", "tool_call", "tool_result", "request", "extra", "system", "damaged")
+
+
+@dataclass(eq=False)
+class Call:
+    """A recorded tool call. It was `claimed` if the kernel saw it run, `fatal` if it ended a run."""
+
+    session: str
+    seq: int
+    made: ToolCall
+    result: ToolResult | None = None
+    claimed: bool = False
+    fatal: bool = False
+    used: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    """A recorded model call: its reply and the calls in that, or its failure."""
+
+    chat: Session
+    record: Record
+    event: Reply | Failure
+    calls: list[Call] = field(default_factory=list)
+    used: bool = False
+
+
+class Recording:
+    """The history of a session, or one `run` of it, with its children.
+
+    What happened inside a tool is left out, unless that tool is one of the `live_tools`.
+    `before` has the records that lead up to it, and `lost` those that cannot be read.
+    """
+
+    def __init__(self, chat: Session, run: int | None, live_tools: Collection[str]) -> None:
+        self.chat, self._live_tools = chat, live_tools
+        self.steps: list[Step] = []
+        self.calls: list[Call] = []
+        self.lost: list[Record] = []
+        stream = stream_of(chat)
+        if not (records := whole(stream)):
+            raise NotFound(f'Session "{chat.id}" has no events. `kernel sessions` lists others.')
+        first, last = _bounds(chat.id, records, run)
+        self.before, self.last = records[: first - 1], last
+        self._start = records[first - 1].position
+        self._end = records[last].position if last < len(records) else inf
+        self._notes: list[Record] | None = None
+        self.records = self._take(chat, records[:last], first)
+        self.steps.sort(key=lambda step: step.record.position)
+        acted = {
+            r.run for r in self.records if tag_of(r.event) in ("reply", "tool_call", "failure")
+        }
+        turns = [(r.run, r.event.text) for r in self.records if isinstance(r.event, UserTurn)]
+        # A transcript may end with a goodbye that nobody answered.
+        while turns and turns[-1][0] not in acted:
+            turns.pop()
+        self.inputs = [text for _, text in turns]
+
+    def notes_for(self, step: Step | None) -> list[Record]:
+        """The notes that its context held. With no receipt, those in force at the start."""
+        stream = stream_of(self.chat)
+        if step and (receipt := getattr(step.event, "receipt", None)) and receipt.notes:
+            places = ((id, seq) for id, seqs in receipt.notes for seq in seqs)
+            found = (Stream(stream.journal, id).record(seq) for id, seq in places)
+            return [record for record in found if record and isinstance(record.event, Note)]
+        if self._notes is None:
+            events = (r for s in SCOPES for r in notes.events(stream.journal, s, stream.user_id()))
+            kept = distinct(not_withdrawn(r for r in events if r.position < self._start))
+            self._notes = [record for record in kept if not note_of(record).held]
+        receipts = (getattr(each.event, "receipt", None) for each in self.steps)
+        return [] if any(r and r.notes for r in receipts) else self._notes
+
+    def _take(self, chat: Session, records: list[Record], first: int) -> list[Record]:
+        """Add the steps and calls of one session from seq `first`, and those of its children."""
+        shown = list(visible(reversed(records)))[::-1]
+        calls: dict[int | None, Call] = {}
+        skipped: set[int] = set()
+        step, taken = None, []
+        for record in shown[sum(r.seq < first for r in shown) :]:
+            event = record.event
+            if chat is not self.chat and not self._start <= record.position < self._end:
+                continue
+            if (outer := call_of(event)) in skipped or (
+                tag_of(event) == "tool_call" and outer and not self._runs(calls.get(outer))
+            ):
+                skipped.add(record.seq)
+                continue
+            taken.append(record)
+            if isinstance(event, Erased | Damaged) and tag_of(event) in _NEEDED:
+                self.lost.append(record)
+            elif isinstance(event, Reply) or (event := _as_refusal(event)) is not None:
+                self.steps.append(step := Step(chat, record, event))
+            elif isinstance(made := record.event, ToolCall):
+                self.calls.append(
+                    call := calls.setdefault(record.seq, Call(chat.id, record.seq, made))
+                )
+                if step and not made.direct:
+                    step.calls.append(call)
+            elif isinstance(failure := record.event, Failure):
+                for call in calls.values():
+                    call.fatal |= bool(call.result and call.result.error == failure.error)
+            elif outer in calls and isinstance(record.event, ToolStarted):
+                calls[outer].claimed = True
+            elif outer in calls and isinstance(record.event, ToolResult):
+                calls[outer].result = calls[outer].result or record.event
+        for record in shown:
+            if isinstance(link := record.event, Child) and (
+                link.call is None or self._runs(calls.get(link.call))
+            ):
+                child = chat.log.session(link.session)
+                if parent_of(stream_of(child)):
+                    self._take(child, whole(stream_of(child)), 1)
+        return taken
+
+    def _runs(self, call: Call | None) -> bool:
+        return call is not None and call.made.name in self._live_tools
+
+
+def whole(stream: Stream) -> list[Record]:
+    """A record for every seq, each under the session's own name although a fork shares it."""
+    return list(_without_gaps(stream))
+
+
+def _without_gaps(stream: Stream) -> Iterator[Record]:
+    seq = 0
+    for record in stream.read():
+        record = replace(record, session=stream.id)
+        yield from (replace(record, seq=at, event=Damaged()) for at in range(seq + 1, record.seq))
+        yield record
+        seq = record.seq
+
+
+def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, int]:
+    """The first and last seq of a run, or of all the runs that the agent itself made."""
+    turns = [record for record in records if tag_of(record.event) == "user"]
+    if run is None:
+        # A first captured request may bring a past with it, such as examples or a history file.
+        tags = [tag_of(record.event) for record in records]
+        sent = tags.index("request") if "request" in tags else 0
+        if any(getattr(record.event, "receipt", None) for record in records[:sent]):
+            sent = 0
+        first = max((turn.seq for turn in turns if turn.seq <= sent), default=0)
+        spoken = (seq for seq, tag in enumerate(tags, 1) if tag in _NEEDED and tag != "system")
+        return first or next(spoken, 1), len(records)
+    if not (turn := next((turn for turn in turns if turn.run == run), None)):
+        raise NotFound(f'Session "{session}" has no run {run}. `kernel runs` lists its runs.')
+    later = records[turn.seq :]
+    ends = (r.seq - 1 for r in later if r.run != run)
+    return turn.seq, next(ends, len(records))
+
+
+def _as_refusal(event: object) -> Failure | None:
+    """The failure, if it is that of a model call, with the status that an SDK's error names."""
+    if not isinstance(event, Failure):
+        return None
+    if event.request or event.status or event.error_type in _UNREACHED:
+        return event
+    found = _REFUSED.match(event.error)
+    return found and replace(event, status=int(found[1] or found[2]), traceback=None)

@@ -1,0 +1,67 @@
+"""Logs in memory that begin with records from elsewhere."""
+
+from collections.abc import Iterable, Sequence
+
+from kernel.actions.notes import notebook
+from kernel.events import Damaged, Erased, Note, Record, Retraction, Unknown
+from kernel.folds.notes import note_of
+from kernel.inputs import stamp
+from kernel.log import Log, Session, journal_of
+from kernel.log import open as open_log
+from kernel.store import codec
+from kernel.store.chain import (
+    GENESIS,
+    SALT_BYTES,
+    Head,
+    Row,
+    checksum,
+    hash_after,
+    header,
+    link_and_topic,
+)
+from kernel.store.checking import LOST
+
+
+def log_of(records: Iterable[Record], user: str | None) -> Log:
+    """Each record keeps its seq, its run and its place. No session may skip a seq."""
+    log, rows = open_log(":memory:"), []
+    store, hashes = journal_of(log).store, dict[str, bytes]()
+    for record in records:
+        row = _row(record)
+        hashes[row.session] = hash_after(hashes.get(row.session, GENESIS), row)
+        crc = checksum(header(*row[:9]), row.body or b"")
+        rows.append(row._replace(hash=hashes[row.session], crc=crc))
+    if rows:
+        with store.exclusive(None):
+            for session in hashes:
+                store.create_session(Head(session, user))
+            store.insert(rows)
+    return log
+
+
+def _row(record: Record) -> Row:
+    event, body, topic = record.event, None, None
+    if isinstance(event, Erased | Unknown | Damaged):
+        tag, link = getattr(event, "tag", LOST), getattr(event, "call", None)
+    else:
+        tag, body, (link, topic) = codec.TAGS[type(event)], codec.dump(event), link_and_topic(event)
+    salt, digest = (bytes(SALT_BYTES), None) if body else (None, GENESIS)
+    place = record.session, record.seq, record.run, stamp(record.at)
+    return Row(*place, tag, codec.VERSION, link, topic, 1, None, salt, digest, b"", 0, body)
+
+
+class Notes:
+    """The notes that a scratch session is given, which change as they did in the recording."""
+
+    def __init__(self, chat: Session) -> None:
+        self._stream = notebook(journal_of(chat.log), chat.user_id)
+        self._given: dict[Note, int] = {}
+
+    def become(self, records: Sequence[Record]) -> None:
+        wanted = {Note(note_of(r).text, note_of(r).scope): r.at for r in records}
+        for note in self._given.keys() - wanted:
+            seq = self._given.pop(note)
+            self._stream.append(Retraction(seq, seq, note.scope))
+        for note, at in wanted.items():
+            if note not in self._given:
+                self._given[note] = self._stream.append(note, at=at)[0].seq

@@ -1,0 +1,140 @@
+"""Answering each tool from the record, by its name, its arguments and its occurrence."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from msgspec.structs import replace
+
+from kernel.errors import ToolFailed
+from kernel.events import ToolCall, ToolResult
+from kernel.store.codec import unshared
+from kernel.tools import attempts, claims
+from kernel.tools.attempts import Attempt, Outcome, Tool
+from kernel.values import plain
+
+from . import answering
+from .comparing import Difference, described, diff
+from .progress import Progress
+from .recording import Call
+
+_NOT_RUN = ToolResult(error="This call was never recorded, so it was not run.", error_type="NotRun")
+# The name of the live `@kernel.tool` that the running code is inside.
+_running: ContextVar[str | None] = ContextVar("kernel_live_tool", default=None)
+
+
+class Tools:
+    """`live` has the calls that were let through the guard to really run."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._calls = progress, progress.recording.calls
+        self.live: list[Attempt] = []
+
+    def claimed(self, attempt: Attempt, tool: Tool | None) -> Outcome | None:
+        """Record the outcome of a call that the guard has claimed. None if its tool is to run."""
+        record = attempt.stream.record(attempt.seq)
+        assert record is not None and isinstance(made := record.event, ToolCall)
+        if (call := self._take(made, exact=True)) is None:
+            self.live.append(attempt)
+            return None
+        result = call.result or _NOT_RUN
+        id = made.id if result.id else None
+        answered = replace(result, call=attempt.seq, id=id, late=False, origin=None)
+        written = unshared(claims.finish(attempt.stream, answered))
+        if result.error is None:
+            return Outcome(written, answering.value(result, tool))
+        error = answering.exception(call, result)
+        if tool is None and call.fatal:
+            raise error  # A framework would show the model an error that had ended the run.
+        return Outcome(written, error=error)
+
+    def marked(self, tool: Tool, arguments: dict[str, Any]) -> tuple[Any] | None:
+        """What a `@kernel.tool` returned, or else raise what it raised. None if it is to run."""
+        if (running := attempts.current.get()) and running.name == tool.__name__:
+            return None  # The guard has let it through.
+        made = ToolCall(tool.__name__, plain(arguments, lenient=True), direct=True)
+        if (call := self._take(made, exact=False)) is None:
+            return None
+        if (result := call.result or _NOT_RUN).error is not None:
+            raise answering.exception(call, result)
+        return (answering.value(result, tool),)
+
+    @contextmanager
+    def running(self, tool: Tool) -> Iterator[list[Any]]:
+        """Around a live `@kernel.tool`. What it returns is put in the list."""
+        name, returned = tool.__name__, list[Any]()
+        claimed = (attempt := attempts.current.get()) and attempt.name == name
+        events = [] if claimed else self._progress.events
+        token = _running.set(name)
+        try:
+            yield returned
+            events.append(claims.returned(0, name, returned[0], None))
+        except Exception as error:
+            events.append(claims.raised(0, name, error, None))
+            raise
+        finally:
+            _running.reset(token)
+
+    def _take(self, made: ToolCall, *, exact: bool) -> Call | None:
+        """The call that answers this one; one with no result if none does. None if it is live."""
+        progress = self._progress
+        with progress.lock:
+            progress.require_going()
+            live, due = made.name in progress.live_tools, self._due(made.name)
+            call = self._like(made, [c for c in due if not c.used], exact)
+            if call is None and progress.first:
+                named = [c for c in self._calls if c.made.name == made.name]
+                call = self._like(made, sorted(named, key=lambda c: c.used), exact)
+            elif call is None and not (live and (_running.get() or attempts.current.get())):
+                self._report(made, due, exact)
+            if made.direct and (call.made.direct if call else exact):
+                progress.events.append(made)
+            if call:
+                call.used = True
+            if live:
+                return None
+            if call and call.result is None:
+                found = Difference("no result", diff(described([call.made]), ""))
+                progress.differs(call.session, call.seq, found)
+            progress.events.append((call and call.result) or _NOT_RUN)
+            return call or Call(*progress.end, made)
+
+    def _due(self, name: str) -> list[Call]:
+        """The calls that the model has asked for, the latest reply's first; then the program's."""
+        asked = (call for step in reversed(self._progress.taken) for call in step.calls)
+        direct = (call for call in self._calls if call.made.direct)
+        return [call for call in (*asked, *direct) if call.made.name == name]
+
+    def _like(self, made: ToolCall, calls: list[Call], exact: bool) -> Call | None:
+        def alike(call: Call, loosely: bool) -> bool:
+            was = call.made.arguments or {}
+            now = _as_asked(was, made.arguments) if loosely else made.arguments or {}
+            return not self._progress.comparer.values("", {"of": was}, {"of": now})
+
+        found = next((call for call in calls if alike(call, False)), None)
+        loose = (call for call in calls if not (exact or call.made.direct) and alike(call, True))
+        return found or next(loose, None)
+
+    def _report(self, made: ToolCall, due: list[Call], exact: bool) -> None:
+        progress = self._progress
+        again = self._like(made, due[:1], exact)
+        if again and not again.made.direct and again.result and again.result.error is not None:
+            # A capture, too, tells a program that tries again that the call has ended.
+            raise ToolFailed(again.result.error, session=again.session, seq=again.seq)
+        if call := next((call for call in due if not call.used), None):
+            found = diff(described([call.made]), described([made]))
+            progress.differs(call.session, call.seq, Difference("arguments", found))
+        else:
+            progress.extra(diff("", described([made])))
+
+
+def _as_asked(asked: Any, given: Any) -> Any:
+    """What a program passed, less what it added to the model's arguments or converted in them."""
+    if isinstance(asked, dict) and isinstance(given, dict):
+        if asked and asked.keys().isdisjoint(given):
+            given = next((item for item in given.values() if isinstance(item, dict)), given)
+        return {name: _as_asked(asked[name], given[name]) for name in asked if name in given}
+    if isinstance(asked, list) and isinstance(given, list) and len(asked) == len(given):
+        return list(map(_as_asked, asked, given))
+    return asked if str(asked) == str(given) else given
