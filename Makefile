@@ -13,6 +13,8 @@ demo: $(VENV)/.installed
 	@for command in replay runs failures; do \
 		printf '\n$$ kernel %s --log %s\n' $$command $(DEMO_LOG); $(BIN)/kernel $$command || exit; \
 	done
+	@printf '\n$$ kernel rerun examples.stock_agent:again --log %s\n' $(DEMO_LOG)
+	@$(BIN)/kernel rerun examples.stock_agent:again
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)

@@ -102,8 +102,8 @@ def export(
             "--format",
             metavar="FORMAT",
             help="For a session: history ([{role, content}], the default), markdown (the default "
-            "for a .md file), openai, openai-responses, anthropic or gemini. For the runs that "
-            "the filters choose: dataset.",
+            "for a .md file), fixture (for a rerun), openai, openai-responses, anthropic or "
+            "gemini. For the runs that the filters choose: dataset.",
         ),
     ] = None,
     output: Annotated[
@@ -143,7 +143,8 @@ def export(
             text = exports.export(chat, format or usual, file=file)
             sessions, events = 1, sum(1 for _ in chat.events())
             if file is None:
-                print_json(text) if as_json and format == "markdown" else print(text, end="")
+                quoted = as_json and format in ("markdown", "fixture")
+                print_json(text) if quoted else print(text, end="")
     if file and as_json:
         print_json({"sessions": sessions, "events": events, "skipped": [], "file": file})
     elif file:

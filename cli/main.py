@@ -29,6 +29,7 @@ app = typer.Typer(
 for _name in (
     "capture",
     "replay",
+    "rerun",
     "reports",
     "compare",
     "files",

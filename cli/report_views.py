@@ -139,13 +139,19 @@ def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
     commands = dict.fromkeys(_replay(e.session, e.run, e.seq, log) for e in group.examples)
     for command in list(commands)[: 1 if origins else _COMMANDS]:
         say(margin + command, "cyan")
+    fixture = _command("export", latest.session, ["--to", "fixture", "-o", "fixture.jsonl"], log)
+    say(margin + fixture, "cyan")
 
 
 def _replay(session: str, run: int, seq: int, log: str | None) -> str:
     options = ["--run", str(run)] if run else ["--upto", str(seq)]
+    return _command("replay", session, options, log)
+
+
+def _command(name: str, session: str, options: list[str], log: str | None) -> str:
     options += ["--log", log] if log else []
     words = [*options, "--", session] if session.startswith("-") else [session, *options]
-    return " ".join(["kernel replay", *map(_quoted, words)])
+    return " ".join(["kernel", name, *map(_quoted, words)])
 
 
 def _quoted(word: str) -> str:

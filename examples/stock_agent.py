@@ -19,17 +19,24 @@ SHELF = {"4471": 12, "5820": 0}
 
 def main(questions):
     with kernel.open() as log:
-        chat = log.session("stock-room", user="demo")
-        chat.system("You are the stock assistant. Answer in the user's language.")
-        tools = stock_tools(chat)
-        for question in questions:
-            with chat.run(question) as run:
-                while not run.done:
-                    chat.run_tools(tools)
-                    context = projections.context(chat, budget=2000)
-                    message = scripted_model(**context.to("openai"))
-                    chat.record(message, context=context)
-            print(f"run {run.number}: {question}\n    {message['content']}")
+        answer(log.session("stock-room", user="demo"), questions, scripted_model)
+
+
+def again(rerun):
+    """For `kernel rerun examples.stock_agent:again`: the same loop, answered from the log."""
+    answer(rerun.chat, rerun.inputs, rerun.model)
+
+
+def answer(chat, questions, model):
+    chat.system("You are the stock assistant. Answer in the user's language.")
+    tools = stock_tools(chat)
+    for question in questions:
+        with chat.run(question) as run:
+            while not run.done:
+                chat.run_tools(tools)
+                context = projections.context(chat, budget=2000)
+                reply, *_ = chat.record(model(**context.to("openai")), context=context)
+        print(f"run {run.number}: {question}\n    {reply.event.text}")
 
 
 def stock_tools(chat):

@@ -22,8 +22,8 @@ from .rerunning.rerun import Rerun, rerun
 
 __all__ = [
     "SUMMARY_PROMPT",
-    "Comparison",
     "Changes",
+    "Comparison",
     "Context",
     "Conversation",
     "FailureGroup",

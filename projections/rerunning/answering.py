@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from kernel.capture.handling import Answer, ModelCall
 from kernel.errors import ToolFailed
@@ -93,8 +93,7 @@ def exception(call: Call, result: ToolResult) -> Exception:
                 return error
         with suppress(Exception):
             worded: Any = type(kind.__name__, (kind,), {"__str__": lambda _: message})
-            error = worded.__new__(worded)
-            return error
+            return cast(Exception, worded.__new__(worded))
     return ToolFailed(message, session=call.session, seq=call.seq)
 
 

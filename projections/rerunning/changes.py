@@ -43,7 +43,7 @@ class Changes(Struct, frozen=True):
             yield f"{name}: {len(was)} -> {len(now)}"
             gone, come = Counter(was) - Counter(now), Counter(now) - Counter(was)
             yield from filter(None, [diff("\n".join(gone.elements()), "\n".join(come.elements()))])
-        yield "answer: " + (f"\n{diff(old.answer, new.answer)}".rstrip() or "the same")
+        yield "answer:" + (f"\n{diff(old.answer, new.answer)}".rstrip() or " the same")
         yield f"tokens: {old.tokens:,} -> {new.tokens:,}"
 
 

@@ -7,7 +7,6 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from hashlib import sha256
 from itertools import groupby, zip_longest
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from kernel.errors import InvalidInput
@@ -100,9 +99,11 @@ class Comparer:
     def message(self, was: Any, now: Any, *, exact: bool = True) -> Difference | None:
         if type(was) is type(now) and _facts(was) == _facts(now):
             return None
-        if isinstance(was, ToolResult) and isinstance(now, ToolResult) and not exact:
-            if ANY_ERROR in was.text or (_data(was) == _data(now) and was.media == now.media):
-                return None
+        loosely = not exact and isinstance(was, ToolResult) and isinstance(now, ToolResult)
+        if loosely and (
+            ANY_ERROR in was.text or (_data(was), was.media) == (_data(now), now.media)
+        ):
+            return None
         field, other = tag_of(was or now), type(was) is not type(now)
         if isinstance(was, Erased) or ERASED in getattr(was, "text", ""):
             field = "erased"
@@ -121,7 +122,7 @@ def diff(old: str, new: str) -> str:
     lines = []
     for kind, a, b, c, d in SequenceMatcher(None, was, now).get_opcodes():
         if kind != "equal":
-            same = len(commonprefix([was[a], now[c]])) if kind == "replace" else 0
+            same = _shared(was[a], now[c]) if kind == "replace" else 0
             skip = same - _AROUND if same > _WIDEST // 2 else 0
             lines += [*_shown("-", was[a:b], skip), *_shown("+", now[c:d], skip)]
     more = ["  …"] if len(lines) > 3 * _MOST_LINES else []
@@ -130,6 +131,11 @@ def diff(old: str, new: str) -> str:
 
 def described(events: Sequence[Event]) -> str:
     return "\n".join(filter(None, (_words(event, labelled=True) for event in events)))
+
+
+def _shared(was: str, now: str) -> int:
+    """The length of their common start."""
+    return next((at for at, (a, b) in enumerate(zip_longest(was, now)) if a != b), 0)
 
 
 def _shown(sign: str, lines: list[str], skip: int) -> Iterator[str]:

@@ -134,10 +134,9 @@ class Handler:
         name, wire = call.made.name, call.made.wire
         if name in self._progress.live_tools:
             return True
-        if wire and wire.format == "openai-responses":
-            # A framework runs a shell or a computer by itself, whatever the guard says.
-            if kind_of(obj(wire.data).get("form")) not in FUNCTION_CALLS:
-                return False
+        form = obj(wire.data).get("form") if wire and wire.format == "openai-responses" else None
+        if self._framework and form and kind_of(form) not in FUNCTION_CALLS:
+            return False  # It runs a shell or a computer by itself, whatever the guard says.
         if name in handling.names:
             return True
         if sent.tools and name not in sent.tools and call.result and call.result.failed:

@@ -12,8 +12,10 @@ from kernel.actions.children import parent_of
 from kernel.errors import NotFound
 from kernel.events import (
     Child,
+    Custom,
     Damaged,
     Erased,
+    Event,
     Failure,
     Note,
     Record,
@@ -38,7 +40,10 @@ _NEEDED = ("user", "reply", "tool_call", "tool_result", "request", "extra", "sys
 
 @dataclass(eq=False)
 class Call:
-    """A recorded tool call. It was `claimed` if the kernel saw it run, `fatal` if it ended a run."""
+    """A tool call. It was `claimed` if the kernel saw it run, and `fatal` if it ended a run.
+
+    `wrote` has the application's own events that were appended while it ran.
+    """
 
     session: str
     seq: int
@@ -46,6 +51,7 @@ class Call:
     result: ToolResult | None = None
     claimed: bool = False
     fatal: bool = False
+    wrote: list[Event] = field(default_factory=list)
     used: bool = False
 
 
@@ -110,18 +116,23 @@ class Recording:
         shown = list(visible(reversed(records)))[::-1]
         calls: dict[int | None, Call] = {}
         skipped: set[int] = set()
-        step, taken = None, []
+        step, running, taken = None, None, []
         for record in shown[sum(r.seq < first for r in shown) :]:
             event = record.event
             if chat is not self.chat and not self._start <= record.position < self._end:
                 continue
-            if (outer := call_of(event)) in skipped or (
-                tag_of(event) == "tool_call" and outer and not self._runs(calls.get(outer))
-            ):
+            outer, tag = call_of(event), tag_of(event)
+            inside = outer in skipped or (
+                tag == "tool_call" and outer and not self._runs(calls.get(outer))
+            )
+            if running and not running.result and (inside or tag in ("custom", "note", "child")):
+                # Each keeps its place, since a context may name later events by their seq.
+                running.wrote.append(event if type(event) is Custom else Custom(tag))
+            if inside:
                 skipped.add(record.seq)
                 continue
             taken.append(record)
-            if isinstance(event, Erased | Damaged) and tag_of(event) in _NEEDED:
+            if isinstance(event, Erased | Damaged) and tag in _NEEDED:
                 self.lost.append(record)
             elif isinstance(event, Reply) or (event := _as_refusal(event)) is not None:
                 self.steps.append(step := Step(chat, record, event))
@@ -135,7 +146,8 @@ class Recording:
                 for call in calls.values():
                     call.fatal |= bool(call.result and call.result.error == failure.error)
             elif outer in calls and isinstance(record.event, ToolStarted):
-                calls[outer].claimed = True
+                running = calls[outer]
+                running.claimed = True
             elif outer in calls and isinstance(record.event, ToolResult):
                 calls[outer].result = calls[outer].result or record.event
         for record in shown:

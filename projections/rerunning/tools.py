@@ -34,13 +34,16 @@ class Tools:
     def claimed(self, attempt: Attempt, tool: Tool | None) -> Outcome | None:
         """Record the outcome of a call that the guard has claimed. None if its tool is to run."""
         record = attempt.stream.record(attempt.seq)
-        assert record is not None and isinstance(made := record.event, ToolCall)
+        made = record and record.event
+        assert isinstance(made, ToolCall)
         if (call := self._take(made, exact=True)) is None:
             self.live.append(attempt)
             return None
         result = call.result or _NOT_RUN
         id = made.id if result.id else None
         answered = replace(result, call=attempt.seq, id=id, late=False, origin=None)
+        if call.wrote:
+            attempt.stream.append(*call.wrote)
         written = unshared(claims.finish(attempt.stream, answered))
         if result.error is None:
             return Outcome(written, answering.value(result, tool))
