@@ -12,6 +12,7 @@ NAMES = [
     "startup",
     "context",
     "capture",
+    "rerun",
     "reports",
     "search",
     "recall",

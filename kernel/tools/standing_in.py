@@ -1,13 +1,18 @@
 """How a rerun takes the place of every tool, in every log and on every thread of the process."""
 
 from contextvars import ContextVar
+from threading import Thread, current_thread
 from typing import Any
+from weakref import WeakKeyDictionary
 
-# Each is a capture's `Handler` that also has `claimed` and `guarded`. See projections/rerun.
+# Each is a capture's `Handler` that also has `claimed` and `guarded`. See projections/rerunning.
 in_context: ContextVar[Any] = ContextVar("kernel_rerun", default=None)
 in_process: list[Any] = []
+# Threads that began inside a rerun which has ended.
+left_behind: WeakKeyDictionary[Thread, Any] = WeakKeyDictionary()
 
 
 def rerun() -> Any:
     """The rerun of this context or, for a thread that was started without it, the latest."""
-    return in_context.get() or next(reversed(in_process), None)
+    found = in_context.get() or next(reversed(in_process), None)
+    return found or left_behind.get(current_thread())

@@ -23,7 +23,7 @@ from kernel.store import codec
 from kernel.store.checking import NO_TIME
 
 from .recording import Recording, whole
-from .scratch import log_of
+from .scratch import by_age, log_of
 
 VERSION = 1
 
@@ -55,7 +55,7 @@ def _lines(chat: Session) -> Iterator[Line]:
     records = [record for id in ids for record in whole(Stream(journal, id))]
     steps = (None, *recording.steps)
     notes = {(r.session, r.seq): r for step in steps for r in recording.notes_for(step)}
-    places = dict(zip(sorted(notes, key=lambda p: (notes[p].at, p)), count(1), strict=False))
+    places = dict(zip(sorted(notes, key=lambda p: by_age(notes[p])), count(1), strict=False))
     for place, seq in places.items():
         note = note_of(notes[place])
         yield Line(session=NOTEBOOK, seq=seq, event=masked(Note(note.text, note.scope)))

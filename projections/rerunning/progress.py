@@ -69,6 +69,17 @@ class Progress:
     def end(self) -> tuple[str, int]:
         return self.recording.chat.id, self.recording.last
 
+    def end_now(self) -> None:
+        session, seq = self.end
+        self.stopped = self.stopped or Diverged(
+            f'The rerun of session "{session}" has ended, and a thread or task that began in it '
+            "took another step. Wait for it inside the block.",
+            session=session,
+            seq=seq,
+            field="extra step",
+            diff="",
+        )
+
     def require_going(self) -> None:
         if self.stopped:
             raise self.stopped

@@ -2,14 +2,12 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from re import Pattern
 from typing import Any, Self
 
-from kernel.capture import handling, hook
+from kernel.capture import handling
 from kernel.capture.handling import Answer, ModelCall
 from kernel.errors import InvalidInput, KernelError
 from kernel.events import Event, ToolResult, tag_of
@@ -18,7 +16,6 @@ from kernel.formats.payloads import as_data
 from kernel.inputs import check_count
 from kernel.log import Session
 from kernel.store.codec import dump
-from kernel.tools import standing_in
 from kernel.tools.attempts import Tool
 from kernel.values import plain
 
@@ -29,6 +26,7 @@ from .handler import Handler
 from .progress import Progress
 from .recording import Recording
 from .scratch_chat import ScratchChat
+from .taking_over import in_charge
 
 _PATHS = {
     "openai": "/chat/completions",
@@ -95,13 +93,14 @@ class Rerun:
                 tag = tag_of(record.event)
                 found = Difference("damaged" if tag == "damaged" else "erased", f"- {tag}")
                 self._progress.differs(record.session, record.seq, found, stop=True)
-            held.enter_context(_in_charge(self._handler))
+            held.enter_context(in_charge(self._handler))
             self._open = held.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         progress = self._progress
-        with self._open, progress.lock:
+        with self._open, progress.lock, ExitStack() as ending:
+            ending.callback(progress.end_now)
             if error is not None and not isinstance(error, Exception):
                 return
             if not progress.first:
@@ -172,23 +171,3 @@ def rerun(
         tools = {str(name) for name in names}
         progress = Progress(Recording(source, run, tools), comparer, bool(live), tools)
         return Rerun(progress, opened.pop_all())
-
-
-@contextmanager
-def _in_charge(handler: Handler) -> Iterator[None]:
-    # Gemini's async client would go round the hook, through aiohttp, if that is installed.
-    both = find_spec("aiohttp") and find_spec("google") and find_spec("google.genai")
-    gemini: Any = both and import_module("google.genai._api_client")
-    outer = standing_in.in_context.get()
-    standing_in.in_context.set(handler)
-    standing_in.in_process.append(handler)
-    try:
-        if gemini:
-            gemini.has_aiohttp = False
-        with hook.handled_by(handler):
-            yield
-    finally:
-        standing_in.in_context.set(outer)
-        standing_in.in_process.remove(handler)
-        if gemini and not standing_in.in_process:
-            gemini.has_aiohttp = True

@@ -1,6 +1,7 @@
 """Logs in memory that begin with records from elsewhere."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from kernel.actions.notes import notebook
 from kernel.events import Damaged, Erased, Note, Record, Retraction, Unknown
@@ -55,13 +56,16 @@ class Notes:
 
     def __init__(self, chat: Session) -> None:
         self._stream = notebook(journal_of(chat.log), chat.user_id)
-        self._given: dict[Note, int] = {}
+        self._wanted: Sequence[Record] = []
+        self._given: list[Record] = []
 
     def become(self, records: Sequence[Record]) -> None:
-        wanted = {Note(note_of(r).text, note_of(r).scope): r.at for r in records}
-        for note in self._given.keys() - wanted:
-            seq = self._given.pop(note)
-            self._stream.append(Retraction(seq, seq, note.scope))
-        for note, at in wanted.items():
-            if note not in self._given:
-                self._given[note] = self._stream.append(note, at=at)[0].seq
+        if records != self._wanted:
+            gone = [Retraction(r.seq, r.seq, note_of(r).scope) for r in self._given]
+            new = [Note(note_of(r).text, note_of(r).scope) for r in sorted(records, key=by_age)]
+            self._wanted, self._given = records, self._stream.append(*gone, *new)[len(gone) :]
+
+
+def by_age(note: Record) -> tuple[datetime, str, int]:
+    """The order in which a context lists notes."""
+    return note.at, note.session, note.seq
