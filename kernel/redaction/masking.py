@@ -15,6 +15,7 @@ from ..events import (
     State,
     ToolCall,
     ToolResult,
+    ToolStarted,
     UserTurn,
     Wire,
 )
@@ -58,7 +59,7 @@ def redact(event: E) -> E:
 def _mask_fields_of(event: E) -> E:
     changes: dict[str, Any] = {}
     match event:
-        case ToolCall():
+        case ToolCall() | ToolStarted():
             changes["arguments"] = _mask_fields(event.arguments)
         case ToolResult():
             changes["output"] = _mask_fields(event.output)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,19 @@ from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedErro
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from ...errors import UncertainCall
-from ...events import Decision, Record, ToolCall, ToolResult
+from ...events import Decision, Event, Record, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import pending, uncertain_error, verdict
 from ...formats.arguments import read_arguments
 from ...formats.template import stored_form
 from ...journal.stream import Stream
+from ...journal.view import View
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
+from ...values import plain
+from .. import spending
 from ..grouping import call_ids
+from . import private
 from .reading import to_part, with_pictures
 from .recorder import Recorder
 from .writing import FORMAT, result_event
@@ -50,8 +54,9 @@ async def guarded(
         start = time.perf_counter()
         finish = partial(to_its_end, _finish, attempt, call, start)
         try:
-            with attempts.inside(attempt):
-                output = await run()
+            async with _delegating(recorder, attempt):
+                with attempts.inside(attempt):
+                    output = await run()
         except (CallDeferred, UncertainCall):
             raise
         except ApprovalRequired:
@@ -70,6 +75,21 @@ async def guarded(
         recorder.tools_spoke |= isinstance(output, ToolReturn) and bool(output.content)
         await finish(output, None)
         return output
+
+
+@asynccontextmanager
+async def _delegating(recorder: Recorder, attempt: Attempt) -> AsyncIterator[None]:
+    """Tokens that are counted while a tool runs are those of a delegate."""
+    assert recorder.account is not None
+    if not recorder.running:
+        recorder.unrecorded = recorder.account.unrecorded()
+    recorder.running += 1
+    try:
+        yield
+    finally:
+        recorder.running -= 1
+        if usage := recorder.account.take(less=recorder.unrecorded):
+            await to_its_end(spending.record_delegate, attempt, usage)
 
 
 def _require_settled(stream: Stream, seqs: list[int]) -> None:
@@ -97,9 +117,20 @@ def _admit(
     seq = seqs[-1] if seqs else recorder.record_early(call)
     arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
     repeatable = _is_repeatable(ctx, call.tool_name)
-    return admit_from_framework(
+    admitted = admit_from_framework(
         stream, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
     )
+    if isinstance(admitted, Attempt) and ctx.tool_call_approved and isinstance(arguments, dict):
+        edit = ToolStarted(seq, name=call.tool_name, arguments=plain(arguments, lenient=True))
+        stream.transact(partial(_if_edited, edit), sync=True)
+    return admitted
+
+
+def _if_edited(edit: ToolStarted, view: View) -> list[Event]:
+    ((stored, _),) = view.journal.policy.encode([edit])
+    call = view.call(edit.call)
+    same = call and call.made and call.made.arguments == getattr(stored, "arguments", None)
+    return [] if same else [edit]
 
 
 def _replayed(part: ToolReturnPart) -> Any:
@@ -148,9 +179,4 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
 
 
 def _is_repeatable(ctx: RunContext[Any], name: str) -> bool:
-    tool: Any = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name)
-    while hasattr(tool, "source_tool"):
-        tool = tool.source_tool
-    tools = getattr(getattr(tool, "toolset", None), "tools", None)
-    own = tools.get(getattr(tool, "original_name", None) or name) if type(tools) is dict else None
-    return attempts.is_repeatable(getattr(own, "function", None))
+    return attempts.is_repeatable(private.function_of(ctx, name))

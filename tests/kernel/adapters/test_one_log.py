@@ -68,6 +68,11 @@ def in_pydantic_ai(chat):
 WAYS = [in_a_plain_loop, in_langgraph, in_openai_agents, in_pydantic_ai]
 
 
+def untimed(used):
+    times = {"model_time": None, "tool_time": None}
+    return replace(used, rows=[replace(row, **times) for row in used.rows], **times)
+
+
 def test_one_conversation_reads_the_same_from_all_four(log):
     chats = [log.session(way.__name__) for way in WAYS]
     for way, chat in zip(WAYS, chats, strict=True):
@@ -79,7 +84,7 @@ def test_one_conversation_reads_the_same_from_all_four(log):
     for chat in others:
         assert projections.history(chat).transcript() == projections.history(plain).transcript()
         assert replace(projections.runs(chat), latest=[]) == counts
-        assert projections.usage(chat) == projections.usage(plain)
+        assert untimed(projections.usage(chat)) == untimed(projections.usage(plain))
     (group,) = projections.failures(log)
     assert (group.tool, group.count, group.sessions, group.recovered) == ("stock", 4, 4, 4)
 
