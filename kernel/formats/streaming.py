@@ -63,7 +63,7 @@ def _anthropic(response: Json) -> Iterator[Json]:
 
 
 def _responses(response: Json) -> Iterator[Json]:
-    begun = {**response, "status": "in_progress", "output": [], "usage": None, "error": None}
+    begun: Json = {**response, "status": "in_progress", "output": [], "usage": None, "error": None}
     yield {"type": "response.created", "response": begun}
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item.get("id") or f"item_{index}"}

@@ -1,6 +1,6 @@
 """Rebuild what a captured model call was sent, from its `Request` event."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
-from kernel.events import Erased, Extra, Record, Request, Resent, UserTurn, tag_of
+from kernel.events import Erased, Extra, Item, Record, Request, Resent, UserTurn, tag_of
 from kernel.folds.pairing import link
 from kernel.folds.requests import as_sent, items_of, seq_of
 from kernel.formats.turns import ERASED
@@ -36,27 +36,7 @@ class Captured(Context):
             )
         items, count = items_of(requests), counter(None)
         stored = {record.seq: record for record in _read(stream, {*map(seq_of, items)} - {0})}
-        records: list[Record] = []
-        parts: list[Part] = []
-        for item in items:
-            record = stored.get(seq_of(item)) or replace(requests[-1], event=Erased("user"), seq=0)
-            event: Any = record.event.event if isinstance(record.event, Extra) else record.event
-            fate: Fate = "added" if isinstance(record.event, Extra) else "kept"
-            why = "by the program" if fate == "added" else "sent"
-            if isinstance(event, Erased) or tag_of(event) not in SENT:
-                fate, why = "dropped", "erased" if isinstance(event, Erased) else "damaged"
-                event = Erased("user") if tag_of(event) not in SENT else event
-            else:
-                event = as_sent(event, item if isinstance(item, Resent) else None)
-            part = Part(record.seq, record.seq, tag_of(event), fate, why, 0)
-            if isinstance(item, int) and item < 0 and records:
-                record, whole = records.pop(), parts.pop()
-                first = record.event if isinstance(record.event, UserTurn) else UserTurn("")
-                event = replace(first, text=first.text + getattr(event, "text", ERASED))
-                joined = Part(None, None, "user", "kept", "one text, made of several events", 0)
-                part = next((one for one in (whole, part) if one.fate == "dropped"), joined)
-            records.append(replace(record, event=event))
-            parts.append(part)
+        records, parts = requested(requests[-1], items, stored)
         parts = [
             replace(p, tokens=cost(r.event, count)) for p, r in zip(parts, records, strict=True)
         ]
@@ -81,6 +61,34 @@ class Captured(Context):
         events = link([record.event for record in self._records], 0, iter(()))
         pairs = enumerate(zip(self._records, events, strict=True), 1)
         return Conversation(replace(record, seq=at, event=event) for at, (record, event) in pairs)
+
+
+def requested(
+    request: Record, items: list[Item], stored: Mapping[int, Record]
+) -> tuple[list[Record], list[Part]]:
+    """The messages that a request's items stand for, given the records that they name."""
+    records: list[Record] = []
+    parts: list[Part] = []
+    for item in items:
+        record = stored.get(seq_of(item)) or replace(request, event=Erased("user"), seq=0)
+        event: Any = record.event.event if isinstance(record.event, Extra) else record.event
+        fate: Fate = "added" if isinstance(record.event, Extra) else "kept"
+        why = "by the program" if fate == "added" else "sent"
+        if isinstance(event, Erased) or tag_of(event) not in SENT:
+            fate, why = "dropped", "erased" if isinstance(event, Erased) else "damaged"
+            event = Erased("user") if tag_of(event) not in SENT else event
+        else:
+            event = as_sent(event, item if isinstance(item, Resent) else None)
+        part = Part(record.seq, record.seq, tag_of(event), fate, why, 0)
+        if isinstance(item, int) and item < 0 and records:
+            record, whole = records.pop(), parts.pop()
+            first = record.event if isinstance(record.event, UserTurn) else UserTurn("")
+            event = replace(first, text=first.text + getattr(event, "text", ERASED))
+            joined = Part(None, None, "user", "kept", "one text, made of several events", 0)
+            part = next((one for one in (whole, part) if one.fate == "dropped"), joined)
+        records.append(replace(record, event=event))
+        parts.append(part)
+    return records, parts
 
 
 def _read(stream: Stream, seqs: set[int]) -> Iterator[Record]:

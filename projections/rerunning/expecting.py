@@ -11,15 +11,11 @@ from kernel.events import Record, ToolCall, ToolResult, UserTurn
 from kernel.formats import parse
 from kernel.log import stream_of
 
+from ..compaction.captured import requested
 from ..compaction.explaining import explain
 from ..conversation import Conversation, history
 from .comparing import ANY_ERROR, Comparer, Difference, Sent
 from .recording import Step
-
-
-def is_captured(step: Step) -> bool:
-    """Whether the whole of its request is known."""
-    return bool(step.event.request)
 
 
 def differences(
@@ -29,13 +25,13 @@ def differences(
     comparer: Comparer,
     live_tools: Collection[str],
     *,
-    framework: bool,
+    own_loop: bool,
 ) -> list[Difference]:
-    """A `framework` records its settings in its own terms, which are not those of the request."""
+    """Only an `own_loop` records its settings in the terms of the request. A framework does not."""
     chat, seq = step.chat, step.record.seq
-    if is_captured(step):
-        context = explain(chat, seq)
-        old = Sent((record.event for record in context), context.settings)
+    if asked := step.asked:
+        held, _ = requested(asked.request, asked.items, asked.stored)
+        old = Sent((record.event for record in held), asked.settings)
         settings, prompt, was, now = sent.settings, sent.prompt, old.messages, sent.messages
     else:
         records = None
@@ -43,7 +39,7 @@ def differences(
             records = list(explain(chat, seq))
         known = records is not None
         records = _less_errors(records or list(history(chat, upto=seq - 1)), live_tools)
-        stated = {} if framework else settings_at(stream_of(chat).at(seq))
+        stated = settings_at(stream_of(chat).at(seq)) if own_loop else {}
         stated = {name: value for name, value in stated.items() if name in sent.settings}
         old = Sent(parse(Conversation(records).to(format), format), stated)
         # The program may have added a prompt, or settings, that it did not record.
@@ -53,7 +49,7 @@ def differences(
     found = [
         *comparer.settings(old.settings, settings),
         comparer.message(old.prompt, prompt),
-        comparer.messages(was, now, exact=is_captured(step)),
+        comparer.messages(was, now, exact=bool(asked)),
     ]
     return list(filter(None, found))
 

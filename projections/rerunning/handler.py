@@ -9,17 +9,16 @@ from kernel.capture.hook import never_raising
 from kernel.capture.reading import failure_of, response_events
 from kernel.errors import Diverged, InvalidInput
 from kernel.events import Event, Failure
-from kernel.formats import parse
 from kernel.formats.payloads import kind_of, obj
 from kernel.formats.responses import FUNCTION_CALLS
-from kernel.formats.settings import settings_of
 from kernel.tools import attempts
 from kernel.tools.attempts import Attempt, Tool
 
 from . import answering
 from .comparing import Difference, Sent, described, diff
-from .expecting import differences, is_captured
+from .expecting import differences
 from .progress import Progress
+from .reading import Reader
 from .recording import Call, Step
 from .scratch_chat import ScratchChat
 from .tools import Tools
@@ -28,7 +27,7 @@ from .tools import Tools
 class Handler:
     def __init__(self, progress: Progress, scratch: ScratchChat) -> None:
         self._progress, self._scratch = progress, scratch
-        self.tools = Tools(progress)
+        self.tools, self._reader = Tools(progress), Reader()
         # Whether the agent has set up the kernel's guard, and whether through a framework.
         self._guarded = self._framework = False
 
@@ -88,15 +87,11 @@ class Handler:
             return made
 
     def _read(self, call: ModelCall) -> Sent:
-        body = call.body
-        settings = settings_of({"model": call.model, **body} if call.model else body)
-        if follows := body.get("previous_response_id"):
-            settings["previous_response_id"] = follows
         try:
-            return Sent(parse({call.key: [], **body}, call.format), settings)
+            return self._reader.read(call)
         except InvalidInput as error:
             self._progress.extra(diff("", str(error)))
-            return Sent((), settings)
+            return Sent((), call.body)
 
     def _match(self, sent: Sent, format: str) -> Step | None:
         """Each session's next step is tried first. None if the rerun goes on live."""
@@ -108,6 +103,7 @@ class Handler:
         sides = [s for s in unused if s not in due and s.chat is not progress.recording.chat]
         # The kernel's own loop recorded one failure for all of an SDK's tries.
         again = [s for s in progress.taken[-1:] if type(s.event) is Failure and not s.event.request]
+        own_loop = not self._framework and self._scratch.has_own_loop()
         found: dict[Step, list[Difference]] = {}
         for step in (*due, *sides, *again):
             found[step] = differences(
@@ -116,7 +112,7 @@ class Handler:
                 format,
                 progress.comparer,
                 progress.live_tools,
-                framework=self._framework,
+                own_loop=own_loop,
             )
             if not found[step]:
                 return step
@@ -141,7 +137,7 @@ class Handler:
             return True
         if sent.tools and name not in sent.tools and call.result and call.result.failed:
             return not call.claimed or self._guarded  # The model made the name up.
-        if is_captured(step):
+        if step.asked:
             return self._guarded and call.claimed
         # The kernel's own loop may come to `run_tools` only after the reply.
         return self._guarded or (call.claimed and self._scratch.has_own_loop())

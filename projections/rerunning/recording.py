@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,9 +18,11 @@ from kernel.events import (
     Erased,
     Event,
     Failure,
+    Item,
     Note,
     Record,
     Reply,
+    Request,
     ToolCall,
     ToolResult,
     ToolStarted,
@@ -27,15 +30,18 @@ from kernel.events import (
     call_of,
     tag_of,
 )
-from kernel.folds.history import visible
+from kernel.folds.history import is_undo, visible
 from kernel.folds.notes import SCOPES, distinct, not_withdrawn, note_of
+from kernel.folds.requests import items_after
+from kernel.folds.restating import is_rewritten
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
 
 # How an SDK's exception begins when the provider has refused a call, or was not reached.
 _REFUSED = re.compile(r"\w+Error: (?:Error code: (\d{3})|(\d{3}) [A-Z_]+\. )")
 _UNREACHED = ("APIConnectionError", "APITimeoutError")
-_NEEDED = ("user", "reply", "tool_call", "tool_result", "request", "extra", "system", "damaged")
+_SPOKEN = ("user", "reply", "tool_call", "tool_result", "request", "extra", "damaged")
+_NEEDED = (*_SPOKEN, "system", "settings")
 
 
 @dataclass(eq=False)
@@ -55,13 +61,26 @@ class Call:
     used: bool = False
 
 
+class Asked(NamedTuple):
+    """A captured `request`: its `items`, which name `stored` records, and its `settings`."""
+
+    request: Record
+    items: list[Item]
+    stored: dict[int, Record]
+    settings: dict[str, Any]
+
+
 @dataclass(eq=False)
 class Step:
-    """A recorded model call: its reply and the calls in that, or its failure."""
+    """A recorded model call: its reply and the calls in that, or its failure.
+
+    If it was captured, the whole of what was `asked` is known.
+    """
 
     chat: Session
     record: Record
     event: Reply | Failure
+    asked: Asked | None
     calls: list[Call] = field(default_factory=list)
     used: bool = False
 
@@ -113,7 +132,10 @@ class Recording:
 
     def _take(self, chat: Session, records: list[Record], first: int) -> list[Record]:
         """Add the steps and calls of one session from seq `first`, and those of its children."""
-        shown = list(visible(reversed(records)))[::-1]
+        # When a framework shortens its history, what happened still stands, and only once.
+        happened = (r for r in reversed(records) if not getattr(r.event, "rewrite", False))
+        shown = [record for record in visible(happened) if not is_rewritten(record.event)][::-1]
+        requests = dict(_requests(records))
         calls: dict[int | None, Call] = {}
         skipped: set[int] = set()
         step, running, taken = None, None, []
@@ -135,7 +157,7 @@ class Recording:
             if isinstance(event, Erased | Damaged) and tag in _NEEDED:
                 self.lost.append(record)
             elif isinstance(event, Reply) or (event := _as_refusal(event)) is not None:
-                self.steps.append(step := Step(chat, record, event))
+                self.steps.append(step := Step(chat, record, event, requests.get(event.request)))
             elif isinstance(made := record.event, ToolCall):
                 self.calls.append(
                     call := calls.setdefault(record.seq, Call(chat.id, record.seq, made))
@@ -177,9 +199,21 @@ def _without_gaps(stream: Stream) -> Iterator[Record]:
         seq = record.seq
 
 
+def _requests(records: list[Record]) -> Iterator[tuple[int | None, Asked]]:
+    stored, items, settings = {record.seq: record for record in records}, list[Item](), {}
+    for record in records:
+        if (tag := tag_of(event := record.event)) == "settings":
+            settings = getattr(event, "data", {})
+        elif tag in ("request", "damaged"):
+            items = items_after(items, record)
+        if isinstance(event, Request):
+            follows = {"previous_response_id": event.follows} if event.follows else {}
+            yield record.seq, Asked(record, items, stored, settings | follows)
+
+
 def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, int]:
     """The first and last seq of a run, or of all the runs that the agent itself made."""
-    turns = [record for record in records if tag_of(record.event) == "user"]
+    turns = [r for r in records if tag_of(r.event) == "user" and not is_rewritten(r.event)]
     if run is None:
         # A first captured request may bring a past with it, such as examples or a history file.
         tags = [tag_of(record.event) for record in records]
@@ -187,13 +221,13 @@ def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, 
         if any(getattr(record.event, "receipt", None) for record in records[:sent]):
             sent = 0
         first = max((turn.seq for turn in turns if turn.seq <= sent), default=0)
-        spoken = (seq for seq, tag in enumerate(tags, 1) if tag in _NEEDED and tag != "system")
+        spoken = (seq for seq, tag in enumerate(tags, 1) if tag in _SPOKEN)
         return first or next(spoken, 1), len(records)
     if not (turn := next((turn for turn in turns if turn.run == run), None)):
         raise NotFound(f'Session "{session}" has no run {run}. `kernel runs` lists its runs.')
-    later = records[turn.seq :]
-    ends = (r.seq - 1 for r in later if r.run != run)
-    return turn.seq, next(ends, len(records))
+    undos = (r for r in records if is_undo(r.event) and r.event.run is not None)
+    ends = [*turns, *(r for r in undos if not getattr(r.event, "rewrite", False))]
+    return turn.seq, min((r.seq - 1 for r in ends if r.seq > turn.seq), default=len(records))
 
 
 def _as_refusal(event: object) -> Failure | None:
