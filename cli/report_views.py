@@ -139,8 +139,9 @@ def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
     commands = dict.fromkeys(_replay(e.session, e.run, e.seq, log) for e in group.examples)
     for command in list(commands)[: 1 if origins else _COMMANDS]:
         say(margin + command, "cyan")
-    fixture = _command("export", latest.session, ["--to", "fixture", "-o", "fixture.jsonl"], log)
-    say(margin + fixture, "cyan")
+    if latest.run:
+        options = ["--to", "fixture", "-o", "fixture.jsonl"]
+        say(margin + _command("export", latest.session, options, log), "cyan")
 
 
 def _replay(session: str, run: int, seq: int, log: str | None) -> str:

@@ -21,7 +21,7 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.formats.payloads import Json, get, obj, objs
+from kernel.formats.payloads import Json, get, kind_of, obj, objs
 from kernel.formats.turns import ERASED
 from kernel.redaction.masking import redact
 
@@ -29,6 +29,10 @@ from ..compaction.inserts import recalled_message
 
 # Stands in a recorded result whose words, as the model read them, are not known.
 ANY_ERROR = "Error: \ue000"
+# OpenAI's tools that have no name, and that the program runs.
+_BUILT_IN = ("shell", "local_shell", "apply_patch", "computer")
+# Anthropic's tools that have a name, and that the provider runs.
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
 # How a reply is delivered does not change it.
 _DELIVERY = ("stream", "stream_options")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
@@ -56,7 +60,9 @@ class Sent:
     @cached_property
     def tools(self) -> dict[str, Json]:
         """The schemas of the tools that the program runs, by name."""
-        return _schemas(self.settings.get("tools") or get(self.settings.get("config"), "tools"))
+        given = self.settings
+        tools = given.get("tools") or given.get("functions") or get(given.get("config"), "tools")
+        return {n: s for n, s in _schemas(tools).items() if not kind_of(s).startswith(_HOSTED)}
 
 
 class Comparer:
@@ -212,4 +218,6 @@ def _schemas(tools: object) -> dict[str, Json]:
         for schema in inner or [obj(tool.get("function") or tool.get("custom")) or tool]:
             if isinstance(name := schema.get("name"), str):
                 found[name] = schema
+            elif (kind := kind_of(schema).removesuffix("_use_preview")) in _BUILT_IN:
+                found[kind] = schema
     return found

@@ -70,7 +70,7 @@ class Handler:
             sent = self._read(call)
             step = None if progress.first else self._match(sent, call.format)
             if step is None:
-                if names := [name for name in sent.tools if not self._intercepts(name)]:
+                if names := [name for name in sent.tools if not self._intercepts(name, sent)]:
                     found = Difference("unguarded", diff("", ", ".join(names)))
                     progress.differs(*progress.end, found, stop=True)
                 return _Live(call.format, progress.events, self._scratch.watch(call))
@@ -123,8 +123,15 @@ class Handler:
         progress.differs(step.chat.id, step.record.seq, found[step][0])
         return None
 
-    def _intercepts(self, name: str) -> bool:
-        return name in self._progress.live_tools or name in handling.names or self._guarded
+    def _intercepts(self, name: str, sent: Sent) -> bool:
+        """Whether a call that the real model may make would be kept from running."""
+        if name in self._progress.live_tools:
+            return True
+        if self._framework and "name" not in sent.tools[name]:
+            return False
+        steps = self._progress.recording.steps
+        claimed = any(call.claimed for step in steps if not step.asked for call in step.calls)
+        return name in handling.names or self._guarded or (claimed and self._scratch.has_own_loop())
 
     def _intercepts_call(self, call: Call, step: Step, sent: Sent) -> bool:
         name, wire = call.made.name, call.made.wire

@@ -156,6 +156,8 @@ class Recording:
             taken.append(record)
             if isinstance(event, Erased | Damaged) and tag in _NEEDED:
                 self.lost.append(record)
+            elif isinstance(event, Reply) and requests and event.request is event.stop is None:
+                step = None  # A captured request brought it along. No model call gave it here.
             elif isinstance(event, Reply) or (event := _as_refusal(event)) is not None:
                 self.steps.append(step := Step(chat, record, event, requests.get(event.request)))
             elif isinstance(made := record.event, ToolCall):

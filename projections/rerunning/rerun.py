@@ -74,7 +74,8 @@ class Rerun:
             raise InvalidInput('Give rerun.model a request, such as **context.to("openai").')
         answer = self._handler.answer(ModelCall(call.format, call.key, call.members, None, False))
         if not isinstance(answer, Answer):
-            raise self._progress.first or AssertionError
+            assert self._progress.first is not None
+            raise self._progress.first  # There is no real model to go on with.
         if answer.status >= 300:
             raise KernelError(
                 f"The recorded call failed with {answer.status}: {answer.content.decode()}",

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
+import httpx2
 import openai
 import pytest
 
@@ -384,6 +385,33 @@ def test_recorded_errors_come_again(memory, provider, client):
     with projections.rerun(memory):
         assert agent() == first
     assert len(provider.requests) == 3
+
+
+def test_a_call_that_timed_out_does_so_again(memory):
+    def time_out(request):
+        sent.append(request)
+        raise httpx2.ReadTimeout("slow")
+
+    sent, http = [], httpx2.Client(transport=httpx2.MockTransport(time_out))
+    client = openai.OpenAI(api_key="none", http_client=http, max_retries=0)
+    for block in (memory.capture, lambda: projections.rerun(memory)):
+        with block(), pytest.raises(openai.APITimeoutError):
+            Desk(client, TRANSCRIPT).ask("Hello")
+    assert len(sent) == 1
+
+
+def test_a_past_that_the_first_request_brought_is_no_step(memory, provider, client):
+    def agent():
+        desk, asked = Desk(client, TRANSCRIPT), says(None, ("find_order", {"id": "7"}))
+        result = {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "content": "late"}
+        desk.past = [*TRANSCRIPT[1:4], asked, result]
+        return desk.complete()["content"]
+
+    provider.will("It is late.")
+    with memory.capture():
+        agent()
+    with projections.rerun(memory) as rerun:
+        assert (agent(), rerun.inputs) == ("It is late.", [TRANSCRIPT[3]["content"]])
 
 
 def test_an_imported_transcript_checks_the_prompt_and_each_run(memory, provider, client):

@@ -126,6 +126,8 @@ def test_a_difference_gets_past_each_sdk(format):
 def test_public_exchanges_rerun(corpus, format):
     with kernel.open(":memory:") as log, httpx2.Client(**_args) as http:
         for at, line in enumerate(lines(corpus / "data" / "exchanges" / f"{format}.jsonl")):
+            if line["response"].get("status") == "queued":
+                continue  # No stream ends so.
             _, events = post(
                 chat := log.session(str(at)), format, line["request"], json=line["response"]
             )
