@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
-from kernel.events import Record, ToolCall, ToolResult, UserTurn
+from kernel.events import Record, ToolResult, UserTurn
 from kernel.formats import parse
 from kernel.log import stream_of
 
@@ -23,11 +23,14 @@ def differences(
     sent: Sent,
     format: str,
     comparer: Comparer,
-    live_tools: Collection[str],
+    live: Collection[int],
     *,
     own_loop: bool,
 ) -> list[Difference]:
-    """Only an `own_loop` records its settings in the terms of the request. A framework does not."""
+    """Only an `own_loop` records its settings in the terms of the request. A framework does not.
+
+    `live` has the seqs of the calls whose results may be new.
+    """
     chat, seq = step.chat, step.record.seq
     if asked := step.asked:
         held, _ = requested(asked.request, asked.items, asked.stored)
@@ -38,7 +41,7 @@ def differences(
         with suppress(NotFound):
             records = list(explain(chat, seq))
         known = records is not None
-        records = _less_errors(records or list(history(chat, upto=seq - 1)), live_tools)
+        records = _less_errors(records or list(history(chat, upto=seq - 1)), live)
         stated = settings_at(stream_of(chat).at(seq)) if own_loop else {}
         stated = {name: value for name, value in stated.items() if name in sent.settings}
         old = Sent(parse(Conversation(records).to(format), format), stated)
@@ -54,9 +57,8 @@ def differences(
     return list(filter(None, found))
 
 
-def _less_errors(records: list[Record], live_tools: Collection[str]) -> list[Record]:
+def _less_errors(records: list[Record], live: Collection[int]) -> list[Record]:
     """Each program has its own words for an exception. Only a live tool's can have changed."""
-    live = {r.seq for r in records if isinstance(r.event, ToolCall) and r.event.name in live_tools}
     return [
         replace(record, event=replace(result, error=ANY_ERROR, wire=None))
         if isinstance(result := record.event, ToolResult)

@@ -106,13 +106,9 @@ class Handler:
         own_loop = not self._framework and self._scratch.has_own_loop()
         found: dict[Step, list[Difference]] = {}
         for step in (*due, *sides, *again):
+            live = () if step.asked else self.tools.may_differ(step.chat.id)
             found[step] = differences(
-                step,
-                sent,
-                format,
-                progress.comparer,
-                progress.live_tools,
-                own_loop=own_loop,
+                step, sent, format, progress.comparer, live, own_loop=own_loop
             )
             if not found[step]:
                 return step

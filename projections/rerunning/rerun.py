@@ -10,7 +10,7 @@ from typing import Any, Self
 from kernel.capture import handling
 from kernel.capture.handling import Answer, ModelCall
 from kernel.errors import InvalidInput, KernelError
-from kernel.events import Event, ToolResult, tag_of
+from kernel.events import Event, tag_of
 from kernel.formats import detect
 from kernel.formats.payloads import as_data
 from kernel.inputs import check_count
@@ -58,12 +58,7 @@ class Rerun:
         recording = self._progress.recording
         old: list[Event] = [step.event for step in recording.steps]
         old += [event for call in recording.calls for event in (call.made, call.result) if event]
-        ran = [
-            record.event
-            for attempt in self._handler.tools.live
-            for record in attempt.stream.read(attempt.seq)
-            if isinstance(record.event, ToolResult) and record.event.call == attempt.seq
-        ]
+        ran = [result for _, result in self._handler.tools.ran()]
         return Changes(tally(old), tally([*self._progress.events, *ran]), self._progress.first)
 
     def model(self, **request: Any) -> dict[str, Any]:

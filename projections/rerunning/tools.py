@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,19 +26,32 @@ _running: ContextVar[str | None] = ContextVar("kernel_live_tool", default=None)
 
 
 class Tools:
-    """`live` has the calls that were let through the guard to really run."""
-
     def __init__(self, progress: Progress) -> None:
         self._progress, self._calls = progress, progress.recording.calls
-        self.live: list[Attempt] = []
+        # The calls that were let through the guard to really run, each with its recorded one.
+        self._live: list[tuple[Attempt, Call]] = []
+
+    def ran(self) -> Iterator[tuple[Call, ToolResult]]:
+        """The new results of the calls that the guard let through."""
+        for attempt, call in self._live:
+            results = (record.event for record in attempt.stream.read(attempt.seq))
+            own = (r for r in results if isinstance(r, ToolResult) and r.call == attempt.seq)
+            yield from ((call, result) for result in islice(own, 1))
+
+    def may_differ(self, session: str) -> set[int]:
+        """The seqs of the calls to live tools, less those that ended in the same error again."""
+        live = (c for c in self._calls if c.made.name in self._progress.live_tools)
+        same = [call for call, new in self.ran() if call.result and call.result.error == new.error]
+        return {call.seq for call in live if call.session == session and call not in same}
 
     def claimed(self, attempt: Attempt, tool: Tool | None) -> Outcome | None:
         """Record the outcome of a call that the guard has claimed. None if its tool is to run."""
         record = attempt.stream.record(attempt.seq)
         made = record and record.event
         assert isinstance(made, ToolCall)
-        if (call := self._take(made, exact=True)) is None:
-            self.live.append(attempt)
+        call = self._take(made, exact=True)
+        if made.name in self._progress.live_tools:
+            self._live.append((attempt, call))
             return None
         result = call.result or _NOT_RUN
         id = made.id if result.id else None
@@ -57,7 +71,8 @@ class Tools:
         if (running := attempts.current.get()) and running.name == tool.__name__:
             return None  # The guard has let it through.
         made = ToolCall(tool.__name__, plain(arguments, lenient=True), direct=True)
-        if (call := self._take(made, exact=False)) is None:
+        call = self._take(made, exact=False)
+        if made.name in self._progress.live_tools:
             return None
         if (result := call.result or _NOT_RUN).error is not None:
             raise answering.exception(call, result)
@@ -79,8 +94,8 @@ class Tools:
         finally:
             _running.reset(token)
 
-    def _take(self, made: ToolCall, *, exact: bool) -> Call | None:
-        """The call that answers this one; one with no result if none does. None if it is live."""
+    def _take(self, made: ToolCall, *, exact: bool) -> Call:
+        """The recorded call that this one repeats, or one with no result if there is none."""
         progress = self._progress
         with progress.lock:
             progress.require_going()
@@ -95,12 +110,11 @@ class Tools:
                 progress.events.append(made)
             if call:
                 call.used = True
-            if live:
-                return None
-            if call and call.result is None:
+            if call and call.result is None and not live:
                 found = Difference("no result", diff(described([call.made]), ""))
                 progress.differs(call.session, call.seq, found)
-            progress.events.append((call and call.result) or _NOT_RUN)
+            if not live:
+                progress.events.append((call and call.result) or _NOT_RUN)
             return call or Call(*progress.end, made)
 
     def _due(self, name: str) -> list[Call]:
