@@ -6,10 +6,10 @@ from typer.core import TyperGroup
 
 JOBS = {
     "Record": "capture import",
-    "See what happened": "replay tail sessions search context explain",
+    "See what happened": "view replay tail sessions search context explain",
     "Ask how it is going": "runs failures usage compare score report",
     "Resume and steer": "pending settle fork compact notes mcp",
-    "Test, and send elsewhere": "export otlp",
+    "Test, and send elsewhere": "rerun export otlp",
     "Look after the log": "verify backup recover erase copy jobs",
 }
 

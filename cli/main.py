@@ -32,6 +32,7 @@ for _name in (
     "capture",
     "replay",
     "view",
+    "rerun",
     "reports",
     "compare",
     "files",

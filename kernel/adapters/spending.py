@@ -42,7 +42,8 @@ class Account:
 
     def unrecorded(self, less: Usage | None = None) -> Usage:
         every = map(_counts, (self._read(self.counter), self._ledger.recorded, less or Usage()))
-        return Usage(*(max(all - done - left, 0) for all, done, left in zip(*every, strict=True)))
+        rest: list[Any] = [max(n - done - left, 0) for n, done, left in zip(*every, strict=True)]
+        return Usage(*rest)
 
     def take(self, less: Usage | None = None) -> Usage | None:
         """What is unrecorded, for the caller to record. None while another run may yet do so."""

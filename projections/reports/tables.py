@@ -85,7 +85,7 @@ sessions = Table(
     metadata,
     Column("session", Text, primary_key=True),
     Column("user_id", Text, index=True),
-    Column("parent", Text, index=True),
+    Column("parent", Text),
     Column("status", Text),
     *_numbers("events", "runs", "open_calls", "first_at", "last_at"),
     Column("state", LargeBinary),

@@ -1,0 +1,75 @@
+"""What a recording knows of each request, and so what a rerun can hold the new one to."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from kernel.actions.recording import settings_at
+from kernel.errors import NotFound
+from kernel.events import Record, ToolResult, UserTurn
+from kernel.formats import parse
+from kernel.log import stream_of
+
+from ..compaction.captured import requested
+from ..compaction.explaining import explain
+from ..conversation import Conversation, history
+from .comparing import ANY_ERROR, Comparer, Difference, Sent
+from .recording import Step
+
+
+def differences(
+    step: Step,
+    sent: Sent,
+    format: str,
+    comparer: Comparer,
+    live: Collection[int],
+    *,
+    own_loop: bool,
+) -> list[Difference]:
+    """Only an `own_loop` records its settings in the terms of the request. A framework does not.
+
+    `live` has the seqs of the calls whose results may be new.
+    """
+    chat, seq = step.chat, step.record.seq
+    if asked := step.asked:
+        held, _ = requested(asked.request, asked.items, asked.stored)
+        old = Sent((record.event for record in held), asked.settings)
+        settings, prompt, was, now = sent.settings, sent.prompt, old.messages, sent.messages
+    else:
+        records = None
+        with suppress(NotFound):
+            records = list(explain(chat, seq))
+        known = records is not None
+        records = _less_errors(records or list(history(chat, upto=seq - 1)), live)
+        stated = settings_at(stream_of(chat).at(seq)) if own_loop else {}
+        stated = {name: value for name, value in stated.items() if name in sent.settings}
+        old = Sent(parse(Conversation(records).to(format), format), stated)
+        # The program may have added a prompt, or settings, that it did not record.
+        settings = {name: sent.settings[name] for name in stated}
+        prompt = sent.prompt if old.prompt else None
+        was, now = (m if known else _last_run(m) for m in (old.messages, sent.messages))
+    found = [
+        *comparer.settings(old.settings, settings),
+        comparer.message(old.prompt, prompt),
+        comparer.messages(was, now, exact=bool(asked)),
+    ]
+    return list(filter(None, found))
+
+
+def _less_errors(records: list[Record], live: Collection[int]) -> list[Record]:
+    """Each program has its own words for an exception. Only a live tool's can have changed."""
+    return [
+        replace(record, event=replace(result, error=ANY_ERROR, wire=None))
+        if isinstance(result := record.event, ToolResult)
+        and result.error is not None
+        and result.call not in live
+        else record
+        for record in records
+    ]
+
+
+def _last_run(messages: list[object]) -> list[object]:
+    """Nobody knows how much of the past went with it."""
+    turns = [at for at, event in enumerate(messages) if isinstance(event, UserTurn)]
+    return messages[turns[-1] :] if turns else messages
