@@ -1,10 +1,10 @@
 """One event as a label and a few words, for `replay`, `tail` and the viewer."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kernel import events as e
+from kernel.formats.settings import tools_of
 
 from .wording import duration
 
@@ -132,22 +132,13 @@ def settings(data: dict[str, Any]) -> str:
         if name == "config" and isinstance(value, dict):
             words.append(settings(value))
         elif name == "tools" and isinstance(value, list):
-            words.append(f"tools=[{', '.join(_tool_names(value))}]")
+            tools = tools_of({name: value})
+            names = (t.get("name") or t.get("type") or next(iter(t), "?") for t in tools)
+            words.append(f"tools=[{', '.join(map(str, names))}]")
         elif value not in ({}, None):
             text = _json(value)
             words.append(f"{name}={text if len(text) <= 60 else text[:59] + '…'}")
     return ", ".join(filter(None, words))
-
-
-def _tool_names(tools: list[Any]) -> Iterator[str]:
-    for tool in tools:
-        if not isinstance(tool, dict):
-            yield str(tool)
-        elif declared := tool.get("functionDeclarations") or tool.get("function_declarations"):
-            yield from _tool_names(declared if isinstance(declared, list) else [declared])
-        else:
-            named = tool["function"] if isinstance(tool.get("function"), dict) else tool
-            yield str(named.get("name") or named.get("type") or next(iter(named), "?"))
 
 
 def _span(first: int, last: int) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import IO, Any
@@ -14,8 +13,9 @@ from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
 from kernel.folds.pairing import link
 from kernel.folds.restating import restated_run
-from kernel.formats.payloads import Json, obj
+from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.rendering import encodable
+from kernel.formats.settings import tools_of
 from kernel.log import Log, Session, stream_of
 from kernel.redaction.masking import redact
 
@@ -23,7 +23,6 @@ from .compaction.explaining import explain
 from .conversation import Conversation, history
 from .reports.run_counts import RunInfo
 
-_GROUPS = ("tools", "functions", "function_declarations", "functionDeclarations")
 _JSON_SCHEMAS = ("input_schema", "parameters_json_schema", "parametersJsonSchema")
 
 
@@ -64,7 +63,11 @@ def calls_after(records: list[Record], at: int) -> list[Record]:
 
 def tools_in(settings: Json) -> list[Json]:
     """The functions that a request in any format offers. A provider's own tools are left out."""
-    return [*_functions(settings), *_functions(obj(settings.get("config")))]
+    return [
+        _function(tool)
+        for tool in tools_of(settings)
+        if tool.get("name") and ("input_schema" in tool or tool.get("type") in (None, "function"))
+    ]
 
 
 def _last_answers(records: list[Record]) -> dict[int, list[Record]]:
@@ -110,20 +113,10 @@ def _linked(records: list[Record]) -> list[Record]:
     return [replace(r, seq=at + 1, event=events[at]) for at, r in enumerate(records)]
 
 
-def _functions(holder: Json) -> Iterator[Json]:
-    for group in map(holder.get, _GROUPS):
-        for tool in group if isinstance(group, list) else ():
-            # A Python function that was handed to the Gemini SDK is stored by its name.
-            tool = {"name": tool} if isinstance(tool, str) else obj(tool)
-            yield from _functions(tool)
-            own = obj(tool.get("function")) or tool
-            if own.get("name") and (
-                "input_schema" in own or tool.get("type") in (None, "function")
-            ):
-                schema = next(filter(None, map(own.get, _JSON_SCHEMAS)), own.get("parameters"))
-                found = {key: own.get(key) for key in ("name", "description", "strict")}
-                found["parameters"] = _json_schema(schema)
-                yield {key: value for key, value in found.items() if value is not None}
+def _function(tool: Json) -> Json:
+    schema = next(filter(None, map(tool.get, _JSON_SCHEMAS)), tool.get("parameters"))
+    found = {key: tool.get(key) for key in ("name", "description", "strict")}
+    return without_nulls(found | {"parameters": _json_schema(schema)})
 
 
 def _json_schema(schema: Any) -> Any:

@@ -1,16 +1,17 @@
 """A request's settings: all that it holds beside the conversation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import InvalidInput
 from ..values import plain
-from .payloads import Json, as_data
+from .payloads import Json, as_data, obj, without
 
 _CONVERSATION = {"messages", "input", "contents", "previous_response_id"}
 PROMPT = {"system", "instructions", "system_instruction", "systemInstruction"}
 # An SDK's own options. They are no part of the body, and may hold a key.
 _TRANSPORT = {"extra_headers", "extra_query", "timeout", "api_key", "http_options", "httpOptions"}
+_TOOL_LISTS = ("tools", "functions", "function_declarations", "functionDeclarations")
 
 
 def settings_of(request: object) -> Json:
@@ -25,6 +26,17 @@ def settings_of(request: object) -> Json:
         settings["config"] = _without(config, PROMPT | _TRANSPORT)
     stored: Json = plain(settings, lenient=True)
     return stored
+
+
+def tools_of(settings: Json) -> Iterator[Json]:
+    """The tools that a request in any format offers, each out of its group and its wrapper."""
+    for holder in settings, obj(settings.get("config")):
+        for listed in map(holder.get, _TOOL_LISTS):
+            for given in listed if isinstance(listed, list) else filter(None, [obj(listed)]):
+                # A Python function that was handed to the Gemini SDK is stored by its name.
+                tool = {"name": given} if isinstance(given, str) else obj(given)
+                own = obj(tool.get("function") or tool.get("custom"))
+                yield from list(tools_of(tool)) or [without(tool, "function", "custom") | own]
 
 
 def _without(request: Mapping[str, Any], keys: set[str]) -> Json:

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from hashlib import sha256
 from itertools import groupby, zip_longest
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from kernel.errors import InvalidInput
@@ -21,7 +22,8 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.formats.payloads import Json, get, kind_of, obj, objs
+from kernel.formats.payloads import Json, kind_of, obj, objs
+from kernel.formats.settings import tools_of
 from kernel.formats.turns import ERASED
 from kernel.redaction.masking import redact
 
@@ -60,9 +62,7 @@ class Sent:
     @cached_property
     def tools(self) -> dict[str, Json]:
         """The schemas of the tools that the program runs, by name."""
-        given = self.settings
-        tools = given.get("tools") or given.get("functions") or get(given.get("config"), "tools")
-        return {n: s for n, s in _schemas(tools).items() if not kind_of(s).startswith(_HOSTED)}
+        return {n: s for n, s in _schemas(self.settings).items() if not _is_hosted(s)}
 
 
 class Comparer:
@@ -85,7 +85,7 @@ class Comparer:
             if not (found := self.values(name, {name: was}, {name: now})):
                 continue
             if name == "tools":
-                found = self.values(name, _schemas(was), _schemas(now)) or found
+                found = self.values(name, _schemas(old), _schemas(new)) or found
             yield found
 
     def values(self, field: str, old: object, new: object) -> Difference | None:
@@ -128,7 +128,7 @@ def diff(old: str, new: str) -> str:
     lines = []
     for kind, a, b, c, d in SequenceMatcher(None, was, now).get_opcodes():
         if kind != "equal":
-            same = _shared(was[a], now[c]) if kind == "replace" else 0
+            same = len(commonprefix([was[a], now[c]])) if kind == "replace" else 0  # noqa: RUF071
             skip = same - _AROUND if same > _WIDEST // 2 else 0
             lines += [*_shown("-", was[a:b], skip), *_shown("+", now[c:d], skip)]
     more = ["  …"] if len(lines) > 3 * _MOST_LINES else []
@@ -137,11 +137,6 @@ def diff(old: str, new: str) -> str:
 
 def described(events: Sequence[Event]) -> str:
     return "\n".join(filter(None, (_words(event, labelled=True) for event in events)))
-
-
-def _shared(was: str, now: str) -> int:
-    """The length of their common start."""
-    return next((at for at, (a, b) in enumerate(zip_longest(was, now)) if a != b), 0)
 
 
 def _shown(sign: str, lines: list[str], skip: int) -> Iterator[str]:
@@ -211,13 +206,15 @@ def _leaves(value: object, path: str) -> Iterator[str]:
         yield f"{path}: {json.dumps(value, ensure_ascii=False)}"
 
 
-def _schemas(tools: object) -> dict[str, Json]:
+def _schemas(settings: Json) -> dict[str, Json]:
     found = {}
-    for tool in objs(tools):
-        inner = objs(get(tool, "functionDeclarations")) or objs(tool.get("tools"))
-        for schema in inner or [obj(tool.get("function") or tool.get("custom")) or tool]:
-            if isinstance(name := schema.get("name"), str):
-                found[name] = schema
-            elif (kind := kind_of(schema).removesuffix("_use_preview")) in _BUILT_IN:
-                found[kind] = schema
+    for tool in tools_of(settings):
+        if isinstance(name := tool.get("name"), str):
+            found[name] = tool
+        elif (kind := kind_of(tool).removesuffix("_use_preview")) in _BUILT_IN:
+            found[kind] = tool
     return found
+
+
+def _is_hosted(tool: Json) -> bool:
+    return kind_of(tool).startswith(_HOSTED)
