@@ -76,7 +76,7 @@ def rerun(
         chats = many.conversations(log, (each.session for each in reversed(chosen)))
         if isinstance(source, kernel.Session):
             chats = [source] if chats else []
-        differences = []
+        differences: list[kernel.Diverged] = []
         with progress("Rerunning") as advance:
             for done, chat in enumerate(chats):
                 advance(done, len(chats))

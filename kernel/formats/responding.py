@@ -49,7 +49,7 @@ def response(format: str, seq: int, reply: Reply, calls: list[tuple[int, ToolCal
 
 
 def _chat(head: Json, said: list[Json], stop: str | None, reply: Reply, aside: Any) -> Json:
-    message = {"content": None, **(said[0] if said else {"role": "assistant", "content": ""})}
+    message: Json = {"content": None, **(said[0] if said else {"role": "assistant", "content": ""})}
     if stop == "content_filter" and message.get("refusal"):
         stop = "stop"
     if obj(message.get("audio")):
@@ -68,7 +68,9 @@ def _chat(head: Json, said: list[Json], stop: str | None, reply: Reply, aside: A
 
 
 def _openai_usage(usage: Usage | None, sent: str, received: str) -> Json | None:
-    return usage and {
+    if usage is None:
+        return None
+    return {
         f"{sent}_tokens": usage.input,
         f"{received}_tokens": usage.output,
         "total_tokens": usage.input + usage.output,

@@ -71,7 +71,10 @@ class Comparer:
     def __init__(self, ignore: Iterable[str | re.Pattern[str]]) -> None:
         try:
             given = [ignore] if isinstance(ignore, str | re.Pattern) else ignore
-            self._patterns = [_ADDRESS, *map(re.compile, given)]
+            self._patterns: list[re.Pattern[str]] = [
+                _ADDRESS,
+                *(re.compile(pattern) for pattern in given),
+            ]
         except (re.error, TypeError) as error:
             raise InvalidInput(
                 rf'ignore takes regular expressions, such as [r"\d\d:\d\d"]: {error}.'

@@ -156,10 +156,14 @@ class Recording:
             taken.append(record)
             if isinstance(event, Erased | Damaged) and tag in _NEEDED:
                 self.lost.append(record)
-            elif isinstance(event, Reply) and requests and event.request is event.stop is None:
+            elif (
+                isinstance(event, Reply)
+                and requests
+                and (event.request, event.stop) == (None, None)
+            ):
                 step = None  # A captured request brought it along. No model call gave it here.
-            elif isinstance(event, Reply) or (event := _as_refusal(event)) is not None:
-                self.steps.append(step := Step(chat, record, event, requests.get(event.request)))
+            elif said := event if isinstance(event, Reply) else _as_refusal(event):
+                self.steps.append(step := Step(chat, record, said, requests.get(said.request)))
             elif isinstance(made := record.event, ToolCall):
                 self.calls.append(
                     call := calls.setdefault(record.seq, Call(chat.id, record.seq, made))
@@ -202,7 +206,8 @@ def _without_gaps(stream: Stream) -> Iterator[Record]:
 
 
 def _requests(records: list[Record]) -> Iterator[tuple[int | None, Asked]]:
-    stored, items, settings = {record.seq: record for record in records}, list[Item](), {}
+    stored = {record.seq: record for record in records}
+    items, settings = list[Item](), dict[str, Any]()
     for record in records:
         if (tag := tag_of(event := record.event)) == "settings":
             settings = getattr(event, "data", {})

@@ -129,7 +129,7 @@ class Rerun:
             if call.claimed and not call.used and call.made.name not in unseen
         ]
         for step in [step for step in progress.recording.steps if not step.used][:1]:
-            events = [step.event, *(call.made for call in step.calls)]
+            events: list[Event] = [step.event, *(call.made for call in step.calls)]
             unused.append((step.chat.id, step.record.seq, events))
         if unused:
             # Those of one session by seq, and the calls of a step that was not taken after it.
