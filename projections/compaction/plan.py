@@ -135,7 +135,11 @@ class Planner:
         left = newest.output + min(0, self._free())
         if newest.output <= self._room - self._share or left < self._room // 2:
             return False
-        self._squeeze(newest, left - self._headroom if left < newest.output else left)
+        # The last request was planned before its summary came out a little under its share.
+        # Giving that little to the result now would change what was sent.
+        unused = self._share - self._plan.summary
+        kept_free = self._headroom + (unused if 0 < unused < self._headroom else 0)
+        self._squeeze(newest, left - kept_free if left < newest.output else left)
         return self._free() >= 0
 
     def _after_summary(self) -> int:
