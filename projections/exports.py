@@ -18,7 +18,7 @@ from kernel.log import Session, journal_of
 
 from .conversation import Conversation, events_of, history
 
-FORMATS = ("history", "markdown", "fixture", *PROVIDERS)
+FORMATS = ("history", "markdown", *PROVIDERS, "fixture")
 
 _ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
 # What would open a tag, a link, an image, a heading like ours, or a block that never ends.

@@ -62,7 +62,7 @@ def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli
     readme = (ROOT / "README.md").read_text("utf-8")
     exec(BLOCK.search(readme)[2], {})
     shown = re.search(r"\$ kernel replay\n(.*?)```", readme, re.DOTALL)[1]
-    times = re.compile(r"\d{4}-.* UTC.*|\([\d.]+ m?s\)")
+    times = re.compile(r"\d{4}-.* UTC.*|\(?[\d.]+ m?s\b\)?")
     assert times.sub("", cli("replay").out) == times.sub("", shown)
     questions = re.findall(r"\? \| `kernel ((?!erase).*)` \|", readme)
     assert [cli(*shlex.split(question)).code for question in questions] == [0] * 7
@@ -72,7 +72,8 @@ def test_the_storage_format_has_every_field_of_every_event():
     page = (ROOT / "docs" / "storage-format.md").read_text("utf-8")
     for kind, tag in codec.TAGS.items():
         fields = [f"**{f.name}**" if f.required else f.name for f in msgspec.structs.fields(kind)]
-        assert re.search(rf"\| `{tag}` \| {re.escape(', '.join(fields))}( \||:)", page), tag
+        listed = re.escape(", ".join(fields) or "none")
+        assert re.search(rf"\| `{tag}` \| {listed}( \||:)", page), tag
 
 
 def test_the_help_lists_every_command_once(cli):
