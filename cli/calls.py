@@ -11,7 +11,15 @@ from kernel.log import journal_of
 from kernel.tools import finding
 from projections.captions import caption, signature
 
-from .options import JsonOption, LogOption, SessionArgument, find_session, reading, writing
+from .options import (
+    EverySessionArgument,
+    JsonOption,
+    LogOption,
+    SessionArgument,
+    find_session,
+    reading,
+    writing,
+)
 from .output import print_json, say, table
 
 app = typer.Typer()
@@ -19,7 +27,7 @@ app = typer.Typer()
 
 @app.command()
 def pending(
-    session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
+    session: EverySessionArgument = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -19,6 +19,7 @@ from projections.reports.filters import Filters
 from projections.wording import counted, duration
 
 from .options import (
+    EverySessionArgument,
     JsonOption,
     LogOption,
     filtered,
@@ -42,7 +43,7 @@ _STYLES = {"ok": "green", "failed": "bold red", "running": "yellow"}
 @app.command()
 @filtered
 def report(
-    session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
+    session: EverySessionArgument = None,
     out: Annotated[
         str, typer.Option(metavar="FILE", help="Where to write the page, or - for stdout.")
     ] = "report.html",

@@ -10,7 +10,15 @@ import kernel
 from projections.reports.filters import Filters
 from projections.wording import counted
 
-from .options import JsonOption, LogOption, filtered, find_session, reading, writing
+from .options import (
+    EverySessionArgument,
+    JsonOption,
+    LogOption,
+    filtered,
+    find_session,
+    reading,
+    writing,
+)
 from .output import print_json, say, warn
 
 if TYPE_CHECKING:
@@ -24,7 +32,7 @@ _PAUSE_SECONDS = 2.0
 @app.command()
 @filtered
 def otlp(
-    session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
+    session: EverySessionArgument = None,
     endpoint: Annotated[
         str | None,
         typer.Option(

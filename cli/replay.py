@@ -16,7 +16,15 @@ from kernel.log import journal_of, stream_of
 from projections.captions import caption
 from projections.wording import counted
 
-from .options import JsonOption, LatestSessionArgument, LogOption, TzOption, find_session, reading
+from .options import (
+    EverySessionArgument,
+    JsonOption,
+    LatestSessionArgument,
+    LogOption,
+    TzOption,
+    find_session,
+    reading,
+)
 from .output import one_line, print_json, progress, say
 
 app = typer.Typer()
@@ -132,7 +140,7 @@ def _show_errors(records: list[kernel.Record], tz: tzinfo, full: bool) -> None:
 
 @app.command()
 def tail(
-    session: Annotated[str | None, typer.Argument(help="By default, every session.")] = None,
+    session: EverySessionArgument = None,
     lines: Annotated[
         int, typer.Option("--lines", "-n", min=0, metavar="N", help="How many events.")
     ] = 20,

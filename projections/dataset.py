@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kernel.characters import escape_json
 from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
-from kernel.folds.pairing import link
+from kernel.folds.requests import renumbered
 from kernel.folds.restating import restated_run
 from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.rendering import encodable
@@ -109,8 +109,7 @@ def _linked(records: list[Record]) -> list[Record]:
     """In a captured request, results know their calls only by id and order."""
     if {r.event.call for r in records if isinstance(r.event, ToolResult)} != {None}:
         return records
-    events = link([record.event for record in records], 0, iter(()))
-    return [replace(r, seq=at + 1, event=events[at]) for at, r in enumerate(records)]
+    return renumbered(records)
 
 
 def _function(tool: Json) -> Json:

@@ -67,6 +67,13 @@ def parent_of(stream: Stream) -> str | None:
     return getattr(first.event, "session", None) if first and own else None
 
 
+def root_of(journal: Journal, session: str) -> str:
+    """The conversation that a session is part of: itself, unless it is a child."""
+    while parent := parent_of(Stream(journal, session)):
+        session = parent
+    return session
+
+
 def descendants(journal: Journal, session: str, *, shared: bool = False) -> Iterator[str]:
     """A session's children, each before its own. `shared` adds those of the past that it shares."""
     for record in Stream(journal, session).read(topic="child"):

@@ -120,9 +120,7 @@ class Sessions:
     def _left_by_last_process(self) -> list[Open]:
         """A program that keeps its own history file goes on in the session that it had."""
         id = self._journal.store.latest_session(RESERVED)
-        while id and (parent := children.parent_of(Stream(self._journal, id))):
-            id = parent
-        stream = Stream(self._journal, id) if id else None
+        stream = Stream(self._journal, children.root_of(self._journal, id)) if id else None
         return [Open(stream)] if stream and any(stream.read(topic="request", page=1)) else []
 
     def _child(self, parent: Stream, call: int | None, reading: Reading) -> tuple[Stream, Match]:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..events import Item, Record, Reply, Request, Resent, ToolCall, ToolResult, UserTurn
+from .pairing import link
 
 # Stands for a part of a request whose record is erased or damaged.
 LOST = 0
@@ -52,6 +53,13 @@ def changes(before: Sequence[Item], items: Sequence[Item]) -> tuple[Item | tuple
         else:
             parts.append((start, end))
     return tuple(parts)
+
+
+def renumbered(records: Sequence[Record]) -> list[Record]:
+    """A request's records numbered from 1, with each result tied to its call by id and order."""
+    events = link([record.event for record in records], 0, iter(()))
+    pairs = enumerate(zip(records, events, strict=True), 1)
+    return [replace(record, seq=at, event=event) for at, (record, event) in pairs]
 
 
 def as_sent(event: Any, resent: Resent | None = None) -> Any:

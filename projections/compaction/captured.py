@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
 from kernel.events import Erased, Extra, Item, Record, Request, Resent, UserTurn, tag_of
-from kernel.folds.pairing import link
-from kernel.folds.requests import as_sent, items_of, seq_of
+from kernel.folds.requests import as_sent, items_of, renumbered, seq_of
 from kernel.formats.turns import ERASED
 from kernel.journal.stream import Stream
 
@@ -58,9 +57,7 @@ class Captured(Context):
 
     def _in_order(self) -> Conversation:
         """Numbered afresh, since a request may hold an event twice, or out of its order."""
-        events = link([record.event for record in self._records], 0, iter(()))
-        pairs = enumerate(zip(self._records, events, strict=True), 1)
-        return Conversation(replace(record, seq=at, event=event) for at, (record, event) in pairs)
+        return Conversation(renumbered(self._records))
 
 
 def requested(

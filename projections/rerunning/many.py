@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from kernel.actions.children import parent_of
+from kernel.actions.children import root_of
 from kernel.errors import Diverged
 from kernel.events import Failure
-from kernel.log import Log, Session, stream_of
+from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
 from kernel.tools.claims import describe_error
 
@@ -42,12 +42,8 @@ class Reruns(Struct, frozen=True):
 
 def conversations(log: Log, sessions: Iterable[str]) -> list[Session]:
     """Each session once, with its parent in place of a child."""
-    roots = {}
-    for id in dict.fromkeys(sessions):
-        while parent := parent_of(stream_of(log.session(id))):
-            id = parent
-        roots[id] = log.session(id)
-    return list(roots.values())
+    roots = (root_of(journal_of(log), id) for id in dict.fromkeys(sessions))
+    return [log.session(id) for id in dict.fromkeys(roots)]
 
 
 def first_difference(
