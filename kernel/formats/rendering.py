@@ -1,13 +1,11 @@
 """From an arranged conversation to a request: what is the same for every format."""
 
 import re
-from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
 
-from ..values import copied
 from .anthropic_writer import AnthropicWriter
 from .chat import MAX_ID
 from .chat_writer import ChatWriter
@@ -44,21 +42,18 @@ def render(
 class ChatMessages(msgspec.Struct, frozen=True):
     """OpenAI chat messages that can be continued, since there no turn changes an earlier one."""
 
-    # Each message with the function that copies it. Most hold only text, which needs no deep copy.
-    messages: tuple[tuple[Json, Callable[[Json], Json]], ...] = ()
+    messages: list[Json] = []
     call_ids: dict[str, bool] = {}
 
     def followed_by(self, turns: list[Turn]) -> "ChatMessages":
         writer, call_ids = ChatWriter(repair=True), dict(self.call_ids)
         _name_calls(writer, turns, call_ids)
-        more = [
-            (message, dict.copy if set(map(type, message.values())) == {str} else copied)
-            for message in _sendable(writer, writer.messages(turns))
-        ]
-        return ChatMessages((*self.messages, *more), call_ids)
+        return ChatMessages(self.messages + _sendable(writer, writer.messages(turns)), call_ids)
 
     def copy(self) -> list[Json]:
-        return [copy(message) for message, copy in self.messages]
+        """A deep copy, which msgspec makes several times as fast as Python would."""
+        messages: list[Json] = msgspec.to_builtins(self.messages)
+        return messages
 
 
 def _sendable(writer: Writer, value: _T) -> _T:

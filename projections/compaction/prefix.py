@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.events import RECEIPT_VERSION, Damaged, Erased, Record, Reply, UserTurn
+from kernel.events import RECEIPT_VERSION, Damaged, Done, Erased, Failure, Record, Reply, UserTurn
 from kernel.formats.rendering import ChatMessages
 from kernel.formats.turns import Step
 from kernel.journal.view import View
@@ -20,6 +20,7 @@ from .digest import Digest, salts_of
 from .tokens import Count
 
 _LOST = {Erased, Damaged}
+_UNSENT = {Done, Failure}
 
 
 class Prefix(Struct):
@@ -44,7 +45,8 @@ class Prefix(Struct):
         if count < len(self.sent):
             messages = _rendered(messages, self.sent[count:])
             self.rendered = len(self.sent), messages
-        return _rendered(messages, records[len(self.sent) :]).copy()
+        rest = records[len(self.sent) :]
+        return (_rendered(messages, rest) if rest else messages).copy()
 
 
 def whole_and_start(
@@ -67,7 +69,7 @@ def whole_and_start(
     if kept := view.derived.get("prefix"):
         its_key, its_whole_upto, prefix = kept
         size, same_past = len(prefix.given), min(whole_upto, prefix.last) == its_whole_upto
-        continues = size < len(records) and _may_follow(prefix.open_ended, records[size])
+        continues = size <= lasting and _may_follow(prefix.open_ended, records[size:])
         if its_key == key and same_past and continues and records[:size] == prefix.given:
             start = prefix
         else:
@@ -83,15 +85,17 @@ def whole_and_start(
         given, sent = prefix.given + part, prefix.sent + sent
         return Prefix(given, sent, tokens, digest, last, _is_open_ended(arranged), prefix.rendered)
 
-    ends = range(min(lasting, len(records) - 1), size, -1)
-    if end := next((at for at in ends if type(records[at].event) in (UserTurn, Reply)), None):
+    # Usually all of it lasts. If not, the part that is kept ends where a message begins.
+    ends = range(lasting, size, -1)
+    if end := next((at for at in ends if _may_follow(False, records[at:])), None):
         part = records[size:end]
         arranged = arrange(part, repair=True, version=version)
-        if _stands_alone(part, arranged) and _may_follow(_is_open_ended(arranged), records[end]):
+        if _stands_alone(part, arranged) and _may_follow(_is_open_ended(arranged), records[end:]):
             start, size = extended(start, part, arranged), end
             view.derived["prefix"] = key, min(whole_upto, start.last), start
-    rest = records[size:]
-    return extended(start, rest, arrange(rest, repair=True, version=version)), start
+    if rest := records[size:]:
+        return extended(start, rest, arrange(rest, repair=True, version=version)), start
+    return start, start
 
 
 def _stands_alone(part: list[Record], arranged: Arrangement) -> bool:
@@ -101,8 +105,10 @@ def _stands_alone(part: list[Record], arranged: Arrangement) -> bool:
     return not any((answered_by(record.event) or 0) > record.seq for record in part)
 
 
-def _may_follow(open_ended: bool, record: Record) -> bool:
-    return type(record.event) is UserTurn or (type(record.event) is Reply and not open_ended)
+def _may_follow(open_ended: bool, rest: list[Record]) -> bool:
+    """Whether the `rest` of a request leaves the last message before it as it is."""
+    kind = next((type(r.event) for r in rest if type(r.event) not in _UNSENT), UserTurn)
+    return kind is UserTurn or (kind is Reply and not open_ended)
 
 
 def _is_open_ended(arranged: Arrangement) -> bool:

@@ -62,9 +62,7 @@ class Recent:
     @property
     def turn(self) -> Record | None:
         """The current user turn."""
-        last = self.steps[-1]
-        turns = [record for record in last.records if tag_of(record.event) == "user"]
-        return turns[-1] if turns else last.pin
+        return self.steps[-1].current
 
     def uncovered(self, cut: int) -> tuple[list[Record], range]:
         """What a summary through seq `cut` adds to the stored one, and the seqs that it skips."""

@@ -45,6 +45,12 @@ class Step(Struct):
         return self.tags in ([], ["user"])
 
     @property
+    def current(self) -> Record | None:
+        """The user turn that is current when the step ends."""
+        turns = (record for record in reversed(self.records) if tag_of(record.event) == "user")
+        return next(turns, self.pin)
+
+    @property
     def asks(self) -> bool:
         """Whether the model is called after it."""
         return self.tags[-1:] != ["reply"]
@@ -104,14 +110,18 @@ def continued(
     """The steps of `records`, from the `steps` of those `known`. None if they cannot serve."""
     if not known or records[: len(known)] != known:
         return None
-    *closed, last = steps
-    new, start = records[len(known) :], last.records[0].seq
+    if not (new := records[len(known) :]):
+        return steps
+    # The last step is priced again only if the new records may join it.
+    begins_step = steps[-1].tags and tag_of(new[0].event) in ("user", "reply")
+    closed, last = (steps, []) if begins_step else (steps[:-1], steps[-1].records)
+    start = (last or new)[0].seq
     # A call and its result are in one step, so a far one joins steps that were apart.
     if any(0 < (answered_by(record.event) or 0) < start for record in new):
         return None
     if any(step.early for step in closed):
         return None
-    return closed + steps_of(last.records + new, last.pin, count) if new else steps
+    return closed + steps_of(last + new, steps[-1].pin if last else steps[-1].current, count)
 
 
 def _boundaries(records: Sequence[Record], tags: list[str]) -> Iterator[int]:
