@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -45,12 +46,21 @@ def _insert_of(names: Sequence[str]) -> str:
 
 
 _INSERT = _insert_of(Row._fields)
-# The driver is slow to bind None, so a row that has none of these leaves them out.
+# The driver is slow to bind None and bytes. So a row that has none of these columns leaves them
+# out, and gives its bytes as `bytearray`.
 _RARE = ("link", "topic", "key", "digest")
-_USUAL = [name for name in Row._fields if name not in _RARE]
-_INSERT_USUAL = _insert_of(_USUAL)
-_rare, _usual = (itemgetter(*map(Row._fields.index, names)) for names in (_RARE, _USUAL))
-_NONE = (None,) * len(_RARE)
+_INSERT_USUAL = _insert_of([name for name in Row._fields if name not in _RARE])
+
+
+def _bound(row: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """The statement that inserts a row, and its parameters."""
+    session, seq, run, at, tag, version, link, topic, batch, key, salt, digest, hash, crc, body = (
+        row
+    )
+    if not (link is topic is key is digest is None):
+        return _INSERT, row
+    salt, hash, body = bytearray(salt), bytearray(hash), bytearray(body)
+    return _INSERT_USUAL, (session, seq, run, at, tag, version, batch, salt, hash, crc, body)
 
 
 class SQLiteStore(Store):
@@ -125,11 +135,10 @@ class SQLiteStore(Store):
         self, writer: sqlite3.Connection, rows: Sequence[tuple[Any, ...]], sync: bool
     ) -> Sequence[int]:
         if len(rows) == 1 and (self.options.durable or not sync):
-            if _rare(row := rows[0]) == _NONE:
-                return (writer.execute(_INSERT_USUAL, _usual(row)).lastrowid or 0,)
-            return (writer.execute(_INSERT, row).lastrowid or 0,)
+            return (writer.execute(*_bound(rows[0])).lastrowid or 0,)
         with self._transaction(writer, sync):
-            writer.executemany(_INSERT, rows)
+            for sql, alike in groupby(map(_bound, rows), itemgetter(0)):
+                writer.executemany(sql, map(itemgetter(1), alike))
             (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()
         return range(last - len(rows) + 1, last + 1)
 
