@@ -61,5 +61,7 @@ def fork(stream: Stream, upto: int | None, id: str | None) -> Stream:
 
 
 def _free_name(stream: Stream) -> str:
-    stem = f"{stream.id[: MAX_NAME - 20]}-fork-"
-    return f"{stem}{first_free(lambda number: bool(stream.store.head(f'{stem}{number}')))}"
+    stem, kept = f"{stream.id[: MAX_NAME - 20]}-fork-", stream.now().derived
+    number = first_free(lambda n: bool(stream.store.head(f"{stem}{n}")), kept.get("forks", 0))
+    kept["forks"] = number - 1
+    return f"{stem}{number}"
