@@ -5,6 +5,7 @@ it. Its id is its record's `position`.
 """
 
 import secrets
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,6 +18,9 @@ from ..journal.journal import Journal
 from ..journal.pages import log_records
 from ..journal.stream import Stream
 from ..journal.view import View
+
+if TYPE_CHECKING:
+    from ..store.base import Stamp
 
 NOTEBOOK = f"{RESERVED}notes"
 NO_NOTES = (0, 0, None)
@@ -46,7 +50,7 @@ def in_force(journal: Journal, user: str | None) -> list[Record]:
 
 def current(journal: Journal, scope: Scope, user: str | None) -> tuple[Record, ...]:
     """The notes of a scope that are in force or still `held`, each text once, oldest first."""
-    if (now := stamp(journal, scope, user)) == NO_NOTES:
+    if (now := stamps(journal, user)[scope]) == NO_NOTES:
         return ()
     key = ("notes", None if scope == "project" else user)
     kept: tuple[tuple[int, ...], tuple[Record, ...]] | None = journal.cache.get(key)
@@ -59,11 +63,10 @@ def current(journal: Journal, scope: Scope, user: str | None) -> tuple[Record, .
     return notes
 
 
-def stamp(journal: Journal, scope: Scope, user: str | None) -> tuple[int, int, int | None]:
-    """Changes whenever a note of the scope is written, reviewed or erased."""
-    if scope == "project":
-        return journal.store.topic_stamp("notes:project", None)
-    return NO_NOTES if user is None else journal.store.topic_stamp("notes:user", user)
+def stamps(journal: Journal, user: str | None) -> dict[Scope, "Stamp"]:
+    """For each scope, what changes whenever a note of it is written, reviewed or erased."""
+    project, own = journal.store.topic_stamps("notes:project", "notes:user", user)
+    return {"project": project, "user": own}
 
 
 def events(journal: Journal, scope: Scope, user: str | None) -> list[Record]:

@@ -79,9 +79,11 @@ def leave(block: Block) -> None:
 
 def around(journal: Journal, session: str) -> list[Block]:
     """The blocks of this session that the running task is inside, outermost first."""
+    if not (entered := _in_task.get()):
+        return []
     return [
         block
-        for block in _in_task.get()
+        for block in entered
         if block.session == session and block.journal is journal and block in _in_process
     ]
 
@@ -106,7 +108,7 @@ def same_log(one: Journal, other: Journal) -> bool:
 
 def wrote(journal: Journal, run_before: int, records: list[Record]) -> None:
     """Let the blocks around this task follow what it has appended."""
-    for block in around(journal, records[0].session) if _in_task.get() else ():
+    for block in around(journal, records[0].session):
         # A run that is begun through another `Session` object is another worker's.
         if beginning.get() in (None, block.handle):
             for record in records:

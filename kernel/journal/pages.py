@@ -21,7 +21,7 @@ _PAGE_ROWS = 256
 def checked_head(store: "Store", session: str) -> Head | None:
     head = store.head(session)
     if head is not None:
-        numbers = all(type(number) is int for number in (head.base, head.seq, head.run))
+        numbers = type(head.base) is type(head.seq) is type(head.run) is int
         if not (numbers and type(head.hash) is bytes):
             raise CorruptLog(f'The head of session "{session}" is damaged. Run `kernel recover`.')
         if head.crc != head_checksum(head):

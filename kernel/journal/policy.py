@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
+from itertools import repeat
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ class Policy(Struct, frozen=True):
     max_note_chars: int = 500
 
     def encode(self, events: Iterable[Event]) -> Encoded:
-        encoded = [codec.encode(event, self.max_event_bytes) for event in events]
+        encoded = list(map(codec.encode, events, repeat(self.max_event_bytes)))
         if self.redact:
             return [codec.encode(masked(event), self.max_event_bytes) for event, _ in encoded]
         return encoded

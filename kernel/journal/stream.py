@@ -12,11 +12,11 @@ from ..events import Damaged, Event, Note, Record, Score, Summary, ToolCall, Too
 from ..folds.pairing import link
 from ..store.chain import END, RELEASED, SALT_BYTES, Head
 from ..values import plain
-from . import blocks, pages
+from . import blocks
 from .chaining import Tip, chained
 from .journal import Journal
 from .policy import Encoded, masked
-from .view import View, keep_written
+from .view import View, keep_written, runs_begun
 
 _T = TypeVar("_T")
 # One time for the whole batch, or one for each event. None is now.
@@ -109,7 +109,8 @@ class Stream:
             records = self.write(
                 lambda view: _expecting(view, expect, encoded), key, at, locked=tip is not None
             )
-        self._keep_unmasked(events, records)
+        if self.journal.policy.redact:
+            self._keep_unmasked(events, records)
         return records
 
     def transact(
@@ -128,7 +129,8 @@ class Stream:
             return self.encode(events)
 
         records = self.write(plan, key, at, sync)
-        self._keep_unmasked(events, records)
+        if self.journal.policy.redact:
+            self._keep_unmasked(events, records)
         return records
 
     def write(
@@ -165,11 +167,11 @@ class Stream:
     ) -> list[Record] | None:
         """Add the rows after `tip`. None if the chain has moved on, or the key is taken."""
         if tip.runs is None and any(type(event) is UserTurn for event, _ in encoded):
-            tip = replace(tip, runs=pages.runs_begun(self.store, self.id, tip.seq))
-        now = at if isinstance(at, datetime) else datetime.now(UTC)
+            tip = replace(tip, runs=runs_begun(self.journal, self.id, tip))
         if at is None or isinstance(at, datetime):
-            times = [now] * len(encoded)
+            times = [at or datetime.now(UTC)] * len(encoded)
         else:
+            now = datetime.now(UTC)
             times = [time or now for time in at]
         salts = os.urandom(SALT_BYTES * len(encoded))
         rows, end = chained(self.id, tip, encoded, times, salts, key)
@@ -226,10 +228,9 @@ class Stream:
 
     def _keep_unmasked(self, events: Sequence[Event], records: list[Record]) -> None:
         unmasked = self.journal.unmasked
-        if self.journal.policy.redact:
-            for event, record in zip(events, records, strict=False):
-                if isinstance(event, ToolCall) and masked(event) == record.event != event:
-                    unmasked.add(self.id, record.seq, plain(event.arguments))
+        for event, record in zip(events, records, strict=False):
+            if isinstance(event, ToolCall) and masked(event) == record.event != event:
+                unmasked.add(self.id, record.seq, plain(event.arguments))
         if self.id in unmasked:
             self.now()  # Sweeps the calls that these records have ended.
 

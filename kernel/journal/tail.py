@@ -6,7 +6,16 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..events import Damaged, Decision, Instructions, Record, Retraction, Settings, Summary
+from ..events import (
+    Damaged,
+    Decision,
+    Instructions,
+    Record,
+    Retraction,
+    Settings,
+    Summary,
+    UserTurn,
+)
 from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
 from ..store.checking import RECOVERED_GAP
@@ -19,7 +28,8 @@ _REVISING = {Decision, Instructions, Retraction, Settings, Summary}
 class Tail(Struct, frozen=True):
     """The visible `records` with a seq in (after, seq], where the chain ends in `hash`.
 
-    `state` is None until it is asked for. `revised` moves when one of the rare events in
+    `state` is None until it is asked for, and `runs`, how many the session has begun, until a
+    user turn comes. `revised` moves when one of the rare events in
     `_REVISING` comes. `derived` holds what readers have worked out, and is passed on from one
     tail to the next. `size` is the bytes of the records, or None if the tail is not to be kept.
     The last context used `wanted` records, and `extra` bytes beyond them.
@@ -33,6 +43,7 @@ class Tail(Struct, frozen=True):
     derived: dict[str, Any]
     records: tuple[Record, ...] = ()
     state: SessionState | None = None
+    runs: int | None = None
     wanted: int = 0
     extra: int = 0
 
@@ -43,11 +54,13 @@ def empty(seq: int, hash: bytes, *, kept: bool) -> Tail:
 
 def with_newer(tail: Tail, new: Sequence[Record], seq: int, hash: bytes) -> Tail:
     """The tail after the `new` records, which follow it and hold no erasure."""
-    revised, undos = tail.revised, []
+    revised, runs, undos = tail.revised, tail.runs, []
     for record in new:
         if type(event := record.event) in _REVISING:
             revised = seq
             undos += [event] if is_undo(event) else []
+        elif type(event) is UserTurn:
+            runs = record.run
     if undos:
         touched = since(tail.records, min(undo.first for undo in undos) - 1)
         new = list(visible(reversed((*touched, *new))))[::-1]
@@ -57,6 +70,7 @@ def with_newer(tail: Tail, new: Sequence[Record], seq: int, hash: bytes) -> Tail
         seq=seq,
         hash=hash,
         revised=revised,
+        runs=runs,
         size=_grown(tail, new),
         records=tail.records + tuple(new),
         state=fold(new, tail.state) if tail.state and not undos else None,

@@ -14,6 +14,7 @@ from ..folds.state import SessionState, fold
 from ..store.chain import END, Head
 from ..store.codec import unshared
 from . import pages, tail
+from .chaining import Tip
 from .journal import Journal
 from .tail import Tail
 
@@ -218,6 +219,14 @@ class View:
             if deepest and deepest.first <= 1:
                 break
         return None
+
+
+def runs_begun(journal: Journal, id: str, tip: Tip) -> int:
+    """How many runs the session had begun at `tip`, from its kept tail if that knows."""
+    kept: Tail | None = journal.cache.get(id)
+    if kept and kept.hash == tip.hash and kept.runs is not None:
+        return kept.runs
+    return pages.runs_begun(journal.store, id, tip.seq)
 
 
 def keep_written(

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Position, the first nine fields of `Row`, crc and body: all that a read needs.
 Checked: TypeAlias = tuple[Any, ...]
+# How many events a topic has, how many of them are erased, and the last one's position.
+Stamp: TypeAlias = tuple[int, int, int | None]
 
 _T = TypeVar("_T")
 
@@ -143,13 +145,10 @@ class Store(ABC):
             return self._query("topic", topic=topic)
         return self._query("user topic", topic=topic, user=user)
 
-    def topic_stamp(self, topic: str, user: str | None) -> tuple[int, int, int | None]:
-        """How many events `read_topic` has, how many of them are erased, and the last position."""
-        if user is None:
-            ((events, whole, last),) = self._query("stamp", topic=topic)
-        else:
-            ((events, whole, last),) = self._query("user stamp", topic=topic, user=user)
-        return events, events - whole, last
+    def topic_stamps(self, shared: str, own: str, user: str | None) -> list[Stamp]:
+        """Of the topic `shared` in every session, then of `own` in the sessions of `user`."""
+        found = sorted(self._query("stamps", shared=shared, topic=own, user=user))
+        return [(events, events - whole, last) for _, events, whole, last in found]
 
     def rows_after(self, after: int, limit: int) -> list[tuple[int, Row]]:
         """Whole rows of the log, unchecked, each with its position."""

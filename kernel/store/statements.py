@@ -9,8 +9,10 @@ from sqlalchemy import (
     bindparam,
     exists,
     func,
+    literal_column,
     null,
     select,
+    union_all,
 )
 
 from .chain import Row
@@ -66,8 +68,10 @@ STATEMENTS: dict[str, Statement] = {
     "rows after": _in_log(_WHOLE),
     "topic": lambda body: select(*_CHECKED, body).where(_of_topic),
     "user topic": lambda body: select(*_CHECKED, body).where(_of_topic, _by_user),
-    "stamp": lambda _: select(*_STAMP).where(_of_topic),
-    "user stamp": lambda _: select(*_STAMP).where(_of_topic, _by_user),
+    "stamps": lambda _: union_all(
+        select(literal_column("0"), *_STAMP).where(_c.topic == bindparam("shared")),
+        select(literal_column("1"), *_STAMP).where(_of_topic, _by_user),
+    ),
     "due": lambda _: select(_c.link).where(_of_session, _of_topic, ~_answered).order_by(_c.link),
     "salts": lambda _: select(_c.seq, _c.salt).where(_of_session, _seqs),
     "keyed": lambda _: select(_c.seq, _c.batch).where(_of_session, _c.key == bindparam("key")),

@@ -82,7 +82,7 @@ def notes_within(
     journal: Journal, user: str | None, room: int | None, given_count: Count | None
 ) -> Notes:
     """The notes that fit, the user's own and the newest first."""
-    project, own = (saved.stamp(journal, scope, user) for scope in ("project", "user"))
+    project, own = saved.stamps(journal, user).values()
     if project == own == saved.NO_NOTES:
         return Notes()
     # Users who have no notes of their own all get the same.
