@@ -1,4 +1,4 @@
-"""What the first release did otherwise, kept so that `explain` can rebuild its requests.
+"""What the first release did otherwise, kept so that its logs and its requests read the same.
 
 Nothing here may change. Code that shapes a request is handed the receipt's version, and where it
 is `VERSION` uses what is here. That release's shortener and summariser are today's with these
@@ -14,6 +14,9 @@ from msgspec.structs import replace
 from .events import Record, Reply, ToolCall
 
 VERSION = 1
+
+# Its way to write `Done`. No model wrote this reply.
+DONE = Reply("", stop="end")
 
 NEVER_RAN = "This call never ran, so it has no result."
 MAY_HAVE_RUN = (

@@ -4,6 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from kernel import events as e
+from kernel import first_release
 from kernel.formats.settings import tools_of
 
 from .wording import duration
@@ -24,6 +25,8 @@ def caption(event: e.Event) -> Caption:
             return Caption("system", event.text)
         case e.UserTurn():
             return Caption("user", _with_media(event.text, event.media), "cyan")
+        case e.Reply() if event == first_release.DONE:
+            return caption(e.Done())
         case e.Reply():
             stop = (
                 f"[stopped: {event.stop}]" if event.stop not in (None, "end", "tool_calls") else ""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
+from .. import first_release
 from ..actions import recording
 from ..errors import InvalidInput
 from ..events import Event, Record, Reply, Retraction, UserTurn
@@ -93,11 +94,15 @@ def instruct(stream: Stream, prompt: str | None) -> None:
 
 
 def complete(stream: Stream) -> None:
-    """A run whose answer came from a tool ends in an empty reply, so that it reads as completed."""
+    """Complete a run whose answer is a tool's result, as with structured output.
+
+    The first release passes over `Done`. A worker that still runs it would find the run unfinished,
+    take the same question for a retry, and drop that turn. So this writes that release's form.
+    """
 
     def decide(view: View) -> list[Event]:
         state = view.state
         over = state.unanswered or state.status == "completed" or not view.current_run()
-        return [] if over else [Reply("", stop="end")]
+        return [] if over else [first_release.DONE]
 
     stream.transact(decide)

@@ -20,10 +20,10 @@ Status: TypeAlias = Literal["completed", "failed", "unfinished"]
 class SessionState(Struct):
     """The run numbered `run`, whose user turn is at seq `turn`. Both are 0 before the first.
 
-    `spoken` is the seq of its last user turn or reply, and `replied` says that the model has had
-    the last word. `allowed` holds the seqs of earlier runs' open calls that a person has allowed
-    during this one, and `due` those of them that the run waits for. `gap` is the seq of damage
-    that no record has followed yet.
+    `spoken` is the seq of its last user turn, reply or `Done`, and `replied` says that the model
+    has had the last word. `allowed` holds the seqs of earlier runs' open calls that a person has
+    allowed during this one, and `due` those of them that the run waits for. `gap` is the seq of
+    damage that no record has followed yet.
     """
 
     turn: int = 0
@@ -111,7 +111,7 @@ def _step(state: SessionState, record: Record, tag: str) -> None:
             state.spoken = record.seq
             state.replied = not meaning(getattr(event, "stop", None)).goes_on
         case "done":
-            state.replied = True
+            state.spoken, state.replied = record.seq, True
         case "tool_call":
             if (opened := state.calls.open.get(record.seq)) and opened.aside:
                 return

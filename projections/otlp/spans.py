@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel import events as e
+from kernel import first_release
 from kernel.actions.children import parent_of
 from kernel.events import Event, Record, call_of, tag_of
 from kernel.folds.restating import restated_run
@@ -107,7 +108,7 @@ def _steps(stream: Stream) -> tuple[dict[int, list[Record]], dict[int, e.Setting
         elif again := restated_run(event):
             if isinstance(event, e.UserTurn):
                 first_in[record.run] = again
-        elif tag_of(event) in _STEPS:
+        elif tag_of(event) in _STEPS and event != first_release.DONE:
             run = event.run if isinstance(event, e.Late | e.Score) else record.run
             run = run_of_call.get(call_of(event), first_in.get(run, run))
             steps.setdefault(run, []).append(record)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kernel import events as e
+from kernel import first_release
 from kernel.events import Record, tag_of
 from kernel.folds.history import is_history
 from kernel.folds.restating import restated_run
@@ -36,8 +37,6 @@ from .tables import TOKENS, micros, score_text, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
-# What an adapter ends a run with when its answer came from a tool. No model wrote it.
-_CLOSING = e.Reply("", stop="end")
 # What stops a handler when its client goes away: in asyncio, in a generator that streams the
 # answer, and in web frameworks.
 _HANG_UPS = {
@@ -96,6 +95,9 @@ def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None
 
 
 def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: int) -> None:
+    if reply == first_release.DONE:
+        _done(fold, state, record, e.Done(), at)
+        return
     run = state.run
     run.last_at = at
     advance(state, record.seq, reply)
@@ -104,10 +106,13 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
         run.hung_up = 0
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
         _report(fold, state, record, kind, None, why)
-    if reply == _CLOSING:
-        return
     state.model = escape(reply.model) if reply.model else None
     _meter(fold, run, record, reply, at)
+
+
+def _done(fold: Fold, state: SessionState, record: Record, done: e.Done, at: int) -> None:
+    state.run.last_at = at
+    advance(state, record.seq, done)
 
 
 def _meter(fold: Fold, run: Run, record: Record, reply: e.Reply, at: int) -> None:
@@ -275,7 +280,7 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Failure: _failure,
     e.Decision: _decision,
     e.Late: _late,
-    e.Done: lambda fold, state, record, event, _: advance(state, record.seq, event),
+    e.Done: _done,
     e.Summary: _summary,
     e.Score: _score,
     e.Import: lambda fold, state, *_: leave(fold, state),

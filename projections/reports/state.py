@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from kernel.events import Event, Record, Reply, ToolCall, ToolResult
+from kernel.events import Done, Event, Record, Reply, ToolCall, ToolResult
 from kernel.folds.calls import is_aside
 from kernel.folds.state import Status, status_after
 from kernel.folds.stops import meaning
@@ -208,7 +208,7 @@ def advance(state: SessionState, seq: int, step: Event) -> None:
     run = state.run
     run.status = status_after(run.status, step, bool(state.open))
     whole = run.status == "completed" and not meaning(getattr(step, "stop", None)).fault
-    run.answer = (seq if type(step) is Reply else run.answer) if whole else 0
+    run.answer = (seq if type(step) in (Reply, Done) else run.answer) if whole else 0
 
 
 def count_repeat(state: SessionState, call: ToolCall) -> int:

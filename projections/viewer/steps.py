@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, to_builtins
 
 from kernel import events as e
+from kernel import first_release
 from kernel.folds.calls import open_calls
 from kernel.folds.history import history, is_undo
 from kernel.journal.view import View
@@ -64,7 +65,7 @@ class Run(Struct):
 
 def step_of(record: e.Record) -> Step:
     # Masked as an event, since some secrets are known only by the name of their field.
-    event = redact(record.event)
+    event = e.Done() if record.event == first_release.DONE else redact(record.event)
     tag = "erased" if isinstance(event, e.Erased) else e.tag_of(event)
     return Step(record, event, tag, caption(event))
 

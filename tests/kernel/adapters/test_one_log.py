@@ -112,6 +112,22 @@ def test_a_framework_goes_on_from_any_other(way, framework):
     assert projections.history(chat).transcript().endswith("Bye\nUser: More\nAssistant: Ok")
 
 
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_run_that_ends_on_a_result_reads_the_same_in_either_stored_form(undone):
+    log = kernel.open(":memory:")
+    for name, end in [("new", kernel.Done()), ("first release", kernel.Reply("", stop="end"))]:
+        calls = [kernel.ToolCall(name, {}, name) for name in ("stock", "answer")]
+        results = [kernel.ToolResult(error="down", id="stock"), kernel.ToolResult(3, id="answer")]
+        chat = log.session(name)
+        chat.append(kernel.UserTurn("Go"), kernel.Reply(""), *calls, *results, end)
+        if undone:
+            chat.user("Never mind")
+            chat.undo()
+    (group,) = projections.failures(log)
+    assert (projections.runs(log).completed, projections.usage(log).replies) == (2, 2)
+    assert group.recovered == 2
+
+
 def results_in(input):
     if isinstance(input[0], dict):
         return [item["output"] for item in input if "output" in item]
