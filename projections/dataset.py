@@ -12,7 +12,7 @@ from kernel.characters import escape_json
 from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
 from kernel.folds.requests import renumbered
-from kernel.folds.restating import restated_run
+from kernel.folds.rewrites import restated_run
 from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.rendering import encodable
 from kernel.formats.settings import tools_of

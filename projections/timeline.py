@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernel import events as e
-from kernel.folds.restating import restated_run
+from kernel.folds.rewrites import restated_run
 from kernel.folds.state import fold
 
 from .wording import duration

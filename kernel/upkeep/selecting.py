@@ -10,8 +10,7 @@ from ..actions import notes
 from ..actions.children import descendants
 from ..errors import CorruptLog, InvalidInput, NotFound
 from ..events import Decision, Erased, Extra, Import, Record, Retraction, Summary, tag_of
-from ..folds.restating import restated_run
-from ..folds.rewrites import is_rewrite
+from ..folds.rewrites import is_own_history, restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
 from ..journal.journal import Journal
 from ..journal.pages import lineage, owner_of
@@ -171,10 +170,10 @@ class Targets:
                 gone = gone or record.seq in self.erased.get(record.session, ())
                 if isinstance(record.event, Summary) and (gone or record.event.upto >= first):
                     self.erased[record.session][record.seq] = "summary"
-            # A framework's rewrite is a summary too. In a session that goes whole, it is taken.
+            # A framework's own history is a summary too. A session that goes whole has lost it.
             if first > 1 or len(self._gone_from(id)) < self.heads[id].seq:
                 for record in Stream(self._journal, id).read(first):
-                    if is_rewrite(record.event):
+                    if is_own_history(record.event):
                         self.erased[record.session][record.seq] = "state"
 
     def _take_extras(self) -> None:

@@ -10,7 +10,7 @@ from kernel import events as e
 from kernel import first_release
 from kernel.events import Record, tag_of
 from kernel.folds.history import is_history
-from kernel.folds.restating import restated_run
+from kernel.folds.rewrites import restated_run
 from kernel.folds.state import reopens, status_after
 from kernel.folds.stops import meaning
 from kernel.inputs import MAX_NAME, MAX_SCORE

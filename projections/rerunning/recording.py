@@ -33,7 +33,7 @@ from kernel.events import (
 from kernel.folds.history import is_undo, visible
 from kernel.folds.notes import SCOPES, distinct, not_withdrawn, note_of
 from kernel.folds.requests import items_after
-from kernel.folds.restating import is_rewritten
+from kernel.folds.rewrites import is_rewritten
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ... import events as e
 from ...events import Event, Record, call_of, tag_of
 from ...folds.history import hides, is_undo
-from ...folds.restating import RESTATES, restated_run
+from ...folds.rewrites import RESTATES, restated_run
 from . import messages, state
 from .state import Json
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event
-from ...folds.restating import RESTATES, REWRITES, restated_run
+from ...folds.rewrites import RESTATES, REWRITES, restated_run
 from . import messages, state
 from .ledger import Ledger, Stored
 

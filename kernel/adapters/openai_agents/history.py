@@ -14,8 +14,7 @@ from ...events import (
     tag_of,
 )
 from ...folds.history import history, is_undo, visible
-from ...folds.restating import RESTATES
-from ...folds.rewrites import REWRITTEN, is_rewrite
+from ...folds.rewrites import OWN_HISTORY, RESTATES, is_own_history
 from ...formats.responses import NAME
 from ...journal.stream import Stream
 from ...journal.view import View
@@ -34,7 +33,7 @@ def latest(stream: Stream, limit: int | None) -> list[Any]:
 
 def compact(stream: Stream, items: list[Any]) -> bool:
     """From here on the SDK gets `items` for all that came before. The log's history stays whole."""
-    state = State(_FRAMEWORK, REWRITTEN, items)
+    state = State(_FRAMEWORK, OWN_HISTORY, items)
     try:
         stored = getattr(stream.encode([state])[0][0], "data", [])
     except LimitExceeded:
@@ -55,7 +54,7 @@ def pop(stream: Stream) -> Any:
         found = [(group, items) for group, items in grouped(records) if items]
         if not found:
             popped = compacted[-1] if compacted else None
-            return [State(_FRAMEWORK, REWRITTEN, compacted[:-1])] if compacted else []
+            return [State(_FRAMEWORK, OWN_HISTORY, compacted[:-1])] if compacted else []
         group, items = found[-1]
         popped, first, final = items[-1], group[0], group[-1]
         if tag_of(first.event) == "user":
@@ -92,7 +91,7 @@ def _tail(stream: Stream, count: int | None) -> tuple[list[Any], list[Record]]:
         # An older release may have erased an event, and left the compaction that repeats it.
         erased = False
         for record in visible(stretch):
-            if is_rewrite(record.event, _FRAMEWORK) and not erased:
+            if is_own_history(record.event, _FRAMEWORK) and not erased:
                 return record.event.data, _as_items(newest_first[::-1])
             erased |= tag_of(record.event) == "erasure"
             newest_first.append(record)

@@ -21,6 +21,7 @@ from ...events import (
     call_of,
     tag_of,
 )
+from ...folds.rewrites import mark_of
 from ...formats.payloads import obj
 from ...formats.responses import FUNCTION_CALLS, NAME, read_messages
 from ...formats.responses_writer import ResponsesWriter
@@ -68,7 +69,7 @@ def marked(event: E, marks: dict[str, Any]) -> E:
 
 def is_unsaved(event: Event) -> bool:
     """The SDK leaves out a call that never started, as long as it is shown no result for it."""
-    return bool(_mark(event, "unsaved")) or getattr(event, "error", None) == NOT_RUN.text
+    return bool(mark_of(event, "unsaved")) or getattr(event, "error", None) == NOT_RUN.text
 
 
 def is_built_in(record: Record) -> bool:
@@ -77,14 +78,10 @@ def is_built_in(record: Record) -> bool:
     return any(item.get("type") not in FUNCTION_CALLS for item in items)
 
 
-def _mark(event: Event, name: str) -> Any:
-    return obj(getattr(getattr(event, "wire", None), "data", None)).get(name)
-
-
 def _in_order(records: Sequence[Record]) -> Iterator[Record]:
     """Results are stored as they arrive, and the SDK has them in the order of their calls."""
     spoken = (r for r in records if tag_of(r.event) != "tool_started" and not is_unsaved(r.event))
-    for batch, found in groupby(spoken, lambda record: _mark(record.event, BATCH)):
+    for batch, found in groupby(spoken, lambda record: mark_of(record.event, BATCH)):
         group = list(found)
         yield from group if batch is None else sorted(group, key=lambda r: call_of(r.event) or 0)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...events import Event, Record, Reply, Retraction, ToolCall, ToolResult, ToolStarted
 from ...folds.pairing import link
-from ...folds.restating import RESTATES
+from ...folds.rewrites import RESTATES
 from ...journal.policy import Policy
 from ...journal.view import View
 from ..grouping import messages_of

@@ -32,7 +32,7 @@ from ...log import Session, stream_of
 from ...tools.attempts import to_its_end
 from ...tools.guard import OnUncertain, check_policy
 from .. import lifecycle, spending
-from . import private, rewriting, writing
+from . import own_history, private, writing
 from .reading import to_messages, unanswered
 from .recorder import Recorder, keys_of
 from .tool_calls import guarded
@@ -93,7 +93,7 @@ class KernelCapability(AbstractCapability[Any]):
             await self._catch_up(ctx, checked=not isinstance(node, CallToolsNode))
             return node
         node, pieces = await to_its_end(self._recorder.begin, node, list(ctx.messages))
-        history = rewriting.messages(pieces)
+        history = own_history.messages(pieces)
         if history and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
             prompt = await ctx.agent.system_prompt_parts(
@@ -103,7 +103,7 @@ class KernelCapability(AbstractCapability[Any]):
                 prompt=ctx.prompt,
                 usage=ctx.usage,
             )
-            history = rewriting.messages(pieces, prompt)
+            history = own_history.messages(pieces, prompt)
             self._recorder.opening = [part.content for part in prompt]
         resumes = node.user_prompt is None and unanswered(history)
         if resumes and isinstance(history[-1], ModelRequest):
@@ -179,7 +179,7 @@ class KernelCapability(AbstractCapability[Any]):
         if not isinstance(result.output, DeferredToolRequests):
             recorder.complete()
         account.close(self._stream)
-        rewriting.keep(self._stream, recorder.messages, recorder.opening or [])
+        own_history.keep(self._stream, recorder.messages, recorder.opening or [])
 
     def _failed(self, run_id: str | None, account: spending.Account, error: BaseException) -> None:
         with suppress(KernelError):

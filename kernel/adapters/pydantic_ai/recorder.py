@@ -34,7 +34,7 @@ from ...formats.payloads import Json
 from ...journal.stream import Stream
 from ...tools.guard import OnUncertain
 from .. import lifecycle, spending
-from . import rewriting
+from . import own_history
 from .reading import to_messages, unanswered
 from .writing import request_event, response_events, usage_of
 
@@ -82,7 +82,7 @@ class Recorder:
                 lifecycle.abandon_open_calls(stream, self.uncertain)
         if prompt is None:
             stream.transact(lambda view: _cut_short(view.current_run()))
-        history = rewriting.messages(pieces := rewriting.load(stream))
+        history = own_history.messages(pieces := own_history.load(stream))
         self._seen.update(*map(_keys, history))
         self.doubted = [call for call in stream.now().state.unanswered if call.doubt]
         waiting = unanswered(history)
@@ -101,7 +101,7 @@ class Recorder:
         if not held:
             self._record(given)
             return
-        held += rewriting.messages(rewriting.load(self.stream))
+        held += own_history.messages(own_history.load(self.stream))
         known = {message.timestamp for message in held if isinstance(message, ModelResponse)}
         if any(isinstance(m, ModelResponse) and m.timestamp not in known for m in given):
             raise InvalidInput(

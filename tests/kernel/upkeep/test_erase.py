@@ -11,7 +11,7 @@ import projections
 from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
 from kernel.actions.notes import notebook
 from kernel.events import Wire
-from kernel.folds.restating import RESTATES
+from kernel.folds.rewrites import RESTATES
 from kernel.formats import FORMATS
 from kernel.log import journal_of
 from kernel.notes import withdraw_note

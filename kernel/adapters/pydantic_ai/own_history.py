@@ -1,7 +1,8 @@
-"""The history as Pydantic AI has it, where its history processors have changed what happened.
+"""Pydantic AI's own history: the session's, with the changes that history processors made.
 
-A history is a list of pieces: the system prompt, responses, and parts of requests. A rewrite lists
-the new pieces: a range `[start, end]` of the old ones, or a piece in full.
+It is handled as a list of pieces: the system prompt, responses, and parts of requests. A stored
+change has the number `of` pieces before it, and the `pieces` after it. Each of those is a range
+`[start, end]` of the old ones, or a new piece in full.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
 from ...errors import LimitExceeded
 from ...events import State, tag_of
 from ...folds.history import history
-from ...folds.rewrites import REWRITTEN, is_rewrite
+from ...folds.rewrites import OWN_HISTORY, is_own_history
 from ...formats.arguments import read_arguments
 from ...formats.payloads import Json, without
 from ...journal.stream import Stream
@@ -25,17 +26,18 @@ _PROMPT: Json = {"prompt": True}
 
 
 def load(stream: Stream) -> list[Json]:
+    """The pieces of the session's history, with each stored change applied where it was made."""
     records = stream.at().visible()
     said = pieces_of(history(records))
-    # An older release may have erased an event, and left a rewrite that repeats it.
+    # An older release may have erased an event, and left a change that repeats it.
     erased = max((r.seq for r in records if tag_of(r.event) == "erasure"), default=0)
     pieces, done = [_PROMPT], 0
     for record in records:
-        if record.seq > erased and is_rewrite(rewrite := record.event, FORMAT):
+        if record.seq > erased and is_own_history(change := record.event, FORMAT):
             pieces += [piece for seq, piece in said if done < seq < record.seq]
             done = record.seq
-            if rewrite.data["of"] == len(pieces):
-                pieces = [new for entry in rewrite.data["pieces"] for new in _taken(entry, pieces)]
+            if change.data["of"] == len(pieces):
+                pieces = [new for entry in change.data["pieces"] for new in _taken(entry, pieces)]
     return pieces + [piece for seq, piece in said if seq > done]
 
 
@@ -50,7 +52,7 @@ def keep(stream: Stream, final: list[ModelMessage], prompt: list[str]) -> None:
     found = iter(_split(messages(pieces)))
     old = [piece if piece == _PROMPT else next(found) for piece in pieces]
     new = _with_prompt(_split(final), prompt) if _PROMPT in old else _split(final)
-    # `run_stream` keeps to itself the results of its last response's calls.
+    # After `run_stream`, `final` lacks the results of its last response's calls.
     waiting = unanswered(final)
     new += {p["tool_call_id"]: p for p in old if p.get("tool_call_id") in waiting}.values()
     if stream.journal.policy.redact:
@@ -60,7 +62,7 @@ def keep(stream: Stream, final: list[ModelMessage], prompt: list[str]) -> None:
                 part["args"] = read_arguments(part["args"])[0]
     with suppress(LimitExceeded):
         if (entries := _entries(_keys(stream, old), _keys(stream, new), new)) != [[0, len(old)]]:
-            stream.append(State(FORMAT, REWRITTEN, {"of": len(old), "pieces": entries}))
+            stream.append(State(FORMAT, OWN_HISTORY, {"of": len(old), "pieces": entries}))
 
 
 def _taken(entry: Any, pieces: list[Json]) -> list[Json]:
@@ -73,6 +75,7 @@ def _split(messages: list[ModelMessage]) -> list[Json]:
 
 
 def _with_prompt(pieces: list[Json], prompt: list[str]) -> list[Json]:
+    """The pieces, with `_PROMPT` in place of the system prompt's texts."""
     texts = [p.get("part_kind") == "system-prompt" and p["content"] for p in pieces]
     for at in range(len(pieces)):
         if texts[at : at + len(prompt)] == prompt:
@@ -84,11 +87,12 @@ def _keys(stream: Stream, pieces: list[Json]) -> list[str]:
     """What a model is sent of each piece, as the log would store it."""
     sent = [piece.get("parts") or without(piece, "timestamp") for piece in pieces]
     if stream.journal.policy.redact:
-        sent = getattr(stream.encode([State(FORMAT, REWRITTEN, sent)])[0][0], "data", sent)
+        sent = getattr(stream.encode([State(FORMAT, OWN_HISTORY, sent)])[0][0], "data", sent)
     return [repr(piece) for piece in sent]
 
 
 def _entries(old: list[str], new: list[str], pieces: list[Json]) -> list[Any]:
+    """The new `pieces`, with a range in place of each stretch that is also among the old."""
     places = {key: at for at, key in reversed(list(enumerate(old)))}
     entries: list[Any] = []
     for key, piece in zip(new, pieces, strict=True):
