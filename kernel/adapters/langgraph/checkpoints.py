@@ -13,7 +13,7 @@ from langgraph.constants import START
 from ...actions.runs import failure, is_pause
 from ...events import Done, ToolResult, UserTurn
 from ...store import codec
-from . import branch, internals, rewriting
+from . import branch, internals, rewriting, subagents
 from .batch import Batch
 from .state import Json
 from .thread import Thread
@@ -80,6 +80,8 @@ def put(
         "rest": batch.encode({key: v for key, v in checkpoint.items() if key not in apart}),
         "metadata": batch.encode(dict(metadata)),
     }
+    if parent_id in batch.thread.locked_out:
+        batch.add(subagents.lock_out(parent_id, lifted=True))
     batch.state("checkpoint", data)
 
 
