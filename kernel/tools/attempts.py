@@ -105,7 +105,7 @@ def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
             value.close()
             raise TypeError(f"{attempt.name} returned a coroutine, which needs arun_tools")
     except Exception as error:
-        _pass_on_doubt(error)
+        pass_on_doubt(error)
         return _record(attempt, time.perf_counter() - start, None, error)
     return _record(attempt, time.perf_counter() - start, value, None)
 
@@ -123,7 +123,7 @@ async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outco
             if inspect.isawaitable(value):
                 value = await value
     except Exception as error:
-        _pass_on_doubt(error)
+        pass_on_doubt(error)
         value, failure = None, error
     duration = time.perf_counter() - start
     # The tool has finished, so its result is recorded even if this task is cancelled now.
@@ -142,13 +142,13 @@ async def to_its_end(step: Callable[..., _R], *arguments: Any) -> _R:
         raise
 
 
-def _pass_on_doubt(error: BaseException) -> None:
+def pass_on_doubt(error: BaseException) -> None:
     """Told of an error, the model would ask again for a tool whose inner call may have run."""
     if isinstance(error, UncertainCall):
         raise error
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
-            _pass_on_doubt(inner)
+            pass_on_doubt(inner)
 
 
 async def _in_thread(tool: Tool, arguments: dict[str, Any]) -> Any:

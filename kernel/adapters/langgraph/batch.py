@@ -138,7 +138,7 @@ class Batch:
         return [replace(c, guarded=getattr(c, "name", "") in names or guarded) for c in calls]
 
     def _asked(self, reply: Any) -> Asked:
-        asked, id = self.thread.asked, getattr(reply, "id", None)
+        asked, id = self.thread.running.asked, getattr(reply, "id", None)
         return asked.pop(id, None) or asked.pop(None, Asked())
 
     def _promotion_of(self, aside: Stored) -> Stored | None:

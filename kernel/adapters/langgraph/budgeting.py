@@ -15,18 +15,18 @@ from .thread import Asked, Thread
 
 
 def model_input(
-    running: Callable[[RunnableConfig], Thread], context: Projection, system: str | None
+    thread_of: Callable[[RunnableConfig], Thread], context: Projection, system: str | None
 ) -> Runnable[Any, list[BaseMessage]]:
     def build(thread: Thread, config: RunnableConfig) -> list[BaseMessage]:
         sent, basis = messages_for(thread, config, context, system)
-        thread.asked[None] = Asked(basis)
+        thread.running.asked[None] = Asked(basis)
         return sent
 
     def invoke(_: Any, config: RunnableConfig) -> list[BaseMessage]:
-        return build(waiting.until_saved(running(config), config), config)
+        return build(waiting.until_saved(thread_of(config), config), config)
 
     async def ainvoke(_: Any, config: RunnableConfig) -> list[BaseMessage]:
-        thread = await waiting.auntil_saved(running(config), config)
+        thread = await waiting.auntil_saved(thread_of(config), config)
         return await asyncio.to_thread(build, thread, config)
 
     return RunnableLambda(invoke, afunc=ainvoke, name="model_input")

@@ -41,7 +41,7 @@ class KernelMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: _Request, handler: Callable[[_Request], _Response]
     ) -> _Response:
         config = get_config()
-        thread = waiting.until_saved(self._guard.running(config), config)
+        thread = waiting.until_saved(self._guard.thread_of(config), config)
         request, basis = self._fitted(thread, config, request)
         with watched(watch := ModelWatch()):
             response = handler(request)
@@ -52,7 +52,7 @@ class KernelMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: _Request, handler: Callable[[_Request], Awaitable[_Response]]
     ) -> _Response:
         config = get_config()
-        thread = await waiting.auntil_saved(self._guard.running(config), config)
+        thread = await waiting.auntil_saved(self._guard.thread_of(config), config)
         request, basis = await asyncio.to_thread(self._fitted, thread, config, request)
         with watched(watch := ModelWatch()):
             response = await handler(request)
@@ -95,7 +95,7 @@ def _record(
         # Inner middleware changed the request, so `explain` must not call its own exact.
         basis = replace(basis, receipt=replace(basis.receipt, digest="changed"))
     reply.id = reply.id or str(uuid.uuid4())
-    thread.asked[reply.id] = Asked(basis, watch.duration, watch.first_token, guarded=True)
+    thread.running.asked[reply.id] = Asked(basis, watch.duration, watch.first_token, guarded=True)
 
 
 def _settings(request: _Request, watch: ModelWatch) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import builtins
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -31,13 +31,15 @@ from ...tools.guard import OnUncertain
 from ..lifecycle import check_projection
 from . import budgeting, checkpoints, internals, state, subagents
 from .batch import write
-from .thread import Thread, guarded_tools
+from .thread import Running, Thread, guarded_tools
 from .tool_calls import Guard
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
 
 _THREADS_KEPT = 128
+# Far more, since a busy saver lets go of threads whose graphs are still running.
+_RUNNING_KEPT = 20_000
 # LangGraph saves on several threads at once. Each save waits this long for the one that it
 # follows, so that messages are stored in order. If it gives up, the next checkpoint mends that.
 _PATIENCE = 2.0
@@ -55,6 +57,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         super().__init__(serde=state.SERDE)
         self._log, self._user_key = log, user_key
         self._threads: OrderedDict[tuple[str, str | None], Thread] = OrderedDict()
+        self._running_on: Callable[[str], Running] = lru_cache(_RUNNING_KEPT)(lambda _: Running())
         self._lock = threading.Lock()
 
     def tool_node(
@@ -71,7 +74,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         if options.keys() & {"wrap_tool_call", "awrap_tool_call"}:
             raise InvalidInput("tool_node wraps the calls itself. Wrap the tools' own functions.")
         guard = Guard(
-            self._running,
+            self._thread_of_node,
             uncertain,
             how_to_report='tool_node(tools, uncertain="report")',
             raises="handle_tool_errors" in options,
@@ -96,7 +99,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         if context is not None:
             check_projection(context)
         hint = 'saver.middleware(uncertain="report")'
-        guard = Guard(self._running, uncertain, how_to_report=hint, raises=True)
+        guard = Guard(self._thread_of_node, uncertain, how_to_report=hint, raises=True)
         return KernelMiddleware(guard, context)
 
     def model_input(
@@ -107,7 +110,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         Pass `partial(projections.context, budget=8000)`. The budget includes `system`.
         """
         check_projection(context)
-        return budgeting.model_input(self._running, context, system)
+        return budgeting.model_input(self._thread_of_node, context, system)
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         """A number, but text where a thread came from a saver whose versions are text."""
@@ -121,7 +124,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         with (thread := root.holder(ns)).lock:
             thread.catch_up()
             if ns == thread.ns:
-                thread.loaded = thread.seq
+                thread.running.loaded = thread.seq
             found = thread.checkpoint(ns, id or thread.latest.get(ns))
             return found and checkpoints.load(thread, found[1], root.chat.id)
 
@@ -186,6 +189,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
             self._log.erase(session=thread.chat.id)
             # Otherwise the next conversation would open with a stand-in for each erased event.
             thread.stream.transact(lambda view: [view.undo_of(1, head.seq)])
+        thread.running.asked.clear()
         with self._lock:
             for key in [key for key in self._threads if key[0] == thread.chat.id]:
                 del self._threads[key]
@@ -288,7 +292,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         heads = journal_of(self._log).store.sessions()
         return [head.id for head in heads if not head.id.startswith(RESERVED)]
 
-    def _running(self, config: RunnableConfig) -> Thread:
+    def _thread_of_node(self, config: RunnableConfig) -> Thread:
         """The thread of a node that needs its graph's steps to be in this log."""
         saver = internals.checkpointer(config)
         if not isinstance(saver, KernelSaver) or saver._log is not self._log:  # noqa: SLF001
@@ -309,7 +313,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         user = settings.get(self._user_key) if self._user_key else None
         key = str(settings["thread_id"]), None if user is None else str(user)
         with self._lock:
-            thread = self._threads.pop(key, None) or Thread(self._log, *key)
+            thread = self._threads.pop(key, None) or Thread(self._log, self._running_on, *key)
             self._threads[key] = thread
             if len(self._threads) > _THREADS_KEPT:
                 self._threads.popitem(last=False)

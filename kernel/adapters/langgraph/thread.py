@@ -1,7 +1,7 @@
 """What a saver remembers of one session, so that a step reads only what is new."""
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,22 +30,41 @@ class Asked(Struct, frozen=True):
     guarded: bool = False
 
 
+class Running(Struct):
+    """What is known of the graph that runs on a session, and cannot be read from the log again.
+
+    The session was at seq `loaded` when the graph read it, to begin or to resume. `asked` has the
+    model calls whose replies are not stored yet, by the reply's id if that is known.
+    """
+
+    loaded: int = 0
+    asked: dict[str | None, Asked] = {}
+
+
 class Thread:
     """An index of a session. Hold `lock` and call `catch_up` before using it.
 
     The session's conversation is that of the graph with namespace `ns`: "", unless a sub-agent's.
     """
 
-    def __init__(self, log: Log, id: str, user: str | None = None, ns: str = "") -> None:
+    def __init__(
+        self,
+        log: Log,
+        running_on: Callable[[str], Running],
+        id: str,
+        user: str | None,
+        ns: str = "",
+    ) -> None:
         self.log, self.chat, self.ns = log, log.session(id, user=user), ns
         self.stream = stream_of(self.chat)
         self.lock = threading.RLock()
-        # Model calls whose replies are not stored yet, by the reply's id if that is known.
-        self.asked: dict[str | None, Asked] = {}
-        # How far the session had come when a graph last read it, to begin or to resume.
-        self.loaded = 0
+        self._running_on = running_on
         self._kept: dict[str, Thread] = {}
         self.forget()
+
+    @property
+    def running(self) -> Running:
+        return self._running_on(self.chat.id)
 
     def forget(self) -> None:
         self.seq = 0
@@ -113,7 +132,8 @@ class Thread:
         return any(id in child.ledger.by_identity for child in self._kept.values())
 
     def _child(self, ns: str) -> "Thread":
-        child = self._kept.pop(ns, None) or Thread(self.log, self.children[ns], ns=ns)
+        id = self.children[ns]
+        child = self._kept.pop(ns, None) or Thread(self.log, self._running_on, id, None, ns)
         self._kept[ns] = child
         if len(self._kept) > _CHILDREN_KEPT:
             del self._kept[next(iter(self._kept))]

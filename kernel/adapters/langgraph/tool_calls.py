@@ -47,7 +47,7 @@ class Guard:
 
     def __init__(
         self,
-        running: Callable[[RunnableConfig], Thread],
+        thread_of: Callable[[RunnableConfig], Thread],
         uncertain: OnUncertain,
         *,
         how_to_report: str,
@@ -55,14 +55,14 @@ class Guard:
         channel: str = "messages",
     ) -> None:
         check_policy(uncertain)
-        self.running, self.uncertain, self.how_to_report = running, uncertain, how_to_report
+        self.thread_of, self.uncertain, self.how_to_report = thread_of, uncertain, how_to_report
         self.raises, self.channel = raises, channel
         self._in_flight: dict[str, list[asyncio.Event]] = {}
 
     def run(self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
         with _past_the_error_handler(), ExitStack() as marks:
             config = request.runtime.config
-            thread = waiting.until_saved(self.running(config), config)
+            thread = waiting.until_saved(self.thread_of(config), config)
             call = _Call(self, thread, request)
             if (attempt := call.begin(marks)) is None:
                 return call.recorded()
@@ -93,7 +93,7 @@ class Guard:
     async def _arun_one(self, request: ToolCallRequest, execute: _Execute) -> Any:
         with _past_the_error_handler(), ExitStack() as marks:
             config = request.runtime.config
-            thread = await waiting.auntil_saved(self.running(config), config)
+            thread = await waiting.auntil_saved(self.thread_of(config), config)
             call = _Call(self, thread, request)
             if (attempt := await to_its_end(partial(call.begin, marks))) is None:
                 return await asyncio.to_thread(call.recorded)
@@ -126,7 +126,7 @@ class _Call:
             if self.name in self.thread.ledger.outcomes:
                 return None
             place = self.thread.ledger.between(0, self.seq)[-1].place
-        self._vouch(new=place > self.thread.loaded)
+        self._vouch(new=place > self.thread.running.loaded)
         asker = self.thread.stream.keyed(self.asker_key)
         if asker and asker[0].event != self.as_asker:
             internals.hide_answers(self.request.runtime.config)
@@ -174,8 +174,7 @@ class _Call:
 
     def raised(self, error: Exception) -> Any:
         stream, name = self.thread.stream, self.call["name"]
-        if isinstance(error, UncertainCall):
-            raise error
+        attempts.pass_on_doubt(error)
         if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
             if stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
                 stream.append(Decision(self.seq, True))

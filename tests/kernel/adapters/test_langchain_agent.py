@@ -11,6 +11,7 @@ from langchain.agents.middleware import (
     after_agent,
     before_model,
     dynamic_prompt,
+    wrap_model_call,
     wrap_tool_call,
 )
 from langchain.agents.structured_output import ToolStrategy
@@ -105,6 +106,43 @@ def test_without_a_guard_nobody_is_told_that_a_call_was_not_run(path, shown):
         with pytest.raises(kernel.UncertainCall, match="no guard"):
             make(log, [], [bank(paid)]).invoke(None, thread())
     assert paid == ["A"]
+
+
+def serve_many_others(saver):
+    for number in range(130):
+        saver.get_tuple(thread(f"other {number}"))
+
+
+def test_a_busy_saver_does_not_take_an_unguarded_call_for_a_new_one(memory):
+    def refund(order: str):
+        """Pay an order back."""
+        paid.append(order)
+
+    class Busy(KernelSaver):
+        def get_tuple(self, config):
+            found = super().get_tuple(config)
+            if found:
+                serve_many_others(self)
+            return found
+
+    die(FORMS[0], make(memory, [REFUND], [bank(paid := [], dies=True)], guard=False))
+    saver, model = Busy(memory), Scripted(script=["Done"])
+    agent = create_agent(model, [refund], middleware=[saver.middleware()], checkpointer=saver)
+    with pytest.raises(kernel.UncertainCall):
+        agent.invoke(None, thread())
+    assert paid == ["A"]
+
+
+def test_a_busy_saver_keeps_the_receipt_of_a_reply(memory):
+    @wrap_model_call
+    def meanwhile(request, handler):
+        serve_many_others(agent.checkpointer)
+        return handler(request)
+
+    agent = make(memory, ["Hi"], inner=[meanwhile], own={"context": projections.context})
+    say(agent, "Hello")
+    (answer,) = events(memory.session("chat"), kernel.Reply)
+    assert answer.event.receipt and answer.event.duration
 
 
 def test_a_guarded_call_that_waits_is_known_not_to_have_run(memory):
