@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,12 +67,10 @@ class ToolCalls:
             private.wrap_function(tool, functools.partial(_watched, tool)),
         )
         arguments = read_arguments(context.tool_arguments)[0]
-        try:
+        with _past_the_sdk():
             admitted = admit_from_framework(
                 self.stream, seq, arguments, ExitStack(), repeatable=False, uncertain=self.uncertain
             )
-        except UncertainCall as error:
-            raise _Uncertain(str(error), **vars(error)) from None
         if isinstance(admitted, Attempt):
             flight = _Flight(admitted, time.perf_counter(), account=account)
         elif watched:
@@ -107,6 +105,8 @@ class ToolCalls:
             failed = claims.raised(seq, name, error, duration)
             wire = Wire(NAME, {"form": {**stored_form(item), "call_id": "$id"}})
             self.recorder.result(id, replace(failed, id=item["call_id"], wire=wire))
+            with _past_the_sdk():
+                attempts.pass_on_doubt(error)
 
     def close(self, *, failed: bool) -> None:
         """Record what is known of the calls that the SDK never reported the end of."""
@@ -145,6 +145,14 @@ class ToolCalls:
         for call in view.state.unanswered:
             if call.seq in built_in and not call.doubt:
                 offer(self.stream, call, Terms(with_id=True))
+
+
+@contextmanager
+def _past_the_sdk() -> Iterator[None]:
+    try:
+        yield
+    except UncertainCall as error:
+        raise _Uncertain(str(error), **vars(error)) from None
 
 
 def _duration(flight: _Flight) -> float:

@@ -12,7 +12,6 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
-from ...errors import UncertainCall
 from ...events import Decision, Event, Record, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import pending, uncertain_error, verdict
 from ...formats.arguments import read_arguments
@@ -57,7 +56,7 @@ async def guarded(
             async with _delegating(recorder, attempt):
                 with attempts.inside(attempt):
                     output = await run()
-        except (CallDeferred, UncertainCall):
+        except CallDeferred:
             raise
         except ApprovalRequired:
             await to_its_end(stream.append, Decision(attempt.seq, True))
@@ -66,6 +65,7 @@ async def guarded(
             await finish(skip.result, None)
             raise
         except Exception as error:
+            attempts.pass_on_doubt(error)
             await finish(None, error)
             raise
         if isinstance(output, ToolReturn):

@@ -203,6 +203,30 @@ def test_a_call_that_never_started_runs_once_after_a_restart(chat, framework):
     assert paid == ["B"] and chat.pending() == []
 
 
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("framework", [langgraph_agent, agents_agent, pydantic_agent])
+def test_a_doubt_inside_a_tool_stops_the_run(framework, grouped):
+    log = kernel.open(":memory:")
+    chat, bank = log.session("chat"), log.session("bank")
+    bank.append(kernel.UserTurn("Pay"), kernel.ToolCall("pay", {}), kernel.ToolStarted(2))
+
+    def refund():
+        """Have the bank pay."""
+        try:
+            bank.run_tools({"pay": lambda: "paid"})
+        except kernel.UncertainCall as doubt:
+            raise ExceptionGroup("tasks", [doubt]) if grouped else doubt from None
+
+    script = [[("c1", "refund", {})], "Done"]
+    with pytest.raises(kernel.UncertainCall, match='"bank"'):
+        if framework is langgraph_agent:
+            framework.say(framework.agent(KernelSaver(log), script, [refund]), "Go")
+        else:
+            framework.say(framework.agent(script, [refund]), chat, "Go")
+    # The Agents SDK has given the call its error by then.
+    assert [call.uncertain for call in chat.pending()] == [True] * (framework is not agents_agent)
+
+
 @pytest.mark.parametrize(
     ("adapter", "needs", "extra"),
     [
