@@ -21,7 +21,7 @@ def messages_of(records: Iterable[Record]) -> list[list[Record]]:
 
 
 def call_ids(records: Iterable[Record], format: str) -> dict[int, str | None]:
-    """Each call's id by seq. One from another format gets a new id if its own would not do."""
+    """Each call's id by seq. A call from another format gets a new one if unsafe or taken."""
     ids: dict[int, str | None] = {}
     taken: set[str | None] = set()
     for record in records:

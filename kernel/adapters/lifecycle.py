@@ -1,11 +1,13 @@
-"""The start and end of a run, for frameworks that keep no state of their own between runs."""
+"""Steps that the adapters share: beginning a run, recording a model call, and ending the run."""
 
+import time
 from collections.abc import Callable, Container, Sequence
+from importlib.metadata import version
 from typing import Any, TypeAlias
 
 from .. import first_release
 from ..actions import recording
-from ..errors import InvalidInput
+from ..errors import InvalidInput, MissingExtra
 from ..events import Event, Record, Reply, Retraction, UserTurn
 from ..folds.calls import pending, require_none_open, uncertain_error
 from ..journal.policy import masked
@@ -30,8 +32,21 @@ def check_projection(context: object) -> None:
         )
 
 
+def unsupported(extra: str, package: str, tested: str, name: str) -> MissingExtra:
+    """The error for a version of a framework that lacks a private `name` which we rely on."""
+    return MissingExtra(
+        f"The adapter needs {name}, which {package} {version(package)} lacks. "
+        f'Install a version that has it: pip install "{package}=={tested}.*"',
+        extra=extra,
+    )
+
+
+def seconds_since(start: float) -> float:
+    return round(time.perf_counter() - start, 6)
+
+
 def repeats(stream: Stream, turn: UserTurn) -> bool:
-    """Whether this is the turn of a run that did not complete, sent again."""
+    """Whether this turn is a retry: the same as that of the current run, which did not complete."""
     state = stream.now().state
     record = None if state.status == "completed" else stream.record(state.turn)
     if not (record and isinstance(first := record.event, UserTurn)):
@@ -71,7 +86,7 @@ def append(
     context: Any = None,
     settings: dict[str, Any] | None = None,
 ) -> list[Record]:
-    """Append, with the settings and the receipt of the `context` that a reply was sent."""
+    """Append events. A reply among them gets the `settings` and the receipt of its `context`."""
     if not any(isinstance(event, Reply) for event in events):
         return stream.append(*events)
     sent = context if recording.basis_of(context) else None
@@ -79,7 +94,7 @@ def append(
 
 
 def cost_only(stream: Stream, reply: Reply, settings: dict[str, Any] | None = None) -> None:
-    """Record a model call of which the framework keeps nothing, outside the history."""
+    """Count a model call that the framework did not keep: an empty reply, retracted at once."""
     if settings is not None:
         recording.answer(stream, [], None, settings)
     facts = Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=reply.duration)
@@ -89,6 +104,7 @@ def cost_only(stream: Stream, reply: Reply, settings: dict[str, Any] | None = No
 def instruct(stream: Stream, prompt: str | None) -> None:
     """Make the opening instructions those that the agent sends, even if it sends none."""
     opening = stream.now().instructions()
+    # Instructions with a wire came as a message, which the agent's lack of a prompt does not undo.
     if prompt or (opening and getattr(opening.event, "wire", None) is None):
         recording.instruct(stream, prompt or "")
 

@@ -1,7 +1,7 @@
 """Tokens that a framework counted and no reply holds: those of sub-agents, above all.
 
-Runs that delegate share one counter. Each run that records tells the counter's ledger what it
-has recorded, so that the rest can be recorded once.
+A run and its sub-agents share one of the framework's counters. Each run notes in that counter's
+tally what it has recorded, so that the rest is recorded exactly once.
 """
 
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from . import lifecycle
 _counts = attrgetter("input", "output", "cached", "reasoning", "cache_write")
 
 
-class _Ledger:
+class _Tally:
     def __init__(self, counter: Any, recorded: Usage) -> None:
         self.counter, self.recorded = counter, recorded
         self.runs: WeakSet[Account] = WeakSet()
 
 
 # By the id of the counter, which is not hashable.
-_ledgers: WeakValueDictionary[int, _Ledger] = WeakValueDictionary()
+_tallies: WeakValueDictionary[int, _Tally] = WeakValueDictionary()
 
 
 class Account:
@@ -33,27 +33,27 @@ class Account:
 
     def __init__(self, counter: Any, read: Callable[[Any], Usage]) -> None:
         self.counter, self._read = counter, read
-        self._ledger = _ledgers.setdefault(id(counter), _Ledger(counter, read(counter)))
-        self._ledger.runs.add(self)
+        self._tally = _tallies.setdefault(id(counter), _Tally(counter, read(counter)))
+        self._tally.runs.add(self)
 
     def recorded(self, usage: Usage | None) -> None:
-        sums = map(add, _counts(self._ledger.recorded), _counts(usage or Usage()))
-        self._ledger.recorded = Usage(*sums)
+        sums = map(add, _counts(self._tally.recorded), _counts(usage or Usage()))
+        self._tally.recorded = Usage(*sums)
 
     def unrecorded(self, less: Usage | None = None) -> Usage:
-        every = map(_counts, (self._read(self.counter), self._ledger.recorded, less or Usage()))
+        every = map(_counts, (self._read(self.counter), self._tally.recorded, less or Usage()))
         rest: list[Any] = [max(n - done - left, 0) for n, done, left in zip(*every, strict=True)]
         return Usage(*rest)
 
     def take(self, less: Usage | None = None) -> Usage | None:
-        """What is unrecorded, for the caller to record. None while another run may yet do so."""
-        if set(self._ledger.runs) - {self} or (rest := self.unrecorded(less)) == Usage():
+        """The unrecorded tokens, which the caller must record. None if another run still may."""
+        if set(self._tally.runs) - {self} or (rest := self.unrecorded(less)) == Usage():
             return None
         self.recorded(rest)
         return rest
 
     def leave(self) -> None:
-        self._ledger.runs.discard(self)
+        self._tally.runs.discard(self)
 
     def close(self, stream: Stream) -> None:
         """Record the rest as the run's own: a summariser's calls, or attempts that failed."""

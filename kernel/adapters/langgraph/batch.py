@@ -1,6 +1,5 @@
 """One transaction on a thread: each message that it meets is found, or stored once."""
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, datetime
 from itertools import islice
@@ -11,12 +10,13 @@ from msgspec.structs import replace
 from ... import events as e
 from ...events import Event, Record
 from ...folds.history import outdates
+from ...formats.payloads import Json
 from ...journal.policy import Encoded
 from ...journal.view import View
 from ...values import too_deep
+from ..lifecycle import seconds_since
 from . import messages, rewriting, state
 from .ledger import FRAMEWORK, Stored
-from .state import Json
 from .thread import Asked, Thread, guarded_tools
 
 _T = TypeVar("_T")
@@ -62,7 +62,7 @@ class Batch:
         self.made_up: rewriting.MadeUp = {}
 
     def add(self, *events: Event) -> int:
-        """Gives the seq of the first."""
+        """Add events to the transaction, and give the seq of the first."""
         thread, records = self.thread, []
         encoded = thread.stream.encode(events)
         self.encoded += encoded
@@ -86,7 +86,11 @@ class Batch:
         return [self._find(value, taken) for value in values]
 
     def store(self, value: Any, *, main: bool, first: bool = False, **facts: Any) -> Stored:
-        """Store a message that `find` did not. `facts` are further fields of its event."""
+        """Store a message that `find` did not find.
+
+        `main` says that it belongs to the conversation, and `first` that it opens it. `facts` are
+        further fields of a result's event.
+        """
         events = messages.neutral(value)
         if not events or (not main and isinstance(events[0], e.UserTurn | e.Instructions)):
             # A prompt for a sub-agent is not the user's turn, and must not begin a run.
@@ -125,7 +129,7 @@ class Batch:
             events[0] = replace(head, inline=not first)
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, call=self._call_for(head, None), duration=None)
-        told = source if source.records else self._promotion_of(source)
+        told = source if source.records else self._first_in_history(source)
         self._append(
             rewriting.as_repeat(events, told, rewrite=not self.travels) if told else events
         )
@@ -141,7 +145,8 @@ class Batch:
         asked, id = self.thread.running.asked, getattr(reply, "id", None)
         return asked.pop(id, None) or asked.pop(None, Asked())
 
-    def _promotion_of(self, aside: Stored) -> Stored | None:
+    def _first_in_history(self, aside: Stored) -> Stored | None:
+        """For a message that was stored only in a `State`, the entry that first made it events."""
         later = self.ledger.entries[self.ledger.ordinal[aside.seq] + 1 :]
         return next((entry for entry in later if entry.place == aside.place), None)
 
@@ -154,6 +159,7 @@ class Batch:
         return entry
 
     def _refer(self, values: list[Any], main: bool) -> Json:
+        """A reference to these messages: `ranges` of seqs, `after` those of a stored list."""
         entries: list[Stored] = []
         for value, found in zip(values, self.find(values), strict=True):
             first = not entries and not self.ledger.shown
@@ -223,7 +229,7 @@ class Batch:
         return found
 
     def _earlier_version(self, value: Any, event: Event) -> Stored | None:
-        """The message of which this is an edit. Usage of its own shows a new model call."""
+        """The stored message that this one edits. With other usage, it is a new model call."""
         usage = getattr(event, "usage", None)
         for entry in reversed(self.ledger.by_identity.get(messages.identity(value)[0], ())):
             if entry.records and type(entry.event) is type(event):
@@ -233,7 +239,7 @@ class Batch:
         return None
 
     def _call_for(self, result: e.ToolResult, earlier: Stored | None) -> int | None:
-        """The latest call in the history with the result's id. Providers repeat them."""
+        """The latest call in the history with the result's id, since providers reuse ids."""
         if earlier and earlier.place in self.ledger.shown:
             return getattr(self.ledger.shown[earlier.place].event, "call", None)
         answered = set()
@@ -252,5 +258,5 @@ class Batch:
             return reply
         if basis.summary:
             self.add(basis.summary)
-        duration = asked.duration or round(time.perf_counter() - basis.built, 6)
+        duration = asked.duration or seconds_since(basis.built)
         return replace(reply, receipt=basis.receipt, duration=duration)

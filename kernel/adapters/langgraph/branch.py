@@ -28,6 +28,8 @@ def conversation(values: Mapping[str, Any], known: str | None) -> tuple[str, lis
 
 def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
     """Retract what is no longer among the messages `values`, and append what is missing."""
+    # The messages that are already shown in the right order are kept, up to the first that is not.
+    # `since` is the seq of the checkpoint from which this step began.
     ledger = batch.ledger
     wanted: list[Wanted] = list(zip(values, batch.find(values), strict=True))
     wanted = _in_arrival_order(_after_opening(batch, wanted), ledger, step)
@@ -45,7 +47,8 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
             missing.append((value, entry))
     if len(kept) < len(ledger.shown):
         kept |= _results_that_stay(ledger, kept, missing)
-        # What came and went within this step, such as a subgraph's own reply, is no outcome.
+        # What came and went within this step, such as a subgraph's own reply, is undone rather
+        # than rewritten, so that it does not decide the run's status.
         places = {entry.place for _, entry in missing if entry}
         fleeting = all(
             entry.place > since and entry.place not in places and entry.seq not in ledger.turns
@@ -58,7 +61,7 @@ def show(batch: Batch, values: Sequence[Any], step: str | None) -> None:
 
 
 def _strayed(entry: Stored, since: float, run: int) -> bool:
-    """Whether this step's write landed in a run that the message turns out not to belong to."""
+    """Whether this step stored the message in another run than that of the one before it."""
     is_turn = isinstance(entry.event, UserTurn)
     return entry.seq > since and not is_turn and run not in (0, entry.records[0].run)
 

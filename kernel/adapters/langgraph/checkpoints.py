@@ -12,10 +12,10 @@ from langgraph.constants import START
 
 from ...actions.runs import failure, is_pause
 from ...events import Done, ToolResult, UserTurn
+from ...formats.payloads import Json
 from ...store import codec
 from . import branch, internals, rewriting, subagents
 from .batch import Batch
-from .state import Json
 from .thread import Thread
 
 # An unchanged value of more bytes than this is not stored again.
@@ -34,6 +34,7 @@ def put(
     metadata: Mapping[str, Any],
     changed: Mapping[str, Any],
 ) -> None:
+    """Add a checkpoint. Its `talk` is the name of the channel that holds the conversation."""
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     parent_seq, parent = batch.thread.checkpoint(ns, parent_id) or (0, {})
     talk, said = branch.conversation(values, parent.get("talk")) or (parent.get("talk"), None)
@@ -94,6 +95,7 @@ def put_writes(
     path: str,
     running: bool,
 ) -> None:
+    """Add what a task wrote. `running` says that a graph is saving it as it goes."""
     seq, checkpoint = batch.thread.checkpoint(ns, id) or (0, {})
     talk, own, named = checkpoint.get("talk"), ns == batch.thread.ns, dict(writes)
     batch.travels = _travels(batch.thread, ns, id)

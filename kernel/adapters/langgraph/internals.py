@@ -3,20 +3,18 @@
 import dataclasses
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+
+from ..lifecycle import unsupported
 
 
 def _private(module: str, name: str) -> Any:
     try:
         return getattr(import_module(f"langgraph.{module}"), name)
     except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"KernelSaver needs langgraph.{module}.{name}, which LangGraph {version('langgraph')} "
-            'lacks. Upgrade the kernel, or go back with: pip install "langgraph==1.3.*"'
-        ) from error
+        raise unsupported("langgraph", "langgraph", "1.3", f"{module}.{name}") from error
 
 
 def _constant(name: str) -> str:

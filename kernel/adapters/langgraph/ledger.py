@@ -13,17 +13,19 @@ from ... import events as e
 from ...events import Event, Record, call_of, tag_of
 from ...folds.history import hides, is_undo
 from ...folds.rewrites import RESTATES, restated_run
+from ...formats.payloads import Json
+from ...formats.turns import ERASED
 from . import messages, state
-from .state import Json
 
 FRAMEWORK = "langgraph"
 
 
 class Stored(Struct, eq=False):
-    """A stored message.
+    """An entry: a stored message, with its `records` and its `value` as LangGraph has it.
 
-    Entries with one `place` say the same, and the history shows at most one of them. `step` is
-    the checkpoint whose tasks produced it.
+    A message that is restated, or stored again in another shape, has several entries. They share
+    a `place`, the seq of the first, and the history shows at most one of them. `step` is the id of
+    the checkpoint whose tasks produced it. A message that is only in a `State` has no records.
     """
 
     records: list[Record]
@@ -47,21 +49,27 @@ class Ledger:
     def __init__(self) -> None:
         self.entries: list[Stored] = []
         self.by_seq: dict[int, Stored] = {}
+        # By seq, the index in `entries`.
         self.ordinal: dict[int, int] = {}
+        # By the message's id, or by its text in a tuple if it has no id.
         self.by_identity: dict[Hashable, list[Stored]] = {}
-        # Places that have a second entry in another shape, and entries of the step in hand.
+        # The places that have a second entry in another shape, such as a dict and a message.
         self.reworded: set[int] = set()
+        # The entries since the last checkpoint or writes, whose `step` is not known yet.
         self.stepless: list[Stored] = []
-        # The history: our messages by place, in order, and each user turn's run.
+        # The entries that the history shows, by place and in order.
         self.shown: dict[int, Stored] = {}
+        # The place of the system message that is the session's instructions.
         self.opening: int | None = None
+        # By the seq of each user turn in the history, the number of its run.
         self.turns: dict[int, int] = {}
         # The current run as the reports number it, which a rewrite does not change.
         self.run = 0
-        # What else stands in the history, each with the call that it belongs to.
+        # By the seq of each event in the history that no graph wrote, the seq of its call.
         self.others: dict[int, int | None] = {}
-        # Calls by seq. A call keeps its name here when it is restated.
+        # By seq, a name for each call that stays the same when the call is restated.
         self.calls: dict[int, Hashable] = {}
+        # By that name: which calls were claimed, their results, and any `Command` they returned.
         self.started: set[Hashable] = set()
         self.outcomes: dict[Hashable, Stored] = {}
         self.commands: dict[Hashable, Json] = {}
@@ -73,7 +81,7 @@ class Ledger:
         return self.entries[start : bisect_right(self.entries, last, key=lambda entry: entry.seq)]
 
     def ranges(self, entries: Iterable[Stored]) -> list[int]:
-        """First and last seqs, in turn, of stretches in which no stored message is skipped."""
+        """The entries as `[first, last, first, last, ...]`: the seqs of each unbroken stretch."""
         bounds: list[int] = []
         expected = -1
         for entry in entries:
@@ -90,7 +98,7 @@ class Ledger:
         ours = messages.marks(event) is not None
         if not (ours and isinstance(event, e.ToolCall)):
             self.finish()
-        if isinstance(event, e.UserTurn) or tag_of(event) == "user":
+        if tag_of(event) == "user":
             self.turns[record.seq] = record.run
             self.run = restated_run(event) or record.run
         if ours:
@@ -184,7 +192,7 @@ class Ledger:
         call = next(r.event for r in self.between(0, seq)[-1].calls if r.seq == seq)
         assert isinstance(call, e.ToolCall)
         result = record.event
-        result = result if isinstance(result, e.ToolResult) else e.ToolResult("[erased]", call=seq)
+        result = result if isinstance(result, e.ToolResult) else e.ToolResult(ERASED, call=seq)
         message = ToolMessage(
             result.text,
             id=f"kernel-{record.seq}",

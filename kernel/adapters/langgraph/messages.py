@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from ...events import Event, ToolCall, Wire
 from ...files.langchain import message_events
 from ...formats.arguments import read_arguments
+from ...formats.payloads import Json
 from ...formats.template import Hole, fill, stored_form
 from . import state
-from .state import Json
 
 FORMAT = "langchain"
 _NEVER_CONTENT = {"$", "class", "id", "type", "role"}
@@ -35,7 +35,7 @@ def marked(event: Event, data: Json) -> Event:
 
 
 def neutral(message: Any) -> list[Event]:
-    """What any provider could be told of it. Nothing, if it has no known role."""
+    """The message as events with no wire. None at all if it has no known role."""
     try:
         known = message if isinstance(message, BaseMessage) else convert_to_messages([message])[0]
         return message_events(dict(known))
@@ -130,6 +130,10 @@ def fresh(value: Any) -> Any:
 
 
 def _hole(form: Any, event: Event, key: str, reached: dict[str, int]) -> str | None:
+    """The name of the hole that stands for `form`, if the event holds that value.
+
+    `reached` says how much of the event's text and reasoning earlier holes have covered.
+    """
     if not form:
         return None
     if isinstance(event, ToolCall):

@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from ...actions import recording
 from ...actions.recording import Basis
-from ...events import Settings
 from ...formats.settings import settings_of
 from ..lifecycle import Projection
 from . import budgeting, waiting
@@ -62,6 +61,7 @@ class KernelMiddleware(AgentMiddleware[Any, Any, Any]):
     def _fitted(
         self, thread: Thread, config: RunnableConfig, request: _Request
     ) -> tuple[_Request, Basis | None]:
+        """The request with the context in place of its messages, if there is a context."""
         if self._context is None:
             return request, None
         prompt = request.system_message
@@ -87,12 +87,10 @@ def _record(
     if sent := watch.sent:
         if basis is None and isinstance(sent[0], SystemMessage) and thread.ledger.opening is None:
             recording.instruct(thread.stream, sent[0].text)
-        ((stated, _),) = thread.stream.encode([Settings(_settings(request, watch))])
-        if recording.new_settings(thread.stream.now(), stated):
-            thread.stream.transact(lambda view: recording.new_settings(view, stated))
+        recording.answer(thread.stream, [], None, _settings(request, watch))
     built: list[BaseMessage] = [*filter(None, [request.system_message]), *request.messages]
     if basis and sent != built:
-        # Inner middleware changed the request, so `explain` must not call its own exact.
+        # Inner middleware changed the request, so `explain` must not say that it is exact.
         basis = replace(basis, receipt=replace(basis.receipt, digest="changed"))
     reply.id = reply.id or str(uuid.uuid4())
     thread.running.asked[reply.id] = Asked(basis, watch.duration, watch.first_token, guarded=True)

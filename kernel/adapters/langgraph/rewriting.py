@@ -1,4 +1,4 @@
-"""Telling what happened from what a graph made of its history, so that reports stay true."""
+"""Finding the copies and summaries that a rewrite makes, and marking them for the reports."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
@@ -33,7 +33,10 @@ def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = Fa
 
 
 def _copies(ledger: Ledger, made: list[Any], after: list[Any]) -> MadeUp:
-    """Pair new messages with equal ones in the history. Those `after` the last turn may be real."""
+    """Pair each new message with an equal one in the history, working back from the end.
+
+    One of `made` with no equal is a summary. One of `after` with no equal was really said.
+    """
     found: MadeUp = {}
     ids = [messages.identity(value)[0] for value in made]
     made = [v for v, id in zip(made, ids, strict=True) if id not in ledger.by_identity]
@@ -74,7 +77,10 @@ def as_repeat(events: list[Event], earlier: Stored, *, rewrite: bool) -> list[Ev
 def uncounted(
     events: list[Event], run: int, *, rewrite: bool, calls: Collection[str | None] | None = None
 ) -> list[Event]:
-    """The events as a part of `run` that reports pass over: of its calls, all or these."""
+    """Mark the events as restated from `run`, so that reports pass over them.
+
+    If `calls` is given, only the calls with those ids are marked.
+    """
     marks = {RESTATES: run, REWRITES: True} if rewrite else {RESTATES: run}
     repeats = []
     for event in events:

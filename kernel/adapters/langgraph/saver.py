@@ -25,10 +25,10 @@ from langgraph.prebuilt import ToolNode
 from ...actions.children import parent_of
 from ...errors import InvalidInput, missing_extra
 from ...inputs import RESERVED
-from ...log import Log, Session, journal_of
+from ...log import Log, journal_of
 from ...polling import apoll, poll
 from ...tools.guard import OnUncertain
-from ..lifecycle import check_projection
+from ..lifecycle import Projection, check_projection
 from . import budgeting, checkpoints, internals, state, subagents
 from .batch import write
 from .thread import Running, Thread, guarded_tools
@@ -85,7 +85,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         return node
 
     def middleware(
-        self, *, uncertain: OnUncertain = "raise", context: Callable[[Session], Any] | None = None
+        self, *, uncertain: OnUncertain = "raise", context: Projection | None = None
     ) -> "AgentMiddleware[Any, Any, Any]":
         """For LangChain's `create_agent`, first in the list: runs each call at most once.
 
@@ -103,7 +103,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         return KernelMiddleware(guard, context)
 
     def model_input(
-        self, context: Callable[[Session], Any], *, system: str | None = None
+        self, context: Projection, *, system: str | None = None
     ) -> Runnable[Any, builtins.list[BaseMessage]]:
         """A runnable that gives, inside a node, the messages of `context(session)`.
 

@@ -25,9 +25,9 @@ from langgraph.types import Send
 from pydantic import BaseModel, SecretStr
 
 from ...errors import InvalidInput
+from ...formats.payloads import Json
 from . import internals
 
-Json = dict[str, Any]
 Refer = Callable[[list[Any]], Json]
 Resolve = Callable[[Json], list[Any]]
 
@@ -61,7 +61,7 @@ def is_message(value: object, name: str) -> bool:
 
 
 def encode(value: Any, refer: Refer | None = None, name: str = "") -> Any:
-    """`refer` stores messages elsewhere, and gives what will find them again."""
+    """`value` as JSON. `refer` stores any messages in it, and gives a reference to them."""
     if refer and is_message(value, name):
         return {"$": "message", **refer([value])}
     match value:

@@ -44,6 +44,7 @@ def lock_out(checkpoint: str, *, lifted: bool = False) -> State:
 
 
 def _is_its_own(parent: Thread, given: Any) -> bool:
+    """Whether a subgraph's input has messages, and none of them is its parent's."""
     said = given.get("messages") if isinstance(given, dict) else getattr(given, "messages", given)
     said = said if isinstance(said, list) else [said] if isinstance(given, dict) else []
     said = [m for m in said if isinstance(m, str) or state.is_message(m, "messages")]

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from ...actions.recording import Basis
 from ...events import Erasure, Record, State
+from ...formats.payloads import Json
 from ...log import Log, stream_of
 from . import internals, messages, state
 from .ledger import FRAMEWORK, Ledger
-from .state import Json
 
 _CHILDREN_KEPT = 32
 # The task of the writes that keep the first release out of a step. See `subagents.lock_out`.

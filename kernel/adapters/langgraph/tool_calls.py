@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
@@ -20,6 +19,7 @@ from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import OnUncertain, admit_from_framework, check_policy
 from ...values import plain
+from ..lifecycle import seconds_since
 from . import internals, messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
@@ -43,7 +43,10 @@ class _InvalidInput(InvalidInput, GraphBubbleUp):
 
 
 class Guard:
-    """A tool's exception goes to the model, unless the guard `raises` it once it is recorded."""
+    """Runs each call at most once. A tool's exception is recorded, then raised if `raises` is set.
+
+    Otherwise it goes to the model as the call's result.
+    """
 
     def __init__(
         self,
@@ -95,17 +98,19 @@ class Guard:
             config = request.runtime.config
             thread = await waiting.auntil_saved(self.thread_of(config), config)
             call = _Call(self, thread, request)
-            if (attempt := await to_its_end(partial(call.begin, marks))) is None:
+            if (attempt := await to_its_end(call.begin, marks)) is None:
                 return await asyncio.to_thread(call.recorded)
             try:
                 with attempts.inside(attempt), watched(call.watch):
                     output = await execute(pictures.passed_on(request))
             except Exception as error:
-                return await to_its_end(partial(call.raised, error))
-            return await to_its_end(partial(call.returned, output))
+                return await to_its_end(call.raised, error)
+            return await to_its_end(call.returned, output)
 
 
 class _Call:
+    """One call on its way through the guard: `begin`, then `recorded`, `returned` or `raised`."""
+
     def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
         self.guard, self.thread, self.request = guard, thread, request
         self.call = request.tool_call
@@ -144,6 +149,7 @@ class _Call:
         return admitted if isinstance(admitted, Attempt) else None
 
     def recorded(self) -> Any:
+        """The outcome that is in the log, in the form in which the tool gave it."""
         with self.thread.lock:
             self.thread.catch_up()
             ledger = self.thread.ledger
@@ -155,7 +161,7 @@ class _Call:
             return messages.fresh(ledger.by_seq[entry.place].value)
 
     def returned(self, output: Any) -> Any:
-        duration = self._duration()
+        duration = seconds_since(self.start)
         answer = next(
             (m for m in _tool_messages(output) if m.tool_call_id == self.call["id"]), None
         )
@@ -176,21 +182,23 @@ class _Call:
         stream, name = self.thread.stream, self.call["name"]
         attempts.pass_on_doubt(error)
         if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
+            # The tool has paused for an answer. Allow the call, so that a resume runs it again.
             if stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
                 stream.append(Decision(self.seq, True))
                 raise error
             result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=name, error_type="Busy")
             claims.finish(stream, result)
             return self.recorded()
-        claims.finish(stream, claims.raised(self.seq, name, error, self._duration()))
+        claims.finish(stream, claims.raised(self.seq, name, error, seconds_since(self.start)))
         if self.guard.raises:
             raise error
         return self.recorded()
 
     def _vouch(self, new: bool) -> None:
-        """Allow a call that was not known to be guarded, if no other graph can have run it.
+        """Allow a call that was stored as unguarded, if nothing can have run it.
 
-        The first release did not say which calls were guarded, so those run as they did then.
+        That is so if it is `new` since this graph began, or names no tool. The first release did
+        not say which calls were guarded, so its calls run as they did then.
         """
         call = self.thread.stream.now().call(self.seq)
         if not (call and call.made and call.doubt == "unguarded"):
@@ -233,9 +241,6 @@ class _Call:
 
     def _is(self, call: Any) -> bool:
         return all(call[key] == self.call[key] for key in ("id", "name", "args"))
-
-    def _duration(self) -> float:
-        return round(time.perf_counter() - self.start, 6)
 
 
 def _tool_messages(output: Any) -> Iterator[ToolMessage]:

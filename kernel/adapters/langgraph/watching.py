@@ -10,6 +10,8 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.tracers.context import register_configure_hook
 
+from ..lifecycle import seconds_since
+
 _watch: ContextVar[BaseCallbackHandler | None] = ContextVar("kernel_watch", default=None)
 register_configure_hook(_watch, inheritable=False)
 
@@ -45,7 +47,7 @@ class ModelWatch(BaseCallbackHandler):
         self.duration = self._elapsed()
 
     def _elapsed(self) -> float | None:
-        return None if self.sent is None else round(time.perf_counter() - self._start, 6)
+        return None if self.sent is None else seconds_since(self._start)
 
 
 class ToolWatch(BaseCallbackHandler):

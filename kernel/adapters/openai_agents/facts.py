@@ -26,7 +26,7 @@ def usage(used: Counter) -> Usage:
 
 
 def settings(agent: Agent[Any], model: str | None) -> dict[str, Any]:
-    """The agent's own. Hooks are not shown the request, nor the run's `RunConfig`."""
+    """The agent's own settings, since hooks are shown neither the request nor the `RunConfig`."""
     given = agent.model_settings.to_json_dict()
     stated = {
         **(given.pop("extra_args", None) or {}),

@@ -18,9 +18,7 @@ from ...folds.rewrites import OWN_HISTORY, RESTATES, is_own_history
 from ...formats.responses import NAME
 from ...journal.stream import Stream
 from ...journal.view import View
-from .items import grouped, marked, to_events, to_items
-
-_FRAMEWORK = "openai-agents"
+from .items import FRAMEWORK, grouped, marked, to_events, to_items
 
 
 def latest(stream: Stream, limit: int | None) -> list[Any]:
@@ -32,8 +30,8 @@ def latest(stream: Stream, limit: int | None) -> list[Any]:
 
 
 def compact(stream: Stream, items: list[Any]) -> bool:
-    """From here on the SDK gets `items` for all that came before. The log's history stays whole."""
-    state = State(_FRAMEWORK, OWN_HISTORY, items)
+    """Store `items` as the SDK's own history so far. False if they would not come back whole."""
+    state = State(FRAMEWORK, OWN_HISTORY, items)
     try:
         stored = getattr(stream.encode([state])[0][0], "data", [])
     except LimitExceeded:
@@ -54,7 +52,7 @@ def pop(stream: Stream) -> Any:
         found = [(group, items) for group, items in grouped(records) if items]
         if not found:
             popped = compacted[-1] if compacted else None
-            return [State(_FRAMEWORK, OWN_HISTORY, compacted[:-1])] if compacted else []
+            return [State(FRAMEWORK, OWN_HISTORY, compacted[:-1])] if compacted else []
         group, items = found[-1]
         popped, first, final = items[-1], group[0], group[-1]
         if tag_of(first.event) == "user":
@@ -91,7 +89,7 @@ def _tail(stream: Stream, count: int | None) -> tuple[list[Any], list[Record]]:
         # An older release may have erased an event, and left the compaction that repeats it.
         erased = False
         for record in visible(stretch):
-            if is_own_history(record.event, _FRAMEWORK) and not erased:
+            if is_own_history(record.event, FRAMEWORK) and not erased:
                 return record.event.data, _as_items(newest_first[::-1])
             erased |= tag_of(record.event) == "erasure"
             newest_first.append(record)
@@ -106,7 +104,7 @@ def _tail(stream: Stream, count: int | None) -> tuple[list[Any], list[Record]]:
 
 
 def _suffices(records: list[Record], count: int) -> bool:
-    """Results are named by their calls, so those must be in the stretch too."""
+    """Whether the records give `count` items, and hold the call of each result among those."""
     for group, items in reversed(list(grouped(records))):
         result = group[0].event
         if isinstance(result, ToolResult) and result.call and result.call < records[0].seq:

@@ -23,6 +23,7 @@ from ...tools.attempts import to_its_end
 from ...tools.guard import OnUncertain, check_policy
 from .. import lifecycle, spending
 from . import facts, history, private
+from .items import FRAMEWORK
 from .recorder import Recorder, Response, is_trip
 from .session import KernelSession, link_of
 from .tool_calls import ToolCalls
@@ -127,7 +128,7 @@ class KernelHooks(RunHooks[Any]):
             model=model,
             usage=None if usage == Usage() else usage,
             id=response.response_id,
-            duration=round(time.perf_counter() - self._asked, 6),
+            duration=lifecycle.seconds_since(self._asked),
         )
         self._recorder.response = Response(items, reply, facts.settings(agent, model))
         self._recorder.input, self._recorder.begun = [], True
@@ -150,7 +151,7 @@ class KernelHooks(RunHooks[Any]):
         self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]
     ) -> None:
         """Record which agent took over from which."""
-        handoff = State("openai-agents", "handoff", {"from": from_agent.name, "to": to_agent.name})
+        handoff = State(FRAMEWORK, "handoff", {"from": from_agent.name, "to": to_agent.name})
         self._recorder.afterwards.append(handoff)
 
     def _start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
@@ -164,7 +165,7 @@ class KernelHooks(RunHooks[Any]):
         self._calls.start(context, tool, account)
 
     def _join(self, context: RunContextWrapper[Any]) -> spending.Account:
-        """Notice a new run, by its counter of tokens. Nothing else says that the last is over."""
+        """The run's account of tokens. A new counter is the only sign that a new run has begun."""
         recorder = self._link.recorder = self._recorder
         if self._account and self._account.counter is context.usage:
             return self._account

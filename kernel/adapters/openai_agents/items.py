@@ -32,10 +32,10 @@ from ..lifecycle import NOT_RUN
 
 E = TypeVar("E", bound=Event)
 _NO_TIME = datetime.fromtimestamp(0, UTC)
-_OWN = "openai-agents"
-# The wire of what stays in the log for the sake of a claim, and is no item of the SDK's.
-UNSAVED = Wire(_OWN, {"unsaved": True})
-# The key, in a result's wire, of what it shares with the results that the SDK saves with it.
+FRAMEWORK = "openai-agents"
+# The wire of an event that the SDK is never given. It is kept to show that a tool has run.
+UNSAVED = Wire(FRAMEWORK, {"unsaved": True})
+# A key in a result's wire data. The results of one step have the same value there.
 BATCH = "batch"
 
 
@@ -59,16 +59,17 @@ def _exact(items: list[Any]) -> list[Event] | None:
 
 
 def numbered(events: Sequence[Event], after: int = 0) -> list[Record]:
+    """Stand-in records for events that are not stored yet."""
     return [Record(0, "", seq, _NO_TIME, event) for seq, event in enumerate(events, after + 1)]
 
 
 def marked(event: E, marks: dict[str, Any]) -> E:
-    wire = getattr(event, "wire", None) or Wire(_OWN, {})
+    wire = getattr(event, "wire", None) or Wire(FRAMEWORK, {})
     return replace(event, wire=Wire(wire.format, {**wire.data, **marks}))
 
 
 def is_unsaved(event: Event) -> bool:
-    """The SDK leaves out a call that never started, as long as it is shown no result for it."""
+    """Whether to keep it from the SDK. With no "not run" result, the SDK drops that call too."""
     return bool(mark_of(event, "unsaved")) or getattr(event, "error", None) == NOT_RUN.text
 
 
@@ -111,7 +112,7 @@ def identity(item: dict[str, Any]) -> tuple[object, ...]:
 
 
 def following(history: list[Any], items: list[Any]) -> list[Any]:
-    """Those of `items` that come after what the SDK has kept of `history` in them."""
+    """The new items: those after the last one that is also in `history`."""
     old, keys = list(map(identity, history)), list(map(identity, items))
     present = set(keys)
     last = next((key for key in reversed(old) if key in present), None)

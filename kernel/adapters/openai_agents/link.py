@@ -16,8 +16,9 @@ class Link:
         self.recorder: Recorder | None = None
         self.sent = Sent()
         self.budgeted = False
-        # The history that was last read, until an item is added; and input that was added early.
+        # The history that the SDK last read, until it adds an item.
         self.read: list[Any] | None = None
+        # What `add_input` has stored, so that it is not stored again when the SDK saves it.
         self.early: list[Any] = []
 
     def used(self) -> None:
@@ -39,7 +40,7 @@ class Link:
             lifecycle.append(self.stream, events, self.sent.take())
 
     def add_input(self, model_input: list[Any]) -> None:
-        """A streamed run saves its input after the request is made up: too late for a budget."""
+        """Store the new turn now. A streamed run saves it only after the context is built."""
         read, self.read = self.read, None
         new = [] if read is None else following(read, model_input)
         # An input callback may repeat history in front of the new turn.

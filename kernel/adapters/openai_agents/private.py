@@ -4,16 +4,17 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agents import FunctionTool, __version__, function_tool
+from agents import FunctionTool, function_tool
 from agents.memory import OpenAIResponsesCompactionSession
 
-from ...errors import InvalidInput, MissingExtra
+from ...errors import InvalidInput
+from ..lifecycle import unsupported
 
 Invoke = Callable[[Any, str], Awaitable[Any]]
 
 
 def check() -> None:
-    """Fail before a run, rather than guard it by halves."""
+    """Fail before a run if the SDK lacks anything that the guard relies on."""
     tool = function_tool(lambda: None, name_override="probe")
     needed = {
         "_invoke_tool_impl": tool.on_invoke_tool,
@@ -22,15 +23,11 @@ def check() -> None:
         "_replace_underlying_session_items": OpenAIResponsesCompactionSession,
     }
     if missing := [name for name, owner in needed.items() if not hasattr(owner, name)]:
-        raise MissingExtra(
-            f"KernelHooks cannot guard tools in openai-agents {__version__}, which has no "
-            f"{missing[0]}. Install a version that it can: "
-            "pip install 'agent-event-kernel[openai-agents]'"
-        )
+        raise unsupported("openai-agents", "openai-agents", "0.28", missing[0])
 
 
 def wrap_function(tool: object, wrap: Callable[[Invoke], Invoke]) -> bool:
-    """Get between a tool and the SDK's error handler, once. False if it has no such handler."""
+    """Wrap the tool's function inside the SDK's error handler, once. False if it has none."""
     invoker: Any = getattr(tool, "on_invoke_tool", None)
     if (invoke := getattr(invoker, "_invoke_tool_impl", None)) is None:
         return False
@@ -51,17 +48,17 @@ def agent_of(tool: object) -> Any:
 
 
 class Replaceable:
-    """Compaction calls this where a session has it, and else clears the session and fills it."""
+    """The SDK's compaction uses this method if a session has it, in place of clear and add."""
 
     _replace: Callable[[list[Any]], Awaitable[bool]]
 
     async def _atomic_replace_items(self, items: list[Any]) -> bool:
-        # A subclass may change the items on their way in.
+        # A user's subclass may change items in `add_items`, so it gets the clear and add.
         return type(self).__module__.startswith("kernel.") and await self._replace(items)
 
 
 def called_by_encrypted_session() -> bool:
-    """A session is not told what wraps it, and a streamed run's hooks fire before any save."""
+    """Looks at the stack, since nothing else tells of the wrapper before the hooks first write."""
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return "agents.extensions.memory.encrypt_session" in callers
 

@@ -50,9 +50,13 @@ class Recorder:
         self.reset()
 
     def reset(self) -> None:
+        """Forget the last run."""
         self.begun = self.answered = False
+        # The SDK's own list of what it is about to send the model, which `mend` changes in place.
         self.input: list[Any] = []
+        # The user's item, if it is a retry of the current run's turn.
         self._repeated: Any = None
+        # The items of the calls that `catch_up` answered, and of those answers.
         self._abandoned: list[Any] = []
 
     def add(self, items: list[Any]) -> None:
@@ -107,6 +111,7 @@ class Recorder:
         self.stream.append(*afterwards)
 
     def _reply(self, response: Response, events: list[Event]) -> None:
+        """Append what the SDK kept of a response, with the model call's usage and time."""
         sent, facts = self.sent.take(), response.facts
         if not (events and isinstance(events[0], Reply | ToolCall)):
             lifecycle.cost_only(self.stream, facts, response.settings)
@@ -139,7 +144,7 @@ class Recorder:
                 claims.finish(self.stream, marked(result, {BATCH: step.after}))
 
     def end_step(self, *, blocked: bool = False) -> None:
-        """The SDK has gone on, or a guardrail has `blocked` it, with no more of the step saved."""
+        """The SDK will save no more of this step: it has gone on, or a guardrail `blocked` it."""
         with self.lock:
             if not (self.saves or blocked) and (self.response or self.step):
                 for result in self.write_ahead(False).results.values():
@@ -160,7 +165,7 @@ class Recorder:
             self._keep([])
 
     def catch_up(self, input: list[Any]) -> None:
-        """Before the model is called, every call needs its result, or one that is on its way."""
+        """Answer the calls that an interrupted run left open, unless `input` has their results."""
         with self.lock:
             if not self.stream.now().state.unanswered:
                 return
@@ -181,7 +186,7 @@ class Recorder:
         if len(turns) > 1 and all(_same_turn(sent[at], self._repeated) for at in turns[-2:]):
             del sent[place]
         present = {item.get("call_id") for item in sent}
-        # The reasoning that an item's id refers to was dropped with the unanswered call.
+        # An item's id ties it to reasoning that the SDK has dropped, so it is left out.
         sent[place:place] = [
             {key: value for key, value in item.items() if key != "id"}
             for item in self._abandoned

@@ -1,4 +1,4 @@
-"""Making the history what the SDK saved of a step, where a claim had to be written before that.
+"""Bringing the history in line with a step that the SDK saves after its calls were written.
 
 A call is in the log before its tool runs. The SDK saves the step later, and may by then have
 changed it or dropped it. What was written ahead is then retracted, and the SDK's items follow.
@@ -35,8 +35,8 @@ class Step(Struct):
     """What the hooks know of a step that the SDK has not saved. It began after seq `after`.
 
     The content of a `screened` step may yet be blocked or filtered, so only its calls are written.
-    `results` are those that have come, by call id. Other kinds of tool than functions bring none,
-    and `unclear` counts those of them that have not ended.
+    `results` holds back such a step's results, by call id. `unclear` counts the running tools that
+    are not functions, whose results the hooks never see.
     """
 
     after: int
@@ -69,7 +69,7 @@ def saved(view: View, items: list[Any], step: Step | None) -> list[Event]:
 def _ahead(
     run: list[Record], items: list[Any], step: Step | None, ids: dict[int, str | None]
 ) -> list[Record]:
-    """The step's records. Those of a resumed run were written by other hooks, or saved before."""
+    """The step's records that are in the log already. A resumed run's are found by call id."""
     named = {
         (str(item.get("type")).endswith("_output"), item["call_id"])
         for item in items
@@ -107,7 +107,7 @@ def _as_stored(policy: Policy, items: list[Any], ahead: list[Record]) -> list[An
 
 
 def _events(items: list[Any], step: Step | None) -> list[Event]:
-    """With what the hooks saw of each result."""
+    """The items as events, with the duration and any exception that the hooks saw of a result."""
     events = to_events(items)
     for at, event in enumerate(events):
         if step and isinstance(event, ToolResult) and (seen := step.results.get(event.id or "")):
@@ -123,7 +123,10 @@ def _again(
     step: Step | None,
     calls: dict[str | None, Record],
 ) -> list[Event]:
-    """A claim outlives its step: a call that the SDK dropped stays, where the SDK cannot see it."""
+    """Retract what was written `ahead`, and append the SDK's version of the step.
+
+    A call that was started stays in the log even if the SDK dropped it, marked as `UNSAVED`.
+    """
     again = {RESTATES: view.state.run}
     kept = _events(items, step)
     made = [record.event for record in ahead if isinstance(record.event, ToolCall)]

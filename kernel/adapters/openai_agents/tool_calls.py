@@ -24,6 +24,7 @@ from ...tools import attempts, claims
 from ...tools.attempts import Attempt
 from ...tools.guard import Terms, admit_from_framework, offer
 from .. import spending
+from ..lifecycle import seconds_since
 from . import facts, private
 from .items import is_built_in, to_events, to_items
 from .recorder import WITHHELD, Recorder
@@ -87,14 +88,14 @@ class ToolCalls:
         _flights[context] = self._open[context.tool_call_id] = flight
 
     def end(self, context: Any, tool: Tool, output: object) -> None:
-        """Other kinds of tool have outputs of their own shapes, which arrive as items."""
+        """Record a function's result. Those of other tools arrive when the SDK saves the step."""
         flight = self._open.pop(id := getattr(context, "tool_call_id", ""), None)
         if not (flight and flight.attempt and isinstance(tool, FunctionTool)):
             self.recorder.write_ahead(False).unclear -= not isinstance(tool, FunctionTool)
             return
         item = _output_item(context, tool, output)
         (result,) = to_events([item])
-        seq, name, duration = flight.attempt.seq, flight.attempt.name, _duration(flight)
+        seq, name, duration = flight.attempt.seq, flight.attempt.name, seconds_since(flight.start)
         if flight.error is None and isinstance(result, ToolResult):
             self.recorder.result(id, replace(result, call=seq, name=name, duration=duration))
         elif flight.error is not None:
@@ -112,10 +113,10 @@ class ToolCalls:
         """Record what is known of the calls that the SDK never reported the end of."""
         flights, self._open = self._open, {}
         for id, flight in flights.items():
-            # A call that the SDK's save made us say again has a new seq.
+            # The call has a new seq if it was restated when the SDK saved the step.
             if flight.attempt is None or not (seq := self._find(id)):
                 continue
-            name, duration = flight.attempt.name, _duration(flight)
+            name, duration = flight.attempt.name, seconds_since(flight.start)
             if isinstance(flight.error, Exception):
                 self.recorder.result(id, claims.raised(seq, name, flight.error, duration))
             elif flight.returned and failed:
@@ -133,7 +134,7 @@ class ToolCalls:
         )
 
     def _locate(self, context: ToolContext[Any]) -> int:
-        """The seq of the call. One that a saved run state alone knows of is recorded now."""
+        """The seq of the call. If only a saved `RunState` has it, it is recorded now."""
         name, arguments = context.tool_name, read_arguments(context.tool_arguments)[0]
         id = context.tool_call_id
         return self._find(id) or self.stream.append(ToolCall(name, arguments, id))[0].seq
@@ -153,10 +154,6 @@ def _past_the_sdk() -> Iterator[None]:
         yield
     except UncertainCall as error:
         raise _Uncertain(str(error), **vars(error)) from None
-
-
-def _duration(flight: _Flight) -> float:
-    return round(time.perf_counter() - flight.start, 6)
 
 
 def _output_item(context: ToolContext[Any], tool: FunctionTool, output: object) -> Any:

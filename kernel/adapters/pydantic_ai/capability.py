@@ -124,7 +124,7 @@ class KernelCapability(AbstractCapability[Any]):
         try:
             response: ModelResponse = await handler(request_context)
         finally:
-            recorder.duration = round(time.perf_counter() - recorder.asked, 6)
+            recorder.duration = lifecycle.seconds_since(recorder.asked)
             if recorder.processing:
                 await to_its_end(recorder.processed, self._unprocessed)
         recorder.heard(response)

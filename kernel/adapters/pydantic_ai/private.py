@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pydantic_ai import RunContext, __version__, messages
+from pydantic_ai import RunContext, messages
 from pydantic_ai.messages import ModelRequest
 
-from ...errors import MissingExtra
+from ..lifecycle import unsupported
 
 _PAUSE = "deferred_pause"
 
@@ -13,11 +13,7 @@ _PAUSE = "deferred_pause"
 def check() -> None:
     """Fail before a run, rather than fail to resume it."""
     if getattr(messages, "_DEFERRED_PAUSE_KEY", None) != _PAUSE:
-        raise MissingExtra(
-            f"KernelCapability cannot resume runs in Pydantic AI {__version__}, which has no "
-            f"{_PAUSE} mark. Install a version that it can: "
-            "pip install 'agent-event-kernel[pydantic-ai]'"
-        )
+        raise unsupported("pydantic-ai", "pydantic-ai-slim", "2.82", f"the {_PAUSE} mark")
 
 
 def mark_paused(request: ModelRequest) -> None:

@@ -13,7 +13,18 @@ from pydantic_ai.messages import (
     ToolReturnPart,
 )
 
-from ...events import Erased, Instructions, Media, Record, Reply, ToolCall, ToolResult, UserTurn
+from ...events import (
+    Erased,
+    Instructions,
+    Media,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    call_of,
+    tag_of,
+)
 from ...formats.media import as_words
 from ...formats.payloads import Json
 from ...formats.rendering import encodable
@@ -32,9 +43,7 @@ def pieces_of(records: Iterable[Record]) -> list[tuple[int, Json]]:
     """Responses and parts of requests, with their seqs. Results follow in their calls' order."""
     records = list(records)
     ids = call_ids(records, FORMAT)
-    results = {
-        r.event.call: r for r in records if isinstance(r.event, ToolResult | Erased) and _answers(r)
-    }
+    results = {call_of(r.event): r for r in records if tag_of(r.event) == "tool_result"}
     pieces: list[tuple[int, Json]] = []
     for group in messages_of(records):
         calls = [(r.seq, r.event) for r in group if isinstance(r.event, ToolCall)]
@@ -87,11 +96,8 @@ def unanswered(messages: list[ModelMessage]) -> list[str]:
     return []
 
 
-def _answers(record: Record) -> bool:
-    return isinstance(record.event, ToolResult) or getattr(record.event, "tag", "") == "tool_result"
-
-
 def _own(event: Any, id: str | None = None, name: str | None = None) -> Any:
+    """The event in the form in which Pydantic AI gave it. None if it came from elsewhere."""
     wire = getattr(event, "wire", None)
     return fill(wire.data["form"], event, id, name) if wire and wire.format == FORMAT else None
 

@@ -62,9 +62,11 @@ class Recorder:
         # Whether a tool has sent content of its own, which arrives as a user prompt.
         self.tools_spoke = False
         self._prompt: Any = None
+        # The keys of what is recorded, and those of the model's latest response. See `_keys`.
         self._seen: set[object] = set()
-        self._early: set[str] = set()
         self._answer: set[object] = set()
+        # The ids of the calls that `record_early` has recorded.
+        self._early: set[str] = set()
         self._lock = threading.Lock()
 
     def begin(
@@ -110,7 +112,7 @@ class Recorder:
             )
 
     def heard(self, response: ModelResponse) -> None:
-        """A cache may give a response that an earlier run has had, under that run's id."""
+        """Take this response as new, even if a cache gave the same one to an earlier run."""
         self._answer = _keys(response)
         self._seen -= self._answer
 
@@ -154,7 +156,7 @@ class Recorder:
             self._record(own)
 
     def record_early(self, call: ToolCallPart) -> int:
-        """`run_stream` runs a last response's calls before that response joins the history."""
+        """Record a call that `run_stream` runs before its response is in the history."""
         with self._lock:
             events = response_events(ModelResponse([call]))
             records = lifecycle.append(self.stream, events, self.sent, self.settings)
@@ -163,7 +165,7 @@ class Recorder:
             return records[-1].seq
 
     def complete(self) -> None:
-        """`run_stream` also keeps to itself what it answered to the last response's other calls."""
+        """End the run. First answer the last response's calls, which `run_stream` leaves open."""
         run = self.stream.now().current_run()
         waiting = {call.seq for call in open_calls(run) if not call.uncertain}
         self.stream.append(
@@ -201,7 +203,8 @@ class Recorder:
         return [structs.replace(reply, duration=duration), *calls]
 
     def _request_events(self, request: ModelRequest, *, opens: bool) -> list[Event]:
-        answered = self._answered() if any(_is_result(part) for part in request.parts) else set()
+        has_results = any(isinstance(part, ToolReturnPart) for part in request.parts)
+        answered = self._answered() if has_results else set()
         events = []
         for part in request.parts:
             if _key(part) in self._seen or (opens and isinstance(part, SystemPromptPart)):
@@ -244,12 +247,8 @@ def keys_of(messages: list[ModelMessage]) -> set[object]:
     return {key for message in messages for key in _keys(message)}
 
 
-def _is_result(part: object) -> bool:
-    return isinstance(part, ToolReturnPart)
-
-
 def _keys(message: ModelMessage) -> set[object]:
-    """What tells a message's content from any other, in the copies that the framework makes."""
+    """Keys for a response, or for each part of a request, that are the same in every copy."""
     if isinstance(message, ModelResponse):
         calls = tuple(call.tool_call_id for call in message.tool_calls)
         return {(message.kind, message.timestamp, message.provider_response_id, calls)}

@@ -24,6 +24,7 @@ from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
 from ...values import plain
 from .. import spending
 from ..grouping import call_ids
+from ..lifecycle import seconds_since
 from . import private
 from .reading import to_part, with_pictures
 from .recorder import Recorder
@@ -36,7 +37,7 @@ async def guarded(
     recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, run: Callable[[], Awaitable[Any]]
 ) -> Any:
     stream = recorder.stream
-    # Every call stops here, so that none is cancelled in flight by its sibling's doubt.
+    # If one call is in doubt, all stop here. Raising later would cancel the others as they run.
     doubted = [
         call
         for call in recorder.doubted
@@ -101,7 +102,7 @@ def _require_settled(stream: Stream, seqs: list[int]) -> None:
 def _admit(
     recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, marks: ExitStack
 ) -> Attempt | Record | None:
-    """None for a call that a tool made, which is covered by that tool's claim."""
+    """The claim, or the recorded result. None for a call inside a tool, whose claim covers it."""
     stream = recorder.stream
     recorder.catch_up(ctx.run_id)
     run = stream.now().current_run()
@@ -142,7 +143,7 @@ def _replayed(part: ToolReturnPart) -> Any:
 def _finish(
     attempt: Attempt, call: ToolCallPart, start: float, output: Any, error: Exception | None
 ) -> None:
-    duration = round(time.perf_counter() - start, 6)
+    duration = seconds_since(start)
     result = _returned(call, output) if error is None else _raised(attempt, call, error)
     claims.finish(attempt.stream, replace(result, call=attempt.seq, duration=duration))
 
@@ -164,7 +165,7 @@ def _returned(call: ToolCallPart, output: Any) -> ToolResult:
 
 
 def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResult:
-    """The log gets the exception behind a signal, and the wire the words that the model saw."""
+    """The result has the cause of a `ModelRetry` or `ToolFailed`; its wire, what the model saw."""
     cause: BaseException = error
     while isinstance(cause, _SIGNALS) and cause.__cause__ is not None:
         cause = cause.__cause__
