@@ -106,7 +106,7 @@ def _bookkeeping(event: e.Event) -> Caption:
         case e.Import():
             return Caption("import", f"from {event.source} ({event.format})")
         case e.Settings():
-            return Caption("settings", settings(event.data))
+            return Caption("settings", settings(event.data) or "(none)")
         case e.Request():
             return Caption("request", f"sent as {event.format}")
         case e.Extra():
