@@ -112,6 +112,22 @@ def test_a_framework_goes_on_from_any_other(way, framework):
     assert projections.history(chat).transcript().endswith("Bye\nUser: More\nAssistant: Ok")
 
 
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_run_that_ends_on_a_result_reads_the_same_in_either_stored_form(undone):
+    log = kernel.open(":memory:")
+    for name, end in [("new", kernel.Done()), ("first release", kernel.Reply("", stop="end"))]:
+        calls = [kernel.ToolCall(name, {}, name) for name in ("stock", "answer")]
+        results = [kernel.ToolResult(error="down", id="stock"), kernel.ToolResult(3, id="answer")]
+        chat = log.session(name)
+        chat.append(kernel.UserTurn("Go"), kernel.Reply(""), *calls, *results, end)
+        if undone:
+            chat.user("Never mind")
+            chat.undo()
+    (group,) = projections.failures(log)
+    assert (projections.runs(log).completed, projections.usage(log).replies) == (2, 2)
+    assert group.recovered == 2
+
+
 def results_in(input):
     if isinstance(input[0], dict):
         return [item["output"] for item in input if "output" in item]
@@ -185,6 +201,30 @@ def test_a_call_that_never_started_runs_once_after_a_restart(chat, framework):
     agent = framework.agent([asks_for_what_it_sees_no_result_for] * 2, [refund])
     framework.say(agent, chat, "Refund A and B")
     assert paid == ["B"] and chat.pending() == []
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("framework", [langgraph_agent, agents_agent, pydantic_agent])
+def test_a_doubt_inside_a_tool_stops_the_run(framework, grouped):
+    log = kernel.open(":memory:")
+    chat, bank = log.session("chat"), log.session("bank")
+    bank.append(kernel.UserTurn("Pay"), kernel.ToolCall("pay", {}), kernel.ToolStarted(2))
+
+    def refund():
+        """Have the bank pay."""
+        try:
+            bank.run_tools({"pay": lambda: "paid"})
+        except kernel.UncertainCall as doubt:
+            raise ExceptionGroup("tasks", [doubt]) if grouped else doubt from None
+
+    script = [[("c1", "refund", {})], "Done"]
+    with pytest.raises(kernel.UncertainCall, match='"bank"'):
+        if framework is langgraph_agent:
+            framework.say(framework.agent(KernelSaver(log), script, [refund]), "Go")
+        else:
+            framework.say(framework.agent(script, [refund]), chat, "Go")
+    # The Agents SDK has given the call its error by then.
+    assert [call.uncertain for call in chat.pending()] == [True] * (framework is not agents_agent)
 
 
 @pytest.mark.parametrize(
