@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import IO, TYPE_CHECKING, Annotated, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,11 +15,9 @@ from ..errors import DamageWarning, LimitExceeded
 from ..inputs import check_name
 from ..log import Log, journal_of
 from ..store import codec
+from ..store.base import Store
 from ..store.chain import Head, Row, is_readable
 from .writing import replacing
-
-if TYPE_CHECKING:
-    from ..store.base import Store
 
 VERSION = 1
 
@@ -95,7 +93,7 @@ def read_line(value: object) -> tuple[Line, Row] | None:
     return (line, row) if whole and is_readable(row) else None
 
 
-def _lines(store: "Store") -> Iterator[Line]:
+def _lines(store: Store) -> Iterator[Line]:
     until, after, limit = store.last_position(), 0, 16
     # Where writers interleave, a batch that began before `until` may end after it.
     unfinished: set[str] = set()

@@ -16,6 +16,7 @@ from .. import events as e
 from ..events import Event, Record, tag_of
 from ..journal.stream import Stream
 from ..redaction.masking import redact
+from ..upkeep.rows import row_at
 from .conversation import Conversation, Item
 
 _ABANDONED = "abandoned"
@@ -174,8 +175,8 @@ def _entries(stream: Stream, mark: Record) -> int:
     if isinstance(mark.event, e.Import):
         return mark.event.entries
     # An erased mark still says how many events were appended with it.
-    ((_, row),) = stream.journal.store.rows_of(mark.session, mark.seq - 1, mark.seq, 1)
-    return (row.batch or 1) - 1
+    row = row_at(stream.journal.store, mark.session, mark.seq)
+    return row.batch - 1 if row and row.batch else 0
 
 
 def _gist(event: Event) -> object:

@@ -7,21 +7,19 @@ chain, and so come out the same unless a line was lost or a session had to be re
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ..errors import Conflict, InvalidInput
-from ..events import Fork
+from ..events import Child, Fork, Parent
 from ..store import codec
-from ..store.chain import GENESIS, Head, Row, checksum, digest_of, hash_after, header
+from ..store.base import Store
+from ..store.chain import GENESIS, Head, Row, digest_of, hash_after
 from ..store.checking import LOST
+from ..upkeep.rows import lost_row, rechained, row_at
 from .archive import VERSION, Line, read_line
 from .findings import Findings
 from .naming import alternatives
-
-if TYPE_CHECKING:
-    from ..store.base import Store
 
 _ROWS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 1 << 22
@@ -44,7 +42,7 @@ class _Target:
 
 
 def restore(
-    store: "Store", lines: Iterable[tuple[int, str]], findings: Findings, write: bool
+    store: Store, lines: Iterable[tuple[int, str]], findings: Findings, write: bool
 ) -> Iterator[tuple[str, int]]:
     """Gives each session's id and the number of events that it gained."""
     restorer = _Restorer(store, findings, write)
@@ -78,12 +76,19 @@ def _parsed(number: int, text: str, findings: Findings) -> tuple[Line, Row] | No
     return found
 
 
+def _link_in(row: Row) -> Fork | Child | Parent | None:
+    linked = row.tag in ("fork", "child", "parent") and row.body
+    event = linked and codec.decode(row.tag, row.version, linked)
+    return event if isinstance(event, Fork | Child | Parent) else None
+
+
 class _Restorer:
-    def __init__(self, store: "Store", findings: Findings, write: bool) -> None:
+    def __init__(self, store: Store, findings: Findings, write: bool) -> None:
         self.store, self.findings, self.write = store, findings, write
         self.targets: dict[str, _Target] = {}
         self._claimed: set[str] = set()
-        self._renamed: set[str] = set()
+        # The id in the log of each session of the export that has begun, or been named as a child.
+        self._ids: dict[str, str] = {}
         self._heads: list[Head] = []
         self._rows: list[Row] = []
         self._bytes = 0
@@ -100,7 +105,7 @@ class _Restorer:
         previous = before.hash if before and before.seq == row.seq - 1 else previous
         if previous and hash_after(previous, row) != row.hash:
             return self.findings.lose(number, "the line is not an event as it was exported")
-        target.last_read, row = row, self._moved(row, target.head)
+        target.last_read, row = row, self._moved(row, target.head.id)
         if row.seq <= target.held:
             if problem := self._difference(row):
                 self._stop(target, number, problem)
@@ -122,13 +127,12 @@ class _Restorer:
     def _begin(self, number: int, line: Line, row: Row) -> _Target:
         source = self.targets.get(line.parent or "")
         parent = source.head.id if source else line.parent
-        for name in alternatives(line.session):
+        for name in alternatives(self._ids.get(line.session, line.session)):
             head, found = Head(name, line.user, parent, line.base, line.base), self.store.head(name)
-            if name not in self._claimed and (not found or self._holds(self._moved(row, head))):
+            if name not in self._claimed and (not found or self._holds(self._moved(row, name))):
                 break
         self._claimed.add(name)
-        if name != line.session:
-            self._renamed.add(name)
+        self._ids[line.session] = name
         tip = found or head
         target = self.targets[line.session] = _Target(tip, bool(found), tip.seq, tip.seq, tip.hash)
         if not found and parent is not None:
@@ -147,34 +151,44 @@ class _Restorer:
             self._flush()
             if source.last_read and source.last_read.seq - source.stopped >= line.base:
                 if self.write:
-                    shared = self._stored(source.head.id, line.base)
+                    shared = row_at(self.store, source.head.id, line.base)
                     target.hash = shared.hash if shared else GENESIS
                 return
         # With no parent in the file, the fork's first hash shows whether the log has the right one.
-        shared = self._stored(line.parent or "", line.base)
+        shared = row_at(self.store, line.parent or "", line.base)
         if shared and not source and hash_after(shared.hash, row) == row.hash:
             target.hash = shared.hash
         else:
             self._stop(target, number, f'is a fork of "{line.parent}", which was not restored')
 
-    def _moved(self, row: Row, head: Head) -> Row:
-        """The row as it reads under the names that its session and its parent were given."""
-        if row.tag == "fork" and row.body and head.parent in self._renamed:
-            row = row._replace(body=codec.dump(Fork(head.parent, head.base)))
-        return row._replace(session=head.id)
+    def _moved(self, row: Row, session: str) -> Row:
+        """The row in `session`, with any other session that it names under its id in the log."""
+        row, link = row._replace(session=session), _link_in(row)
+        if link is None:
+            return row
+        key = "parent" if isinstance(link, Fork) else "session"
+        named = getattr(link, key)
+        if isinstance(link, Child) and named not in self.targets:
+            self._ids[named] = self._child_id(row, named)
+        id = self._ids.get(named, named)
+        return row if id == named else row._replace(body=codec.dump(replace(link, **{key: id})))
 
-    def _stored(self, session: str, seq: int) -> Row | None:
-        found = self.store.rows_of(session, seq - 1, seq, 1)
-        return found[0][1] if found else None
+    def _child_id(self, row: Row, wanted: str) -> str:
+        """A child is named before its events come: as an earlier import did, or by a free id."""
+        stored = row_at(self.store, row.session, row.seq)
+        if stored and stored.salt == row.salt and isinstance(link := _link_in(stored), Child):
+            return link.session
+        unclaimed = (id for id in alternatives(wanted) if id not in self._claimed)
+        return next(id for id in unclaimed if not self.store.head(id))
 
     def _holds(self, row: Row) -> bool:
-        stored = self._stored(row.session, row.seq)
+        stored = row_at(self.store, row.session, row.seq)
         if stored and LOST in (stored.tag, row.tag):
             return stored.at == row.at
         return stored is not None and digest_of(stored) == digest_of(row)
 
     def _difference(self, row: Row) -> str | None:
-        stored = self._stored(row.session, row.seq)
+        stored = row_at(self.store, row.session, row.seq)
         if stored is None or LOST in (stored.tag, row.tag):
             return None
         if digest_of(stored) != digest_of(row):
@@ -189,14 +203,11 @@ class _Restorer:
         self.findings.lose(number, f'session "{target.head.id}" {problem}, so {rest}')
 
     def _fill_gap(self, target: _Target, number: int, row: Row) -> None:
-        """Later events refer to earlier ones by seq, so a missing one keeps its place."""
         missing = range(target.seq + 1, row.seq)
         if missing:
             which = f"event {missing[0]}" + (f" to {missing[-1]}" if missing[1:] else "")
             self.findings.lose(number, f'session "{row.session}" lacks {which} before this line')
-        for seq in missing:
-            fields = (row.session, seq, row.run, row.at, LOST, codec.VERSION, None, None, None)
-            target.batch.append(Row(*fields, None, None, GENESIS, b"", 0, None))
+        target.batch += [lost_row(row.session, seq, row.run, row.at, None) for seq in missing]
 
     def _close(self, target: _Target) -> None:
         """Queue the session's open batch. Only a batch's last row moves the head."""
@@ -208,9 +219,8 @@ class _Restorer:
             target.exists = True
             self._heads.append(replace(target.head, hash=target.hash))
         for row in rows:
-            target.hash = hash_after(target.hash, row)
-            crc = checksum(header(*row[:9]), row.body or b"")
-            self._rows.append(row._replace(hash=target.hash, crc=crc))
+            self._rows.append(row := rechained(target.hash, row))
+            target.hash = row.hash
             self._bytes += len(row.body or b"")
             target.added += row.tag != LOST
         if len(self._rows) >= _ROWS_AT_ONCE or self._bytes >= _BYTES_AT_ONCE:

@@ -8,37 +8,34 @@ from collections import defaultdict
 from collections.abc import Iterator
 from heapq import heappop, heappush, merge
 from itertools import islice, repeat
-from typing import Any
 
 from msgspec import Struct, structs
 
 from ..characters import UNSTORABLE
 from ..events import Fork
+from ..inputs import stamp
 from ..store import codec
 from ..store.chain import (
     GENESIS,
     RELEASED,
     Head,
     Row,
-    checksum,
     digest_of,
     hash_after,
     head_checksum,
-    header,
     is_readable,
 )
-from ..store.checking import LOST
+from ..store.checking import LOST, NO_TIME
 from ..store.sqlite.salvage import Cell, Pages
 from ..store.sqlite.store import SQLiteStore
 from ..store.sqlite.upkeep import restore
-from .rows import PAGE, erased_by
+from .rows import PAGE, erased_by, lost_row, rechained
 
-_NO_TIME = "1970-01-01T00:00:00.000000Z"
 # No checksum covers a head's seq. One that claims more lost events than this is itself damaged.
 _MOST_LOST = 1_000_000
 
 
-class _Session(Struct):
+class _Salvaged(Struct):
     head: Head
     cells: dict[int, Cell]
     erased: set[int]
@@ -92,8 +89,8 @@ class Mended:
             return False
         return session.head.base < seq <= session.head.seq and seq not in session.erased
 
-    def _session(self, id: str, head: Head | None, cells: dict[int, Cell]) -> _Session:
-        session = _Session(head or Head(id, self._user(id)), cells, set(), {})
+    def _session(self, id: str, head: Head | None, cells: dict[int, Cell]) -> _Salvaged:
+        session = _Salvaged(head or Head(id, self._user(id)), cells, set(), {})
         blank, last = set(), None
         previous: list[bytes] = [GENESIS]
         for seq in sorted(cells):
@@ -122,7 +119,7 @@ class Mended:
         session.cells = {seq: cells[seq] for seq in session.positions}
         return session
 
-    def _explain(self, session: _Session, blank: set[int]) -> None:
+    def _explain(self, session: _Salvaged, blank: set[int]) -> None:
         """An empty row with no `Erasure` is damage, unless that may be among the events lost."""
         last_lost = session.head.seq
         while last_lost in session.positions:
@@ -148,15 +145,15 @@ class Mended:
         """A fork shows that its parent existed, and how long it was."""
         for fork in [session.head for session in self._sessions.values()]:
             if fork.parent is not None:
-                empty = _Session(Head(fork.parent, fork.user), {}, set(), {})
+                empty = _Salvaged(Head(fork.parent, fork.user), {}, set(), {})
                 parent = self._sessions.setdefault(fork.parent, empty)
                 parent.head = structs.replace(parent.head, seq=max(parent.head.seq, fork.base))
 
     def _rows(
-        self, session: _Session, forked: dict[tuple[str | None, int], bytes]
+        self, session: _Salvaged, forked: dict[tuple[str | None, int], bytes]
     ) -> Iterator[tuple[int, Row]]:
         head = session.head
-        chained, run, at = forked[head.parent, head.base], 0, _NO_TIME
+        chained, run, at = forked[head.parent, head.base], 0, stamp(NO_TIME)
         keys: set[str | None] = set()
         for seq in range(head.base + 1, head.seq + 1):
             if seq in session.cells:
@@ -166,17 +163,15 @@ class Mended:
                 row = row._replace(key=None) if row.key in keys else row
                 keys.add(row.key)
                 # An old copy of a page must not undo an erasure.
-                row = _blank(row[:9], digest_of(row)) if seq in session.erased else row
+                if seq in session.erased:
+                    row = row._replace(key=None, salt=None, digest=digest_of(row), body=None)
             else:
-                row = _blank((head.id, seq, run, at, LOST, codec.VERSION, None, None, 1), GENESIS)
-            row = row._replace(hash=(chained := hash_after(chained, row)))
+                row = lost_row(head.id, seq, run, at, 1)
+            row = rechained(chained, row)
+            chained = row.hash
             if (head.id, seq) in forked:
                 forked[head.id, seq] = chained
             yield session.positions[seq], row
-
-
-def _blank(fields: tuple[Any, ...], digest: bytes) -> Row:
-    return Row._make((*fields, None, None, digest, b"", checksum(header(*fields), b""), None))
 
 
 def _forked(head: Head, row: Row) -> Head:
@@ -186,7 +181,7 @@ def _forked(head: Head, row: Row) -> Head:
     return head
 
 
-def _place(sessions: list[_Session]) -> None:
+def _place(sessions: list[_Salvaged]) -> None:
     """Give every seq a position. Lost ones take the free positions, the most urgent first."""
     claims = [session.positions for session in sessions]
     waiting: list[tuple[float, int, int]] = []

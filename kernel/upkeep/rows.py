@@ -8,7 +8,8 @@ from ..errors import CorruptLog
 from ..events import Erasure
 from ..store import codec
 from ..store.base import Store
-from ..store.chain import END, Row
+from ..store.chain import END, GENESIS, Row, checksum, hash_after, header
+from ..store.checking import LOST
 
 PAGE = 256
 
@@ -34,6 +35,22 @@ def own_rows(
         if len(page) < PAGE or reached == after:
             return
         after = reached
+
+
+def row_at(store: Store, session: str, seq: int) -> Row | None:
+    return next((row for _, row in store.rows_of(session, seq - 1, seq, 1)), None)
+
+
+def rechained(previous: bytes, row: Row) -> Row:
+    """The row with its checksum made anew, and the hash that follows `previous`."""
+    crc = checksum(header(*row[:9]), row.body or b"")
+    return row._replace(hash=hash_after(previous, row), crc=crc)
+
+
+def lost_row(session: str, seq: int, run: int, at: str, batch: int | None) -> Row:
+    """Keeps the place of an event that is gone, since later ones name others by seq."""
+    fields = session, seq, run, at, LOST, codec.VERSION, None, None, batch
+    return Row(*fields, None, None, GENESIS, b"", 0, None)
 
 
 def erased_by(row: Row) -> tuple[tuple[int, int], ...]:

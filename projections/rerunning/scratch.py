@@ -10,17 +10,9 @@ from kernel.inputs import stamp
 from kernel.log import Log, Session, journal_of
 from kernel.log import open as open_log
 from kernel.store import codec
-from kernel.store.chain import (
-    GENESIS,
-    SALT_BYTES,
-    Head,
-    Row,
-    checksum,
-    hash_after,
-    header,
-    link_and_topic,
-)
+from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic
 from kernel.store.checking import LOST
+from kernel.upkeep.rows import rechained
 
 
 def log_of(records: Iterable[Record], user: str | None) -> Log:
@@ -28,10 +20,8 @@ def log_of(records: Iterable[Record], user: str | None) -> Log:
     log, rows = open_log(":memory:"), []
     store, hashes = journal_of(log).store, dict[str, bytes]()
     for record in records:
-        row = _row(record)
-        hashes[row.session] = hash_after(hashes.get(row.session, GENESIS), row)
-        crc = checksum(header(*row[:9]), row.body or b"")
-        rows.append(row._replace(hash=hashes[row.session], crc=crc))
+        rows.append(row := rechained(hashes.get(record.session, GENESIS), _row(record)))
+        hashes[row.session] = row.hash
     if rows:
         with store.exclusive(None):
             for session in hashes:
