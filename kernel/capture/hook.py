@@ -1,5 +1,6 @@
 """The hook on `send` of httpx2 and httpx, through which the providers' SDKs make every request."""
 
+import asyncio
 import gc
 import sys
 import threading
@@ -11,6 +12,7 @@ from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakSet
 
 from ..tools.attempts import to_its_end
 from . import handling
@@ -20,6 +22,7 @@ _lock = threading.Lock()
 _users: list[Handler] = []
 _installed = ExitStack()
 _collecting = threading.local()
+_loops = WeakSet[asyncio.AbstractEventLoop]()
 
 
 @contextmanager
@@ -62,6 +65,14 @@ def never_raising(what: str) -> Iterator[None]:
         warn(f"{what} was not recorded: {type(error).__name__}: {error}")
 
 
+def pending_tasks() -> "set[asyncio.Task[Any]]":
+    """Those of this event loop, and of any that has made a model call, running or not."""
+    with _lock:
+        with suppress(RuntimeError):
+            _loops.add(asyncio.get_running_loop())
+        return {task for loop in _loops if not loop.is_closed() for task in asyncio.all_tasks(loop)}
+
+
 def gemini_may_bypass() -> bool:
     """Whether google-genai sends its async requests through aiohttp, which has no hook."""
     return bool(getattr(sys.modules.get("google.genai._api_client"), "has_aiohttp", False))
@@ -89,6 +100,8 @@ def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
             "A model call was not recorded, because its thread is outside the capture. Start "
             "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
         )
+    with suppress(RuntimeError), _lock:
+        _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None
 
 

@@ -1,6 +1,5 @@
 """Putting a rerun in charge of the process, and keeping what it leaves running offline."""
 
-import asyncio
 import threading
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextvars import Context
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 from kernel.capture import hook
 from kernel.tools import standing_in
@@ -17,12 +17,13 @@ from .handler import Handler
 
 _POLL_SECONDS = 0.05
 _hooked: list[Handler] = []
+_patches = ExitStack()
 
 
 @contextmanager
 def in_charge(handler: Handler) -> Iterator[None]:
     """Threads and tasks that began inside stay with `handler` for as long as they last."""
-    threads, tasks, hooks = set(threading.enumerate()), _tasks(), ExitStack()
+    threads, tasks, hooks = set(threading.enumerate()), hook.pending_tasks(), ExitStack()
     # The hook finds a rerun by itself, so it may be removed from any context.
     apart = Context()
     apart.run(hooks.enter_context, hook.handled_by(handler))
@@ -38,25 +39,16 @@ def in_charge(handler: Handler) -> Iterator[None]:
         standing_in.left_behind.update(dict.fromkeys(threads, handler))
         standing_in.in_context.set(outer)
         standing_in.in_process.remove(handler)
-        tasks = _tasks() - tasks
+
+        def is_outlived() -> bool:
+            return any(t.is_alive() for t in threads) or not hook.pending_tasks() <= tasks
 
         def unhook() -> None:
-            while any(t.is_alive() for t in threads) or any(map(_is_pending, tasks)):
+            while is_outlived():
                 time.sleep(_POLL_SECONDS)
             apart.run(hooks.close)
 
-        threading.Thread(target=unhook, daemon=True).start() if threads or tasks else unhook()
-
-
-def _tasks() -> "set[asyncio.Task[Any]]":
-    try:
-        return asyncio.all_tasks()
-    except RuntimeError:
-        return set()
-
-
-def _is_pending(task: "asyncio.Task[Any]") -> bool:
-    return not (task.done() or task.get_loop().is_closed())
+        threading.Thread(target=unhook, daemon=True).start() if is_outlived() else unhook()
 
 
 @contextmanager
@@ -65,11 +57,19 @@ def _without_aiohttp(handler: Handler) -> Iterator[None]:
     both = find_spec("aiohttp") and find_spec("google") and find_spec("google.genai")
     gemini: Any = both and import_module("google.genai._api_client")
     _hooked.append(handler)
-    if gemini:
-        gemini.has_aiohttp = False
+    if gemini and gemini.has_aiohttp:
+        original = gemini.BaseApiClient.__init__
+
+        def init(client: Any, *given: Any, **named: Any) -> None:
+            # One that is made now is not set up for aiohttp, so it must not turn to it later.
+            vars(client)["_use_aiohttp"] = lambda: False
+            original(client, *given, **named)
+
+        _patches.enter_context(patch.object(gemini, "has_aiohttp", False))
+        _patches.enter_context(patch.object(gemini.BaseApiClient, "__init__", init))
     try:
         yield
     finally:
         _hooked.remove(handler)
-        if gemini and not _hooked:
-            gemini.has_aiohttp = True
+        if not _hooked:
+            _patches.close()

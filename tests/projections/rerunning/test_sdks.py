@@ -85,7 +85,8 @@ def facts(events):
 
 def check(chat, format, expected):
     names = [call.name for call in expected[1:]]
-    for streamed in (False, True):
+    # A background response is queued only when it is not streamed: no stream ends so.
+    for streamed in (False,) if expected[0].stop == "queued" else (False, True):
         for way in (ask, lambda *given: asyncio.run(aask(*given))):
             with projections.rerun(chat, live_tools=names):
                 assert facts(parse(way(format, streamed), format)) == facts(expected)
@@ -126,8 +127,6 @@ def test_a_difference_gets_past_each_sdk(format):
 def test_public_exchanges_rerun(corpus, format):
     with kernel.open(":memory:") as log, httpx2.Client(**_args) as http:
         for at, line in enumerate(lines(corpus / "data" / "exchanges" / f"{format}.jsonl")):
-            if line["response"].get("status") == "queued":
-                continue  # No stream ends so.
             _, events = post(
                 chat := log.session(str(at)), format, line["request"], json=line["response"]
             )
