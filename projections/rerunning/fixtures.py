@@ -1,5 +1,6 @@
 """A fixture: one session with all that its rerun needs, masked, as one event to a line."""
 
+import json
 import os
 from collections.abc import Iterator
 from itertools import count
@@ -82,7 +83,7 @@ def without_notes(event: Event) -> Event:
 def opened(file: str | os.PathLike[str]) -> Session:
     """The fixture's session, in a log in memory that the caller closes."""
     try:
-        lines = Path(file).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+        data = Path(file).expanduser().read_bytes()
     except OSError as error:
         raise NotFound(
             f"Cannot read the fixture {file}: {error.strerror}. Pass a file from `kernel export "
@@ -90,6 +91,8 @@ def opened(file: str | os.PathLike[str]) -> Session:
         ) from None
     number, records, ends = 1, [], dict[str, int]()
     try:
+        # PowerShell's `>` writes UTF-16.
+        lines = data.decode(json.detect_encoding(data)).encode().splitlines()
         head = msgspec.convert(codec.load(lines[0] if lines else b""), Header)
         if head.kernel_fixture > VERSION:
             raise ValueError("it was written by a newer version of agent-event-kernel")

@@ -25,12 +25,6 @@ def diverged(source, agent, **options):
 
 
 @pytest.fixture
-def memory():
-    with kernel.open(":memory:") as log:
-        yield log.session("desk")
-
-
-@pytest.fixture
 def recorded(memory, provider, client):
     Desk(client, TRANSCRIPT).record(memory, provider)
     provider.requests.clear()
@@ -254,6 +248,13 @@ def test_a_damaged_step_is_named(recorded, client, tmp_path):
     (tmp_path / "f").write_text("\n".join(lines), "utf-8")
     error = diverged(tmp_path / "f", Desk(client, TRANSCRIPT).ask)
     assert (error.seq, error.field) == (5, "damaged")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_fixture_may_have_been_saved_on_windows(recorded, client, tmp_path, encoding):
+    (tmp_path / "f").write_text(projections.export(recorded, "fixture"), encoding, newline="\r\n")
+    with projections.rerun(tmp_path / "f") as rerun:
+        assert list(map(Desk(client, TRANSCRIPT).ask, rerun.inputs)) == ["Hi.", "배송되었습니다."]
 
 
 def test_one_run_goes_on_from_the_history_in_the_scratch_session(recorded, client):
