@@ -1,5 +1,6 @@
 """Claude Code's sessions and its SDK's streams: a line for each block, in Anthropic's shape."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from .parts import listed, parsed
 
 NAME = "claude-code"
 
+_SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _INTERRUPTED = "[Request interrupted"
 # How the lines begin that Claude Code itself writes in the user's role.
 _NO_TURN = (_INTERRUPTED, "<command-name>", "<local-command-", "<task-notification>", "<bash-")
@@ -34,9 +36,13 @@ def recognises(line: Json) -> bool:
 
 def is_side_file(path: Path) -> bool:
     """Whether it is one of the files without messages that lie among the sessions."""
+    session = path.absolute().parent.parent
+    of_a_session = path.parent.name == "tool-results" and (
+        _SESSION_ID.fullmatch(session.name) is not None or Path(f"{session}.jsonl").exists()
+    )
     return (
-        path.name == "sessions-index.json"
-        or path.parent.name == "tool-results"
+        of_a_session
+        or path.name == "sessions-index.json"
         or (path.name.startswith("agent-") and path.name.endswith(".meta.json"))
     )
 

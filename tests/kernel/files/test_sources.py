@@ -138,3 +138,11 @@ def test_a_note_with_a_secret_is_skipped_without_being_repeated(memory, tmp_path
 def test_user_notes_need_a_user(memory, tmp_path):
     with pytest.raises(InvalidInput, match="--user"):
         import_files(memory, save(tmp_path / "user.md", "- Likes tea\n"))
+
+
+def test_only_claude_codes_own_tool_results_are_passed_over(memory, tmp_path):
+    for folder in ("mine", "1eb2abcd-3bf6-4a5e-a778-026cdb292490", "renamed"):
+        (tmp_path / folder / "tool-results").mkdir(parents=True)
+        save(tmp_path / folder / "tool-results" / f"in-{folder}.json", talk(1))
+    save(tmp_path / "renamed.jsonl", talk(2))
+    assert import_files(memory, tmp_path).names == ["renamed", "in-mine"]
