@@ -11,6 +11,9 @@ import pytest
 import kernel
 import projections
 from benchmarks.releases import first_release
+from tests.agents import of
+from tests.kernel.capture.conftest import _server, client, provider  # noqa: F401
+from tests.provider import says
 
 OLD_WORKER = """
 import json, sys, kernel, projections
@@ -35,6 +38,11 @@ def old_code():
         yield folder
 
 
+def old_worker(path, code):
+    command, env = [sys.executable, "-c", OLD_WORKER, path], os.environ | {"PYTHONPATH": str(code)}
+    return json.loads(subprocess.check_output(command, cwd=code, env=env))
+
+
 def answer(chat, message):
     usage = {"prompt_tokens": 9, "completion_tokens": 2}
     choices = [{"message": {"role": "assistant", **message}, "finish_reason": "stop"}]
@@ -56,15 +64,39 @@ def test_the_first_release_finishes_a_run_that_this_one_began(tmp_path, old_code
         chat.child("researcher").user("Look it up.")
         answer(chat, {"tool_calls": [call | {"type": "function"}]})
 
-        printed = subprocess.check_output(
-            [sys.executable, "-c", OLD_WORKER, tmp_path / "log.db"],
-            cwd=old_code,
-            env=os.environ | {"PYTHONPATH": str(old_code)},
-        )
+        seq, sent = old_worker(tmp_path / "log.db", old_code)
 
-        seq, sent = json.loads(printed)
         assert sent["messages"][-1]["content"] == "refunded by the old worker"
         explained = projections.explain(chat, seq)
         assert explained.exact and explained.to("openai") == sent
         assert chat.pending() == [] and projections.runs(chat).completed == 2
         assert log.verify().ok
+
+
+def test_the_first_release_reads_and_continues_a_captured_session(
+    tmp_path,
+    old_code,
+    provider,
+    client,  # noqa: F811
+):
+    with kernel.open(tmp_path / "log.db") as log:
+        chat = log.session("shop")
+        provider.will("Hi.", says(None, ("refund", {"order": "A"})))
+        past = [{"role": "system", "content": "Help."}, {"role": "user", "content": "Hello."}]
+        with chat.capture():
+            past.append(client.chat.completions.create(model="m", messages=past).choices[0].message)
+            past[1] = {"role": "user", "content": "(shortened)"}
+            past.append({"role": "user", "content": "Refund A."})
+            client.chat.completions.create(model="m", messages=past)
+        assert of(chat, kernel.Extra)
+
+        seq, sent = old_worker(tmp_path / "log.db", old_code)
+
+        said = ["Help.", "Hello.", "Hi.", "Refund A.", None, "refunded by the old worker"]
+        assert [message["content"] for message in sent["messages"]] == said
+        assert projections.explain(chat, seq).to("openai") == sent
+        for reply, request in zip(of(chat, kernel.Reply), provider.requests, strict=False):
+            assert (
+                projections.explain(chat, reply.seq).to("openai")["messages"] == request["messages"]
+            )
+        assert projections.runs(chat).completed == 2 and log.verify().ok
