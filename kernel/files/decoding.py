@@ -1,7 +1,7 @@
 """The text of a file, whatever its encoding and line ends, a piece at a time.
 
-A detector such as charset_normalizer names one encoding for a whole file. It cannot read a log
-that was appended to in two, and takes Shift-JIS for CP949 and cut-off UTF-8 for Windows-1252.
+No detector is used. charset_normalizer and chardet each misread a few words of CP949, and any
+text with one broken byte, and they name one encoding for a log that was appended to in two.
 """
 
 import codecs
@@ -36,14 +36,12 @@ def pieces(file: IO[bytes], findings: Findings, encoding: str | None = None) -> 
     file.seek(0)
     parts = _decode_as(file, encoding) if encoding else _decode_guessing(file, findings)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, first = 1, True
-    for part, whole in parts:
-        text = newlines.decode(part.removeprefix("\ufeff") if first else part)
-        first = False
-        if not whole:
-            for offset, broken in enumerate(text.split("\n")):
-                if "\ufffd" in broken:
-                    findings.garble(line + offset)
+    line = 1
+    for at, (part, whole) in enumerate(parts):
+        text = newlines.decode(part if at else part.removeprefix("\ufeff"))
+        for number, broken in enumerate(() if whole else text.split("\n"), line):
+            if "\ufffd" in broken:
+                findings.garble(number)
         line += text.count("\n")
         if text:
             yield text
@@ -86,6 +84,7 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _decode_as(file: IO[bytes], encoding: str) -> Iterator[tuple[str, bool]]:
+    """Each piece of text, and whether all of its bytes could be read."""
     errors = "surrogatepass" if encoding.startswith("utf-16") else "strict"
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     data = b"start"
@@ -101,7 +100,7 @@ def _decode_as(file: IO[bytes], encoding: str) -> Iterator[tuple[str, bool]]:
 
 
 def _decode_guessing(file: IO[bytes], findings: Findings) -> Iterator[tuple[str, bool]]:
-    """UTF-8, with the lines that are not in the file's older encoding: logs get appended to."""
+    """Each line as UTF-8 or else in one older encoding, since a log may have lines of both."""
     legacy: str | None = None
     guessed, is_utf8 = False, False
     for block in _blocks(file):
@@ -109,7 +108,8 @@ def _decode_guessing(file: IO[bytes], findings: Findings) -> Iterator[tuple[str,
             is_utf8 = is_utf8 or not text.isascii()
             yield text, True
             continue
-        if is_utf8 and not guessed and _ends_inside_a_character(block):
+        # UTF-8 that is cut off inside a character: those bytes are too few to tell anything by.
+        if is_utf8 and not guessed and _try(block[: _whole_utf8(block)], "utf-8") is not None:
             yield block.decode("utf-8", "replace"), False
             continue
         if not guessed:
@@ -128,15 +128,15 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     rest = b""
     while data := file.read(_PIECE):
         data = rest + data
-        end = len(data.rstrip(_MAYBE_INSIDE)) or _last_utf8_start(data)
+        end = len(data.rstrip(_MAYBE_INSIDE)) or _whole_utf8(data)
         yield data[:end]
         rest = data[end:]
     yield rest
 
 
-def _last_utf8_start(data: bytes) -> int:
-    starts = (at for at in range(len(data) - 1, max(len(data) - 5, 0), -1) if data[at] >> 6 != 2)
-    return next(starts, len(data))
+def _whole_utf8(data: bytes) -> int:
+    """Its length, less a last character that is incomplete."""
+    return codecs.utf_8_decode(data, "ignore", False)[1]
 
 
 def _try(data: bytes | bytearray, encoding: str) -> str | None:
@@ -144,15 +144,6 @@ def _try(data: bytes | bytearray, encoding: str) -> str | None:
         return data.decode(encoding, "surrogatepass")
     except UnicodeDecodeError:
         return None
-
-
-def _ends_inside_a_character(block: bytes) -> bool:
-    """Whether it is UTF-8 but for its last bytes, which are too few to tell an encoding by."""
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(block)
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _legacy_encoding(block: bytes) -> str | None:
