@@ -73,12 +73,7 @@ def test_the_first_release_finishes_a_run_that_this_one_began(tmp_path, old_code
         assert log.verify().ok
 
 
-def test_the_first_release_reads_and_continues_a_captured_session(
-    tmp_path,
-    old_code,
-    provider,
-    client,  # noqa: F811
-):
+def test_the_first_release_continues_a_captured_session(tmp_path, old_code, provider, client):  # noqa: F811
     with kernel.open(tmp_path / "log.db") as log:
         chat = log.session("shop")
         provider.will("Hi.", says(None, ("refund", {"order": "A"})))
@@ -96,7 +91,5 @@ def test_the_first_release_reads_and_continues_a_captured_session(
         assert [message["content"] for message in sent["messages"]] == said
         assert projections.explain(chat, seq).to("openai") == sent
         for reply, request in zip(of(chat, kernel.Reply), provider.requests, strict=False):
-            assert (
-                projections.explain(chat, reply.seq).to("openai")["messages"] == request["messages"]
-            )
+            assert projections.explain(chat, reply.seq).to("openai") | {"model": "m"} == request
         assert projections.runs(chat).completed == 2 and log.verify().ok

@@ -17,7 +17,7 @@ _ONLY_LABELS = re.compile(r"(?:\W*\w{1,12} ?[:\]>])*\W*")
 _RUNS_MISSED = 2
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """A stretch of the text. It is all the text of the event at `seq`, unless that is 0."""
 
     start: int
@@ -26,15 +26,19 @@ class Span(NamedTuple):
 
 
 class Flat(NamedTuple):
-    """`turn` is the seq of the last user turn that is quoted, and `erased` that of one passed."""
+    """`turn` is the seq of the last user turn that the text quotes.
 
-    quoted: list[Span]
+    `erased` is that of an erased event which it may quote too, or else 0.
+    """
+
+    quoted: list[Extent]
     turn: int
     erased: int
 
 
 def quoted_in(text: str, newest_first: Iterable[Record]) -> Flat:
-    spans: list[Span] = []
+    """Where the session's latest runs are in the text, looked for from its end."""
+    spans: list[Extent] = []
     run: list[tuple[int, str]] = []
     turn = erased = missed = 0
     finished: bool | None = None
@@ -57,7 +61,7 @@ def quoted_in(text: str, newest_first: Iterable[Record]) -> Flat:
     return Flat(spans, turn, erased)
 
 
-def new_turn(text: str, quoted: list[Span], *, answered: bool) -> Span | None:
+def new_turn(text: str, quoted: list[Extent], *, answered: bool) -> Extent | None:
     """What the person has just said: the labelled text after all that is quoted."""
     start = quoted[-1].end if quoted else 0
     labels = list(_USER.finditer(text, start))
@@ -72,20 +76,20 @@ def new_turn(text: str, quoted: list[Span], *, answered: bool) -> Span | None:
     cue = _CUE.search(text, start)
     said = text[start : cue.start() if cue else None]
     start += len(said) - len(said.lstrip())
-    return Span(start, start + len(said.strip())) if said.strip() else None
+    return Extent(start, start + len(said.strip())) if said.strip() else None
 
 
 def is_only_labels(text: str) -> bool:
     return len(text) < 60 and bool(_ONLY_LABELS.fullmatch(text))
 
 
-def _run_in(text: str, run: list[tuple[int, str]], finished: bool) -> list[Span]:
-    """Its first text, then any of the rest. Of a finished run the final reply must be there."""
+def _run_in(text: str, run: list[tuple[int, str]], finished: bool) -> list[Extent]:
+    """Where a run's texts are. The first must be there, and so must a `finished` run's last."""
     end = _find(text, run[-1][1].strip(), 0, len(text), last=True) if finished else len(text)
     if end < 0:
         return []
     start = end if finished and len(run) == 1 else _find(text, run[0][1].strip(), 0, end, last=True)
-    spans: list[Span] = []
+    spans: list[Extent] = []
     for seq, whole in run if start >= 0 else ():
         words = whole.strip()
         # A step of the run comes before its final reply, or is left out.
@@ -94,7 +98,7 @@ def _run_in(text: str, run: list[tuple[int, str]], finished: bool) -> list[Span]
             lead = at - whole.index(words)
             intact = lead >= (spans[-1].end if spans else 0) and text.startswith(whole, lead)
             spans.append(
-                Span(lead, lead + len(whole), seq) if intact else Span(at, at + len(words))
+                Extent(lead, lead + len(whole), seq) if intact else Extent(at, at + len(words))
             )
             start = spans[-1].end
     return spans

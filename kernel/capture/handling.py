@@ -58,7 +58,7 @@ def recognised(path: str, content: bytes) -> ModelCall | None:
     return None
 
 
-class Answer(Struct, frozen=True):
+class MadeResponse(Struct, frozen=True):
     """A response that the handler gives itself, so that the request is never sent."""
 
     content: bytes
@@ -67,7 +67,7 @@ class Answer(Struct, frozen=True):
     headers: dict[str, str] = {}
 
 
-class Outcome(Struct, frozen=True):
+class Ending(Struct, frozen=True):
     """How a request that was sent ended. `status` is None if no response came.
 
     `content` is the body as far as it was read, and `error` is what stopped the reading.
@@ -86,12 +86,12 @@ class Watcher(Protocol):
     def streaming(self, cut: Callable[[], None]) -> None:
         """The program has begun to read a stream. `cut` ends the watch with what has come."""
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, ending: Ending) -> None:
         """Called at most once, before the program sees the end of the response."""
 
 
 class Handler(Protocol):
-    def model(self, call: ModelCall) -> Answer | Watcher | None:
+    def model(self, call: ModelCall) -> MadeResponse | Watcher | None:
         """Answer the call, or let it be sent. For an async client this runs on a thread."""
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -106,6 +106,8 @@ class Handler(Protocol):
 in_context: ContextVar[Handler | None] = ContextVar("kernel_handler", default=None)
 # For threads that were started without the context.
 in_process: list[Handler] = []
+# The names of the functions that carry `@kernel.tool`.
+tool_names: set[str] = set()
 
 
 def active() -> Handler | None:
@@ -136,13 +138,8 @@ def tool(function: _T) -> _T:
         arguments = _by_name(function, given, named)
         return await handler.atool(awaited, arguments, lambda: function(*given, **named))
 
-    marked = awaited if is_async(function) else plain
-    names.add(function.__name__)
-    return cast(_T, marked)
-
-
-# The names of the functions that carry `@kernel.tool`.
-names: set[str] = set()
+    tool_names.add(function.__name__)
+    return cast(_T, awaited if is_async(function) else plain)
 
 
 def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 from ..tools.attempts import to_its_end
 from . import handling
-from .handling import Answer, Handler, ModelCall, Outcome, Watcher
+from .handling import Ending, Handler, MadeResponse, ModelCall, Watcher
 
 _lock = threading.Lock()
 _users: list[Handler] = []
@@ -125,7 +125,7 @@ def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
         found = _model_call(http, request)
         if not found or (watcher := found[0].model(found[1])) is None:
             return send(client, request, stream=stream, **options)
-        if isinstance(watcher, Answer):
+        if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
         tap = Tap(http, watcher)
         try:
@@ -161,7 +161,7 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
         found = _model_call(http, request)
         if not found or (watcher := await to_its_end(found[0].model, found[1])) is None:
             return await send(client, request, stream=stream, **options)
-        if isinstance(watcher, Answer):
+        if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
         tap = Tap(http, watcher)
         try:
@@ -176,7 +176,7 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
     return hooked
 
 
-def _response(http: Any, request: Any, answer: Answer) -> Any:
+def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
     headers = {"content-type": answer.content_type, **answer.headers}
     return http.Response(answer.status, headers=headers, content=answer.content, request=request)
 
@@ -231,4 +231,4 @@ class _Tap:
             with suppress(self._http.DecodingError):
                 headers = {"content-encoding": self._encoding}
                 content = self._http.Response(200, headers=headers, content=content).content
-        watcher.ended(Outcome(self._status, content, round(duration, 6), self._first, error))
+        watcher.ended(Ending(self._status, content, round(duration, 6), self._first, error))

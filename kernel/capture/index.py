@@ -10,12 +10,11 @@ from msgspec import Struct
 from .. import events as e
 from ..events import Item, Record, tag_of
 from ..folds.history import is_history, is_undo, visible
-from ..folds.requests import as_sent, items_after
+from ..folds.requests import SENT, as_sent, items_after
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..store.codec import dump
 
-_SENT = ("system", "user", "reply", "tool_call", "tool_result")
 _BYTES_PER_EVENT = 250
 
 
@@ -27,7 +26,7 @@ def identity(event: Any) -> int:
 
 
 def content(event: Any) -> int:
-    """Covers all that a `Resent` takes from the event that it names."""
+    """The same for two events that differ only in their ids and in their provider's form."""
     if isinstance(event, e.ToolCall):
         return identity(event)
     return hash((type(event), event.text, getattr(event, "media", getattr(event, "inline", 0))))
@@ -37,10 +36,10 @@ def exact(event: Any) -> int:
     return hash(dump(as_sent(event)))
 
 
-class Parsed(Struct):
+class LastRequest(Struct):
     """The last request: a hash of each message, and the items that stood for them.
 
-    `stops` says, for some numbers of messages, how many of the items those made.
+    `stops` gives, at some counts of messages, the count of items so far. Parsing can resume there.
     """
 
     messages: list[int] = []
@@ -48,8 +47,8 @@ class Parsed(Struct):
     stops: dict[int, int] = {}
 
 
-class Index:
-    """It holds no text. Keep `lock` from `catch_up` until the last use."""
+class SessionIndex:
+    """Seqs and hashes only, so it holds no erased text. Hold `lock` in and after `catch_up`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -66,7 +65,7 @@ class Index:
         self.results: dict[int, int] = {}
         self.reply_ids: set[str] = set()
         self.items: list[Item] = []
-        self.parsed = Parsed()
+        self.parsed = LastRequest()
 
     def last(self, tag: str, before: float = float("inf")) -> int:
         """The seq of the history's last event with this tag, or 0."""
@@ -81,7 +80,7 @@ class Index:
         for record in new:
             self._add(record, record.seq in shown)
         self.seq = max(self.seq, view.seq)
-        view.journal.cache.put((Index, view.id), self, self.seq * _BYTES_PER_EVENT)
+        view.journal.cache.put((SessionIndex, view.id), self, self.seq * _BYTES_PER_EVENT)
 
     def _add(self, record: Record, shown: bool) -> None:
         event, seq, tag = record.event, record.seq, tag_of(record.event)
@@ -89,7 +88,7 @@ class Index:
             self.items = items_after(self.items, record)
         elif isinstance(event, e.Extra):
             self.extras[exact(event.event)] = seq
-        elif shown and tag in _SENT and is_history(event) and not getattr(event, "direct", False):
+        elif shown and tag in SENT and is_history(event) and not getattr(event, "direct", False):
             self.by_tag[tag].append(seq)
             if tag == "tool_result":
                 self.results.setdefault(e.call_of(event) or 0, seq)
@@ -105,9 +104,9 @@ class Index:
                 self.reply_ids.add(event.id)
 
 
-def index_of(stream: Stream) -> Index:
-    found: Index | None = stream.journal.cache.get((Index, stream.id))
-    return found or Index()
+def index_of(stream: Stream) -> SessionIndex:
+    found: SessionIndex | None = stream.journal.cache.get((SessionIndex, stream.id))
+    return found or SessionIndex()
 
 
 def last_before(seqs: list[int], before: float) -> int:

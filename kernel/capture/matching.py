@@ -6,23 +6,25 @@ from math import inf
 from ..events import Instructions, Reply, ToolCall, ToolResult, UserTurn, tag_of
 from ..journal.view import View
 from . import flat
-from .flat import Flat, Span
-from .index import Index, identity, last_before
+from .flat import Extent, Flat
+from .index import SessionIndex, identity, last_before
 from .reading import Reading
 
 
 class Match:
-    """Of the request, `start` messages are as in the `last` one, and `events` are the rest.
+    """The request's first `start` messages are those of the `last` one. `events` are the rest.
 
-    By place in `events`: `twins` has the seq of the event that each one repeats, `new` those that
-    join the history, `calls` the seq of the call that a result answers, and `flats` the user
-    messages that quote the conversation. `asked` is the new turn inside such a message.
+    These go by index in `events`. `question` is the user message that the model is to answer.
+    `twins` gives the seq of the stored event that one repeats, and `new` has those that join the
+    history. `calls` gives the seq of the call that a result answers. `flats` has the user messages
+    that quote the conversation as text, and `asked` is the new turn inside such a message.
 
-    `shared` counts the turns that the session has, and `strange` those that it lacks.
-    `anchored` says that the request holds the session's last reply.
+    `shared` counts the request's turns that the session has, and `strange` those that it lacks.
+    It is `anchored` if it holds the session's last reply. With `adopts`, an empty session takes
+    in the past that the request brings.
     """
 
-    def __init__(self, view: View, index: Index, reading: Reading, *, adopts: bool) -> None:
+    def __init__(self, view: View, index: SessionIndex, reading: Reading, *, adopts: bool) -> None:
         self.view, self.index, self.reading, self.adopts = view, index, reading, adopts
         self.last = index.parsed
         self.start = reading.known(self.last)
@@ -31,7 +33,7 @@ class Match:
         self.new: set[int] = set()
         self.calls: dict[int, int] = {}
         self.flats: dict[int, Flat] = {}
-        self.asked: Span | None = None
+        self.asked: Extent | None = None
         said = [at for at, event in enumerate(events) if type(event) in (UserTurn, Reply)]
         # A last reply with no calls is the start of an answer, for the model to continue.
         if said and said[-1] == len(events) - 1 and type(events[-1]) is Reply:
@@ -66,11 +68,9 @@ class Match:
             if at == self.question or isinstance(event, ToolResult | Instructions):
                 continue
             neighbour = index.last(tag_of(event), guess)
-            if (
-                isinstance(event, Reply)
-                and self.twins.get(at + 1) == neighbour + 1
-                and (isinstance(self.events[at + 1], ToolCall))
-            ):
+            # A reply is known by the call that follows it, whatever its text.
+            adjoins = isinstance(event, Reply) and self.twins.get(at + 1) == neighbour + 1
+            if adjoins and isinstance(self.events[at + 1], ToolCall):
                 seq = neighbour
             else:
                 seq = last_before(index.by_identity.get(identity(event), []), before)

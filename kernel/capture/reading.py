@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from ..events import Event, Failure, Instructions
+from ..events import Event, Failure, Instructions, Reply
 from ..formats import parse
 from ..formats.payloads import obj, string
 from ..formats.settings import PROMPT, settings_of
 from ..journal.policy import Policy
 from ..tools.claims import describe_error
-from .handling import ModelCall, Outcome
-from .index import Parsed
+from .handling import Ending, ModelCall
+from .index import LastRequest
 
 # A short request may equal the last by chance, and is quick to parse.
 _SHORTEST_PREFIX = 8
@@ -25,14 +25,14 @@ _decode, _entries = msgspec.json.decode, msgspec.json.Decoder(list[Raw]).decode
 
 
 class Rest(Struct, frozen=True):
-    """The `events` of a request's last messages. `stops` counts them at some ends of messages."""
+    """A request's last messages. `stops` gives, at some counts of messages, the events so far."""
 
     events: list[Any]
     stops: dict[int, int]
 
 
 class Reading:
-    """`opening` is the system prompt, if there is one, and `messages` has a hash of each other."""
+    """A request. `opening` is its system prompt, and `messages` has a hash of each message."""
 
     def __init__(self, call: ModelCall, policy: Policy) -> None:
         self.format, self._key, self._policy = call.format, call.key, policy
@@ -58,7 +58,7 @@ class Reading:
     def messages(self) -> list[int]:
         return list(map(hash, map(bytes, self._raw)))
 
-    def known(self, last: Parsed) -> int:
+    def known(self, last: LastRequest) -> int:
         """How many of the first messages need no parsing, since the last request had them."""
         stops = sorted((n for n in last.stops if n >= _SHORTEST_PREFIX), reverse=True)
         return next((n for n in stops if self.messages[:n] == last.messages[:n]), 0)
@@ -90,8 +90,15 @@ class Reading:
         )
 
 
-def response_events(format: str, content: bytes) -> list[Event]:
-    """The events of a body that is JSON or a stream, whole or not. None if it holds no reply."""
+def response_events(format: str, ending: Ending) -> list[Event]:
+    """A reply and its calls, or else the `Failure` of a call that brought none."""
+    answered = ending.status is not None and ending.status < 300
+    events = _body_events(format, ending.content) if answered else []
+    return events if events and isinstance(events[0], Reply) else [_failure(ending)]
+
+
+def _body_events(format: str, content: bytes) -> list[Event]:
+    """The body is JSON or a stream, whole or not."""
     if content.lstrip()[:1] in (b"{", b"["):
         payload = _json(content)
         pieces = payload if isinstance(payload, list) else [payload] if payload else []
@@ -102,15 +109,14 @@ def response_events(format: str, content: bytes) -> list[Event]:
     return parse(payload, format)
 
 
-def failure_of(outcome: Outcome) -> Failure:
-    """A call that brought no reply."""
-    if outcome.error and (outcome.status or 0) < 400:
-        text, kind, _ = describe_error(outcome.error)
+def _failure(ending: Ending) -> Failure:
+    if ending.error and (ending.status or 0) < 400:
+        text, kind, _ = describe_error(ending.error)
         return Failure(text[:_MOST_OF_AN_ERROR], kind)
-    body = outcome.content.decode(errors="replace")[:_MOST_OF_AN_ERROR]
-    error = obj(_json(next(iter(_DATA.findall(outcome.content)), outcome.content))).get("error")
+    body = ending.content.decode(errors="replace")[:_MOST_OF_AN_ERROR]
+    error = obj(_json(next(iter(_DATA.findall(ending.content)), ending.content))).get("error")
     said = string(obj(error).get("message")) or string(error) or body or "no reply came"
-    status = outcome.status or 0
+    status = ending.status or 0
     kind = responses.get(status, "HTTP Error").replace(" ", "") if status >= 400 else "NoReply"
     text = f"{kind}: {said[:_MOST_OF_AN_ERROR]} (HTTP {status})"
     return Failure(text, kind, body, status=status)

@@ -18,13 +18,13 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..tools.attempts import Tool, to_its_end
 from . import hook
-from .handling import ModelCall, Outcome
+from .handling import Ending, ModelCall
 from .hook import never_raising
 from .index import content
 from .matching import Match
-from .reading import Reading, failure_of, response_events
+from .reading import Reading, response_events
 from .sessions import Sessions
-from .tool_calls import Tools
+from .tool_calls import ToolRecorder
 from .writing import Writing
 
 
@@ -66,7 +66,7 @@ class Capture:
 
 
 class Watch:
-    """A call that is in flight. `request` is the seq of its `Request`, or 0 with a `context`."""
+    """A call in flight. `request` is the seq of its `Request`, or 0 if it sent a `context`."""
 
     def __init__(
         self, stream: Stream, reading: Reading, request: int, context: recording.HasBasis | None
@@ -78,21 +78,18 @@ class Watch:
     def streaming(self, cut: Callable[[], None]) -> None:
         self.cut = cut
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, ending: Ending) -> None:
         # After a conflict, `chat.record` raises it to the loop that can act on it.
         with never_raising("A model's response"), suppress(Conflict):
             reading, request = self._reading, self._request
-            answered = outcome.status is not None and outcome.status < 300
-            events = response_events(reading.format, outcome.content) if answered else []
-            if not (events and isinstance(reply := events[0], Reply)):
-                self.stream.append(replace(failure_of(outcome), request=request or None))
+            reply, *calls = response_events(reading.format, ending)
+            if not isinstance(reply, Reply):
+                self.stream.append(replace(reply, request=request or None))
             elif not (self._context and blocks.replaced(self.stream.now())):
-                first = outcome.first_token if reading.streamed else None
-                reply = replace(
-                    reply, duration=outcome.duration, first_token=first, request=request
-                )
+                first = ending.first_token if reading.streamed else None
+                reply = replace(reply, duration=ending.duration, first_token=first, request=request)
                 settings = reading.settings if self._context else None
-                recording.answer(self.stream, [reply, *events[1:]], self._context, settings)
+                recording.answer(self.stream, [reply, *calls], self._context, settings)
         self.over, self.cut = True, None
 
 
@@ -103,7 +100,7 @@ class Recorder:
         self, journal: Journal, root: Stream | None, tags: Mapping[str, object] | None
     ) -> None:
         self.sessions = Sessions(journal, root)
-        self._journal, self._tools = journal, Tools(self.sessions, self._cut)
+        self._journal, self._tools = journal, ToolRecorder(self.sessions, self._cut)
         self._tags = {name: str(value) for name, value in tags.items()} if tags else None
         self._lock = threading.RLock()
         self._watches: list[Watch] = []

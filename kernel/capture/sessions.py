@@ -26,9 +26,12 @@ class Open(NamedTuple):
     parent: str | None = None
     call: int | None = None
 
+    def began_in(self, running: attempts.Attempt) -> bool:
+        return (self.parent, self.call) == (running.stream.id, running.seq)
+
 
 class Sessions:
-    """`written` has the ids of the conversations that have been recorded in."""
+    """`written` has, in order, the ids of those that were written to and are not children."""
 
     def __init__(self, journal: Journal, root: Stream | None) -> None:
         self._journal, self._root = journal, root
@@ -50,25 +53,23 @@ class Sessions:
         if not used.parent:
             self.written[stream.id] = None
         if len(self._open) > _MOST_OPEN:
-            del self._open[
-                next(id for id, one in self._open.items() if one.stream is not self._root)
-            ]
+            oldest = next(id for id, one in self._open.items() if one.stream is not self._root)
+            del self._open[oldest]
 
     def place(self, reading: Reading, busy: set[str]) -> tuple[Stream, Match]:
         """Where a request goes. The `busy` sessions are waiting for a response."""
         recent = self.recent()
         running = next(filter(None, (attempts.running_in(one.stream) for one in recent)), None)
         if running:
-            inside = [one for one in recent if one[1:] == (running.stream.id, running.seq)]
+            inside = [one for one in recent if one.began_in(running)]
             found, _ = self._continued(inside, reading, busy)
             return found or self._child(running.stream, running.seq, reading)
         roots = [one for one in recent if not one.parent] or self._left_by_last_process()
         found, tried = self._continued(roots, reading, busy)
         if found:
             return found
-        found, sides = self._continued(
-            [o for o in recent if o.parent and not o.call], reading, busy
-        )
+        side_calls = [one for one in recent if one.parent and not one.call]
+        found, sides = self._continued(side_calls, reading, busy)
         if found:
             return found
         if self._root:
@@ -84,13 +85,8 @@ class Sessions:
             return _matched(Open(Stream(self._journal, id)), reading)
         # Side calls of one kind share a child, so that what they repeat is stored once.
         for stream, side in () if match.view.state.unanswered else sides:
-            ours = self._open[stream.id].parent == parent.id
-            if (
-                ours
-                and stream.id not in busy
-                and side.view.state.done
-                and belonging.same_agent(side)
-            ):
+            free = self._open[stream.id].parent == parent.id and stream.id not in busy
+            if free and side.view.state.done and belonging.same_agent(side):
                 return stream, side
         return self._child(parent, None, reading)
 
@@ -106,11 +102,8 @@ class Sessions:
             if stream.id in busy and match.shared == 1 and match.question in match.twins:
                 continue
             sure = stream is self._root or match.anchored or match.shared >= match.strange
-            if (
-                sure
-                and belonging.continues(match)
-                and (not one.parent or belonging.same_prompt(match))
-            ):
+            continues = sure and belonging.continues(match)
+            if continues and (not one.parent or belonging.same_prompt(match)):
                 fitting.append(pair)
                 if match.anchored and not match.strange:
                     break

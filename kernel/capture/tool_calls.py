@@ -50,7 +50,7 @@ class _Trial:
         return self.value
 
 
-class Tools:
+class ToolRecorder:
     """`cut` stores the streams that the program has left, whose calls it may now be running."""
 
     def __init__(self, sessions: Sessions, cut: Callable[[], bool]) -> None:
@@ -116,16 +116,14 @@ class Tools:
     def _asked(
         self, function: Tool, arguments: dict[str, Any], running: Attempt | None
     ) -> tuple[Stream, int] | None:
-        """The call of a last reply that this run is for: at best an untouched one that is alike."""
+        """Which call the model made for this. An unclaimed one with these arguments fits best."""
         wanted = ToolCall(function.__name__, plain(arguments, lenient=True))
         best, found = 0, None
         for one in self._sessions.recent():
-            if running and one[1:] != (running.stream.id, running.seq):
+            if running and not one.began_in(running):
                 continue
-            view, given = (
-                one.stream.now(),
-                getattr(one.stream.encode([wanted])[0][0], "arguments", {}),
-            )
+            view = one.stream.now()
+            given = getattr(one.stream.encode([wanted])[0][0], "arguments", {})
             for seq, made in _last_calls(view.backward(), wanted.name):
                 # The program may add arguments of its own, or convert the model's.
                 alike = isinstance(made.arguments, dict) and all(

@@ -19,8 +19,8 @@ from ..events import (
 )
 from ..folds.requests import as_sent, changes
 from . import flat
-from .flat import Span
-from .index import Parsed, content, exact
+from .flat import Extent
+from .index import LastRequest, content, exact
 from .matching import Match
 
 # In a wire, the keys whose values are a provider's words and not anybody's text.
@@ -49,7 +49,7 @@ class Writing:
             lengths.append(len(items))
         stops = {n: last.stops[n] for n in list(last.stops)[-4:] if n < match.start}
         stops |= {n: lengths[count] for n, count in reading.after(match.start).stops.items()}
-        self.parsed = Parsed(reading.messages, items, stops)
+        self.parsed = LastRequest(reading.messages, items, stops)
         parts = changes(self._index.items, [*opening, *items])
         self.events.append(Request(reading.format, parts, reading.follows))
 
@@ -97,11 +97,11 @@ class Writing:
             seq = self._extras[key] = self._add(Extra(event))
         return seq
 
-    def _pieces(self, message: UserTurn, spans: list[Span], erased: int) -> list[Item]:
+    def _pieces(self, message: UserTurn, spans: list[Extent], erased: int) -> list[Item]:
         """The message with no text, and then each piece of its text."""
         items: list[Item] = [self._extra(replace(message, text=""))]
         text, done = message.text, 0
-        for span in (*spans, Span(len(text), len(text))):
+        for span in (*spans, Extent(len(text), len(text))):
             if gap := text[done : span.start]:
                 unsafe = erased and not flat.is_only_labels(gap)
                 items.append(-(erased if unsafe else self._extra(UserTurn(gap))))

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from ..errors import InvalidInput
 from ..store.sqlite.layout import uri
-from .conversation import Entry, Holder
 from .findings import Findings
 from .json_cursor import Broken, Cursor
 from .times import time_of
+from .transcripts import Entry, Holder
 
 _COLUMNS = {"id", "session_id", "message_data", "created_at"}
 _COLUMN_NAMES = "SELECT name FROM pragma_table_info(?)"

@@ -27,7 +27,7 @@ _Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,100}\Z")]
 _PAGE_BYTES = 1 << 22
 
 
-class Line(Struct, omit_defaults=True, kw_only=True):
+class ExportLine(Struct, omit_defaults=True, kw_only=True):
     """`until` is the export's last position, by which one that was cut off is noticed.
 
     `body` is there when writing `event` out again would not give the stored bytes.
@@ -80,10 +80,10 @@ def export_log(log: Log, file: str | os.PathLike[str] | IO[bytes]) -> int:
     return count
 
 
-def read_line(value: object) -> tuple[Line, Row] | None:
+def read_line(value: object) -> tuple[ExportLine, Row] | None:
     """A line and its row, if it is whole and as it was written."""
     try:
-        line = msgspec.convert(value, Line)
+        line = msgspec.convert(value, ExportLine)
         row = line.row()
         for name in (line.session, line.user, line.parent, line.key):
             check_name("name", name or "none")
@@ -93,7 +93,7 @@ def read_line(value: object) -> tuple[Line, Row] | None:
     return (line, row) if whole and is_readable(row) else None
 
 
-def _lines(store: Store) -> Iterator[Line]:
+def _lines(store: Store) -> Iterator[ExportLine]:
     until, after, limit = store.last_position(), 0, 16
     # Where writers interleave, a batch that began before `until` may end after it.
     unfinished: set[str] = set()
@@ -114,8 +114,8 @@ def _lines(store: Store) -> Iterator[Line]:
         limit = max(1, min(limit * 4, 1024, limit * _PAGE_BYTES // (size or 1)))
 
 
-def _line(position: int, row: Row, head: Head, until: int) -> Line:
-    line = Line(
+def _line(position: int, row: Row, head: Head, until: int) -> ExportLine:
+    line = ExportLine(
         kernel_export=VERSION,
         position=position,
         user=head.user,

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from ..errors import InvalidInput
-from .conversation import Entry, Holder
 from .findings import Findings
 from .shapes import PARENT_KEYS, role_of
 from .spool import Spool
+from .transcripts import Entry, Holder
 
 _IDS = ("uuid", "messageId", "message_id", "id")
 _LEAVES = ("currentId", "current_id", "current_node", "current_leaf_message_uuid")

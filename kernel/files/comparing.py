@@ -17,12 +17,12 @@ from ..events import Event, Record, tag_of
 from ..journal.stream import Stream
 from ..redaction.masking import redact
 from ..upkeep.rows import row_at
-from .conversation import Conversation, Item
+from .transcripts import Item, Transcript
 
 _ABANDONED = "abandoned"
 
 
-class Difference(NamedTuple):
+class Remainder(NamedTuple):
     """The items that are `new`, and the seqs that were live when imported and are `abandoned`."""
 
     new: Iterable[Item]
@@ -39,7 +39,7 @@ def as_stored(item: Item) -> Item:
     return item._replace(event=e.Custom(_ABANDONED, to_builtins(event)))
 
 
-def compare(stream: Stream, upto: int, conversation: Conversation) -> Difference | None:
+def compare(stream: Stream, upto: int, conversation: Transcript) -> Remainder | None:
     """How the conversation differs from the session through `upto`. None if it is another one."""
     steps, step = _steps(conversation), list[Item]()
     abandoned = set[int]()
@@ -70,7 +70,7 @@ def compare(stream: Stream, upto: int, conversation: Conversation) -> Difference
             abandoned.add(seq)
     # When nothing is left to compare, to call it the same could lose a conversation.
     if seen or (known and not hidden) or not upto or _only_links(stream, upto):
-        return Difference(chain(step, chain.from_iterable(steps)), abandoned)
+        return Remainder(chain(step, chain.from_iterable(steps)), abandoned)
     return None
 
 
@@ -97,7 +97,7 @@ def _only_links(stream: Stream, upto: int) -> bool:
     return all(isinstance(record.event, e.Child | e.Parent) for record in stream.read(upto=upto))
 
 
-def _steps(conversation: Conversation) -> Iterator[list[Item]]:
+def _steps(conversation: Transcript) -> Iterator[list[Item]]:
     """Each item alone. In a file that grows, a reply comes with its calls and their results.
 
     An earlier import may have seen any part of those, so the session may have them in any order.

@@ -12,10 +12,10 @@ from ..journal.journal import Journal
 from ..log import Log, journal_of
 from ..log import open as open_log
 from . import agents_database, decoding, merging, naming, note_files, restoring, sources
-from .conversation import Conversation
 from .findings import Findings, Imported, Skipped
-from .reader import Reader, from_database
+from .reader import FileReader, from_database
 from .sources import Source
+from .transcripts import Transcript
 
 _LONGEST_NOTES = 1 << 22
 
@@ -114,14 +114,14 @@ class _Pass:
         if not source.copy and agents_database.is_database(source.path):
             return self._merge(source, from_database(source, findings, limit), findings)
         with source.open() as file:
-            reader = Reader(source, file, findings, limit, self.encoding, self.advance)
+            reader = FileReader(source, file, findings, limit, self.encoding, self.advance)
             if sources.is_notes_file(source.path.name):
                 return self._notes(reader)
             if (kind := reader.kind()) == "archive":
                 return self._restore(reader)
             return self._merge(source, reader.conversations(kind, self.day), findings)
 
-    def _merge(self, source: Source, found: Iterable[Conversation], findings: Findings) -> None:
+    def _merge(self, source: Source, found: Iterable[Transcript], findings: Findings) -> None:
         unnamed, empty = 0, True
         for conversation in found:
             name = None if self.session and not conversation.caller else conversation.name
@@ -136,7 +136,7 @@ class _Pass:
         if empty and not findings.skipped() and not (findings.recognised and self.several):
             raise InvalidInput("it holds no messages")
 
-    def _add(self, source: Source, found: Conversation, name: str, findings: Findings) -> None:
+    def _add(self, source: Source, found: Transcript, name: str, findings: Findings) -> None:
         parent = None
         if found.caller:
             own = found.caller.session
@@ -151,7 +151,7 @@ class _Pass:
         if added and home != name and self.journal.store.head(name):
             findings.warn(f'session "{name}" holds a different conversation; this is "{home}"')
 
-    def _restore(self, reader: Reader) -> None:
+    def _restore(self, reader: FileReader) -> None:
         if self.user or self.session or self.journal.policy.redact:
             raise InvalidInput(
                 "it is an export of a log, which is restored exactly. "
@@ -164,7 +164,7 @@ class _Pass:
             self.readable = True
             self._count(name, added)
 
-    def _notes(self, reader: Reader) -> None:
+    def _notes(self, reader: FileReader) -> None:
         if reader.source.size > _LONGEST_NOTES:
             raise InvalidInput(f"a file of notes has at most {_LONGEST_NOTES:,} bytes. Split it")
         text, name = "".join(reader.text()), reader.source.path.name

@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from . import shapes
-from .conversation import Entry, Holder
 from .findings import Findings
 from .json_cursor import Broken, Cursor
+from .transcripts import Entry, Holder
 
 _DEEPEST_WRAPPING = 8
 _MOST_FIELDS = 10_000

@@ -1,6 +1,5 @@
 """LangChain's messages, as dicts, turned into events. LangChain itself is not needed."""
 
-import json
 import re
 from typing import Any
 from unicodedata import normalize
@@ -9,7 +8,7 @@ from msgspec import ValidationError, convert
 
 from ..errors import InvalidInput
 from ..events import Event, Instructions, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
-from ..formats.arguments import read_arguments
+from ..formats.arguments import as_text, read_arguments
 
 _KINDS = {"human", "ai", "system", "tool", "function", "chat"}
 _CHAT_ROLES = {"user": "human", "assistant": "ai", "developer": "system"}
@@ -167,5 +166,4 @@ def _arguments(given: Any) -> dict[str, Any] | str:
     """Arguments as a `ToolCall` holds them: an object if they are one, else their text."""
     if given is None or isinstance(given, dict):
         return given or {}
-    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    return read_arguments(text)[0]
+    return read_arguments(as_text(given, "spaced"))[0]

@@ -7,8 +7,8 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
 from ..events import Custom, ToolCall, ToolResult
-from .conversation import Item
 from .findings import Findings
+from .transcripts import Item
 
 Lines = Iterable[tuple[int, str]]
 

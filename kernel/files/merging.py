@@ -15,7 +15,7 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..redaction.masking import mask
 from .comparing import as_stored, compare
-from .conversation import Conversation, Item
+from .transcripts import Item, Transcript
 
 _PART_EVENTS = 1000
 _PART_SIZE = 1 << 21
@@ -23,7 +23,7 @@ _PART_SIZE = 1 << 21
 
 def merge(
     journal: Journal,
-    conversation: Conversation,
+    conversation: Transcript,
     names: Iterable[str],
     user: str | None,
     source: str,
@@ -55,7 +55,7 @@ def merge(
     raise AssertionError("the names never run out")
 
 
-def _link(parent: Stream, child: Conversation, name: str) -> Child:
+def _link(parent: Stream, child: Transcript, name: str) -> Child:
     """Ties a sub-agent to its call: the one that is named, or the last that gave it its task."""
     first, id = next(iter(child.items)), child.caller and child.caller.call
     task = first.event.text if isinstance(first.event, UserTurn) else ""
@@ -119,6 +119,7 @@ def _parts(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def _reluctance(before: Event, after: Event) -> int:
+    """How many times its usual size a part must be to end between these two."""
     if isinstance(after, UserTurn | Custom) or (isinstance(after, ToolCall) and after.direct):
         return 1
     return 2 if isinstance(after, Reply) and not isinstance(before, ToolCall) else 8

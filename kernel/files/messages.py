@@ -15,8 +15,8 @@ from ..formats.detection import certain_format
 from ..formats.payloads import Json, kind_of, obj, string
 from ..formats.template import stored_form
 from . import branches, langchain, shapes, spellings
-from .conversation import Entry, Holder, Item
 from .findings import Findings
+from .transcripts import Entry, Holder, Item
 
 _SAMPLE = 200
 _SAMPLE_SIZE = 1 << 20
@@ -34,7 +34,7 @@ _PROMPTS = {
 
 
 def format_of(holder: Holder) -> str:
-    """The format of the messages that could be of any, going by the others."""
+    """The conversation's format. A plain message, which could be of any, is read in this one."""
     sample = [entry.value for entry in _spelled(first_entries(holder), Findings(""))]
     if sample and all(map(langchain.is_message, sample)):
         return "langchain"
@@ -164,10 +164,9 @@ def _events(group: list[Entry], usual: str, findings: Findings) -> list[Event]:
             group[0].lose(findings, cause(error))
             return []
     else:
-        for kind in (
-            langchain.unread(group[0].value) if langchain.is_message(group[0].value) else ()
-        ):
-            group[0].lose_part(findings, unknown_part(kind))
+        if langchain.is_message(group[0].value):
+            for kind in langchain.unread(group[0].value):
+                group[0].lose_part(findings, unknown_part(kind))
         return events
     readable = [entry for entry in group if _events([entry], usual, findings)]
     if len(readable) == len(group):

@@ -12,8 +12,8 @@ from ..journal.stream import Stream
 from ..redaction.masking import mask
 from ..store.chain import END, RELEASED
 from .comparing import imported
-from .conversation import Conversation
 from .sources import Source
+from .transcripts import Transcript
 
 
 def session_id(name: str) -> str:
@@ -28,13 +28,13 @@ def alternatives(name: str, first: int = 1) -> Iterator[str]:
 
 
 class Naming:
-    """Lasts for one import."""
+    """Remembers, for one import, how the sessions that share a name begin."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._namesakes: dict[tuple[str, bool], _Namesakes] = {}
 
-    def names(self, found: Conversation, name: str, source: Source) -> Iterator[str]:
+    def names(self, found: Transcript, name: str, source: Source) -> Iterator[str]:
         if found.formerly is not None and not self._journal.store.head(name):
             yield from self._former(found, session_id(found.formerly or source.name), source)
         yield name
@@ -50,7 +50,7 @@ class Naming:
                 return other
         raise AssertionError("the names never run out")
 
-    def _former(self, found: Conversation, name: str, source: Source) -> Iterator[str]:
+    def _former(self, found: Transcript, name: str, source: Source) -> Iterator[str]:
         """Sessions that an import made of it under another name: they began at the same time."""
         began = next(iter(found.items)).at
         if began and self._journal.store.head(name):
@@ -59,7 +59,7 @@ class Naming:
                 if first and first.at == began:
                     yield other
 
-    def _of(self, name: str, found: Conversation, source: Source) -> "_Namesakes":
+    def _of(self, name: str, found: Transcript, source: Source) -> "_Namesakes":
         # A folder may hold a thousand history.json, each under a name of its own.
         name = session_id(f"{name}~{source.folder}") if source.folder else name
         if (key := (name, found.grows)) not in self._namesakes:
@@ -76,7 +76,7 @@ class _Namesakes:
         self._beginning = defaultdict[int, list[int]](list)
         self._ending = defaultdict[int, list[int]](list)
 
-    def likely(self, found: Conversation) -> list[str]:
+    def likely(self, found: Transcript) -> list[str]:
         """Those that may hold a beginning of the conversation, or begin with all of it."""
         while self._journal.store.head(name := _numbered(self.name, self.taken + 1)):
             self.taken += 1
@@ -93,7 +93,7 @@ class _Namesakes:
         return [_numbered(self.name, number) for number in sorted(numbers)]
 
     def _hashes(self, events: Iterable[Event]) -> list[int]:
-        """One for each beginning, of what neither redaction nor a later import changes."""
+        """A hash of each prefix, made of what neither redaction nor a later import changes."""
         hashes = [0]
         for event in events:
             match event:

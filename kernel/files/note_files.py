@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from ..actions import notes
 from ..errors import InvalidInput, NoteRefused
@@ -50,17 +50,10 @@ def export_notes(journal: Journal, folder: Path, user: str | None) -> dict[str, 
 
 
 def import_notes(
-    journal: Journal,
-    name: str,
-    text: str,
-    user: str | None,
-    refused: Callable[[int, str], None] | None = None,
+    journal: Journal, name: str, text: str, user: str | None, refused: Callable[[int, str], None]
 ) -> int:
-    """Add the notes of a file and count the new ones. Each refusal goes to `refused(line, why)`.
-
-    Without `refused`, a refusal is raised before anything is written.
-    """
-    name = PurePath(name).name.lower()
+    """Add a file's notes and count the new ones. Each refusal goes to `refused(line, why)`."""
+    name = name.lower()
     held = name == "notes.txt"
     if name == "user.md" and user is None:
         user = _owner(text)
@@ -71,8 +64,6 @@ def import_notes(
         try:
             journal.policy.check_note(note, user)
         except NoteRefused as refusal:
-            if refused is None:
-                raise NoteRefused(f"{name}, line {line}: {refusal}") from None
             refused(line, str(refusal))
         else:
             accepted.append(note)

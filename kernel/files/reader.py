@@ -10,12 +10,12 @@ from typing import IO
 
 from ..errors import InvalidInput
 from . import agents_database, decoding, json_walk, line_logs, messages, products, shapes
-from .conversation import Conversation, Entry, Holder
 from .findings import Findings
 from .json_cursor import Cursor
 from .screening import screened, storable
 from .sources import Source
 from .spool import Spool
+from .transcripts import Entry, Holder, Transcript
 
 _JSON = re.compile(r'\{\s*(?:["}]|$)|\[\s*(?:[{\["\]]|$)')
 _ARCHIVE = re.compile(r'"kernel_export"\s*:')
@@ -25,7 +25,7 @@ _FIRST_VALUES = 20
 
 
 @dataclass
-class Reader:
+class FileReader:
     """`limit` is the largest event. `advance` is told how many bytes have been read."""
 
     source: Source
@@ -59,7 +59,7 @@ class Reader:
             )
         return kinds.most_common(1)[0][0]
 
-    def conversations(self, kind: str, day: date | None) -> Iterator[Conversation]:
+    def conversations(self, kind: str, day: date | None) -> Iterator[Transcript]:
         findings = self.findings
         if kind == "json":
             return screened(self._from_json(), findings, self.limit)
@@ -68,9 +68,9 @@ class Reader:
             items = line_logs.run_log(lines, self.source.label, findings)
         else:
             items = line_logs.event_log(lines, day or self._own_date(), findings)
-        return iter([Conversation(None, kind, Spool.of(storable(items, findings, self.limit)))])
+        return iter([Transcript(None, kind, Spool.of(storable(items, findings, self.limit)))])
 
-    def _from_json(self) -> Iterator[Conversation]:
+    def _from_json(self) -> Iterator[Transcript]:
         product = self._product()
         cursor = Cursor(self.text(), self.limit)
         if product is None:
@@ -95,12 +95,12 @@ class Reader:
         return line_logs.first_day(lines, source.name, modified)
 
 
-def from_database(source: Source, findings: Findings, limit: int) -> Iterator[Conversation]:
+def from_database(source: Source, findings: Findings, limit: int) -> Iterator[Transcript]:
     found = from_holders(agents_database.holders(source.path, findings, limit), findings)
     return screened(found, findings, limit)
 
 
-def from_holders(found: Iterable[Holder], findings: Findings) -> Iterator[Conversation]:
+def from_holders(found: Iterable[Holder], findings: Findings) -> Iterator[Transcript]:
     for holder in found:
         name = shapes.name_of(holder.fields) or holder.key or None
         sample = [entry.value for entry in messages.first_entries(holder)]
@@ -109,7 +109,7 @@ def from_holders(found: Iterable[Holder], findings: Findings) -> Iterator[Conver
                 yield conversation._replace(name=name or conversation.name)
         else:
             format = messages.format_of(holder)
-            yield Conversation(name, format, messages.items(holder, format, findings))
+            yield Transcript(name, format, messages.items(holder, format, findings))
 
 
 def _objects(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:

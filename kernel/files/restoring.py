@@ -6,6 +6,7 @@ chain, and so come out the same unless a line was lost or a session had to be re
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from ..store.base import Store
 from ..store.chain import GENESIS, Head, Row, digest_of, hash_after
 from ..store.checking import LOST
 from ..upkeep.rows import lost_row, rechained, row_at
-from .archive import VERSION, Line, read_line
+from .archive import VERSION, ExportLine, read_line
 from .findings import Findings
 from .naming import alternatives
 
@@ -61,7 +62,7 @@ def restore(
             yield target.head.id, target.added
 
 
-def _parsed(number: int, text: str, findings: Findings) -> tuple[Line, Row] | None:
+def _parsed(number: int, text: str, findings: Findings) -> tuple[ExportLine, Row] | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -77,9 +78,11 @@ def _parsed(number: int, text: str, findings: Findings) -> tuple[Line, Row] | No
 
 
 def _link_in(row: Row) -> Fork | Child | Parent | None:
-    linked = row.tag in ("fork", "child", "parent") and row.body
-    event = linked and codec.decode(row.tag, row.version, linked)
-    return event if isinstance(event, Fork | Child | Parent) else None
+    if row.body and row.tag in ("fork", "child", "parent"):
+        with suppress(ValueError):
+            event = codec.decode(row.tag, row.version, row.body)
+            return event if isinstance(event, Fork | Child | Parent) else None
+    return None
 
 
 class _Restorer:
@@ -93,7 +96,7 @@ class _Restorer:
         self._rows: list[Row] = []
         self._bytes = 0
 
-    def take(self, number: int, line: Line, row: Row) -> None:
+    def take(self, number: int, line: ExportLine, row: Row) -> None:
         target = self.targets.get(line.session) or self._begin(number, line, row)
         if target.stopped:
             return None
@@ -124,7 +127,7 @@ class _Restorer:
             self._close(target)
         self._flush()
 
-    def _begin(self, number: int, line: Line, row: Row) -> _Target:
+    def _begin(self, number: int, line: ExportLine, row: Row) -> _Target:
         source = self.targets.get(line.parent or "")
         parent = source.head.id if source else line.parent
         for name in alternatives(self._ids.get(line.session, line.session)):
@@ -143,7 +146,7 @@ class _Restorer:
         return target
 
     def _branch(
-        self, target: _Target, source: _Target | None, number: int, line: Line, row: Row
+        self, target: _Target, source: _Target | None, number: int, line: ExportLine, row: Row
     ) -> None:
         """A fork's chain goes on from its parent's row at the branch point."""
         if source:

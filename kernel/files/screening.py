@@ -10,10 +10,10 @@ from ..events import Event, Reply, ToolCall, ToolResult, UserTurn
 from ..formats.payloads import obj
 from ..store import codec
 from .comparing import is_repeat
-from .conversation import Conversation, Item
 from .findings import Findings
 from .messages import cause, unknown_part
 from .spool import Spool
+from .transcripts import Item, Transcript
 
 # So many broken entries do not cost a small file its whole ones.
 _A_LITTLE_DAMAGE = 4
@@ -27,9 +27,7 @@ _PROVIDERS_OWN = re.compile(
 )
 
 
-def screened(
-    found: Iterable[Conversation], findings: Findings, limit: int
-) -> Iterator[Conversation]:
+def screened(found: Iterable[Transcript], findings: Findings, limit: int) -> Iterator[Transcript]:
     """The conversations, once the whole file has been read. One that is mostly lost is refused."""
     held, heads, kept = Spool[Item](), [], 0
     for conversation in found:

@@ -106,11 +106,8 @@ def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Sourc
     for folder, below, names in os.walk(root, onerror=lambda error: warnings.append(str(error))):
         below[:] = sorted(name for name in below if not name.startswith((".", "__")))
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if (
-                not path.is_file()
-                or is_part_of(journal, path)
-                or path.name.endswith(("-wal", "-shm"))
-            ):
+            beside_a_database = path.name.endswith(("-wal", "-shm"))
+            if beside_a_database or not path.is_file() or is_part_of(journal, path):
                 continue
             readable = path.suffix.lower() in _SUFFIXES or is_notes_file(path.name)
             if readable and not is_side_file(path):

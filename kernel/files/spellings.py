@@ -5,21 +5,14 @@ import re
 from typing import Any
 
 from ..errors import InvalidInput
+from ..formats.arguments import as_text
 from ..formats.detection import certain_format, response_format
 from ..formats.payloads import Json, kind_of, without
 from . import shapes
 from .times import time_of
 
-_TIME_KEYS = (
-    "timestamp",
-    "created_at",
-    "time",
-    "ts",
-    "datetime",
-    "createdat",
-    "create_time",
-    "date",
-)
+_TIME_KEYS = {"timestamp", "time", "ts", "datetime", "date"}
+_TIME_KEYS |= {"created_at", "createdat", "create_time"}
 _SPEAKER_KEYS = (*shapes.ROLE_KEYS, "type")
 _TEXT_KEYS = ("content", "value", "text", "message")
 _BODY_KEYS = ("content", "parts", "tool_calls", "function_call", "refusal", "audio")
@@ -120,7 +113,7 @@ def _with_text(message: Json) -> Json:
         return message
     if isinstance(content, dict) and "type" in content:
         return {**message, "content": [content]}
-    return {**message, "content": json.dumps(content, ensure_ascii=False)}
+    return {**message, "content": as_text(content, "spaced")}
 
 
 def _pair(entry: Json) -> list[Json]:
@@ -160,13 +153,6 @@ def _nested(call: Any) -> Any:
     if not isinstance(call, dict) or "name" not in call or call.keys() & {"function", "custom"}:
         return call
     arguments: Any = next((call[key] for key in ("arguments", "args", "input") if key in call), {})
-    function = {"name": call["name"], "arguments": _text(arguments)}
-    return {
-        **({"id": call["id"]} if "id" in call else {}),
-        "type": "function",
-        "function": function,
-    }
-
-
-def _text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    function = {"name": call["name"], "arguments": as_text(arguments, "spaced")}
+    id = {"id": call["id"]} if "id" in call else {}
+    return {**id, "type": "function", "function": function}

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from ..events import Item, Record, Reply, Request, Resent, ToolCall, ToolResult, UserTurn
 from .pairing import link
 
+# The tags of the events that a model is sent.
+SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
 # Stands for a part of a request whose record is erased or damaged.
 LOST = 0
 

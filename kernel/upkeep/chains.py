@@ -7,7 +7,7 @@ from ..errors import CorruptLog
 from ..store.base import Store
 from ..store.chain import GENESIS, Head, Row, hash_after, head_checksum, is_readable
 from ..store.checking import LOST
-from .results import Kind, Problem, ranges, stretch
+from .results import Kind, Problem, ranges
 from .rows import erased_by, own_rows
 
 _CHANGED: tuple[Kind, str] = ("changed", "not as written")
@@ -30,11 +30,12 @@ class Chain:
         written = min(head.seq, self._seq + ceiling) if head else 0
         self._walk(own_rows(store, session, self._seq, written=written), head)
         for (kind, what), seqs in self._marked.items():
-            self.problems += [stretch(kind, session, *span, what) for span in ranges(seqs)]
+            for first, last in ranges(seqs):
+                self._add(kind, first, last, what)
         self.problems.sort(key=lambda problem: problem.seq or 0)
 
     def _walk(self, rows: Iterable[tuple[int, Row]], head: Head | None) -> None:
-        # After a changed row there are two: its stored hash, and the one that its content gives.
+        # The hashes that the next row may follow. A changed row leaves two: stored, and computed.
         previous = self._origin(head)
         blank: set[int] = set()
         position_before, at_head = 0, None
@@ -100,11 +101,14 @@ class Chain:
         shared = list(own_rows(self._store, head.parent, head.base - 1, head.base))
         if not shared:
             what = f'missing, and fork "{self._session}" builds on it'
-            self.problems.append(stretch("missing", head.parent, head.base, head.base, what))
+            self._add("missing", head.base, head.base, what, head.parent)
         return [row.hash for _, row in shared if is_readable(row)]
 
-    def _add(self, kind: Kind, first: int, last: int, what: str) -> None:
-        self.problems.append(stretch(kind, self._session, first, last, what))
+    def _add(self, kind: Kind, first: int, last: int, what: str, parent: str = "") -> None:
+        session = parent or self._session
+        which = f"event {first}" if first == last else f"events {first} to {last}"
+        message = f'Session "{session}", {which}: {what}.'
+        self.problems.append(Problem(kind, message, session, first, last))
 
     def _bad_head(self, what: str) -> None:
         message = f'Session "{self._session}": its head {what}.'

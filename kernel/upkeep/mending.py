@@ -39,7 +39,7 @@ class _Salvaged(Struct):
     head: Head
     cells: dict[int, Cell]
     erased: set[int]
-    # By seq: first those that the rows claim, then those that they are given.
+    # By seq. At first the positions that the rows had, and after `_place` those that they get.
     positions: dict[int, int]
 
 

@@ -24,7 +24,7 @@ _PACK = struct.Struct("q").pack
 
 
 def quoting(journal: Journal, targets: Targets) -> list[Place]:
-    """Among the events of the sessions touched, and those that memory brought an erased one to."""
+    """It looks in the sessions touched, and wherever a note or a recall showed an erased event."""
     store = journal.store
 
     @cache
@@ -77,7 +77,7 @@ def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
 
 
 class _Marks:
-    """What gives texts away. A set of their phrases would take 50 times the room that they do.
+    """The phrases by which some texts are known. A set would take 50 times the texts' room.
 
     So each phrase is kept as the 8 bytes of its hash, in one of many short strings of bytes.
     """

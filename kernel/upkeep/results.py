@@ -91,8 +91,3 @@ def ranges(seqs: Iterable[int]) -> tuple[tuple[int, int], ...]:
         first = found.pop()[0] if found and found[-1][1] == seq - 1 else seq
         found.append((first, seq))
     return tuple(found)
-
-
-def stretch(kind: Kind, session: str, first: int, last: int, what: str) -> Problem:
-    which = f"event {first}" if first == last else f"events {first} to {last}"
-    return Problem(kind, f'Session "{session}", {which}: {what}.', session, first, last)

@@ -70,7 +70,7 @@ def remove_entries(store: Store, connection: Connection, erasures: Sequence[Reco
 
 
 def _has_index(store: Store, connection: Connection) -> bool:
-    """One from before a restore or a recovery does not count: it has events that the log lost."""
+    """An index from before a restore or a recovery does not count: its events may be gone."""
     found = inspect(connection).has_table("checkpoints") and connection.execute(_CHECKPOINT).first()
     if not found or found.fingerprint != store.fingerprint(found.position):
         return False

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from kernel.events import Record, ToolCall, ToolResult, UserTurn, tag_of
 from kernel.folds.notes import MEMORY_TOOLS
+from kernel.folds.requests import SENT as SENT
 
 from .costs import answered_by, cost, costs, due_in
 from .shortening import Bulky, without_pictures
 from .tokens import Count
 
-SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
 _BULKY = (ToolResult, UserTurn)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, cast
 
-from kernel.capture.handling import Answer, ModelCall
+from kernel.capture.handling import MadeResponse, ModelCall
 from kernel.errors import ToolFailed
 from kernel.events import Failure, ToolResult
 from kernel.formats.payloads import obj
@@ -19,36 +19,36 @@ from kernel.tools.arguments import as_returned
 from kernel.tools.attempts import Tool
 from kernel.values import copied
 
-from .recording import Call, Step
+from .recording import RecordedCall, RecordedStep
 
 _STREAM = "text/event-stream"
 _NO_RETRY = {"x-should-retry": "false"}
 
 
-def answer(step: Step, call: ModelCall) -> Answer:
+def answer(step: RecordedStep, call: ModelCall) -> MadeResponse:
     """Raises the HTTP client's error if the recorded call brought no response."""
     if isinstance(step.event, Failure):
         return _failure(step.event)
     calls = [(each.seq, each.made) for each in step.calls]
     whole = response(call.format, step.record.seq, step.event, calls)
     if not call.streamed:
-        return Answer(json.dumps(whole).encode())
+        return MadeResponse(json.dumps(whole).encode())
     apart = bool(obj(call.body.get("stream_options")).get("include_usage"))
     lines = [
         (f"event: {piece['type']}\n" if "type" in piece else "") + f"data: {json.dumps(piece)}\n\n"
         for piece in pieces(call.format, whole, usage_apart=apart)
     ]
     lines += ["data: [DONE]\n\n"] * (call.format == "openai")
-    return Answer("".join(lines).encode(), content_type=_STREAM)
+    return MadeResponse("".join(lines).encode(), content_type=_STREAM)
 
 
-def refusal(message: str, status: int = 400) -> Answer:
+def refusal(message: str, status: int = 400) -> MadeResponse:
     """An error that no SDK tries again."""
     body = {"type": "error", "error": {"code": status, "message": message}}
-    return Answer(json.dumps(body).encode(), status, headers=_NO_RETRY)
+    return MadeResponse(json.dumps(body).encode(), status, headers=_NO_RETRY)
 
 
-def _failure(failure: Failure) -> Answer:
+def _failure(failure: Failure) -> MadeResponse:
     if failure.status is None:
         http = import_module("httpx2" if "httpx2" in sys.modules else "httpx")
         usual = http.ReadTimeout if "Timeout" in (failure.error_type or "") else http.ConnectError
@@ -58,7 +58,7 @@ def _failure(failure: Failure) -> Answer:
         return refusal(failure.error, failure.status)
     streamed = failure.traceback.lstrip().startswith(("data:", "event:"))
     kind = _STREAM if streamed else "application/json"
-    return Answer(failure.traceback.encode(), failure.status, kind, {"retry-after-ms": "1"})
+    return MadeResponse(failure.traceback.encode(), failure.status, kind, {"retry-after-ms": "1"})
 
 
 def value(result: ToolResult, tool: Tool | None) -> Any:
@@ -78,7 +78,7 @@ def value(result: ToolResult, tool: Tool | None) -> Any:
     return given
 
 
-def exception(call: Call, result: ToolResult) -> Exception:
+def exception(call: RecordedCall, result: ToolResult) -> Exception:
     """Of the recorded class, if that is imported, and with the recorded message."""
     message = _message(result)
     named = [kind for kind in _kinds(Exception) if kind.__name__ == result.error_type]

@@ -42,12 +42,12 @@ _RECALLED = recalled_message([]).text
 _AROUND, _WIDEST, _MOST_LINES = 30, 160, 4
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     field: str
     diff: str
 
 
-class Sent:
+class SentRequest:
     """A request: its `settings`, the system `prompt`, and the other `messages` as events."""
 
     def __init__(self, events: Iterable[Event], settings: Json) -> None:
@@ -71,16 +71,13 @@ class Comparer:
     def __init__(self, ignore: Iterable[str | re.Pattern[str]]) -> None:
         try:
             given = [ignore] if isinstance(ignore, str | re.Pattern) else ignore
-            self._patterns: list[re.Pattern[str]] = [
-                _ADDRESS,
-                *(re.compile(pattern) for pattern in given),
-            ]
+            self._patterns = [re.compile(pattern) for pattern in (_ADDRESS, *given)]
         except (re.error, TypeError) as error:
             raise InvalidInput(
                 rf'ignore takes regular expressions, such as [r"\d\d:\d\d"]: {error}.'
             ) from None
 
-    def settings(self, old: Json, new: Json) -> Iterator[Difference]:
+    def settings(self, old: Json, new: Json) -> Iterator[Mismatch]:
         for name in dict.fromkeys([*old, *new]):
             was, now = old.get(name), new.get(name)
             if was == now or name in _DELIVERY:
@@ -91,21 +88,21 @@ class Comparer:
                 found = self.values(name, _schemas(old), _schemas(new)) or found
             yield found
 
-    def values(self, field: str, old: object, new: object) -> Difference | None:
+    def values(self, field: str, old: object, new: object) -> Mismatch | None:
         """For JSON. Each line of the diff has the path to a value."""
         if old == new:
             return None
         was, now = ("\n".join(_leaves(redact(Custom("", v)).data, "")) for v in (old, new))
         return self._texts(field, was, now)
 
-    def messages(self, old: list[Any], new: list[Any], *, exact: bool) -> Difference | None:
+    def messages(self, old: list[Any], new: list[Any], *, exact: bool) -> Mismatch | None:
         """The first message that differs. Unless `exact`, a result's JSON may be laid out anew."""
         for was, now in zip_longest(_in_order(old), _in_order(new)):
             if found := self.message(was, now, exact=exact):
                 return found
         return None
 
-    def message(self, was: Any, now: Any, *, exact: bool = True) -> Difference | None:
+    def message(self, was: Any, now: Any, *, exact: bool = True) -> Mismatch | None:
         if type(was) is type(now) and _facts(was) == _facts(now):
             return None
         loosely = not exact and isinstance(was, ToolResult) and isinstance(now, ToolResult)
@@ -119,10 +116,10 @@ class Comparer:
         old, new = (_words(event, labelled=other) for event in (was, now))
         return self._texts(field, old, new)
 
-    def _texts(self, field: str, old: str, new: str) -> Difference | None:
+    def _texts(self, field: str, old: str, new: str) -> Mismatch | None:
         for pattern in self._patterns:
             old, new = pattern.sub("…", old), pattern.sub("…", new)
-        return None if old == new else Difference(field, diff(old, new))
+        return None if old == new else Mismatch(field, diff(old, new))
 
 
 def diff(old: str, new: str) -> str:
@@ -174,7 +171,7 @@ def _words(event: Any, *, labelled: bool) -> str:
 
 
 def _data(result: ToolResult) -> object:
-    """Less the object that Gemini needs around a result."""
+    """A result's JSON value, without the object that Gemini needs around it."""
     value = result.text
     try:
         data = json.loads(value)

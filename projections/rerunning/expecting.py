@@ -14,27 +14,28 @@ from kernel.log import stream_of
 from ..compaction.captured import requested
 from ..compaction.explaining import explain
 from ..conversation import Conversation, history
-from .comparing import ANY_ERROR, Comparer, Difference, Sent
-from .recording import Step
+from .comparing import ANY_ERROR, Comparer, Mismatch, SentRequest
+from .recording import RecordedStep
 
 
 def differences(
-    step: Step,
-    sent: Sent,
+    step: RecordedStep,
+    sent: SentRequest,
     format: str,
     comparer: Comparer,
     live: Collection[int],
     *,
     own_loop: bool,
-) -> list[Difference]:
-    """Only an `own_loop` records its settings in the terms of the request. A framework does not.
+) -> list[Mismatch]:
+    """How a request differs from the one that the step answered.
 
-    `live` has the seqs of the calls whose results may be new.
+    Settings that were not captured are compared only for the kernel's `own_loop`, since a
+    framework records them in its own terms. `live` has the calls whose results may be new, by seq.
     """
     chat, seq = step.chat, step.record.seq
     if asked := step.asked:
         held, _ = requested(asked.request, asked.items, asked.stored)
-        old = Sent((record.event for record in held), asked.settings)
+        old = SentRequest((record.event for record in held), asked.settings)
         settings, prompt, was, now = sent.settings, sent.prompt, old.messages, sent.messages
     else:
         records = None
@@ -44,7 +45,7 @@ def differences(
         records = _less_errors(records or list(history(chat, upto=seq - 1)), live)
         stated = settings_at(stream_of(chat).at(seq)) if own_loop else {}
         stated = {name: value for name, value in stated.items() if name in sent.settings}
-        old = Sent(parse(Conversation(records).to(format), format), stated)
+        old = SentRequest(parse(Conversation(records).to(format), format), stated)
         # The program may have added a prompt, or settings, that it did not record.
         settings = {name: sent.settings[name] for name in stated}
         prompt = sent.prompt if old.prompt else None
@@ -58,7 +59,7 @@ def differences(
 
 
 def _less_errors(records: list[Record], live: Collection[int]) -> list[Record]:
-    """Each program has its own words for an exception. Only a live tool's can have changed."""
+    """Lets any wording of a recorded exception match, unless a live tool may have changed it."""
     return [
         replace(record, event=replace(result, error=ANY_ERROR, wire=None))
         if isinstance(result := record.event, ToolResult)
@@ -70,6 +71,6 @@ def _less_errors(records: list[Record], live: Collection[int]) -> list[Record]:
 
 
 def _last_run(messages: list[object]) -> list[object]:
-    """Nobody knows how much of the past went with it."""
+    """From the last user turn on. With no receipt, how much else was sent is not known."""
     turns = [at for at, event in enumerate(messages) if isinstance(event, UserTurn)]
     return messages[turns[-1] :] if turns else messages

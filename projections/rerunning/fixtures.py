@@ -35,7 +35,7 @@ class Header(Struct, omit_defaults=True):
     user: str | None = None
 
 
-class Line(Struct, omit_defaults=True, kw_only=True):
+class FixtureLine(Struct, omit_defaults=True, kw_only=True):
     """`session` is set for a child's event, and for a note."""
 
     session: str | None = None
@@ -49,7 +49,7 @@ def fixture_of(chat: Session) -> str:
     return "".join(escape_json_bytes(codec.dump(line)).decode() + "\n" for line in lines)
 
 
-def _lines(chat: Session) -> Iterator[Line]:
+def _lines(chat: Session) -> Iterator[FixtureLine]:
     """Notes come first, out of the sessions that they were written in."""
     journal, recording = journal_of(chat.log), Recording(chat, None, ())
     ids = [chat.id, *descendants(journal, chat.id, shared=True)]
@@ -59,7 +59,7 @@ def _lines(chat: Session) -> Iterator[Line]:
     places = dict(zip(sorted(notes, key=lambda p: by_age(notes[p])), count(1), strict=False))
     for place, seq in places.items():
         note = note_of(notes[place])
-        yield Line(session=NOTEBOOK, seq=seq, event=masked(Note(note.text, note.scope)))
+        yield FixtureLine(session=NOTEBOOK, seq=seq, event=masked(Note(note.text, note.scope)))
     for record in sorted(records, key=lambda record: record.position):
         event = without_notes(record.event)
         if isinstance(event, Reply) and (receipt := event.receipt):
@@ -69,10 +69,8 @@ def _lines(chat: Session) -> Iterator[Line]:
         if isinstance(event, Unknown):
             event = Erased(event.tag)
         session = None if record.session == chat.id else record.session
-        lost = isinstance(event, Erased | Damaged)
-        yield Line(
-            session=session, seq=record.seq, run=record.run, event=event if lost else masked(event)
-        )
+        event = event if isinstance(event, Erased | Damaged) else masked(event)
+        yield FixtureLine(session=session, seq=record.seq, run=record.run, event=event)
 
 
 def without_notes(event: Event) -> Event:
@@ -98,7 +96,7 @@ def opened(file: str | os.PathLike[str]) -> Session:
             raise ValueError("it was written by a newer version of agent-event-kernel")
         for number, text in enumerate(lines[1:], 2):
             if text.strip():
-                line = msgspec.convert(codec.load(text), Line)
+                line = msgspec.convert(codec.load(text), FixtureLine)
                 id = line.session or head.session
                 ends[id] = ends.get(id, 0) + 1
                 if line.seq != ends[id]:

@@ -19,7 +19,7 @@ from .rerun import Rerun
 _WORD = re.compile(r"[^\W\d]+")
 
 
-class Place(Struct, frozen=True):
+class Occurrence(Struct, frozen=True):
     session: str
     seq: int | None
 
@@ -31,7 +31,7 @@ class Group(Struct, frozen=True):
     count: int
     message: str
     diff: str
-    examples: list[Place]
+    examples: list[Occurrence]
 
 
 class Reruns(Struct, frozen=True):
@@ -49,7 +49,7 @@ def conversations(log: Log, sessions: Iterable[str]) -> list[Session]:
 def first_difference(
     chat: Session, rerun: Rerun, agent: Callable[[Rerun], object]
 ) -> Diverged | None:
-    """An exception is one too, unless the recording has it."""
+    """An exception counts as a difference, unless the recording has it too."""
     try:
         with rerun:
             if inspect.iscoroutine(running := agent(rerun)):
@@ -78,7 +78,7 @@ def grouped(total: int, differences: list[Diverged]) -> Reruns:
             len(same),
             str(same[0]).partition("\n")[0],
             same[0].diff,
-            [Place(error.session, error.seq) for error in same],
+            [Occurrence(error.session, error.seq) for error in same],
         )
         for same in alike.values()
     ]

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from kernel.errors import Diverged
 from kernel.events import Event
 
-from .comparing import Comparer, Difference
-from .recording import Recording, Step
+from .comparing import Comparer, Mismatch
+from .recording import RecordedStep, Recording
 
 _SAYINGS = {
     "extra step": "the agent took a step that was not recorded",
@@ -39,13 +39,13 @@ class Progress:
         self.recording, self.comparer = recording, comparer
         self.live, self.live_tools = live, live_tools
         self.lock = threading.RLock()
-        self.taken: list[Step] = []
+        self.taken: list[RecordedStep] = []
         self.events: list[Event] = []
         self.first: Diverged | None = None
         self.stopped: Diverged | None = None
 
-    def differs(self, session: str, seq: int, found: Difference, *, stop: bool = False) -> None:
-        """Raises, unless the rerun is live and may go on."""
+    def differs(self, session: str, seq: int, found: Mismatch, *, stop: bool = False) -> None:
+        """Report a difference. It is raised, unless the rerun is live and need not `stop`."""
         saying = _SAYINGS.get(found.field, f'the setting "{found.field}" differs')
         error = Diverged(
             f'Diverged at event {seq} of session "{session}": {saying}.\n{found.diff}'.rstrip(),
@@ -60,10 +60,10 @@ class Progress:
         self.require_going()
 
     def extra(self, diff: str) -> None:
-        """It is placed at the step that should have come, or else at the recording's end."""
+        """Report an unrecorded step, at the one that was due or else at the recording's end."""
         record = next((s.record for s in self.recording.steps if not s.used), None)
         place = (record.session, record.seq) if record else self.end
-        self.differs(*place, Difference("extra step", diff))
+        self.differs(*place, Mismatch("extra step", diff))
 
     @property
     def end(self) -> tuple[str, int]:

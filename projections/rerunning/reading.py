@@ -3,22 +3,22 @@
 from typing import Any
 
 from kernel.capture.handling import ModelCall
-from kernel.capture.index import Parsed
+from kernel.capture.index import LastRequest
 from kernel.capture.reading import Reading
 from kernel.formats.payloads import Json
 from kernel.formats.settings import PROMPT
 from kernel.journal.policy import Policy
 
-from .comparing import Sent
+from .comparing import SentRequest
 
 
-class Reader:
+class RequestReader:
     def __init__(self) -> None:
-        self._last, self._events = Parsed(), list[Any]()
+        self._last, self._events = LastRequest(), list[Any]()
         self._stated: object = None
         self._settings: Json = {}
 
-    def read(self, call: ModelCall) -> Sent:
+    def read(self, call: ModelCall) -> SentRequest:
         said = {name: raw for name, raw in call.members.items() if name in (call.key, *PROMPT)}
         stated = call.model, [(n, bytes(raw)) for n, raw in call.members.items() if n not in said]
         known = stated == self._stated
@@ -31,5 +31,5 @@ class Reader:
         start = reading.known(self._last)
         kept, rest = self._events[: self._last.stops[start]] if start else [], reading.after(start)
         stops = {at: len(kept) + count for at, count in rest.stops.items()}
-        self._last, self._events = Parsed(reading.messages, [], stops), kept + rest.events
-        return Sent([*filter(None, [reading.opening]), *self._events], self._settings)
+        self._last, self._events = LastRequest(reading.messages, [], stops), kept + rest.events
+        return SentRequest([*filter(None, [reading.opening]), *self._events], self._settings)

@@ -45,7 +45,7 @@ _NEEDED = (*_SPOKEN, "system", "settings")
 
 
 @dataclass(eq=False)
-class Call:
+class RecordedCall:
     """A tool call. It was `claimed` if the kernel saw it run, and `fatal` if it ended a run.
 
     `wrote` has the application's own events that were appended while it ran.
@@ -61,7 +61,7 @@ class Call:
     used: bool = False
 
 
-class Asked(NamedTuple):
+class CapturedRequest(NamedTuple):
     """A captured `request`: its `items`, which name `stored` records, and its `settings`."""
 
     request: Record
@@ -71,7 +71,7 @@ class Asked(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """A recorded model call: its reply and the calls in that, or its failure.
 
     If it was captured, the whole of what was `asked` is known.
@@ -80,8 +80,8 @@ class Step:
     chat: Session
     record: Record
     event: Reply | Failure
-    asked: Asked | None
-    calls: list[Call] = field(default_factory=list)
+    asked: CapturedRequest | None
+    calls: list[RecordedCall] = field(default_factory=list)
     used: bool = False
 
 
@@ -94,8 +94,8 @@ class Recording:
 
     def __init__(self, chat: Session, run: int | None, live_tools: Collection[str]) -> None:
         self.chat, self._live_tools = chat, live_tools
-        self.steps: list[Step] = []
-        self.calls: list[Call] = []
+        self.steps: list[RecordedStep] = []
+        self.calls: list[RecordedCall] = []
         self.lost: list[Record] = []
         stream = stream_of(chat)
         if not (records := whole(stream)):
@@ -116,7 +116,7 @@ class Recording:
             turns.pop()
         self.inputs = [text for _, text in turns]
 
-    def notes_for(self, step: Step | None) -> list[Record]:
+    def notes_for(self, step: RecordedStep | None) -> list[Record]:
         """The notes that its context held. With no receipt, those in force at the start."""
         stream = stream_of(self.chat)
         if step and (receipt := getattr(step.event, "receipt", None)) and receipt.notes:
@@ -136,7 +136,7 @@ class Recording:
         happened = (r for r in reversed(records) if not getattr(r.event, "rewrite", False))
         shown = [record for record in visible(happened) if not is_rewritten(record.event)][::-1]
         requests = dict(_requests(records))
-        calls: dict[int | None, Call] = {}
+        calls: dict[int | None, RecordedCall] = {}
         skipped: set[int] = set()
         step, running, taken = None, None, []
         for record in shown[sum(r.seq < first for r in shown) :]:
@@ -156,18 +156,14 @@ class Recording:
             taken.append(record)
             if isinstance(event, Erased | Damaged) and tag in _NEEDED:
                 self.lost.append(record)
-            elif (
-                isinstance(event, Reply)
-                and requests
-                and (event.request, event.stop) == (None, None)
-            ):
+            elif requests and type(event) is Reply and (event.request, event.stop) == (None, None):
                 step = None  # A captured request brought it along. No model call gave it here.
             elif said := event if isinstance(event, Reply) else _as_refusal(event):
-                self.steps.append(step := Step(chat, record, said, requests.get(said.request)))
+                step = RecordedStep(chat, record, said, requests.get(said.request))
+                self.steps.append(step)
             elif isinstance(made := record.event, ToolCall):
-                self.calls.append(
-                    call := calls.setdefault(record.seq, Call(chat.id, record.seq, made))
-                )
+                call = calls[record.seq] = RecordedCall(chat.id, record.seq, made)
+                self.calls.append(call)
                 if step and not made.direct:
                     step.calls.append(call)
             elif isinstance(failure := record.event, Failure):
@@ -187,7 +183,7 @@ class Recording:
                     self._take(child, whole(stream_of(child)), 1)
         return taken
 
-    def _runs(self, call: Call | None) -> bool:
+    def _runs(self, call: RecordedCall | None) -> bool:
         return call is not None and call.made.name in self._live_tools
 
 
@@ -205,7 +201,7 @@ def _without_gaps(stream: Stream) -> Iterator[Record]:
         seq = record.seq
 
 
-def _requests(records: list[Record]) -> Iterator[tuple[int | None, Asked]]:
+def _requests(records: list[Record]) -> Iterator[tuple[int | None, CapturedRequest]]:
     stored = {record.seq: record for record in records}
     items, settings = list[Item](), dict[str, Any]()
     for record in records:
@@ -215,7 +211,7 @@ def _requests(records: list[Record]) -> Iterator[tuple[int | None, Asked]]:
             items = items_after(items, record)
         if isinstance(event, Request):
             follows = {"previous_response_id": event.follows} if event.follows else {}
-            yield record.seq, Asked(record, items, stored, settings | follows)
+            yield record.seq, CapturedRequest(record, items, stored, settings | follows)
 
 
 def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, int]:

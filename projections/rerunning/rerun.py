@@ -8,7 +8,7 @@ from re import Pattern
 from typing import Any, Self
 
 from kernel.capture import handling
-from kernel.capture.handling import Answer, ModelCall
+from kernel.capture.handling import MadeResponse, ModelCall
 from kernel.errors import InvalidInput, KernelError
 from kernel.events import Event, tag_of
 from kernel.formats import detect
@@ -21,11 +21,11 @@ from kernel.values import plain
 
 from . import fixtures
 from .changes import Changes, tally
-from .comparing import Comparer, Difference, described, diff
-from .handler import Handler
+from .comparing import Comparer, Mismatch, described, diff
 from .progress import Progress
 from .recording import Recording
 from .scratch_chat import ScratchChat
+from .stand_in import StandIn
 from .taking_over import in_charge
 
 _PATHS = {
@@ -45,7 +45,7 @@ class Rerun:
         self.inputs = list(progress.recording.inputs)
         self._progress, self._open, self._entered = progress, source, False
         self._scratch = ScratchChat(progress)
-        self._handler = Handler(progress, self._scratch)
+        self._handler = StandIn(progress, self._scratch)
 
     @property
     def chat(self) -> Session:
@@ -68,7 +68,7 @@ class Rerun:
         if call is None:
             raise InvalidInput('Give rerun.model a request, such as **context.to("openai").')
         answer = self._handler.answer(ModelCall(call.format, call.key, call.members, None, False))
-        if not isinstance(answer, Answer):
+        if not isinstance(answer, MadeResponse):
             assert self._progress.first is not None
             raise self._progress.first  # There is no real model to go on with.
         if answer.status >= 300:
@@ -87,7 +87,7 @@ class Rerun:
             held.push(self._open.pop_all())
             for record in self._progress.recording.lost[:1]:
                 tag = tag_of(record.event)
-                found = Difference("damaged" if tag == "damaged" else "erased", f"- {tag}")
+                found = Mismatch("damaged" if tag == "damaged" else "erased", f"- {tag}")
                 self._progress.differs(record.session, record.seq, found, stop=True)
             held.enter_context(in_charge(self._handler))
             self._open = held.pop_all()
@@ -122,7 +122,7 @@ class Rerun:
     def _require_all_used(self) -> None:
         progress = self._progress
         # A live tool that is not guarded runs unseen.
-        unseen = set(progress.live_tools) - handling.names
+        unseen = set(progress.live_tools) - handling.tool_names
         unused: list[tuple[str, int, list[Event]]] = [
             (call.session, call.seq, [call.made])
             for call in progress.recording.calls
@@ -135,7 +135,7 @@ class Rerun:
             # Those of one session by seq, and the calls of a step that was not taken after it.
             last = unused[-1][0]
             session, seq, events = min(unused, key=lambda one: (one[0] != last, one[1]))
-            progress.differs(session, seq, Difference("unused step", diff(described(events), "")))
+            progress.differs(session, seq, Mismatch("unused step", diff(described(events), "")))
 
 
 def rerun(

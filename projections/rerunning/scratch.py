@@ -41,7 +41,7 @@ def _row(record: Record) -> Row:
     return Row(*place, tag, codec.VERSION, link, topic, 1, None, salt, digest, b"", 0, body)
 
 
-class Notes:
+class ScratchNotes:
     """The notes that a scratch session is given, which change as they did in the recording."""
 
     def __init__(self, chat: Session) -> None:

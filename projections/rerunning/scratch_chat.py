@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from kernel.actions.recording import basis_of, offered, settings_at
-from kernel.capture.handling import Answer, ModelCall, Outcome, Watcher
+from kernel.capture.handling import Ending, MadeResponse, ModelCall, Watcher
 from kernel.capture.recorder import Recorder
 from kernel.events import Record, Reply
 from kernel.journal import blocks
@@ -11,8 +11,8 @@ from kernel.log import Session, stream_of
 
 from .fixtures import without_notes
 from .progress import Progress
-from .recording import Step
-from .scratch import Notes, log_of
+from .recording import RecordedStep
+from .scratch import ScratchNotes, log_of
 
 
 class ScratchChat:
@@ -21,11 +21,11 @@ class ScratchChat:
         self._user = self._recording.chat.user_id
         self._chat: Session | None = None
         self._notes = self._next_notes()
-        self._unwritten: list[tuple[ModelCall, Answer]] = []
+        self._unwritten: list[tuple[ModelCall, MadeResponse]] = []
         # An agent that was captured does not record itself.
         self._captured = any(step.event.request is not None for step in self._recording.steps)
         # The replies that the agent has yet to record, and the last seq that was looked at.
-        self._awaited: list[Step] = []
+        self._awaited: list[RecordedStep] = []
         self._seen = len(self._recording.before)
 
     @property
@@ -35,14 +35,14 @@ class ScratchChat:
                 before = (replace(r, event=without_notes(r.event)) for r in self._recording.before)
                 log = log_of(before, self._user)
                 self._chat = log.session(self._recording.chat.id, user=self._user)
-                self._given = Notes(self._chat)
+                self._given = ScratchNotes(self._chat)
                 self._given.become(self._notes)
                 stream = stream_of(self._chat)
                 self._recorder = Recorder(stream.journal, stream, None)
                 self._write()
             return self._chat
 
-    def took(self, step: Step, call: ModelCall, answer: Answer) -> None:
+    def took(self, step: RecordedStep, call: ModelCall, answer: MadeResponse) -> None:
         if self._captured:
             self._unwritten.append((call, answer))
         if step.chat is self._recording.chat and isinstance(step.event, Reply):
@@ -65,7 +65,7 @@ class ScratchChat:
         return bool(built or blocks.around(stream.journal, stream.id))
 
     def check_settings(self) -> None:
-        """Compare what the agent says that it sent with what it said then, in the same terms."""
+        """Compare the settings that the agent stored with each reply to the recorded ones."""
         if self._chat is None or not self._awaited or self._progress.first:
             return
         stream = stream_of(self._chat)
@@ -87,5 +87,5 @@ class ScratchChat:
     def _write(self) -> None:
         for call, answer in self._unwritten:
             if watch := self._recorder.model(call):
-                watch.ended(Outcome(answer.status, answer.content, 0.0))
+                watch.ended(Ending(answer.status, answer.content, 0.0))
         self._unwritten.clear()

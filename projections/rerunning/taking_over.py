@@ -13,15 +13,15 @@ from unittest.mock import patch
 from kernel.capture import hook
 from kernel.tools import standing_in
 
-from .handler import Handler
+from .stand_in import StandIn
 
 _POLL_SECONDS = 0.05
-_hooked: list[Handler] = []
+_hooked: list[StandIn] = []
 _patches = ExitStack()
 
 
 @contextmanager
-def in_charge(handler: Handler) -> Iterator[None]:
+def in_charge(handler: StandIn) -> Iterator[None]:
     """Threads and tasks that began inside stay with `handler` for as long as they last."""
     threads, tasks, hooks = set(threading.enumerate()), hook.pending_tasks(), ExitStack()
     # The hook finds a rerun by itself, so it may be removed from any context.
@@ -52,7 +52,7 @@ def in_charge(handler: Handler) -> Iterator[None]:
 
 
 @contextmanager
-def _without_aiohttp(handler: Handler) -> Iterator[None]:
+def _without_aiohttp(handler: StandIn) -> Iterator[None]:
     """Gemini's async client would go round the hook, through aiohttp, if that is installed."""
     both = find_spec("aiohttp") and find_spec("google") and find_spec("google.genai")
     gemini: Any = both and import_module("google.genai._api_client")

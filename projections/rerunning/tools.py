@@ -16,22 +16,22 @@ from kernel.tools.attempts import Attempt, Outcome, Tool
 from kernel.values import plain
 
 from . import answering
-from .comparing import Difference, described, diff
+from .comparing import Mismatch, described, diff
 from .progress import Progress
-from .recording import Call
+from .recording import RecordedCall
 
 _NOT_RUN = ToolResult(error="This call was never recorded, so it was not run.", error_type="NotRun")
 # The name of the live `@kernel.tool` that the running code is inside.
 _running: ContextVar[str | None] = ContextVar("kernel_live_tool", default=None)
 
 
-class Tools:
+class RecordedTools:
     def __init__(self, progress: Progress) -> None:
         self._progress, self._calls = progress, progress.recording.calls
         # The calls that were let through the guard to really run, each with its recorded one.
-        self._live: list[tuple[Attempt, Call]] = []
+        self._live: list[tuple[Attempt, RecordedCall]] = []
 
-    def ran(self) -> Iterator[tuple[Call, ToolResult]]:
+    def ran(self) -> Iterator[tuple[RecordedCall, ToolResult]]:
         """The new results of the calls that the guard let through."""
         for attempt, call in self._live:
             results = (record.event for record in attempt.stream.read(attempt.seq))
@@ -94,7 +94,7 @@ class Tools:
         finally:
             _running.reset(token)
 
-    def _take(self, made: ToolCall, *, exact: bool) -> Call:
+    def _take(self, made: ToolCall, *, exact: bool) -> RecordedCall:
         """The recorded call that this one repeats, or one with no result if there is none."""
         progress = self._progress
         with progress.lock:
@@ -111,20 +111,20 @@ class Tools:
             if call:
                 call.used = True
             if call and call.result is None and not live:
-                found = Difference("no result", diff(described([call.made]), ""))
+                found = Mismatch("no result", diff(described([call.made]), ""))
                 progress.differs(call.session, call.seq, found)
             if not live:
                 progress.events.append((call and call.result) or _NOT_RUN)
-            return call or Call(*progress.end, made)
+            return call or RecordedCall(*progress.end, made)
 
-    def _due(self, name: str) -> list[Call]:
+    def _due(self, name: str) -> list[RecordedCall]:
         """The calls that the model has asked for, the latest reply's first; then the program's."""
         asked = (call for step in reversed(self._progress.taken) for call in step.calls)
         direct = (call for call in self._calls if call.made.direct)
         return [call for call in (*asked, *direct) if call.made.name == name]
 
-    def _like(self, made: ToolCall, calls: list[Call], exact: bool) -> Call | None:
-        def alike(call: Call, loosely: bool) -> bool:
+    def _like(self, made: ToolCall, calls: list[RecordedCall], exact: bool) -> RecordedCall | None:
+        def alike(call: RecordedCall, loosely: bool) -> bool:
             was = call.made.arguments or {}
             now = _as_asked(was, made.arguments) if loosely else made.arguments or {}
             return not self._progress.comparer.values("", {"of": was}, {"of": now})
@@ -133,7 +133,7 @@ class Tools:
         loose = (call for call in calls if not (exact or call.made.direct) and alike(call, True))
         return found or next(loose, None)
 
-    def _report(self, made: ToolCall, due: list[Call], exact: bool) -> None:
+    def _report(self, made: ToolCall, due: list[RecordedCall], exact: bool) -> None:
         progress = self._progress
         again = self._like(made, due[:1], exact)
         if again and not again.made.direct and again.result and again.result.error is not None:
@@ -141,7 +141,7 @@ class Tools:
             raise ToolFailed(again.result.error, session=again.session, seq=again.seq)
         if call := next((call for call in due if not call.used), None):
             found = diff(described([call.made]), described([made]))
-            progress.differs(call.session, call.seq, Difference("arguments", found))
+            progress.differs(call.session, call.seq, Mismatch("arguments", found))
         else:
             progress.extra(diff("", described([made])))
 

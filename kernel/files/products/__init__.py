@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from ...formats.payloads import Json
-from ..conversation import Conversation, Entry
 from ..findings import Findings
+from ..transcripts import Entry, Transcript
 from . import bedrock, chatgpt, claude_ai, claude_code, codex, pydantic_ai
 from .unread import refuse_known
 
@@ -21,7 +21,7 @@ class Product(Protocol):
 
     def read(
         self, entries: Iterable[Entry], fields: Json, findings: Findings
-    ) -> Iterator[Conversation]: ...
+    ) -> Iterator[Transcript]: ...
 
 
 # These are given a whole file's values.

@@ -6,12 +6,12 @@ from typing import Any
 from ...formats.arguments import as_text
 from ...formats.payloads import Json, obj, objs
 from .. import spellings
-from ..conversation import Conversation, Entry, Item
 from ..findings import Findings
 from ..messages import unknown_part
+from ..transcripts import Entry, Item, Transcript
 from .parts import listed, parsed
 
-NAME = "bedrock"
+_FORMAT = "bedrock"
 
 _BLOCKS = {"toolUse", "toolResult", "reasoningContent", "image", "document", "cachePoint"}
 _DOCUMENTS = {"pdf": "application/pdf", "txt": "text/plain", "md": "text/markdown"}
@@ -23,8 +23,8 @@ def recognises(message: Json) -> bool:
     return any(key in _BLOCKS and isinstance(b[key], dict) for b in blocks for key in b)
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
-    yield Conversation(None, NAME, _items(entries, fields, findings))
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
+    yield Transcript(None, _FORMAT, _items(entries, fields, findings))
 
 
 def _items(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Item]:

@@ -6,11 +6,11 @@ from heapq import heappop, heappush
 from ...events import Event, Instructions, Media
 from ...formats.payloads import Json, obj, objs, string, tokens, without
 from ..branches import Tree
-from ..conversation import Conversation, Entry, Item
 from ..findings import Findings
+from ..transcripts import Entry, Item, Transcript
 from .parts import Parts, listed, recognised
 
-NAME = "chatgpt"
+_FORMAT = "chatgpt"
 
 # Where each type of content has its words, if that is not in `parts`.
 _WORDS = (
@@ -28,10 +28,10 @@ def recognises(value: Json) -> bool:
     )
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
     for entry in recognised(entries, recognises, "a ChatGPT conversation", findings):
         name = string(entry.value.get("conversation_id") or entry.value.get("id"))
-        yield Conversation(name, NAME, _items(_messages(entry, findings), findings))
+        yield Transcript(name, _FORMAT, _items(_messages(entry, findings), findings))
 
 
 def _messages(conversation: Entry, findings: Findings) -> Iterator[Entry]:

@@ -6,12 +6,12 @@ from typing import Any
 from ...events import Event, Media
 from ...formats.payloads import Json, kind_of, obj, objs, string
 from .. import branches
-from ..conversation import Conversation, Entry, Holder, Item
 from ..findings import Findings
 from ..shapes import role_of
+from ..transcripts import Entry, Holder, Item, Transcript
 from .parts import Parts, listed, recognised
 
-NAME = "claude-ai"
+_FORMAT = "claude-ai"
 
 
 def recognises(value: Json) -> bool:
@@ -23,7 +23,7 @@ def recognises(value: Json) -> bool:
     )
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
     def has_messages(value: Json) -> bool:
         return isinstance(value.get("chat_messages"), list)
 
@@ -34,7 +34,7 @@ def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator
         items = _items(
             branches.marked(holder, findings), string(entry.value.get("model")), findings
         )
-        yield Conversation(string(entry.value.get("uuid")), NAME, items, formerly="chat_messages")
+        yield Transcript(string(entry.value.get("uuid")), _FORMAT, items, formerly="chat_messages")
 
 
 def _items(messages: Iterable[Entry], model: str | None, findings: Findings) -> Iterator[Item]:

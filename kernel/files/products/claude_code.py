@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from ...events import Event, Failure, Instructions, Reply, Summary, ToolResult, UserTurn
 from ...formats.payloads import Json, kind_of, obj, objs, string, without
 from ..branches import Tree
-from ..conversation import Caller, Conversation, Entry, Item
 from ..findings import Findings
 from ..spool import Spool
+from ..transcripts import Caller, Entry, Item, Transcript
 from .parts import listed, parsed
 
-NAME = "claude-code"
+_FORMAT = "claude-code"
 
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _INTERRUPTED = "[Request interrupted"
@@ -47,8 +47,8 @@ def is_side_file(path: Path) -> bool:
     )
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
-    threads = defaultdict[tuple[str | None, str | None], _Thread](_Thread)
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
+    threads = defaultdict[tuple[str | None, str | None], _AgentLines](_AgentLines)
     unnamed_agents: dict[str | None, str | None] = {}
     session = None
     for entry in entries:
@@ -67,12 +67,12 @@ def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator
     for (session, agent), thread in sorted(threads.items(), key=lambda one: bool(one[0][1])):
         items = _items(thread.lines(), findings)
         if agent and session:
-            yield Conversation(agent, NAME, items, grows=True, caller=Caller(session, thread.call))
+            yield Transcript(agent, _FORMAT, items, grows=True, caller=Caller(session, thread.call))
         else:
-            yield Conversation(session, NAME, items, grows=True, formerly="")
+            yield Transcript(session, _FORMAT, items, grows=True, formerly="")
 
 
-class _Thread:
+class _AgentLines:
     """The lines of one agent. Only a prompt or a response can begin a branch."""
 
     def __init__(self) -> None:
@@ -166,7 +166,7 @@ def _said(entry: Entry, findings: Findings) -> Iterator[Event]:
         elif not isinstance(event, UserTurn):
             yield event
         elif line.get("isCompactSummary"):
-            yield Summary(event.text, 0, by=NAME)
+            yield Summary(event.text, 0, by=_FORMAT)
         elif kind_of(line) == "user" and not (
             line.get("isMeta") or event.text.startswith(_NO_TURN)
         ):

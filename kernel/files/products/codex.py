@@ -4,17 +4,18 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
 from ... import events as e
 from ...formats.payloads import Json, kind_of, obj, objs, string, tokens, without
-from ..conversation import Conversation, Entry, Item
 from ..findings import Findings
 from ..spool import Spool
+from ..transcripts import Entry, Item, Transcript
 from .parts import parsed, recognised
 
-NAME = "codex"
+_FORMAT = "codex"
 
 _LINES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted")
 # What Codex itself says in the user's role.
@@ -27,11 +28,11 @@ def recognises(line: Json) -> bool:
     return kind_of(line) in _LINES and isinstance(line.get("payload"), dict)
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
     session = _Session(findings)
     for entry in recognised(entries, kind_of, "a line of Codex: it has no type", findings):
         session.add(entry.timed(entry.value.get("timestamp"), findings))
-    yield Conversation(session.id, NAME, session.items(), grows=True)
+    yield Transcript(session.id, _FORMAT, session.items(), grows=True)
 
 
 class _Session:
@@ -49,6 +50,7 @@ class _Session:
         self._response: list[Entry] = []
         self._results: list[Item] = []
         self._usage: e.Usage | None = None
+        # Tokens that came before their response, as a `Late` in case that never comes.
         self._early: Item | None = None
         # A message in the user's role waits for the event which says that a person typed it.
         self._said: Item | None = None
@@ -70,7 +72,7 @@ class _Session:
                 self._close()
                 # The server's own summary is encrypted, so nothing can stand in for the history.
                 text = string(payload.get("message"))
-                made = e.Summary(text, 0, by=NAME) if text else e.Custom("compaction", payload)
+                made = e.Summary(text, 0, by=_FORMAT) if text else e.Custom("compaction", payload)
                 self._keep(entry.item(made))
             case "event_msg":
                 self._event(entry, payload)
@@ -100,7 +102,8 @@ class _Session:
             if self._results or (self._response and self._early):
                 self._end_response()
             if self._early and not self._response:
-                self._usage, self._early = _usage_in(self._early), None
+                late: Any = self._early.event
+                self._usage, self._early = late.reply.usage, None
             self._response.append(entry._replace(value=item))
             self._announced = False
 
@@ -183,12 +186,6 @@ class _Session:
     def _keep(self, *items: Item) -> None:
         for item in items:
             self._done.add(item, item.size)
-
-
-def _usage_in(early: Item) -> e.Usage | None:
-    return (
-        early.event.reply.usage if isinstance(early.event, e.Late) and early.event.reply else None
-    )
 
 
 def _judged(result: e.Event) -> e.Event:

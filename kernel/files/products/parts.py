@@ -9,9 +9,9 @@ from ...events import Event, Media, Reply, ToolCall, ToolResult, UserTurn
 from ...formats.arguments import as_text, read_arguments
 from ...formats.draft import identifier
 from ...formats.payloads import string
-from ..conversation import Entry
 from ..findings import Findings
 from ..messages import cause, unknown_part
+from ..transcripts import Entry
 
 
 def parsed(entry: Entry, payload: Any, format: str, findings: Findings) -> list[Event]:

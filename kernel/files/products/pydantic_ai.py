@@ -6,11 +6,11 @@ from typing import Any
 from ...events import Custom, Event, Instructions, Media, Usage
 from ...formats.media import kind_for, standard
 from ...formats.payloads import Json, obj, string, tokens
-from ..conversation import Conversation, Entry, Item
 from ..findings import Findings
+from ..transcripts import Entry, Item, Transcript
 from .parts import Parts, listed, recognised
 
-NAME = "pydantic-ai"
+_FORMAT = "pydantic-ai"
 
 _STOPS = {"stop": "end", "tool_call": "tool_calls", "content_filter": "refusal"}
 _STATES = {"interrupted": "interrupted", "incomplete": "interrupted", "suspended": "paused"}
@@ -23,10 +23,10 @@ def recognises(message: Json) -> bool:
     return message.get("kind") in ("request", "response") and isinstance(message.get("parts"), list)
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Conversation]:
+def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
     name = string(next(iter(entries)).value.get("conversation_id"))
     messages = recognised(entries, recognises, "a Pydantic AI message", findings)
-    yield Conversation(name, NAME, _items(messages, findings))
+    yield Transcript(name, _FORMAT, _items(messages, findings))
 
 
 def _items(messages: Iterable[Entry], findings: Findings) -> Iterator[Item]:

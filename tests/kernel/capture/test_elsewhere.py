@@ -76,6 +76,5 @@ def test_a_dataset_and_spans_hold_what_was_sent(path, provider, client, cli, rec
     calls = [said(span) for span in receiver.spans if span.name == "chat m"]
     for call, messages in zip(calls, sent, strict=True):
         parts = [p for m in json.loads(call["gen_ai.input.messages"]) for p in m["parts"]]
-        assert [
-            (p.get("content") or p["response"], p.get("id")) for p in parts if "name" not in p
-        ] == [(m["content"], m.get("tool_call_id")) for m in messages[1:] if m["content"]]
+        seen = [(p.get("content") or p["response"], p.get("id")) for p in parts if "name" not in p]
+        assert seen == [(m["content"], m.get("tool_call_id")) for m in messages[1:] if m["content"]]

@@ -30,10 +30,8 @@ def greeting(memory):
 
 
 @pytest.mark.parametrize("hands_on", [False, True])
-@pytest.mark.parametrize("inside_the_loop", [False, True])
-def test_a_task_that_outlives_the_block_sends_nothing(
-    greeting, provider, inside_the_loop, hands_on
-):
+@pytest.mark.parametrize("in_the_loop", [False, True])
+def test_a_task_that_outlives_the_block_sends_nothing(greeting, provider, in_the_loop, hands_on):
     left, tasks = asyncio.Event(), []
 
     async def ask():
@@ -43,7 +41,8 @@ def test_a_task_that_outlives_the_block_sends_nothing(
     async def late(hands_on):
         await left.wait()
         if hands_on:
-            return tasks.append(asyncio.create_task(late(False)))
+            tasks.append(asyncio.create_task(late(False)))
+            return
         await asyncio.sleep(0.15)  # Time for the hook to be removed, if it were to be.
         await ask()
 
@@ -56,7 +55,7 @@ def test_a_task_that_outlives_the_block_sends_nothing(
             await agent()
 
     with closing(asyncio.new_event_loop()) as loop:
-        if inside_the_loop:
+        if in_the_loop:
             loop.run_until_complete(block())
         else:  # As a framework's `run_sync` does.
             with projections.rerun(greeting):

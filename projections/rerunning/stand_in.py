@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kernel.capture import handling
-from kernel.capture.handling import Answer, ModelCall, Outcome, Watcher
+from kernel.capture.handling import Ending, MadeResponse, ModelCall, Watcher
 from kernel.capture.hook import never_raising
-from kernel.capture.reading import failure_of, response_events
+from kernel.capture.reading import response_events
 from kernel.errors import Diverged, InvalidInput
 from kernel.events import Event, Failure
 from kernel.formats.payloads import kind_of, obj
@@ -15,19 +15,19 @@ from kernel.tools import attempts
 from kernel.tools.attempts import Attempt, Tool
 
 from . import answering
-from .comparing import Difference, Sent, described, diff
+from .comparing import Mismatch, SentRequest, described, diff
 from .expecting import differences
 from .progress import Progress
-from .reading import Reader
-from .recording import Call, Step
+from .reading import RequestReader
+from .recording import RecordedCall, RecordedStep
 from .scratch_chat import ScratchChat
-from .tools import Tools
+from .tools import RecordedTools
 
 
-class Handler:
+class StandIn:
     def __init__(self, progress: Progress, scratch: ScratchChat) -> None:
         self._progress, self._scratch = progress, scratch
-        self.tools, self._reader = Tools(progress), Reader()
+        self.tools, self._reader = RecordedTools(progress), RequestReader()
         # Whether the agent has set up the kernel's guard, and whether through a framework.
         self._guarded = self._framework = False
 
@@ -53,7 +53,7 @@ class Handler:
             returned.append(await run())
         return returned[0]
 
-    def model(self, call: ModelCall) -> Answer | Watcher:
+    def model(self, call: ModelCall) -> MadeResponse | Watcher:
         try:
             return self.answer(call)
         except Diverged as error:
@@ -62,7 +62,7 @@ class Handler:
             # That SDK would take an exception for a lost connection, wait, and try again.
             return answering.refusal(str(error))
 
-    def answer(self, call: ModelCall) -> Answer | Watcher:
+    def answer(self, call: ModelCall) -> MadeResponse | Watcher:
         progress = self._progress
         with progress.lock:
             progress.require_going()
@@ -71,12 +71,12 @@ class Handler:
             step = None if progress.first else self._match(sent, call.format)
             if step is None:
                 if names := [name for name in sent.tools if not self._intercepts(name, sent)]:
-                    found = Difference("unguarded", diff("", ", ".join(names)))
+                    found = Mismatch("unguarded", diff("", ", ".join(names)))
                     progress.differs(*progress.end, found, stop=True)
                 return _Live(call.format, progress.events, self._scratch.watch(call))
             for each in step.calls:
                 if not self._intercepts_call(each, step, sent):
-                    found = Difference("unguarded", diff("", described([each.made])))
+                    found = Mismatch("unguarded", diff("", described([each.made])))
                     progress.differs(each.session, each.seq, found, stop=True)
             if not step.used:
                 step.used = True
@@ -86,15 +86,15 @@ class Handler:
             self._scratch.took(step, call, made)
             return made
 
-    def _read(self, call: ModelCall) -> Sent:
+    def _read(self, call: ModelCall) -> SentRequest:
         try:
             return self._reader.read(call)
         except InvalidInput as error:
             self._progress.extra(diff("", str(error)))
-            return Sent((), call.body)
+            return SentRequest((), call.body)
 
-    def _match(self, sent: Sent, format: str) -> Step | None:
-        """Each session's next step is tried first. None if the rerun goes on live."""
+    def _match(self, sent: SentRequest, format: str) -> RecordedStep | None:
+        """The recorded step that a request repeats. None if the rerun goes on live."""
         progress = self._progress
         unused = [step for step in progress.recording.steps if not step.used]
         heads = {step.chat.id: step for step in reversed(unused)}
@@ -104,7 +104,7 @@ class Handler:
         # The kernel's own loop recorded one failure for all of an SDK's tries.
         again = [s for s in progress.taken[-1:] if type(s.event) is Failure and not s.event.request]
         own_loop = not self._framework and self._scratch.has_own_loop()
-        found: dict[Step, list[Difference]] = {}
+        found: dict[RecordedStep, list[Mismatch]] = {}
         for step in (*due, *sides, *again):
             live = () if step.asked else self.tools.may_differ(step.chat.id)
             found[step] = differences(
@@ -119,7 +119,7 @@ class Handler:
         progress.differs(step.chat.id, step.record.seq, found[step][0])
         return None
 
-    def _intercepts(self, name: str, sent: Sent) -> bool:
+    def _intercepts(self, name: str, sent: SentRequest) -> bool:
         """Whether a call that the real model may make would be kept from running."""
         if name in self._progress.live_tools:
             return True
@@ -127,16 +127,17 @@ class Handler:
             return False
         steps = self._progress.recording.steps
         claimed = any(call.claimed for step in steps if not step.asked for call in step.calls)
-        return name in handling.names or self._guarded or (claimed and self._scratch.has_own_loop())
+        guarded = self._guarded or (claimed and self._scratch.has_own_loop())
+        return guarded or name in handling.tool_names
 
-    def _intercepts_call(self, call: Call, step: Step, sent: Sent) -> bool:
+    def _intercepts_call(self, call: RecordedCall, step: RecordedStep, sent: SentRequest) -> bool:
         name, wire = call.made.name, call.made.wire
         if name in self._progress.live_tools:
             return True
         form = obj(wire.data).get("form") if wire and wire.format == "openai-responses" else None
         if self._framework and form and kind_of(form) not in FUNCTION_CALLS:
             return False  # It runs a shell or a computer by itself, whatever the guard says.
-        if name in handling.names:
+        if name in handling.tool_names:
             return True
         if sent.tools and name not in sent.tools and call.result and call.result.failed:
             return not call.claimed or self._guarded  # The model made the name up.
@@ -156,10 +157,8 @@ class _Live:
         if self._recorder:
             self._recorder.streaming(cut)
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, ending: Ending) -> None:
         with never_raising("A model's response"):
-            answered = outcome.status is not None and outcome.status < 300
-            events = response_events(self._format, outcome.content) if answered else []
-            self._events += events or [failure_of(outcome)]
+            self._events += response_events(self._format, ending)
         if self._recorder:
-            self._recorder.ended(outcome)
+            self._recorder.ended(ending)

@@ -91,7 +91,7 @@ class Caller(NamedTuple):
     call: str | None = None
 
 
-class Conversation(NamedTuple):
+class Transcript(NamedTuple):
     """`name` is None when the file gives it none.
 
     One that `grows` is written piece by piece, so an earlier import may have seen half a reply.
