@@ -24,9 +24,8 @@ HI = [{"role": "user", "content": "Hi"}]
 @pytest.fixture
 def greeting(memory):
     memory.record([*HI, says("Yes?")])
-    unhooked = httpx2.AsyncClient.send
     yield memory
-    assert poll(lambda: httpx2.AsyncClient.send is unhooked, 10)
+    assert poll(lambda: not hasattr(httpx2.AsyncClient.send, "__wrapped__"), 10)
 
 
 @pytest.mark.parametrize("hands_on", [False, True])
