@@ -1,5 +1,6 @@
 """The hook on `send` of httpx2 and httpx, through which the providers' SDKs make every request."""
 
+import asyncio
 import gc
 import sys
 import threading
@@ -11,15 +12,17 @@ from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakSet
 
 from ..tools.attempts import to_its_end
 from . import handling
-from .handling import Answer, Handler, ModelCall, Outcome, Watcher
+from .handling import Ending, Handler, MadeResponse, ModelCall, Watcher
 
 _lock = threading.Lock()
 _users: list[Handler] = []
 _installed = ExitStack()
 _collecting = threading.local()
+_loops = WeakSet[asyncio.AbstractEventLoop]()
 
 
 @contextmanager
@@ -62,6 +65,14 @@ def never_raising(what: str) -> Iterator[None]:
         warn(f"{what} was not recorded: {type(error).__name__}: {error}")
 
 
+def pending_tasks() -> "set[asyncio.Task[Any]]":
+    """Those of this event loop, and of any that has made a model call, running or not."""
+    with _lock:
+        with suppress(RuntimeError):
+            _loops.add(asyncio.get_running_loop())
+        return {task for loop in _loops if not loop.is_closed() for task in asyncio.all_tasks(loop)}
+
+
 def gemini_may_bypass() -> bool:
     """Whether google-genai sends its async requests through aiohttp, which has no hook."""
     return bool(getattr(sys.modules.get("google.genai._api_client"), "has_aiohttp", False))
@@ -89,6 +100,8 @@ def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
             "A model call was not recorded, because its thread is outside the capture. Start "
             "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
         )
+    with suppress(RuntimeError), _lock:
+        _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None
 
 
@@ -112,7 +125,7 @@ def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
         found = _model_call(http, request)
         if not found or (watcher := found[0].model(found[1])) is None:
             return send(client, request, stream=stream, **options)
-        if isinstance(watcher, Answer):
+        if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
         tap = Tap(http, watcher)
         try:
@@ -148,7 +161,7 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
         found = _model_call(http, request)
         if not found or (watcher := await to_its_end(found[0].model, found[1])) is None:
             return await send(client, request, stream=stream, **options)
-        if isinstance(watcher, Answer):
+        if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
         tap = Tap(http, watcher)
         try:
@@ -163,7 +176,7 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
     return hooked
 
 
-def _response(http: Any, request: Any, answer: Answer) -> Any:
+def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
     headers = {"content-type": answer.content_type, **answer.headers}
     return http.Response(answer.status, headers=headers, content=answer.content, request=request)
 
@@ -218,4 +231,4 @@ class _Tap:
             with suppress(self._http.DecodingError):
                 headers = {"content-encoding": self._encoding}
                 content = self._http.Response(200, headers=headers, content=content).content
-        watcher.ended(Outcome(self._status, content, round(duration, 6), self._first, error))
+        watcher.ended(Ending(self._status, content, round(duration, 6), self._first, error))

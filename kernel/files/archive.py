@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import IO, TYPE_CHECKING, Annotated, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,11 +15,9 @@ from ..errors import DamageWarning, LimitExceeded
 from ..inputs import check_name
 from ..log import Log, journal_of
 from ..store import codec
+from ..store.base import Store
 from ..store.chain import Head, Row, is_readable
 from .writing import replacing
-
-if TYPE_CHECKING:
-    from ..store.base import Store
 
 VERSION = 1
 
@@ -29,7 +27,7 @@ _Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,100}\Z")]
 _PAGE_BYTES = 1 << 22
 
 
-class Line(Struct, omit_defaults=True, kw_only=True):
+class ExportLine(Struct, omit_defaults=True, kw_only=True):
     """`until` is the export's last position, by which one that was cut off is noticed.
 
     `body` is there when writing `event` out again would not give the stored bytes.
@@ -82,10 +80,10 @@ def export_log(log: Log, file: str | os.PathLike[str] | IO[bytes]) -> int:
     return count
 
 
-def read_line(value: object) -> tuple[Line, Row] | None:
+def read_line(value: object) -> tuple[ExportLine, Row] | None:
     """A line and its row, if it is whole and as it was written."""
     try:
-        line = msgspec.convert(value, Line)
+        line = msgspec.convert(value, ExportLine)
         row = line.row()
         for name in (line.session, line.user, line.parent, line.key):
             check_name("name", name or "none")
@@ -95,7 +93,7 @@ def read_line(value: object) -> tuple[Line, Row] | None:
     return (line, row) if whole and is_readable(row) else None
 
 
-def _lines(store: "Store") -> Iterator[Line]:
+def _lines(store: Store) -> Iterator[ExportLine]:
     until, after, limit = store.last_position(), 0, 16
     # Where writers interleave, a batch that began before `until` may end after it.
     unfinished: set[str] = set()
@@ -116,8 +114,8 @@ def _lines(store: "Store") -> Iterator[Line]:
         limit = max(1, min(limit * 4, 1024, limit * _PAGE_BYTES // (size or 1)))
 
 
-def _line(position: int, row: Row, head: Head, until: int) -> Line:
-    line = Line(
+def _line(position: int, row: Row, head: Head, until: int) -> ExportLine:
+    line = ExportLine(
         kernel_export=VERSION,
         position=position,
         user=head.user,

@@ -1,5 +1,6 @@
 """A fixture: one session with all that its rerun needs, masked, as one event to a line."""
 
+import json
 import os
 from collections.abc import Iterator
 from itertools import count
@@ -34,7 +35,7 @@ class Header(Struct, omit_defaults=True):
     user: str | None = None
 
 
-class Line(Struct, omit_defaults=True, kw_only=True):
+class FixtureLine(Struct, omit_defaults=True, kw_only=True):
     """`session` is set for a child's event, and for a note."""
 
     session: str | None = None
@@ -48,7 +49,7 @@ def fixture_of(chat: Session) -> str:
     return "".join(escape_json_bytes(codec.dump(line)).decode() + "\n" for line in lines)
 
 
-def _lines(chat: Session) -> Iterator[Line]:
+def _lines(chat: Session) -> Iterator[FixtureLine]:
     """Notes come first, out of the sessions that they were written in."""
     journal, recording = journal_of(chat.log), Recording(chat, None, ())
     ids = [chat.id, *descendants(journal, chat.id, shared=True)]
@@ -58,7 +59,7 @@ def _lines(chat: Session) -> Iterator[Line]:
     places = dict(zip(sorted(notes, key=lambda p: by_age(notes[p])), count(1), strict=False))
     for place, seq in places.items():
         note = note_of(notes[place])
-        yield Line(session=NOTEBOOK, seq=seq, event=masked(Note(note.text, note.scope)))
+        yield FixtureLine(session=NOTEBOOK, seq=seq, event=masked(Note(note.text, note.scope)))
     for record in sorted(records, key=lambda record: record.position):
         event = without_notes(record.event)
         if isinstance(event, Reply) and (receipt := event.receipt):
@@ -68,10 +69,8 @@ def _lines(chat: Session) -> Iterator[Line]:
         if isinstance(event, Unknown):
             event = Erased(event.tag)
         session = None if record.session == chat.id else record.session
-        lost = isinstance(event, Erased | Damaged)
-        yield Line(
-            session=session, seq=record.seq, run=record.run, event=event if lost else masked(event)
-        )
+        event = event if isinstance(event, Erased | Damaged) else masked(event)
+        yield FixtureLine(session=session, seq=record.seq, run=record.run, event=event)
 
 
 def without_notes(event: Event) -> Event:
@@ -82,7 +81,7 @@ def without_notes(event: Event) -> Event:
 def opened(file: str | os.PathLike[str]) -> Session:
     """The fixture's session, in a log in memory that the caller closes."""
     try:
-        lines = Path(file).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+        data = Path(file).expanduser().read_bytes()
     except OSError as error:
         raise NotFound(
             f"Cannot read the fixture {file}: {error.strerror}. Pass a file from `kernel export "
@@ -90,12 +89,14 @@ def opened(file: str | os.PathLike[str]) -> Session:
         ) from None
     number, records, ends = 1, [], dict[str, int]()
     try:
+        # PowerShell's `>` writes UTF-16.
+        lines = data.decode(json.detect_encoding(data)).encode().splitlines()
         head = msgspec.convert(codec.load(lines[0] if lines else b""), Header)
         if head.kernel_fixture > VERSION:
             raise ValueError("it was written by a newer version of agent-event-kernel")
         for number, text in enumerate(lines[1:], 2):
             if text.strip():
-                line = msgspec.convert(codec.load(text), Line)
+                line = msgspec.convert(codec.load(text), FixtureLine)
                 id = line.session or head.session
                 ends[id] = ends.get(id, 0) + 1
                 if line.seq != ends[id]:
