@@ -1,7 +1,6 @@
 """`kernel capture`: run a Python program as it is, and record its model calls."""
 
 import runpy
-import shlex
 import signal
 import sys
 import threading
@@ -13,22 +12,17 @@ import typer
 
 import kernel
 from kernel.log import journal_of, stream_of
-from projections.wording import counted
+from projections.wording import command_line, counted
 
 from .options import LogOption, parse_tags
-from .output import one_line
 
 app = typer.Typer()
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def capture(
-    script: Annotated[
-        Path, typer.Argument(metavar="SCRIPT", exists=True, dir_okay=False, help="A Python file.")
-    ],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to it.")
-    ] = None,
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
     session: Annotated[
         str | None,
         typer.Option(metavar="ID", help="Record in this session, not one for each conversation."),
@@ -42,7 +36,7 @@ def capture(
     ] = False,
     target: LogOption = None,
 ) -> None:
-    """Run a Python program, recording its model calls. Options go before SCRIPT."""
+    """Run a Python program, recording its model calls. Options go before the script."""
     from kernel.capture.recorder import Capture
 
     tags = parse_tags(tag)
@@ -91,11 +85,8 @@ def _say_where(sessions: list[str], target: str | None) -> None:
         message = "No call through the openai, anthropic or google-genai SDK was recorded."
     else:
         # A URL may hold a password.
-        named = "URL" if "://" in (target or "") else shlex.quote(target or "")
-        log = f" --log {named}" if target else ""
-        message = (
-            f"Recorded {counted(len(sessions), 'conversation')}. To look:\n"
-            f"  kernel replay {one_line(shlex.quote(sessions[-1]))}{log}\n"
-            f"  kernel failures{log}\n  kernel usage{log}"
-        )
+        log = "URL" if "://" in (target or "") else target
+        commands = [("replay", sessions[-1]), ("failures", None), ("usage", None)]
+        message = f"Recorded {counted(len(sessions), 'conversation')}. To look:"
+        message += "".join(f"\n  {command_line(*command, log=log)}" for command in commands)
     print(f"\n{message}", file=sys.stderr)

@@ -6,7 +6,7 @@ import typer
 
 import kernel
 import projections
-from projections.reports.filters import Filters, score_value
+from projections.reports.filters import Filters, check_by, score_value
 from projections.wording import percent
 
 from .options import (
@@ -14,8 +14,10 @@ from .options import (
     JsonOption,
     LogOption,
     SessionArgument,
+    checked_by,
     filtered,
     find_session,
+    find_source,
     reading,
     writing,
 )
@@ -35,23 +37,21 @@ _COLUMNS = 4
 def compare(
     session: EverySessionArgument = None,
     by: Annotated[
-        str, typer.Option(metavar="tag:NAME|model|day", help="What tells the versions apart.")
+        str,
+        typer.Option(
+            metavar="tag:NAME|model|day",
+            callback=checked_by(check_by),
+            help="What tells the versions apart.",
+        ),
     ] = "model",
     *,
     filters: Filters,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Set versions side by side, and show what differs by more than chance."""
-    from projections.reports.comparison import check_by
-
-    try:
-        check_by(by)
-    except kernel.InvalidInput as error:
-        raise typer.BadParameter(str(error), param_hint="--by") from None
+    """Set versions of the agent side by side. It marks what differs by more than chance."""
     with reading(target) as log:
-        source = log if session is None else find_session(log, session)
-        found = projections.compare(source, by=by, **filters)
+        found = projections.compare(find_source(log, session), by=by, **filters)
     if as_json:
         print_json(found)
     elif not found.rows:
@@ -70,7 +70,7 @@ def score(
     run: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The run. By default, the current one.")
     ] = None,
-    comment: Annotated[str | None, typer.Option(metavar="TEXT", help="Why.")] = None,
+    comment: Annotated[str | None, typer.Option(metavar="TEXT", help="The reason for it.")] = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -116,7 +116,8 @@ def _show_versions(found: "Comparison") -> None:
     if any(row.differs for row in found):
         say("* differs from the version before by more than chance. The rest may be noise.", "dim")
     elif len(names) == 1:
-        say(f"These runs do not differ by {one_line(found.by)}. Choose another --by.")
+        why = "have no" if found.rows[0].value is None else "do not differ by"
+        say(f"These runs {why} {one_line(found.by)}. Choose another --by.")
     else:
         say("None of these differs by more than chance explains, with this many runs.")
 

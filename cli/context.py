@@ -10,7 +10,16 @@ import kernel
 import projections
 from projections.captions import settings
 
-from .options import JsonOption, LogOption, find_session, reading, writing
+from .options import (
+    JsonOption,
+    LatestSessionArgument,
+    LogOption,
+    SessionArgument,
+    ToOption,
+    find_session,
+    reading,
+    writing,
+)
 from .output import one_line, print_json, say, table, warn
 
 if TYPE_CHECKING:
@@ -18,25 +27,18 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-SessionArgument = Annotated[
-    str | None, typer.Argument(metavar="[SESSION]", help="By default the latest.")
-]
-ToOption = Annotated[
-    str | None,
-    typer.Option(
-        "--to",
-        metavar="FORMAT",
-        help="Print the request instead: openai, openai-responses, anthropic or gemini.",
-    ),
-]
 TextOption = Annotated[bool, typer.Option("--text", help="Also print what the model reads.")]
 
 
 @app.command()
 def context(
-    session: SessionArgument = None,
-    budget: Annotated[int | None, typer.Option(min=1, help="The most tokens to send.")] = None,
-    turns: Annotated[int | None, typer.Option(min=0, help="The most finished runs.")] = None,
+    session: LatestSessionArgument = None,
+    budget: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most tokens to send.")
+    ] = None,
+    turns: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The most past runs to send.")
+    ] = None,
     past_tools: Annotated[bool, typer.Option(help="Send the tool use of finished runs.")] = True,
     summary: Annotated[bool, typer.Option(help="Summarise what is left out.")] = True,
     notes: Annotated[bool, typer.Option(help="Send the notes in force.")] = True,
@@ -49,7 +51,6 @@ def context(
     as_json: JsonOption = False,
 ) -> None:
     """Show what the next model call would be sent, and why. Nothing is stored."""
-    _check_format(to)
     with reading(target) as log:
         built = projections.context(
             find_session(log, session),
@@ -65,15 +66,14 @@ def context(
 
 @app.command()
 def explain(
-    session: Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")],
-    seq: Annotated[int, typer.Argument(metavar="SEQ", min=1, help="The seq of the reply.")],
+    session: SessionArgument,
+    seq: Annotated[int, typer.Argument(min=1, help="The reply, as `kernel replay` numbers it.")],
     text: TextOption = False,
     to: ToOption = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what the model was sent for a past reply, and why."""
-    _check_format(to)
     with reading(target) as log:
         rebuilt = projections.explain(find_session(log, session), seq)
     _show(rebuilt, text=text, to=to, as_json=as_json)
@@ -86,11 +86,15 @@ def explain(
 
 @app.command()
 def compact(
-    session: SessionArgument = None,
-    over: Annotated[int, typer.Option(min=0, help="Only if it has more tokens than this.")] = 8000,
+    session: LatestSessionArgument = None,
+    over: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Only if it has more tokens than this.")
+    ] = 8000,
     keep: Annotated[
         int | None,
-        typer.Option(min=0, help="Tokens to leave word for word. By default a quarter of --over."),
+        typer.Option(
+            min=0, metavar="N", help="Tokens to leave as they are. By default --over / 4."
+        ),
     ] = None,
     target: LogOption = None,
     as_json: JsonOption = False,
@@ -106,13 +110,6 @@ def compact(
         say(made.text)
     else:
         say(f'Nothing stored: "{chat.id}" is within {over} tokens, or all of it is recent.')
-
-
-def _check_format(name: str | None) -> None:
-    from kernel.formats import FORMATS
-
-    if name is not None and name not in FORMATS:
-        raise typer.BadParameter(f"Use one of {', '.join(FORMATS)}.", param_hint="--to")
 
 
 def _show(built: "Context", *, text: bool, to: str | None, as_json: bool) -> None:
@@ -138,7 +135,8 @@ def _rows(built: "Context") -> Iterator[tuple[object, ...]]:
     """Neighbours that share a fate and its reason make one row."""
     for (fate, why), neighbours in groupby(built.parts, lambda part: (part.fate, part.why)):
         parts = list(neighbours)
-        first, last = parts[0].first, parts[-1].last
-        seqs = "" if first is None else first if first == last else f"{first}-{last}"
+        # A captured request need not be in the order of its events.
+        edges = sorted({seq for part in parts for seq in (part.first, part.last) if seq})
+        seqs = "-".join(map(str, edges[:1] + edges[1:][-1:]))
         what = parts[0].kind if len(parts) == 1 else f"{len(parts)} events"
         yield seqs, what, fate, f"{sum(part.tokens for part in parts):,}", why

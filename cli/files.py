@@ -13,7 +13,15 @@ from kernel.log import journal_of
 from projections.reports.filters import Filters
 from projections.wording import counted
 
-from .options import JsonOption, LogOption, StatusOption, filtered, find_session, reading, writing
+from .options import (
+    JsonOption,
+    LogOption,
+    StatusOption,
+    filtered,
+    find_session,
+    find_source,
+    reading,
+)
 from .output import print_json, progress, say, warn
 
 if TYPE_CHECKING:
@@ -65,7 +73,7 @@ def import_(
 
     require_present(paths)
     try:
-        with writing(target, create=True) as log, progress("Importing") as advance:
+        with kernel.open(target) as log, progress("Importing") as advance:
             result = import_files(
                 log,
                 *paths,
@@ -115,7 +123,7 @@ def export(
     filters: Filters,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a session as a file, runs as a dataset, or the whole log for `import` to restore."""
+    """Write out a session, a dataset of runs, or the whole log. `import` can restore a log."""
     from kernel.files import export_log
     from kernel.inputs import RESERVED
     from projections import exports
@@ -163,8 +171,7 @@ def _export_dataset(
     from kernel.files.writing import replacing
     from projections import dataset, runs
 
-    source = log if session is None else find_session(log, session)
-    chosen = runs(source, **filters, status=status, limit=None).latest
+    chosen = runs(find_source(log, session), **filters, status=status, limit=None).latest
     with replacing(journal_of(log), file) if file else nullcontext(sys.stdout.buffer) as out:
         written = dataset.write(log, chosen, out)
     if left_out := len(chosen) - written:

@@ -1,4 +1,4 @@
-"""`kernel report` and `kernel jobs`."""
+"""`kernel jobs`."""
 
 import os
 import signal
@@ -15,62 +15,22 @@ import typer
 
 import kernel
 from kernel.events import Job
-from projections.reports.filters import Filters
-from projections.wording import counted, duration
+from projections.wording import duration
 
-from .options import (
-    EverySessionArgument,
-    JsonOption,
-    LogOption,
-    filtered,
-    find_session,
-    reading,
-)
-from .output import one_line, print_json, say, table, warn
+from .options import JsonOption, LogOption, reading
+from .output import Styled, one_line, print_json, say, table, warn
 
 if TYPE_CHECKING:
     from projections.jobs.listing import JobInfo
     from projections.jobs.runner import Runner
 
-app = typer.Typer()
-_jobs = typer.Typer(help="Run or list scheduled jobs.")
-app.add_typer(_jobs, name="jobs")
+app = typer.Typer(name="jobs", help="Run or list scheduled jobs.")
 
 _CONFIG = Path("kernel.toml")
 _STYLES = {"ok": "green", "failed": "bold red", "running": "yellow"}
 
 
-@app.command()
-@filtered
-def report(
-    session: EverySessionArgument = None,
-    out: Annotated[
-        str, typer.Option(metavar="FILE", help="Where to write the page, or - for stdout.")
-    ] = "report.html",
-    *,
-    filters: Filters,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Write runs, failures, tools and tokens as one self-contained HTML page."""
-    from projections.reports import page
-
-    if out == "-" and as_json:
-        raise typer.BadParameter("stdout cannot take both the page and --json.", param_hint="--out")
-    with reading(target) as log:
-        source = log if session is None else find_session(log, session)
-        if out == "-":
-            print(page.report(source, **filters))
-            return
-        done = page.write_page(source, out, **filters)
-    if as_json:
-        print_json(done)
-    else:
-        found = f"{counted(done.runs, 'run')}, {counted(done.failures, 'failure')}"
-        say(f"Wrote {one_line(done.out)}: {found}.")
-
-
-@_jobs.command("run")
+@app.command("run")
 def run_jobs(
     config: Annotated[
         Path, typer.Option(metavar="FILE", help="The TOML file, with a [jobs.NAME] for each job.")
@@ -117,7 +77,7 @@ def run_jobs(
         raise typer.Exit(1)
 
 
-@_jobs.command("list")
+@app.command("list")
 def list_jobs(
     config: Annotated[
         Path | None,
@@ -197,14 +157,12 @@ def _show_outcome(outcome: Job, as_json: bool) -> None:
 
 
 def _row(job: "JobInfo") -> list[object]:
-    from rich.text import Text
-
     return [
         job.name,
         job.schedule,
         "due now" if job.next <= datetime.now(UTC) else _second(job.next),
         _second(job.last) if job.last else "never",
-        Text(job.status, _STYLES[job.status]) if job.status else "",
+        Styled(job.status, _STYLES[job.status]) if job.status else "",
         "" if job.duration is None else duration(job.duration),
         job.detail or "",
     ]

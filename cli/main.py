@@ -17,6 +17,7 @@ import kernel
 from .help import ByJob
 from .output import one_line, warn
 
+_MODULES = "calls capture compare context files jobs memory otlp replay reports rerun upkeep view"
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(
@@ -28,22 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in (
-    "capture",
-    "replay",
-    "view",
-    "rerun",
-    "reports",
-    "compare",
-    "files",
-    "context",
-    "calls",
-    "memory",
-    "jobs",
-    "upkeep",
-    "copy",
-    "otlp",
-):
+for _name in _MODULES.split():
     app.add_typer(import_module(f".{_name}", __package__).app)
 
 

@@ -10,10 +10,10 @@ from kernel.actions import notes
 from kernel.events import Scope
 from kernel.folds.notes import SCOPES
 from kernel.log import journal_of
-from projections.wording import counted
+from projections.wording import counted, safe
 
-from .options import JsonOption, LogOption, UserOption, find_session, reading, writing
-from .output import console, print_json, progress, safe, say, table
+from .options import JsonOption, LogOption, UserOption, find_source, reading, writing
+from .output import console, print_json, progress, say, table
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from projections.memory.recall import Hit
 
 app = typer.Typer()
-notes_app = typer.Typer(rich_markup_mode=None)
+notes_app = typer.Typer()
 app.add_typer(notes_app, name="notes")
 
 IdsArgument = Annotated[list[int], typer.Argument(help="Notes, by the ids that are listed.")]
@@ -92,7 +92,7 @@ def add(
     if scope == "user" and user is None:
         raise typer.BadParameter("a user note needs --user.", param_hint="--scope")
     chosen: Scope = scope or ("project" if user is None else "user")
-    with writing(target, create=True) as log:
+    with kernel.open(target) as log:
         book = notes.notebook(journal_of(log), user if chosen == "user" else None)
         record, new = notes.add(book, kernel.Note(text, chosen))
     said = "Added note {}." if new else "Note {} already says so."
@@ -164,8 +164,7 @@ def search(
     from projections.memory.recall import find
 
     with reading(target) as log, progress("Indexing") as advance:
-        source = log if session is None else find_session(log, session)
-        hits = find(source, " ".join(query), user, limit, advance)
+        hits = find(find_source(log, session), " ".join(query), user, limit, advance)
     if as_json:
         return print_json(hits)
     for hit in hits:
@@ -186,10 +185,13 @@ def mcp(
     target: LogOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="No effect: MCP is JSON.")] = False,
 ) -> None:
-    """Serve read_memory, append_memory and search_memory to an MCP client, over stdio."""
+    """Serve a user's memory to an MCP client, over stdio.
+
+    The tools are read_memory, append_memory and search_memory.
+    """
     from projections.memory.mcp_server import server
 
-    with writing(target, create=True) as log:
+    with kernel.open(target) as log:
         server(log, user, [scope for scope in SCOPES if approve in (scope, "all")]).run()
 
 

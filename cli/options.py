@@ -15,7 +15,9 @@ from kernel.log import journal_of, stream_of
 from projections.reports.filters import Filters, pairs, scores_in
 
 
-def _checked_by(parse: Callable[[str], object]) -> Callable[[str | None], str | None]:
+def checked_by(parse: Callable[[str], object]) -> Callable[[str | None], str | None]:
+    """An option's callback, which turns the library's refusal of a value into a usage error."""
+
     def check(value: str | None) -> str | None:
         try:
             if value is not None:
@@ -27,7 +29,14 @@ def _checked_by(parse: Callable[[str], object]) -> Callable[[str | None], str | 
     return check
 
 
-check_time = _checked_by(moment)
+def _check_format(name: str) -> None:
+    from kernel.formats import FORMATS
+
+    if name not in FORMATS:
+        raise kernel.InvalidInput(f"use one of {', '.join(FORMATS)}.")
+
+
+check_time = checked_by(moment)
 
 
 SessionArgument = Annotated[str, typer.Argument(help="The session's id.")]
@@ -77,8 +86,17 @@ TzOption = Annotated[
     typer.Option(
         "--tz",
         metavar="ZONE",
-        callback=_checked_by(zone),
+        callback=checked_by(zone),
         help="The zone of days and times, such as Asia/Seoul. By default UTC.",
+    ),
+]
+ToOption = Annotated[
+    str | None,
+    typer.Option(
+        "--to",
+        metavar="FORMAT",
+        callback=checked_by(_check_format),
+        help="Print it as a request instead: openai, openai-responses, anthropic or gemini.",
     ),
 ]
 StatusOption = Annotated[
@@ -132,10 +150,15 @@ def reading(target: str | None) -> kernel.Log:
     return kernel.open(target, read_only=True)
 
 
-def writing(target: str | None, create: bool = False) -> kernel.Log:
-    if not create:
-        reading(target).close()
+def writing(target: str | None) -> kernel.Log:
+    """Unlike `kernel.open`, it refuses to create a log, since the path may be mistyped."""
+    reading(target).close()
     return kernel.open(target)
+
+
+def find_source(log: kernel.Log, name: str | None) -> kernel.Log | kernel.Session:
+    """The session with this name or, with none, the whole log."""
+    return log if name is None else find_session(log, name)
 
 
 def find_session(log: kernel.Log, name: str | None) -> kernel.Session:

@@ -5,12 +5,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernel.characters import escape, escape_json
+from kernel.characters import escape_json
 from kernel.store.codec import dump
+from projections.wording import safe
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
+
+STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
 
 _UNWRAPPED = 100_000
 _GAP = "  "
@@ -20,11 +23,6 @@ _LEAST_CELLS = 12
 class Styled(NamedTuple):
     text: str
     style: str = ""
-
-
-def safe(text: str) -> str:
-    """The text with whatever a terminal would act on written out as an escape."""
-    return escape(text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
@@ -57,13 +55,8 @@ def warn(text: str) -> None:
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> None:
-    """`print_columns`, given row by row. A cell may be a styled `Text`; numbers stay as typed."""
-    from rich.text import Text
-
-    cells = [
-        [Styled(c.plain, str(c.style)) if isinstance(c, Text) else str(c) for c in row]
-        for row in rows
-    ]
+    """`print_columns`, given row by row. Numbers stay as typed, with no separators."""
+    cells = [[c if isinstance(c, Styled) else str(c) for c in row] for row in rows]
     print_columns({name: [row[i] for row in cells] for i, name in enumerate(headers)}, right)
 
 

@@ -1,6 +1,6 @@
 """`kernel replay` and `kernel tail`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import tzinfo
 from functools import partial
 from typing import Annotated
@@ -9,11 +9,11 @@ import typer
 
 import kernel
 import projections
-from kernel.events import Damaged, call_of, tag_of
-from kernel.folds.stops import meaning
+from kernel.events import Damaged, tag_of
 from kernel.inputs import in_zone, zone
 from kernel.log import journal_of, stream_of
 from projections.captions import caption
+from projections.timeline import what_went_wrong
 from projections.wording import counted
 
 from .options import (
@@ -21,6 +21,7 @@ from .options import (
     JsonOption,
     LatestSessionArgument,
     LogOption,
+    ToOption,
     TzOption,
     find_session,
     reading,
@@ -47,13 +48,7 @@ def replay(
     full: Annotated[
         bool, typer.Option("--full", help="Fold nothing, and show tracebacks.")
     ] = False,
-    to: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FORMAT",
-            help="Print the history as a request: openai, openai-responses, anthropic or gemini.",
-        ),
-    ] = None,
+    to: ToOption = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Rebuild every projection and print the totals.")
     ] = False,
@@ -68,11 +63,6 @@ def replay(
         raise typer.BadParameter("--from and --errors go with neither --to nor --all.")
     if start and upto and start > upto:
         raise typer.BadParameter(f"{start} is after --upto {upto}.", param_hint="--from")
-    if to is not None:
-        from kernel.formats import FORMATS
-
-        if to not in FORMATS:
-            raise typer.BadParameter(f"use one of {', '.join(FORMATS)}.", param_hint="--to")
     with reading(target) as log:
         if everything:
             _rebuild(log, as_json)
@@ -86,7 +76,7 @@ def replay(
                     f'Session "{chat.id}" has no run {run}. Leave out --run to see them all.'
                 )
         if errors:
-            records = _what_went_wrong(list(records))
+            records = what_went_wrong(list(records))
         if start is not None:
             if start > (last := stream_of(chat).now().seq):
                 raise kernel.NotFound(f'Session "{chat.id}" ends at event {last}. Begin earlier.')
@@ -104,27 +94,6 @@ def replay(
             from .timeline import Timeline
 
             Timeline(chat, upto, full, zone(tz)).draw(records)
-
-
-def _what_went_wrong(records: list[kernel.Record]) -> Iterator[kernel.Record]:
-    """Errors, failures, replies cut short and calls with no result, after what led to each."""
-    calls = {r.seq for r in records if tag_of(r.event) == "tool_call"}
-    answered = {call_of(r.event) for r in records if tag_of(r.event) == "tool_result"}
-    wrong = [r for r in records if _is_wrong(r.event) or (r.seq in calls and r.seq not in answered)]
-    seqs = {seq for record in wrong for seq in (record.seq, call_of(record.event))}
-    runs = {record.run for record in wrong}
-    return (r for r in records if r.seq in seqs or (tag_of(r.event) == "user" and r.run in runs))
-
-
-def _is_wrong(event: kernel.Event) -> bool:
-    match event:
-        case kernel.ToolResult():
-            return event.failed
-        case kernel.Reply():
-            return meaning(event.stop).fault is not None
-        case kernel.Late():
-            return event.failure is not None
-    return tag_of(event) in ("failure", "damaged")
 
 
 def _show_errors(records: list[kernel.Record], tz: tzinfo, full: bool) -> None:

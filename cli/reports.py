@@ -1,8 +1,7 @@
-"""`kernel sessions`, `runs`, `failures` and `usage`."""
+"""`kernel sessions`, `runs`, `failures`, `usage` and `report`."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import typer
@@ -11,18 +10,19 @@ import kernel
 import projections
 from kernel.log import journal_of
 from projections.reports.filters import Filters, Kind
+from projections.wording import counted
 
-from . import report_views as views
 from .options import (
     EverySessionArgument,
     JsonOption,
     LogOption,
     StatusOption,
     filtered,
-    find_session,
+    find_source,
     reading,
 )
-from .output import print_json
+from .output import one_line, print_json, say
+from .report_text import show_failures, show_runs, show_sessions, show_usage
 from .spreadsheet import print_csv
 
 app = typer.Typer()
@@ -55,7 +55,7 @@ def sessions(
     if as_json:
         print_json(found)
     else:
-        views.show_sessions(found)
+        show_sessions(found)
 
 
 @app.command()
@@ -81,14 +81,14 @@ def runs(
     _one_format(as_json, as_csv)
     if limit is None and not as_csv:
         limit = _LATEST_RUNS
-    with _source(target, session) as source:
-        found = projections.runs(source, **filters, status=status, limit=limit)
+    with reading(target) as log:
+        found = projections.runs(find_source(log, session), **filters, status=status, limit=limit)
     if as_json:
         print_json(found)
     elif as_csv:
         print_csv(projections.RunInfo.__struct_fields__, found)
     else:
-        views.show_runs(found)
+        show_runs(found)
 
 
 @app.command()
@@ -118,17 +118,18 @@ def failures(
     """Show what fails, how often, since when and where."""
     _one_format(as_json, as_csv)
     rule = None if error_pattern is None else _error_rule(error_pattern)
-    with _source(target, session) as source:
+    with reading(target) as log:
+        source = find_source(log, session)
         found = projections.failures(
             source, **filters, tool=tool, kind=kind, unbacked=unbacked, is_error=rule
         )
-        name = journal_of(source if isinstance(source, kernel.Log) else source.log).store.name
+        name = journal_of(log).store.name
     if as_json:
         print_json(found)
     elif as_csv:
         print_csv(projections.FailureGroup.__struct_fields__, found)
     else:
-        views.show_failures(found, name if target else None, tool)
+        show_failures(found, name if target else None, tool)
 
 
 @app.command()
@@ -148,20 +149,44 @@ def usage(
     from projections.reports.token_usage import KEYS, MEASURES
 
     _one_format(as_json, as_csv)
-    with _source(target, session) as source:
-        found = projections.usage(source, by=by, **filters)
+    with reading(target) as log:
+        found = projections.usage(find_source(log, session), by=by, **filters)
     if as_json:
         print_json(found)
     elif as_csv:
         print_csv((*KEYS[by], *MEASURES), found)
     else:
-        views.show_usage(found, KEYS[by])
+        show_usage(found, KEYS[by])
 
 
-@contextmanager
-def _source(target: str | None, session: str | None) -> Iterator[kernel.Log | kernel.Session]:
+@app.command()
+@filtered
+def report(
+    session: EverySessionArgument = None,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="Where to write the page, or - for stdout.")
+    ] = "report.html",
+    *,
+    filters: Filters,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write runs, failures, tools and tokens as one HTML page. It needs no other file."""
+    from projections.reports import page
+
+    if out == "-" and as_json:
+        raise typer.BadParameter("stdout cannot take both the page and --json.", param_hint="--out")
     with reading(target) as log:
-        yield log if session is None else find_session(log, session)
+        source = find_source(log, session)
+        if out == "-":
+            print(page.report(source, **filters))
+            return
+        done = page.write_page(source, out, **filters)
+    if as_json:
+        print_json(done)
+    else:
+        found = f"{counted(done.runs, 'run')}, {counted(done.failures, 'failure')}"
+        say(f"Wrote {one_line(done.out)}: {found}.")
 
 
 def _one_format(as_json: bool, as_csv: bool) -> None:

@@ -20,7 +20,7 @@ from .options import (
     LogOption,
     StatusOption,
     filtered,
-    find_session,
+    find_source,
     reading,
 )
 from .output import one_line, print_json, progress, say
@@ -39,7 +39,7 @@ def rerun(
     agent: Annotated[
         str,
         typer.Argument(
-            metavar="MODULE:FUNCTION", help="A function that takes a rerun and runs your agent."
+            metavar="module:function", help="A function that takes a rerun and runs your agent."
         ),
     ],
     session: EverySessionArgument = None,
@@ -60,9 +60,9 @@ def rerun(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run your agent again, offline, on each session that has one of the chosen runs.
+    """Run your agent again, offline, against what was recorded.
 
-    Exits with 1 if any of them diverges from its recording.
+    It takes each session that has one of the chosen runs, and exits with 1 if any diverges.
     """
     from projections.rerunning import many
 
@@ -71,7 +71,7 @@ def rerun(
     # The agent's own printing is no part of the report.
     with reading(target) as log, redirect_stdout(sys.stderr):
         function = _function(agent)
-        source = log if session is None else find_session(log, session)
+        source = find_source(log, session)
         chosen = projections.runs(source, **filters, status=status, limit=None).latest
         chats = many.conversations(log, (each.session for each in reversed(chosen)))
         if isinstance(source, kernel.Session):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import UTC, tzinfo
+from datetime import tzinfo
 
 from rich.text import Text
 
@@ -13,25 +13,18 @@ from kernel.inputs import in_zone
 from kernel.log import stream_of
 from projections import timeline
 from projections.captions import RETRY, Caption, caption, model_time, no_result
-from projections.wording import duration
+from projections.wording import duration, safe
 
-from .output import console, one_line, safe
+from .output import STATUS_STYLES, console, one_line
 
 _LABEL = 10
 # How many lines and characters are shown before the rest is folded.
 _DIALOGUE, _OTHER = (14, 1200), (4, 300)
-_STATUS_STYLE = {
-    "completed": "green",
-    "failed": "bold red",
-    "unfinished": "yellow",
-    "undone": "yellow",
-}
+_STYLES = STATUS_STYLES | {"undone": "yellow"}
 
 
 class Timeline:
-    def __init__(
-        self, chat: kernel.Session, upto: int | None, full: bool, tz: tzinfo = UTC
-    ) -> None:
+    def __init__(self, chat: kernel.Session, upto: int | None, full: bool, tz: tzinfo) -> None:
         self._chat, self._full, self._tz = chat, full, tz
         self._screen = console()
         view = stream_of(chat).at(upto)
@@ -58,8 +51,8 @@ class Timeline:
     def _heading(self, run: list[e.Record]) -> Text:
         turn = run[0]
         heading = Text(f"{timeline.title(turn)}  ", "bold")
-        status = timeline.standing(turn, self._runs[turn.run], self._rewrites)
-        heading.append(status, f"not bold {_STATUS_STYLE.get(status, 'dim')}")
+        status = timeline.status_of(turn, self._runs[turn.run], self._rewrites)
+        heading.append(status, f"not bold {_STYLES.get(status, 'dim')}")
         facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
         return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
 
@@ -74,7 +67,7 @@ class Timeline:
 
     def _draw_event(self, record: e.Record, depth: int, beside_call: bool) -> None:
         event, shown, note = record.event, caption(record.event), ""
-        if isinstance(event, e.State | e.Request | e.Extra) and not self._full:
+        if isinstance(event, timeline.QUIET) and not self._full:
             return
         if isinstance(event, e.Reply):
             if event.reasoning:

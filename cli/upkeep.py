@@ -1,4 +1,4 @@
-"""Looking after a log: verify, backup, recover and erase."""
+"""Looking after a log: verify, backup, recover, erase and copy."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +10,7 @@ from kernel.log import journal_of
 from projections.wording import counted
 
 from .options import JsonOption, LogOption, check_time, find_session, reading, writing
-from .output import one_line, print_json, say
+from .output import one_line, print_json, progress, say
 
 if TYPE_CHECKING:
     from kernel.upkeep.results import ErasureReport, Problem
@@ -29,7 +29,7 @@ def verify(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check the database and every hash chain, and print a digest to keep elsewhere."""
+    """Check the database and every hash chain. It prints a digest to keep elsewhere."""
     from kernel.upkeep.verification import unopenable
 
     try:
@@ -59,7 +59,7 @@ def verify(
 
 @app.command()
 def backup(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A new file, or a folder.")],
+    path: Annotated[str, typer.Argument(help="A new file, or a folder.")],
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -75,7 +75,7 @@ def backup(
 
 @app.command()
 def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
-    """Carry every readable event of a damaged file into a fresh log, and keep the old file."""
+    """Carry what a damaged file still holds into a fresh log. The old file is kept."""
     from kernel.upkeep import recovery
 
     done = recovery.recover(target)
@@ -97,7 +97,7 @@ def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
 @app.command()
 def erase(
     name: Annotated[
-        str | None, typer.Argument(metavar="SESSION", help="The session to erase.")
+        str | None, typer.Argument(metavar="session", help="The session to erase.")
     ] = None,
     session: Annotated[
         str | None, typer.Option("--session", metavar="SESSION", help="The same, as an option.")
@@ -114,8 +114,8 @@ def erase(
         typer.Option(
             metavar="TIME",
             callback=check_time,
-            help="Sessions idle since this date or age, less notes in force and what a live "
-            "fork builds on.",
+            help="Sessions idle since this date or age. Notes in force stay, as do events that an "
+            "active fork shares.",
         ),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
@@ -123,15 +123,15 @@ def erase(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove the content of an event, a session, a user or idle sessions, for good.
+    """Erase an event, a session, a user or idle sessions, for good.
 
     If it is blocked or interrupted, run it again to finish.
     """
     if name is not None and session is not None:
-        raise typer.BadParameter("Name one session.")
+        raise typer.BadParameter("name the session once, with or without --session.")
     session = session if name is None else name
     if session is None and (seq is not None or (user is None and before is None)):
-        raise typer.BadParameter("Name a SESSION (--seq needs one), --user or --before.")
+        raise typer.BadParameter("name a session (--seq needs one), --user or --before.")
     with (reading if dry_run else writing)(target) as log:
         if session and not journal_of(log).store.head(session):
             session = find_session(log, session).id
@@ -143,6 +143,32 @@ def erase(
     else:
         for line in _describe(done)[: None if yes or dry_run or not done.sessions else 1]:
             say(line)
+
+
+@app.command()
+def copy(
+    source: Annotated[str, typer.Argument(help="The log: a path or a URL.")],
+    target: Annotated[str, typer.Argument(help="A new path or URL, or an earlier copy.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a log between SQLite and PostgreSQL, and verify the copy.
+
+    Agents may go on writing to the source. Run it again to resume, or to bring later events and
+    erasures. A target with events of its own is refused.
+    """
+    from kernel.files.copying import copy_log
+
+    with progress("Copying") as advance:
+        done = copy_log(source, target, progress=advance)
+    if as_json:
+        print_json(done)
+        return
+    earlier = f", {done.events - done.added:,} there already" if done.added < done.events else ""
+    say(one_line(f"Copied to {done.target}: {counted(done.added, 'new event')}{earlier}."))
+    if done.erased:
+        say(f"Erased {done.erased:,} there, as in the source.")
+    say("The chains are equal.")
+    say(f"Digest: {done.digest}")
 
 
 def _ask(plan: "ErasureReport") -> None:

@@ -1,6 +1,5 @@
 """`kernel view`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ import kernel
 from kernel.log import journal_of
 from projections.reports.filters import Filters
 
-from .options import EverySessionArgument, JsonOption, LogOption, filtered, find_session, reading
+from .options import JsonOption, LogOption, filtered, find_session, reading
 from .output import print_json
 
 app = typer.Typer()
@@ -18,9 +17,9 @@ app = typer.Typer()
 @app.command()
 @filtered
 def view(
-    session: EverySessionArgument = None,
+    session: Annotated[str | None, typer.Argument(help="Open at this session.")] = None,
     port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="By default 0, which picks one.")
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")
     ] = 0,
     no_open: Annotated[bool, typer.Option("--no-open", help="Do not open a browser.")] = False,
     *,
@@ -34,18 +33,18 @@ def view(
     import webbrowser
     from threading import Thread
 
-    from projections.reports.scope import Scope
+    from projections.reports.scope import ReportScope
     from projections.viewer.links import address, as_query
     from projections.viewer.server import serve
 
     with reading(target) as log:
-        Scope.of(log, **filters)
+        ReportScope.of(log, **filters)
         id = session and find_session(log, session).id
         try:
             listener = socket.create_server(("127.0.0.1", port))
         except OSError as error:
             raise kernel.InvalidInput(
-                f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. "
+                f"Port {port} cannot be used: {error.strerror}. "
                 "Choose another, or leave out --port."
             ) from None
         with listener:

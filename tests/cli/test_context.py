@@ -51,3 +51,12 @@ def test_mistakes_get_one_line(cli, asked):
     ]:
         shown = cli(*arguments)
         assert shown.code == code and words in shown.err and not shown.out
+
+
+def test_a_range_of_events_reads_from_low_to_high(cli, path):
+    with kernel.open(path) as log:
+        sent = kernel.Request("openai", (2, 1))
+        log.session("clock").append(
+            kernel.UserTurn("hi"), kernel.Instructions("10:02"), sent, kernel.Reply("", request=3)
+        )
+    assert "1-2  2 events" in cli("explain", "clock", 4, "--log", path).out

@@ -1,6 +1,5 @@
 """The reports as a person reads them."""
 
-import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from importlib.util import find_spec
@@ -8,9 +7,9 @@ from math import ceil
 from typing import TYPE_CHECKING
 
 from kernel.errors import missing_extra
-from projections.wording import cost, counted, duration, percent
+from projections.wording import command_line, cost, counted, duration, percent
 
-from .output import Styled, one_line, print_columns, say
+from .output import STATUS_STYLES, Styled, one_line, print_columns, say
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from projections import FailureGroup, Failures, Runs, SessionInfo, UsageReport
     from projections.reports.token_usage import UsageRow
 
-_STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
 _TREND_STYLES = {"up": "bold yellow", "down": "green"}
 _TEXT_CELLS = 60
 _COMMANDS = 3
@@ -45,7 +43,7 @@ def show_sessions(found: "list[SessionInfo]") -> None:
 
 def show_runs(found: "Runs") -> None:
     line = _text(counted(found.total, "run"), "bold")
-    for number, (status, style) in enumerate(_STATUS_STYLES.items()):
+    for number, (status, style) in enumerate(STATUS_STYLES.items()):
         count = getattr(found, status)
         line.append(", " if number else ": ").append(f"{count:,} {status}", style if count else "")
         if status == "failed" and found.hung_up:
@@ -136,31 +134,15 @@ def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
     if origins := [example.origin for example in group.examples if example.origin]:
         more = ", …" * (group.count > len(origins))
         say(f"{margin}at {one_line(', '.join(origins))}{more}")
-    commands = dict.fromkeys(_replay(e.session, e.run, e.seq, log) for e in group.examples)
+    commands = dict.fromkeys(
+        command_line("replay", e.session, "--run" if e.run else "--upto", e.run or e.seq, log=log)
+        for e in group.examples
+    )
     for command in list(commands)[: 1 if origins else _COMMANDS]:
         say(margin + command, "cyan")
     if latest.run:
-        options = ["--to", "fixture", "-o", "fixture.jsonl"]
-        say(margin + _command("export", latest.session, options, log), "cyan")
-
-
-def _replay(session: str, run: int, seq: int, log: str | None) -> str:
-    options = ["--run", str(run)] if run else ["--upto", str(seq)]
-    return _command("replay", session, options, log)
-
-
-def _command(name: str, session: str, options: list[str], log: str | None) -> str:
-    options += ["--log", log] if log else []
-    words = [*options, "--", session] if session.startswith("-") else [session, *options]
-    return " ".join(["kernel", name, *map(_quoted, words)])
-
-
-def _quoted(word: str) -> str:
-    if not word.isprintable():
-        return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="replace")) + "'"
-    # shlex would quote Korean, which a shell leaves alone.
-    plain = "".join("a" if letter.isalnum() else letter for letter in word)
-    return word if shlex.quote(plain) == plain else shlex.quote(word)
+        options = "--to", "fixture", "-o", "fixture.jsonl"
+        say(margin + command_line("export", latest.session, *options, log=log), "cyan")
 
 
 def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
@@ -212,7 +194,7 @@ def _status(status: str, undone: bool = False) -> Styled:
     return (
         Styled(f"{status}, undone", "dim")
         if undone
-        else Styled(status, _STATUS_STYLES.get(status, "dim"))
+        else Styled(status, STATUS_STYLES.get(status, "dim"))
     )
 
 
