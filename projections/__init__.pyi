@@ -6,7 +6,7 @@ from .compaction.window import Context, context
 from .conversation import Conversation, Repair, history
 from .custom import Projection
 from .exports import export
-from .jobs import schedule
+from .jobs.scheduler import schedule
 from .memory.model_tools import MemoryTools, memory_tools
 from .memory.note_list import ListedNote, notes
 from .memory.recall import Hit, search

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from kernel.characters import escape, escape_json
+from kernel.characters import escape_json
 from kernel.errors import InvalidInput
 from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.writing import replacing
@@ -17,6 +17,7 @@ from kernel.formats.media import mention
 from kernel.log import Session, journal_of
 
 from .conversation import Conversation, events_of, history
+from .wording import safe
 
 FORMATS = ("history", "markdown", *PROVIDERS, "fixture")
 
@@ -49,8 +50,7 @@ def export(
         text = "\n\n".join([f"# {_code(chat.id)}", *_markdown(conversation)]) + "\n"
     else:
         data = list(_said(conversation)) if format == "history" else conversation.to(format)
-        text = json.dumps(data, ensure_ascii=False, indent=2) + "\n"
-        text = escape_json(text)
+        text = escape_json(json.dumps(data, ensure_ascii=False, indent=2)) + "\n"
     if file is not None:
         with replacing(journal_of(chat.log), file) as out:
             out.write(text.encode())
@@ -100,7 +100,7 @@ def _words(text: str, media: tuple[Media, ...]) -> str:
 
 def _prose(text: str) -> str:
     """The text's own Markdown, less what a viewer would run or fetch."""
-    *pieces, last = _CODE_BLOCK.split(_shown(text))
+    *pieces, last = _CODE_BLOCK.split(safe(text))
     blocks = []
     for at in range(0, len(pieces), 3):
         before, language, code = pieces[at : at + 3]
@@ -117,17 +117,13 @@ def _inert(text: str) -> str:
 
 def _fenced(text: str, language: str = "") -> str:
     fence = _ticks(text, 3)
-    return f"{fence}{language}\n{_shown(text)}\n{fence}"
+    return f"{fence}{language}\n{safe(text)}\n{fence}"
 
 
 def _code(text: str) -> str:
     ticks, pad = _ticks(text, 1), " " * ("`" in text)
-    return f"{ticks}{pad}{_shown(' '.join(text.split()))}{pad}{ticks}"
+    return f"{ticks}{pad}{safe(' '.join(text.split()))}{pad}{ticks}"
 
 
 def _ticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _shown(text: str) -> str:
-    return escape(text.replace("\r\n", "\n"))

@@ -59,8 +59,8 @@ _checkpoints = Table(
 class Stored(Struct, frozen=True):
     """A stored projection. `reset` leaves its tables empty; `apply` folds the next records in.
 
-    Raise `version` whenever either would store something else, and it is rebuilt. So it is after
-    an error in `damage`: what its code raises on rows that are not as it wrote them.
+    Raise `version` whenever either would store something else, and it is rebuilt. `damage` lists
+    the errors that its code raises on spoiled rows, and any of them rebuilds it as well.
 
     An erasure rebuilds it too, unless it has a `mend`. That is given the `Erasure` records of the
     batch just applied, and says whether the rows are now as a rebuild would leave them.
@@ -76,9 +76,10 @@ class Stored(Struct, frozen=True):
 
 
 class _Checkpoint(NamedTuple):
-    """`begun` is where the log ended at the last reset: erasures up to there are in the rows.
+    """How far a projection has read. `fingerprint` tells whether it is still the same log.
 
-    `damaged` is the position of the first event that could not be read, and is not in them.
+    `begun` is where the log ended at the last reset, so erasures up to there need no mending.
+    `damaged` is the position of the first event that could not be read.
     """
 
     name: str

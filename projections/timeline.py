@@ -7,12 +7,19 @@ from typing import NamedTuple
 from kernel import events as e
 from kernel.folds.restating import restated_run
 from kernel.folds.state import fold
+from kernel.folds.stops import meaning
 
 from .wording import duration
 
+# Bookkeeping, which is shown only to someone who asks for it.
+QUIET = (e.State, e.Request, e.Extra)
+
 
 class Placed(NamedTuple):
-    """A record inside `depth` calls. `attempt` counts the plain starts of a call, and is else 0."""
+    """A record, nested in `depth` calls. It is `beside_call` if it is drawn under its own call.
+
+    For the start of a call, `attempt` says which try it is, from 1. For all else it is 0.
+    """
 
     record: e.Record
     depth: int
@@ -64,8 +71,8 @@ def rewrites(retractions: Iterable[e.Record]) -> list[range]:
     return [range(u.first, u.last + 1) for u in events if isinstance(u, e.Retraction) and u.rewrite]
 
 
-def standing(turn: e.Record, history: list[e.Record], rewritten: list[range]) -> str:
-    """The status of a run, given what the history holds of it, or else why it is not there."""
+def status_of(turn: e.Record, history: list[e.Record], rewritten: list[range]) -> str:
+    """A run's status, from its records in the `history`; if its turn has left that, the reason."""
     if turn in history[:1]:
         return fold(history).status
     return "no longer in the history" if any(turn.seq in seqs for seqs in rewritten) else "undone"
@@ -91,3 +98,24 @@ def facts(run: list[e.Record], *, times: bool = True) -> list[str]:
     if isinstance(turn.event, e.UserTurn):
         found += [f"{name}={value}" for name, value in (turn.event.tags or {}).items()]
     return found
+
+
+def what_went_wrong(records: list[e.Record]) -> Iterator[e.Record]:
+    """Errors, failures, replies cut short and calls with no result, after what led to each."""
+    calls = {r.seq for r in records if e.tag_of(r.event) == "tool_call"}
+    answered = {e.call_of(r.event) for r in records if e.tag_of(r.event) == "tool_result"}
+    wrong = [r for r in records if _is_wrong(r.event) or (r.seq in calls and r.seq not in answered)]
+    seqs = {seq for record in wrong for seq in (record.seq, e.call_of(record.event))}
+    runs = {record.run for record in wrong}
+    return (r for r in records if r.seq in seqs or (e.tag_of(r.event) == "user" and r.run in runs))
+
+
+def _is_wrong(event: e.Event) -> bool:
+    match event:
+        case e.ToolResult():
+            return event.failed
+        case e.Reply():
+            return meaning(event.stop).fault is not None
+        case e.Late():
+            return event.failure is not None
+    return e.tag_of(event) in ("failure", "damaged")

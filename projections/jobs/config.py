@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from kernel.errors import InvalidInput, NotFound
 
+from .job_table import JobTable, choices
 from .kinds import KINDS, Work, own_function
-from .settings import Settings, choices
 from .timing import Timing
 
 _LONGEST_NAME = 100
@@ -73,7 +73,7 @@ def _spec(name: object, table: object, folder: Path) -> JobSpec:
         raise InvalidInput(f'jobs.{name}: say when it runs: {{"job": function, "every": "15m"}}.')
     if not isinstance(table, Mapping):
         raise InvalidInput(f"jobs.{name}: a job is a table, such as {_EXAMPLE}.")
-    settings = Settings(name, table, folder)
+    settings = JobTable(name, table, folder)
     kind = table.get("job", name)
     if isinstance(kind, str) and kind in KINDS:
         work = KINDS[kind](settings)

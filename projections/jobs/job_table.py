@@ -36,7 +36,7 @@ def choices(word: object, known: Collection[str]) -> str:
     return f'Did you mean "{near[0]}"?' if near else f"Use one of: {', '.join(known)}."
 
 
-class Settings:
+class JobTable:
     """Relative paths in `table` start from `folder`."""
 
     def __init__(self, name: str, table: Mapping[str, Any], folder: Path) -> None:

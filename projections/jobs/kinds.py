@@ -22,7 +22,7 @@ from ..refreshing import refresh
 from ..reports.filters import Filters
 from ..reports.page import write_page
 from ..reports.patterns import message
-from .settings import Settings
+from .job_table import JobTable
 
 
 class Occasion(Struct, frozen=True):
@@ -40,12 +40,12 @@ Work: TypeAlias = Callable[[Occasion], str | None]
 _upkeep = threading.Lock()
 
 
-def _refresh(settings: Settings) -> Work:
+def _refresh(settings: JobTable) -> Work:
     settings.allow()
     return lambda occasion: f"caught up with {refresh(occasion.log).events:,} event(s)"
 
 
-def _compact(settings: Settings) -> Work:
+def _compact(settings: JobTable) -> Work:
     settings.allow("over", "keep", "summarize")
     over = settings.count("over", 8000, least=1)
     keep = settings.count("keep", over // 4, least=0)
@@ -95,7 +95,7 @@ def _watched(summarize: Callable[[str], str], errors: list[Exception]) -> Callab
     return watched
 
 
-def _report(settings: Settings) -> Work:
+def _report(settings: JobTable) -> Work:
     settings.allow("out", "since", "user", "tags", "scores", "tz")
     out = settings.path("out", "report.html")
     if out.is_dir():
@@ -108,7 +108,7 @@ def _report(settings: Settings) -> Work:
     return work
 
 
-def _filters(settings: Settings) -> Filters:
+def _filters(settings: JobTable) -> Filters:
     given = settings.table.get
     since, user, tags, scores = map(given, ("since", "user", "tags", "scores"))
     with settings.checking("tz"):
@@ -129,7 +129,7 @@ def _filters(settings: Settings) -> Filters:
     return Filters(since=since, user=user, tags=tags, scores=scores, tz=tz)
 
 
-def _otlp(settings: Settings) -> Work:
+def _otlp(settings: JobTable) -> Work:
     from ..otlp.collector import Collector
     from ..otlp.sending import Follower
 
@@ -149,7 +149,7 @@ def _otlp(settings: Settings) -> Work:
     return work
 
 
-def _backup(settings: Settings) -> Work:
+def _backup(settings: JobTable) -> Work:
     settings.allow("path", "keep")
     folder, keep = settings.path("path", "backups"), settings.count("keep", 7, least=1)
     if folder.is_file():
@@ -166,7 +166,7 @@ def _backup(settings: Settings) -> Work:
     return work
 
 
-def _verify(settings: Settings) -> Work:
+def _verify(settings: JobTable) -> Work:
     settings.allow()
 
     def work(occasion: Occasion) -> str:
@@ -177,7 +177,7 @@ def _verify(settings: Settings) -> Work:
     return work
 
 
-def _retention(settings: Settings) -> Work:
+def _retention(settings: JobTable) -> Work:
     settings.allow("before")
     with settings.checking("before"):
         if "before" not in settings.table:
@@ -195,7 +195,7 @@ def _retention(settings: Settings) -> Work:
     return work
 
 
-KINDS: dict[str, Callable[[Settings], Work]] = {
+KINDS: dict[str, Callable[[JobTable], Work]] = {
     "refresh": _refresh,
     "compact": _compact,
     "report": _report,
@@ -206,7 +206,7 @@ KINDS: dict[str, Callable[[Settings], Work]] = {
 }
 
 
-def own_function(settings: Settings) -> Work:
+def own_function(settings: JobTable) -> Work:
     settings.allow()
     function = settings.function("job")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -222,7 +222,7 @@ def own_function(settings: Settings) -> Work:
     return work
 
 
-def _takes_log(function: Callable[..., object], settings: Settings) -> bool:
+def _takes_log(function: Callable[..., object], settings: JobTable) -> bool:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # Some built-in functions have none.

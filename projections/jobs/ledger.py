@@ -118,5 +118,4 @@ class Ledger:
 
     def _count(self, series: str) -> int:
         """The highest number that the series has a key for."""
-
         return first_free(lambda n: self._store.keyed(SESSION, f"{series} {n}") is not None) - 1

@@ -28,8 +28,8 @@ def schedule(log: Log, jobs: Mapping[str, Mapping[str, Any]]) -> AbstractContext
 
     `jobs` has a table for each name, as in `{"compact": {"every": "15m", "over": 8000}}`. A table
     has `every`, or `cron` with an optional `timezone`. Its `job`, by default its name, is
-    `refresh`, `compact`, `report`, `backup`, `verify`, `retention`, or a function that takes the
-    log or nothing. Each due time runs once among all the schedulers of a log.
+    `refresh`, `compact`, `report`, `backup`, `verify`, `retention`, `otlp`, or a function that
+    takes the log or nothing. Each due time runs once among all the schedulers of a log.
     """
     if not isinstance(log, Log):
         raise InvalidInput(

@@ -13,13 +13,13 @@ from kernel.log import Session, stream_of
 from kernel.store.chain import END
 from kernel.tools.attempts import repeatable
 
-from . import guard, tool_schemas
+from . import suspicion, tool_schemas
 from .recall import recall
 from .terms import query_terms, text_terms
 
 REFUSED = "Error: "
 
-_SAID_BY = {"user": "user", "reply": "assistant", "result": guard.RECALLED_RESULT}
+_SAID_BY = {"user": "user", "reply": "assistant", "result": suspicion.RECALLED_RESULT}
 _MOST_NOTES_FOUND = 10
 
 
@@ -61,11 +61,11 @@ class MemoryTools:
         """Save one short, lasting fact as a note. No secrets and no one-off requests."""
         stream = self._stream
         note = Note(
-            text, scope, held=scope == "project" or guard.has_read_a_tool(stream), by="model"
+            text, scope, held=scope == "project" or suspicion.has_read_a_tool(stream), by="model"
         )
         try:
             stream.journal.policy.check_note(note, stream.user_id())
-            guard.require_visible(text)
+            suspicion.require_visible(text)
         except (NoteRefused, InvalidInput) as refusal:
             return f"{REFUSED}not saved. {refusal}"
         if self._approve is not None:

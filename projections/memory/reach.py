@@ -17,10 +17,10 @@ _SHOWN = not_(entries.c.hidden)
 
 
 class Reach(NamedTuple):
-    """`owners` is whom the terms are filed under (None: anyone); the two conditions select.
+    """A search looks at the terms of `owners` (None: anyone), in these `sessions` and `entries`.
 
-    A fork has its own undos, so for the sessions that it `shares`, `undone` decides.
-    `admits` says whether a session is in reach by the log itself, which the index cannot sway.
+    `admits` checks each hit's session against the log too, in case the index is wrong.
+    In the sessions whose past a fork `shares`, only the fork's own undos hide a text: `undone`.
     """
 
     owners: list[str | None]

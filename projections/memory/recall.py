@@ -22,9 +22,9 @@ from .index import INDEX, entries, sessions
 from .periods import named_period
 from .terms import matches, query_terms
 
-Kind: TypeAlias = Literal["user", "reply", "result", "note"]
+HitKind: TypeAlias = Literal["user", "reply", "result", "note"]
 
-_KINDS: dict[type[Event], Kind] = {
+_KINDS: dict[type[Event], HitKind] = {
     UserTurn: "user",
     Reply: "reply",
     ToolResult: "result",
@@ -49,7 +49,7 @@ class Hit(Struct, frozen=True):
     session: str
     seq: int
     at: datetime
-    kind: Kind
+    kind: HitKind
     text: str
     matches: tuple[tuple[int, int], ...]
     span: tuple[int, int]

@@ -26,7 +26,7 @@ RunKey = tuple[str, int]
 _STEPS = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "late", "score"}
 
 
-class Place(Struct, frozen=True):
+class SpanPlace(Struct, frozen=True):
     """Where spans go: in a `trace`, under a span, inside these `runs`, as the work of `agent`."""
 
     trace: int | None = None
@@ -44,7 +44,7 @@ class Span(Struct, frozen=True):
 
     name: str
     id: int
-    place: Place
+    place: SpanPlace
     start: int
     end: int
     last: Record
@@ -124,26 +124,28 @@ def _id(record: Record, size: int = 8) -> int:
     return int.from_bytes(sha256(name.encode()).digest()[:size])
 
 
-def _inside(outer: Place, turn: Record) -> Place:
-    return Place(outer.trace or _id(turn, 16), _id(turn), (*outer.runs, (turn.session, turn.run)))
+def _inside(outer: SpanPlace, turn: Record) -> SpanPlace:
+    return SpanPlace(
+        outer.trace or _id(turn, 16), _id(turn), (*outer.runs, (turn.session, turn.run))
+    )
 
 
-def _place_of_session(stream: Stream) -> Place:
+def _place_of_session(stream: Stream) -> SpanPlace:
     """A child's runs go under the call, or else the run, that began it."""
     if (id := parent_of(stream)) is None:
-        return Place()
+        return SpanPlace()
     parent, first = Stream(stream.journal, id), stream.record(1)
     link = parent.record(getattr(first and first.event, "seq", 0))
     if not (link and isinstance(child := link.event, e.Child)):
-        return Place()
+        return SpanPlace()
     place = _place_of_session(parent)
     if turn := turn_of(parent, child.run, link.seq):
         place = _inside(place, turn)
     call = parent.record(child.call or 0) if place.trace else None
-    return Place(place.trace, _id(call) if call else place.under, place.runs, child.name)
+    return SpanPlace(place.trace, _id(call) if call else place.under, place.runs, child.name)
 
 
-def _run(run: RunInfo, records: list[Record], place: Place) -> Span:
+def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
     events = [record.event for record in records]
     reply = next((event for event in reversed(events) if isinstance(event, e.Reply)), None)
     found: Attributes = {
@@ -183,7 +185,7 @@ def _run(run: RunInfo, records: list[Record], place: Place) -> Span:
 
 
 def _model_call(
-    chat: Session, record: Record, calls: list[Event], settings: e.Settings, place: Place
+    chat: Session, record: Record, calls: list[Event], settings: e.Settings, place: SpanPlace
 ) -> Span:
     late = record.event if isinstance(record.event, e.Late) else None
     reply = late.reply if late else record.event
@@ -202,7 +204,7 @@ def _model_call(
     return Span(name, _id(record), place, _before(end, reply.duration), end, record, found, content)
 
 
-def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: Place) -> Span:
+def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: SpanPlace) -> Span:
     """`records` are a call, its claims and its results. The first result is the one that counts."""
     call = records[0].event
     assert isinstance(call, e.ToolCall)

@@ -6,13 +6,12 @@ from math import log
 
 from msgspec import Struct
 
-from kernel.errors import InvalidInput
 from kernel.inputs import When, Zone
 
 from .evidence import Rate, differ
-from .filters import Kind, Scores, Tags
+from .filters import Kind, Scores, Tags, check_by
 from .ratings import Rating, summed
-from .scope import Scope, Source
+from .scope import ReportScope, Source
 from .token_usage import dollars
 from .trends import Latency, latency
 from .versions import Causes, Sample, by_version, samples
@@ -105,7 +104,7 @@ def compare(
     Each version is tested against the one before it. Equal versions are said to differ in
     anything in about one comparison of a hundred at most.
     """
-    scope = Scope.of(source, since, until, user, tags, scores, tz)
+    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
     check_by(by)
     found, causes = scope.answer(lambda connection: samples(connection, scope))
     sides = [_side(value, its) for value, its in by_version(found, scope, by).items()]
@@ -121,11 +120,6 @@ def compare(
     differences.sort(key=lambda d: (not d.supported, -abs(d.rate - d.rate_before), d.pattern))
     listed = max(_DIFFERENCES, sum(difference.supported for difference in differences))
     return Comparison(by, [side.row for side in sides], differences[:listed])
-
-
-def check_by(by: object) -> None:
-    if by not in ("model", "day") and not (isinstance(by, str) and by[:4] == "tag:" and by[4:]):
-        raise InvalidInput(f"by must be model, day, or a tag such as tag:prompt, not {by!r}.")
 
 
 def _before(new: _Side, earlier: list[_Side]) -> _Side:

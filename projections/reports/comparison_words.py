@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..wording import brief_duration, cost, percent
+from ..wording import cost, duration, percent
 from .comparison import Comparison, Version
 from .ratings import Rating
 from .trends import Latency
@@ -59,7 +59,7 @@ def _tokens(row: Version) -> str | None:
 
 
 def _time(took: Latency | None, tail: bool = False) -> str | None:
-    return brief_duration(took.p95 if tail else took.median) if took else None
+    return duration(took.p95 if tail else took.median) if took else None
 
 
 def _share(count: int, row: Version) -> str | None:

@@ -18,7 +18,7 @@ from ..stored import unescape
 from . import tables
 from .evidence import Rate, differ
 from .filters import Kind, Scores, Tags
-from .scope import Scope, Source
+from .scope import ReportScope, Source
 from .state import Fault
 from .unbacked import runs_to_check, unbacked_numbers
 
@@ -110,7 +110,7 @@ def failures(
     whole log or session is then read. `unbacked` also reads the period's sessions for replies
     that state a figure which nothing before them supports.
     """
-    scope = Scope.of(source, since, until, user, tags, scores, tz)
+    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
     if is_error is not None and not callable(is_error):
         raise InvalidInput("is_error must be a function that takes a ToolResult.")
     if kind is not None and kind not in get_args(Kind):
@@ -152,7 +152,7 @@ class _Tally:
         self.sessions.add(fault.session)
         self.latest.appendleft((fault, recovered))
 
-    def group(self, scope: Scope, first_seen: int, since: int | None) -> FailureGroup:
+    def group(self, scope: ReportScope, first_seen: int, since: int | None) -> FailureGroup:
         last = self.latest[0][0]
         return FailureGroup(
             kind=last.kind,
@@ -168,13 +168,13 @@ class _Tally:
         )
 
 
-def _example(scope: Scope, fault: Fault, recovered: bool) -> Example:
+def _example(scope: ReportScope, fault: Fault, recovered: bool) -> Example:
     at, message = scope.time(fault.at), unescape(fault.message)
     origin = fault.origin and unescape(fault.origin)
     return Example(fault.session, fault.seq, fault.run, at, message, recovered, origin)
 
 
-def _stored_groups(connection: Connection, scope: Scope) -> list[FailureGroup]:
+def _stored_groups(connection: Connection, scope: ReportScope) -> list[FailureGroup]:
     table, runs = tables.failures, tables.runs
     its_run = (runs.c.session == table.c.session) & (runs.c.run == table.c.run)
     found = (
@@ -203,7 +203,7 @@ def _stored_groups(connection: Connection, scope: Scope) -> list[FailureGroup]:
 
 
 def _with_rates(
-    connection: Connection, scope: Scope, groups: dict[int, FailureGroup]
+    connection: Connection, scope: ReportScope, groups: dict[int, FailureGroup]
 ) -> Iterator[FailureGroup]:
     now, before = _Period(connection, scope), None
     if scope.since is not None:
@@ -225,7 +225,7 @@ def _with_rates(
 class _Period:
     """How often each cause came, and in how many of the runs."""
 
-    def __init__(self, connection: Connection, scope: Scope) -> None:
+    def __init__(self, connection: Connection, scope: ReportScope) -> None:
         runs, c = tables.runs, tables.failures.c
         begun = select(func.count()).where(runs.c.shared == 0, *scope.covers(runs))
         self._runs: int = connection.execute(begun).scalar_one()
@@ -240,7 +240,7 @@ class _Period:
         return Rate.share(self._struck[cause], self._runs)
 
 
-def _unbacked_groups(scope: Scope, to_check: dict[str, set[int]]) -> list[FailureGroup]:
+def _unbacked_groups(scope: ReportScope, to_check: dict[str, set[int]]) -> list[FailureGroup]:
     found = sorted(
         fault
         for session, runs in to_check.items()
@@ -254,7 +254,7 @@ def _unbacked_groups(scope: Scope, to_check: dict[str, set[int]]) -> list[Failur
     return [tally.group(scope, found[0].at, since=None)] if found else []
 
 
-def _calls(connection: Connection, scope: Scope) -> Counter[str]:
+def _calls(connection: Connection, scope: ReportScope) -> Counter[str]:
     table = tables.calls
     counts = select(table.c.tool, func.count()).where(*scope.covers(table)).group_by(table.c.tool)
     return Counter({unescape(tool): count for tool, count in connection.execute(counts)})

@@ -47,3 +47,8 @@ def pairs(texts: Iterable[str]) -> dict[str, str] | None:
             raise InvalidInput(f"{pair!r} is not NAME=VALUE.")
         found[name] = value
     return found or None
+
+
+def check_by(by: object) -> None:
+    if by not in ("model", "day") and not (isinstance(by, str) and by[:4] == "tag:" and by[4:]):
+        raise InvalidInput(f"by must be model, day, or a tag such as tag:prompt, not {by!r}.")

@@ -11,28 +11,24 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from msgspec import Struct
 
-from kernel import characters
 from kernel.files.writing import replacing
 from kernel.inputs import When, Zone
 from kernel.log import Session
 from kernel.redaction.masking import mask
 
-from . import comparison_words, page_charts, page_words, tables, trends
+from ..wording import safe
+from . import page_charts, page_words, tables, trends
 from .comparison import compare
 from .failure_groups import Failures, failures
 from .filters import Filters, Scores, Tags
-from .page_excerpts import around
+from .page_excerpts import with_excerpts
 from .ratings import ratings
 from .run_counts import Runs, runs
-from .scope import Scope, Source
+from .scope import ReportScope, Source
 from .token_usage import UsageReport, usage
 from .versions import varying_tag
 
 _GROUPS = 50
-_TOOLS = 50
-_MODELS = 20
-_SCORES = 20
-_VERSIONS = 8
 
 
 class Written(Struct, frozen=True):
@@ -71,11 +67,11 @@ def report(
     as UTF-8.
     """
     filters = Filters(since=since, until=until, user=user, tags=tags, scores=scores, tz=tz)
-    return _page(Scope.of(source, **filters), source, filters).html
+    return _page(ReportScope.of(source, **filters), source, filters).html
 
 
 def write_page(source: Source, out: str | os.PathLike[str], **filters: Unpack[Filters]) -> Written:
-    scope = Scope.of(source, **filters)
+    scope = ReportScope.of(source, **filters)
     with replacing(scope.journal, out) as file:
         page = _page(scope, source, filters)
         file.write(page.html.encode())
@@ -84,7 +80,7 @@ def write_page(source: Source, out: str | os.PathLike[str], **filters: Unpack[Fi
     return Written(os.fspath(out), page.runs.total, page.failures.total, *tokens, used.cost)
 
 
-def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
+def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
     # An age such as "7d" has been resolved once, so that every figure is of the same period.
     since, until = (None if at is None else scope.time(at) for at in (scope.since, scope.until))
     filters = filters | Filters(since=since, until=until)
@@ -100,8 +96,7 @@ def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
     chips += [] if scope.user is None else [f"user {scope.user}"]
     chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
     chips += [f"score {name}={value}" for name, value in scope.scores]
-    tag = varying_tag(scope, _VERSIONS)
-    compared = None if tag is None else compare(source, by=f"tag:{tag}", **filters)
+    tag = varying_tag(scope)
     html = _template().render(
         now=now,
         period=page_words.period(since, until, active, now),
@@ -112,18 +107,11 @@ def _page(scope: Scope, source: Source, filters: Filters) -> _Page:
         usage=by_model,
         models=[row for row in by_model if row.input or row.output or row.model_time],
         model_times=trends.latencies(scope.with_children(), tables.replies.c.model),
-        compared=compared,
-        compared_lines=compared and list(comparison_words.lines(compared)),
+        compared=None if tag is None else compare(source, by=f"tag:{tag}", **filters),
         scores=ratings(scope),
-        most_scores=_SCORES,
-        most_models=_MODELS,
-        has_prices=find_spec("genai_prices") is not None,
         charts=calendar and page_charts.charts(calendar, days, by_day.rows),
-        tools=failed.tools[:_TOOLS],
         latencies=trends.latencies(scope),
-        groups=[
-            (group, around(scope.journal, group.examples[0])) for group in failed.groups[:_GROUPS]
-        ],
+        groups=with_excerpts(scope.journal, failed.groups[:_GROUPS]),
     )
     return _Page(html, counted, failed, by_model)
 
@@ -139,6 +127,7 @@ def environment() -> Environment:
         lstrip_blocks=True,
     )
     made.filters.update(page_words.FILTERS)
+    made.globals["is_installed"] = find_spec
     return made
 
 
@@ -152,4 +141,4 @@ def _inert(value: object) -> object:
     """Every value on the page passes through here, and is then escaped."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    return characters.escape(mask(value.replace("\r\n", "\n")))
+    return safe(mask(value))

@@ -12,7 +12,7 @@ from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.redaction.masking import mask, redact
 
-from .failure_groups import Example
+from .failure_groups import Example, FailureGroup
 
 _BEFORE, _AFTER = 6, 3
 _SEARCHED = 200
@@ -23,14 +23,19 @@ _READ = 8000  # far more than is kept, so that a secret is masked before it can 
 class Line(Struct, frozen=True):
     """One event. `after_gap` says that steps before it were left out."""
 
-    seq: int
     role: str
     text: str
     marked: bool
     after_gap: bool = False
 
 
-def around(journal: Journal, example: Example) -> list[Line]:
+def with_excerpts(
+    journal: Journal, groups: list[FailureGroup]
+) -> list[tuple[FailureGroup, list[Line]]]:
+    return [(group, _around(journal, group.examples[0])) for group in groups]
+
+
+def _around(journal: Journal, example: Example) -> list[Line]:
     """The run's user turn, the steps that led to the example, and those that came of it."""
     stream = Stream(journal, example.session)
     earlier: list[e.Record] = []
@@ -67,7 +72,7 @@ def _line(record: e.Record, example: Example) -> Line:
         text = f"{text[: _KEPT // 2]} … {text[-_KEPT // 2 :]}" if whole else f"{text[:_KEPT]} …"
     media = [f"[{item.kind}]" for item in getattr(record.event, "media", ())]
     text = " ".join(filter(None, [text, *media])) or "(empty)"
-    return Line(record.seq, role, text, record.seq == example.seq)
+    return Line(role, text, record.seq == example.seq)
 
 
 def _words(event: e.Event) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from kernel.store.chain import RELEASED
 from ..stored import Stored, delete_rows, insert_rows
 from . import tables
 from .fold import begin, step
-from .state import Changes, ErrorRule, Fold, Run, SessionState
+from .state import BatchRows, ErrorRule, Fold, Run, SessionState
 
 # Records held at a time: enough to load their sessions in one query, few in case they are large.
 _CHUNK = 128
@@ -67,7 +67,7 @@ class _Batch:
     ) -> None:
         self._journal = journal
         self._connection = connection
-        self._changes = Changes()
+        self._changes = BatchRows()
         self._fold = Fold(journal, self._find_run, is_error, self._changes)
         self._states: dict[str, SessionState] = {}
         self._old_sessions: set[str] = set()

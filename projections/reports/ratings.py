@@ -10,7 +10,7 @@ from sqlalchemy import select
 from . import tables
 from .filters import Scores
 from .run_counts import scores_of
-from .scope import Scope
+from .scope import ReportScope
 
 
 class Rating(Struct, frozen=True):
@@ -29,7 +29,7 @@ def summed(runs: Iterable[Scores]) -> dict[str, Rating]:
     return {name: _rating(given[name]) for name in sorted(given)}
 
 
-def ratings(scope: Scope) -> dict[str, Rating]:
+def ratings(scope: ReportScope) -> dict[str, Rating]:
     """Of the runs that began in the period."""
     chosen = select(tables.runs).where(*scope.covers(tables.runs)).subquery()
     return summed(scope.answer(lambda connection: scores_of(connection, chosen)).values())

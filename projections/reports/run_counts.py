@@ -23,15 +23,15 @@ from ..stored import unescape
 from . import tables
 from .filters import Scores, Tags
 from .patterns import excerpt
-from .scope import Conditions, Scope, Source
+from .scope import Conditions, ReportScope, Source
 from .state import Run
 
 
 class RunInfo(Struct, frozen=True):
     """A run, begun by the user turn at `seq`, whose `text` is given in part.
 
-    `duration` is the seconds from that turn to the run's last step. A failed run was
-    `hung_up` on if its client went away. `model_time` and `tool_time` add up the seconds of the
+    `duration` is the seconds from that turn to the run's last step. `hung_up` says that it
+    failed because its client went away. `model_time` and `tool_time` add up the seconds of the
     calls that were timed.
     """
 
@@ -81,13 +81,13 @@ def runs(
 ) -> Runs:
     """Count the runs that began in a period, and list the latest `limit` (None: all).
 
-    With `status`, only those that stand so. An undone run still counts. A run that forks share
+    With `status`, only those that have it. An undone run still counts. A run that forks share
     counts once.
     """
-    return runs_in(Scope.of(source, since, until, user, tags, scores, tz), status, limit, [])
+    return runs_in(ReportScope.of(source, since, until, user, tags, scores, tz), status, limit, [])
 
 
-def runs_in(scope: Scope, status: Status | None, limit: int | None, only: Conditions) -> Runs:
+def runs_in(scope: ReportScope, status: Status | None, limit: int | None, only: Conditions) -> Runs:
     """`only` narrows the table of runs further."""
     if limit is not None:
         check_count("limit", limit)
@@ -120,9 +120,7 @@ def runs_in(scope: Scope, status: Status | None, limit: int | None, only: Condit
         return counts, [_describe(scope, run, rated[run.session, run.run]) for run in listed]
 
     counts, latest = scope.answer(ask)
-    completed, failed, unfinished = (
-        counts.get(name, 0) for name in ("completed", "failed", "unfinished")
-    )
+    completed, failed, unfinished = (counts.get(name, 0) for name in get_args(Status))
     listed = [replace(run, text=_text(scope.journal, run)) for run in latest]
     total = completed + failed + unfinished
     return Runs(
@@ -157,7 +155,7 @@ def _text(journal: Journal, run: RunInfo) -> str:
     return excerpt(turn.text) if isinstance(turn, UserTurn) else ""
 
 
-def _describe(scope: Scope, run: Run, scores: dict[str, float | str]) -> RunInfo:
+def _describe(scope: ReportScope, run: Run, scores: dict[str, float | str]) -> RunInfo:
     return RunInfo(
         session=run.session,
         run=run.run,

@@ -28,7 +28,7 @@ Source: TypeAlias = Log | Session
 Conditions: TypeAlias = list[ColumnElement[bool]]
 
 
-class Scope(Struct, frozen=True):
+class ReportScope(Struct, frozen=True):
     """`since` is inside the period and `until` is not. `children` count with the `session`."""
 
     journal: Journal
@@ -81,7 +81,7 @@ class Scope(Struct, frozen=True):
 
     @property
     def is_everything(self) -> bool:
-        return self == Scope(self.journal, tz=self.tz)
+        return self == ReportScope(self.journal, tz=self.tz)
 
     def time(self, at: int) -> datetime:
         return in_zone(tables.time_of(at), self.tz)

@@ -14,7 +14,7 @@ from ..stored import query
 from . import tables
 from .filters import Scores, Tags
 from .projection import REPORTS
-from .scope import Scope, Source
+from .scope import ReportScope, Source
 
 
 class SessionInfo(Struct, frozen=True):
@@ -52,7 +52,7 @@ def sessions(
     With `unfinished`, those that have work to resume: the current run is unfinished, or has a
     call with no result.
     """
-    scope = Scope.of(source, since, until, user, tags, scores, tz)
+    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
     c = tables.sessions.c
     wanted = select(
         *(c.session, c.user_id, c.events, c.runs, c.status, c.open_calls),
@@ -72,7 +72,7 @@ def sessions(
     )
 
 
-def _describe(scope: Scope, row: Sequence[Any]) -> SessionInfo:
+def _describe(scope: ReportScope, row: Sequence[Any]) -> SessionInfo:
     id, user, events, runs, status, calls, first, last, parent = row
     return SessionInfo(
         id, user, events, runs, status, calls, scope.time(first), scope.time(last), parent

@@ -122,6 +122,12 @@ class Fault(NamedTuple):
     origin: str | None
 
 
+def cause_of(kind: str, tool: str | None, pattern: str) -> int:
+    """The number that the failures of one group share. Its texts are as they are stored."""
+    text = f"{kind}\0{tool}\0{shape(pattern)}"
+    return int.from_bytes(blake2b(text.encode(), digest_size=7).digest())
+
+
 def fault(
     place: Place,
     kind: Kind,
@@ -131,10 +137,9 @@ def fault(
     origin: str | None = None,
 ) -> Fault:
     pattern = escape(pattern)
-    digest = blake2b(f"{kind}\0{tool}\0{shape(pattern)}".encode(), digest_size=7).digest()
     return Fault(
         *(place.at, place.position, place.session, place.run),
-        *(kind, place.seq, int.from_bytes(digest), tool),
+        *(kind, place.seq, cause_of(kind, tool, pattern), tool),
         *(pattern, escape(message or pattern), origin and escape(origin)),
     )
 
@@ -143,7 +148,7 @@ def place(record: Record, run: int) -> Place:
     return Place(micros(record.at), record.position, record.session, run, record.seq)
 
 
-class Changes:
+class BatchRows:
     """What a batch of records adds to the tables, and what it changes in rows from before."""
 
     def __init__(self) -> None:
@@ -165,7 +170,7 @@ class Fold(Struct):
     journal: Journal
     find_run: Callable[[str, int], Run | None]
     is_error: ErrorRule | None
-    changes: Changes
+    changes: BatchRows
     # For each session that has gone back to an earlier run, what was read of it then.
     views: dict[str, View] = {}
 
@@ -193,6 +198,7 @@ def take_back(fold: Fold, state: SessionState, seq: int) -> Call | None:
 
 
 def wait_for(state: SessionState, record: Record, call: ToolCall, at: int) -> None:
+    """Note a call that has no result yet."""
     seq, nested = record.seq, call.parent is not None
     if not is_aside(call, meaning(state.stop) if state.stop and not call.direct else None):
         state.open.add(seq)

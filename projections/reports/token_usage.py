@@ -25,7 +25,7 @@ from kernel.inputs import When, Zone
 from ..stored import unescape
 from . import tables
 from .filters import Scores, Tags
-from .scope import Scope, Source
+from .scope import ReportScope, Source
 
 if TYPE_CHECKING:
     from .prices import PriceList
@@ -115,7 +115,7 @@ def usage(
     Runs and days are in order; otherwise the most tokens come first. Cost needs the `prices`
     extra, and is None where it is unknown.
     """
-    scope = Scope.of(source, since, until, user, tags, scores, tz).with_children()
+    scope = ReportScope.of(source, since, until, user, tags, scores, tz).with_children()
     if by not in get_args(By):
         raise InvalidInput(f"by must be one of {', '.join(get_args(By))}, not {by!r}.")
     prices = price_list()
@@ -132,7 +132,7 @@ def price_list() -> "PriceList | None":
 
 
 def usage_in(
-    connection: Connection, scope: Scope, by: By, prices: "PriceList | None"
+    connection: Connection, scope: ReportScope, by: By, prices: "PriceList | None"
 ) -> UsageReport:
     rows: defaultdict[_Key, UsageRow] = defaultdict(UsageRow)
     total, unmetered = UsageRow(), 0
@@ -173,7 +173,7 @@ def usage_in(
 
 
 def _replies(
-    connection: Connection, scope: Scope, by: By, prices: "PriceList | None"
+    connection: Connection, scope: ReportScope, by: By, prices: "PriceList | None"
 ) -> Select[*tuple[Any, ...]]:
     """Sums over replies that were charged at the same rates."""
     table, c = tables.replies, tables.replies.c
@@ -193,7 +193,7 @@ def _replies(
 
 def _grouped(
     table: Table,
-    scope: Scope,
+    scope: ReportScope,
     by: By,
     finer: list[ColumnElement[Any]],
     measures: Sequence[ColumnElement[Any]],
@@ -207,7 +207,7 @@ def _grouped(
     return grouped.group_by(*(literal_column(key.name) for key in labelled))
 
 
-def _key(scope: Scope, by: By, found: Sequence[Any]) -> _Key:
+def _key(scope: ReportScope, by: By, found: Sequence[Any]) -> _Key:
     return (scope.day(found[0]),) if by == "day" else tuple(found[: len(KEYS[by])])
 
 

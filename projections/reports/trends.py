@@ -13,7 +13,7 @@ from sqlalchemy import Column, Connection, func, literal_column, select
 
 from ..stored import unescape
 from . import tables
-from .scope import Scope
+from .scope import ReportScope
 
 
 class Day(Struct, frozen=True):
@@ -34,7 +34,7 @@ class Latency(Struct, frozen=True):
     p95: float
 
 
-def days(scope: Scope) -> list[Day]:
+def days(scope: ReportScope) -> list[Day]:
     """In order, without the days on which nothing happened."""
     runs, failures = tables.runs, tables.failures
     outcomes = select(scope.within_a_day(runs.c.at).label("key"), runs.c.status, func.count())
@@ -57,7 +57,7 @@ def days(scope: Scope) -> list[Day]:
     return scope.answer(ask)
 
 
-def latencies(scope: Scope, by: Column[Any] = tables.calls.c.tool) -> dict[str, Latency]:
+def latencies(scope: ReportScope, by: Column[Any] = tables.calls.c.tool) -> dict[str, Latency]:
     """By tool, or by the model of replies. One none of whose calls was timed is left out."""
     took = by.table.c.duration
     timed = select(by, took).where(took.is_not(None), *scope.covers(by.table))

@@ -15,13 +15,13 @@ from kernel.redaction.masking import mask
 from . import tables
 from .figures import Figure, mentioned, stated
 from .patterns import excerpt
-from .scope import Scope
+from .scope import ReportScope
 from .state import Fault, fault, place
 
 _PATTERN = "a reply states a figure that nothing before it supports"
 
 
-def runs_to_check(connection: Connection, scope: Scope) -> dict[str, set[int]]:
+def runs_to_check(connection: Connection, scope: ReportScope) -> dict[str, set[int]]:
     """The runs that have a reply in the scope, by session."""
     c = tables.replies.c
     found = defaultdict(set)

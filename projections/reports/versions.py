@@ -1,4 +1,4 @@
-"""What each run of a period used and suffered, and which version it belongs to."""
+"""What each run of a period used, how it failed, and which version it belongs to."""
 
 from collections import defaultdict
 from functools import cache
@@ -12,9 +12,11 @@ from ..stored import unescape
 from . import tables
 from .filters import Kind
 from .run_counts import scores_of, shown
-from .scope import Scope
+from .scope import ReportScope
 from .state import Run
 from .token_usage import UsageRow, price_list, usage_in
+
+_MOST_VERSIONS = 8
 
 # A failure's kind, tool and pattern, by the number of its cause.
 Causes: TypeAlias = dict[int, tuple[Kind, str | None, str]]
@@ -36,7 +38,7 @@ class Sample(Struct, gc=False):
         return self.used.cost is None and bool(self.models or self.used.input or self.used.output)
 
 
-def samples(connection: Connection, scope: Scope) -> tuple[list[Sample], Causes]:
+def samples(connection: Connection, scope: ReportScope) -> tuple[list[Sample], Causes]:
     """The runs that began in the period, oldest first."""
     runs, sessions = tables.runs, tables.sessions
     chosen = select(runs).where(runs.c.shared == 0, *scope.covers(runs))
@@ -79,7 +81,7 @@ def samples(connection: Connection, scope: Scope) -> tuple[list[Sample], Causes]
     return list(found.values()), causes
 
 
-def by_version(found: list[Sample], scope: Scope, by: str) -> dict[str | None, list[Sample]]:
+def by_version(found: list[Sample], scope: ReportScope, by: str) -> dict[str | None, list[Sample]]:
     """In the order in which they first ran, after the runs that have no version."""
     name = by.removeprefix("tag:")
 
@@ -101,13 +103,13 @@ def by_version(found: list[Sample], scope: Scope, by: str) -> dict[str | None, l
     return {value: its for value, its in versions.items() if its}
 
 
-def varying_tag(scope: Scope, most: int) -> str | None:
-    """The tag that most runs have, of those with from two to `most` values."""
+def varying_tag(scope: ReportScope) -> str | None:
+    """The tag that most runs have, of those with a few different values."""
     c = tables.runs.c
     counts = select(c.tags, func.count()).where(c.shared == 0, *scope.covers(tables.runs))
     runs: defaultdict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for lines, count in scope.answer(lambda held: held.execute(counts.group_by(c.tags)).all()):
         for name, value in tables.tags_in(lines).items():
             runs[name][value] += count
-    varying = sorted(name for name, values in runs.items() if 2 <= len(values) <= most)
+    varying = sorted(name for name, values in runs.items() if 2 <= len(values) <= _MOST_VERSIONS)
     return max(varying, key=lambda name: sum(runs[name].values()), default=None)

@@ -13,6 +13,7 @@ from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
 
 from ..reports.filters import Filters, pairs, scores_in
+from ..reports.scope import ReportScope
 
 if TYPE_CHECKING:
     from starlette.datastructures import QueryParams
@@ -41,7 +42,7 @@ def as_query(filters: Filters) -> dict[str, object]:
 
 
 class Asked:
-    """One request. Its links carry the token and the filters on to the next page."""
+    """What one HTTP request asks for. Its links carry the token and the filters on."""
 
     def __init__(self, log: Log, path: str, query: "QueryParams") -> None:
         self.log, self.journal, self.path, self.query = log, journal_of(log), path, query
@@ -68,6 +69,9 @@ class Asked:
             scores=scores_in(pairs(self.texts("score"))),
             tz=self.text("tz"),
         )
+
+    def scope(self) -> ReportScope:
+        return ReportScope.of(self.log, **self.filters())
 
     def session(self) -> Session:
         id, store = self.query.get("id", ""), self.journal.store

@@ -15,14 +15,14 @@ from kernel.redaction.masking import redact
 
 from ..memory.excerpts import searchable_text
 from ..memory.recall import Hit, search
-from ..reports import comparison_words, page_charts, tables, trends
+from ..reports import page_charts, tables, trends
 from ..reports.comparison import compare
 from ..reports.failure_groups import failures
-from ..reports.page_excerpts import around
+from ..reports.page_excerpts import with_excerpts
 from ..reports.patterns import excerpt
 from ..reports.run_counts import runs_in
-from ..reports.scope import Scope
 from ..reports.session_list import sessions
+from ..reports.state import cause_of
 from ..reports.token_usage import By, usage
 from ..reports.versions import varying_tag
 from ..stored import escape
@@ -31,7 +31,6 @@ from .links import Asked
 _ROWS = 50
 _SEARCHED = 1000
 _HIT_LENGTH = 280
-_VERSIONS = 8
 
 
 def session_list(asked: Asked) -> dict[str, Any]:
@@ -52,38 +51,32 @@ def session_list(asked: Asked) -> dict[str, Any]:
 
 def run_list(asked: Asked) -> dict[str, Any]:
     limit, only = asked.number("limit") or _ROWS, []
-    if asked.text("kind"):
-        c = tables.failures.c
-        same = [
-            (c[name] == escape(text)) if (text := asked.text(name)) else _is_empty(c[name])
-            for name in ("kind", "tool", "pattern")
-        ]
-        only.append(_runs_with(tables.failures, *same))
+    if kind := asked.text("kind"):
+        tool, pattern = (escape(asked.text(name) or "") for name in ("tool", "pattern"))
+        # An address cannot tell no tool from a tool with no name.
+        causes = [cause_of(escape(kind), each, pattern) for each in (tool, tool or None)]
+        only.append(_runs_with(tables.failures, tables.failures.c.cause.in_(causes)))
     for model in asked.texts("model"):
         only.append(_runs_with(tables.replies, tables.replies.c.model == escape(model)))
     status = cast(Status | None, asked.text("status"))
-    found = runs_in(Scope.of(asked.log, **asked.filters()), status, limit, only)
+    found = runs_in(asked.scope(), status, limit, only)
     return {"runs": found, "more": found.total > limit and 2 * limit}
 
 
 def failure_list(asked: Asked) -> dict[str, Any]:
-    limit, filters = asked.number("limit") or _ROWS, asked.filters()
-    found = failures(asked.log, **filters)
+    limit, found = asked.number("limit") or _ROWS, failures(asked.log, **asked.filters())
     return {
         "failures": found,
-        "groups": [
-            (each, around(asked.journal, each.examples[0])) for each in found.groups[:limit]
-        ],
-        "latencies": trends.latencies(Scope.of(asked.log, **filters)),
+        "groups": with_excerpts(asked.journal, found.groups[:limit]),
+        "latencies": trends.latencies(asked.scope()),
         "more": len(found.groups) > limit and 2 * limit,
     }
 
 
 def comparison(asked: Asked) -> dict[str, Any]:
-    filters = asked.filters()
-    tag = varying_tag(Scope.of(asked.log, **filters), _VERSIONS)
+    tag = varying_tag(asked.scope())
     choices = [*([f"tag:{tag}"] if tag else []), "model", "day"]
-    found = compare(asked.log, by=asked.text("by") or choices[0], **filters)
+    found = compare(asked.log, by=asked.text("by") or choices[0], **asked.filters())
 
     def runs_of(version: str) -> dict[str, object]:
         if found.by == "model":
@@ -94,7 +87,6 @@ def comparison(asked: Asked) -> dict[str, Any]:
 
     return {
         "compared": found,
-        "lines": list(comparison_words.lines(found)),
         "choices": [(by, by.replace("tag:", "tag ")) for by in dict.fromkeys([*choices, found.by])],
         "link_to": lambda version, **more: asked.link("/runs", **runs_of(version), **more),
     }
@@ -102,7 +94,7 @@ def comparison(asked: Asked) -> dict[str, Any]:
 
 def usage_table(asked: Asked) -> dict[str, Any]:
     limit, filters = asked.number("limit") or _ROWS, asked.filters()
-    by, scope = cast(By, asked.text("by") or "model"), Scope.of(asked.log, **filters)
+    by, scope = cast(By, asked.text("by") or "model"), asked.scope()
     found, by_day = usage(asked.log, by=by, **filters), usage(asked.log, by="day", **filters)
     active = [row.day for row in by_day if row.day]
     calendar = page_charts.Calendar.covering(active, None, None, datetime.now(scope.tz))
@@ -114,12 +106,8 @@ def usage_table(asked: Asked) -> dict[str, Any]:
     }
 
 
-def _is_empty(column: ColumnElement[str]) -> ColumnElement[bool]:
-    return column.is_(None) | (column == "")
-
-
-def _runs_with(table: Table, *where: ColumnElement[bool]) -> ColumnElement[bool]:
-    theirs = select(table.c.session, table.c.run).where(*where)
+def _runs_with(table: Table, where: ColumnElement[bool]) -> ColumnElement[bool]:
+    theirs = select(table.c.session, table.c.run).where(where)
     return tuple_(tables.runs.c.session, tables.runs.c.run).in_(theirs)
 
 
@@ -131,7 +119,7 @@ def _opening(journal: Journal, session: str) -> str:
 
 def _hits(asked: Asked, query: str, unfinished: bool) -> Iterator[Hit]:
     filters = asked.filters()
-    scope, among = Scope.of(asked.log, **filters), None
+    scope, among = asked.scope(), None
     if scope.tags or scope.scores or unfinished:
         among = {each.session for each in sessions(asked.log, **filters, unfinished=unfinished)}
     for hit in search(asked.log, query, user=scope.user, limit=_SEARCHED):

@@ -1,8 +1,10 @@
 """What the model saw for a reply, and how that differs from the request before."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -33,11 +35,12 @@ class Change(NamedTuple):
     now: str
 
 
-class Changes(Struct):
-    """Since the request for the event at `seq`, whose first `shared` messages came again.
+class SinceBefore(Struct):
+    """How a request differs from the one before, which was made for the event at `seq`.
 
-    `broken` is the first that did not, and `causes` are the parts that were newly cut or added.
-    A request that `follows` a response which the provider keeps has no need to repeat any.
+    Their first `shared` messages are equal, and `broken` is the first of the old ones that changed.
+    `causes` are the parts that are newly cut or added. A request that `follows` a response which
+    the provider keeps repeats no message, and so breaks nothing.
     """
 
     seq: int
@@ -59,7 +62,7 @@ class Seen(Struct):
     settings: dict[str, str]
     request: str
     parts: list[tuple[Part, Step | None]]
-    changes: Changes | None
+    changes: SinceBefore | None
 
 
 def seen_for(chat: Session, record: Record, format: str | None) -> Seen:
@@ -100,7 +103,7 @@ def _parts(context: Context) -> Iterator[tuple[Part, Step | None]]:
             yield part, by_seq.get(part.first or 0)
 
 
-def _changes(chat: Session, seq: int, now: Context, format: str) -> Changes | None:
+def _changes(chat: Session, seq: int, now: Context, format: str) -> SinceBefore | None:
     for record in islice(stream_of(chat).read(upto=seq - 1, backward=True), _SEARCHED):
         if getattr(record.event, "receipt", None) or getattr(record.event, "request", None):
             with suppress(NotFound):
@@ -108,7 +111,7 @@ def _changes(chat: Session, seq: int, now: Context, format: str) -> Changes | No
     return None
 
 
-def _compared(seq: int, before: Context, now: Context, format: str) -> Changes:
+def _compared(seq: int, before: Context, now: Context, format: str) -> SinceBefore:
     was, has = _settings(before), _settings(now)
     settings = [
         _change(name, was.get(name, "(not set)"), has.get(name, "(not set)"))
@@ -116,13 +119,14 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> Changes:
         if name != _FOLLOWS and before.settings.get(name) != now.settings.get(name)
     ]
     old, new = _messages(before, format), _messages(now, format)
-    shared, broken = _shared(old, new), None
+    written = [[json.dumps(each, sort_keys=True) for each in one] for one in (old, new)]
+    shared, broken = len(commonprefix(written)), None  # noqa: RUF071
     if shared < len(old):
         texts = [as_json(_masked(one[shared]), None) if one[shared:] else "" for one in (old, new)]
         broken = _change(f"message {shared + 1}", *texts)
     causes = [part for part in now.parts if part.fate != "kept" and part not in before.parts]
     exact, follows = before.exact and now.exact, _FOLLOWS in now.settings
-    return Changes(seq, exact, settings, shared, len(new) - shared, broken, causes, follows)
+    return SinceBefore(seq, exact, settings, shared, len(new) - shared, broken, causes, follows)
 
 
 def _messages(context: Context, format: str) -> list[Any]:
@@ -141,17 +145,11 @@ def _without_cache_marks(value: Any) -> Any:
 
 
 def _change(name: str, before: str, now: str) -> Change:
-    at = _shared(before, now)
     # Short values read best whole.
-    at = 0 if max(len(before), len(now)) <= _LEAD else at
+    short = max(len(before), len(now)) <= _LEAD
+    at = 0 if short else len(commonprefix([before, now]))  # noqa: RUF071
     rests = (text[at : at + _SHOWN] + "…" * (len(text) > at + _SHOWN) for text in (before, now))
     return Change(name, "…" * (at > _LEAD) + now[max(0, at - _LEAD) : at], *rests)
-
-
-def _shared(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the start that they have in common."""
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def _masked(data: Any) -> Any:

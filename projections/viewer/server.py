@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from importlib.resources import files
+from pathlib import PurePath
 from socket import socket
 from typing import Any
 
@@ -14,7 +15,7 @@ from markupsafe import escape
 
 from kernel.errors import InvalidInput, KernelError, NotFound, missing_extra
 from kernel.inputs import in_zone, zone
-from kernel.log import Log, stream_of
+from kernel.log import Log, journal_of, stream_of
 
 try:
     import uvicorn
@@ -75,8 +76,8 @@ def serve(log: Log, token: str, listener: socket, log_option: str | None) -> Non
 
 
 def _application(log: Log, token: str, log_option: str | None) -> Starlette:
-    templates = environment()
-    templates.globals.update(token=escape(token), log_option=log_option)
+    templates, log_name = environment(), PurePath(journal_of(log).store.name).name
+    templates.globals.update(token=escape(token), log_option=log_option, log_name=log_name)
     templates.filters.update(steps.FILTERS)
 
     async def guard(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:

@@ -1,10 +1,10 @@
-"""A stretch of a session as it is drawn: runs, their steps, and where their time went."""
+"""A part of a session as it is drawn: runs, their steps, and where their time went."""
 
 import json
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec import Struct, to_builtins
@@ -17,7 +17,7 @@ from kernel.redaction.masking import redact
 
 from .. import timeline
 from ..captions import RETRY, Caption, caption, model_time, no_result
-from ..wording import duration
+from ..wording import command_line
 
 # Never SVG, which can hold a script or name another file.
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -51,8 +51,8 @@ class Slice(NamedTuple):
     width: float
 
 
-class Run(Struct):
-    """A `status` of "continued" says that the run began further up."""
+class Stretch(Struct):
+    """A run, or a part of one. A `status` of "continued" says that it began further up."""
 
     title: str
     start: e.Record
@@ -69,7 +69,7 @@ def step_of(record: e.Record) -> Step:
     return Step(record, event, tag, caption(event))
 
 
-def runs_of(view: View, records: list[e.Record]) -> list[Run]:
+def runs_of(view: View, records: list[e.Record]) -> list[Stretch]:
     visible = view.still_visible(records)
     kept, said = {record.seq for record in visible}, history(visible, nested=True)
     pending = open_calls(said)
@@ -91,18 +91,18 @@ def runs_of(view: View, records: list[e.Record]) -> list[Run]:
             steps.append(step := step_of(record))
             step.depth, step.beside_call = depth, beside_call
             step.caption = RETRY if attempt > 1 else step.caption
-            step.quiet = attempt == 1 or step.tag in ("state", "request", "extra")
+            step.quiet = attempt == 1 or isinstance(step.event, timeline.QUIET)
             stands = record.seq in kept or any(record.seq in seqs for seqs in rewritten)
             step.undone = not stands and not is_undo(record.event)
             step.pending = waiting.get(record.seq)
         if e.tag_of(start.event) != "user":
-            runs.append(Run(f"Run {start.run}", start, "continued", [], steps, []))
+            runs.append(Stretch(f"Run {start.run}", start, "continued", [], steps, []))
             continue
         masked = [e.Record(0, "", s.record.seq, s.record.at, s.event) for s in steps]
         facts = timeline.facts(sorted(masked, key=lambda record: record.seq), times=False)
-        status = timeline.standing(start, by_run[start.run], rewritten)
+        status = timeline.status_of(start, by_run[start.run], rewritten)
         status = "goes on" if start.run == cut and start.seq in kept else status
-        runs.append(Run(timeline.title(start), start, status, facts, steps, _slices(steps)))
+        runs.append(Stretch(timeline.title(start), start, status, facts, steps, _slices(steps)))
     return runs
 
 
@@ -139,19 +139,18 @@ def as_json(value: object, indent: int | None = 2) -> str:
 
 
 def _readable(text: str) -> str:
-    """Long JSON on one line is laid out."""
-    try:
-        value = json.loads(text) if len(text) > 200 and text[0] in "[{" else None
-    except (ValueError, RecursionError):
-        return text
-    return text if value is None else json.dumps(value, ensure_ascii=False, indent=2)
+    """JSON is laid out if it is long, and Korean that was written as escapes is shown as itself."""
+    long = len(text) > 200
+    if text.startswith(("[", "{")) and (long or "\\u" in text):
+        with suppress(ValueError, RecursionError):
+            return json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
+    return text
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    "duration": duration,
+    "command_line": command_line,
     "is_picture": is_picture,
     "model_time": model_time,
     "no_result": no_result,
-    "quoted": shlex.quote,
     "readable": _readable,
 }

@@ -49,8 +49,11 @@ async function follow() {
 if (runs) {
   [...runs.children].forEach(remember);
   const target = $(".target");
-  addEventListener("load", () =>
-    target ? target.scrollIntoView({ block: "center" }) : scrollTo(0, document.body.scrollHeight));
+  addEventListener("load", () => {
+    target ? target.scrollIntoView({ block: "center" }) : scrollTo(0, document.body.scrollHeight);
+    // So that the arrow keys scroll it, and Tab need not pass the whole conversation first.
+    $(".request")?.focus({ preventScroll: true });
+  });
   if (runs.dataset.live) setTimeout(follow, 1000);
 }
 
@@ -70,9 +73,9 @@ addEventListener("keydown", event => {
   if (event.target.matches("input") || event.ctrlKey || event.metaKey || event.altKey) return;
   const step = { KeyJ: 1, KeyK: -1 }[event.code];
   if (step) {
-    const stops = [...document.querySelectorAll(".rows a, .group > summary, .run h2 a, .saw")]
+    const stops = [...document.querySelectorAll(".rows a, th a, .group > summary, .run h2 a, .saw")]
       .filter(node => node.offsetParent);
-    const at = stops.indexOf(document.activeElement);
+    const at = stops.indexOf(stops.includes(document.activeElement) ? document.activeElement : $(".target .saw"));
     (at < 0 ? stops.find(node => node.getBoundingClientRect().top > 50) : stops[at + step])?.focus();
   } else if (event.key === "Escape") {
     $(".close")?.click();

@@ -9,7 +9,7 @@ from kernel import Custom, Failure, Reply, ToolCall, ToolResult, Usage, UserTurn
 from kernel.events import Import
 from kernel.log import journal_of, stream_of
 from projections.reports import trends
-from projections.reports.scope import Scope
+from projections.reports.scope import ReportScope
 
 
 def day(number, hour=12):
@@ -32,7 +32,7 @@ def outcomes(source, **filters):
 
 
 def every_report(log):
-    scope = Scope(journal_of(log))
+    scope = ReportScope(journal_of(log))
     return [
         projections.refresh(log),
         projections.sessions(log),

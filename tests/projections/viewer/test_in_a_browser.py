@@ -128,3 +128,13 @@ def test_it_is_legible_and_fits_a_phone(shared, viewer, tab, scheme):
         assert worst >= 4.5
         assert (lightness > 0.5) == (scheme == "light")
         assert tab.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_keys_go_on_from_the_request_that_is_open(shared, viewer, tab):
+    chat = shared.session("stepping")
+    chat.user("count")
+    _, second, third = (answer(chat, word) for word in ("one", "two", "three"))
+    tab.goto(viewer.at("/saw", id=chat.id, event=second))
+    tab.locator(".request:focus").wait_for()
+    tab.keyboard.press("j")
+    assert tab.locator(f"#e{third} .saw:focus").count() == 1

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import socket
@@ -105,8 +106,9 @@ def test_a_long_session_is_read_a_page_at_a_time(shared, viewer):
     assert re.search(r'id="e82"[^>]*target', viewer.get("/session", id="long", run=41))
 
 
-def test_the_command_beside_an_open_call_settles_it(shared, viewer, cli):
-    chat = shared.session("it's open")
+@pytest.mark.parametrize("id", ["it's open", "-dashed"])
+def test_the_command_beside_an_open_call_settles_it(shared, viewer, cli, id):
+    chat = shared.session(id)
     chat.append(UserTurn("pay"), ToolCall("pay", {}), ToolStarted(2, "key-7"), ToolCall("mail", {}))
     chat.append(kernel.Decision(4, None))
     chat.append(*(UserTurn("later") for _ in range(20)))
@@ -234,3 +236,24 @@ def test_only_stored_raster_pictures_are_served(shared, viewer):
     assert (sent.headers["Content-Type"], sent.body[1:4]) == ("image/png", b"PNG")
     for n in 2, 3, 4, 5:
         viewer.get("/picture", 404, id="pictures", event=1, n=n)
+
+
+def test_a_failure_leads_to_all_the_runs_of_its_group(shared, viewer):
+    for order in "17", "A17":
+        chat = shared.session(f"order {order}", user="grouped")
+        chat.append(UserTurn(f"about {order}"), *used("find", f"Error: no order {order}"))
+    assert len(projections.failures(shared, user="grouped").groups) == 1
+    assert "2 runs with" in words(viewer.follow(viewer.get("/failures", user="grouped"), "All"))
+
+
+def test_a_hang_up_and_an_unknown_cost_are_explained(shared, viewer):
+    reply = Reply("", model="our-own", usage=Usage(5, 5), stop="paused")
+    chat = shared.session("gone", user="leaver")
+    chat.append(UserTurn("hi"), reply, Failure("stopped", "CancelledError"))
+    assert "hi hung up" in viewer.words("/runs", user="leaver")
+    assert "No price is known for our-own" in viewer.words("/usage", user="leaver")
+
+
+def test_korean_that_a_tool_escaped_is_readable(shared, viewer):
+    shared.session("escaped").append(UserTurn("where?"), *used("find", json.dumps({"at": "서울"})))
+    assert '{"at": "서울"}' in viewer.words("/session", id="escaped")
