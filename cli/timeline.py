@@ -1,6 +1,5 @@
 """A session drawn run by run, each call beside its result."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from datetime import tzinfo
 
@@ -31,10 +30,8 @@ class Timeline:
         self._digits = max(3, len(str(view.head.seq if view.head else 0)))
         history = view.history(nested=True)
         self._open = {call.seq: call for call in open_calls(history)}
-        self._rewrites = timeline.rewrites(view.read(topic="retraction"))
-        self._runs: dict[int, list[e.Record]] = defaultdict(list)
-        for record in history:
-            self._runs[record.run].append(record)
+        rewritten = timeline.rewrites(view.read(topic="retraction"))
+        self._statuses = timeline.statuses(view.read(), history, rewritten)
 
     def draw(self, records: Iterable[e.Record]) -> None:
         user = self._chat.user_id
@@ -51,7 +48,7 @@ class Timeline:
     def _heading(self, run: list[e.Record]) -> Text:
         turn = run[0]
         heading = Text(f"{timeline.title(turn)}  ", "bold")
-        status = timeline.status_of(turn, self._runs[turn.run], self._rewrites)
+        status = self._statuses[turn.seq]
         heading.append(status, f"not bold {_STYLES.get(status, 'dim')}")
         facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
         return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernel import events as e
 from kernel.folds.restating import restated_run
-from kernel.folds.state import fold
+from kernel.folds.state import Status, fold, status_after
 from kernel.folds.stops import meaning
 
 from .wording import duration
@@ -71,11 +71,27 @@ def rewrites(retractions: Iterable[e.Record]) -> list[range]:
     return [range(u.first, u.last + 1) for u in events if isinstance(u, e.Retraction) and u.rewrite]
 
 
-def status_of(turn: e.Record, history: list[e.Record], rewritten: list[range]) -> str:
-    """A run's status, from its records in the `history`; if its turn has left that, the reason."""
-    if turn in history[:1]:
-        return fold(history).status
-    return "no longer in the history" if any(turn.seq in seqs for seqs in rewritten) else "undone"
+def statuses(
+    records: Iterable[e.Record], history: list[e.Record], rewritten: list[range]
+) -> dict[int, str]:
+    """By the seq of its user turn, each run's status or, if it has left the `history`, why."""
+    by_run = defaultdict(list)
+    for record in history:
+        by_run[record.run].append(record)
+    gone: dict[int, str] = {}
+    current: dict[int, tuple[int, Status]] = {}
+    for record in records:
+        event, seq = record.event, record.seq
+        if isinstance(event, e.Late) and event.failure and event.run in current:
+            turn, status = current[event.run]
+            current[event.run] = turn, status_after(status, event.failure, False)
+        elif e.tag_of(event) != "user":
+            continue
+        elif record in by_run[record.run][:1]:
+            current[record.run] = seq, fold(by_run[record.run]).status
+        else:
+            gone[seq] = "no longer in the history" if any(seq in s for s in rewritten) else "undone"
+    return gone | dict(current.values())
 
 
 def facts(run: list[e.Record], *, times: bool = True) -> list[str]:

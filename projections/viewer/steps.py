@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -77,10 +76,8 @@ def runs_of(view: View, records: list[e.Record]) -> list[Stretch]:
         # Their results may have come since.
         pending = open_calls(view.history(records[0].seq - 1, nested=True))
     waiting = {call.seq: call for call in pending}
-    by_run = defaultdict(list)
-    for record in said:
-        by_run[record.run].append(record)
     rewritten = timeline.rewrites(view.read(records[0].seq, topic="retraction"))
+    statuses = timeline.statuses(records, said, rewritten)
     following = view.record(records[-1].seq + 1)
     cut = following.run if following and e.tag_of(following.event) != "user" else None
 
@@ -100,21 +97,21 @@ def runs_of(view: View, records: list[e.Record]) -> list[Stretch]:
             continue
         masked = [e.Record(0, "", s.record.seq, s.record.at, s.event) for s in steps]
         facts = timeline.facts(sorted(masked, key=lambda record: record.seq), times=False)
-        status = timeline.status_of(start, by_run[start.run], rewritten)
-        status = "goes on" if start.run == cut and start.seq in kept else status
+        status = "goes on" if start.run == cut and start.seq in kept else statuses[start.seq]
         runs.append(Stretch(timeline.title(start), start, status, facts, steps, _slices(steps)))
     return runs
 
 
 def _slices(steps: list[Step]) -> list[Slice]:
     """Each timed model call and tool, in order, and then the rest of the run's time."""
-    names = {s.record.seq: s.event.name for s in steps if isinstance(s.event, e.ToolCall)}
+    outer = (step for step in steps if not step.depth)
+    names = {s.record.seq: s.event.name for s in outer if isinstance(s.event, e.ToolCall)}
     spent = []
     for step in steps:
         if isinstance(event := step.event, e.Reply) and event.duration:
             spent.append(("model", event.model or "model", event.duration))
-        elif isinstance(event, e.ToolResult) and event.duration and not step.depth:
-            spent.append(("tools", names.get(event.call or 0, "tool"), event.duration))
+        elif isinstance(event, e.ToolResult) and event.duration and event.call in names:
+            spent.append(("tools", names[event.call], event.duration))
     timed = sum(seconds for *_, seconds in spent)
     if timed <= 0:
         return []

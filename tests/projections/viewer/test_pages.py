@@ -11,6 +11,7 @@ import kernel
 import projections
 from kernel import Failure, Media, Reply, ToolCall, ToolResult, ToolStarted, Usage, UserTurn
 from kernel.events import Request
+from kernel.log import journal_of
 from tests.pictures import png
 from tests.projections.reports.stories import anything, used
 from tests.projections.viewer.serving import answer, viewing, words
@@ -257,3 +258,17 @@ def test_a_hang_up_and_an_unknown_cost_are_explained(shared, viewer):
 def test_korean_that_a_tool_escaped_is_readable(shared, viewer):
     shared.session("escaped").append(UserTurn("where?"), *used("find", json.dumps({"at": "서울"})))
     assert '{"at": "서울"}' in viewer.words("/session", id="escaped")
+
+
+def test_what_ends_after_the_next_run_began_counts_for_its_own_run(shared, viewer, cli):
+    chat = shared.session("overtaken")
+    chat.append(UserTurn("a"), ToolCall("slow", {}), UserTurn("b"), Reply("", stop="end"))
+    chat.append(ToolResult("ok", call=2, duration=2), kernel.Late(1, failure=Failure("boom")))
+    assert [run.status for run in projections.runs(chat)] == ["completed", "failed"]
+    said = viewer.words("/session", id=chat.id)
+    assert "Run 1 failed" in said and "tools 2.0 s" not in said and "(empty)" in said
+    assert "Run 1  failed" in cli("replay", chat.id, "--log", journal_of(shared).store.name).out
+
+
+def test_usage_with_nothing_to_show_says_so(viewer):
+    assert "no replies or tool calls here" in viewer.words("/usage", user="nobody")
