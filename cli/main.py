@@ -17,7 +17,7 @@ import kernel
 from .help import ByJob
 from .output import one_line, warn
 
-_MODULES = "calls capture compare context files jobs memory otlp replay reports rerun upkeep view"
+_MODULES = "capture replay view rerun reports compare files context calls memory jobs upkeep otlp"
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(
