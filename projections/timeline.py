@@ -6,13 +6,20 @@ from typing import NamedTuple
 
 from kernel import events as e
 from kernel.folds.rewrites import restated_run
-from kernel.folds.state import fold
+from kernel.folds.state import Status, fold, status_after
+from kernel.folds.stops import meaning
 
 from .wording import duration
 
+# Bookkeeping, which is shown only to someone who asks for it.
+QUIET = (e.State, e.Request, e.Extra)
+
 
 class Placed(NamedTuple):
-    """A record inside `depth` calls. `attempt` counts the plain starts of a call, and is else 0."""
+    """A record, nested in `depth` calls. It is `beside_call` if it is drawn under its own call.
+
+    For the start of a call, `attempt` says which try it is, from 1. For all else it is 0.
+    """
 
     record: e.Record
     depth: int
@@ -64,11 +71,27 @@ def rewrites(retractions: Iterable[e.Record]) -> list[range]:
     return [range(u.first, u.last + 1) for u in events if isinstance(u, e.Retraction) and u.rewrite]
 
 
-def standing(turn: e.Record, history: list[e.Record], rewritten: list[range]) -> str:
-    """The status of a run, given what the history holds of it, or else why it is not there."""
-    if turn in history[:1]:
-        return fold(history).status
-    return "no longer in the history" if any(turn.seq in seqs for seqs in rewritten) else "undone"
+def statuses(
+    records: Iterable[e.Record], history: list[e.Record], rewritten: list[range]
+) -> dict[int, str]:
+    """By the seq of its user turn, each run's status or, if it has left the `history`, why."""
+    by_run = defaultdict(list)
+    for record in history:
+        by_run[record.run].append(record)
+    gone: dict[int, str] = {}
+    current: dict[int, tuple[int, Status]] = {}
+    for record in records:
+        event, seq = record.event, record.seq
+        if isinstance(event, e.Late) and event.failure and event.run in current:
+            turn, status = current[event.run]
+            current[event.run] = turn, status_after(status, event.failure, False)
+        elif e.tag_of(event) != "user":
+            continue
+        elif record in by_run[record.run][:1]:
+            current[record.run] = seq, fold(by_run[record.run]).status
+        else:
+            gone[seq] = "no longer in the history" if any(seq in s for s in rewritten) else "undone"
+    return gone | dict(current.values())
 
 
 def facts(run: list[e.Record], *, times: bool = True) -> list[str]:
@@ -91,3 +114,24 @@ def facts(run: list[e.Record], *, times: bool = True) -> list[str]:
     if isinstance(turn.event, e.UserTurn):
         found += [f"{name}={value}" for name, value in (turn.event.tags or {}).items()]
     return found
+
+
+def what_went_wrong(records: list[e.Record]) -> Iterator[e.Record]:
+    """Errors, failures, replies cut short and calls with no result, after what led to each."""
+    calls = {r.seq for r in records if e.tag_of(r.event) == "tool_call"}
+    answered = {e.call_of(r.event) for r in records if e.tag_of(r.event) == "tool_result"}
+    wrong = [r for r in records if _is_wrong(r.event) or (r.seq in calls and r.seq not in answered)]
+    seqs = {seq for record in wrong for seq in (record.seq, e.call_of(record.event))}
+    runs = {record.run for record in wrong}
+    return (r for r in records if r.seq in seqs or (e.tag_of(r.event) == "user" and r.run in runs))
+
+
+def _is_wrong(event: e.Event) -> bool:
+    match event:
+        case e.ToolResult():
+            return event.failed
+        case e.Reply():
+            return meaning(event.stop).fault is not None
+        case e.Late():
+            return event.failure is not None
+    return e.tag_of(event) in ("failure", "damaged")
