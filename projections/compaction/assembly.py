@@ -19,6 +19,7 @@ from kernel.events import (
     tag_of,
 )
 from kernel.folds.history import last_run
+from kernel.folds.requests import SENT
 from kernel.journal.view import View
 from kernel.store.codec import unshared
 
@@ -27,7 +28,7 @@ from .costs import cost, costs
 from .inserts import Notes, Recalled, recalled_message, stand_in, summary_message
 from .prefix import Prefix, whole_and_start
 from .shortening import TEXT_ONLY, Bulky
-from .steps import SENT, without_past_tools
+from .steps import without_past_tools
 from .tokens import Count
 
 Fate = Literal["kept", "shortened", "summarised", "dropped", "added"]

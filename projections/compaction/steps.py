@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kernel.events import Record, ToolCall, ToolResult, UserTurn, tag_of
 from kernel.folds.notes import MEMORY_TOOLS
-from kernel.folds.requests import SENT as SENT
+from kernel.folds.requests import SENT
 
 from .costs import answered_by, cost, costs, due_in
 from .shortening import Bulky, without_pictures
