@@ -1,10 +1,13 @@
 """An order desk with a bug, and how a rerun turns its failure into a test. It works offline.
 
+pip install openai
 python examples/order_agent.py                      # the second question fails
 kernel failures
 kernel export order-desk --to fixture -o fixture.jsonl
-python examples/order_agent.py fixture.jsonl        # red: the tool still fails
-FIXED=1 python examples/order_agent.py fixture.jsonl        # green
+python examples/order_agent.py fixture.jsonl        # the test fails, since the tool still does
+FIXED=1 python examples/order_agent.py fixture.jsonl        # it passes
+
+In PowerShell, set `$env:FIXED = 1` first.
 """
 
 import json

@@ -3,7 +3,7 @@
 python examples/refunds.py      # kill it (Ctrl+C, or kill -9) while refund B is in flight
 python examples/refunds.py      # A is not paid again, and B is reported as uncertain
 kernel pending
-kernel settle refunds SEQ --output "refunded B"     # after looking in payments.txt
+kernel settle refunds 4 --output "refunded B"     # after looking in payments.txt
 python examples/refunds.py      # the run finishes
 """
 

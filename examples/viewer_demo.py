@@ -87,6 +87,8 @@ def past_weeks(log):
 
 
 if __name__ == "__main__":
-    with kernel.open(sys.argv[1] if sys.argv[1:] else "demo.db") as log:
+    path = sys.argv[1] if sys.argv[1:] else "demo.db"
+    with kernel.open(path) as log:
         past_weeks(log)
         support(log)
+    print(f"Wrote {path}. To look: kernel view --log {path}")

@@ -1,6 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its commands exist."""
 
+import json
 import re
+import runpy
 import shlex
 import sys
 import types
@@ -14,22 +16,55 @@ from tests import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(
+    r"(<!-- not run -->\n+)?^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE
+)
+COMMAND = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+TIME = re.compile(r"\d{4}-\d\d-\d\d [\d:]+|[\d.,]+ m?s\b")
+
+
+def words(printed):
+    """Its lines, less what differs each time: the times, and the padding that they move."""
+    return [line.split() for line in TIME.sub("TIME", printed).splitlines()]
 
 
 def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each([page for page in PAGES if BLOCK.search(page.read_text("utf-8"))])
-def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+@pytest.fixture
+def follow(tmp_path, monkeypatch, cli):
+    """Do as a page says, from top to bottom, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for needs_a_service, code in BLOCK.findall(page.read_text("utf-8")):
-        compiled = compile(code, page.name, "exec")
-        if not needs_a_service:
-            exec(compiled, vars(module))
+
+    def type_in(line, shown):
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "python":
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+        else:
+            printed = cli(*arguments)
+            assert (program, printed.code) == ("kernel", 0), printed.err
+            assert not shown or words(printed.out) == words(shown)
+
+    def follow(page):
+        for not_run, language, text in BLOCK.findall(page.read_text("utf-8")):
+            if language == "python":
+                compiled = compile(text, page.name, "exec")
+                if not not_run:
+                    exec(compiled, vars(module))
+            elif not not_run:
+                for line, shown in COMMAND.findall(text):
+                    type_in(line, shown)
+
+    return follow
+
+
+@each([page for page in PAGES if BLOCK.search(page.read_text("utf-8"))])
+def test_the_examples_on_a_page_run_and_print_what_it_shows(page, follow):
+    follow(page)
 
 
 @each(PAGES)
@@ -57,15 +92,17 @@ def test_the_commands_and_flags_on_a_page_exist(page):
             assert flags - {"--help"} <= reference.flags(commands[name]), line
 
 
-def test_the_readme_shows_what_its_loop_really_leaves(tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(tmp_path)
-    readme = (ROOT / "README.md").read_text("utf-8")
-    exec(BLOCK.search(readme)[2], {})
-    shown = re.search(r"\$ kernel replay\n(.*?)```", readme, re.DOTALL)[1]
-    times = re.compile(r"\d{4}-.* UTC.*|\(?[\d.]+ m?s\b\)?")
-    assert times.sub("", cli("replay").out) == times.sub("", shown)
+def test_the_readmes_questions_can_be_asked_of_its_loop(follow, cli):
+    follow(PAGES[0])
+    readme = PAGES[0].read_text("utf-8")
     questions = re.findall(r"\? \| `kernel ((?!erase).*)` \|", readme)
     assert [cli(*shlex.split(question)).code for question in questions] == [0] * 7
+
+
+def test_a_history_json_moves_over_and_back_with_its_new_turn(follow):
+    follow(ROOT / "docs" / "from-history-json.md")
+    said = [message["content"] for message in json.loads(Path("history.json").read_bytes())]
+    assert said == ["How many 4471 are left?", "Twelve.", "And 4472?", "Three."]
 
 
 def test_the_storage_format_has_every_field_of_every_event():

@@ -1,6 +1,6 @@
 """A run's life: the current run of a session, its status, and its open calls.
 
-docs/runs.md says the same in words.
+docs/tools.md says the same in words.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,7 @@
 """The stored shape of a wire: a provider's message with holes where the event has the content.
 
 A hole is a string that begins with `$`; a real string that does is stored with one more.
-docs/providers.md lists the holes. They are part of the log's format and never change meaning.
+docs/storage-format.md lists the holes. They are part of the log's format and never change meaning.
 """
 
 from typing import Any
