@@ -18,7 +18,7 @@ MAX_SCORE = 10**15
 # Sessions whose id starts so are the kernel's own, such as the one that holds job outcomes.
 RESERVED = "kernel:"
 
-_AGO = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
+_SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -105,7 +105,13 @@ def stamp(at: datetime) -> str:
     return at.isoformat("T", "microseconds")[:26] + "Z"
 
 
+def seconds_in(text: str) -> float | None:
+    """The length of a span such as `30m` or `7d`. None for any other text."""
+    found = _SPAN.fullmatch(text.strip().lower())
+    return float(found[1]) * _SECONDS[found[2]] if found else None
+
+
 def _parse(text: str) -> datetime | date:
-    if age := _AGO.fullmatch(text.lower()):
-        return datetime.now(UTC) - timedelta(seconds=float(age[1]) * _SECONDS[age[2]])
+    if (age := seconds_in(text)) is not None:
+        return datetime.now(UTC) - timedelta(seconds=age)
     return date.fromisoformat(text) if len(text) <= 10 else datetime.fromisoformat(text)

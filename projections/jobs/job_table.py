@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -13,12 +12,10 @@ from typing import Any
 from cronsim import CronSimError
 
 from kernel.errors import InvalidInput, LimitExceeded
-from kernel.inputs import zone
+from kernel.inputs import seconds_in, zone
 
 from .timing import Cron, Every, Timing
 
-_INTERVAL = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SHORTEST, _LONGEST = 0.01, 3650 * 86_400
 _NICKNAMES = {
     "@hourly": "0 * * * *",
@@ -97,17 +94,15 @@ class JobTable:
 
     def _every(self) -> Every:
         value = self.table["every"]
-        found = _INTERVAL.fullmatch(value.strip().lower()) if isinstance(value, str) else None
-        if not found:
+        if (seconds := seconds_in(value) if isinstance(value, str) else None) is None:
             raise self.wrong(
                 "every", f'{value!r} is not an interval. Give "30s", "15m", "6h", "1d" or "2w".'
             )
-        seconds = float(found[1]) * _SECONDS[found[2]]
         if not _SHORTEST <= seconds <= _LONGEST:
             raise self.wrong("every", f'{value!r} is not from "0.01s" to "3650d".')
         if "timezone" in self.table:
             raise self.wrong("timezone", "an interval has no time zone. Remove it, or use cron.")
-        return Every(found[0], seconds)
+        return Every(str(value).strip().lower(), seconds)
 
     def _cron(self) -> Cron:
         value, tz = self.table["cron"], self.table.get("timezone", "UTC")
