@@ -1,6 +1,5 @@
 """`kernel pending`, `settle` and `fork`: carrying on after a crash, or from an earlier point."""
 
-import shlex
 from typing import Annotated
 
 import msgspec
@@ -10,6 +9,7 @@ import kernel
 from kernel.log import journal_of
 from kernel.tools import finding
 from projections.captions import caption, signature
+from projections.wording import command_line
 
 from .options import (
     EverySessionArgument,
@@ -37,6 +37,7 @@ def pending(
             calls = finding.in_log(journal_of(log))
         else:
             calls = find_session(log, session).pending()
+        name = target and journal_of(log).store.name
     if as_json:
         print_json(calls)
     elif not calls:
@@ -47,8 +48,8 @@ def pending(
             for c in calls
         ]
         table(["session", "seq", "state", "idempotency key", "call"], rows, right=["seq"])
-        first = f"{shlex.quote(calls[0].session)} {calls[0].seq}"
-        say(f"\nkernel settle {first} --output TEXT | --error TEXT | --allow | --deny", "dim")
+        settle = command_line("settle", calls[0].session, calls[0].seq, log=name)
+        say(f"\n{settle} --output TEXT | --error TEXT | --allow | --deny", "dim")
 
 
 @app.command()

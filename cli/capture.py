@@ -43,6 +43,8 @@ def capture(
     with kernel.open(target, redact=redact) as log:
         root = None if session is None else stream_of(log.session(session))
         recording = Capture(journal_of(log), root, tags, every_thread=True)
+        store = journal_of(log).store
+        start = store.last_position()
         try:
             with recording:
                 _run(script, arguments or [])
@@ -54,7 +56,7 @@ def capture(
                 raise typer.Exit(128 + signal.SIGINT) from None
             raise typer.Exit(1) from None
         finally:
-            _say_where(recording.sessions, target)
+            _say_where(recording.sessions, target, grew=store.last_position() > start)
 
 
 def _run(script: Path, arguments: list[str]) -> None:
@@ -80,13 +82,15 @@ def _report(error: BaseException, script: Path) -> None:
     traceback.print_exception(type(error), error, trace)
 
 
-def _say_where(sessions: list[str], target: str | None) -> None:
+def _say_where(sessions: list[str], target: str | None, *, grew: bool) -> None:
     if not sessions:
-        message = "No call through the openai, anthropic or google-genai SDK was recorded."
+        message = "No call through the openai, anthropic or google-genai SDK was recorded"
+        message += " here. The script may record its own: the log has new events." if grew else "."
     else:
         # A URL may hold a password.
         log = "URL" if "://" in (target or "") else target
-        commands = [("replay", sessions[-1]), ("failures", None), ("usage", None)]
+        commands = [(name, sessions[-1]) for name in ("replay", "explain")]
+        commands += [(name, "") for name in ("failures", "usage", "view")]
         message = f"Recorded {counted(len(sessions), 'conversation')}. To look:"
         message += "".join(f"\n  {command_line(*command, log=log)}" for command in commands)
     print(f"\n{message}", file=sys.stderr)

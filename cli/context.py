@@ -14,7 +14,6 @@ from .options import (
     JsonOption,
     LatestSessionArgument,
     LogOption,
-    SessionArgument,
     ToOption,
     find_session,
     reading,
@@ -66,19 +65,27 @@ def context(
 
 @app.command()
 def explain(
-    session: SessionArgument,
-    seq: Annotated[int, typer.Argument(min=1, help="The reply, as `kernel replay` numbers it.")],
+    session: LatestSessionArgument = None,
+    seq: Annotated[
+        int | None,
+        typer.Argument(
+            min=1, help="The reply, as `kernel replay` numbers it. By default the last."
+        ),
+    ] = None,
     text: TextOption = False,
     to: ToOption = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show what the model was sent for a past reply, and why."""
+    from projections.compaction.explaining import last_reply
+
     with reading(target) as log:
-        rebuilt = projections.explain(find_session(log, session), seq)
+        chat = find_session(log, session)
+        rebuilt = projections.explain(chat, seq or last_reply(chat))
     _show(rebuilt, text=text, to=to, as_json=as_json)
     if not rebuilt.exact:
-        warn("This is not exactly what was sent: part of it has been erased or damaged since.")
+        warn("This is not exactly what was sent: part of it may have been erased or damaged.")
     elif not (to or as_json):
         proof = "." if hasattr(rebuilt, "format") else ": it matches the receipt's digest."
         say(f"Exactly what was sent{proof}")

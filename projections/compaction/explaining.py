@@ -19,6 +19,7 @@ from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
 
 from ..memory.excerpts import searchable_text
+from ..wording import command_line
 from . import earlier
 from .assembly import Contents, Context, assemble
 from .builtin import summarise
@@ -83,23 +84,35 @@ def explain(chat: Session, seq: int) -> Context:
     return context
 
 
+def last_reply(chat: Session) -> int:
+    """The seq of the last reply that the model gave."""
+    for record in stream_of(chat).read(backward=True):
+        if isinstance(record.event, Reply) and record.event != first_release.DONE:
+            return record.seq
+    raise NotFound(
+        f'Session "{chat.id}" has no reply yet. `kernel context` shows the next request.'
+    )
+
+
 def _receipt(stream: Stream, seq: int) -> Receipt:
     where = f'Event {seq} of session "{stream.id}"'
+    replay = command_line("replay", stream.id, log=None)
     record = stream.record(seq)
     if record is None:
-        raise NotFound(f"{where} does not exist. `kernel replay` shows the seq of each reply.")
+        raise NotFound(f"{where} does not exist. `{replay}` shows the seq of each reply.")
     event = record.event
     if isinstance(event, Erased):
         raise NotFound(f"{where} was erased, with any receipt that it had. Pick another reply.")
     if not isinstance(event, Reply):
         raise NotFound(
-            f"{where} is not a reply but {tag_of(event)!r}. "
-            "`kernel replay` shows the seq of each reply."
+            f'{where} is not a reply, but an event of type "{tag_of(event)}". '
+            f"`{replay}` shows the seq of each reply."
         )
     if event.receipt is None:
+        before = command_line("replay", stream.id, "--upto", seq - 1, log=None)
         raise NotFound(
             f"{where} has no receipt, because it was not recorded with "
-            f"chat.record(response, context=context). `kernel replay --upto {seq - 1}` shows "
+            f"chat.record(response, context=context). `{before}` shows "
             "the history before it."
         )
     return event.receipt

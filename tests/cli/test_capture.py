@@ -91,3 +91,11 @@ def test_signals_and_the_exit_code_are_the_scripts(path, tmp_path):
         process.send_signal(signal.SIGTERM)
         assert b"No call" in process.stderr.read()
         assert process.wait() == 7
+
+
+def test_a_script_that_records_itself_is_not_said_to_have_left_nothing(cli, path, tmp_path):
+    script = tmp_path / "own.py"
+    script.write_text(
+        "import kernel, sys\nwith kernel.open(sys.argv[1]) as log:\n    log.session().user('Hi.')\n"
+    )
+    assert "the log has new events" in cli("capture", "--log", path, script, path).err

@@ -60,3 +60,12 @@ def test_a_range_of_events_reads_from_low_to_high(cli, path):
             kernel.UserTurn("hi"), kernel.Instructions("10:02"), sent, kernel.Reply("", request=3)
         )
     assert "1-2  2 events" in cli("explain", "clock", 4, "--log", path).out
+
+
+def test_explain_takes_the_last_reply_of_the_latest_session_by_default(cli, asked, path):
+    assert cli("explain", "--to", "openai").json == asked[0].to("openai")
+    with kernel.open(path) as log:
+        log.session("new").user("Hello.")
+    assert "no reply yet" in cli("explain").err
+    assert cli("explain", "shop", "--to", "openai").json == asked[0].to("openai")
+    assert "`kernel replay shop`" in cli("explain", "shop", 1).err

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -163,3 +164,11 @@ def test_a_closed_output_is_one_line_of_error():
     command = [sys.executable, "-c", "from kernel_cli.main import main; main()", "tail"]
     done = subprocess.run(command, preexec_fn=lambda: os.close(1), stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+
+
+def test_the_command_that_pending_offers_settles_the_call(cli, path):
+    with kernel.open(path) as log:
+        log.session("-주문").append(kernel.UserTurn("Go."), kernel.ToolCall("pay", {}))
+    offered = cli("pending", "--log", path).out.splitlines()[-1].partition(" |")[0]
+    assert cli(*shlex.split(offered)[1:]).code == 0
+    assert cli("pending", "--log", path, "--json").json == []
