@@ -5,12 +5,15 @@ from typing import Any
 
 from ..errors import InvalidInput
 from ..values import plain
-from .payloads import Json, as_data, obj, without
+from .payloads import Json, as_data, kind_of, obj, without
 
 _CONVERSATION = {"messages", "input", "contents", "previous_response_id"}
 PROMPT = {"system", "instructions", "system_instruction", "systemInstruction"}
 # An SDK's own options. They are no part of the body, and may hold a key.
 _TRANSPORT = {"extra_headers", "extra_query", "timeout", "api_key", "http_options", "httpOptions"}
+# What a provider is given to reach an MCP server or a search service in the caller's name.
+_CREDENTIALS = {"headers", "authorization", "authorization_token"}
+_CREDENTIALS |= {"api_key", "apiKey", "api_key_string", "apiKeyString"}
 _TOOL_LISTS = ("tools", "functions", "function_declarations", "functionDeclarations")
 
 
@@ -41,16 +44,27 @@ def tools_of(settings: Json) -> Iterator[Json]:
 
 def _without(request: Mapping[str, Any], keys: set[str]) -> Json:
     return {
-        key: _named(as_data(value))
+        key: _storable(as_data(value))
         for key, value in request.items()
         if key not in keys and type(value).__name__ not in ("NotGiven", "Omit")
     }
 
 
-def _named(value: Any) -> Any:
-    """A function or class by its name. Its `repr` would differ in every process."""
+def _storable(value: Any) -> Any:
+    """Without credentials, and with a function or class by its name, since its `repr` varies."""
     if isinstance(value, dict):
-        return {key: _named(item) for key, item in value.items()}
+        return {
+            key: _storable(item)
+            for key, item in value.items()
+            if key not in _CREDENTIALS or not _is_credential(value, key)
+        }
     if isinstance(value, list):
-        return [_named(item) for item in value]
+        return [_storable(item) for item in value]
     return getattr(value, "__name__", value) if callable(value) else value
+
+
+def _is_credential(holder: Json, key: str) -> bool:
+    """A tool's parameter may have such a name too. Its value is then a schema, never text."""
+    if key == "headers":
+        return bool(holder[key]) and (kind_of(holder) == "mcp" or type(holder.get("url")) is str)
+    return type(holder[key]) is str

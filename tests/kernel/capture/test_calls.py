@@ -155,6 +155,29 @@ def test_no_key_or_secret_is_stored_and_other_traffic_is_left_alone(path, provid
     assert not any(word in path.read_bytes() for word in (b"a1B2", b"header-only", b"zebra"))
 
 
+def test_the_keys_of_hosted_tools_are_not_stored(chat, provider, client):
+    mcp = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example/mcp"}
+    server = {"type": "url", "name": "shop", "url": "https://shop.example/mcp"}
+    fields = {name: {"type": "string"} for name in ("url", "headers", "authorization", "api_key")}
+    fetch = {"type": "function", "function": {"name": "get", "parameters": {"properties": fields}}}
+
+    def settings(keys):
+        def given(**secret):
+            return secret if keys else {}
+
+        tools = [
+            mcp | given(authorization="zebra", headers={"X-Shop": "zebra"}),
+            {"mcpServers": [{"streamableHttpTransport": server | given(headers={"A": "zebra"})}]},
+            {"exaAiSearch": given(apiKey="zebra")},
+            fetch,
+        ]
+        return {"tools": tools, "mcp_servers": [server | given(authorization_token="zebra")]}
+
+    with chat.capture():
+        ask(client, "Hi", extra_body=settings(True))
+    assert [r.event.data for r in of(chat, kernel.Settings)] == [{"model": "m", **settings(False)}]
+
+
 def test_a_fault_in_recording_or_a_way_round_only_warns(path, provider, client):
     @kernel.tool
     def find():
