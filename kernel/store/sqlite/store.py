@@ -57,7 +57,8 @@ def _bound(row: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     session, seq, run, at, tag, version, link, topic, batch, key, salt, digest, hash, crc, body = (
         row
     )
-    if not (link is topic is key is digest is None):
+    # A damaged row that is being copied may lack its salt or body.
+    if not (link is topic is key is digest is None) or salt is None or body is None:
         return _INSERT, row
     salt, hash, body = bytearray(salt), bytearray(hash), bytearray(body)
     return _INSERT_USUAL, (session, seq, run, at, tag, version, batch, salt, hash, crc, body)

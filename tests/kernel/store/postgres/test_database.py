@@ -98,6 +98,14 @@ def test_verify_names_a_disabled_guard_and_a_cached_sequence(admin, schema, log)
     assert "events_append_only" in guard and "CACHE 1" in sequence
 
 
+@pytest.mark.parametrize("column", ["body", "salt"])
+def test_a_row_that_lost_a_column_is_not_backed_up(admin, schema, log, chat, tmp_path, column):
+    chat.user("Hello.")
+    admin.execute(f"SET kernel.unguarded = on; UPDATE {schema}.events SET {column} = NULL")
+    with pytest.raises(kernel.CorruptLog):
+        log.backup(tmp_path / "backup.db")
+
+
 @pytest.mark.parametrize("whole", [True, False])
 def test_dropping_derived_data_loses_nothing(admin, schema, log, chat, whole):
     chat.user("one")
