@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import psycopg
 
+from ...diagnostics import logger
 from ..marks import Marks
 from .connections import Connection, Connections, begin
 
@@ -13,6 +14,8 @@ class ServerMarks(Marks):
 
     Its transaction stays open while it has any, which keeps a pooler from lending the connection
     to another client. It has no snapshot and no id, so it holds nothing else back.
+
+    The marks go with a connection that is lost. They are taken again along with the next one.
     """
 
     def __init__(self, connections: Connections) -> None:
@@ -23,8 +26,7 @@ class ServerMarks(Marks):
         super().__init__()
 
     def _lock(self, key: int, shared: bool) -> bool:
-        kind = "_shared" if shared else ""
-        return key in self._kinds or self._connections.persist(lambda: self._take(key, kind))
+        return key in self._kinds or self._connections.persist(lambda: self._take_with_lost(key))
 
     def _unlock(self, key: int) -> None:
         if self._connection and key in self._kinds:
@@ -38,8 +40,14 @@ class ServerMarks(Marks):
     def _disown(self) -> None:
         self._connection, self._kinds = None, {}
 
-    def _take(self, key: int, kind: str) -> bool:
-        start = ""
+    def _take_with_lost(self, key: int) -> bool:
+        if self._connection is None and (lost := self._holders.keys() - {key}):
+            regained = sum(self._take(each) for each in lost if each in self._holders)
+            logger().warning("marks were lost with a connection", lost=len(lost), regained=regained)
+        return self._take(key)
+
+    def _take(self, key: int) -> bool:
+        start, kind = "", "_shared" if key in self._shared else ""
         if self._connection is None:
             self._connection = self._connections.take()
             start = f"{begin(1)} SET LOCAL idle_in_transaction_session_timeout = 0;"

@@ -1,7 +1,7 @@
 import select
 import socket
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
 import pytest
@@ -181,3 +181,24 @@ def test_every_append_that_returned_survives_an_immediate_stop(postgres, postgre
     with kernel.open(url) as log:
         assert [texts(log.session(f"s{n}")) for n in range(8)] == list(map(processes.noted, files))
         assert log.verify().ok
+
+
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_marks_that_went_with_their_connection_are_taken_again(
+    log, postgres_url, wire, caplog, overtaken
+):
+    with kernel.open(postgres_url) as other, ExitStack() as held:
+        ours, theirs = journal_of(log).store, journal_of(other).store
+        assert held.enter_context(ours.mark("chat", 0))
+        if overtaken:
+            with ours.mark("chat", 1):
+                wire.marker = b"pg_advisory_unlock"
+            processes.until(lambda: held.enter_context(theirs.mark("chat", 0)))
+        else:
+            wire.marker = b"pg_try_advisory_lock"
+        with ours.mark("chat", 2) as got, theirs.mark("chat", 0) as taken:
+            assert (wire.cuts, got, taken) == (1, True, False)
+        assert f"regained={int(not overtaken)}" in caplog.text
+        held.close()
+        with theirs.mark("chat", 0) as taken:
+            assert taken
