@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from kernel.events import RECEIPT_VERSION, Damaged, Done, Erased, Failure, Record, Reply, UserTurn
 from kernel.formats.rendering import ChatMessages
-from kernel.formats.turns import Step
 from kernel.journal.view import View
 
 from ..arrangement import Arrangement, arrange
@@ -27,8 +26,7 @@ class Prefix(Struct):
     """The first records of a request, as they were `given` and as they are `sent`.
 
     They differ where a reply had to lose its thinking. `last` is the highest seq of a reply among
-    them. An `open_ended` prefix ends in a reply, whose message the next reply would join.
-    `rendered` is how many of them have been made into messages so far, and those messages.
+    them. `rendered` is how many of them have been made into messages so far, and those messages.
     """
 
     given: list[Record]
@@ -36,7 +34,6 @@ class Prefix(Struct):
     tokens: int
     digest: Digest
     last: int = 0
-    open_ended: bool = False
     rendered: tuple[int, ChatMessages] = (0, ChatMessages())
 
     def chat_messages(self, records: Sequence[Record]) -> list[dict[str, Any]]:
@@ -69,7 +66,7 @@ def whole_and_start(
     if kept := view.derived.get("prefix"):
         its_key, its_whole_upto, prefix = kept
         size, same_past = len(prefix.given), min(whole_upto, prefix.last) == its_whole_upto
-        continues = size <= lasting and _may_follow(prefix.open_ended, records[size:])
+        continues = size <= lasting and _begins_message(records[size:])
         if its_key == key and same_past and continues and records[:size] == prefix.given:
             start = prefix
         else:
@@ -83,14 +80,14 @@ def whole_and_start(
         last = max([prefix.last, *(r.seq for r in part if type(r.event) is Reply)])
         tokens = prefix.tokens + sum(costs(sent, count))
         given, sent = prefix.given + part, prefix.sent + sent
-        return Prefix(given, sent, tokens, digest, last, _is_open_ended(arranged), prefix.rendered)
+        return Prefix(given, sent, tokens, digest, last, prefix.rendered)
 
     # Usually all of it lasts. If not, the part that is kept ends where a message begins.
     ends = range(lasting, size, -1)
-    if end := next((at for at in ends if _may_follow(False, records[at:])), None):
+    if end := next((at for at in ends if _begins_message(records[at:])), None):
         part = records[size:end]
         arranged = arrange(part, repair=True, version=version)
-        if _stands_alone(part, arranged) and _may_follow(_is_open_ended(arranged), records[end:]):
+        if _stands_alone(part, arranged):
             start, size = extended(start, part, arranged), end
             view.derived["prefix"] = key, min(whole_upto, start.last), start
     if rest := records[size:]:
@@ -105,14 +102,10 @@ def _stands_alone(part: list[Record], arranged: Arrangement) -> bool:
     return not any((answered_by(record.event) or 0) > record.seq for record in part)
 
 
-def _may_follow(open_ended: bool, rest: list[Record]) -> bool:
+def _begins_message(rest: list[Record]) -> bool:
     """Whether the `rest` of a request leaves the last message before it as it is."""
     kind = next((type(r.event) for r in rest if type(r.event) not in _UNSENT), UserTurn)
-    return kind is UserTurn or (kind is Reply and not open_ended)
-
-
-def _is_open_ended(arranged: Arrangement) -> bool:
-    return any(isinstance(last, Step) and not last.answers for last in arranged.turns[-1:])
+    return kind is UserTurn or kind is Reply
 
 
 def _rendered(before: ChatMessages, records: Sequence[Record]) -> ChatMessages:
