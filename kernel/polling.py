@@ -1,4 +1,4 @@
-"""Waiting for something that gives no signal, by trying again until a deadline."""
+"""Timing work, and waiting for what gives no signal by trying again until a deadline."""
 
 import math
 import random
@@ -9,6 +9,11 @@ _SHORTEST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.02
 # Its own generator, so that waiting does not disturb a program's seeded one.
 _jitter = random.SystemRandom().uniform
+
+
+def seconds_since(start: float) -> float:
+    """A duration as events hold it. `start` is from `time.perf_counter`."""
+    return round(time.perf_counter() - start, 6)
 
 
 def tries(seconds: float, longest_pause: float = _LONGEST_PAUSE) -> Iterator[None]:

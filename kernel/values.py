@@ -97,18 +97,18 @@ def too_deep() -> LimitExceeded:
     )
 
 
-def check_depth(value: object) -> None:
+def is_too_deep(value: dict[Any, Any] | list[Any], most: int = MAX_DEPTH) -> bool:
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(most):
         level = [
             child
             for item in level
-            for child in (item.values() if isinstance(item, dict) else item)  # type: ignore[attr-defined]
+            for child in (item.values() if isinstance(item, dict) else item)
             if isinstance(child, dict | list)
         ]
         if not level:
-            return
-    raise too_deep()
+            return False
+    return True
 
 
 def describe(value: object, show: Any = repr) -> str:

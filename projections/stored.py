@@ -37,9 +37,6 @@ from kernel.store.checking import RECOVERED_GAP, records
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]
 
-# As a primary key, only a column called INTEGER is SQLite's row id and needs no second index.
-POSITION = BigInteger().with_variant(Integer, "sqlite")
-
 # Seconds between batches, in which a waiting report gets the lock instead of waiting for them all.
 _TURN_FOR_OTHERS = 0.003
 _INCOMPLETE = "This answer leaves out events that are damaged. Run `kernel verify`."

@@ -26,6 +26,7 @@ from ..folds.history import outdates
 from ..journal import blocks
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..polling import seconds_since
 from ..store.codec import unshared
 
 
@@ -182,7 +183,7 @@ def _checked_basis(stream: Stream, context: HasBasis) -> Basis:
 def _with_receipt(events: Sequence[Event], basis: Basis) -> list[Event]:
     for at, event in enumerate(events):
         if isinstance(event, Reply):
-            duration = event.duration or round(time.perf_counter() - basis.built, 6)
+            duration = event.duration or seconds_since(basis.built)
             reply = replace(event, receipt=basis.receipt, duration=duration)
             return [*events[:at], reply, *events[at + 1 :]]
     raise InvalidInput("A context goes with the model's response, and this payload has none.")

@@ -1,6 +1,5 @@
 """Steps that the adapters share: beginning a run, recording a model call, and ending the run."""
 
-import time
 from collections.abc import Callable, Container, Sequence
 from importlib.metadata import version
 from typing import Any, TypeAlias
@@ -39,10 +38,6 @@ def unsupported(extra: str, package: str, tested: str, name: str) -> MissingExtr
         f'Install a version that has it: pip install "{package}=={tested}.*"',
         extra=extra,
     )
-
-
-def seconds_since(start: float) -> float:
-    return round(time.perf_counter() - start, 6)
 
 
 def repeats(stream: Stream, turn: UserTurn) -> bool:

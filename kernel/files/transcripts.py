@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ..errors import LimitExceeded
 from ..events import Event
-from ..values import MAX_DEPTH, check_depth
+from ..values import MAX_DEPTH, is_too_deep
 from .findings import Findings
 from .shapes import is_entry, is_typed
 from .spool import Spool
@@ -76,9 +75,7 @@ class Holder:
                 "it has no known role" if isinstance(entry.value, dict) else "it is no JSON object"
             )
             return entry.lose(findings, f"the entry is not a message: {why}")
-        try:
-            check_depth(entry.value)
-        except LimitExceeded:
+        if is_too_deep(entry.value):
             return entry.lose(findings, f"the entry is nested over {MAX_DEPTH} deep")
         findings.read += 1
         return self.entries.add(entry, entry.size)

@@ -119,21 +119,13 @@ def _user(draft: Draft, message: Json) -> list[Event]:
     content = message.get("content")
     if not isinstance(content, list):
         return [draft.user({**message, "content": _content(draft, content)})]
-    events: list[Event] = []
-    blocks: list[Any] = []
-    for block in content:
-        if kind_of(block) == "tool_result":
-            extra = without(message, "role", "content")
-            events.append(_result(block, {"joins": True} if events else {"message": extra}))
-            blocks.append(Hole("result"))
-        else:
-            blocks.append(_block(draft, block))
-    if not events or len(blocks) > len(events):
-        events.append(draft.user({**message, "content": blocks}))
-    return events
+    envelope = without(message, "role", "content")
+    return draft.results_and_user(message, "content", envelope, _result, _block)
 
 
-def _result(block: Json, marks: Json) -> Event:
+def _result(block: Any, marks: Json) -> Event | None:
+    if kind_of(block) != "tool_result":
+        return None
     draft, form, content = Draft(NAME), holed(block, id="tool_use_id"), block.get("content")
     id, flag = identifier(block.get("tool_use_id")), block.get("is_error")
     if isinstance(content, str) or (isinstance(content, list) and all(map(kind_of, content))):

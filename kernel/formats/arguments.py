@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from typing import Any
 
+from ..values import is_too_deep
 from .payloads import Json
 
 # Deeper arguments stay text, so that the event which holds them is within the log's limit.
@@ -20,7 +20,7 @@ def read_arguments(text: str) -> tuple[Json | str, str]:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         return text, ""
-    if not isinstance(value, dict) or _too_deep(value):
+    if not isinstance(value, dict) or is_too_deep(value, _MAX_DEPTH):
         return text, ""
     if text == _compact(value):
         return value, ""
@@ -75,17 +75,3 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
     return number
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return False
-    return True

@@ -1,8 +1,9 @@
 """Taking one message apart: its content goes to an event, and holes are left where it was."""
 
+from collections.abc import Callable
 from typing import Any
 
-from ..events import Instructions, Media, Reply, ToolCall, ToolResult, UserTurn, Wire
+from ..events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn, Wire
 from .arguments import read_arguments
 from .media import Kind, kind_for, standard, url_safe
 from .payloads import Json, kind_of, obj, string, unreadable, without
@@ -104,6 +105,29 @@ class Draft:
     def user(self, form: Any, **marks: Any) -> UserTurn:
         text = self._joined("text")
         return UserTurn(text, media=tuple(self._media), wire=self._wire(form, marks))
+
+    def results_and_user(
+        self,
+        message: Json,
+        key: str,
+        envelope: Json,
+        result: Callable[[Any, Json], Event | None],
+        other: Callable[["Draft", Any], Any],
+    ) -> list[Event]:
+        """The results among a user message's parts, under `key`, then a turn with the rest.
+
+        `result` reads a part if it is one. The first keeps the message's `envelope`, and each
+        later one is marked as joining it. `other` reads any other part.
+        """
+        events: list[Event] = []
+        parts: list[Any] = []
+        for part in message[key]:
+            if event := result(part, {"joins": True} if events else {"message": envelope}):
+                events.append(event)
+            parts.append(Hole("result") if event else other(self, part))
+        if not events or len(parts) > len(events):
+            events.append(self.user({**message, key: parts}))
+        return events
 
     def reply(self, form: Any, marks: Json | None = None, **facts: Any) -> list[Reply | ToolCall]:
         """The reply and its calls. `facts` are what a response says: model, usage and stop."""

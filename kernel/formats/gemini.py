@@ -149,24 +149,15 @@ def read_messages(contents: list[Json]) -> list[Event]:
 
 
 def _user(draft: Draft, content: Json) -> list[Event]:
-    events: list[Event] = []
-    parts: list[Any] = []
-    for part in _parts(content):
-        if obj(get(part, "functionResponse")):
-            envelope = {**without(content, "parts"), "parts": []}
-            unusual = envelope != {"role": "user", "parts": []}
-            events.append(
-                _result(part, {"joins": True} if events else {"message": unusual and envelope})
-            )
-            parts.append(Hole("result"))
-        else:
-            parts.append(_part(draft, part))
-    if not events or len(parts) > len(events):
-        events.append(draft.user({**content, "parts": parts}))
-    return events
+    envelope = {**without(content, "parts"), "parts": []}
+    envelope = {} if envelope == {"role": "user", "parts": []} else envelope
+    content = {**content, "parts": _parts(content)}
+    return draft.results_and_user(content, "parts", envelope, _result, _part)
 
 
-def _result(part: Json, marks: Json) -> Event:
+def _result(part: Json, marks: Json) -> Event | None:
+    if not obj(get(part, "functionResponse")):
+        return None
     draft, key = Draft(NAME), key_in(part, "functionResponse")
     body = part[key]
     form, response = holed(body, id="id", name="name"), body.get("response")

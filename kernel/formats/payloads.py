@@ -8,10 +8,10 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from ..errors import InvalidInput, LimitExceeded
+from ..values import MAX_DEPTH
 
 Json: TypeAlias = dict[str, Any]
 
-_MAX_DEPTH = 200
 _SCALARS = (str, int, float, bool, type(None))
 
 
@@ -23,11 +23,11 @@ def as_data(value: Any, depth: int = 0) -> Any:
     """A copy of `value` in which SDK objects, wherever they sit, have become dicts."""
     if type(value) in _SCALARS:
         return value
-    if depth > _MAX_DEPTH:
+    if depth > MAX_DEPTH:
         raise _TooDeep(
-            f"The payload is nested more than {_MAX_DEPTH} deep, or contains itself. "
+            f"The payload is nested more than {MAX_DEPTH} deep, or contains itself. "
             "Flatten it, then record it again.",
-            limit=_MAX_DEPTH,
+            limit=MAX_DEPTH,
         )
     if isinstance(value, Mapping):
         return {key: as_data(item, depth + 1) for key, item in value.items()}

@@ -37,10 +37,17 @@ class Store(ABC):
     name: str
     """The path, or the URL without its password."""
 
-    def __init__(self, dialect: Dialect, body: ColumnElement[Any], options: Options) -> None:
+    def __init__(
+        self,
+        dialect: Dialect,
+        body: ColumnElement[Any],
+        options: Options,
+        schema: str | None = None,
+    ) -> None:
         self.options = options
         self._dialect = dialect
         self._body = body
+        self._schema = schema
         self._compiled: dict[str, tuple[str, dict[str, Any]]] = {}
 
     @abstractmethod
@@ -213,7 +220,11 @@ class Store(ABC):
 
     def _statement(self, name: str) -> tuple[str, dict[str, Any]]:
         if name not in self._compiled:
-            compiled = STATEMENTS[name](self._body).compile(dialect=self._dialect)
+            compiled = STATEMENTS[name](self._body).compile(
+                dialect=self._dialect,
+                schema_translate_map={None: self._schema} if self._schema else None,
+                render_schema_translate=bool(self._schema),
+            )
             self._compiled[name] = str(compiled), dict(compiled.params or {})
         return self._compiled[name]
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import InvalidInput, LimitExceeded
-from ..values import MAX_DEPTH, check_depth, copied, plain, too_deep, unfolded
+from ..values import MAX_DEPTH, copied, is_too_deep, plain, too_deep, unfolded
 from .chain import END
 
 VERSION = 1
@@ -151,8 +151,12 @@ def _check_nesting(event: e.Event, body: bytes) -> None:
     field = _DATA_FIELD.get(type(event))
     wire = getattr(event, "wire", None)
     for value in (field and getattr(event, field), wire and wire.data):
-        if isinstance(value, dict | list) and body.count(b"[") + body.count(b"{") > MAX_DEPTH:
-            check_depth(value)
+        if (
+            isinstance(value, dict | list)
+            and body.count(b"[") + body.count(b"{") > MAX_DEPTH
+            and is_too_deep(value)
+        ):
+            raise too_deep()
 
 
 def _too_large(limit: int) -> LimitExceeded:

@@ -9,6 +9,9 @@ from sqlalchemy import Connection
 if TYPE_CHECKING:
     from .text_index import TextIndex
 
+# Seconds to wait for the lock. Its holder is catching up, which the waiter would have to do itself.
+PATIENCE = 600.0
+
 
 class Derived(ABC):
     """A database apart from the log, so that using it never holds an agent's write lock.

@@ -5,29 +5,30 @@ from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData
 FORMAT_VERSION = 1
 APPEND_ONLY = "the log is append-only"
 
-# In SQLite only a key spelled INTEGER is the rowid. Rows are never deleted, so none is reused.
-_Number = BigInteger().with_variant(Integer, "sqlite")
+# 64 bits. In SQLite only a key spelled INTEGER is the rowid, which needs no second index.
+NUMBER = BigInteger().with_variant(Integer, "sqlite")
 
 metadata = MetaData()
 
 events = Table(
     "events",
     metadata,
-    Column("position", _Number, primary_key=True),
+    # Rows are never deleted, so no position is given twice.
+    Column("position", NUMBER, primary_key=True),
     Column("session", Text, nullable=False),
-    Column("seq", _Number, nullable=False),
-    Column("run", _Number, nullable=False),
+    Column("seq", NUMBER, nullable=False),
+    Column("run", NUMBER, nullable=False),
     Column("at", Text, nullable=False),
     Column("tag", Text, nullable=False),
     Column("version", Integer, nullable=False),
-    Column("link", _Number),
+    Column("link", NUMBER),
     Column("topic", Text),
     Column("batch", Integer),
     Column("key", Text),
     Column("salt", LargeBinary),
     Column("digest", LargeBinary),
     Column("hash", LargeBinary, nullable=False),
-    Column("crc", _Number, nullable=False),
+    Column("crc", NUMBER, nullable=False),
     Column("body", Text),
 )
 
@@ -37,11 +38,11 @@ sessions = Table(
     Column("id", Text, primary_key=True),
     Column("user_id", Text),
     Column("parent", Text),
-    Column("base", _Number, nullable=False),
-    Column("seq", _Number, nullable=False),
-    Column("run", _Number, nullable=False),
+    Column("base", NUMBER, nullable=False),
+    Column("seq", NUMBER, nullable=False),
+    Column("run", NUMBER, nullable=False),
     Column("hash", LargeBinary, nullable=False),
-    Column("crc", _Number, nullable=False),
+    Column("crc", NUMBER, nullable=False),
     sqlite_with_rowid=False,
 )
 

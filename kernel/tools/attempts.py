@@ -13,6 +13,7 @@ from ..errors import InvalidInput, UncertainCall
 from ..events import Record
 from ..journal.blocks import Taken, same_log
 from ..journal.stream import Stream
+from ..polling import seconds_since
 from . import claims, standing_in
 
 Tool = Callable[..., Any]
@@ -106,8 +107,8 @@ def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
             raise TypeError(f"{attempt.name} returned a coroutine, which needs arun_tools")
     except Exception as error:
         pass_on_doubt(error)
-        return _record(attempt, time.perf_counter() - start, None, error)
-    return _record(attempt, time.perf_counter() - start, value, None)
+        return _record(attempt, seconds_since(start), None, error)
+    return _record(attempt, seconds_since(start), value, None)
 
 
 async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
@@ -125,7 +126,7 @@ async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outco
     except Exception as error:
         pass_on_doubt(error)
         value, failure = None, error
-    duration = time.perf_counter() - start
+    duration = seconds_since(start)
     # The tool has finished, so its result is recorded even if this task is cancelled now.
     return await asyncio.shield(asyncio.to_thread(_record, attempt, duration, value, failure))
 
@@ -171,7 +172,6 @@ async def _in_thread(tool: Tool, arguments: dict[str, Any]) -> Any:
 
 
 def _record(attempt: Attempt, duration: float, value: Any, error: Exception | None) -> Outcome:
-    duration = round(duration, 6)
     if error is None:
         result = claims.returned(attempt.seq, attempt.name, value, duration)
     else:

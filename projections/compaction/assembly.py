@@ -1,7 +1,6 @@
 """Put a context together. The next call and the explanation of a past one both end here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -21,6 +20,7 @@ from kernel.events import (
 from kernel.folds.history import last_run
 from kernel.folds.requests import SENT
 from kernel.journal.view import View
+from kernel.store.checking import NO_TIME
 from kernel.store.codec import unshared
 
 from ..conversation import Conversation
@@ -32,7 +32,6 @@ from .steps import without_past_tools
 from .tokens import Count
 
 Fate = Literal["kept", "shortened", "summarised", "dropped", "added"]
-_NO_TIME = datetime.fromtimestamp(0, UTC)
 
 
 class Part(Struct, frozen=True):
@@ -195,7 +194,7 @@ class _Inserts:
             self.parts.append((Part(None, None, "recalled", "added", why, 0), message))
 
     def _add(self, place: list[Record], message: UserTurn, stand_in: bytes) -> None:
-        place.append(Record(0, self._session, 0, _NO_TIME, message))
+        place.append(Record(0, self._session, 0, NO_TIME, message))
         self.stand_ins[id(message)] = stand_in
 
 

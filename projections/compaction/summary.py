@@ -21,6 +21,7 @@ from kernel.formats import parse
 from kernel.inputs import check_count
 from kernel.journal.view import View
 from kernel.log import Session, stream_of
+from kernel.polling import seconds_since
 
 from ..conversation import Conversation
 from . import earlier
@@ -166,7 +167,7 @@ def _by_function(
         if reply := _reply_in(answer):
             if fault := meaning(reply.stop).fault:
                 return _given_up(fault)
-            took, answer = round(time.perf_counter() - start, 6), reply.text
+            took, answer = seconds_since(start), reply.text
             calls.append(replace(reply, duration=took))
         if not isinstance(answer, str) or not (summary := answer.strip()):
             return _given_up("it returned no text")

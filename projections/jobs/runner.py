@@ -10,6 +10,7 @@ from kernel.diagnostics import logger
 from kernel.errors import KernelError, ReadOnlyLog
 from kernel.events import Job
 from kernel.log import Log, journal_of
+from kernel.polling import seconds_since
 from kernel.redaction.masking import mask
 
 from ..reports.patterns import message
@@ -92,7 +93,7 @@ class Runner:
             status, detail = "failed", str(error)
         except BaseException as error:  # A job's sys.exit() or cancelled task ends only the job.
             status, detail = "failed", message(str(error), type(error).__name__)
-        duration = round(time.perf_counter() - start, 6)
+        duration = seconds_since(start)
         detail = detail and mask(detail[: _LONGEST_DETAIL * 16])[:_LONGEST_DETAIL]
         outcome = Job(spec.name, status, run.due, duration, detail)
         self._ledger.finish(run, outcome)

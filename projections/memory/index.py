@@ -40,9 +40,10 @@ from kernel.folds.notes import MEMORY_TOOLS
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
+from kernel.store.schema import NUMBER
 from kernel.upkeep.traces import SEARCH, SEARCH_VERSION, remove_entries
 
-from ..stored import POSITION, Stored, delete_rows, insert_rows
+from ..stored import Stored, delete_rows, insert_rows
 from .excerpts import searchable_text
 from .ranking import APART
 from .terms import text_terms, topic_term
@@ -51,7 +52,7 @@ _metadata = MetaData()
 sessions = Table(
     "search_sessions",
     _metadata,
-    Column("number", POSITION, primary_key=True, autoincrement=False),
+    Column("number", NUMBER, primary_key=True, autoincrement=False),
     Column("id", Text, nullable=False, unique=True),
     Column("user_id", Text, index=True),
     Column("texts", BigInteger, nullable=False),
@@ -63,7 +64,7 @@ sessions = Table(
 entries = Table(
     "search_entries",
     _metadata,
-    Column("position", POSITION, primary_key=True, autoincrement=False),
+    Column("position", NUMBER, primary_key=True, autoincrement=False),
     Column("session", BigInteger, nullable=False),
     Column("seq", BigInteger, nullable=False),
     Column("call", BigInteger),

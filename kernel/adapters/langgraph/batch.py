@@ -13,8 +13,8 @@ from ...folds.history import outdates
 from ...formats.payloads import Json
 from ...journal.policy import Encoded
 from ...journal.view import View
+from ...polling import seconds_since
 from ...values import too_deep
-from ..lifecycle import seconds_since
 from . import messages, rewriting, state
 from .ledger import FRAMEWORK, Stored
 from .thread import Asked, Thread, guarded_tools

@@ -15,11 +15,11 @@ from langgraph.types import Command
 
 from ...errors import InvalidInput, UncertainCall
 from ...events import Decision, State, ToolResult, ToolStarted
+from ...polling import seconds_since
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import OnUncertain, admit_from_framework, check_policy
 from ...values import plain
-from ..lifecycle import seconds_since
 from . import internals, messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK

@@ -10,7 +10,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.tracers.context import register_configure_hook
 
-from ..lifecycle import seconds_since
+from ...polling import seconds_since
 
 _watch: ContextVar[BaseCallbackHandler | None] = ContextVar("kernel_watch", default=None)
 register_configure_hook(_watch, inheritable=False)

@@ -19,6 +19,7 @@ from ...actions.children import join_caller
 from ...actions.runs import fail
 from ...errors import InvalidInput
 from ...events import Reply, State, Usage
+from ...polling import seconds_since
 from ...tools.attempts import to_its_end
 from ...tools.guard import OnUncertain, check_policy
 from .. import lifecycle, spending
@@ -128,7 +129,7 @@ class KernelHooks(RunHooks[Any]):
             model=model,
             usage=None if usage == Usage() else usage,
             id=response.response_id,
-            duration=lifecycle.seconds_since(self._asked),
+            duration=seconds_since(self._asked),
         )
         self._recorder.response = Response(items, reply, facts.settings(agent, model))
         self._recorder.input, self._recorder.begun = [], True

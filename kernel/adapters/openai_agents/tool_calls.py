@@ -20,11 +20,11 @@ from ...formats.media import address, as_words, is_image, is_pdf
 from ...formats.responses import NAME
 from ...formats.returned import text_and_media
 from ...formats.template import stored_form
+from ...polling import seconds_since
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt
 from ...tools.guard import Terms, admit_from_framework, offer
 from .. import spending
-from ..lifecycle import seconds_since
 from . import facts, private
 from .items import is_built_in, to_events, to_items
 from .recorder import WITHHELD, Recorder

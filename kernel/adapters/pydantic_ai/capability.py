@@ -29,6 +29,7 @@ from pydantic_ai.tools import ToolDefinition
 from ...actions.runs import fail
 from ...errors import KernelError
 from ...log import Session, stream_of
+from ...polling import seconds_since
 from ...tools.attempts import to_its_end
 from ...tools.guard import OnUncertain, check_policy
 from .. import lifecycle, spending
@@ -124,7 +125,7 @@ class KernelCapability(AbstractCapability[Any]):
         try:
             response: ModelResponse = await handler(request_context)
         finally:
-            recorder.duration = lifecycle.seconds_since(recorder.asked)
+            recorder.duration = seconds_since(recorder.asked)
             if recorder.processing:
                 await to_its_end(recorder.processed, self._unprocessed)
         recorder.heard(response)

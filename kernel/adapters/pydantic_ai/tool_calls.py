@@ -18,13 +18,13 @@ from ...formats.arguments import read_arguments
 from ...formats.template import stored_form
 from ...journal.stream import Stream
 from ...journal.view import View
+from ...polling import seconds_since
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
 from ...values import plain
 from .. import spending
 from ..grouping import call_ids
-from ..lifecycle import seconds_since
 from . import private
 from .reading import to_part, with_pictures
 from .recorder import Recorder

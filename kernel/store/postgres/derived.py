@@ -14,7 +14,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from ...errors import CorruptLog, KernelError
 from .. import process_forks
-from ..derived import Derived
+from ..derived import PATIENCE, Derived
 from . import layout
 from .connections import Connection, Connections, begin
 from .failures import MISSING, cause, timed_out, translate
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from ..sqlite.derived import SQLiteDerived
     from ..text_index import TextIndex
 
-# Whoever holds the lock is catching up, which the waiter would otherwise have to do itself.
-_PATIENCE = 600.0
 _POOL_SIZE = 4
 _DAMAGE = (*MISSING, psycopg.errors.DataCorrupted, psycopg.errors.IndexCorrupted)
 
@@ -140,7 +138,7 @@ class PostgresDerived(Derived):
             creator=lambda: self._connections.connect(),
             pool_size=1,
             max_overflow=_POOL_SIZE - 1,
-            pool_timeout=_PATIENCE,
+            pool_timeout=PATIENCE,
             hide_parameters=True,
             use_native_hstore=False,
         )
@@ -164,7 +162,7 @@ class PostgresDerived(Derived):
         except (DBAPIError, psycopg.Error) as error:
             raise self._translate(getattr(error, "orig", error)) from None
         except PoolTimeout:
-            raise timed_out(self._address.name, _PATIENCE) from None
+            raise timed_out(self._address.name, PATIENCE) from None
 
     def _begin(self, lock: str) -> sqlalchemy.Connection:
         assert self._engine is not None
@@ -175,7 +173,7 @@ class PostgresDerived(Derived):
         try:
             connection.begin()
             _driver(connection).execute(
-                f"{begin(_PATIENCE)} SET LOCAL ROLE {self._owner};"
+                f"{begin(PATIENCE)} SET LOCAL ROLE {self._owner};"
                 f'SET LOCAL search_path = "{self._address.derived_schema}";'
                 f"SET LOCAL synchronous_commit = off; SET LOCAL jit = off; {lock}"
             )
@@ -191,7 +189,7 @@ class PostgresDerived(Derived):
                 f"The derived data of {self._address.name} is damaged ({cause(error)}). "
                 "`kernel replay --all` rebuilds it."
             )
-        return translate(error, self._address.name, _PATIENCE)
+        return translate(error, self._address.name, PATIENCE)
 
 
 def _driver(connection: sqlalchemy.Connection) -> Connection:

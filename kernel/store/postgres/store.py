@@ -15,7 +15,6 @@ from ..base import Options, Store
 from ..chain import Row
 from ..derived import Derived
 from ..schema import events
-from ..statements import STATEMENTS
 from . import fence, layout
 from .address import Address
 from .connections import Connection, Connections, begin
@@ -43,8 +42,8 @@ class _Thread(threading.local):
 class PostgresStore(Store):
     def __init__(self, url: str, options: Options) -> None:
         body = func.convert_to(events.c.body, literal_column("'UTF8'"))
-        super().__init__(layout.DIALECT, body, options)
         self.address = address = Address(url)
+        super().__init__(layout.DIALECT, body, options, address.schema)
         self.name = address.name
         self.connections = Connections(address, options.timeout)
         self._writes = Writes(address, options)
@@ -145,16 +144,6 @@ class PostgresStore(Store):
     def close(self) -> None:
         self.connections.close()
         self._derived.close()
-
-    def _statement(self, name: str) -> tuple[str, dict[str, Any]]:
-        if name not in self._compiled:
-            compiled = STATEMENTS[name](self._body).compile(
-                dialect=self._dialect,
-                schema_translate_map={None: self.address.schema},
-                render_schema_translate=True,
-            )
-            self._compiled[name] = str(compiled), dict(compiled.params or {})
-        return self._compiled[name]
 
     def _append(self, rows: Sequence[tuple[Any, ...]], sync: bool) -> list[int]:
         """Sending a batch again is safe, since only one copy can follow the session's head."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..base import Options
-from ..chain import Row, content_digest, header
+from ..chain import Row, digest_of, header
 from .address import Address
 from .connections import Connection, milliseconds
 from .direct_call import DirectCall
@@ -116,8 +116,7 @@ class Writes:
     ) -> list[int]:
         """Add one session's batch. Gives no positions unless it follows the session's head."""
         first = Row(*rows[0])
-        digest = first.digest or content_digest(first.salt or b"", first.body or b"", first.key)
-        step = digest + header(*first[:9])
+        step = digest_of(first) + header(*first[:9])
         how = (self._wait, sync or self._durable, self._session_lock(first.session), step)
         if len(rows) == 1:
             position = self._one(connection, (*how, *rows[0]))

@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from ...errors import CorruptLog, KernelError, ReadOnlyLog
 from .. import process_forks
-from ..derived import Derived
+from ..derived import PATIENCE, Derived
 from .failures import translate
 from .layout import create_private
 from .locks import beside, holding
@@ -22,9 +22,6 @@ from .outside_writes import watching
 
 if TYPE_CHECKING:
     from ..text_index import TextIndex
-
-# Whoever holds the lock is catching up, which the waiter would otherwise have to do itself.
-_PATIENCE = 600.0
 
 
 class SQLiteDerived(Derived):
@@ -68,7 +65,7 @@ class SQLiteDerived(Derived):
                 return
             with ExitStack() as stack:
                 if self._writable(self._path):
-                    stack.enter_context(holding(beside(self._path, "-lock"), _PATIENCE))
+                    stack.enter_context(holding(beside(self._path, "-lock"), PATIENCE))
                 self._path.unlink(missing_ok=True)
                 beside(self._path, "-journal").unlink(missing_ok=True)
 
@@ -103,7 +100,7 @@ class SQLiteDerived(Derived):
         if self._path and self._writable(self._path):
             try:
                 lock = beside(self._path, "-lock")
-                stack.enter_context(holding(lock, _PATIENCE))
+                stack.enter_context(holding(lock, PATIENCE))
                 # Never twice in a row: if a file's time does not hold still, no rebuild would end.
                 watch = watching(self._path, lock, delete=not self._was_changed)
                 self._was_changed = stack.enter_context(watch)
@@ -127,7 +124,7 @@ class SQLiteDerived(Derived):
 
 
 def _translate(error: BaseException, name: object) -> KernelError:
-    ours = translate(error, name, _PATIENCE)
+    ours = translate(error, name, PATIENCE)
     if not isinstance(ours, CorruptLog):
         return ours
     return CorruptLog(
