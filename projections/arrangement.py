@@ -18,7 +18,7 @@ from kernel.events import (
     UserTurn,
 )
 from kernel.folds.calls import OpenCall, calls_in
-from kernel.formats.turns import ERASED, Answer, Call, Repair, Said, Spoken, Step, Turn
+from kernel.formats.turns import ERASED, Answer, Call, ModelTurn, Repair, Said, Spoken, Turn
 
 NEVER_RAN = "This call never ran, so it has no result."
 MAY_HAVE_RUN = (
@@ -71,18 +71,18 @@ class _Arranger:
     def __init__(self, records: Sequence[Record], repair: bool, version: int) -> None:
         self.records, self.repair, self.version = records, repair, version
         self.done = Arrangement(None, [], [])
-        self.calls: dict[int, tuple[Call, Step]] = {}
+        self.calls: dict[int, tuple[Call, ModelTurn]] = {}
         self.open: dict[int, Call] = {}
         self.early: dict[int, tuple[int, ToolResult]] = {}
         self.call_seqs: set[int] = set()
         self.answered_at: dict[int, int] = {}
-        # Where the last result of the latest step's calls is; None while it has no call.
+        # Where the last result of the latest model turn's calls is; None while it has no call.
         self.awaited: int | None = None
         # Replies before this seq were written before the prompt changed.
         self.prompt_seq = 0
         self.erasures: list[tuple[int, int]] = []
         self.due: set[int] = set()
-        self.latest: Step | None = None
+        self.latest: ModelTurn | None = None
         for at, record in enumerate(records):
             event = record.event
             if isinstance(event, ToolCall):
@@ -108,46 +108,48 @@ class _Arranger:
         elif isinstance(event, Instructions):
             self.done.opening, self.prompt_seq = Said(seq, event), seq
 
-    def _last_step(self) -> Step | None:
+    def _last_model_turn(self) -> ModelTurn | None:
         last = self.done.turns[-1] if self.done.turns else None
-        return last if isinstance(last, Step) else None
+        return last if isinstance(last, ModelTurn) else None
 
-    def _new_step(self) -> Step:
-        self.done.turns.append(step := Step([], []))
-        self.awaited, self.latest = None, step
-        return step
+    def _new_model_turn(self) -> ModelTurn:
+        self.done.turns.append(turn := ModelTurn([], []))
+        self.awaited, self.latest = None, turn
+        return turn
 
     def _reply(self, at: int, seq: int, reply: Reply) -> None:
-        step = self._last_step()
+        turn = self._last_model_turn()
         over = self.repair and self.awaited is not None and self.awaited < at
-        if step is None or step.answers or over:
-            step = self._new_step()
+        if turn is None or turn.answers or over:
+            turn = self._new_model_turn()
         stale = 0 < seq < self.prompt_seq or any(a < seq < b for a, b in self.erasures)
-        step.spoken.append(Spoken(seq, reply, [], stale))
+        turn.spoken.append(Spoken(seq, reply, [], stale))
 
     def _call(self, seq: int, event: ToolCall) -> None:
-        step = self._last_step()
-        if step is None or step.answers:
-            step = self._new_step()
-            step.spoken.append(Spoken(seq, Reply(""), []))
+        turn = self._last_model_turn()
+        if turn is None or turn.answers:
+            turn = self._new_model_turn()
+            turn.spoken.append(Spoken(seq, Reply(""), []))
         call = Call(seq, event, event.id, event.name)
-        step.spoken[-1].calls.append(call)
-        self.calls[seq], self.open[seq] = (call, step), call
+        turn.spoken[-1].calls.append(call)
+        self.calls[seq], self.open[seq] = (call, turn), call
         self.awaited = max(self.awaited or 0, self.answered_at.get(seq, 0))
 
     def _result(self, seq: int, result: ToolResult) -> None:
         target = result.call or 0
-        call, step = self.calls.get(target, (None, None))
+        call, turn = self.calls.get(target, (None, None))
         if not self.repair:
-            (self._last_step() or self._new_step()).answers.append(Answer(seq, result, call))
-        elif step is not None and target in self.open:
+            (self._last_model_turn() or self._new_model_turn()).answers.append(
+                Answer(seq, result, call)
+            )
+        elif turn is not None and target in self.open:
             del self.open[target]
-            step.answers.append(Answer(seq, result, call))
-            if step is not self._last_step():
+            turn.answers.append(Answer(seq, result, call))
+            if turn is not self._last_model_turn():
                 self._note("moved_result", seq, f"sent next to its call, event {target}")
-            if target in self.due and step is not self.latest:
+            if target in self.due and turn is not self.latest:
                 self.done.turns.append(Said(seq, notice(result)))
-        elif step is None and target in self.call_seqs and target not in self.early:
+        elif turn is None and target in self.call_seqs and target not in self.early:
             self.early[target] = (seq, result)
         else:
             self._note("orphan_result", seq, "it answers no open call, so it is sent as text")

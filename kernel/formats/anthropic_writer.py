@@ -8,7 +8,7 @@ from .anthropic import DISCARDED, NAME, THINKING
 from .media import is_image, is_pdf, mime_of, padded
 from .payloads import Json, kind_of, obj, objs, string
 from .template import SLOT, fill, splice
-from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, hoisted
+from .turns import Answer, Call, ModelTurn, Said, Spoken, Turn, Writer, hoisted
 
 Sent: TypeAlias = list[tuple[Said | Spoken | Answer, Json]]
 
@@ -30,7 +30,7 @@ class AnthropicWriter(Writer):
         leading, turns = hoisted(opening, turns)
         sent: Sent = []
         for turn in turns:
-            if isinstance(turn, Step):
+            if isinstance(turn, ModelTurn):
                 sent += [(spoken, self._assistant(spoken)) for spoken in turn.spoken]
                 self._results(sent, turn.answers)
             elif isinstance(turn.event, UserTurn):

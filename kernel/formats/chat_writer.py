@@ -6,7 +6,7 @@ from .chat import NAME, USER_PARTS
 from .media import address, is_image, is_pdf
 from .payloads import Json, kind_of, obj, without
 from .template import SLOT, splice
-from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, attached_to
+from .turns import Answer, Call, ModelTurn, Said, Spoken, Turn, Writer, attached_to
 
 _MAX_CALLS = 128
 
@@ -23,7 +23,7 @@ class ChatWriter(Writer):
     def messages(self, turns: list[Turn]) -> list[Json]:
         messages = []
         for turn in turns:
-            messages += [self._said(turn)] if isinstance(turn, Said) else self._step(turn)
+            messages += [self._said(turn)] if isinstance(turn, Said) else self._model_turn(turn)
         return messages
 
     def _said(self, said: Said) -> Json:
@@ -50,15 +50,15 @@ class ChatWriter(Writer):
         # Audio too: all but the audio models refuse it.
         return {"type": "text", "text": self.instead_of(seq, media)}
 
-    def _step(self, step: Step) -> list[Json]:
-        first = next((at for at, spoken in enumerate(step.spoken) if spoken.calls), None)
+    def _model_turn(self, turn: ModelTurn) -> list[Json]:
+        first = next((at for at, spoken in enumerate(turn.spoken) if spoken.calls), None)
         if first is None or not self.repair:
-            return self._round(step.spoken, step.answers)
+            return self._round(turn.spoken, turn.answers)
         # Nothing may come between calls and their results, so what follows joins their message.
-        before, (last, *after) = step.spoken[:first], step.spoken[first:]
-        calls = step.calls
+        before, (last, *after) = turn.spoken[:first], turn.spoken[first:]
+        calls = turn.calls
         if not after and len(calls) <= _MAX_CALLS:
-            return self._round(step.spoken, step.answers)
+            return self._round(turn.spoken, turn.answers)
         texts = []
         for spoken in (last, *after):
             self.note_left_out(spoken.seq, spoken.event)
@@ -67,7 +67,7 @@ class ChatWriter(Writer):
         for at in range(0, len(calls), _MAX_CALLS):
             batch = calls[at : at + _MAX_CALLS]
             seqs = {call.seq for call in batch}
-            answers = [a for a in step.answers if a.call and a.call.seq in seqs]
+            answers = [a for a in turn.answers if a.call and a.call.seq in seqs]
             messages += self._round([Spoken(last.seq, Reply("" if at else text), batch)], answers)
         return messages
 
@@ -80,8 +80,8 @@ class ChatWriter(Writer):
             message = self._result(answer, own, legacy)
             messages.append(message)
             if message is not own and answer.event.media:
-                turn = UserTurn(attached_to(answer), media=answer.event.media)
-                attachments.append(self._user(answer.seq, turn))
+                attached = UserTurn(attached_to(answer), media=answer.event.media)
+                attachments.append(self._user(answer.seq, attached))
         return messages + attachments
 
     def _result(self, answer: Answer, own: Json | None, legacy: bool) -> Json:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import InvalidInput
 from .payloads import Json, as_data, kind_of, obj, objs, string
-from .streams import assembled, refuse_piece
+from .stream_reader import assembled, refuse_piece
 
 _CHAT_PARTS = ("image_url", "input_audio", "file", "refusal", "video_url", "audio_url")
 _RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")

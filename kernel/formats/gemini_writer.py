@@ -8,7 +8,7 @@ from .gemini import NAME
 from .media import mime_of, padded
 from .payloads import Json, get, key_in, obj, without, without_nulls
 from .template import SLOT, fill, splice
-from .turns import Answer, Call, Said, Spoken, Step, Turn, Writer, attached_to, hoisted
+from .turns import Answer, Call, ModelTurn, Said, Spoken, Turn, Writer, attached_to, hoisted
 
 # Google's documented stand-in for the signature of a call that Gemini did not make.
 _FOREIGN = "skip_thought_signature_validator"
@@ -22,7 +22,7 @@ class GeminiWriter(Writer):
         leading, turns = hoisted(opening, turns)
         contents: list[Json] = []
         for turn in turns:
-            if isinstance(turn, Step):
+            if isinstance(turn, ModelTurn):
                 self._model(contents, turn)
                 self._results(contents, turn)
             elif isinstance(turn.event, UserTurn):
@@ -75,12 +75,12 @@ class GeminiWriter(Writer):
             parts = [{"text": self.placeholder(seq) if self.repair else ""}]
         contents.append({**content, "parts": parts})
 
-    def _model(self, contents: list[Json], step: Step) -> None:
-        said = [(spoken, content) for spoken in step.spoken if (content := self._reply(spoken))]
+    def _model(self, contents: list[Json], turn: ModelTurn) -> None:
+        said = [(spoken, content) for spoken in turn.spoken if (content := self._reply(spoken))]
         if not self.repair:
             contents += [content for _, content in said]
             return
-        given, calling = all(spoken.given_in(NAME) for spoken, _ in said), bool(step.calls)
+        given, calling = all(spoken.given_in(NAME) for spoken, _ in said), bool(turn.calls)
         follows_user = bool(contents) and contents[-1].get("role") != "model"
         if said and not follows_user and (calling or not (given or contents)):
             contents.append(_from_user(self.placeholder(said[0][0].seq)))
@@ -115,8 +115,8 @@ class GeminiWriter(Writer):
         body = {"id": call.id, "name": call.name, "args": self.arguments_object(call)}
         return {"functionCall": without_nulls(body), "thoughtSignature": _FOREIGN}
 
-    def _results(self, contents: list[Json], step: Step) -> None:
-        answers = step.answers
+    def _results(self, contents: list[Json], turn: ModelTurn) -> None:
+        answers = turn.answers
         if self.repair and not all(self.marks(a.event) and a.event.id for a in answers):
             # Without ids, only its place says which call a result answers.
             answers = sorted(answers, key=lambda answer: answer.call.seq if answer.call else 0)

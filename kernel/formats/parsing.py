@@ -10,7 +10,7 @@ from ..events import Event, Instructions
 from . import anthropic, chat, gemini, responses
 from .detection import certain_format, entry_format, format_of, is_request, response_format
 from .payloads import Json, as_data, get, objs, unreadable
-from .streams import assembled, refuse_piece
+from .stream_reader import assembled, refuse_piece
 
 _READERS = {reader.NAME: reader for reader in (chat, responses, anthropic, gemini)}
 FORMATS: tuple[str, ...] = tuple(_READERS)

@@ -13,7 +13,7 @@ from .gemini_writer import GeminiWriter
 from .parsing import check_format
 from .payloads import Json
 from .responses_writer import ResponsesWriter
-from .turns import Call, Repair, Said, Step, Turn, Writer
+from .turns import Call, ModelTurn, Repair, Said, Turn, Writer
 
 _T = TypeVar("_T")
 _SAFE = "A-Za-z0-9_-"
@@ -72,9 +72,11 @@ def _name_calls(writer: Writer, turns: list[Turn], reusable: dict[str, bool]) ->
     `reusable` has the ids that were given so far, and says of each whether it may come again.
     """
     _, valid_id, valid_name = _RULES[writer.format]
-    for step in (turn for turn in turns if isinstance(turn, Step)):
-        in_step: set[str] = set()
-        for spoken in step.spoken:
+    for turn in turns:
+        if not isinstance(turn, ModelTurn):
+            continue
+        in_turn: set[str] = set()
+        for spoken in turn.spoken:
             # Chat takes an id again in a later message; so did a provider whose request has it.
             lenient = writer.format == "openai" or spoken.given_in(writer.format)
             for call in spoken.calls:
@@ -85,13 +87,13 @@ def _name_calls(writer: Writer, turns: list[Turn], reusable: dict[str, bool]) ->
                         call.id = _fresh_id(writer, call, reusable)
                 elif writer.repair and (
                     not (valid_id.fullmatch(call.id) or _is_servers_own(writer, call))
-                    or call.id in in_step
+                    or call.id in in_turn
                     or (call.id in reusable and not (lenient and reusable[call.id]))
                 ):
                     was, call.id = call.id, _fresh_id(writer, call, reusable)
                     writer.note("call_id", call.seq, f"{was!r} is sent as {call.id!r}")
                 if call.id is not None:
-                    in_step.add(call.id)
+                    in_turn.add(call.id)
                     reusable[call.id] = lenient
                 if writer.repair and not valid_name.fullmatch(call.name):
                     was, call.name = call.name, re.sub(f"[^{_SAFE}]", "_", call.name) or "tool"

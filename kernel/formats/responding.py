@@ -5,7 +5,7 @@ from typing import Any
 from ..events import RECEIPT_VERSION, Reply, ToolCall, Usage
 from .payloads import Json, kind_of, obj, without_nulls
 from .rendering import render
-from .turns import Call, Spoken, Step
+from .turns import Call, ModelTurn, Spoken
 
 _STOPS: dict[str, dict[str, str | None]] = {
     "openai": {"end": "stop", "refusal": "content_filter", "interrupted": None},
@@ -37,7 +37,9 @@ _STATUSES = ("completed", "failed", "in_progress", "cancelled", "queued")
 def response(format: str, seq: int, reply: Reply, calls: list[tuple[int, ToolCall]]) -> Json:
     """The reply at `seq` and its calls. One that came in another format is converted."""
     spoken = Spoken(seq, reply, [Call(at, call, call.id, call.name) for at, call in calls])
-    request, _ = render(None, [Step([spoken], [])], format, repair=False, version=RECEIPT_VERSION)
+    request, _ = render(
+        None, [ModelTurn([spoken], [])], format, repair=False, version=RECEIPT_VERSION
+    )
     said = request.get("messages") or request.get("input") or request.get("contents") or []
     stop = reply.stop or ("tool_calls" if calls else "end")
     aside = (

@@ -9,7 +9,7 @@ from .media import address, is_image, is_pdf
 from .payloads import Json, kind_of, obj, objs, without
 from .responses import FUNCTION_CALLS, NAME, ROLES
 from .template import splice
-from .turns import ERASED, Answer, Call, Said, Spoken, Step, Turn, Writer
+from .turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn, Writer
 
 _ITEM_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _PREFIXES = {"": "msg", "message": "msg", "reasoning": "rs", "function_call": "fc"}
@@ -35,7 +35,7 @@ class ResponsesWriter(Writer):
             request["instructions"] = opening.event.text
         items: list[Json] = []
         for turn in turns:
-            items += self._said(turn) if isinstance(turn, Said) else self._step(turn)
+            items += self._said(turn) if isinstance(turn, Said) else self._model_turn(turn)
         if self.repair and not items and (opening or turns):
             items.append({"role": "user", "content": self.placeholder(0)})
         only = turns[0] if len(turns) == 1 else None
@@ -67,12 +67,12 @@ class ResponsesWriter(Writer):
             return {"type": "input_file", "file_url": media.url}
         return {"type": "input_text", "text": self.instead_of(seq, media)}
 
-    def _step(self, step: Step) -> list[Json]:
-        answered = {a.call.seq for a in step.answers if a.call and self.marks(a.event)}
-        calls = {call.seq: self._call(call, call.seq in answered) for call in step.calls}
+    def _model_turn(self, turn: ModelTurn) -> list[Json]:
+        answered = {a.call.seq for a in turn.answers if a.call and self.marks(a.event)}
+        calls = {call.seq: self._call(call, call.seq in answered) for call in turn.calls}
         said = [
             (spoken, splice(self._reply(spoken), [calls[call.seq] for call in spoken.calls]))
-            for spoken in step.spoken
+            for spoken in turn.spoken
         ]
         if self.repair:
             sent = self._without_dangling_reasoning(self._with_valid_ids(said))
@@ -80,7 +80,7 @@ class ResponsesWriter(Writer):
             sent = [item for _, items in said for item in items]
         return sent + [
             self._result(answer, calls.get(answer.call.seq) if answer.call else None)
-            for answer in step.answers
+            for answer in turn.answers
         ]
 
     def _reply(self, spoken: Spoken) -> list[Any]:

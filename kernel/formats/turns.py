@@ -78,7 +78,7 @@ class Answer(Struct):
         return self.call.name if self.call else self.event.name
 
 
-class Step(Struct):
+class ModelTurn(Struct):
     """What the model said without a break, then the results of the calls in it."""
 
     spoken: list[Spoken]
@@ -89,7 +89,7 @@ class Step(Struct):
         return [call for spoken in self.spoken for call in spoken.calls]
 
 
-Turn: TypeAlias = Said | Step
+Turn: TypeAlias = Said | ModelTurn
 
 
 class Writer:

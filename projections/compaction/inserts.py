@@ -47,7 +47,7 @@ def summary_message(text: str) -> UserTurn:
     return UserTurn(f"{_SUMMARY}\n{text}")
 
 
-def notes_message(notes: Sequence[Record]) -> UserTurn:
+def _notes_message(notes: Sequence[Record]) -> UserTurn:
     ordered = sorted(map(note_of, sorted(notes, key=_when)), key=lambda note: note.scope)
     return UserTurn("\n".join([_NOTES, *(_item(f"({n.scope}) {n.text}") for n in ordered)]))
 
@@ -72,7 +72,7 @@ def notes_of(journal: Journal, chosen: list[Record], left_out: int, count: Count
         return Notes(left_out=left_out)
     by_session = groupby(sorted((r.session, r.seq) for r in chosen), lambda place: place[0])
     places = tuple((session, tuple(seq for _, seq in found)) for session, found in by_session)
-    message = notes_message(chosen)
+    message = _notes_message(chosen)
     return Notes(
         places, message, stand_in(journal, message, chosen), cost(message, count), left_out
     )
@@ -91,7 +91,7 @@ def notes_within(
     if kept and kept[0] == key:
         return cast(Notes, kept[1])
     notes, count = saved.in_force(journal, user)[::-1], counter(given_count)
-    chosen = notes if room is None else _within(notes, notes_message, room, count)
+    chosen = notes if room is None else _within(notes, _notes_message, room, count)
     made = notes_of(journal, chosen, len(notes) - len(chosen), count)
     journal.cache.put(place, (key, made), size_of(chosen))
     return made

@@ -1,4 +1,4 @@
-"""Shorten a tool's output, keeping its verdict and its ids with their labels."""
+"""Shorten a tool's output, keeping the lines that say how it went, and its ids with their labels."""
 
 from typing import TypeAlias
 
@@ -9,10 +9,10 @@ from kernel.events import Receipt, ToolResult, UserTurn
 from kernel.folds.notes import MEMORY_TOOLS
 
 from .builtin import appraise_call, data_pieces
+from .outcome_lines import outcome_lines
 from .outline import Line, outline
 from .pieces import DATE, Piece, facts_in, sentences
 from .tokens import end_of, estimate, start_of, weight
-from .verdict import verdict
 
 Bulky: TypeAlias = ToolResult | UserTurn
 
@@ -20,8 +20,8 @@ SHORTEST = 50
 # In place of a length: the pictures go, and all the text stays.
 TEXT_ONLY = -1
 _MOST_IDS = 30
-_VERDICT_SHARE = 0.8
-_OLD_VERDICT = 150
+_OUTCOME_SHARE = 0.8
+_OLD_OUTCOME = 150
 
 
 def shortened_as(receipt: Receipt, seq: int, event: Bulky, limit: int) -> Bulky:
@@ -36,7 +36,7 @@ def shortened_as(receipt: Receipt, seq: int, event: Bulky, limit: int) -> Bulky:
     room = limit - weight(mark)
     if weight(text) > room:
         old = receipt.version == first_release.VERSION
-        ending = "" if old else verdict(text, room * _VERDICT_SHARE)
+        ending = "" if old else outcome_lines(text, room * _OUTCOME_SHARE)
         ending = ending and f"\n{ending}"
         room -= weight(ending)
         pieces = data_pieces(text, 400 + limit)
@@ -50,11 +50,11 @@ def without_pictures(event: Bulky) -> Bulky:
 
 
 def needed_length(result: ToolResult) -> int:
-    """A length that holds the verdict, ids and dates of `result`; 0 if it only lists too many."""
+    """A length that holds the outcome, ids and dates of `result`; 0 if it only lists too many."""
     text = result.text
-    length = estimate(verdict(text, _OLD_VERDICT))
-    # The verdict's parts each get only a share of what is left.
-    length = length and SHORTEST + min(2 * length, _OLD_VERDICT)
+    length = estimate(outcome_lines(text, _OLD_OUTCOME))
+    # Doubled, since `outcome_lines` gives each kind of line only a share of the room.
+    length = length and SHORTEST + min(2 * length, _OLD_OUTCOME)
     if len(text) > 20_000:
         return length
     ids = [fact for fact, worth in facts_in(text).items() if worth >= DATE]

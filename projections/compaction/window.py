@@ -81,12 +81,12 @@ def context(
         read_result=bool(read_result),
         version=RECEIPT_VERSION,
     )
-    draft = _Draft(stream, recent, receipt, noted, summarising=summary)
+    builder = _Builder(stream, recent, receipt, noted, summarising=summary)
     if room is None:
-        plan = Plan(0, draft.stored_cost or _UNBUDGETED_SUMMARY, {})
-        made = draft.following(plan, _UNBUDGETED_RECALL if recall else 0)
+        plan = Plan(0, builder.stored_cost or _UNBUDGETED_SUMMARY, {})
+        made = builder.following(plan, _UNBUDGETED_RECALL if recall else 0)
     else:
-        made = draft.within(room - noted.tokens, recall)
+        made = builder.within(room - noted.tokens, recall)
     view.reserve(recent.horizon, made.tokens * _BYTES_PER_TOKEN)
     return made
 
@@ -111,7 +111,7 @@ def _room(recent: Recent, budget: int | None) -> int | None:
     return budget - prompt
 
 
-class _Draft:
+class _Builder:
     """Carries out a plan: writes the summary and the shortened results, and notes what it did."""
 
     def __init__(

@@ -14,7 +14,7 @@ from kernel.events import Failure, ToolResult
 from kernel.formats.payloads import obj
 from kernel.formats.responding import response
 from kernel.formats.returned import value_of
-from kernel.formats.streaming import pieces
+from kernel.formats.stream_writer import pieces
 from kernel.tools.arguments import as_returned
 from kernel.tools.attempts import Tool
 from kernel.values import copied

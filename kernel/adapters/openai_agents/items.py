@@ -26,7 +26,7 @@ from ...formats.payloads import obj
 from ...formats.responses import FUNCTION_CALLS, NAME, read_messages
 from ...formats.responses_writer import ResponsesWriter
 from ...formats.template import stored_form
-from ...formats.turns import ERASED, Answer, Call, Said, Spoken, Step, Turn
+from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
 from ..grouping import call_ids, messages_of
 from ..lifecycle import NOT_RUN
 
@@ -147,13 +147,15 @@ def _turn(group: list[Record], calls: dict[int, Call]) -> Turn | None:
             return Said(seq, event)
         case Reply() | ToolCall():
             reply = event if isinstance(event, Reply) else Reply("")
-            return Step([Spoken(seq, reply, [calls[r.seq] for r in group if r.seq in calls])], [])
+            return ModelTurn(
+                [Spoken(seq, reply, [calls[r.seq] for r in group if r.seq in calls])], []
+            )
         case ToolResult():
-            return Step([], [Answer(seq, event, calls.get(event.call or 0))])
+            return ModelTurn([], [Answer(seq, event, calls.get(event.call or 0))])
         case Erased("user"):
             return Said(seq, UserTurn(ERASED))
         case Erased("reply"):
-            return Step([Spoken(seq, Reply(ERASED), [])], [])
+            return ModelTurn([Spoken(seq, Reply(ERASED), [])], [])
         case Erased("tool_result", int(call)) if call in calls:
-            return Step([], [Answer(seq, ToolResult(ERASED), calls[call])])
+            return ModelTurn([], [Answer(seq, ToolResult(ERASED), calls[call])])
     return None

@@ -102,9 +102,9 @@ class PostgresDerived(Derived):
         driver.execute("SET LOCAL synchronous_commit = on")
 
     def text_index(self) -> "TextIndex":
-        from .text_index import Index
+        from .text_index import PostgresTextIndex
 
-        return Index()
+        return PostgresTextIndex()
 
     def close(self) -> None:
         if self._engine:

@@ -13,7 +13,7 @@ _TERMS = table("search_terms", column("id", BigInteger), column("terms"))
 _TERMS_A_ROW = 2000
 
 
-class Index:
+class PostgresTextIndex:
     def reset(self, connection: Connection) -> None:
         connection.exec_driver_sql("DROP TABLE IF EXISTS search_terms")
         connection.exec_driver_sql(

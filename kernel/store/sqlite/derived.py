@@ -80,9 +80,9 @@ class SQLiteDerived(Derived):
             connection.exec_driver_sql(statement)
 
     def text_index(self) -> "TextIndex":
-        from .text_index import Index
+        from .text_index import SQLiteTextIndex
 
-        return Index()
+        return SQLiteTextIndex()
 
     def close(self) -> None:
         with self._using:

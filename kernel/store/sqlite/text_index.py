@@ -11,7 +11,7 @@ _TERMS = table("search_terms", column("rowid", Integer), column("terms"), column
 _OLD = table("old_entries", column("doc"), column("term"))
 
 
-class Index:
+class SQLiteTextIndex:
     def reset(self, connection: Connection) -> None:
         connection.exec_driver_sql("DROP TABLE IF EXISTS search_terms")
         connection.exec_driver_sql(

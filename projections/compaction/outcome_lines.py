@@ -28,7 +28,7 @@ _MAYBE_ERROR = re.compile(
 _PASSED = re.compile(r"\bPASS(?:ED)?\b|^\s*(?:ok |[✓✔])|\.\.\. ok$")
 
 
-def verdict(text: str, room: float) -> str:
+def outcome_lines(text: str, room: float) -> str:
     """Those lines in their order, within `room` estimated tokens. Nothing if `text` has none."""
     lowered = text.lower()
     if not any(hint in lowered for hint in chain(_HINTS, _FOREIGN)):
@@ -40,16 +40,14 @@ def verdict(text: str, room: float) -> str:
             lines += block
             if len(block) >= _SHORTEST_LOG:
                 ends.append(range(len(lines))[::-1][: min(len(block), _LAST_LINES)])
-    outcome, errors, doubtful = _sorted_out(lines)
-    if not (
-        outcome or (len(lines) >= _SHORTEST_LOG and (errors or doubtful or _wraps(text, ends)))
-    ):
+    exits, errors, doubtful = _sorted_out(lines)
+    if not (exits or (len(lines) >= _SHORTEST_LOG and (errors or doubtful or _wraps(text, ends)))):
         return ""
     details = [at + 1 for at in errors if "".join(lines[at + 1 : at + 2]).startswith((" ", "\t"))]
     chosen: dict[int, str] = {}
     # In order of need, each with the share of what is left that it may take.
     for places, share in (
-        (outcome[::-1], 0.4),
+        (exits[::-1], 0.4),
         ([end[0] for end in ends[::-1]], 0.4),
         (_varied(errors, lines), 0.9),
         (_varied(doubtful, lines), 0.4),
@@ -92,18 +90,18 @@ def _blocks(value: object, label: str) -> Iterator[list[str]]:
 
 def _sorted_out(lines: list[str]) -> tuple[list[int], list[int], list[int]]:
     """Where the exit codes are, the lines that are errors, and those that may be."""
-    outcome, errors, doubtful = [], [], []
+    exits, errors, doubtful = [], [], []
     flags = {f"{key}={value}" for key, value in _FLAGS.items()}
     for at, line in enumerate(lines):
         if line in flags or EXIT_LINE.match(line[:_LONGEST_LINE]):
-            outcome.append(at)
+            exits.append(at)
         elif _PASSED.search(line) and "FAIL" not in line:
             continue
         elif _ERROR.search(line):
             errors.append(at)
         elif _MAYBE_ERROR.search(line):
             doubtful.append(at)
-    return outcome, errors, doubtful
+    return exits, errors, doubtful
 
 
 def _varied(places: list[int], lines: list[str]) -> list[int]:

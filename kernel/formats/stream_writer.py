@@ -1,4 +1,4 @@
-"""A whole response as the pieces of a stream, the reverse of `streams`. No text is split."""
+"""A whole response as the pieces of a stream, the reverse of `stream_reader`. No text is split."""
 
 from collections.abc import Iterator
 

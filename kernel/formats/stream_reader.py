@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import InvalidInput
 from .arguments import read_arguments
-from .chat_stream import chat_response
+from .chat_stream_reader import chat_response
 from .payloads import Json, kind_of, obj, objs, string, without_nulls
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")

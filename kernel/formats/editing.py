@@ -42,7 +42,7 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
         field: new
         for field in _READABLE
         if field in event.__struct_fields__
-        and (new := map_strings(old := getattr(event, field), fn)) != old
+        and (new := _map_strings(old := getattr(event, field), fn)) != old
     }
     changed = replace(event, **changes) if changes else event
     wire: Wire | None = getattr(event, "wire", None)
@@ -63,12 +63,12 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
     return changed if data == wire.data else replace(changed, wire=Wire(wire.format, data))
 
 
-def map_strings(value: Any, fn: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, fn: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return fn(value)
     if isinstance(value, dict):
-        return {map_strings(key, fn): map_strings(item, fn) for key, item in value.items()}
-    return [map_strings(item, fn) for item in value] if isinstance(value, list) else value
+        return {_map_strings(key, fn): _map_strings(item, fn) for key, item in value.items()}
+    return [_map_strings(item, fn) for item in value] if isinstance(value, list) else value
 
 
 def _holes(form: Any, prefix: str) -> list[str]:
