@@ -13,7 +13,9 @@ from .template import Hole, stored_form
 class Draft:
     """Collects the content of one event. Each method returns the hole to put in its place.
 
-    A value of the wrong type is returned as it is, and so stays in the wire.
+    A value of the wrong type is returned as it is, and so stays in the wire. The methods that make
+    an event take the message with its holes, called its `form`, and `marks`: other keys for the
+    wire's data, which are stored unless they are empty.
     """
 
     def __init__(self, format: str) -> None:

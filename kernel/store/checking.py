@@ -33,6 +33,7 @@ def records(rows: "Iterable[Checked]") -> list[Record]:
             if crc32(body or b"", crc32(label)) != crc:
                 raise ValueError
             try:
+                # The quick decoder reads only this version, and no body that `dump` had to escape.
                 if version != codec.VERSION or body[0] == 0x20:
                     raise ValueError
                 event = from_json(body)

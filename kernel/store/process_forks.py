@@ -24,7 +24,11 @@ _held = ExitStack()
 
 
 def watch(connected: Connected, *, first: bool = False) -> None:
-    """`first` is for what is held while the log is used, so that locks are taken in one order."""
+    """Disconnect it around every fork.
+
+    `first` is for one whose lock is held while the log is read. A fork takes that lock before the
+    log's own, as everyone else does, and so cannot deadlock.
+    """
     with held_off:
         _watched[connected] = first
 

@@ -117,7 +117,10 @@ class Contents(Struct):
 def assemble(
     view: View, receipt: Receipt, contents: Contents, count: Count, given_count: Count | None = None
 ) -> Context:
-    """The context. A receipt that has no digest yet gets one, and its count of tokens."""
+    """The context. A receipt that has no digest yet gets one, and its count of tokens.
+
+    `count` is the checked form of the caller's own `given_count`, by which what is kept is found.
+    """
     kept, left_out = contents.history, []
     if not receipt.past_tools:
         kept = without_past_tools(kept)
@@ -131,6 +134,7 @@ def assemble(
     inserts = _Inserts(view, receipt, contents)
     before = [*contents.opening, *inserts.ahead, *body[:current]]
     records = [*before, *inserts.late, *body[current:]]
+    # From the first of these seqs on, the request is not the plain history.
     changed = [*shortened, *(record.seq for record in left_out)]
     changed += [0] if inserts.ahead or receipt.cut else []
     changed += [record.seq for record in body[current:][:1] if inserts.late]

@@ -208,7 +208,7 @@ def _appraise(lines: list[Line]) -> None:
     shape_of = {piece: shape(piece.text) for piece in spoken}
     terms, shapes = Counter(chain(*terms_of.values())), Counter(shape_of.values())
     opening = next((line for line in lines if line.head == _USER), None)
-    standing: dict[str, float] = {}
+    best_interest: dict[str, float] = {}
     for age, line in zip(range(len(lines) - 1, -1, -1), lines, strict=True):
         recency = _OPENING if line is opening else 0.5 + 4 / (8 + age) - 0.1 * age / len(lines)
         if line.arguments is None:
@@ -221,12 +221,12 @@ def _appraise(lines: list[Line]) -> None:
         for pieces, level in (line.pieces, interest), (line.arguments or (), recency * 1.5):
             for piece in pieces:
                 for fact in piece.facts:
-                    if standing.get(fact, 0.0) < level:
-                        standing[fact] = level
+                    if best_interest.get(fact, 0.0) < level:
+                        best_interest[fact] = level
     for line in lines:
         for piece in (*(line.arguments or ()), *line.pieces):
             for fact in piece.facts:
-                piece.facts[fact] *= standing[fact]
+                piece.facts[fact] *= best_interest[fact]
 
 
 def _appraise_sentence(piece: Piece, head: str, novelty: float, repeats: int) -> None:

@@ -56,7 +56,8 @@ class Digest:
         """The digest with these turns, and the replies that have to lose their thinking, by seq.
 
         `stand_ins` are digested in place of the events with those `id`s. A reply with no receipt
-        is taken to have seen the whole history, which this request is only through `whole_upto`.
+        is taken to have seen the plain history. This request equals that only through seq
+        `whole_upto`, so a later such reply loses its thinking.
         """
         digest, stripped = Digest(), dict[int, Reply]()
         digest.hash = self.hash.copy()

@@ -23,7 +23,8 @@ _LEAST_KEPT = 800
 class Plan(Struct):
     """Send the steps from `start` on, with the summary and the results in `caps` at these costs.
 
-    `share` is what the summary gets when no large step squeezes it.
+    `free` is the room that is left over, and `share` what the summary gets when no large step
+    squeezes it.
     """
 
     start: int
@@ -107,6 +108,7 @@ class Planner:
                 free = self._free()
 
     def _free(self) -> int:
+        """The room that the plan leaves at the model call being replayed; negative if too full."""
         plan, steps = self._plan, self._steps
         kept = steps[plan.start : self._end]
         used = plan.summary + sum([step.cost for step in kept])
@@ -121,6 +123,7 @@ class Planner:
         return self._room - used - (self._spare if self._was_cut else 0)
 
     def _shortening_is_enough(self) -> bool:
+        """Shorten what can be shortened in the plan, and say whether that spares a cut."""
         newest = self._steps[self._end - 1]
         # Freeing only a little would move the start of the request again a moment later.
         by_cutting = self._after_summary() - newest.cost
