@@ -1,4 +1,4 @@
-"""Shorten a tool's output, keeping the lines that say how it went, and its ids with their labels."""
+"""Shorten a tool's output, keeping the lines that say how it went, and its labelled ids."""
 
 from typing import TypeAlias
 

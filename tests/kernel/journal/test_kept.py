@@ -8,7 +8,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import Custom, Failure, Instructions, Reply, ToolCall, ToolResult, UserTurn
+from kernel import Custom, Done, Failure, Instructions, Reply, ToolCall, ToolResult, UserTurn
 from kernel.formats import FORMATS
 from kernel.journal import cache
 from kernel.log import journal_of, stream_of
@@ -65,6 +65,7 @@ def act(chance, log, ids, options):
         lambda: chat.settle(some_call(), output=words(chance)): 3,
         lambda: chat.append(ToolResult("stray", call=last + chance.randint(-3, 4))): 1,
         lambda: chat.append(Failure("boom"), Custom("noise")): 1,
+        lambda: chat.append(Done()): 2,
         lambda: chat.append(Instructions(words(chance), inline=True)): 1,
         lambda: chat.system(words(chance)): 1,
         lambda: chat.note(words(chance), scope=chance.choice(["user", "project"])): 1,
