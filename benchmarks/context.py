@@ -19,6 +19,7 @@ from typing import Any
 import kernel
 import projections
 from kernel.formats import FORMATS, parse
+from kernel.log import journal_of
 from projections.compaction.tokens import estimate
 
 from . import harness
@@ -88,8 +89,9 @@ def compare_sizes(large: int, rounds: int) -> None:
         def compare(what: str, calls: int, **options: Any) -> None:
             def work(chat: kernel.Session) -> None:
                 for _ in range(calls):
-                    # A new Session each time, so that nothing is remembered from the last call.
-                    projections.context(log.session(chat.id), **options)
+                    # So that nothing is remembered from the last call.
+                    journal_of(log).cache.clear()
+                    projections.context(chat, **options)
 
             timers = {str(n): partial(timed, partial(work, chat)) for n, chat in chats.items()}
             small, big = (f.median * 1000 / calls for f in interleave(timers, rounds).values())

@@ -48,8 +48,10 @@ def pending(
             for c in calls
         ]
         table(["session", "seq", "state", "idempotency key", "call"], rows, right=["seq"])
-        settle = command_line("settle", calls[0].session, calls[0].seq, log=name)
-        say(f"\n{settle} --output TEXT | --error TEXT | --allow | --deny", "dim")
+        settle = command_line(
+            "settle", calls[0].session, calls[0].seq, "--output", "TEXT", log=name
+        )
+        say(f"\n{settle}\nIn place of --output TEXT: --error TEXT, --allow or --deny.", "dim")
 
 
 @app.command()

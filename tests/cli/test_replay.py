@@ -169,6 +169,6 @@ def test_a_closed_output_is_one_line_of_error():
 def test_the_command_that_pending_offers_settles_the_call(cli, path):
     with kernel.open(path) as log:
         log.session("-주문").append(kernel.UserTurn("Go."), kernel.ToolCall("pay", {}))
-    offered = cli("pending", "--log", path).out.splitlines()[-1].partition(" |")[0]
+    offered = cli("pending", "--log", path).out.splitlines()[-2]
     assert cli(*shlex.split(offered)[1:]).code == 0
     assert cli("pending", "--log", path, "--json").json == []
