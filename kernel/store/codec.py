@@ -36,6 +36,7 @@ _DATA_FIELD = {
     e.Custom: "data",
     e.Settings: "data",
 }
+_MUTABLE_FIELD = _DATA_FIELD | {e.UserTurn: "tags", e.ToolStarted: "arguments"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
 
@@ -93,7 +94,7 @@ def unshared(record: e.Record) -> e.Record:
     """The record with its own copy of every dict and list."""
     event = record.event
     changes = {}
-    field = "tags" if type(event) is e.UserTurn else _DATA_FIELD.get(type(event))
+    field = _MUTABLE_FIELD.get(type(event))
     if field and isinstance(value := getattr(event, field), dict | list):
         changes[field] = copied(value)
     if wire := getattr(event, "wire", None):

@@ -156,6 +156,13 @@ def test_changing_what_was_handed_out_changes_nothing_that_is_kept(chat):
     assert projections.context(chat).to("gemini") == projections.history(chat).to("gemini")
 
 
+def test_the_edited_arguments_of_a_claim_are_handed_out_as_a_copy(chat):
+    claim = kernel.ToolStarted(3, name="sort", arguments={"rows": [1]})
+    chat.append(UserTurn("Go."), Reply(""), ToolCall("sort", {}), claim, ToolResult("ok", call=3))
+    list(projections.context(chat))[3].event.arguments.clear()
+    assert list(projections.context(chat))[3].event == claim
+
+
 def holds(log, text):
     """Whether the text can be reached from what the log keeps."""
     todo, seen = [journal_of(log).cache, journal_of(log).unmasked], set()
