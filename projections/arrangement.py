@@ -139,9 +139,8 @@ class _Arranger:
         target = result.call or 0
         call, turn = self.calls.get(target, (None, None))
         if not self.repair:
-            (self._last_model_turn() or self._new_model_turn()).answers.append(
-                Answer(seq, result, call)
-            )
+            last = self._last_model_turn() or self._new_model_turn()
+            last.answers.append(Answer(seq, result, call))
         elif turn is not None and target in self.open:
             del self.open[target]
             turn.answers.append(Answer(seq, result, call))
