@@ -43,7 +43,7 @@ class Conflict(KernelError):
 
 
 class Busy(Conflict):
-    """Another live worker is inside a run of the session. Nothing was written."""
+    """Another live worker is in a run of the session, or runs the call. Nothing was written."""
 
 
 class OpenCalls(KernelError):

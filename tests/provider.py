@@ -82,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        body = json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "null")
         self.server.requests.append(body)
         step = self.server.script.popleft() if self.server.script else "ok"
         self.send_response(step if isinstance(step, int) else 200)
@@ -105,6 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("content-encoding", "gzip")
         self.end_headers()
         self.wfile.write(gzip.compress(json.dumps(step).encode(), 1))
+
+    do_GET = do_POST
 
     def log_message(self, *_):
         pass

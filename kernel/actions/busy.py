@@ -42,7 +42,7 @@ def enter(stream: Stream, busy: OnBusy, marks: ExitStack) -> bool:
 
 
 def _take(stream: Stream, place: int, marks: ExitStack, shared: bool) -> None:
-    """Whoever keeps it from us holds it only for an instant."""
+    """Take a mark, waiting if need be. Another worker keeps it from us only for an instant."""
     for _ in tries(max(stream.store.options.timeout, 1)):
         with ExitStack() as attempt:
             if attempt.enter_context(stream.store.mark(stream.id, place, shared=shared)):

@@ -224,7 +224,7 @@ def _run_with(stream: Stream, key: str) -> tuple[int, int]:
 
 
 def _run_after(stream: Stream, lost: int) -> int:
-    """The number of the run whose user turn is lost. The next event tells, or else nothing can."""
+    """The number of the run whose user turn is lost, from the next event. -1 if there is none."""
     readable = (record for record in stream.read(lost) if type(record.event) is not Damaged)
     following: Record | None = next(readable, None)
     return following.run - (tag_of(following.event) == "user") if following else -1

@@ -23,11 +23,15 @@ _ROUTES = (
     ("anthropic", re.compile(r"/([^/]+):(?:streamR|r)awPredict$"), "messages"),
     ("gemini", re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "contents"),
 )
+_POLL = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class ModelCall:
     """A request to a model. `model` is set if the URL names it, and `key` holds the messages."""
+
+    # The id of an earlier response, if this only asks how that is getting on, or cancels it.
+    polls: str | None = None
 
     def __init__(
         self, format: str, key: str, members: dict[str, Raw], model: str | None, streamed: bool
@@ -56,6 +60,15 @@ def recognised(path: str, content: bytes) -> ModelCall | None:
                 streamed = ":stream" in path or bytes(members.get("stream", b"")) == b"true"
                 return ModelCall(format, key, members, model, streamed)
     return None
+
+
+def recognised_poll(method: str, path: str, streamed: bool) -> ModelCall | None:
+    """The call, if it asks after a response that the Responses API is making in the background."""
+    if not (found := _POLL.search(path)) or method != ("POST" if found[2] else "GET"):
+        return None
+    call = ModelCall("openai-responses", "input", {}, None, streamed)
+    call.polls = found[1]
+    return call
 
 
 class MadeResponse(Struct, frozen=True):

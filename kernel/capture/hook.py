@@ -92,9 +92,10 @@ def _note_collection(phase: str, info: object) -> None:
 
 
 def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
-    if request.method != "POST" or not isinstance(request.stream, http.ByteStream):
-        return None
-    call, handler = handling.recognised(request.url.path, request.read()), handling.active()
+    url, handler = request.url, handling.active()
+    call = handling.recognised_poll(request.method, url.path, b"stream=true" in url.query)
+    if not call and request.method == "POST" and isinstance(request.stream, http.ByteStream):
+        call = handling.recognised(url.path, request.read())
     if call and not handler and threading.current_thread() is not threading.main_thread():
         warn(
             "A model call was not recorded, because its thread is outside the capture. Start "

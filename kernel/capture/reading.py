@@ -97,6 +97,11 @@ def response_events(format: str, ending: Ending) -> list[Event]:
     return events if events and isinstance(events[0], Reply) else [_failure(ending)]
 
 
+def is_queued(event: Event) -> bool:
+    """Whether it only says that the real reply is still being made in the background."""
+    return isinstance(event, Reply) and event.stop in ("queued", "in_progress")
+
+
 def _body_events(format: str, content: bytes) -> list[Event]:
     """The body is JSON or a stream, whole or not."""
     if content.lstrip()[:1] in (b"{", b"["):

@@ -1,15 +1,17 @@
 """A capture: the handler that writes a program's model calls and tools to the log."""
 
 import threading
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from ..actions import recording, runs
 from ..errors import Conflict, InvalidInput
-from ..events import Reply
+from ..events import Event, Reply
 from ..folds.history import outdates
 from ..formats import parse
 from ..journal import blocks
@@ -22,7 +24,7 @@ from .handling import Ending, ModelCall
 from .hook import never_raising
 from .index import content
 from .matching import Match
-from .reading import Reading, response_events
+from .reading import Reading, is_queued, response_events
 from .sessions import Sessions
 from .tool_calls import ToolRecorder
 from .writing import Writing
@@ -66,31 +68,56 @@ class Capture:
 
 
 class Watch:
-    """A call in flight. `request` is the seq of its `Request`, or 0 if it sent a `context`."""
+    """A call in flight. `request` is the seq of its `Request`, or 0 if it sent a `context`.
+
+    A response that is `queued` in the background, under that id, stays in flight until a poll
+    brings the real reply. `cut` stores what has come so far.
+    """
 
     def __init__(
         self, stream: Stream, reading: Reading, request: int, context: recording.HasBasis | None
     ) -> None:
         self.stream, self.over = stream, False
         self.cut: Callable[[], None] | None = None
+        self.queued: str | None = None
         self._reading, self._request, self._context = reading, request, context
+        self._start, self._once = time.perf_counter(), threading.Lock()
 
     def streaming(self, cut: Callable[[], None]) -> None:
-        self.cut = cut
+        self.cut = self.cut or cut
 
     def ended(self, ending: Ending) -> None:
-        # After a conflict, `chat.record` raises it to the loop that can act on it.
-        with never_raising("A model's response"), suppress(Conflict):
-            reading, request = self._reading, self._request
-            reply, *calls = response_events(reading.format, ending)
-            if not isinstance(reply, Reply):
-                self.stream.append(replace(reply, request=request or None))
-            elif not (self._context and blocks.replaced(self.stream.now())):
-                first = ending.first_token if reading.streamed else None
-                reply = replace(reply, duration=ending.duration, first_token=first, request=request)
-                settings = reading.settings if self._context else None
-                recording.answer(self.stream, [reply, *calls], self._context, settings)
+        events: list[Event] = []
+        with never_raising("A model's response"):
+            events = response_events(self._reading.format, ending)
+        if self.queued:
+            # A poll that fails, or finds no reply yet, says nothing about the call.
+            if events and isinstance(events[0], Reply) and not is_queued(events[0]):
+                waited = round(time.perf_counter() - self._start, 6)
+                self._store(events, replace(ending, duration=waited))
+        elif events and is_queued(events[0]) and not self._reading.streamed:
+            self.queued = getattr(events[0], "id", None)
+            self.cut = partial(self._store, events, ending)
+        else:
+            self._store(events, ending)
+
+    def _store(self, events: list[Event], ending: Ending) -> None:
+        # Two polls, or a poll and a cut, may end together.
+        if self._once.acquire(blocking=False) and events:
+            # After a conflict, `chat.record` raises it to the loop that can act on it.
+            with never_raising("A model's response"), suppress(Conflict):
+                self._write(events, ending)
         self.over, self.cut = True, None
+
+    def _write(self, events: list[Event], ending: Ending) -> None:
+        reading, request, (reply, *calls) = self._reading, self._request, events
+        if not isinstance(reply, Reply):
+            self.stream.append(replace(reply, request=request or None))
+        elif not (self._context and blocks.replaced(self.stream.now())):
+            first = ending.first_token if reading.streamed else None
+            reply = replace(reply, duration=ending.duration, first_token=first, request=request)
+            settings = reading.settings if self._context else None
+            recording.answer(self.stream, [reply, *calls], self._context, settings)
 
 
 class Recorder:
@@ -100,14 +127,19 @@ class Recorder:
         self, journal: Journal, root: Stream | None, tags: Mapping[str, object] | None
     ) -> None:
         self.sessions = Sessions(journal, root)
-        self._journal, self._tools = journal, ToolRecorder(self.sessions, self._cut)
+        self._journal = journal
+        self._tools = ToolRecorder(self.sessions, partial(self._cut, lambda w: not w.queued))
         self._tags = {name: str(value) for name, value in tags.items()} if tags else None
         self._lock = threading.RLock()
         self._watches: list[Watch] = []
 
     def model(self, call: ModelCall) -> Watch | None:
+        if call.polls:
+            return next((w for w in self._watches if w.queued == call.polls and not w.over), None)
         with never_raising("A model call"), self._lock:
             reading = Reading(call, self._journal.policy)
+            if reading.follows:
+                self._cut(lambda watch: watch.queued == reading.follows)
             self._watches = [watch for watch in self._watches if not watch.over]
             self._watches.append(watch := self._of_context(call, reading) or self._record(reading))
             self.sessions.use(watch.stream)
@@ -123,7 +155,7 @@ class Recorder:
         return await self._tools.acall(function, arguments, run)
 
     def finish(self, error: BaseException | None) -> None:
-        self._cut()
+        self._cut(lambda _: True)
         if hook.gemini_may_bypass():
             hook.warn(
                 "Async Gemini calls are not recorded while aiohttp is installed, unless the client "
@@ -138,9 +170,9 @@ class Recorder:
                 if state.status == "unfinished" and not blocks.around(self._journal, stream.id):
                     runs.fail(stream, error, state.run)
 
-    def _cut(self, session: str | None = None) -> bool:
-        """Store what has come of the streams that the program has left. False if there is none."""
-        cuts = [cut for w in self._watches if session in (None, w.stream.id) and (cut := w.cut)]
+    def _cut(self, which: Callable[[Watch], bool]) -> bool:
+        """Store what has come of the responses that the program has left. False if none has."""
+        cuts = [cut for w in self._watches if which(w) and (cut := w.cut)]
         for cut in cuts:
             cut()
         return bool(cuts)
@@ -160,7 +192,7 @@ class Recorder:
     def _record(self, reading: Reading) -> Watch:
         stream, match = self.sessions.place(reading, {watch.stream.id for watch in self._watches})
         if match.new:
-            self._cut(stream.id)
+            self._cut(lambda watch: watch.stream.id == stream.id)
         # A prompt that the program has added to the kernel's own context is not the session's.
         basis = recording.basis_of(recording.offered())
         instructs = not (basis and basis.session == stream.id)

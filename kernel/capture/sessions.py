@@ -56,6 +56,10 @@ class Sessions:
             oldest = next(id for id, one in self._open.items() if one.stream is not self._root)
             del self._open[oldest]
 
+    def resume(self, stream: Stream) -> None:
+        if stream.id not in self._open:
+            self.use(stream)
+
     def place(self, reading: Reading, busy: set[str]) -> tuple[Stream, Match]:
         """Where a request goes. The `busy` sessions are waiting for a response."""
         recent = self.recent()
@@ -64,7 +68,7 @@ class Sessions:
             inside = [one for one in recent if one.began_in(running)]
             found, _ = self._continued(inside, reading, busy)
             return found or self._child(running.stream, running.seq, reading)
-        roots = [one for one in recent if not one.parent] or self._left_by_last_process()
+        roots = [one for one in recent if not one.parent] or self.left_by_last_process()
         found, tried = self._continued(roots, reading, busy)
         if found:
             return found
@@ -110,7 +114,7 @@ class Sessions:
         best = max(fitting, key=lambda p: (p[1].anchored, -p[1].strange, p[1].shared), default=None)
         return best, tried
 
-    def _left_by_last_process(self) -> list[Open]:
+    def left_by_last_process(self) -> list[Open]:
         """A program that keeps its own history file goes on in the session that it had."""
         id = self._journal.store.latest_session(RESERVED)
         stream = Stream(self._journal, children.root_of(self._journal, id)) if id else None

@@ -1,20 +1,24 @@
 """Tying the run of a `@kernel.tool` to the call that the model made."""
 
+import json
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
-from ..errors import KernelError, OpenCalls, ToolFailed, UncertainCall
-from ..events import Record, ToolCall, ToolResult, tag_of
-from ..formats.returned import value_of
+from ..errors import Conflict, KernelError, OpenCalls, ToolFailed, UncertainCall
+from ..events import Record, ToolCall, tag_of
 from ..journal.stream import Stream
 from ..tools import attempts, direct, guard
-from ..tools.attempts import Attempt, Tool, to_its_end
+from ..tools.attempts import Attempt, Outcome, Tool, to_its_end
 from ..values import plain
 from .hook import warn
 from .sessions import Sessions
+
+# These say that a call must not run. Any other error is a fault in recording it.
+_REFUSALS = (Conflict, OpenCalls, ToolFailed, UncertainCall)
+_MOST_REMEMBERED = 4096
 
 
 class _Trial:
@@ -39,8 +43,7 @@ class _Trial:
             with ExitStack() as marks:
                 yield marks
         except KernelError as fault:
-            # These say that the call must not run.
-            if fault is self.error or isinstance(fault, UncertainCall | OpenCalls | ToolFailed):
+            if fault is self.error or isinstance(fault, _REFUSALS):
                 raise
             warn(f"A tool's call was not recorded: {type(fault).__name__}: {fault}")
 
@@ -55,6 +58,8 @@ class ToolRecorder:
 
     def __init__(self, sessions: Sessions, cut: Callable[[], bool]) -> None:
         self._sessions, self._cut, self._lock = sessions, cut, threading.Lock()
+        # By session and seq, a hash of the arguments with which each claimed call was really run.
+        self._ran_with: dict[tuple[str, int], int] = {}
 
     def call(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         trial = _Trial()
@@ -71,8 +76,8 @@ class ToolRecorder:
                     attempts.run(attempt, body, {})
                 case Stream() as stream:
                     return direct.call(stream, body, arguments)
-                case Record() as result:
-                    return _recorded(result)
+                case Outcome() as recorded:
+                    return recorded.give()
         return trial.outcome() if trial.begun else run()
 
     async def acall(
@@ -92,34 +97,46 @@ class ToolRecorder:
                     await attempts.arun(attempt, body, {})
                 case Stream() as stream:
                     return await direct.call(stream, body, arguments)
-                case Record() as result:
-                    return _recorded(result)
+                case Outcome() as recorded:
+                    return recorded.give()
         return trial.outcome() if trial.begun else await run()
 
     def _claim(
         self, function: Tool, arguments: dict[str, Any], marks: ExitStack
-    ) -> Attempt | Record | Stream | None:
+    ) -> Attempt | Outcome | Stream | None:
         """The claim on the model's call, or its result, or else a session for a direct call."""
         running = attempts.current.get()
         if running and running.name == function.__name__:
             return None  # The kernel's own loop has claimed it.
+        wanted = ToolCall(function.__name__, plain(arguments, lenient=True))
+        digest = hash(json.dumps(direct.comparable(wanted.arguments), sort_keys=True))
+        repeatable = attempts.is_repeatable(function)
         with self._lock:
-            asked = self._asked(function, arguments, running)
+            asked = self._asked(wanted, digest, repeatable, running)
             if not asked and self._cut():
-                asked = self._asked(function, arguments, running)
+                asked = self._asked(wanted, digest, repeatable, running)
             if not asked:
                 return running.stream if running else self._sessions.latest()
             stream, seq = asked
-            repeatable = attempts.is_repeatable(function) and guard.alone_with(stream, seq, marks)
-            return guard.admit(stream, seq, guard.Terms(repeatable), "an error result")
+            self._sessions.resume(stream)
+            admitted = guard.admit(stream, seq, guard.Terms(repeatable), marks, "an error result")
+            if not isinstance(admitted, Attempt):
+                return direct.recorded(stream, seq, admitted)
+            self._ran_with[stream.id, seq] = digest
+            if len(self._ran_with) > _MOST_REMEMBERED:
+                del self._ran_with[next(iter(self._ran_with))]
+            return admitted
 
     def _asked(
-        self, function: Tool, arguments: dict[str, Any], running: Attempt | None
+        self, wanted: ToolCall, digest: int, repeatable: bool, running: Attempt | None
     ) -> tuple[Stream, int] | None:
-        """Which call the model made for this. An unclaimed one with these arguments fits best."""
-        wanted = ToolCall(function.__name__, plain(arguments, lenient=True))
-        best, found = 0, None
-        for one in self._sessions.recent():
+        """Which call the model made for this one.
+
+        Best is an unclaimed call with these arguments, then one that this repeats, then any open
+        call to the tool. Of a session that the last process left, only the first two count.
+        """
+        best, found, recent = 0, None, self._sessions.recent()
+        for one in recent or self._sessions.left_by_last_process():
             if running and not one.began_in(running):
                 continue
             view = one.stream.now()
@@ -129,10 +146,14 @@ class ToolRecorder:
                 alike = isinstance(made.arguments, dict) and all(
                     name in given and given[name] == value for name, value in made.arguments.items()
                 )
+                if self._ran_with.get((one.stream.id, seq), digest) != digest:
+                    continue  # Such as the same message, which the program sends to another user.
+                if not (alike or recent):
+                    continue
                 untouched = (call := view.call(seq)) and not call.attempts
                 if untouched and alike:
                     return one.stream, seq
-                repeats = alike and (call or not attempts.is_repeatable(function))
+                repeats = alike and (call or not repeatable)
                 if (rank := 3 if repeats else 2 if untouched else 1 if call else 0) > best:
                     best, found = rank, (one.stream, seq)
         return found
@@ -146,14 +167,3 @@ def _last_calls(newest_first: Iterable[Record], name: str) -> list[tuple[int, To
         if isinstance(event, ToolCall) and event.name == name and not event.direct:
             calls.insert(0, (record.seq, event))
     return calls
-
-
-def _recorded(record: Record) -> Any:
-    if isinstance(result := record.event, ToolResult) and result.error is None:
-        return value_of(result)
-    why = getattr(result, "error", "its result is no longer in the log")
-    raise ToolFailed(
-        f'The call that event {record.seq} of session "{record.session}" answers has ended: {why}',
-        session=record.session,
-        seq=getattr(result, "call", None) or record.seq,
-    )

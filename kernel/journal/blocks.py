@@ -23,13 +23,14 @@ Taken: TypeAlias = dict[int | str, str]
 class Block(Struct, eq=False):
     """One pass through the run numbered `run`, whose user turn is at seq `turn`.
 
-    `handle` is the stream that began it, when the session had reached seq `began`. `past` says
-    that the run was no longer the current one by then. `current` is the run that the block is in
-    now: a user turn or an undo from inside moves it on. `spoken` is the seq of the last turn or
-    reply from inside. `done` is what it last found on asking whether the run is.
+    `handle` is the stream that entered the block, when the session had reached seq `began`.
+    `past` says that the run was already undone or followed by another. `current` is the run that
+    the block is in now: a user turn or an undo from inside moves it on. `spoken` is the seq of the
+    last turn or reply that it wrote. `done` is the last answer that `run.done` gave.
 
-    `finished` holds the seqs of the calls that have given it their outcome. No call through seq
-    `searched` is left to be paired.
+    The rest is for pairing each `chat.call`, and holds seqs. `claimed` has the open calls that
+    this block has claimed, and `finished` those whose outcome a `chat.call` has had. No call
+    through seq `searched` is left to be paired.
     """
 
     journal: Journal
@@ -43,6 +44,7 @@ class Block(Struct, eq=False):
     spoken: int = 0
     done: bool | None = None
     taken: Taken = {}
+    claimed: set[int] = set()
     finished: set[int] = set()
     searched: int = 0
 

@@ -24,7 +24,7 @@ Times: TypeAlias = datetime | Sequence[datetime | None] | None
 
 
 class Stream:
-    """With a `user`, every use raises `WrongUser` if the session is another's."""
+    """One session of a journal. With a `user`, each use raises `WrongUser` if it is another's."""
 
     def __init__(self, journal: Journal, id: str, user: str | None = None) -> None:
         self.journal, self.store, self.id, self.user = journal, journal.store, id, user
@@ -141,7 +141,10 @@ class Stream:
         sync: bool = False,
         locked: bool = False,
     ) -> list[Record]:
-        """Read, plan and commit: first with no lock held, then with other writers kept out."""
+        """Read, plan and commit: first with no lock held, then with other writers kept out.
+
+        `locked` skips the first try. `sync` syncs the commit whatever the log's durability.
+        """
         if key is None and not locked:
             view = self.now()
             if (head := view.head) and head.user != RELEASED and head.user == self._owner:

@@ -28,11 +28,11 @@ _REVISING = {Decision, Instructions, Retraction, Settings, Summary}
 class Tail(Struct, frozen=True):
     """The visible `records` with a seq in (after, seq], where the chain ends in `hash`.
 
-    `state` is None until it is asked for, and `runs`, how many the session has begun, until a
-    user turn comes. `revised` moves when one of the rare events in
-    `_REVISING` comes. `derived` holds what readers have worked out, and is passed on from one
-    tail to the next. `size` is the bytes of the records, or None if the tail is not to be kept.
-    The last context used `wanted` records, and `extra` bytes beyond them.
+    `state` is None until it is asked for. `runs` is how many runs the session has begun, and is
+    None until a user turn comes. `revised` changes with each of the rare events in `_REVISING`.
+    `derived` holds what readers have worked out, and is passed on from one tail to the next.
+    `size` is the bytes of the records, or None if the tail is not to be kept. The last context
+    needed `wanted` records, and left `extra` bytes in `derived`.
     """
 
     seq: int

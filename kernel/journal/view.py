@@ -24,7 +24,7 @@ _MOST_BEHIND = 1024
 
 
 class View:
-    """`head` is None for a session that has no events.
+    """One session through seq `seq`. `head` is None if it has no events.
 
     A view of the present shares its records with the log's cache. So whoever hands one of them
     to a user hands over a copy (`codec.unshared`).
@@ -141,12 +141,13 @@ class View:
         return self.keep(topic, self.revised, lambda: next(newest_first(), None))
 
     def due(self) -> list[OpenCall]:
-        """The calls of earlier runs that are to be dealt with in this one."""
+        """The open calls of earlier runs that a person has allowed, for this run to answer."""
         due = self.keep("due", self.revised, partial(self.journal.store.due, self.id))
         state = self.state
         calls = {seq: self.call(seq) for seq in sorted({*due, *state.allowed}) if seq < state.turn}
         # One that was tried in an earlier run has had its try, and waits for a person.
         calls = {s: c for s, c in calls.items() if c and (s in state.allowed or not c.doubt)}
+        # The list is kept, so later steps do not look again at calls that have ended.
         due[:] = [seq for seq in due if seq > state.turn or seq in calls]
         return [call for call in calls.values() if call and call.parent is None]
 

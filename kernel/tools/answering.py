@@ -87,12 +87,9 @@ class _Round:
         tool, arguments = self.tools.get(call.made.name), self._arguments(call.seq, call.made)
         if call.made.direct and tool is None and not call.doubt:
             return None  # The program that made it will come back to it.
-        terms = Terms(
-            attempts.is_repeatable(tool) and guard.alone_with(self.stream, call.seq, marks),
-            self.uncertain,
-            arguments if isinstance(arguments, Refusal) else None,
-            self.hold,
-        )
+        refusal = arguments if isinstance(arguments, Refusal) else None
+        terms = Terms(attempts.is_repeatable(tool), self.uncertain, refusal, self.hold)
+        terms = guard.take_mark(self.stream, call, terms, marks)
         match guard.offer(self.stream, call, terms):
             case Attempt() as attempt if tool and isinstance(arguments, dict):
                 return _Ready(attempt, tool, arguments)

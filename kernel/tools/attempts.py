@@ -3,8 +3,8 @@
 import inspect
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -34,6 +34,12 @@ class Outcome(Struct, frozen=True):
     record: Record
     value: Any = None
     error: Exception | None = None
+
+    def give(self) -> Any:
+        """Return or raise as the tool did."""
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
 current: ContextVar[Attempt | None] = ContextVar("kernel_attempt", default=None)
@@ -94,7 +100,7 @@ def from_record(attempt: Attempt, tool: Tool | None) -> Outcome | None:
 
 
 def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
-    """An interrupt passes through and leaves the call uncertain, as does a doubt inside it."""
+    """Run the tool and record its outcome. An interrupt or `UncertainCall` leaves it uncertain."""
     if recorded := from_record(attempt, tool):
         return recorded
     start = time.perf_counter()
@@ -111,8 +117,6 @@ def run(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
 
 
 async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outcome:
-    import asyncio
-
     if recorded := from_record(attempt, tool):
         return recorded
     start = time.perf_counter()
@@ -127,23 +131,31 @@ async def arun(attempt: Attempt, tool: Tool, arguments: dict[str, Any]) -> Outco
         value, failure = None, error
     duration = time.perf_counter() - start
     # The tool has finished, so its result is recorded even if this task is cancelled now.
-    return await asyncio.shield(asyncio.to_thread(_record, attempt, duration, value, failure))
+    return await to_its_end(_record, attempt, duration, value, failure)
 
 
 async def to_its_end(step: Callable[..., _R], *arguments: Any) -> _R:
     """Run a step on a thread. Cancelling waits for it, since it may yet write or take a mark."""
     import asyncio
 
-    task = asyncio.ensure_future(asyncio.to_thread(step, *arguments))
+    # Not a task, which `asyncio.run` would cancel as it ends.
+    work = asyncio.get_running_loop().run_in_executor(None, copy_context().run, step, *arguments)
     try:
-        return await asyncio.shield(task)
+        return await asyncio.shield(work)
     except asyncio.CancelledError:
-        await asyncio.gather(task, return_exceptions=True)
+        ended = asyncio.gather(work, return_exceptions=True)
+        while not ended.done():
+            # anyio, and so FastAPI, cancels again at every await.
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(ended)
         raise
 
 
 def pass_on_doubt(error: BaseException) -> None:
-    """Told of an error, the model would ask again for a tool whose inner call may have run."""
+    """Raise an `UncertainCall` from inside a tool, rather than record it as the tool's error.
+
+    Told of an error, the model would ask again for a tool whose inner call may have run.
+    """
     if isinstance(error, UncertainCall):
         raise error
     if isinstance(error, BaseExceptionGroup):
@@ -155,7 +167,6 @@ async def _in_thread(tool: Tool, arguments: dict[str, Any]) -> Any:
     """On a thread of its own: slow tools must not fill the pool that records the results."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
-    from contextvars import copy_context
 
     def call() -> Any:
         try:

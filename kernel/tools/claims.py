@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from ..errors import InvalidInput, LimitExceeded, NotFound
+from ..errors import Busy, InvalidInput, LimitExceeded, NotFound
 from ..events import Decision, Event, Record, ToolResult
 from ..folds.calls import OpenCall
+from ..journal import blocks
 from ..journal.policy import Policy
 from ..journal.stream import Stream
 from ..journal.view import View
@@ -33,9 +34,13 @@ def if_unchanged(stream: Stream, call: OpenCall, event: Event, sync: bool = Fals
     def progress(call: OpenCall | None) -> object:
         return call and (call.made is None, call.attempts, call.held, call.allowed)
 
-    return stream.transact(
-        lambda view: [event] if progress(view.call(call.seq)) == progress(call) else [], sync=sync
-    )
+    def decide(view: View) -> list[Event]:
+        # The new run's model is told that this call never ran, and may ask for it again.
+        if call.parent is None and (block := blocks.replaced(view)):
+            raise block.conflict(view, "no more of its calls were run")
+        return [event] if progress(view.call(call.seq)) == progress(call) else []
+
+    return stream.transact(decide, sync=sync)
 
 
 def finish(stream: Stream, result: ToolResult) -> Record:
@@ -90,6 +95,8 @@ def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool
                 "`kernel pending` or chat.pending() lists those that are."
             )
         if allow:
+            if call.allowed and call.doubt:
+                _require_not_running(view, seq)
             # The program comes back to a call of its own. The model's is left to the loop.
             return [Decision(seq, True, due=not call.made.direct)]
         name = call.made.name
@@ -104,6 +111,19 @@ def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool
         ]
 
     return stream.transact(decide, sync=True)[-1]
+
+
+def _require_not_running(view: View, seq: int) -> None:
+    """An approval that is sent twice must not allow a second try beside the first."""
+    with view.journal.store.mark(view.id, seq) as free:
+        if not free:
+            raise Busy(
+                f'The call at event {seq} of session "{view.id}" was allowed already, and is '
+                "running now. Wait for its result, or stop its worker first.",
+                session=view.id,
+                expected=view.seq,
+                actual=view.seq,
+            )
 
 
 def fitted(policy: Policy, result: ToolResult) -> ToolResult:

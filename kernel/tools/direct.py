@@ -19,6 +19,7 @@ from ..events import (
     ToolResult,
     ToolStarted,
     call_of,
+    tag_of,
 )
 from ..folds.calls import calls_in
 from ..journal import blocks
@@ -46,7 +47,7 @@ def call(stream: Stream, function: Tool, arguments: Mapping[str, Any] | None) ->
         step = _begin(stream, function, given, marks)
         if isinstance(step, Attempt):
             step = attempts.run(step, function, given)
-    return _value(step)
+    return step.give()
 
 
 async def _acall(stream: Stream, function: Tool, given: dict[str, Any]) -> Any:
@@ -54,13 +55,7 @@ async def _acall(stream: Stream, function: Tool, given: dict[str, Any]) -> Any:
         step = await attempts.to_its_end(_begin, stream, function, given, marks)
         if isinstance(step, Attempt):
             step = await attempts.arun(step, function, given)
-    return _value(step)
-
-
-def _value(outcome: Outcome) -> Any:
-    if outcome.error is not None:
-        raise outcome.error
-    return outcome.value
+    return step.give()
 
 
 def _begin(
@@ -85,6 +80,8 @@ def _begin(
         if failure or not (outer or run):
             taken.pop(key, None)
             taken.pop(seq, None)
+            if run:
+                run.claimed.discard(seq)
         elif run:
             run.finished.add(seq)
 
@@ -166,13 +163,15 @@ def _like_calls(
     over = run and (run.past or run.is_replaced(view))
     unanswered = calls_in(records)
     keys = {r.event.call: r.event.idempotency_key for r in records if type(r.event) is ToolStarted}
-    arguments = _comparable(wanted.arguments)
+    arguments = comparable(wanted.arguments)
     matchable = [
         (record, made)
         for record in records
         if isinstance(made := record.event, ToolCall)
         and (record.seq in unanswered or (made.direct and (outer or run)))
     ]
+    if run and (others := keys.keys() - run.claimed - unanswered.keys()):
+        matchable += _run_by_others(view, run, records, others)
     if run and records:
         # So that a long run is not read again for each of its calls.
         ahead = [record.seq for record, _ in matchable] + [r.seq for r in records if _is_lost(r)]
@@ -183,28 +182,43 @@ def _like_calls(
             and keys.get(record.seq) not in taken
             and not (run and over and record.run != run.current)
             and (made.name, made.parent) == (wanted.name, wanted.parent)
-            and _comparable(made.arguments or {}) == arguments
+            and comparable(made.arguments or {}) == arguments
         ):
             yield record.seq
 
 
-def _comparable(value: object) -> object:
+def _run_by_others(
+    view: View, run: Block, records: list[Record], seqs: set[int]
+) -> Iterator[tuple[Record, ToolCall]]:
+    """Of these answered calls, those of the model that the program may still take for open.
+
+    They are in the model's last reply, or got their result after this block began.
+    """
+    results = (r for r in records if r.seq > run.began and tag_of(r.event) == "tool_result")
+    just_ended = {call_of(record.event) for record in results}
+    for record in records:
+        asked = record.seq in seqs and (record.seq > view.state.spoken or record.seq in just_ended)
+        if asked and isinstance(made := record.event, ToolCall) and not made.direct:
+            yield record, made
+
+
+def comparable(value: object) -> object:
     """Without the addresses in the `repr` of objects, which change from process to process."""
     if isinstance(value, dict):
-        return {name: _comparable(item) for name, item in value.items()}
+        return {name: comparable(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_comparable(item) for item in value]
+        return [comparable(item) for item in value]
     return _ADDRESS.sub("", value) if isinstance(value, str) else value
 
 
 def _take_up(stream: Stream, function: Tool, seq: int, marks: ExitStack) -> Attempt | Outcome:
     """Run a call that was recorded before, or give the outcome that it has."""
-    repeatable = attempts.is_repeatable(function) and guard.alone_with(stream, seq, marks)
-    admitted = guard.admit(stream, seq, guard.Terms(repeatable))
-    return admitted if isinstance(admitted, Attempt) else _recorded(stream, seq, admitted)
+    admitted = guard.admit(stream, seq, guard.Terms(attempts.is_repeatable(function)), marks)
+    return admitted if isinstance(admitted, Attempt) else recorded(stream, seq, admitted)
 
 
-def _recorded(stream: Stream, seq: int, record: Record) -> Outcome:
+def recorded(stream: Stream, seq: int, record: Record) -> Outcome:
+    """The outcome of the call at `seq`, whose result is `record`."""
     text = "its result is no longer in the log"
     if isinstance(result := record.event, ToolResult):
         if result.error is None:

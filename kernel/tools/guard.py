@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..errors import InvalidInput, NotFound
 from ..events import Decision, Event, PendingCall, Record, ToolResult, ToolStarted, call_of, tag_of
@@ -16,6 +17,7 @@ from ..folds.calls import (
     uncertain_error,
     verdict,
 )
+from ..journal import blocks
 from ..journal.stream import Stream
 from ..store.codec import unshared
 from . import claims, standing_in
@@ -51,7 +53,7 @@ class Terms(Struct, frozen=True):
 
 
 def check_policy(uncertain: object, *, framework: bool = True) -> None:
-    """Whoever is about to pass calls through the guard says so here, and a rerun takes note."""
+    """Check `uncertain`. Every user of the guard begins here, so a rerun learns of it here too."""
     if rerun := standing_in.rerun():
         rerun.guarded(framework=framework)
     if uncertain not in ("raise", "report"):
@@ -61,6 +63,15 @@ def check_policy(uncertain: object, *, framework: bool = True) -> None:
 def alone_with(stream: Stream, seq: int, marks: ExitStack) -> bool:
     """Mark a call as ours until `marks` closes. False if a live worker is running it."""
     return marks.enter_context(stream.store.mark(stream.id, seq))
+
+
+def take_mark(stream: Stream, call: OpenCall, terms: Terms, marks: ExitStack) -> Terms:
+    """Mark a call that could get another try, so that it gets none while this one lasts.
+
+    In the terms that come back, it is not repeatable if a live worker has the mark.
+    """
+    in_use = (terms.repeatable or call.allowed) and not alone_with(stream, call.seq, marks)
+    return replace(terms, repeatable=False) if in_use else terms
 
 
 def decide(call: OpenCall, terms: Terms, key: str) -> Event | None:
@@ -94,17 +105,20 @@ def offer(stream: Stream, call: OpenCall, terms: Terms) -> Attempt | Record | No
     if not (event and (written := claims.if_unchanged(stream, call, event, sync=bool(claim)))):
         return None
     if claim and call.made:
+        if block := blocks.find(stream.journal, stream.id):
+            block.claimed.add(call.seq)
         return Attempt(stream, call.seq, call.made.name, claim.idempotency_key or "")
     return written[0]
 
 
 def admit(
-    stream: Stream, seq: int, terms: Terms, how_to_report: str = HOW_TO_REPORT
+    stream: Stream, seq: int, terms: Terms, marks: ExitStack, how_to_report: str = HOW_TO_REPORT
 ) -> Attempt | Record:
     """Claim the call at `seq`, or give the result that stands in for running it.
 
-    Raises `UncertainCall` or `OpenCalls` if it needs a person.
+    Raises `UncertainCall` or `OpenCalls` if it needs a person. Keep `marks` open while it runs.
     """
+    first_try = True
     while True:
         view = stream.now()
         if (call := view.call(seq)) is None or call.made is None:
@@ -112,6 +126,8 @@ def admit(
                 if tag_of(record.event) == "tool_result" and call_of(record.event) == seq:
                     return unshared(record)
             raise NotFound(f'Event {seq} of session "{stream.id}" is not a call in its history.')
+        if first_try:
+            terms, first_try = take_mark(stream, call, terms, marks), False
         if isinstance(offered := offer(stream, call, terms), Attempt):
             return offered
         if offered is None and stream.now().call(seq) == call:
@@ -134,11 +150,10 @@ def admit_from_framework(
     uncertain: OnUncertain,
     how_to_report: str = FRAMEWORK_REPORTS,
 ) -> Attempt | Record:
-    """`admit` for a tool that would get these `arguments`. Keep `marks` open while it runs."""
+    """`admit` for a tool that would get these `arguments`."""
     call = stream.now().call(seq)
     masked = call and call.made and call.made.masked and arguments == call.made.arguments
-    repeatable = repeatable and alone_with(stream, seq, marks)
     terms = Terms(repeatable, uncertain, MASKED if masked else None, with_id=True)
-    admitted = admit(stream, seq, terms, how_to_report)
+    admitted = admit(stream, seq, terms, marks, how_to_report)
     recorded = from_record(admitted, None) if isinstance(admitted, Attempt) else None
     return recorded.record if recorded else admitted

@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 # Each is a capture's `Handler` that also has `claimed` and `guarded`. See projections/rerunning.
 in_context: ContextVar[Any] = ContextVar("kernel_rerun", default=None)
 in_process: list[Any] = []
-# Threads that began inside a rerun which has ended.
-left_behind: WeakKeyDictionary[Thread, Any] = WeakKeyDictionary()
+# The rerun in which each thread began. It goes on refusing that thread after it has ended.
+of_thread: WeakKeyDictionary[Thread, Any] = WeakKeyDictionary()
 
 
 def rerun() -> Any:
     """The rerun of this context or, for a thread that was started without it, the latest."""
     found = in_context.get() or next(reversed(in_process), None)
-    return found or left_behind.get(current_thread())
+    return found or of_thread.get(current_thread())

@@ -6,7 +6,7 @@ from typing import Any
 from kernel.capture import handling
 from kernel.capture.handling import Ending, MadeResponse, ModelCall, Watcher
 from kernel.capture.hook import never_raising
-from kernel.capture.reading import response_events
+from kernel.capture.reading import is_queued, response_events
 from kernel.errors import Diverged, InvalidInput
 from kernel.events import Event, Failure
 from kernel.formats.payloads import kind_of, obj
@@ -66,6 +66,8 @@ class StandIn:
         progress = self._progress
         with progress.lock:
             progress.require_going()
+            if call.polls:
+                return self._polled(call)
             self._scratch.check_settings()
             sent = self._read(call)
             step = None if progress.first else self._match(sent, call.format)
@@ -85,6 +87,16 @@ class StandIn:
             made = answering.answer(step, call)
             self._scratch.took(step, call, made)
             return made
+
+    def _polled(self, call: ModelCall) -> MadeResponse | Watcher:
+        """A response that was made in the background is recorded as it was when it finished."""
+        progress = self._progress
+        for step in progress.taken:
+            if getattr(step.event, "id", None) == call.polls and not is_queued(step.event):
+                return answering.answer(step, call)
+        if not progress.first:
+            progress.extra(diff("", f"a poll of {call.polls}"))
+        return _Live(call.format, progress.events, self._scratch.watch(call))
 
     def _read(self, call: ModelCall) -> SentRequest:
         try:
@@ -159,6 +171,6 @@ class _Live:
 
     def ended(self, ending: Ending) -> None:
         with never_raising("A model's response"):
-            self._events += response_events(self._format, ending)
+            self._events += [e for e in response_events(self._format, ending) if not is_queued(e)]
         if self._recorder:
             self._recorder.ended(ending)

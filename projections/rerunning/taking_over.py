@@ -18,30 +18,29 @@ from .stand_in import StandIn
 _POLL_SECONDS = 0.05
 _hooked: list[StandIn] = []
 _patches = ExitStack()
+_lock = threading.Lock()
 
 
 @contextmanager
 def in_charge(handler: StandIn) -> Iterator[None]:
     """Threads and tasks that began inside stay with `handler` for as long as they last."""
-    threads, tasks, hooks = set(threading.enumerate()), hook.pending_tasks(), ExitStack()
+    tasks, hooks = hook.pending_tasks(), ExitStack()
     # The hook finds a rerun by itself, so it may be removed from any context.
     apart = Context()
     apart.run(hooks.enter_context, hook.handled_by(handler))
-    hooks.enter_context(_without_aiohttp(handler))
+    hooks.enter_context(_patched(handler))
     outer = standing_in.in_context.get()
     standing_in.in_context.set(handler)
     standing_in.in_process.append(handler)
     try:
         yield
     finally:
-        # An event loop's own threads work for whichever task asks, in that task's context.
-        threads = {t for t in set(threading.enumerate()) - threads if "asyncio_" not in t.name}
-        standing_in.left_behind.update(dict.fromkeys(threads, handler))
         standing_in.in_context.set(outer)
         standing_in.in_process.remove(handler)
 
         def is_outlived() -> bool:
-            return any(t.is_alive() for t in threads) or not hook.pending_tasks() <= tasks
+            owners = map(standing_in.of_thread.get, threading.enumerate())
+            return handler in owners or not hook.pending_tasks() <= tasks
 
         def unhook() -> None:
             while is_outlived():
@@ -52,11 +51,41 @@ def in_charge(handler: StandIn) -> Iterator[None]:
 
 
 @contextmanager
-def _without_aiohttp(handler: StandIn) -> Iterator[None]:
+def _patched(handler: StandIn) -> Iterator[None]:
+    """Reruns that overlap share the patches, and the last to leave removes them."""
+    with _lock:
+        if not _hooked:
+            _follow_threads()
+        _avoid_aiohttp()
+        _hooked.append(handler)
+    try:
+        yield
+    finally:
+        with _lock:
+            _hooked.remove(handler)
+            if not _hooked:
+                _patches.close()
+
+
+def _follow_threads() -> None:
+    """A thread belongs to the rerun of the code that starts it."""
+    original = threading.Thread.start
+
+    def start(thread: threading.Thread) -> None:
+        # An event loop's own threads work for whichever task asks, in that task's context.
+        outside = threading.current_thread() not in standing_in.of_thread
+        shared = outside and "asyncio_" in thread.name
+        if not shared and (handler := standing_in.rerun()):
+            standing_in.of_thread[thread] = handler
+        original(thread)
+
+    _patches.enter_context(patch.object(threading.Thread, "start", start))
+
+
+def _avoid_aiohttp() -> None:
     """Gemini's async client would go round the hook, through aiohttp, if that is installed."""
     both = find_spec("aiohttp") and find_spec("google") and find_spec("google.genai")
     gemini: Any = both and import_module("google.genai._api_client")
-    _hooked.append(handler)
     if gemini and gemini.has_aiohttp:
         original = gemini.BaseApiClient.__init__
 
@@ -67,9 +96,3 @@ def _without_aiohttp(handler: StandIn) -> Iterator[None]:
 
         _patches.enter_context(patch.object(gemini, "has_aiohttp", False))
         _patches.enter_context(patch.object(gemini.BaseApiClient, "__init__", init))
-    try:
-        yield
-    finally:
-        _hooked.remove(handler)
-        if not _hooked:
-            _patches.close()

@@ -273,3 +273,12 @@ def test_a_summarisers_response_counts(chat, provider, client):
     made = projections.compact(chat, over=500, summarize=lambda text: ask(client, text))
     assert made.event.text == "ok"
     assert projections.usage(chat.log).input == 10 * len(provider.requests) > 0
+
+
+def test_a_background_response_that_was_never_polled_can_be_followed(log, provider, client):
+    provider.will({"id": "resp_1", "object": "response", "status": "queued", "output": []})
+    with log.capture() as capture:
+        client.responses.create(model="m", input="Hi", background=True)
+        client.responses.create(model="m", input="Thanks", previous_response_id="resp_1")
+    (chat,) = map(log.session, capture.sessions)
+    assert texts(chat, kernel.UserTurn) == ["Hi", "Thanks"]

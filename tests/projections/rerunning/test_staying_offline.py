@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+import threading
+import time
 from contextlib import closing
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -16,6 +18,7 @@ import kernel
 import projections
 from kernel.adapters.openai_agents import KernelHooks, KernelSession
 from kernel.polling import poll
+from tests.agents import of
 from tests.provider import says
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -108,3 +111,65 @@ def test_it_stops_before_a_frameworks_own_shell(memory, provider, captured):
         again()
     assert caught.value.diff.startswith("+ shell(") and len(ran) == 1
     assert (again(live_tools=["shell"]), len(ran), len(provider.requests)) == ("One file.", 2, 2)
+
+
+def test_a_thread_that_a_leftover_thread_starts_is_refused_too(greeting, provider, client):
+    left, handed_on, threads, errors = threading.Event(), threading.Event(), [], []
+
+    def start(target):
+        threads.append(threading.Thread(target=target))
+        threads[-1].start()
+
+    def ask():
+        handed_on.wait()
+        time.sleep(0.15)  # Time for the hook to be removed, if it were to be.
+        try:
+            client.chat.completions.create(model="m", messages=HI)
+        except kernel.Diverged as error:
+            errors.append(error)
+
+    with projections.rerun(greeting):
+        client.chat.completions.create(model="m", messages=HI)
+        start(lambda: left.wait() and start(ask))
+    left.set()
+    threads[0].join()
+    handed_on.set()
+    threads[1].join()
+    assert (len(errors), provider.requests) == (1, [])
+
+
+def background(client, polls):
+    response = client.responses.create(model="m", input="Hi", background=True)
+    for _ in range(polls):
+        response = client.responses.retrieve(response.id)
+    return response.output_text
+
+
+def response(status, *texts):
+    parts = [{"type": "output_text", "text": text, "annotations": []} for text in texts]
+    output = [{"type": "message", "role": "assistant", "content": parts}] * bool(texts)
+    return {"id": "resp_1", "object": "response", "status": status, "output": output}
+
+
+def test_a_background_response_is_captured_once_and_polled_from_the_record(
+    memory, provider, client
+):
+    done = response("completed", "Yes?")
+    provider.will(response("queued"), response("in_progress"), 500, done, done)
+    with memory.capture():
+        assert background(client, polls=3) == "Yes?"
+    assert [record.event.text for record in of(memory, kernel.Reply)] == ["Yes?"]
+    provider.requests.clear()
+    with projections.rerun(memory):
+        assert background(client, polls=3) == "Yes?"
+    assert not provider.requests
+
+
+def test_a_poll_whose_answer_was_not_recorded_diverges(memory, provider, client):
+    provider.will(response("queued"))
+    with memory.capture():
+        background(client, polls=0)
+    assert [record.event.stop for record in of(memory, kernel.Reply)] == ["queued"]
+    with pytest.raises(kernel.Diverged, match="resp_1"), projections.rerun(memory):
+        background(client, polls=1)
+    assert len(provider.requests) == 1
