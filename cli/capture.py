@@ -63,15 +63,16 @@ def _run(script: Path, arguments: list[str]) -> None:
     """In this process, so that its input, output and signals need no passing on."""
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
+    earlier = set(threading.enumerate())
     runpy.run_path(str(script), run_name="__main__")
-    # Python waits for threads before it exits. A pool's idle ones would wait for that exit.
-    for thread in threading.enumerate():
-        target = getattr(thread, "_target", None)
-        pooled = getattr(target, "__module__", type(thread).__module__).startswith(
-            ("concurrent.", "anyio.")
-        )
-        if not (thread.daemon or pooled or thread is threading.current_thread()):
-            thread.join()
+    while started := [t for t in set(threading.enumerate()) - earlier if _is_waited_for(t)]:
+        started[0].join()
+
+
+def _is_waited_for(thread: threading.Thread) -> bool:
+    """Python waits for threads before it exits. A pool's idle ones would wait for that exit."""
+    module = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__)
+    return thread.is_alive() and not (thread.daemon or module.startswith(("concurrent.", "anyio.")))
 
 
 def _report(error: BaseException, script: Path) -> None:

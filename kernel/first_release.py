@@ -2,7 +2,7 @@
 
 Nothing here may change. Code that shapes a request is handed the receipt's version, and where it
 is `VERSION` uses what is here. That release's shortener and summariser are today's with these
-weights, and without the steps that keep a log's verdict and the user's standing rules.
+weights, and without the steps that keep a log's outcome and the user's standing rules.
 """
 
 import json

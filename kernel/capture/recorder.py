@@ -18,6 +18,7 @@ from ..journal import blocks
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..polling import seconds_since
 from ..tools.attempts import Tool, to_its_end
 from . import hook
 from .handling import Ending, ModelCall
@@ -93,8 +94,7 @@ class Watch:
         if self.queued:
             # A poll that fails, or finds no reply yet, says nothing about the call.
             if events and isinstance(events[0], Reply) and not is_queued(events[0]):
-                waited = round(time.perf_counter() - self._start, 6)
-                self._store(events, replace(ending, duration=waited))
+                self._store(events, replace(ending, duration=seconds_since(self._start)))
         elif events and is_queued(events[0]) and not self._reading.streamed:
             self.queued = getattr(events[0], "id", None)
             self.cut = partial(self._store, events, ending)

@@ -183,7 +183,8 @@ def uncertain_error(
     return UncertainCall(
         f'In session "{session}", {named}, so it may have run. Find out, then record it with '
         f"chat.settle({seq}, output=... or error=...), allow one more try with "
-        f"chat.settle({seq}, allow=True), or tell the model with {how_to_report}.",
+        f"chat.settle({seq}, allow=True), or tell the model with {how_to_report}. "
+        "From a terminal, begin with `kernel pending`.",
         session=session,
         calls=calls,
     )

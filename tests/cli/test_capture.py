@@ -99,3 +99,12 @@ def test_a_script_that_records_itself_is_not_said_to_have_left_nothing(cli, path
         "import kernel, sys\nwith kernel.open(sys.argv[1]) as log:\n    log.session().user('Hi.')\n"
     )
     assert "the log has new events" in cli("capture", "--log", path, script, path).err
+
+
+def test_it_waits_for_a_thread_that_a_thread_of_the_script_starts(cli, path, tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(
+        "from threading import Timer\n"
+        "Timer(0.05, lambda: Timer(0.05, print, ['at last']).start()).start()\n"
+    )
+    assert cli("capture", "--log", path, script).out == "at last\n"

@@ -1,7 +1,6 @@
 """The SDK's items to events and back, exactly and in the order in which they came."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -27,11 +26,11 @@ from ...formats.responses import FUNCTION_CALLS, NAME, read_messages
 from ...formats.responses_writer import ResponsesWriter
 from ...formats.template import stored_form
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
+from ...store.checking import NO_TIME
 from ..grouping import call_ids, messages_of
 from ..lifecycle import NOT_RUN
 
 E = TypeVar("E", bound=Event)
-_NO_TIME = datetime.fromtimestamp(0, UTC)
 FRAMEWORK = "openai-agents"
 # The wire of an event that the SDK is never given. It is kept to show that a tool has run.
 UNSAVED = Wire(FRAMEWORK, {"unsaved": True})
@@ -60,7 +59,7 @@ def _exact(items: list[Any]) -> list[Event] | None:
 
 def numbered(events: Sequence[Event], after: int = 0) -> list[Record]:
     """Stand-in records for events that are not stored yet."""
-    return [Record(0, "", seq, _NO_TIME, event) for seq, event in enumerate(events, after + 1)]
+    return [Record(0, "", seq, NO_TIME, event) for seq, event in enumerate(events, after + 1)]
 
 
 def marked(event: E, marks: dict[str, Any]) -> E:
