@@ -262,7 +262,9 @@ def test_korean_that_a_tool_escaped_is_readable(shared, viewer):
 
 def test_what_ends_after_the_next_run_began_counts_for_its_own_run(shared, viewer, cli):
     chat = shared.session("overtaken")
-    chat.append(UserTurn("a"), ToolCall("slow", {}), UserTurn("b"), Reply("", stop="end"))
+    chat.append(
+        UserTurn("a"), ToolCall("slow", {}), UserTurn("b"), Reply("", model="m", stop="end")
+    )
     chat.append(ToolResult("ok", call=2, duration=2), kernel.Late(1, failure=Failure("boom")))
     assert [run.status for run in projections.runs(chat)] == ["completed", "failed"]
     said = viewer.words("/session", id=chat.id)
@@ -272,3 +274,10 @@ def test_what_ends_after_the_next_run_began_counts_for_its_own_run(shared, viewe
 
 def test_usage_with_nothing_to_show_says_so(viewer):
     assert "no replies or tool calls here" in viewer.words("/usage", user="nobody")
+
+
+def test_the_reply_with_which_an_adapter_ends_a_run_is_not_shown_as_the_models(shared, viewer):
+    chat = shared.session("closed")
+    chat.append(UserTurn("a"), ToolCall("f", {}), ToolResult("ok"), Reply("", stop="end"))
+    said = viewer.words("/session", id=chat.id)
+    assert "Run 1 completed" in said and "(empty)" not in said
