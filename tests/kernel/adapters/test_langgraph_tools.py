@@ -61,6 +61,7 @@ def react(saver, script, tools, **options):
 
 @pytest.mark.parametrize("make", [agent, react])
 @pytest.mark.parametrize("run", [invoke, ainvoke])
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs os.fork")
 def test_a_kill_with_one_refund_paid_and_one_in_flight_pays_nothing_twice(path, make, run):
     bank = path.parent.parent / "bank"
 
