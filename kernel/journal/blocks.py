@@ -110,7 +110,7 @@ def same_log(one: Journal, other: Journal) -> bool:
 
 def wrote(journal: Journal, run_before: int, records: list[Record]) -> None:
     """Let the blocks around this task follow what it has appended."""
-    for block in around(journal, records[0].session):
+    for block in around(journal, records[0].session) if _in_task.get() else ():
         # A run that is begun through another `Session` object is another worker's.
         if beginning.get() in (None, block.handle):
             for record in records:

@@ -39,10 +39,10 @@ def chained(
     rows: Rows = []
     batch = row_key = stamped = None
     time = ""
-    for (event, body), at in zip(encoded, times, strict=True):
+    for index, (event, body) in enumerate(encoded):
         seq += 1
-        if at is not stamped:
-            time = stamp(stamped := at)
+        if times[index] is not stamped:
+            time = stamp(stamped := times[index])
         kind = type(event)
         call = topic = None
         if kind is UserTurn:

@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Iterable
-from itertools import repeat
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -23,9 +22,12 @@ class Policy(Struct, frozen=True):
     max_note_chars: int = 500
 
     def encode(self, events: Iterable[Event]) -> Encoded:
-        encoded = list(map(codec.encode, events, repeat(self.max_event_bytes)))
-        if self.redact:
-            return [codec.encode(masked(event), self.max_event_bytes) for event, _ in encoded]
+        encoded = []
+        for event in events:
+            stored = codec.encode(event, self.max_event_bytes)
+            if self.redact:
+                stored = codec.encode(masked(stored[0]), self.max_event_bytes)
+            encoded.append(stored)
         return encoded
 
     def check_note(self, note: Note, user: str | None) -> None:

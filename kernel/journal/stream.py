@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from msgspec.structs import replace
@@ -100,15 +101,14 @@ class Stream:
         """Store the events, unless something but summaries and scores came since seq `expect`."""
         for event in events:
             if type(event) is ToolResult and event.call is None:
-                return self.transact(lambda view: _expecting(view, expect, events), key, at)
+                return self.transact(partial(_expecting, expect, events), key, at)
         encoded, tip, records = self.encode(events), self.tip, None
         # The usual case reads nothing: the database refuses the rows if the tip has moved.
         if encoded and tip and expect in (None, tip.seq):
             records = self.commit(tip, encoded, key, at)
         if records is None:
-            records = self.write(
-                lambda view: _expecting(view, expect, encoded), key, at, locked=tip is not None
-            )
+            plan = partial(_expecting, expect, encoded)
+            records = self.write(plan, key, at, locked=tip is not None)
         if self.journal.policy.redact:
             self._keep_unmasked(events, records)
         return records
@@ -174,17 +174,15 @@ class Stream:
         if at is None or isinstance(at, datetime):
             times = [at or datetime.now(UTC)] * len(encoded)
         else:
-            now = datetime.now(UTC)
-            times = [time or now for time in at]
+            times = _or_now(at)
         salts = os.urandom(SALT_BYTES * len(encoded))
         rows, end = chained(self.id, tip, encoded, times, salts, key)
         if (positions := self.store.insert(rows, sync)) is None:
             return None
-        self.tip, id = end, self.id
-        records = [
-            Record(position, id, row[1], time, event, row[2])
-            for position, row, time, (event, _) in zip(positions, rows, times, encoded, strict=True)
-        ]
+        self.tip, id, records = end, self.id, []
+        for index, row in enumerate(rows):
+            event = encoded[index][0]
+            records.append(Record(positions[index], id, row[1], times[index], event, row[2]))
         keep_written(self.journal, id, tip.hash, records, end.hash)
         blocks.wrote(self.journal, tip.run, records)
         return records
@@ -242,7 +240,12 @@ def undamaged(records: Iterator[Record]) -> Iterator[Record]:
     return (record for record in records if type(record.event) is not Damaged)
 
 
-def _expecting(view: View, expect: int | None, value: _T) -> _T:
+def _or_now(times: Sequence[datetime | None]) -> list[datetime]:
+    now = datetime.now(UTC)
+    return [time or now for time in times]
+
+
+def _expecting(expect: int | None, value: _T, view: View) -> _T:
     """`value`, unless something has come since seq `expect`."""
     if expect is None or expect == view.seq:
         return value
