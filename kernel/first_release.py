@@ -11,7 +11,7 @@ import string
 
 from msgspec.structs import replace
 
-from .events import Record, Reply, ToolCall
+from .events import Done, Event, Record, Reply, ToolCall
 
 VERSION = 1
 
@@ -46,6 +46,11 @@ def plainly_an_error(text: str) -> bool:
         return bool(json.loads(text).get("error"))
     except (ValueError, RecursionError):
         return False
+
+
+def as_meant(event: Event) -> Event:
+    """The event, or `Done` for the reply that stands in for it."""
+    return Done() if event == DONE else event
 
 
 def as_read(record: Record) -> Record:

@@ -20,13 +20,11 @@ RETRY = Caption("retry", "started again", "yellow")
 
 
 def caption(event: e.Event) -> Caption:
-    match event:
+    match event := first_release.as_meant(event):
         case e.Instructions():
             return Caption("system", event.text)
         case e.UserTurn():
             return Caption("user", _with_media(event.text, event.media), "cyan")
-        case e.Reply() if event == first_release.DONE:
-            return caption(e.Done())
         case e.Reply():
             stop = (
                 f"[stopped: {event.stop}]" if event.stop not in (None, "end", "tool_calls") else ""

@@ -61,7 +61,8 @@ def fork(stream: Stream, upto: int | None, id: str | None) -> Stream:
 
 
 def _free_name(stream: Stream) -> str:
-    stem, kept = f"{stream.id[: MAX_NAME - 20]}-fork-", stream.now().derived
-    number = first_free(lambda n: bool(stream.store.head(f"{stem}{n}")), kept.get("forks", 0))
-    kept["forks"] = number - 1
+    stem, cache = f"{stream.id[: MAX_NAME - 20]}-fork-", stream.journal.cache
+    taken = cache.get(key := ("forks", stem)) or 0
+    number = first_free(lambda n: bool(stream.store.head(f"{stem}{n}")), taken)
+    cache.put(key, number - 1, len(stem))
     return f"{stem}{number}"

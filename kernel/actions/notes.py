@@ -5,13 +5,14 @@ it. Its id is its record's `position`.
 """
 
 import secrets
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ..errors import NotFound
 from ..events import Decision, Event, Note, Record, Retraction, Scope
-from ..folds.notes import SCOPES, distinct, gist, not_withdrawn, note_of
+from ..folds.notes import distinct, gist, not_withdrawn, note_of
 from ..inputs import RESERVED, check_name
 from ..journal.cache import size_of
 from ..journal.journal import Journal
@@ -44,13 +45,17 @@ def add(stream: Stream, note: Note) -> tuple[Record, bool]:
 
 def in_force(journal: Journal, user: str | None) -> list[Record]:
     """The notes that reach a session of `user`: the project's, then that user's, oldest first."""
-    records = [record for scope in SCOPES for record in current(journal, scope, user)]
+    records = chain(*(_as_of(now, journal, s, user) for s, now in stamps(journal, user).items()))
     return [record for record in records if not note_of(record).held]
 
 
 def current(journal: Journal, scope: Scope, user: str | None) -> tuple[Record, ...]:
     """The notes of a scope that are in force or still `held`, each text once, oldest first."""
-    if (now := stamps(journal, user)[scope]) == NO_NOTES:
+    return _as_of(stamps(journal, user)[scope], journal, scope, user)
+
+
+def _as_of(now: "Stamp", journal: Journal, scope: Scope, user: str | None) -> tuple[Record, ...]:
+    if now == NO_NOTES:
         return ()
     key = ("notes", None if scope == "project" else user)
     kept: tuple[tuple[int, ...], tuple[Record, ...]] | None = journal.cache.get(key)

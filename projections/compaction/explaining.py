@@ -43,7 +43,8 @@ def explain(chat: Session, seq: int) -> Context:
     record = stream.record(seq)
     if record and (request := getattr(record.event, "request", None)):
         return Captured(stream, request)
-    receipt = _receipt(stream, seq)
+    if not (record and isinstance(record.event, Reply) and (receipt := record.event.receipt)):
+        raise _no_receipt(stream.id, seq, record)
     view, count = stream.at(receipt.seen), counter(weights_of(receipt.version)(estimate))
     history = earlier.history_after(view, receipt.cut)
     if old := receipt.version == first_release.VERSION:
@@ -87,35 +88,28 @@ def explain(chat: Session, seq: int) -> Context:
 def last_reply(chat: Session) -> int:
     """The seq of the last reply that the model gave."""
     for record in stream_of(chat).read(backward=True):
-        if isinstance(record.event, Reply) and record.event != first_release.DONE:
+        if isinstance(first_release.as_meant(record.event), Reply):
             return record.seq
     raise NotFound(
         f'Session "{chat.id}" has no reply yet. `kernel context` shows the next request.'
     )
 
 
-def _receipt(stream: Stream, seq: int) -> Receipt:
-    where = f'Event {seq} of session "{stream.id}"'
-    replay = command_line("replay", stream.id, log=None)
-    record = stream.record(seq)
+def _no_receipt(session: str, seq: int, record: Record | None) -> NotFound:
+    listing = f"`{command_line('replay', session, log=None)}` shows the seq of each reply."
     if record is None:
-        raise NotFound(f"{where} does not exist. `{replay}` shows the seq of each reply.")
-    event = record.event
-    if isinstance(event, Erased):
-        raise NotFound(f"{where} was erased, with any receipt that it had. Pick another reply.")
-    if not isinstance(event, Reply):
-        raise NotFound(
-            f'{where} is not a reply, but an event of type "{tag_of(event)}". '
-            f"`{replay}` shows the seq of each reply."
+        why = f"does not exist. {listing}"
+    elif isinstance(record.event, Erased):
+        why = "was erased, with any receipt that it had. Pick another reply."
+    elif not isinstance(record.event, Reply):
+        why = f'is not a reply, but an event of type "{tag_of(record.event)}". {listing}'
+    else:
+        before = command_line("replay", session, "--upto", seq - 1, log=None)
+        why = (
+            "has no receipt, because it was not recorded with "
+            f"chat.record(response, context=context). `{before}` shows the history before it."
         )
-    if event.receipt is None:
-        before = command_line("replay", stream.id, "--upto", seq - 1, log=None)
-        raise NotFound(
-            f"{where} has no receipt, because it was not recorded with "
-            f"chat.record(response, context=context). `{before}` shows "
-            "the history before it."
-        )
-    return event.receipt
+    return NotFound(f'Event {seq} of session "{session}" {why}')
 
 
 def _summary(stream: Stream, receipt: Receipt, reply: int) -> Summary | None:

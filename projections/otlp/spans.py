@@ -102,13 +102,13 @@ def _steps(stream: Stream) -> tuple[dict[int, list[Record]], dict[int, e.Setting
     first_in: dict[int, int] = {}
     run_of_call: dict[int | None, int] = {}
     for record in undamaged(stream.read()):
-        event = record.event
+        event = first_release.as_meant(record.event)
         if isinstance(event, e.Settings):
             stated = redact(event)
         elif again := restated_run(event):
             if isinstance(event, e.UserTurn):
                 first_in[record.run] = again
-        elif tag_of(event) in _STEPS and event != first_release.DONE:
+        elif tag_of(event) in _STEPS:
             run = event.run if isinstance(event, e.Late | e.Score) else record.run
             run = run_of_call.get(call_of(event), first_in.get(run, run))
             steps.setdefault(run, []).append(record)

@@ -56,7 +56,7 @@ def begin(record: Record) -> SessionState:
 
 
 def step(fold: Fold, state: SessionState, record: Record) -> None:
-    at, event = micros(record.at), record.event
+    at, event = micros(record.at), first_release.as_meant(record.event)
     fold.changes.events += 1
     state.events += 1
     if at > state.last_at:
@@ -95,9 +95,6 @@ def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None
 
 
 def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: int) -> None:
-    if reply == first_release.DONE:
-        _done(fold, state, record, e.Done(), at)
-        return
     run = state.run
     run.last_at = at
     advance(state, record.seq, reply)

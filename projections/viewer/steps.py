@@ -64,7 +64,7 @@ class Stretch(Struct):
 
 def step_of(record: e.Record) -> Step:
     # Masked as an event, since some secrets are known only by the name of their field.
-    event = e.Done() if record.event == first_release.DONE else redact(record.event)
+    event = redact(first_release.as_meant(record.event))
     tag = "erased" if isinstance(event, e.Erased) else e.tag_of(event)
     return Step(record, event, tag, caption(event))
 
