@@ -14,16 +14,20 @@ EXIT_LINE = re.compile(
     re.IGNORECASE,
 )
 
+COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+
+_PROCESS = "CompletedProcess(args="
 _OPENING = re.compile(
-    r"\s*(?:(?:Error|ERROR)(?![\w-])|(?:error|fatal|FATAL|Exception)\s*:|Traceback\b"
+    r"[\s❌]*(?:(?:Error|ERROR)(?![\w-])(?!(?: count)?: 0\s*$)"
+    r"|(?:error|fatal|FATAL|Exception)\s*:|Traceback\b"
     r"|[\w.]*[a-zA-Z](?:Error|Exception):|\[(?i:error|fatal|오류|에러|错误|錯誤|エラー)\]"
     r"|(?:오류|에러)가 발생(?:했|하였)|エラーが発生しました"
-    # "오류: 0건" and "오류: 없음" count the errors, and find none.
+    # "오류: 0건" and "오류: 없음" count the errors, and find none. "오류: 0으로 나눔" is one.
     r"|(?:(?:오류|에러)(?: ?발생)?|실패|(?:发生|發生)?(?:错误|錯誤)|失败|失敗|エラー)\s*[:：]"
-    r"(?!\s*(?:0(?![\dx.])|없음|なし|[无無](?!\w))))"
+    r"(?!\s*(?:0(?:[건개회件个個次]|(?![\w.]))|없음|없습니다|なし|ありません|[无無](?!\w))))"
 )
 _TELLING_KEY = re.compile(
-    rf"""(?:error|isError|success|{"|".join(EXIT_KEYS)})["']|status["']\s*:\s*["']?[eE]"""
+    rf"""(?:error|isError|success|{"|".join(EXIT_KEYS)})["'=]|status["']\s*:\s*["']?[eE]"""
 )
 # What a shell tool writes around a command's own output.
 _LABEL = re.compile(
@@ -35,9 +39,10 @@ _LABEL = re.compile(
 
 def plainly_an_error(output: object) -> bool:
     if isinstance(output, str):
+        output = COLOUR.sub("", output) if "\x1b" in output else output
         if _OPENING.match(output):
             return True
-        if not output.lstrip().startswith(("{", "[{")):
+        if not output.lstrip().startswith(("{", "[{", _PROCESS)):
             return _exited_badly(output)
         output = _TELLING_KEY.search(output) and structured(output)
     if isinstance(output, list):  # OpenAI's shell tool gives an entry for each command.
@@ -46,17 +51,24 @@ def plainly_an_error(output: object) -> bool:
 
 
 def structured(text: str) -> Any:
-    """The object or list that `text` spells as JSON, or as a framework's `str(dict)` does."""
-    if not text.lstrip().startswith(("{", "[")):
+    """The object or list that `text` spells as JSON, or as `str` does a dict or a process."""
+    if not text.lstrip().startswith(("{", "[", _PROCESS)):
         return None
     try:
-        if text.startswith("{'"):
-            from ast import literal_eval
-
-            return literal_eval(text)
-        return json.loads(text)
+        return _from_python(text) if text.startswith(("{'", _PROCESS)) else json.loads(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return None
+
+
+def _from_python(text: str) -> Any:
+    import ast
+
+    node = ast.parse(text, mode="eval").body
+    if not isinstance(node, ast.Call):
+        return ast.literal_eval(node)
+    # What `subprocess.run` returns. Its command may hold a `Path`, which is no literal.
+    fields = {given.arg: ast.literal_eval(given.value) for given in node.keywords[1:]}
+    return {k: v.decode(errors="replace") if type(v) is bytes else v for k, v in fields.items()}
 
 
 def _says_so(output: dict[str, Any]) -> bool:

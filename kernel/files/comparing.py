@@ -189,5 +189,5 @@ def _gist(event: Event) -> object:
         case e.ToolCall():
             return e.ToolCall, event.name, event.arguments, event.id
         case e.ToolResult():
-            return e.ToolResult, event.output, event.error, event.id
+            return e.ToolResult, event.output if event.error is None else event.error, event.id
     return event

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
+from ..error_rule import COLOUR
 from ..events import Custom, ToolCall, ToolResult
 from .findings import Findings
 from .transcripts import Item
 
 Lines = Iterable[tuple[int, str]]
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _DATE = r"(?P<year>\d{4})[-./](?P<month>\d\d?)[-./](?P<day>\d\d?)"
 _STAMP = re.compile(
     rf"\[?(?:{_DATE}[T\s]+)?(?:(?P<korean>오전|오후)\s*)?"
@@ -97,7 +97,7 @@ def first_day(lines: Lines, name: str, modified: date) -> date:
 
 
 def _clean(line: str) -> str:
-    return _COLOUR.sub("", line).strip()
+    return COLOUR.sub("", line).strip()
 
 
 def _meaningful(lines: Lines) -> Lines:

@@ -8,14 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from .. import formats
+from ..error_rule import plainly_an_error
 from ..errors import InvalidInput, LimitExceeded
-from ..events import Event, Instructions, Reply, Wire
+from ..events import Event, Instructions, Reply, ToolResult, Usage, Wire
+from ..formats import anthropic
 from ..formats.chat import read_usage
 from ..formats.detection import certain_format
 from ..formats.payloads import Json, kind_of, obj, string
 from ..formats.template import stored_form
 from . import branches, langchain, shapes, spellings
 from .findings import Findings
+from .times import time_of
 from .transcripts import Entry, Holder, Item
 
 _SAMPLE = 200
@@ -31,6 +34,7 @@ _PROMPTS = {
     "systemInstruction": "gemini",
     "config": "gemini",
 }
+_BESIDE_MESSAGES = ("response", "completion", "output", "answer", "choices", "system_message")
 
 
 def format_of(holder: Holder) -> str:
@@ -53,6 +57,8 @@ def items(holder: Holder, format: str, findings: Findings) -> Iterator[Item]:
     for event in _prompt(holder, usual, findings):
         yield Item(holder.line, len(str(event)), event)
         first = False
+    for what in _overlooked(holder):
+        findings.lose_part(holder.line, what)
     entries = chain(branches.marked(holder, findings), _exchange(holder))
     for group in _groups(_spelled(entries, findings), usual):
         for event in _with_aside(_events(group, usual, findings), group, usual):
@@ -63,7 +69,7 @@ def items(holder: Holder, format: str, findings: Findings) -> Iterator[Item]:
 
 
 def _with_aside(events: list[Event], group: list[Entry], usual: str) -> list[Event]:
-    """The file's own keys are kept, and never sent. A reply takes its model and usage from them."""
+    """The file's own keys are kept, and never sent. They give a model, usage or an error flag."""
     aside = {key: value for entry in group for key, value in (entry.aside or {}).items()}
     if not (aside and events):
         return events
@@ -72,12 +78,35 @@ def _with_aside(events: list[Event], group: list[Entry], usual: str) -> list[Eve
     kept = {**wire.data, "aside": {**obj(wire.data.get("aside")), **stored_form(aside)}}
     first = replace(first, wire=Wire(wire.format, kept))
     if isinstance(first, Reply):
-        counts = obj(aside.get("usage"))
-        words = ("prompt", "completion") if "prompt_tokens" in counts else ("input", "output")
-        usage = read_usage(counts, *words) if f"{words[0]}_tokens" in counts else None
         model = first.model or string(aside.get("model"))
-        first = replace(first, model=model, usage=first.usage or usage)
+        first = replace(first, model=model, usage=first.usage or _usage(aside.get("usage"), model))
+    elif isinstance(first, ToolResult) and string(first.output) and plainly_an_error(aside):
+        first = replace(first, output=None, error=first.output)
     return [first, *events[1:]]
+
+
+def _usage(given: Any, model: str | None) -> Usage | None:
+    if "prompt_tokens" in (counts := obj(given)):
+        return read_usage(counts, "prompt", "completion")
+    # Claude counts its cache beside the input, and OpenAI inside it.
+    if counts.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"}:
+        return anthropic.read_usage(counts, model)
+    return read_usage(counts, "input", "output") if "input_tokens" in counts else None
+
+
+def _overlooked(holder: Holder) -> Iterator[str]:
+    """What is lost by reading the holder's list as one conversation, from its top."""
+    read = [entry.value for entry in _exchange(holder)]
+    for key in _BESIDE_MESSAGES:
+        if (value := holder.fields.get(key)) and value not in read:
+            yield f'"{key}" beside the messages. To import it, make it one of them'
+    sample = [entry.value for entry in first_entries(holder)]
+    for key in shapes.SESSION_KEYS if shapes.name_of(holder.fields) is None else ():
+        if len({str(value[key]) for value in sample if value.get(key)}) > 1:
+            yield f'"{key}": its conversations were read as one. Give each a list of its own'
+    times = [at for value in sample[:10] if (at := time_of(spellings.split_time(value)[1]))]
+    if len(set(times)) > 1 and times == sorted(times, reverse=True):
+        yield "the order of the times: the newest message comes first. Put the oldest first"
 
 
 def _exchange(holder: Holder) -> Iterator[Entry]:
@@ -121,7 +150,7 @@ def _spelled(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
                 continue
             if time is None:
                 aside, time = spellings.split_time(aside)
-            for key in spellings.with_content(aside):
+            for key in spellings.with_content(value, aside, found):
                 entry.lose_part(findings, unknown_part(key))
         entry = entry.timed(time, findings)
         yield from (entry._replace(value=message) for message in found[:-1])

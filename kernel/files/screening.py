@@ -62,7 +62,14 @@ def _is_understood(item: Item, findings: Findings) -> bool:
     """Reports the parts that no reader knew. False if the event holds nothing else."""
     event, wire = item.event, getattr(item.event, "wire", None)
     kinds = obj(wire.data).get("private", ()) if wire else ()
-    if not (unknown := [kind for kind in kinds if not _PROVIDERS_OWN.fullmatch(kind)]):
+    # Other programs put their calls among a message's content, where these two have none.
+    no_calls = wire is not None and wire.format in ("openai", "anthropic")
+    unknown = [
+        kind
+        for kind in kinds
+        if not _PROVIDERS_OWN.fullmatch(kind) or (no_calls and kind.lower().endswith("call"))
+    ]
+    if not unknown:
         return True
     empty = isinstance(event, UserTurn | Reply) and not (event.text or event.media)
     findings.foreign += empty

@@ -34,7 +34,8 @@ _ROLES = {
     "developer": "developer",
     "function": "function",
 }
-_NAME_KEYS = ("id", "session_id", "conversation_id", "thread_id", "chat_id", "session", "custom_id")
+SESSION_KEYS = ("session_id", "conversation_id", "thread_id", "chat_id", "session")
+_NAME_KEYS = ("id", *SESSION_KEYS, "custom_id")
 # An object with messages under one of these holds them, whatever else it has.
 _SURE_KEYS = frozenset(
     ("messages", "contents", "history", "chat_history", "conversation", "conversations", "turns")

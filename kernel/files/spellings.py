@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import InvalidInput
 from ..formats.arguments import as_text
 from ..formats.detection import certain_format, response_format
-from ..formats.payloads import Json, kind_of, without
+from ..formats.payloads import Json, kind_of, obj, objs, without
 from . import shapes
 from .times import time_of
 
@@ -24,9 +24,11 @@ _PROVIDERS_KEYS = {
 }
 _ITEM_KEYS = {"type", "id", "status", "phase"}
 _NEVER_OF_AN_ITEM = {*_TIME_KEYS, *shapes.PARENT_KEYS, "usage", "model", "createdAt"}
+_ARGUMENT_KEYS = ("arguments", "args", "input", "parameters")
 _CONTENT_KEY = re.compile(
     r"tool_?(?:calls|invocations|results)|function_?call|(?:experimental_)?attachments|files"
-    r"|images|thoughts|reasoning|thinking|children|system",
+    r"|images|thoughts|reasoning|thinking|children|system"
+    r"|content|text|message|response|answer|reply|completion|output|result|image(?:_url)?",
     re.IGNORECASE,
 )
 
@@ -34,10 +36,17 @@ _CONTENT_KEY = re.compile(
 def split_time(entry: Json) -> tuple[Json, object]:
     """The entry without the time that an application added to it, and that time as it is given."""
     given = {key: value for key, value in entry.items() if value and key.lower() in _TIME_KEYS}
+    day, clock = given.get("date"), given.get("time")
+    if type(day) is str and type(clock) is str and time_of(both := f"{day} {clock}"):
+        return without(entry, "date", "time"), both
     key = next((key for key, value in given.items() if time_of(value)), None)
-    # A small number under "time" is how long the reply took.
-    key = key or next((key for key, value in given.items() if type(value) is str), None)
+    key = key or next((key for key, value in given.items() if not _is_duration(value)), None)
     return (entry, None) if key is None else (without(entry, key), given[key])
+
+
+def _is_duration(value: object) -> bool:
+    """A small number under "time" is how long the reply took."""
+    return isinstance(value, int | float) and not value > 1e7
 
 
 def split_extras(entry: Json) -> tuple[Json, Json]:
@@ -47,12 +56,16 @@ def split_extras(entry: Json) -> tuple[Json, Json]:
         return inner, {**without(entry, "message"), **extras}
     if shapes.is_payload(entry) or response_format(entry):
         return entry, {}
+    entry = _with_content_key(entry)
     words = {shapes.plain_word(key): key for key in entry}
     if shapes.is_item(entry) or not shapes.is_entry(entry):
         own = {word for word, key in words.items() if key not in _NEVER_OF_AN_ITEM}
     elif "parts" in words or ("role" in words and not words.keys().isdisjoint(_BODY_KEYS)):
         is_item = "phase" in entry or certain_format(entry) == "openai-responses"
         own = _PROVIDERS_KEYS | (_ITEM_KEYS if is_item or kind_of(entry) == "message" else set())
+        # Gemini and Anthropic refuse the keys that only chat servers know.
+        if "parts" in words or certain_format(entry) == "anthropic":
+            own = {"role", "parts" if "parts" in words else "content"}
         own |= {word for word in shapes.ROLE_KEYS if "role" not in words}
     elif "role" in words and entry.get("type") not in (None, "message", "text"):
         own = set(words)
@@ -65,9 +78,25 @@ def split_extras(entry: Json) -> tuple[Json, Json]:
     return without(entry, *extras) if extras else entry, extras
 
 
-def with_content(extras: Json) -> list[str]:
-    """Those of the keys that hold part of the conversation, and not facts about it."""
-    return [key for key, value in extras.items() if value and _CONTENT_KEY.fullmatch(key)]
+def _with_content_key(entry: Json) -> Json:
+    """A message's words under "content", if the keys that a provider would read hold none."""
+    speaker = next(filter(None, (shapes.role_of(entry.get(key)) for key in _SPEAKER_KEYS)), None)
+    key = next((key for key in _TEXT_KEYS if entry.get(key)), None)
+    has_body = speaker == "tool" or not entry.keys().isdisjoint(_BODY_KEYS)
+    if not (speaker and key and has_body) or entry.get("parts") or shapes.is_item(entry):
+        return entry
+    return {**without(entry, *{key, "parts"} - {"content"}), "content": entry[key]}
+
+
+def with_content(message: Json, extras: Json, read: list[Json]) -> list[str]:
+    """The keys beside a message, or on its calls, that hold words which were not `read`."""
+    beside = [extras, obj(extras.get("additional_kwargs")), *objs(message.get("tool_calls"))]
+    return [
+        key
+        for fields in beside
+        for key, value in fields.items()
+        if value and _CONTENT_KEY.fullmatch(key) and as_text([value])[1:-1] not in as_text(read)
+    ]
 
 
 def messages(entry: Json) -> list[Json]:
@@ -152,7 +181,7 @@ def _nested(call: Any) -> Any:
     """A call written as `{name, arguments}`, in OpenAI's shape."""
     if not isinstance(call, dict) or "name" not in call or call.keys() & {"function", "custom"}:
         return call
-    arguments: Any = next((call[key] for key in ("arguments", "args", "input") if key in call), {})
+    arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
     function = {"name": call["name"], "arguments": as_text(arguments, "spaced")}
     id = {"id": call["id"]} if "id" in call else {}
     return {**id, "type": "function", "function": function}

@@ -6,11 +6,16 @@ from datetime import UTC, datetime
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "KST": 9 * 3600, "JST": 9 * 3600}
 # What dateutil does not know, or would read with the opposite sign, and what it reads instead.
 _RESPELLED = (
+    (r"[월화수목금토일]요일|\([월화수목금토일]\)", ""),
+    (r"(\d+)시\s*(\d+)분\s*(\d+)초", r"\1:\2:\3"),
+    (r"(\d+)시\s*(\d+)분", r"\1:\2"),
     (r"오전\s*([\d:]+)", r"\1 AM"),
     (r"오후\s*([\d:]+)", r"\1 PM"),
     (r"^(\d{4})\s*[.년年]\s*(\d+)\s*[.월月]\s*(\d+)\s*[.일日]?", r"\1-\2-\3 "),
     (r"(?:GMT|UTC)([+-][\d:]+)(?: \(.*\))?", r"\1"),
 )
+# As in a file's name. Both parsers would take the minutes for an offset from UTC.
+_DASHED = re.compile(r"(\d{4}-\d\d-\d\d)[ T_-](\d\d-\d\d(?:-\d\d)?)")
 
 
 def time_of(value: object) -> datetime | None:
@@ -39,6 +44,8 @@ def _from_count(count: float) -> datetime:
 def _from_text(text: str) -> datetime:
     if re.fullmatch(r"(?:\d{10}|\d{13})(?:\.\d+)?", text):
         return _from_count(float(text))
+    if dashed := _DASHED.fullmatch(text):
+        text = f"{dashed[1]} {dashed[2].replace('-', ':')}"
     try:
         return datetime.fromisoformat(text)
     except ValueError:

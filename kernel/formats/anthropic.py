@@ -48,7 +48,7 @@ def read_response(response: Json) -> list[Event]:
     model = string(response.get("model"))
     unsent = declined + objs(response.get("incomplete_content"))
     marks = {"aside": response.get("stop_details"), "unsent": unsent}
-    usage = _usage(obj(response.get("usage")), model)
+    usage = read_usage(obj(response.get("usage")), model)
     id = string(response.get("id")) or None
     return [*draft.reply(form, marks, id=id, model=model, usage=usage, stop=stop)]
 
@@ -71,7 +71,7 @@ def _without_declined(content: Any, answered: list[Any]) -> tuple[Any, list[Json
     return kept, declined
 
 
-def _usage(usage: Json, model: str | None) -> Usage | None:
+def read_usage(usage: Json, model: str | None) -> Usage | None:
     if not usage:
         return None
     steps = [step for step in objs(usage.get("iterations")) if kind_of(step) in _INNER]

@@ -86,6 +86,8 @@ def tokens(usage: Any, *path: str) -> int:
     """The count at `path`, or 0 where a provider sent none."""
     for key in path:
         usage = obj(usage).get(key)
+    if isinstance(usage, str) and usage.isdecimal():
+        usage = float(usage)
     return int(usage) if isinstance(usage, int | float) and 0 <= usage < 2**53 else 0
 
 

@@ -22,9 +22,13 @@ ERRORS = [
     ("Exit code: 1\nOutput:\nno glue", "no glue"),
     ("building\nno glue\nProcess exited with code 2", "no glue"),
     ("Command failed with exit code 1: no glue", None),
+    ("CompletedProcess(args=[PosixPath('x')], returncode=2, stderr=b'no glue')", "no glue"),
     ("[ERROR] no disk", None),
     ("오류: 재고가 없습니다", None),
     ("오류가 발생했습니다", None),
+    ("오류: 0으로 나눌 수 없습니다", None),
+    ("エラー: 0で割れません", None),
+    ("❌ 오류: 연결 실패", None),
     ("错误：无法连接", None),
     ("エラー: 読めません", None),
 ]
@@ -40,7 +44,11 @@ FINE = [
     "Exit code: 0\nOutput:\nexit code 2",
     "Exit code 2 means a wrong argument.",
     "Errors: 0",
+    "Error count: 0",
     "오류: 0건",
+    "오류: 없습니다",
+    "エラー：0件",
+    "CompletedProcess(args=['grep'], returncode=1, stdout=b'', stderr=b'')",
     "실패: 없음",
     "오류 없이 끝났습니다",
     "실패의 기술",
@@ -58,6 +66,10 @@ def test_an_error_is_counted_with_its_cause(output, message):
     for spelt in spellings(output) + [str(output)] * isinstance(output, dict):
         assert ToolResult(spelt).failed
         assert result_message(ToolResult(spelt)) == (message or output)
+
+
+def test_an_error_in_colour_is_one():
+    assert ToolResult("\x1b[1;31merror\x1b[0m: no glue").failed
 
 
 @pytest.mark.parametrize("output", FINE)

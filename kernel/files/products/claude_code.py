@@ -167,9 +167,7 @@ def _said(entry: Entry, findings: Findings) -> Iterator[Event]:
             yield event
         elif line.get("isCompactSummary"):
             yield Summary(event.text, 0, by=_FORMAT)
-        elif kind_of(line) == "user" and not (
-            line.get("isMeta") or event.text.startswith(_NO_TURN)
-        ):
+        elif _is_prompt(line) and not event.text.startswith(_NO_TURN):
             yield event
         else:
             for media in event.media:

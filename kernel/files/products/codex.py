@@ -21,7 +21,12 @@ _LINES = ("session_meta", "turn_context", "response_item", "event_msg", "compact
 # What Codex itself says in the user's role.
 _CONTEXT = re.compile(r"\s*(?:<[a-zA-Z_ ]+>|# AGENTS\.md)")
 _EXIT = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)", re.MULTILINE)
-_FAILED = ("apply_patch verification failed", "Script failed")
+_FAILED = (
+    "apply_patch verification failed",
+    "Script failed",
+    "exec command rejected",
+    "patch rejected",
+)
 
 
 def recognises(line: Json) -> bool:
