@@ -6,13 +6,16 @@ from typing import Any, TypeAlias
 from ..events import Instructions, Media, UserTurn
 from .anthropic import DISCARDED, NAME, THINKING
 from .media import is_image, is_pdf, mime_of, padded
-from .payloads import Json, kind_of, obj, objs, string
+from .payloads import Json, kind_of, obj, objs, string, without
 from .template import SLOT, fill, splice
 from .turns import Answer, Call, ModelTurn, Said, Spoken, Turn, Writer, hoisted
 
 Sent: TypeAlias = list[tuple[Said | Spoken | Answer, Json]]
 
 _MAX_CACHE_MARKS = 4
+# A list of Claude's messages may hold plain ones that OpenAI's SDK wrote, with keys of its own.
+_CHAT_KEYS = ("name", "tool_calls", "tool_call_id")
+_CHAT_REPLY_KEYS = ("refusal", "annotations", "audio", "function_call", "reasoning_content")
 
 
 class AnthropicWriter(Writer):
@@ -61,7 +64,7 @@ class AnthropicWriter(Writer):
         if not self.repair:
             return own
         return {
-            **{k: v for k, v in own.items() if k not in ("name", "tool_calls", "tool_call_id")},
+            **without(own, *_CHAT_KEYS, *(() if self.first_release else _CHAT_REPLY_KEYS)),
             "content": self._valid_content(seq, own["content"], role),
         }
 

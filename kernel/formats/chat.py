@@ -47,6 +47,8 @@ def read_response(response: Json) -> list[Event]:
     if not obj(choice.get("message")) and (choice.get("message") or choice.get("text")):
         raise unreadable(NAME, 'its choice has no "message" object')
     given = without_nulls(obj(choice.get("message")))
+    if not given.get("content") and (given.get("text") or given.get("parts")):
+        raise unreadable(NAME, 'its message has words that are not under "content"')
     message = {"content": None, **without(given, "annotations", "tool_calls"), "role": "assistant"}
     if calls := objs(given.get("tool_calls")):
         message["tool_calls"] = [without(without_nulls(call), "index") for call in calls]
@@ -57,6 +59,8 @@ def read_response(response: Json) -> list[Event]:
         draft.data("audio", audio.get("data"))
     error = choice.get("error") or response.get("error")
     reason = "error" if error else string(choice.get("finish_reason")) or "interrupted"
+    # Gemini's endpoint says "function_call_filter: MALFORMED_FUNCTION_CALL".
+    reason = reason.removeprefix("function_call_filter: ").partition(": ")[0]
     stop = "refusal" if message.get("refusal") else _STOPS.get(reason, reason)
     events = draft.reply(
         _assistant(draft, message),
@@ -160,9 +164,11 @@ def _assistant(draft: Draft, message: Json) -> Json:
     form = _with_content(draft, without(message, "parsed"))
     if "refusal" in form:
         form["refusal"] = draft.text(form["refusal"])
+    # Some servers give the same thoughts under two keys.
+    holes: dict[str, Hole] = {}
     for key in ("reasoning_content", "reasoning", "thinking"):
-        if key in form:
-            form[key] = draft.reasoning(form[key])
+        if thoughts := string(form.get(key)):
+            form[key] = holes[thoughts] = holes.get(thoughts) or draft.reasoning(thoughts)
     if calls := form.get("tool_calls"):
         if not isinstance(calls, list) or objs(calls) != calls:
             raise unreadable(NAME, '"tool_calls" is not a list of objects')

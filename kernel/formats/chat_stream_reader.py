@@ -24,7 +24,10 @@ def chat_response(chunks: list[Json]) -> Json:
         for choice in objs(chunk.get("choices")):
             if choice.get("index"):
                 continue
-            delta, reason = obj(choice.get("delta")), choice.get("finish_reason") or reason
+            delta = obj(choice.get("delta"))
+            # A proxy's closing chunk may say "stop" after the model was cut off or filtered.
+            if reason in (None, "stop", "tool_calls"):
+                reason = choice.get("finish_reason") or reason
             _extend(message, without(delta, "tool_calls", "index"))
             for piece in objs(delta.get("tool_calls")):
                 if (call := _continued(calls, piece)) is None:

@@ -4,6 +4,7 @@ The value itself stays in the result's wire, with holes where the media have its
 """
 
 import re
+from base64 import b64decode
 from typing import Any, get_args
 
 from ..events import Media, ToolResult, Wire
@@ -26,6 +27,8 @@ _URLS = ("url", "image_url", "file_url", "fileUri", "file_uri")
 _MIMES = ("mime", "mimeType", "mime_type", "media_type")
 _TELLING = frozenset({"type", "mime", "base64", *_GEMINI})
 _BASE64 = re.compile(r"(?:data:([^,]*);base64,)?([\w+/\n-]{8,}={0,2}\s*)", re.ASCII)
+# How a PNG, JPEG, GIF, WebP or PDF is stored if it is given as the bytes that `b64encode` returns.
+_ENCODED_TWICE = ("aVZCT1J3", "LzlqLz", "UjBsR09E", "VWtsR1", "SlZCRVJp")
 _MCP_KIND = ("result_type", "resultType")
 _NESTED = (dict, list)
 
@@ -108,9 +111,13 @@ def _attachment(block: Any, number: int) -> tuple[Media, Json] | None:
         given = held.get(key)
         in_bytes = obj(given).keys() == {"base64"}
         text = string(obj(given)["base64"] if in_bytes else given) or ""
+        if in_bytes and text.startswith(_ENCODED_TWICE):
+            text, in_bytes = b64decode(text).decode("latin-1"), False
         if (found := _BASE64.fullmatch(text)) and (found[1] or key in _DATA):
             data = standard(text) if url_safe(text) == text else found[2]
-            mime = found[1] or mime or mime_of(Media("document", data=data))
+            # Claude refuses a picture whose stated type is not that of its bytes.
+            webp = "image/webp" if data.startswith("UklGR") and data[12:16] == "RUJQ" else None
+            mime = found[1] or webp or mime_of(Media("document", data=data)) or mime
             if not mime:
                 continue
             media = Media(kind or kind_for(mime), mime, data, name=name)

@@ -48,13 +48,15 @@ def refuse_piece(entry: Json) -> None:
 
 def _is_chat_chunk(entry: Json) -> bool:
     if choices := objs(entry.get("choices")):
-        return "delta" in choices[0] and "message" not in choices[0]
+        # Perplexity's chunks also carry the message so far.
+        streamed = entry.get("object") in ("chat.completion.chunk", "chat.completion.done")
+        return "delta" in choices[0] and (streamed or "message" not in choices[0])
     # Azure opens a stream with a chunk that has neither a choice nor an object name.
     return "choices" in entry and entry.get("object") in ("chat.completion.chunk", "")
 
 
 def _is_chat_response(entry: Json) -> bool:
-    return any("message" in choice for choice in objs(entry.get("choices")))
+    return any("message" in one for one in objs(entry.get("choices"))) and not _is_chat_chunk(entry)
 
 
 def _at_most_one(events: list[Json], *kinds: str) -> Json:

@@ -163,3 +163,48 @@ def test_the_latest_four_cache_marks_are_sent_also_from_inside_results(chat):
 
     assert marks() == [False] * 2 + [True] * 4
     assert marks(version=1) == [True] * 6
+
+
+@pytest.mark.parametrize(("reason", "stop"), [("length", "length"), ("content_filter", "refusal")])
+def test_a_closing_chunk_does_not_make_a_stopped_reply_whole(chat, reason, stop):
+    ends = [{"choices": [{"delta": {}, "finish_reason": word}]} for word in (reason, "stop")]
+    reply, _ = chat.record([{"choices": [{"delta": {"tool_calls": [call("a", "")]}}]}, *ends])
+    chat.run_tools({"f": lambda order="ALL": f"refunded {order}"})
+    assert reply.event.stop == stop and list(chat.events())[-1].event.error
+
+
+@pytest.mark.parametrize(
+    ("reason", "stop"),
+    [
+        ("function_call_filter: MALFORMED_FUNCTION_CALL", "MALFORMED_FUNCTION_CALL"),
+        ("content_filter: PROHIBITED_CONTENT", "refusal"),
+    ],
+)
+def test_the_two_part_reasons_of_geminis_endpoint(reason, stop):
+    assert parse({"choices": [{"message": {}, "finish_reason": reason}]})[0].stop == stop
+
+
+def test_chunks_that_also_carry_the_message_so_far_are_one_reply():
+    choices = [
+        {"delta": {"content": piece}, "message": {"role": "assistant", "content": so_far}}
+        for piece, so_far in (("열", "열"), ("둘", "열둘"))
+    ]
+    events = parse([{"object": "chat.completion.chunk", "choices": [one]} for one in choices])
+    assert [event.text for event in events] == ["열둘"]
+
+
+def test_thoughts_under_two_keys_are_kept_once_and_go_back_under_both(chat):
+    message = {"role": "assistant", "content": "4", "reasoning": "2+2", "reasoning_content": "2+2"}
+    assert sent_back(chat, message) == message and parse(message)[0].reasoning == "2+2"
+
+
+def test_a_response_with_its_words_under_another_key_is_refused():
+    with pytest.raises(kernel.InvalidInput, match="content"):
+        parse({"choices": [{"message": {"role": "assistant", "text": "Twelve."}}]})
+
+
+def test_claude_is_not_sent_the_keys_of_a_message_that_openai_wrote(chat):
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}
+    plain = {"role": "assistant", "content": "4"}
+    chat.record([{**plain, "content": [thought]}, {**plain, "refusal": None}], format="anthropic")
+    assert history(chat).to("anthropic")["messages"][-1] == plain

@@ -29,6 +29,8 @@ SHAPES = {
     ],
     "mcp dict": {"content": [TEXT, MCP], "isError": False},
     "mcp object": CallToolResult(content=[TextContent(**TEXT), ImageContent(**MCP)]),
+    "wrong type": ["$5 off", Media("image", "image/jpeg", PNG.data)],
+    "base64 as bytes": ["$5 off", Media("image", "image/png", PNG.data.encode())],
     "bytes": ["$5 off", base64.b64decode(PNG.data)],
 }
 
@@ -50,6 +52,11 @@ def replayed(chat, value):
         with chat.run("Go.", key="once"):
             got = chat.call(lambda given=given: given)
     return got
+
+
+def test_the_bytes_of_a_webp_are_a_picture(chat):
+    (media,) = result_of(chat, b"RIFF\x24\0\0\0WEBPVP8 " + bytes(24)).media
+    assert (media.kind, media.mime) == ("image", "image/webp")
 
 
 @pytest.mark.parametrize("shape", SHAPES)
