@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from kernel.error_rule import EXIT_KEYS, EXIT_LINE, structured
+from kernel.error_rule import COLOUR, EXIT_KEYS, EXIT_LINE, structured
 
 from .pieces import shape
 from .tokens import start_of, weight
@@ -16,9 +16,10 @@ _LONGEST_LINE = 240
 _FLAGS = {"isError": True, "is_error": True, "success": False}
 # One of these is in every text worth taking apart. The first is a line break inside JSON.
 _HINTS = ("\\n", "exit", "return", "err", "fail", "fatal", "panic", "exception", "not ok", "fault")
-_FOREIGN = ("오류", "에러", "실패", "错误", "錯誤", "失败", "失敗", "エラー", "✗", "✕", "✘")
+_FOREIGN = ("오류", "에러", "실패", "错误", "錯誤", "失败", "失敗", "エラー", *"✗✕✘✖❌")
 _ERROR = re.compile(
     r"\b(?:FAIL(?:ED|URE)?|ERROR|FATAL|CRITICAL|Traceback|Segmentation fault)\b|ERR!|^E  |^not ok "
+    r"|^\s*[●×] |undefined reference to "
     rf"|(?:Error|Exception)\b|\b(?:error|fatal|panic)(?::|\[| [A-Z]+\d)|{'|'.join(_FOREIGN)}"
 )
 _MAYBE_ERROR = re.compile(
@@ -69,11 +70,11 @@ def _blocks(value: object, label: str) -> Iterator[list[str]]:
     if isinstance(value, str):
         if (inner := structured(value)) is not None:
             yield from _blocks(inner, label)
-        elif lines := [line.rstrip() for line in value.splitlines() if line.strip()]:
+        elif lines := [line.rstrip() for line in _plain(value).splitlines() if line.strip()]:
             yield [label + lines[0], *lines[1:]] if len(lines) == 1 else lines
     elif isinstance(value, list):
         if all(isinstance(item, str) and "\n" not in item for item in value):
-            yield value
+            yield [*map(_plain, value)]
         else:
             yield from (block for item in value for block in _blocks(item, label))
     elif isinstance(value, dict):
@@ -86,6 +87,11 @@ def _blocks(value: object, label: str) -> Iterator[list[str]]:
             elif item:
                 short.append(f"{key}={item}")
         yield ["; ".join(short)] if short else []
+
+
+def _plain(text: str) -> str:
+    """A colour's code ends in a letter, which would hide the word "error" behind it."""
+    return COLOUR.sub("", text)
 
 
 def _sorted_out(lines: list[str]) -> tuple[list[int], list[int], list[int]]:

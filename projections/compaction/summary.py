@@ -52,11 +52,12 @@ _BUILTIN_BATCH = 1000
 # How a wrapper that catches its exception, or a model that declines, begins a short answer.
 _EXCUSE = re.compile(
     r"\W*(?:an? (?:\w+ )?(?:error|exception) (?:has )?occurred|(?:api|http|llm|server) error"
+    r"|internal server error|service unavailable|html>|doctype html"
     r"|(?:failed|unable|could ?n[o']t) (?:to )?(?:generate|create|produce|summari[sz]e)"
     r"|summar\w+ (?:\w+ )?(?:failed|error|unavailable)|(?:http )?[45]\d\d(?::| too| client| serv)"
     r"|rate limit (?:exceeded|reached)|request (?:failed|timed out)"
     r"|(?:(?:i'm |i am )?sorry,? (?:but )?)?i (?:can't|cannot|am unable|'m unable)"
-    r"|요약.{0,12}(?:실패|오류|에러|수 없))",
+    r"|(?:죄송\w+\W+)?요약.{0,12}(?:실패|오류|에러|수 없))",
     re.IGNORECASE,
 )
 _LONGEST_EXCUSE = 500

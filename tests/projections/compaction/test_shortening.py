@@ -1,6 +1,7 @@
 """What survives when results and pictures have to make room, and reading the rest."""
 
 import json
+from subprocess import CompletedProcess
 
 import pytest
 
@@ -39,8 +40,10 @@ def answered(chat, **options):
         {"stdout": LOG, "stderr": "", "exit_code": 42},
         {"lines": LINES, "metadata": {"exit_code": 42}},
         {"content": [{"type": "text", "text": json.dumps({"out": LOG, "returncode": 42})}]},
+        str(CompletedProcess(["make"], 42, LOG.encode(), b"")),
+        f"Exit code: 42\n{LOG}".replace("error:", "\x1b[31merror\x1b[0m:"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_log_keeps_its_error_its_end_and_its_exit_code_when_new_and_when_old(talk, output):
     ran(talk, output)
@@ -156,6 +159,9 @@ def test_images_are_counted_by_size_and_pdfs_by_the_page(memory, media, tokens):
         ("You must always ask first.", True),
         ("답은 항상 존댓말로 해 줘.", True),
         ("운영 DB는 건드리지 마세요.", True),
+        ("**Never** delete a file.", True),
+        ("이모지 쓰지마ㅠㅠ", True),
+        ("영어는 쓰지 말것", True),
         ("I never got the parcel.", False),
         ("Never mind that.", False),
         ("Don't worry about it.", False),
@@ -185,6 +191,9 @@ def test_standing_rules_outlast_many_summaries(talk):
         ("An error occurred while calling the model.", False),
         ("I'm sorry, but I can't help with that.", False),
         ("요약 생성에 실패했습니다.", False),
+        ("Internal Server Error", False),
+        ("<html><body>502 Bad Gateway</body></html>", False),
+        ("죄송합니다. 요약할 수 없습니다.", False),
         ("Kim reported an error in the stock figures.", True),
     ],
 )
