@@ -29,8 +29,6 @@ SHAPES = {
     ],
     "mcp dict": {"content": [TEXT, MCP], "isError": False},
     "mcp object": CallToolResult(content=[TextContent(**TEXT), ImageContent(**MCP)]),
-    "wrong type": ["$5 off", Media("image", "image/jpeg", PNG.data)],
-    "base64 as bytes": ["$5 off", Media("image", "image/png", PNG.data.encode())],
     "bytes": ["$5 off", base64.b64decode(PNG.data)],
 }
 
@@ -52,6 +50,11 @@ def replayed(chat, value):
         with chat.run("Go.", key="once"):
             got = chat.call(lambda given=given: given)
     return got
+
+
+@pytest.mark.parametrize("slip", [("image/jpeg", PNG.data), ("image/png", PNG.data.encode())])
+def test_a_wrong_type_or_base64_as_bytes_still_gives_the_picture(chat, slip):
+    assert result_of(chat, Media("image", *slip)).media == (PNG,)
 
 
 def test_the_bytes_of_a_webp_are_a_picture(chat):
