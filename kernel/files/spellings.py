@@ -95,7 +95,7 @@ def with_content(message: Json, extras: Json, read: list[Json]) -> list[str]:
         key
         for fields in beside
         for key, value in fields.items()
-        if value and _CONTENT_KEY.fullmatch(key) and as_text([value])[1:-1] not in as_text(read)
+        if value and _CONTENT_KEY.fullmatch(key) and repr(value) not in repr(read)
     ]
 
 
