@@ -94,6 +94,10 @@ def as_json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def result_text(result: ToolResult) -> str:
+    return "\n".join(filter(None, [result.text, *map(mention, result.media)]))
+
+
 def _messages(events: Iterable[Event]) -> list[Json]:
     messages: list[Json] = []
     for event in events:
@@ -106,6 +110,6 @@ def _messages(events: Iterable[Event]) -> list[Json]:
             call = {"id": event.id, "name": event.name, "arguments": event.arguments}
             messages[-1]["parts"].append({"type": "tool_call", **call})
         elif isinstance(event, ToolResult):
-            result = {"type": "tool_call_response", "id": event.id, "response": event.text}
+            result = {"type": "tool_call_response", "id": event.id, "response": result_text(event)}
             messages.append({"role": "tool", "parts": [result]})
     return messages

@@ -103,7 +103,9 @@ class Follower:
         sessions: set[str] = set()
         rated: set[RunKey] = set()
         for record in log_records(store, at.position, upto):
-            sessions.add(record.session)
+            # Working out a session's spans is slow, and an old record is in no run that is wanted.
+            if at.since is None or record.at >= at.since:
+                sessions.add(record.session)
             rated |= self._newly_rated(record)
         for session, _ in rated:
             sessions |= {session, *descendants(journal_of(log), session)}

@@ -233,9 +233,10 @@ def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: Spa
 
 
 def _tool_content(call: e.ToolCall, result: e.ToolResult | None) -> Attributes:
+    answer = attributes.result_text(redact(result)) if result and not result.failed else None
     return {
         "gen_ai.tool.call.arguments": attributes.as_json(redact(call).arguments),
-        "gen_ai.tool.call.result": redact(result).text if result and not result.failed else None,
+        "gen_ai.tool.call.result": answer,
     }
 
 

@@ -172,6 +172,25 @@ def test_an_age_counts_from_the_first_start(chat, follow, monkeypatch):
     assert follow(since="1h") == ONE_RUN
 
 
+def test_following_does_not_open_sessions_from_before_since(log, chat, follow, monkeypatch):
+    talk(log.session("old"), at=datetime.now(UTC) - timedelta(hours=2))
+    talk(chat)
+    opened, session = set(), type(log).session
+    monkeypatch.setattr(type(log), "session", lambda log, id: opened.add(id) or session(log, id))
+    assert (follow(since="1h"), opened) == (ONE_RUN, {"chat"})
+
+
+def test_a_picture_from_a_tool_is_named(chat, send):
+    picture = kernel.Media("image", "image/png", "AAAA", name="shot.png")
+    chat.append(
+        UserTurn("look"), ToolCall("shot", {}, "c1"), ToolResult("", media=(picture,), call=2)
+    )
+    chat.reply("a cat")
+    _, model, tool = send("--content")
+    assert said(tool)["gen_ai.tool.call.result"] == "[image: shot.png]"
+    assert "[image: shot.png]" in said(model)["gen_ai.input.messages"]
+
+
 def test_an_imported_log_keeps_its_ids(chat, log, send, receiver, tmp_path):
     talk(chat)
     ids = [span.span_id for span in send()]
