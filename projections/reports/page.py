@@ -26,7 +26,7 @@ from .ratings import ratings
 from .run_counts import Runs, runs
 from .scope import ReportScope, Source
 from .token_usage import UsageReport, usage
-from .versions import varying_tag
+from .versions import varying_tags
 
 _GROUPS = 50
 
@@ -96,7 +96,7 @@ def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
     chips += [] if scope.user is None else [f"user {scope.user}"]
     chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
     chips += [f"score {name}={value}" for name, value in scope.scores]
-    tag = varying_tag(scope)
+    tag = next(iter(varying_tags(scope)), None)
     html = _template().render(
         now=now,
         period=page_words.period(since, until, active, now),

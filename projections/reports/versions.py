@@ -103,8 +103,8 @@ def by_version(found: list[Sample], scope: ReportScope, by: str) -> dict[str | N
     return {value: its for value, its in versions.items() if its}
 
 
-def varying_tag(scope: ReportScope) -> str | None:
-    """The tag that most runs have, of those with a few different values."""
+def varying_tags(scope: ReportScope) -> list[str]:
+    """The tags with a few different values. The one that most runs have comes first."""
     c = tables.runs.c
     counts = select(c.tags, func.count()).where(c.shared == 0, *scope.covers(tables.runs))
     runs: defaultdict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
@@ -112,4 +112,4 @@ def varying_tag(scope: ReportScope) -> str | None:
         for name, value in tables.tags_in(lines).items():
             runs[name][value] += count
     varying = sorted(name for name, values in runs.items() if 2 <= len(values) <= _MOST_VERSIONS)
-    return max(varying, key=lambda name: sum(runs[name].values()), default=None)
+    return sorted(varying, key=lambda name: -sum(runs[name].values()))

@@ -24,7 +24,7 @@ from ..reports.run_counts import runs_in
 from ..reports.session_list import sessions
 from ..reports.state import cause_of
 from ..reports.token_usage import By, usage
-from ..reports.versions import varying_tag
+from ..reports.versions import varying_tags
 from ..stored import escape
 from .links import Asked
 
@@ -74,8 +74,7 @@ def failure_list(asked: Asked) -> dict[str, Any]:
 
 
 def comparison(asked: Asked) -> dict[str, Any]:
-    tag = varying_tag(asked.scope())
-    choices = [*([f"tag:{tag}"] if tag else []), "model", "day"]
+    choices = [*(f"tag:{tag}" for tag in varying_tags(asked.scope())), "model", "day"]
     found = compare(asked.log, by=asked.text("by") or choices[0], **asked.filters())
 
     def runs_of(version: str) -> dict[str, object]:

@@ -3,41 +3,48 @@ const $ = (selector, within = document) => within.querySelector(selector);
 const runs = $(".runs");
 const atEnd = () => innerHeight + scrollY >= document.body.scrollHeight - 80;
 
-async function load(url) {
+// A sub-agent's ids begin with that of the step which holds it, so that none is there twice.
+async function load(url, box) {
   const response = await fetch(url);
   if (!response.ok) throw new Error(response.statusText);
   if (response.status === 204) return null;
-  return $(".runs", new DOMParser().parseFromString(await response.text(), "text/html"));
+  const fresh = $(".runs", new DOMParser().parseFromString(await response.text(), "text/html"));
+  const holder = box.closest("li[id]");
+  if (holder) for (const node of fresh.querySelectorAll("[id]")) node.id = `${holder.id}-${node.id}`;
+  return fresh;
 }
 
 // What the server last sent for each part. One that comes again is left as the reader has it.
 const sent = new WeakMap();
 const remember = node => sent.set(node, node.outerHTML);
 
-function update(fresh) {
-  const stick = atEnd() && !$(".request");
-  const old = new Map([...runs.children].map(node => [sent.get(node), node]));
-  const opened = [...runs.querySelectorAll("li[id] details[open]")].map(node => {
+function update(box, fresh) {
+  const old = new Map([...box.children].map(node => [sent.get(node), node]));
+  const opened = [...box.querySelectorAll("li[id] details[open]")].map(node => {
     const step = node.closest("li[id]");
     return [step.id, [...step.querySelectorAll("details")].indexOf(node)];
   });
   const target = $(".target")?.id, focused = document.activeElement.closest("li[id]")?.id;
   const wanted = [...fresh.children].map(node => old.get(node.outerHTML) ?? (remember(node), node));
-  for (const node of [...runs.children]) if (!wanted.includes(node)) node.remove();
-  wanted.forEach((node, at) => runs.children[at] === node || runs.insertBefore(node, runs.children[at] ?? null));
+  for (const node of [...box.children]) if (!wanted.includes(node)) node.remove();
+  wanted.forEach((node, at) => box.children[at] === node || box.insertBefore(node, box.children[at] ?? null));
   for (const [id, at] of opened) $(`#${id}`)?.querySelectorAll("details")[at]?.setAttribute("open", "");
   if (target) $(`#${target}`)?.classList.add("target");
   if (focused && document.activeElement === document.body) $(`#${focused} a`)?.focus({ preventScroll: true });
-  runs.dataset.live = fresh.dataset.live;
-  if (stick) scrollTo(0, document.body.scrollHeight);
+  box.dataset.live = fresh.dataset.live ?? "";
 }
 
 async function follow() {
   const note = $(".live");
   let text = "New events appear here as they come.", lost = false;
   try {
-    const fresh = document.hidden ? null : await load(runs.dataset.live);
-    if (fresh) update(fresh);
+    for (const box of document.querySelectorAll(".runs, .child[open] > .inner")) {
+      const fresh = box.dataset.live && !document.hidden && await load(box.dataset.live, box);
+      if (!fresh) continue;
+      const stick = atEnd() && !$(".request");
+      update(box, fresh);
+      if (stick) scrollTo(0, document.body.scrollHeight);
+    }
   } catch {
     [text, lost] = ["The viewer does not answer. Trying again.", true];
   }
@@ -61,9 +68,9 @@ addEventListener("toggle", async ({ target }) => {
   if (!target.matches(".child[open]")) return;
   const inner = $(":scope > .inner", target);
   try {
-    const theirs = await load($(":scope > a", target).href);
-    for (const node of theirs.querySelectorAll("[id]")) node.removeAttribute("id");
-    inner.replaceChildren(...theirs.children);
+    const theirs = await load($(":scope > a", target).href, inner);
+    inner.replaceChildren();
+    update(inner, theirs);
   } catch {
     inner.textContent = "This sub-agent's session could not be loaded.";
   }

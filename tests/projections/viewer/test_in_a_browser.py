@@ -68,6 +68,19 @@ def test_it_works_by_keyboard_and_a_sub_agent_opens_in_place(shared, viewer, tab
     tab.locator(".child").get_by_text("dug up").wait_for()
 
 
+def test_a_sub_agent_is_followed_while_its_parent_waits(shared, viewer, tab):
+    chat = shared.session("waiting")
+    chat.user("research it")
+    helper = chat.child("helper")
+    helper.user("dig " * 500)
+    tab.goto(viewer.at("/session", id=chat.id))
+    tab.locator(".child > summary").click()
+    tab.locator(".child .fold summary").click()
+    helper.reply("dug up")
+    tab.locator(".child").get_by_text("dug up").wait_for()
+    assert tab.locator(".child .fold[open]").count() == tab.locator("#e2").count() == 1
+
+
 def test_markup_in_every_stored_field_stays_text(shared, viewer, tab):
     m, chat = MARKUP, shared.session(MARKUP, user=MARKUP)
     media = (Media("image", m, "AAAA", name=m), Media("image", url=m))

@@ -281,3 +281,12 @@ def test_the_reply_with_which_an_adapter_ends_a_run_is_not_shown_as_the_models(s
     chat.append(UserTurn("a"), ToolCall("f", {}), ToolResult("ok"), Reply("", stop="end"))
     said = viewer.words("/session", id=chat.id)
     assert "Run 1 completed" in said and "(empty)" not in said
+
+
+def test_each_tag_that_varies_can_be_compared(shared, viewer):
+    for env, prompt in ("test", "v1"), ("live", "v2"):
+        turn = UserTurn("hi", tags={"env": env, "prompt": prompt})
+        shared.session(f"in-{env}", user="two-tags").append(turn)
+    page = viewer.get("/compare", user="two-tags")
+    assert "By env" in words(page)
+    assert "By prompt" in words(viewer.follow(page, "tag prompt"))
