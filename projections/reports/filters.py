@@ -27,7 +27,8 @@ class Filters(TypedDict, total=False):
 
 
 def score_value(text: str) -> float | str:
-    """A number if it is written as one, and otherwise a word."""
+    """A number if it is written as one, and otherwise a word. True and false are 1 and 0."""
+    text = {"true": "1", "false": "0"}.get(text.lower(), text)
     if not _NUMBER.fullmatch(text):
         return text
     number = float(text)

@@ -43,6 +43,12 @@ def test_a_run_is_scored_and_found_by_its_score(ask):
     assert "tone=rude for run 2: why" in ask("replay").out
 
 
+def test_true_and_false_are_the_numbers_that_python_stores_for_them(ask):
+    assert ask("score", "a", "passed", "false", "--json").json["event"]["value"] == 0
+    ask("score", "a", "passed", "1")
+    assert ask("runs", "--score", "passed=True", "--json").json["total"] == 1
+
+
 @pytest.mark.parametrize("command", ["runs", "sessions", "failures", "replay", "tail"])
 def test_times_are_shown_in_the_readers_zone(ask, command):
     assert "03-02 08:00" in ask(command, "--tz", "Asia/Seoul").out
