@@ -43,6 +43,9 @@ _HANG_UPS = {
     *("CancelledError", "GeneratorExit"),
     *("ClientDisconnect", "ClientDisconnected", "WebSocketDisconnect"),
 }
+# Written about a conversation, perhaps long after it, so they do not show that it is active.
+_AFTERWARDS = {"erasure", "score", "import", "child", "parent"}
+_NEVER = -(2**62)
 # Far above any real count, and low enough that a sum of them fits the database's integers.
 _MOST_TOKENS = 2**36
 _NOT_METERED = (None,) * len(TOKENS)
@@ -52,17 +55,20 @@ _counts = attrgetter(*TOKENS)
 def begin(record: Record) -> SessionState:
     """The state of a session before its first record."""
     at = micros(record.at)
-    return SessionState(Run(record.session, 0, at, record.position, 0, at), at, at)
+    return SessionState(Run(record.session, 0, at, record.position, 0, at), at, _NEVER)
 
 
 def step(fold: Fold, state: SessionState, record: Record) -> None:
     at, event = micros(record.at), first_release.as_meant(record.event)
     fold.changes.events += 1
     state.events += 1
-    if at > state.last_at:
+    tag = tag_of(event)
+    if at > state.last_at and tag not in _AFTERWARDS:
         state.last_at = at
-    elif at < state.first_at:
+    if at < state.first_at:
         state.first_at = at
+    if state.erased is not False and tag in ("user", "reply", "tool_call"):
+        state.erased = type(event) is e.Erased
     if type(event) is e.Erased:
         event = _stand_in(event)
     if getattr(event, "wire", None) and type(first_in := restated_run(event)) is int:

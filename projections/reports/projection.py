@@ -48,7 +48,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    4,
+    5,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
@@ -140,7 +140,8 @@ class _Batch:
         rows = [
             (
                 *(id, s.user or None, s.parent, s.run.status if s.run.run else None),
-                *(s.events, s.runs, s.open_calls, s.first_at, s.last_at, _encode(s)),
+                *(s.events, s.runs, s.open_calls, int(bool(s.erased))),
+                *(s.first_at, max(s.first_at, s.last_at), _encode(s)),
             )
             for id, s in states.items()
         ]

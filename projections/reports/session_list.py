@@ -50,7 +50,7 @@ def sessions(
 
     With `tags`, those that have a run with these tags, and so with `scores`.
     With `unfinished`, those that have work to resume: the current run is unfinished, or has a
-    call with no result.
+    call with no result. A session that was erased has none.
     """
     scope = ReportScope.of(source, since, until, user, tags, scores, tz)
     c = tables.sessions.c
@@ -63,7 +63,7 @@ def sessions(
     if scope.until is not None:
         wanted = wanted.where(c.first_at < scope.until)
     if unfinished:
-        wanted = wanted.where((c.status == "unfinished") | (c.open_calls > 0))
+        wanted = wanted.where((c.status == "unfinished") | (c.open_calls > 0), c.erased == 0)
     if limit is not None:
         check_count("limit", limit)
     wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)

@@ -80,7 +80,8 @@ class SessionState(Struct, array_like=True, gc=False):
     is `waiting` while its run is current, and is `left` once the session has moved on, when it
     counts as unanswered. An `early` call got its result before it was recorded itself.
     `repeats` counts the current run's calls by tool and arguments, to notice a loop. `stop` is
-    that of the reply whose calls are being added.
+    that of the reply whose calls are being added. `erased` says whether all of its turns, replies
+    and calls are, and is None until it has one.
     """
 
     run: Run
@@ -100,6 +101,7 @@ class SessionState(Struct, array_like=True, gc=False):
     early: set[int] = set()
     repeats: dict[bytes, int] = {}
     stop: str | None = None
+    erased: bool | None = None
 
     @property
     def open_calls(self) -> int:

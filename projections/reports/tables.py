@@ -87,7 +87,7 @@ sessions = Table(
     Column("user_id", Text, index=True),
     Column("parent", Text),
     Column("status", Text),
-    *_numbers("events", "runs", "open_calls", "first_at", "last_at"),
+    *_numbers("events", "runs", "open_calls", "erased", "first_at", "last_at"),
     Column("state", LargeBinary),
     Index("report_sessions_by_time", "last_at"),
 )

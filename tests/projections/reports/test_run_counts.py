@@ -191,3 +191,24 @@ def test_real_transcripts_give_their_known_counts(corpus, cli, path, name):
     assert failures["by_kind"]["unanswered_call"] == 0
     by_tool = {tool["tool"]: tool["errors"] for tool in failures["tools"] if tool["errors"]}
     assert by_tool == expected["error_results_by_tool"]
+
+
+def test_importing_scoring_or_erasing_makes_no_old_session_recent(log):
+    chat = log.session("old")
+    chat.append(UserTurn("q"), Reply("a"), at=day(1))
+    chat.append(kernel.Import("old.jsonl", "codex"))
+    chat.child("helper").append(UserTurn("q"), Reply("a"), at=day(2))
+    chat.score("judge", 1)
+    assert [each.updated for each in projections.sessions(log)] == [day(2), day(1)]
+    log.erase(session="old")
+    assert [each.updated for each in projections.sessions(log)] == [day(2), day(1)]
+
+
+def test_an_erased_session_has_no_work_to_resume(log):
+    for id in "whole", "part":
+        log.session(id).append(UserTurn("pay"), ToolCall("pay", {}))
+    log.erase(session="whole")
+    log.erase(session="part", seq=1)
+    assert [each.session for each in projections.sessions(log, unfinished=True)] == ["part"]
+    log.session("whole").user("again")
+    assert len(projections.sessions(log, unfinished=True)) == 2
