@@ -13,10 +13,10 @@ from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import astuple, replace
 
 from .. import events as e
-from ..events import Event, Record, tag_of
+from ..events import Event, tag_of
 from ..journal.stream import Stream
 from ..redaction.masking import redact
-from ..upkeep.rows import row_at
+from .earlier_imports import imported, without_own_runs
 from .transcripts import Item, Transcript
 
 _ABANDONED = "abandoned"
@@ -41,7 +41,10 @@ def as_stored(item: Item) -> Item:
 
 def compare(stream: Stream, upto: int, conversation: Transcript) -> Remainder | None:
     """How the conversation differs from the session through `upto`. None if it is another one."""
-    steps, step = _steps(conversation), list[Item]()
+    items = conversation.items
+    # An agent tool's file is never an export of the session.
+    items = items if conversation.grows else without_own_runs(items, stream, upto)
+    steps, step = _steps(items, conversation.grows), list[Item]()
     abandoned = set[int]()
     known, seen, hidden = 0, False, False
     before: Event | None = None
@@ -74,17 +77,6 @@ def compare(stream: Stream, upto: int, conversation: Transcript) -> Remainder | 
     return None
 
 
-def imported(stream: Stream, upto: int) -> Iterator[tuple[int, Event, bool]]:
-    """The events that imports added, without those between: seq, event, and if it ends a part."""
-    for mark in stream.read(upto=upto, topic="import"):
-        seq = mark.seq - 1 - _entries(stream, mark)
-        for record in stream.read(seq, mark.seq - 1):
-            yield from ((lost, e.Damaged(), False) for lost in range(seq + 1, record.seq))
-            seq = record.seq
-            yield seq, record.event, seq == mark.seq - 1
-        yield from ((lost, e.Damaged(), False) for lost in range(seq + 1, mark.seq))
-
-
 def is_repeat(event: Event, before: Event | None) -> bool:
     """Whether it is the result just before it again."""
     if not (isinstance(event, e.ToolResult) and isinstance(before, e.ToolResult)):
@@ -97,14 +89,14 @@ def _only_links(stream: Stream, upto: int) -> bool:
     return all(isinstance(record.event, e.Child | e.Parent) for record in stream.read(upto=upto))
 
 
-def _steps(conversation: Transcript) -> Iterator[list[Item]]:
+def _steps(items: Iterable[Item], grows: bool) -> Iterator[list[Item]]:
     """Each item alone. In a file that grows, a reply comes with its calls and their results.
 
     An earlier import may have seen any part of those, so the session may have them in any order.
     """
     step: list[Item] = []
-    for item in conversation.items:
-        if step and not (conversation.grows and isinstance(item.event, e.ToolCall | e.ToolResult)):
+    for item in items:
+        if step and not (grows and isinstance(item.event, e.ToolCall | e.ToolResult)):
             yield step
             step = []
         step.append(item)
@@ -169,14 +161,6 @@ def _was_unfinished(stored: Event, event: Event) -> bool:
         ):
             return bool(was == at and text.startswith(begun))
     return False
-
-
-def _entries(stream: Stream, mark: Record) -> int:
-    if isinstance(mark.event, e.Import):
-        return mark.event.entries
-    # An erased mark still says how many events were appended with it.
-    row = row_at(stream.journal.store, mark.session, mark.seq)
-    return row.batch - 1 if row and row.batch else 0
 
 
 def _gist(event: Event) -> object:

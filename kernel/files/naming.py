@@ -11,7 +11,7 @@ from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..redaction.masking import mask
 from ..store.chain import END, RELEASED
-from .comparing import imported
+from .earlier_imports import imported
 from .sources import Source
 from .transcripts import Transcript
 

@@ -241,7 +241,7 @@ def _is_upkeep(record: Record) -> bool:
         return event.scope is not None
     if isinstance(event, Import):
         return event.format == RECOVERY
-    return tag_of(event) in ("erasure", "summary") or event == Erased("import")
+    return tag_of(event) in ("erasure", "score", "summary") or event == Erased("import")
 
 
 def _damaged(session: str) -> CorruptLog:

@@ -4,7 +4,8 @@ from contextlib import suppress
 import pytest
 
 import kernel
-from kernel import Import, InvalidInput, Reply, ToolCall, ToolResult
+import projections
+from kernel import Import, InvalidInput, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files import import_files, merging
 from kernel.log import journal_of
 from tests.kernel.files.samples import STOCK, as_json, call, events, result, said, save, talk, texts
@@ -19,6 +20,34 @@ def test_importing_again_adds_nothing_and_a_grown_file_adds_its_new_part(log, fi
     assert import_files(log, save(file, STOCK[:2])).events == 0
     marks = [r.event for r in log.read() if isinstance(r.event, Import)]
     assert marks == [Import(str(file), "openai", 4), Import(str(file), "openai", 2)]
+
+
+@pytest.mark.parametrize("format", ["openai", "openai-responses", "anthropic", "gemini"])
+def test_an_export_of_a_session_that_went_on_adds_nothing_to_it(memory, file, format):
+    import_files(memory, save(file, talk(1)))
+    chat = memory.session("history")
+    chat.user("undone")
+    chat.undo()
+    chat.append(UserTurn("재고?"), Reply(""), ToolCall("stock", {"item": 7}))
+    chat.run_tools({"stock": lambda item: {"left": 3}})
+    chat.reply("3개")
+    exported = projections.history(chat).to(format)
+    chat.user("later")
+    assert import_files(memory, save(file, exported)).events == 0
+
+
+def test_only_the_new_part_of_an_export_that_grew_is_added(log, file):
+    import_files(log, save(file, talk(1)))
+    log.session("history").append(UserTurn("question 1"), Reply("answer 1"))
+    assert [import_files(log, save(file, talk(3))).events for _ in range(2)] == [3, 0]
+    assert texts(log, "history") == [message["content"] for message in talk(3)]
+
+
+def test_a_run_that_only_begins_like_the_sessions_own_is_added(memory, file):
+    import_files(memory, save(file, talk(1)))
+    memory.session("history").user("question 1")
+    import_files(memory, save(file, talk(2)))
+    assert texts(memory, "history")[2:] == ["question 1", "question 1", "answer 1"]
 
 
 def test_a_file_that_was_cut_off_is_completed_by_the_whole_one(memory, file):

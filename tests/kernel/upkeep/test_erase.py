@@ -227,6 +227,14 @@ def test_idle_sessions_go_but_for_notes_in_force_and_what_a_live_fork_builds_on(
     assert (erased(old), erased(live)) == ([1, 2, 4], [])
 
 
+def test_a_score_does_not_put_off_retention(log):
+    old = log.session("old")
+    old.append(UserTurn("a"), Reply("b"), at=LONG_AGO)
+    old.score("judge", 1, comment="about a")
+    log.erase(before="30d")
+    assert erased(old) == [1, 2, 3]
+
+
 def test_retention_with_nothing_to_erase_keeps_derived_data(path):
     with kernel.open(path) as log:
         log.session().user(MARK)
