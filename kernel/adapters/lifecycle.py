@@ -6,8 +6,18 @@ from typing import Any, TypeAlias
 
 from .. import first_release
 from ..actions import recording
-from ..errors import InvalidInput, MissingExtra
-from ..events import Event, Record, Reply, Retraction, UserTurn
+from ..errors import InvalidInput, MissingExtra, UncertainCall
+from ..events import (
+    Event,
+    PendingCall,
+    Record,
+    Reply,
+    Retraction,
+    ToolCall,
+    UserTurn,
+    call_of,
+    tag_of,
+)
 from ..folds.calls import pending, require_none_open, uncertain_error
 from ..journal.policy import masked
 from ..journal.stream import Stream
@@ -73,6 +83,24 @@ def abandon_open_calls(
             if offer(stream, call, Terms(uncertain=uncertain, refusal=refusal, with_id=True)):
                 answered.append(call.seq)
     return answered
+
+
+def require_never_started(stream: Stream, id: str | None) -> None:
+    """A framework's saved state has a call that the history lacks. It may have run before that."""
+    for claim in stream.read():
+        if tag_of(claim.event) == "tool_started" and (seq := call_of(claim.event)):
+            made = stream.record(seq)
+            if not (made and isinstance(made.event, ToolCall)) or made.event.id == id:
+                raise gone_error(stream, seq)
+
+
+def gone_error(stream: Stream, seq: int) -> UncertainCall:
+    return UncertainCall(
+        f'The call to be resumed may be the one at event {seq} of session "{stream.id}", which was '
+        "undone, erased or damaged. Find out whether it ran, then send a new message instead.",
+        session=stream.id,
+        calls=[PendingCall(stream.id, seq, "", {}, uncertain=True)],
+    )
 
 
 def append(

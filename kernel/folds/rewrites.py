@@ -16,6 +16,8 @@ from ..events import Event, State, Wire
 RESTATES = "restates"
 # Set beside it when a rewrite, and not time travel, put the event there. No run's status changes.
 REWRITES = "rewrites"
+# Set beside both on a message that nobody said, such as a framework's summary.
+SUMMARY = "summary"
 # The kind of a `State` that holds a framework's own history.
 OWN_HISTORY = "own history"
 

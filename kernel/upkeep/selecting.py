@@ -9,8 +9,18 @@ from msgspec import Struct
 from ..actions import notes
 from ..actions.children import descendants
 from ..errors import CorruptLog, InvalidInput, NotFound
-from ..events import Decision, Erased, Extra, Import, Record, Retraction, Summary, tag_of
-from ..folds.rewrites import is_own_history, restated_run
+from ..events import (
+    Decision,
+    Erased,
+    Extra,
+    Import,
+    Record,
+    Retraction,
+    Summary,
+    ToolStarted,
+    tag_of,
+)
+from ..folds.rewrites import SUMMARY, is_own_history, mark_of, restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
 from ..journal.journal import Journal
 from ..journal.pages import lineage, owner_of
@@ -172,9 +182,21 @@ class Targets:
                     self.erased[record.session][record.seq] = "summary"
             # A framework's own history is a summary too. A session that goes whole has lost it.
             if first > 1 or len(self._gone_from(id)) < self.heads[id].seq:
-                for record in Stream(self._journal, id).read(first):
-                    if is_own_history(record.event):
-                        self.erased[record.session][record.seq] = "state"
+                self._take_adapters_events(id, first)
+
+    def _take_adapters_events(self, id: str, first: int) -> None:
+        """A framework's summaries from seq `first` on, and a reviewer's edits of erased calls."""
+        gone = set(self._gone_from(id))
+        summaries: list[Record] = []
+        for record in Stream(self._journal, id).read(first):
+            event = record.event
+            if is_own_history(event):
+                self.erased[record.session][record.seq] = "state"
+            elif mark_of(event, SUMMARY) or any(_repeats(s, record) for s in summaries):
+                self.erased[record.session][record.seq] = "summary"
+                summaries.append(record)
+            elif isinstance(event, ToolStarted) and event.arguments and event.call in gone:
+                self.erased[record.session][record.seq] = "tool_started"
 
     def _take_extras(self) -> None:
         """What a captured program sent beside the history may repeat anything before it."""

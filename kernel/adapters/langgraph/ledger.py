@@ -73,7 +73,8 @@ class Ledger:
         self.started: set[Hashable] = set()
         self.outcomes: dict[Hashable, Stored] = {}
         self.commands: dict[Hashable, Json] = {}
-        self._lost_calls: set[int | None] = set()
+        # The seqs of the calls that erasure or damage has taken out of the graph's messages.
+        self.lost_calls: set[int] = set()
         self._unfinished: list[Record] = []
 
     def between(self, first: int, last: int) -> list[Stored]:
@@ -120,9 +121,9 @@ class Ledger:
         data = messages.marks(first.event) or {}
         entry = Stored(records, first.seq, data.get("place", first.seq))
         if isinstance(first.event, e.ToolCall):  # Its reply was erased.
-            self._lost_calls.update(record.seq for record in records)
+            self.lost_calls.update(record.seq for record in records)
             return
-        if "message" in data and call_of(first.event) not in self._lost_calls:
+        if "message" in data and call_of(first.event) not in self.lost_calls:
             entry.value = messages.rebuild([record.event for record in records])
         if isinstance(first.event, e.Instructions) and not first.event.inline:
             self.opening = entry.place
@@ -175,8 +176,8 @@ class Ledger:
             return
         if tag == "tool_started" and name:
             self.started.add(name)
-        if tag == "tool_call" and isinstance(event, e.Erased):
-            self._lost_calls.add(record.seq)
+        if tag == "damaged" or (tag == "tool_call" and isinstance(event, e.Erased)):
+            self.lost_calls.add(record.seq)
         if tag in ("user", "reply", "tool_call", "tool_started", "tool_result", "decision"):
             self.others[record.seq] = call
         elif isinstance(event, e.Instructions) and event.inline:

@@ -7,13 +7,12 @@ from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event
-from ...folds.rewrites import RESTATES, REWRITES, restated_run
+from ...folds.rewrites import RESTATES, REWRITES, SUMMARY, restated_run
 from . import messages, state
 from .ledger import Ledger, Stored
 
 # By the `id` of a message that a rewrite made: the one that it copies, or None for a summary.
 MadeUp: TypeAlias = dict[int, Stored | None]
-_SUMMARY = "summary"
 
 
 def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = False) -> MadeUp:
@@ -43,7 +42,7 @@ def _copies(ledger: Ledger, made: list[Any], after: list[Any]) -> MadeUp:
     if not (made or after):
         return found
     shown = [ledger.by_seq[place] for place in ledger.shown]
-    shown = [s for s in shown if not (s.records and _SUMMARY in (messages.marks(s.event) or {}))]
+    shown = [s for s in shown if not (s.records and SUMMARY in (messages.marks(s.event) or {}))]
     theirs = [messages.neutral(entry.value) for entry in shown]
     turn = max((at for at, its in enumerate(theirs) if _is_turn(its)), default=0)
     for values, start in ((after, turn), (made, 0)):
@@ -64,7 +63,7 @@ def _is_turn(events: list[Event]) -> bool:
 
 def as_summary(events: list[Event], run: int) -> list[Event]:
     head, *calls = uncounted(events, run, rewrite=True)
-    return [messages.marked(head, {**(messages.marks(head) or {}), _SUMMARY: True}), *calls]
+    return [messages.marked(head, {**(messages.marks(head) or {}), SUMMARY: True}), *calls]
 
 
 def as_repeat(events: list[Event], earlier: Stored, *, rewrite: bool) -> list[Event]:

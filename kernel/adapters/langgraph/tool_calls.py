@@ -20,6 +20,7 @@ from ...tools import attempts, claims
 from ...tools.attempts import Attempt, to_its_end
 from ...tools.guard import OnUncertain, admit_from_framework, check_policy
 from ...values import plain
+from .. import lifecycle
 from . import internals, messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
@@ -161,6 +162,8 @@ class _Call:
             return messages.fresh(ledger.by_seq[entry.place].value)
 
     def returned(self, output: Any) -> Any:
+        if self.watch.error:  # A retry or an error handler has made a message of it.
+            attempts.pass_on_doubt(self.watch.error)
         duration = seconds_since(self.start)
         answer = next(
             (m for m in _tool_messages(output) if m.tool_call_id == self.call["id"]), None
@@ -223,6 +226,9 @@ class _Call:
                 [AIMessage("", id=self.task + str(self.call["id"]), tool_calls=[self.call])],
                 0,
             )
+            # Or it outlived its message, in a task that was saved before that was lost.
+            if batch.ledger.lost_calls and self._is_resumed() and not batch.find(said)[0]:
+                raise lifecycle.gone_error(self.thread.stream, max(batch.ledger.lost_calls))
         entry = batch.find(said[: at + 1])[at] or batch.store(said[at], main=False)
         if entry.place not in batch.ledger.shown:
             batch.restate(entry)
@@ -230,6 +236,13 @@ class _Call:
         made = said[at].tool_calls
         alike = [index for index, call in enumerate(made) if self._is(call)]
         return calls[next((index for index in alike if made[index] is self.call), alike[0])].seq
+
+    def _is_resumed(self) -> bool:
+        """Whether the graph began at this step, by resuming or by time travel."""
+        steps = internals.current(self.request.runtime.config)
+        ns = max(steps, key=len)
+        seq, data = self.thread.checkpoint(ns, steps[ns]) or (0, {})
+        return seq <= self.thread.running.loaded or data["metadata"].get("source") == "fork"
 
     def _messages(self) -> list[Any]:
         state, key = self.request.state, self.guard.channel

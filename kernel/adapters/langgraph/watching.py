@@ -51,14 +51,22 @@ class ModelWatch(BaseCallbackHandler):
 
 
 class ToolWatch(BaseCallbackHandler):
-    """Tells `starting` the name and arguments of the tool that is about to run for one call."""
+    """Tells `starting` the name and arguments of the tool that is about to run for one call.
+
+    `error` is what its last try raised.
+    """
 
     raise_error = True
 
     def __init__(self, id: str | None, ns: str, starting: Callable[[str, Any], None]) -> None:
         self._call, self._starting = (id, ns), starting
+        self.error: BaseException | None = None
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, **about: Any) -> None:
         ns = (about.get("metadata") or {}).get("langgraph_checkpoint_ns")
         if (about.get("tool_call_id"), ns) == self._call and about.get("inputs") is not None:
+            self.error = None
             self._starting(serialized["name"], about["inputs"])
+
+    def on_tool_error(self, error: BaseException, **about: Any) -> None:
+        self.error = error

@@ -24,7 +24,7 @@ from ...polling import seconds_since
 from ...tools import attempts, claims
 from ...tools.attempts import Attempt
 from ...tools.guard import Terms, admit_from_framework, offer
-from .. import spending
+from .. import lifecycle, spending
 from . import facts, private
 from .items import is_built_in, to_events, to_items
 from .recorder import WITHHELD, Recorder
@@ -63,12 +63,10 @@ class ToolCalls:
         if not isinstance(context, ToolContext):
             self._claim_built_in_calls()
             return
-        seq, watched = (
-            self._locate(context),
-            private.wrap_function(tool, functools.partial(_watched, tool)),
-        )
+        watched = private.wrap_function(tool, functools.partial(_watched, tool))
         arguments = read_arguments(context.tool_arguments)[0]
         with _past_the_sdk():
+            seq = self._locate(ToolCall(context.tool_name, arguments, context.tool_call_id))
             admitted = admit_from_framework(
                 self.stream, seq, arguments, ExitStack(), repeatable=False, uncertain=self.uncertain
             )
@@ -127,17 +125,22 @@ class ToolCalls:
                 # An agent that runs as a tool has paused for an approval, and will go on.
                 self.stream.append(Decision(seq, True))
 
-    def _find(self, id: str) -> int | None:
-        records = self.stream.now().backward()
-        return next(
-            (r.seq for r in records if isinstance(r.event, ToolCall) and r.event.id == id), None
-        )
+    def _find(self, id: str | None, arguments: object = None) -> int | None:
+        """The latest call with this id. Some servers reuse ids, so `arguments` narrow it down."""
+        for record in self.stream.now().backward():
+            call = record.event
+            if not isinstance(call, ToolCall) or call.id != id:
+                continue
+            if call.masked or arguments in (None, call.arguments):
+                return record.seq
+        return None
 
-    def _locate(self, context: ToolContext[Any]) -> int:
+    def _locate(self, call: ToolCall) -> int:
         """The seq of the call. If only a saved `RunState` has it, it is recorded now."""
-        name, arguments = context.tool_name, read_arguments(context.tool_arguments)[0]
-        id = context.tool_call_id
-        return self._find(id) or self.stream.append(ToolCall(name, arguments, id))[0].seq
+        if seq := self._find(call.id, call.arguments) or self._find(call.id):
+            return seq
+        lifecycle.require_never_started(self.stream, call.id)
+        return self.stream.append(call)[0].seq
 
     def _claim_built_in_calls(self) -> None:
         """The SDK does not say which shell, patch or computer call starts, so all are claimed."""

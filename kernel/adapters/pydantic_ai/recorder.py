@@ -73,9 +73,9 @@ class Recorder:
         self, node: UserPromptNode[Any, Any], given: list[ModelMessage]
     ) -> tuple[UserPromptNode[Any, Any], list[Json]]:
         """The node to run in place of `node`, and the pieces of its history."""
-        stream, prompt, deferred = self.stream, node.user_prompt, node.deferred_tool_results
+        stream, deferred = self.stream, node.deferred_tool_results
         join_caller(stream)
-        self._adopt(given)
+        prompt = self._adopt(given, node.user_prompt)
         if prompt is not None and deferred is None:
             turn = request_event(UserPromptPart(prompt), from_user=True)
             if isinstance(turn, UserTurn) and lifecycle.repeats(stream, turn):
@@ -95,21 +95,32 @@ class Recorder:
             node, user_prompt=prompt, deferred_tool_results=deferred
         ), pieces if history else []
 
-    def _adopt(self, given: list[ModelMessage]) -> None:
-        """A `message_history` fills an empty session. Otherwise it must come from the session."""
+    def _adopt(self, given: list[ModelMessage], prompt: Any) -> Any:
+        """A `message_history` fills an empty session. Otherwise it must come from the session.
+
+        Gives the run's prompt, which may have come at the end of that history.
+        """
         if not given:
-            return
+            return prompt
         held = to_messages(self.stream.at().history())
         if not held:
-            self._record(given)
-            return
+            for id in unanswered(given):
+                lifecycle.require_never_started(self.stream, id)
+            self._record(given, all_new=True)
+            return prompt
         held += own_history.messages(own_history.load(self.stream))
         known = {message.timestamp for message in held if isinstance(message, ModelResponse)}
-        if any(isinstance(m, ModelResponse) and m.timestamp not in known for m in given):
+        seen, said = keys_of(held), [p.content for m in held for p in _prompts(m)]
+        new = [part.content for part in _prompts(given[-1]) if _key(part) not in seen]
+        if new and prompt is None:
+            prompt = new.pop()
+        foreign = any(isinstance(m, ModelResponse) and m.timestamp not in known for m in given)
+        if foreign or any(content not in said for content in new):
             raise InvalidInput(
                 f'Session "{self.stream.id}" has a history, and message_history holds another. '
                 "Leave message_history out, or use a new session."
             )
+        return prompt
 
     def heard(self, response: ModelResponse) -> None:
         """Take this response as new, even if a cache gave the same one to an earlier run."""
@@ -136,11 +147,11 @@ class Recorder:
         with self._lock:
             if self.processing:
                 return
-            own = [
-                m
-                for m in self.messages
-                if m.run_id == run_id or (self._answer and _keys(m) == self._answer)
-            ]
+            heard = [m for m in self.messages if self._answer and _keys(m) == self._answer]
+            own = [m for m in self.messages if m.run_id == run_id or (heard and m is heard[-1])]
+            if own and not self.begun:
+                # The prompt is new, even if an earlier one has the same time.
+                self._seen -= set(map(_key, _prompts(own[0])[-1:]))
             last = max((at for at, m in enumerate(own) if m.kind == "response"), default=None)
             answer = own[last] if last is not None and not (checked or self._early) else None
             if _is_answer(answer) and not _keys(answer) <= self._seen:
@@ -177,8 +188,10 @@ class Recorder:
         )
         lifecycle.complete(self.stream)
 
-    def _record(self, messages: list[ModelMessage]) -> None:
+    def _record(self, messages: list[ModelMessage], *, all_new: bool = False) -> None:
         for message in messages:
+            if all_new:  # Messages that were made in one tick of the clock have the same keys.
+                self._seen -= _keys(message)
             if (keys := _keys(message)) <= self._seen:
                 continue
             if isinstance(message, ModelResponse):
@@ -243,6 +256,10 @@ def _is_answer(message: ModelMessage | None) -> TypeGuard[ModelResponse]:
     return all(call.tool_kind == "output" for call in message.tool_calls)
 
 
+def _prompts(message: ModelMessage) -> list[UserPromptPart]:
+    return [part for part in message.parts if isinstance(part, UserPromptPart)]
+
+
 def keys_of(messages: list[ModelMessage]) -> set[object]:
     return {key for message in messages for key in _keys(message)}
 
@@ -264,8 +281,14 @@ def _still_wanted(
     deferred: DeferredToolResults, waiting: list[str], history: list[ModelMessage]
 ) -> DeferredToolResults | None:
     """Answers that are sent a second time, as after a crash, leave finished calls alone."""
-    done = {p.tool_call_id for m in history for p in m.parts if isinstance(p, ToolReturnPart)}
-    done -= set(waiting)
+    results = (p for m in history for p in m.parts if isinstance(p, ToolReturnPart))
+    done = {p.tool_call_id: p for p in results if p.tool_call_id not in waiting}
+    for id in deferred.approvals.keys() & done.keys():
+        if done[id].model_response_str(wrap_if_error=False) == lifecycle.NOT_RUN.text:
+            raise InvalidInput(
+                f"The call to {done[id].tool_name} no longer waits for approval: a later prompt "
+                "closed it, and it was not run. Ask the agent for it again."
+            )
     calls = {id: answer for id, answer in deferred.calls.items() if id not in done}
     approvals = {id: answer for id, answer in deferred.approvals.items() if id not in done}
     return replace(deferred, calls=calls, approvals=approvals) if calls or approvals else None

@@ -133,6 +133,38 @@ def test_a_saved_state_that_is_resumed_twice_runs_its_tool_once(chat):
     assert len(events(chat, kernel.ToolResult)) == 1
 
 
+@pytest.mark.parametrize("since", ["undo", "clear", "erase", "the same id"])
+def test_a_saved_state_runs_nothing_again_whatever_came_since(chat, since):
+    ran = []
+
+    @function_tool(needs_approval=True)
+    def stock(part: int):
+        ran.append(part)
+
+    helper = agent([STOCK, "Done", [("c1", "stock", {"part": 8})], "Done"], [stock])
+    saved = say(helper, chat, "Go").to_state().to_json()
+
+    def resume():
+        state = asyncio.run(RunState.from_json(helper, saved))
+        state.approve(state.get_interruptions()[0])
+        return say(helper, chat, state)
+
+    (call,) = chat.pending()
+    resume()
+    if since == "the same id":
+        say(helper, chat, "And part 8?")
+        resume()
+    else:
+        {
+            "undo": chat.undo,
+            "clear": lambda: asyncio.run(KernelSession(chat).clear_session()),
+            "erase": lambda: chat.log.erase(session=chat.id, seq=call.seq),
+        }[since]()
+        with pytest.raises(kernel.UncertainCall, match="send a new message"):
+            resume()
+    assert ran == [7]
+
+
 @streaming
 @pytest.mark.parametrize(
     "options",

@@ -8,6 +8,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     SummarizationMiddleware,
+    ToolRetryMiddleware,
     after_agent,
     before_model,
     dynamic_prompt,
@@ -21,7 +22,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from msgspec.structs import replace
 from pydantic import BaseModel
 
@@ -29,6 +30,7 @@ import kernel
 import projections
 from kernel.adapters.langgraph import KernelSaver, internals
 from tests.kernel.adapters.langgraph_agent import FORMS, Scripted, builder, reply, say, thread
+from tests.kernel.upkeep.samples import heard, tamper
 
 REFUND = [("a", "refund", {"order": "A"})]
 in_every_form = pytest.mark.parametrize("run", FORMS)
@@ -90,6 +92,58 @@ def test_a_call_that_may_have_run_waits_until_it_is_settled(log, run):
         run(agent, None)
     log.session("chat").settle(doubt.value.calls[0].seq, output="It went through")
     assert [m.text for m in run(agent, None)["messages"][2:]] == ["It went through", "Done"]
+    assert paid == ["A"]
+
+
+@pytest.mark.parametrize("kind", [kernel.ToolCall, kernel.Reply])
+@pytest.mark.parametrize("dies", [True, False])
+def test_an_erased_call_does_not_run_again_on_resume_or_time_travel(log, kind, dies):
+    paid = []
+    agent = make(log, [REFUND, "Done", "Hello"], [bank(paid, dies)])
+    die(FORMS[0], agent) if dies else say(agent, "Refund A")
+    before = next(s.config for s in agent.get_state_history(thread()) if s.next == ("tools",))
+    log.erase(session="chat", seq=events(log.session("chat"), kind)[0].seq)
+    with pytest.raises(kernel.UncertainCall, match="send a new message"):
+        agent.invoke(None, thread() if dies else before)
+    assert say(agent, "Hi")[-1].text in ("Done", "Hello") and paid == ["A"]
+
+
+@pytest.mark.parametrize("kind", [kernel.ToolCall, kernel.Reply])
+def test_a_damaged_call_does_not_run_again(path, kind):
+    paid = []
+    with kernel.open(path) as log:
+        die(FORMS[0], make(log, [REFUND], [bank(paid, dies=True)]))
+        seq = events(log.session("chat"), kind)[0].seq
+    tamper(path, f"DELETE FROM events WHERE seq = {seq}")
+    with heard(), kernel.open(path) as log, pytest.raises(kernel.UncertainCall):
+        make(log, ["Done"], [bank(paid)]).invoke(None, thread())
+    assert paid == ["A"]
+
+
+def test_a_call_that_the_graph_makes_up_runs_beside_an_erased_one(memory):
+    paid, saver = [], KernelSaver(memory)
+    graph = StateGraph(MessagesState).add_node("tools", saver.tool_node([bank(paid)]))
+    call = {"type": "tool_call", "id": "a", "name": "refund", "args": {"order": "A"}}
+    graph.add_conditional_edges(START, lambda _: Send("tools", [call]))
+    say(graph := graph.compile(checkpointer=saver), "Go")
+    saver.delete_thread("chat")
+    say(graph, "Go")
+    assert paid == ["A", "A"]
+
+
+@pytest.mark.parametrize("run", FORMS[:2])
+def test_a_retry_does_not_hide_a_doubt_inside_the_tool(memory, run):
+    paid = []
+
+    @kernel.repeatable
+    def refund(order: str):
+        """Pay an order back."""
+        return memory.session("chat").call(bank(paid, dies=True), {"order": order})
+
+    agent = make(memory, [REFUND, "Done"], [refund], [ToolRetryMiddleware(initial_delay=0)])
+    die(run, agent)
+    with pytest.raises(kernel.UncertainCall):
+        run(agent, None)
     assert paid == ["A"]
 
 
@@ -274,6 +328,22 @@ def test_summarising_adds_no_run_and_time_travel_still_undoes(path, shown, durab
         assert "undone" not in shown("replay", "chat")
         agent.invoke({"messages": ["Rather this"]}, before, durability=durability)
         assert (totals(log)[0], totals(log)[3]) == (7, 1)
+
+
+def test_a_summary_goes_with_what_it_repeats(log):
+    shorten = SummarizationMiddleware(
+        Scripted(script=["카드는 4242"]), trigger=("messages", 5), keep=("messages", 1)
+    )
+    agent = make(log, model := Scripted(script=["Hello"] * 5), inner=[shorten])
+    for text in ("카드는 4242", "Two", "Three"):
+        say(agent, text)
+    summarised = agent.get_state(thread()).config
+    agent.update_state(thread(), {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES)]})
+    agent.invoke({"messages": ["Back"]}, summarised)  # This stores the summary a second time.
+    assert log.erase(session="chat", seq=1).summaries == 2
+    agent = make(log, model)
+    say(agent, "Four")
+    assert "카드" not in repr([*log.read(), model.asked[-1]]) and log.verify().ok
 
 
 class Total(BaseModel):

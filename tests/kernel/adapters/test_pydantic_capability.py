@@ -1,4 +1,6 @@
+from datetime import UTC, datetime
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel
@@ -12,15 +14,18 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     Tool,
+    ToolApproved,
     ToolReturn,
 )
 from pydantic_ai.capabilities import ProcessHistory
 from pydantic_ai.messages import (
     ModelMessagesTypeAdapter,
+    ModelRequest,
     ModelResponse,
     TextPart,
     ThinkingPart,
     ToolCallPart,
+    UserPromptPart,
 )
 
 import kernel
@@ -165,6 +170,47 @@ def test_an_approval_that_is_sent_twice_pays_once(chat, approve, asks_itself):
     assert len(paid) == approve and len(events(chat, kernel.ToolResult)) == 2
 
 
+def paused_payment(chat, paid):
+    def pay(to: str):
+        paid.append(to)
+
+    script = [[("p", "pay", {"to": "김철수"})], "Done", "Done"]
+    tools = [Tool(pay, requires_approval=True)]
+    helper = agent(script, tools, output_type=[str, DeferredToolRequests])
+    history = say(helper, chat, "Go").all_messages()
+
+    def approve(how=True, **options):
+        answers = DeferredToolResults(approvals={"p": how})
+        return say(helper, chat, None, deferred_tool_results=answers, **options)
+
+    return helper, history, approve
+
+
+def test_an_approval_that_comes_after_another_prompt_is_refused(chat):
+    helper, _, approve = paused_payment(chat, paid := [])
+    say(helper, chat, "Any news?")
+    with pytest.raises(kernel.InvalidInput, match="no longer waits for approval"):
+        approve()
+    assert paid == [] and status(chat) == "completed"
+
+
+def test_a_history_does_not_bring_back_a_call_that_ran_and_was_undone(chat):
+    _, history, approve = paused_payment(chat, paid := [])
+    approve(message_history=history)
+    chat.undo()
+    with pytest.raises(kernel.UncertainCall, match="undone"):
+        approve(message_history=history)
+    assert paid == ["김철수"]
+
+
+def test_edited_arguments_are_erased_with_their_call(chat):
+    *_, approve = paused_payment(chat, paid := [])
+    (call,) = chat.pending()
+    approve(ToolApproved(override_args={"to": "이영희"}))
+    chat.log.erase(session=chat.id, seq=call.seq)
+    assert paid == ["이영희"] and "이영희" not in repr(list(chat.events()))
+
+
 def test_a_deferred_call_takes_its_result_from_outside(chat):
     def order():
         raise CallDeferred
@@ -185,6 +231,26 @@ def test_a_message_history_fills_an_empty_session_and_no_other(chat):
     with pytest.raises(kernel.InvalidInput, match="holds another"):
         say(helper, chat, "Hi", message_history=agent(["Hm"]).run_sync("Other").all_messages())
     assert status(chat) == "completed"
+
+
+def test_a_prompt_may_come_at_the_end_of_the_history(chat):
+    helper = agent(["A", "B", "C"])
+    history = say(helper, chat, "1").all_messages()
+    for past, prompt in [(history, "2"), ([], "3")]:
+        say(helper, chat, None, message_history=[*past, ModelRequest([UserPromptPart(prompt)])])
+    assert [record.event.text for record in projections.history(chat)] == list("1A2B3C")
+    with pytest.raises(kernel.InvalidInput, match="holds another"):
+        say(helper, chat, "5", message_history=[ModelRequest([UserPromptPart("4")])])
+
+
+def test_messages_of_one_tick_of_a_coarse_clock_are_all_kept(chat, monkeypatch):
+    clock = SimpleNamespace(now=lambda tz: datetime(2026, 1, 1, tzinfo=UTC))
+    monkeypatch.setattr("pydantic_ai._utils.datetime", clock)
+    history = []
+    for reply in "AB":
+        history += [ModelRequest([UserPromptPart("네")]), ModelResponse([TextPart(reply)])]
+    say(agent(["C"]), chat, "네", message_history=history)
+    assert [record.event.text for record in projections.history(chat)] == list("네A네B네C")
 
 
 def test_a_history_processor_does_not_change_the_record(chat):
