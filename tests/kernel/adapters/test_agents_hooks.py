@@ -260,6 +260,25 @@ def test_an_agent_as_a_tool_can_pause_for_an_approval(chat, stream):
     assert [result.text for result in events(chat, kernel.ToolResult)] == ["12"]
 
 
+def test_a_paused_agent_with_hooks_of_its_own_runs_an_approved_tool_once(chat):
+    ran = []
+
+    @function_tool(needs_approval=True)
+    def stock(part: int):
+        ran.append(part)
+
+    def front(script, clerks_script):
+        own, clerk = KernelSession(chat.log.session("clerk")), agent(clerks_script, [stock])
+        return agent(script, [clerk.as_tool("ask", "Ask.", session=own, hooks=KernelHooks(own))])
+
+    saved = say(front([[("a", "ask", {"input": "?"})]], [STOCK]), chat, "Go").to_state().to_json()
+    for _ in range(2):
+        state = asyncio.run(RunState.from_json(helper := front(["Done"], ["12"]), saved))
+        state.approve(state.get_interruptions()[0])
+        assert say(helper, chat, state).final_output == "Done"
+    assert ran == [7]
+
+
 def test_other_kinds_of_tool_are_claimed_before_they_run(chat):
     claimed = []
 
