@@ -133,6 +133,38 @@ def test_a_saved_state_that_is_resumed_twice_runs_its_tool_once(chat):
     assert len(events(chat, kernel.ToolResult)) == 1
 
 
+@pytest.mark.parametrize("since", ["undo", "clear", "erase", "the same id"])
+def test_a_saved_state_runs_nothing_again_whatever_came_since(chat, since):
+    ran = []
+
+    @function_tool(needs_approval=True)
+    def stock(part: int):
+        ran.append(part)
+
+    helper = agent([STOCK, "Done", [("c1", "stock", {"part": 8})], "Done"], [stock])
+    saved = say(helper, chat, "Go").to_state().to_json()
+
+    def resume():
+        state = asyncio.run(RunState.from_json(helper, saved))
+        state.approve(state.get_interruptions()[0])
+        return say(helper, chat, state)
+
+    (call,) = chat.pending()
+    resume()
+    if since == "the same id":
+        say(helper, chat, "And part 8?")
+        resume()
+    else:
+        {
+            "undo": chat.undo,
+            "clear": lambda: asyncio.run(KernelSession(chat).clear_session()),
+            "erase": lambda: chat.log.erase(session=chat.id, seq=call.seq),
+        }[since]()
+        with pytest.raises(kernel.UncertainCall, match="send a new message"):
+            resume()
+    assert ran == [7]
+
+
 @streaming
 @pytest.mark.parametrize(
     "options",
@@ -226,6 +258,25 @@ def test_an_agent_as_a_tool_can_pause_for_an_approval(chat, stream):
 
     both(chat, story, stream)
     assert [result.text for result in events(chat, kernel.ToolResult)] == ["12"]
+
+
+def test_a_paused_agent_with_hooks_of_its_own_runs_an_approved_tool_once(chat):
+    ran = []
+
+    @function_tool(needs_approval=True)
+    def stock(part: int):
+        ran.append(part)
+
+    def front(script, clerks_script):
+        own, clerk = KernelSession(chat.log.session("clerk")), agent(clerks_script, [stock])
+        return agent(script, [clerk.as_tool("ask", "Ask.", session=own, hooks=KernelHooks(own))])
+
+    saved = say(front([[("a", "ask", {"input": "?"})]], [STOCK]), chat, "Go").to_state().to_json()
+    for _ in range(2):
+        state = asyncio.run(RunState.from_json(helper := front(["Done"], ["12"]), saved))
+        state.approve(state.get_interruptions()[0])
+        assert say(helper, chat, state).final_output == "Done"
+    assert ran == [7]
 
 
 def test_other_kinds_of_tool_are_claimed_before_they_run(chat):
