@@ -47,11 +47,11 @@ def capture(
         start = store.last_position()
         try:
             with recording:
-                _run(script, arguments or [])
+                # As under Python, `__file__` still names the script after a change of folder.
+                _run(script.absolute(), arguments or [])
         except SystemExit:
             raise
         except BaseException as error:
-            _report(error, script)
             if isinstance(error, KeyboardInterrupt):
                 raise typer.Exit(128 + signal.SIGINT) from None
             raise typer.Exit(1) from None
@@ -64,9 +64,16 @@ def _run(script: Path, arguments: list[str]) -> None:
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     earlier = set(threading.enumerate())
-    runpy.run_path(str(script), run_name="__main__")
-    while started := [t for t in set(threading.enumerate()) - earlier if _is_waited_for(t)]:
-        started[0].join()
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit:
+        raise
+    except BaseException as error:
+        _report(error, script)
+        raise
+    finally:
+        while started := [t for t in set(threading.enumerate()) - earlier if _is_waited_for(t)]:
+            started[0].join()
 
 
 def _is_waited_for(thread: threading.Thread) -> bool:

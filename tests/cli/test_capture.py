@@ -108,3 +108,20 @@ def test_it_waits_for_a_thread_that_a_thread_of_the_script_starts(cli, path, tmp
         "Timer(0.05, lambda: Timer(0.05, print, ['at last']).start()).start()\n"
     )
     assert cli("capture", "--log", path, script).out == "at last\n"
+
+
+def test_a_script_knows_its_whole_path_and_its_threads_outlast_its_exit(
+    cli, path, provider, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("late.py").write_text(
+        "import os, sys, threading, openai\n"
+        "os.chdir(os.path.dirname(__file__))\n"
+        "request = {'model': 'm', 'messages': [{'role': 'user', 'content': 'Hi'}]}\n"
+        "threading.Timer(0.05, openai.OpenAI().chat.completions.create, [], request).start()\n"
+        "sys.exit(3)\n"
+    )
+    with pytest.raises(SystemExit, match="3"):
+        cli("capture", "--log", path, "--session", "s", "late.py")
+    with kernel.open(path) as log:
+        assert of(log.session("s"), kernel.Reply)
