@@ -18,7 +18,7 @@ def test_a_moved_log_explains_reruns_and_goes_on(target, provider, client, tmp_p
         asked = [{"role": "user", "content": "Give a title to: 배송되었습니다."}]
         client.chat.completions.create(model="small", messages=asked)
 
-    desk = Desk(client, TRANSCRIPT, prompt=lambda text: text + " Now.")
+    desk, played = Desk(client, TRANSCRIPT, prompt=lambda text: text + " Now."), transcript()
     with kernel.open(tmp_path / "source.db") as source:
         answers = desk.record(chat := source.session("desk"), provider)
         sent = list(provider.requests)
@@ -26,7 +26,7 @@ def test_a_moved_log_explains_reruns_and_goes_on(target, provider, client, tmp_p
             title()
         (side,) = of(chat, kernel.Child)
         with source.session("flat").capture():
-            play(provider, client, transcript(), "flat")
+            play(provider, client, played, "flat")
         flat = provider.requests[len(sent) + 1 :]
         assert of(source.session("flat"), kernel.Extra)
         if way == "copy":
@@ -47,7 +47,7 @@ def test_a_moved_log_explains_reruns_and_goes_on(target, provider, client, tmp_p
             assert list(map(again.ask, rerun.inputs)) == answers
             title()
         with projections.rerun(log.session("flat"), live_tools=["find"]):
-            play(provider, client, transcript(), "flat")
+            play(provider, client, played, "flat")
         assert not again.entered and len(provider.requests) == len(sent) + 1 + len(flat)
         provider.script.clear()
         with chat.capture():
