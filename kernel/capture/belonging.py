@@ -14,6 +14,8 @@ _ALIKE = 0.6
 def continues(match: Match) -> bool:
     """Whether it repeats part of the session, and takes that further."""
     held, settings = _settings(match), match.reading.settings
+    if match.follows:
+        return True
     if not match.shared:
         return bool(
             settings.get("conversation") and held.get("conversation") == settings["conversation"]
@@ -32,7 +34,7 @@ def continues(match: Match) -> bool:
 def follows_on(match: Match) -> bool:
     """Whether a request that repeats nothing is still the session's next turn."""
     index, state = match.index, match.view.state
-    if not index.items:
+    if not (index.items and index.hashes):  # It is new, or all of it is erased.
         return True
     if not same_agent(match) or (state.unanswered and not match.reading.opening):
         return False
@@ -55,7 +57,11 @@ def is_about(match: Match) -> bool:
 def same_agent(match: Match) -> bool:
     held, settings = _settings(match), match.reading.settings
     same_model = match.reading.opening or held.get("model") == settings.get("model")
-    return bool(same_model) and same_prompt(match) and ("tools" in held) == ("tools" in settings)
+    # The request that brought the results of a tool may have left the tools out.
+    same_tools = ("tools" in held) == ("tools" in settings) or (
+        "tools" in settings and match.index.last("tool_call")
+    )
+    return bool(same_model and same_tools) and same_prompt(match)
 
 
 def same_prompt(match: Match) -> bool:
@@ -70,12 +76,16 @@ def same_prompt(match: Match) -> bool:
 
 
 def mentions(match: Match) -> bool:
-    """Whether its one message is about the session's last turn, which it quotes."""
+    """Whether its one message is about the session's last turn, which it quotes.
+
+    Under another system prompt, the quotation may be all of it.
+    """
     if len(match.events) != 1 or not isinstance(asked := match.events[0], UserTurn):
         return False
     texts = (getattr(record.event, "text", "") for record in match.view.current_run())
     return not match.asked and any(
-        3 < len(text) < len(asked.text) and text in asked.text for text in texts
+        not same_prompt(match) if text == asked.text else len(text) > 3 and text in asked.text
+        for text in filter(None, texts)
     )
 
 

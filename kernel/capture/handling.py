@@ -2,7 +2,10 @@
 
 import inspect
 import re
+import threading
+import warnings
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, wraps
 from typing import Any, Protocol, TypeVar, cast
@@ -72,12 +75,16 @@ def recognised_poll(method: str, path: str, streamed: bool) -> ModelCall | None:
 
 
 class MadeResponse(Struct, frozen=True):
-    """A response that the handler gives itself, so that the request is never sent."""
+    """A response that the handler gives itself, so that the request is never sent.
+
+    An `error` breaks off the stream after the content.
+    """
 
     content: bytes
     status: int = 200
     content_type: str = "application/json"
     headers: dict[str, str] = {}
+    error: Exception | None = None
 
 
 class Ending(Struct, frozen=True):
@@ -96,8 +103,8 @@ class Ending(Struct, frozen=True):
 class Watcher(Protocol):
     """Follows a request that is sent. Its methods must not raise."""
 
-    def streaming(self, cut: Callable[[], None]) -> None:
-        """The program has begun to read a stream. `cut` ends the watch with what has come."""
+    def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
+        """The program has begun to read a stream. `cut` ends the watch with what came `so_far`."""
 
     def ended(self, ending: Ending) -> None:
         """Called at most once, before the program sees the end of the response."""
@@ -117,6 +124,8 @@ class Handler(Protocol):
 
 
 in_context: ContextVar[Handler | None] = ContextVar("kernel_handler", default=None)
+# Every handler that is open, in any context.
+listening: list[Handler] = []
 # For threads that were started without the context.
 in_process: list[Handler] = []
 # The names of the functions that carry `@kernel.tool`.
@@ -126,6 +135,21 @@ tool_names: set[str] = set()
 def active() -> Handler | None:
     """A rerun comes first, so that a capture inside it sends nothing."""
     return standing_in.rerun() or in_context.get() or next(reversed(in_process), None)
+
+
+def warn(message: str) -> None:
+    # Even where warnings are errors, the program goes on.
+    with suppress(RuntimeWarning):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def warn_if_missed(what: str) -> None:
+    """For a call with no handler, which a capture on another thread may have been meant for."""
+    if listening and threading.current_thread() is not threading.main_thread():
+        warn(
+            f"{what} was not recorded, because its thread is outside the capture. Start "
+            "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
+        )
 
 
 def tool(function: _T) -> _T:
@@ -139,6 +163,7 @@ def tool(function: _T) -> _T:
     @wraps(function)
     def plain(*given: Any, **named: Any) -> Any:
         if (handler := active()) is None:
+            warn_if_missed(f"The call to {function.__name__}")
             return function(*given, **named)
         return handler.tool(
             plain, _by_name(function, given, named), lambda: function(*given, **named)
@@ -147,6 +172,7 @@ def tool(function: _T) -> _T:
     @wraps(function)
     async def awaited(*given: Any, **named: Any) -> Any:
         if (handler := active()) is None:
+            warn_if_missed(f"The call to {function.__name__}")
             return await function(*given, **named)
         arguments = _by_name(function, given, named)
         return await handler.atool(awaited, arguments, lambda: function(*given, **named))

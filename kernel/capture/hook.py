@@ -5,7 +5,6 @@ import gc
 import sys
 import threading
 import time
-import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
@@ -16,10 +15,9 @@ from weakref import WeakSet
 
 from ..tools.attempts import to_its_end
 from . import handling
-from .handling import Ending, Handler, MadeResponse, ModelCall, Watcher
+from .handling import Ending, Handler, MadeResponse, ModelCall, Watcher, warn
 
 _lock = threading.Lock()
-_users: list[Handler] = []
 _installed = ExitStack()
 _collecting = threading.local()
 _loops = WeakSet[asyncio.AbstractEventLoop]()
@@ -32,9 +30,9 @@ def handled_by(handler: Handler, *, every_thread: bool = False) -> Iterator[None
     With `every_thread` it also gets those of threads that have no handler of their own.
     """
     with _lock:
-        if not _users:
+        if not handling.listening:
             _install()
-        _users.append(handler)
+        handling.listening.append(handler)
     outer = handling.in_context.get()
     handling.in_context.set(handler)
     if every_thread:
@@ -46,15 +44,9 @@ def handled_by(handler: Handler, *, every_thread: bool = False) -> Iterator[None
         if every_thread:
             handling.in_process.remove(handler)
         with _lock:
-            _users.remove(handler)
-            if not _users:
+            handling.listening.remove(handler)
+            if not handling.listening:
                 _installed.close()
-
-
-def warn(message: str) -> None:
-    # Even where warnings are errors, the program goes on.
-    with suppress(RuntimeWarning):
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @contextmanager
@@ -96,11 +88,8 @@ def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
     call = handling.recognised_poll(request.method, url.path, b"stream=true" in url.query)
     if not call and request.method == "POST" and isinstance(request.stream, http.ByteStream):
         call = handling.recognised(url.path, request.read())
-    if call and not handler and threading.current_thread() is not threading.main_thread():
-        warn(
-            "A model call was not recorded, because its thread is outside the capture. Start "
-            "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
-        )
+    if call and not handler:
+        handling.warn_if_missed("A model call")
     with suppress(RuntimeError), _lock:
         _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None
@@ -179,7 +168,23 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
 
 def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
     headers = {"content-type": answer.content_type, **answer.headers}
-    return http.Response(answer.status, headers=headers, content=answer.content, request=request)
+    body = {"stream": _broken(http, answer.content, answer.error)} if answer.error else {}
+    return http.Response(
+        answer.status, headers=headers, content=answer.content, request=request, **body
+    )
+
+
+def _broken(http: Any, content: bytes, error: Exception) -> Any:
+    class Broken(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[bytes]:
+            yield content
+            raise error
+
+        async def __aiter__(self) -> AsyncIterator[bytes]:
+            yield content
+            raise error
+
+    return Broken()
 
 
 class _Tap:
@@ -215,7 +220,7 @@ class _Tap:
         if self._first is None:
             self._first = round(self._last, 6)
             for watcher in self.unended:
-                watcher.streaming(self.end)
+                watcher.streaming(self.end, self.so_far)
         return chunk
 
     def end(self, error: BaseException | None = None) -> None:
@@ -226,10 +231,13 @@ class _Tap:
             watcher = self.unended.pop()
         except IndexError:
             return
+        watcher.ended(self.so_far(error))
+
+    def so_far(self, error: BaseException | None = None) -> Ending:
         duration = (not error and self._last) or time.perf_counter() - self._start
         content = b"".join(self._chunks)
         if self._encoding:
             with suppress(self._http.DecodingError):
                 headers = {"content-encoding": self._encoding}
                 content = self._http.Response(200, headers=headers, content=content).content
-        watcher.ended(Ending(self._status, content, round(duration, 6), self._first, error))
+        return Ending(self._status, content, round(duration, 6), self._first, error)

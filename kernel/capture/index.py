@@ -64,6 +64,8 @@ class SessionIndex:
         self.calls: dict[str, int] = {}
         self.results: dict[int, int] = {}
         self.reply_ids: set[str] = set()
+        # Whether something else stored the last reply again, after a capture had stored it.
+        self.doubled, self._captured = False, 0
         self.items: list[Item] = []
         self.parsed = LastRequest()
 
@@ -100,6 +102,11 @@ class SessionIndex:
                 self.by_identity.setdefault(identity(event), []).append(seq)
             if isinstance(event, e.ToolCall) and event.id:
                 self.calls[event.id] = seq
+            if isinstance(event, e.UserTurn):
+                self._captured = 0
+            if isinstance(event, e.Reply):
+                self.doubled = event.request is None and identity(event) == self._captured
+                self._captured = identity(event) if event.request else 0
             if isinstance(event, e.Reply) and event.id:
                 self.reply_ids.add(event.id)
 

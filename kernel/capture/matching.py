@@ -5,7 +5,7 @@ from math import inf
 
 from ..events import Instructions, Reply, ToolCall, ToolResult, UserTurn, tag_of
 from ..journal.view import View
-from . import flat
+from . import chunks, flat
 from .flat import Extent, Flat
 from .index import SessionIndex, identity, last_before
 from .reading import Reading
@@ -20,8 +20,8 @@ class Match:
     that quote the conversation as text, and `asked` is the new turn inside such a message.
 
     `shared` counts the request's turns that the session has, and `strange` those that it lacks.
-    It is `anchored` if it holds the session's last reply. With `adopts`, an empty session takes
-    in the past that the request brings.
+    It is `anchored` if it holds the session's last reply, and `follows` if it names a reply of the
+    session by its id. With `adopts`, an empty session takes in the past that the request brings.
     """
 
     def __init__(self, view: View, index: SessionIndex, reading: Reading, *, adopts: bool) -> None:
@@ -34,6 +34,10 @@ class Match:
         self.calls: dict[int, int] = {}
         self.flats: dict[int, Flat] = {}
         self.asked: Extent | None = None
+        rows = reading.chunked(events)
+        # A reply that came back in chunks is matched whole, at its first.
+        self._whole = {row[0]: chunks.whole(events, row) for row in rows}
+        self._first = {at: row[0] for row in rows for at in row[1:]}
         said = [at for at, event in enumerate(events) if type(event) in (UserTurn, Reply)]
         # A last reply with no calls is the start of an answer, for the model to continue.
         if said and said[-1] == len(events) - 1 and type(events[-1]) is Reply:
@@ -52,7 +56,8 @@ class Match:
         self.shared = self.start + sum(self.twins.get(at, 0) in index.hashes for at in said)
         self.shared += sum(len(found.quoted) for found in self.flats.values())
         self.strange = sum(at not in self.twins for at in past)
-        if reading.follows in index.reply_ids or self.calls:
+        self.follows = reading.continues in index.reply_ids
+        if self.follows or self.calls:
             self.shared, self.anchored = self.shared + 1, True
 
     @property
@@ -64,8 +69,12 @@ class Match:
         # `guess` also moves back past messages that the program has edited.
         index, before, guess = self.index, inf, inf
         for at in reversed(range(len(self.events))):
-            event = self.events[at]
-            if at == self.question or isinstance(event, ToolResult | Instructions):
+            event = self._whole.get(at, self.events[at])
+            if (
+                at == self.question
+                or at in self._first
+                or type(event) in (ToolResult, Instructions)
+            ):
                 continue
             neighbour = index.last(tag_of(event), guess)
             # A reply is known by the call that follows it, whatever its text.
@@ -85,6 +94,7 @@ class Match:
                 self.twins[at] = before = guess = seq
             elif neighbour and self.twins:
                 guess = neighbour
+        self.twins |= {at: self.twins[n] for at, n in self._first.items() if n in self.twins}
 
     def _match_question(self, said: list[int]) -> None:
         if (at := self.question) is None:
@@ -94,7 +104,8 @@ class Match:
         latest = max(self.twins.values(), default=0)
         answered = self.view.state.replied
         # The same request again, after an error or for another answer.
-        again = reply < turn or 0 < latest < turn or not (answered or latest)
+        settled = answered and self.view.state.status != "failed"
+        again = reply < turn or 0 < latest < turn or not (settled or latest)
         if again and latest < turn and turn in index.by_identity.get(identity(event), ()):
             self.twins[at] = turn
             return
@@ -133,7 +144,7 @@ class Match:
         waiting: list[int] = []
         for at, event in enumerate(self.events):
             if isinstance(event, Reply):
-                waiting = list(self._calls_after(at))
+                waiting = [*(waiting if at in self._first else ()), *self._calls_after(at)]
             if not isinstance(event, ToolResult):
                 continue
             made = next((n for n in waiting if _answers(event, self.events[n])), None)

@@ -12,8 +12,9 @@ from ..events import Event, Failure, Instructions, Reply
 from ..formats import parse
 from ..formats.payloads import obj, string
 from ..formats.settings import PROMPT, settings_of
-from ..journal.policy import Policy
+from ..journal.policy import Policy, masked
 from ..tools.claims import describe_error
+from . import chunks
 from .handling import Ending, ModelCall
 from .index import LastRequest
 
@@ -40,6 +41,8 @@ class Reading:
         rest = {name: _decode(raw) for name, raw in call.members.items() if name != call.key}
         self.settings = settings_of({"model": call.model, **rest} if call.model else rest)
         self.follows = string(rest.get("previous_response_id"))
+        # Anthropic's threads name the reply that they go on from in a setting.
+        self.continues = self.follows or string(obj(rest.get("thread")).get("previous_message_id"))
         given = call.members.get(call.key, Raw(b"[]"))
         listed = bytes(memoryview(given)[:1]) == b"["
         self._raw = _entries(given) if listed else []
@@ -77,6 +80,10 @@ class Reading:
             self._rests[start] = Rest(events, stops | {len(self._raw): len(events)})
         return self._rests[start]
 
+    def chunked(self, events: list[Any]) -> list[list[int]]:
+        """In other formats, replies in a row come from several calls."""
+        return list(chunks.chunked(events)) if self.format == "gemini" else []
+
     def _messages(self, entries: list[Any]) -> list[Any]:
         events = self._parse({self._key: entries}) if entries else []
         if events and isinstance(events[0], Instructions):
@@ -85,6 +92,10 @@ class Reading:
 
     def _parse(self, request: dict[str, Any]) -> list[Any]:
         events = parse(request, self.format)
+        # A secret that is cut in two could not be masked, now or in an export.
+        replies = ((row, chunks.whole(events, row)) for row in self.chunked(events))
+        if secret := [row for row, reply in replies if masked(reply) != reply]:
+            events = chunks.joined(events, secret)
         return (
             [event for event, _ in self._policy.encode(events)] if self._policy.redact else events
         )
@@ -94,7 +105,7 @@ def response_events(format: str, ending: Ending) -> list[Event]:
     """A reply and its calls, or else the `Failure` of a call that brought none."""
     answered = ending.status is not None and ending.status < 300
     events = _body_events(format, ending.content) if answered else []
-    return events if events and isinstance(events[0], Reply) else [_failure(ending)]
+    return events if events and isinstance(events[0], Reply) else [failure_of(ending)]
 
 
 def is_queued(event: Event) -> bool:
@@ -114,7 +125,7 @@ def _body_events(format: str, content: bytes) -> list[Event]:
     return parse(payload, format)
 
 
-def _failure(ending: Ending) -> Failure:
+def failure_of(ending: Ending) -> Failure:
     if ending.error and (ending.status or 0) < 400:
         text, kind, _ = describe_error(ending.error)
         return Failure(text[:_MOST_OF_AN_ERROR], kind)

@@ -21,11 +21,11 @@ from ..journal.view import View
 from ..polling import seconds_since
 from ..tools.attempts import Tool, to_its_end
 from . import hook
-from .handling import Ending, ModelCall
+from .handling import Ending, ModelCall, warn
 from .hook import never_raising
 from .index import content
 from .matching import Match
-from .reading import Reading, is_queued, response_events
+from .reading import Reading, failure_of, is_queued, response_events
 from .sessions import Sessions
 from .tool_calls import ToolRecorder
 from .writing import Writing
@@ -80,12 +80,21 @@ class Watch:
     ) -> None:
         self.stream, self.over = stream, False
         self.cut: Callable[[], None] | None = None
+        self._so_far: Callable[[], Ending] | None = None
         self.queued: str | None = None
         self._reading, self._request, self._context = reading, request, context
         self._start, self._once = time.perf_counter(), threading.Lock()
 
-    def streaming(self, cut: Callable[[], None]) -> None:
-        self.cut = self.cut or cut
+    def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
+        self.cut, self._so_far = self.cut or cut, so_far
+
+    def has_whole_reply(self) -> bool:
+        """Whether the stream has come to the end of its reply, although it is still open."""
+        if self._so_far and not self.queued:
+            with suppress(Exception):  # `ended` warns of what cannot be read.
+                reply = response_events(self._reading.format, self._so_far())[0]
+                return isinstance(reply, Reply) and reply.stop != "interrupted"
+        return False
 
     def ended(self, ending: Ending) -> None:
         events: list[Event] = []
@@ -107,7 +116,7 @@ class Watch:
             # After a conflict, `chat.record` raises it to the loop that can act on it.
             with never_raising("A model's response"), suppress(Conflict):
                 self._write(events, ending)
-        self.over, self.cut = True, None
+        self.over, self.cut, self._so_far = True, None, None
 
     def _write(self, events: list[Event], ending: Ending) -> None:
         reading, request, (reply, *calls) = self._reading, self._request, events
@@ -118,6 +127,9 @@ class Watch:
             reply = replace(reply, duration=ending.duration, first_token=first, request=request)
             settings = reading.settings if self._context else None
             recording.answer(self.stream, [reply, *calls], self._context, settings)
+            if request and reply.stop == "interrupted" and isinstance(ending.error, Exception):
+                # The connection broke. A stream that the program left is no failure.
+                self.stream.append(replace(failure_of(ending), request=request, overrules=True))
 
 
 class Recorder:
@@ -128,7 +140,9 @@ class Recorder:
     ) -> None:
         self.sessions = Sessions(journal, root)
         self._journal = journal
-        self._tools = ToolRecorder(self.sessions, partial(self._cut, lambda w: not w.queued))
+        self._tools = ToolRecorder(
+            self.sessions, partial(self._cut, Watch.has_whole_reply), self._streaming
+        )
         self._tags = {name: str(value) for name, value in tags.items()} if tags else None
         self._lock = threading.RLock()
         self._watches: list[Watch] = []
@@ -157,7 +171,7 @@ class Recorder:
     def finish(self, error: BaseException | None) -> None:
         self._cut(lambda _: True)
         if hook.gemini_may_bypass():
-            hook.warn(
+            warn(
                 "Async Gemini calls are not recorded while aiohttp is installed, unless the client "
                 "is given HttpOptions(httpx_async_client=httpx2.AsyncClient())."
             )
@@ -177,6 +191,9 @@ class Recorder:
             cut()
         return bool(cuts)
 
+    def _streaming(self) -> set[str]:
+        return {watch.stream.id for watch in self._watches if watch.cut and not watch.queued}
+
     def _of_context(self, call: ModelCall, reading: Reading) -> Watch | None:
         """If the request is the kernel's own context, the receipt says all there is to say."""
         if not ((context := recording.offered()) and (basis := recording.basis_of(context))):
@@ -191,6 +208,11 @@ class Recorder:
 
     def _record(self, reading: Reading) -> Watch:
         stream, match = self.sessions.place(reading, {watch.stream.id for watch in self._watches})
+        if match.index.doubled:
+            warn(
+                f'Session "{stream.id}" is getting each reply twice. If an adapter records it, '
+                "take the capture away."
+            )
         if match.new:
             self._cut(lambda watch: watch.stream.id == stream.id)
         # A prompt that the program has added to the kernel's own context is not the session's.

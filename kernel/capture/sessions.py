@@ -107,7 +107,7 @@ class Sessions:
                 continue
             sure = stream is self._root or match.anchored or match.shared >= match.strange
             continues = sure and belonging.continues(match)
-            if continues and (not one.parent or belonging.same_prompt(match)):
+            if continues and (not one.parent or match.follows or belonging.same_prompt(match)):
                 fitting.append(pair)
                 if match.anchored and not match.strange:
                     break

@@ -13,7 +13,7 @@ from ..journal.stream import Stream
 from ..tools import attempts, direct, guard
 from ..tools.attempts import Attempt, Outcome, Tool, to_its_end
 from ..values import plain
-from .hook import warn
+from .handling import warn
 from .sessions import Sessions
 
 # These say that a call must not run. Any other error is a fault in recording it.
@@ -54,9 +54,16 @@ class _Trial:
 
 
 class ToolRecorder:
-    """`cut` stores the streams that the program has left, whose calls it may now be running."""
+    """`cut` stores each whole reply that is still in an open stream, so that its calls are known.
 
-    def __init__(self, sessions: Sessions, cut: Callable[[], bool]) -> None:
+    A tool that runs before the reply has all come is a direct call. `streaming` gives the ids of
+    the sessions whose next reply is coming.
+    """
+
+    def __init__(
+        self, sessions: Sessions, cut: Callable[[], bool], streaming: Callable[[], set[str]]
+    ) -> None:
+        self._streaming = streaming
         self._sessions, self._cut, self._lock = sessions, cut, threading.Lock()
         # By session and seq, a hash of the arguments with which each claimed call was really run.
         self._ran_with: dict[tuple[str, int], int] = {}
@@ -153,6 +160,8 @@ class ToolRecorder:
                 untouched = (call := view.call(seq)) and not call.attempts
                 if untouched and alike:
                     return one.stream, seq
+                if not untouched and one.stream.id in self._streaming():
+                    continue  # The reply that is coming may ask for the same again.
                 repeats = alike and (call or not repeatable)
                 if (rank := 3 if repeats else 2 if untouched else 1 if call else 0) > best:
                     best, found = rank, (one.stream, seq)

@@ -31,15 +31,18 @@ def answer(step: RecordedStep, call: ModelCall) -> MadeResponse:
         return _failure(step.event)
     calls = [(each.seq, each.made) for each in step.calls]
     whole = response(call.format, step.record.seq, step.event, calls)
+    error = step.broke and _lost_connection(step.broke)
     if not call.streamed:
+        if error:
+            raise error
         return MadeResponse(json.dumps(whole).encode())
     apart = bool(obj(call.body.get("stream_options")).get("include_usage"))
     lines = [
         (f"event: {piece['type']}\n" if "type" in piece else "") + f"data: {json.dumps(piece)}\n\n"
         for piece in pieces(call.format, whole, usage_apart=apart)
     ]
-    lines += ["data: [DONE]\n\n"] * (call.format == "openai")
-    return MadeResponse("".join(lines).encode(), content_type=_STREAM)
+    lines += ["data: [DONE]\n\n"] * (call.format == "openai" and not error)
+    return MadeResponse("".join(lines).encode(), content_type=_STREAM, error=error)
 
 
 def refusal(message: str, status: int = 400) -> MadeResponse:
@@ -50,15 +53,20 @@ def refusal(message: str, status: int = 400) -> MadeResponse:
 
 def _failure(failure: Failure) -> MadeResponse:
     if failure.status is None:
-        http = import_module("httpx2" if "httpx2" in sys.modules else "httpx")
-        usual = http.ReadTimeout if "Timeout" in (failure.error_type or "") else http.ConnectError
-        kind = getattr(http, failure.error_type or "", usual)
-        raise (kind if issubclass(kind, http.TransportError) else usual)(_message(failure))
+        raise _lost_connection(failure)
     if failure.traceback is None:
         return refusal(failure.error, failure.status)
     streamed = failure.traceback.lstrip().startswith(("data:", "event:"))
     kind = _STREAM if streamed else "application/json"
     return MadeResponse(failure.traceback.encode(), failure.status, kind, {"retry-after-ms": "1"})
+
+
+def _lost_connection(failure: Failure) -> Exception:
+    http = import_module("httpx2" if "httpx2" in sys.modules else "httpx")
+    usual = http.ReadTimeout if "Timeout" in (failure.error_type or "") else http.ConnectError
+    named = getattr(http, failure.error_type or "", usual)
+    kind = named if issubclass(named, http.TransportError) else usual
+    return cast(Exception, kind(_message(failure)))
 
 
 def value(result: ToolResult, tool: Tool | None) -> Any:

@@ -74,7 +74,8 @@ class CapturedRequest(NamedTuple):
 class RecordedStep:
     """A recorded model call: its reply and the calls in that, or its failure.
 
-    If it was captured, the whole of what was `asked` is known.
+    If it was captured, the whole of what was `asked` is known, and what `broke` off its stream.
+    `early` has the tools that the program ran while the reply was still coming.
     """
 
     chat: Session
@@ -82,6 +83,8 @@ class RecordedStep:
     event: Reply | Failure
     asked: CapturedRequest | None
     calls: list[RecordedCall] = field(default_factory=list)
+    early: list[RecordedCall] = field(default_factory=list)
+    broke: Failure | None = None
     used: bool = False
 
 
@@ -138,7 +141,8 @@ class Recording:
         requests = dict(_requests(records))
         calls: dict[int | None, RecordedCall] = {}
         skipped: set[int] = set()
-        step, running, taken = None, None, []
+        running, taken = None, []
+        step: RecordedStep | None = None
         for record in shown[sum(r.seq < first for r in shown) :]:
             event = record.event
             if chat is not self.chat and not self._start <= record.position < self._end:
@@ -158,9 +162,18 @@ class Recording:
                 self.lost.append(record)
             elif requests and type(event) is Reply and (event.request, event.stop) == (None, None):
                 step = None  # A captured request brought it along. No model call gave it here.
+            elif (
+                type(event) is Failure
+                and step
+                and step.asked
+                and event.request == step.event.request
+            ):
+                step.broke = event
             elif said := event if isinstance(event, Reply) else _as_refusal(event):
                 step = RecordedStep(chat, record, said, requests.get(said.request))
                 self.steps.append(step)
+                since = range(said.request or record.seq, record.seq)
+                step.early = [calls[at] for at in since if at in calls and calls[at].made.direct]
             elif isinstance(made := record.event, ToolCall):
                 call = calls[record.seq] = RecordedCall(chat.id, record.seq, made)
                 self.calls.append(call)

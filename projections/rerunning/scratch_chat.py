@@ -87,5 +87,5 @@ class ScratchChat:
     def _write(self) -> None:
         for call, answer in self._unwritten:
             if watch := self._recorder.model(call):
-                watch.ended(Ending(answer.status, answer.content, 0.0))
+                watch.ended(Ending(answer.status, answer.content, 0.0, error=answer.error))
         self._unwritten.clear()

@@ -9,7 +9,7 @@ from kernel.capture.hook import never_raising
 from kernel.capture.reading import is_queued, response_events
 from kernel.errors import Diverged, InvalidInput
 from kernel.events import Event, Failure
-from kernel.formats.payloads import kind_of, obj
+from kernel.formats.payloads import Json, kind_of, obj
 from kernel.formats.responses import FUNCTION_CALLS
 from kernel.tools import attempts
 from kernel.tools.attempts import Attempt, Tool
@@ -30,6 +30,8 @@ class StandIn:
         self.tools, self._reader = RecordedTools(progress), RequestReader()
         # Whether the agent has set up the kernel's guard, and whether through a framework.
         self._guarded = self._framework = False
+        # Anthropic keeps a thread's tools, so only its first request lists them.
+        self._thread_tools: dict[str, Json] = {}
 
     def guarded(self, *, framework: bool) -> None:
         self._guarded, self._framework = True, self._framework or framework
@@ -70,9 +72,12 @@ class StandIn:
                 return self._polled(call)
             self._scratch.check_settings()
             sent = self._read(call)
+            offered = sent.tools
+            if "thread" in sent.settings:
+                offered = self._thread_tools = self._thread_tools | offered
             step = None if progress.first else self._match(sent, call.format)
             if step is None:
-                if names := [name for name in sent.tools if not self._intercepts(name, sent)]:
+                if names := [n for n, tool in offered.items() if not self._intercepts(n, tool)]:
                     found = Mismatch("unguarded", diff("", ", ".join(names)))
                     progress.differs(*progress.end, found, stop=True)
                 return _Live(call.format, progress.events, self._scratch.watch(call))
@@ -131,11 +136,11 @@ class StandIn:
         progress.differs(step.chat.id, step.record.seq, found[step][0])
         return None
 
-    def _intercepts(self, name: str, sent: SentRequest) -> bool:
+    def _intercepts(self, name: str, schema: Json) -> bool:
         """Whether a call that the real model may make would be kept from running."""
         if name in self._progress.live_tools:
             return True
-        if self._framework and "name" not in sent.tools[name]:
+        if self._framework and "name" not in schema:
             return False
         steps = self._progress.recording.steps
         claimed = any(call.claimed for step in steps if not step.asked for call in step.calls)
@@ -165,9 +170,9 @@ class _Live:
     def __init__(self, format: str, events: list[Event], recorder: Watcher | None) -> None:
         self._format, self._events, self._recorder = format, events, recorder
 
-    def streaming(self, cut: Callable[[], None]) -> None:
+    def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
         if self._recorder:
-            self._recorder.streaming(cut)
+            self._recorder.streaming(cut, so_far)
 
     def ended(self, ending: Ending) -> None:
         with never_raising("A model's response"):

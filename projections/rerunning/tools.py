@@ -119,7 +119,7 @@ class RecordedTools:
 
     def _due(self, name: str) -> list[RecordedCall]:
         """The calls that the model has asked for, the latest reply's first; then the program's."""
-        asked = (call for step in reversed(self._progress.taken) for call in step.calls)
+        asked = (c for step in reversed(self._progress.taken) for c in (*step.early, *step.calls))
         direct = (call for call in self._calls if call.made.direct)
         return [call for call in (*asked, *direct) if call.made.name == name]
 

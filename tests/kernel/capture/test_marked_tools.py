@@ -1,5 +1,6 @@
 """Which of the model's calls a `@kernel.tool` is taken for."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 
 import pytest
@@ -61,3 +62,8 @@ def test_other_arguments_are_another_call(chat, provider, client, pay, paid):
         given = [pay("A", to=name) for name in ("kim", "lee", "kim")]
     assert given == ["A to kim", "A to lee", "A to kim"]
     assert len(paid) == len(of(chat, kernel.ToolResult)) == 2
+
+
+def test_one_on_a_thread_outside_the_capture_runs_and_warns(chat, pay):
+    with chat.capture(), ThreadPoolExecutor() as pool, pytest.warns(RuntimeWarning, match="to pay"):
+        assert pool.submit(pay, "A").result() == "A to kim"
