@@ -31,7 +31,7 @@ def answer(step: RecordedStep, call: ModelCall) -> MadeResponse:
         return _failure(step.event)
     calls = [(each.seq, each.made) for each in step.calls]
     whole = response(call.format, step.record.seq, step.event, calls)
-    error = step.broke and _lost_connection(step.broke)
+    error = _lost_connection(step.broke) if step.broke else None
     if not call.streamed:
         if error:
             raise error
