@@ -52,6 +52,16 @@ def replayed(chat, value):
     return got
 
 
+@pytest.mark.parametrize("slip", [("image/jpeg", PNG.data), ("image/png", PNG.data.encode())])
+def test_a_wrong_type_or_base64_as_bytes_still_gives_the_picture(chat, slip):
+    assert result_of(chat, Media("image", *slip)).media == (PNG,)
+
+
+def test_the_bytes_of_a_webp_are_a_picture(chat):
+    (media,) = result_of(chat, b"RIFF\x24\0\0\0WEBPVP8 " + bytes(24)).media
+    assert (media.kind, media.mime) == ("image", "image/webp")
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_picture_is_stored_once_and_sent_as_media(chat, shape):
     result = result_of(chat, SHAPES[shape])
