@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from ..events import Event, Failure, Instructions, Reply
 from ..formats import parse
 from ..formats.payloads import obj, string
-from ..formats.settings import PROMPT, settings_of
+from ..formats.settings import PROMPT, reply_continued, settings_of
 from ..journal.policy import Policy, masked
 from ..tools.claims import describe_error
 from . import chunks
@@ -41,8 +41,7 @@ class Reading:
         rest = {name: _decode(raw) for name, raw in call.members.items() if name != call.key}
         self.settings = settings_of({"model": call.model, **rest} if call.model else rest)
         self.follows = string(rest.get("previous_response_id"))
-        # Anthropic's threads name the reply that they go on from in a setting.
-        self.continues = self.follows or string(obj(rest.get("thread")).get("previous_message_id"))
+        self.continues = reply_continued(rest)
         given = call.members.get(call.key, Raw(b"[]"))
         listed = bytes(memoryview(given)[:1]) == b"["
         self._raw = _entries(given) if listed else []

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import InvalidInput
 from ..values import plain
-from .payloads import Json, as_data, kind_of, obj, without
+from .payloads import Json, as_data, kind_of, obj, string, without
 
 _CONVERSATION = {"messages", "input", "contents", "previous_response_id"}
 PROMPT = {"system", "instructions", "system_instruction", "systemInstruction"}
@@ -40,6 +40,12 @@ def tools_of(settings: Json) -> Iterator[Json]:
                 tool = {"name": given} if isinstance(given, str) else obj(given)
                 own = obj(tool.get("function") or tool.get("custom"))
                 yield from list(tools_of(tool)) or [without(tool, "function", "custom") | own]
+
+
+def reply_continued(request: Json) -> str | None:
+    """The id of the reply that a request goes on from, if the provider keeps the conversation."""
+    in_thread = obj(request.get("thread")).get("previous_message_id")
+    return string(request.get("previous_response_id") or in_thread)
 
 
 def _without(request: Mapping[str, Any], keys: set[str]) -> Json:

@@ -94,5 +94,7 @@ def _hint(parameter: inspect.Parameter, tool: Callable[..., Any]) -> Any:
 
 def _custom(kind: Any, value: Any) -> Any:
     if hasattr(kind, "model_validate"):
-        return kind.model_validate(value)
+        # A result is stored by its fields' names, not their aliases. Pydantic 2.11 can read those.
+        by_name = "by_name" in inspect.signature(kind.model_validate).parameters
+        return kind.model_validate(value, by_name=True) if by_name else kind.model_validate(value)
     return kind(value) if isinstance(kind, type) and issubclass(kind, PurePath) else value

@@ -12,6 +12,7 @@ from msgspec import Struct
 from kernel.errors import NotFound
 from kernel.events import Custom, Record
 from kernel.formats import FORMATS
+from kernel.formats.settings import reply_continued
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import redact
 
@@ -21,7 +22,8 @@ from ..compaction.explaining import explain
 from .steps import Step, as_json, step_of
 
 _SEARCHED = 2000
-_FOLLOWS = "previous_response_id"
+# Settings that name the reply before, and so differ in every request.
+_POINTERS = ("previous_response_id", "thread")
 # Characters shown ahead of the first one that differs, and from that one on.
 _LEAD, _SHOWN = 60, 220
 
@@ -116,7 +118,7 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> SinceBefo
     settings = [
         _change(name, was.get(name, "(not set)"), has.get(name, "(not set)"))
         for name in was | has
-        if name != _FOLLOWS and before.settings.get(name) != now.settings.get(name)
+        if name not in _POINTERS and before.settings.get(name) != now.settings.get(name)
     ]
     old, new = _messages(before, format), _messages(now, format)
     written = [[json.dumps(each, sort_keys=True) for each in one] for one in (old, new)]
@@ -125,7 +127,7 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> SinceBefo
         texts = [as_json(_masked(one[shared]), None) if one[shared:] else "" for one in (old, new)]
         broken = _change(f"message {shared + 1}", *texts)
     causes = [part for part in now.parts if part.fate != "kept" and part not in before.parts]
-    exact, follows = before.exact and now.exact, _FOLLOWS in now.settings
+    exact, follows = before.exact and now.exact, bool(reply_continued(now.settings))
     return SinceBefore(seq, exact, settings, shared, len(new) - shared, broken, causes, follows)
 
 

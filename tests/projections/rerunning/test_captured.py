@@ -9,6 +9,7 @@ from datetime import date
 
 import httpx2
 import openai
+import pydantic
 import pytest
 
 import kernel
@@ -329,6 +330,25 @@ def test_results_keep_their_types_in_any_order(memory, provider, client):
         second = asyncio.run(agent(reversed))
     assert second.pop(4) == (FileNotFoundError, first.pop(4)[1])
     assert second == first
+
+
+def test_a_result_whose_fields_have_aliases_keeps_its_values(memory, provider, client):
+    class Order(pydantic.BaseModel):
+        order_id: int = pydantic.Field(0, alias="orderId")
+
+    @kernel.tool
+    def find() -> Order:
+        return Order(orderId=7)
+
+    def agent():
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Find"}])
+        return find()
+
+    provider.will(says(None, ("find", {})))
+    with memory.capture():
+        first = agent()
+    with projections.rerun(memory):
+        assert agent() == first
 
 
 def test_an_exception_of_an_unknown_class_is_tool_failed(memory):

@@ -190,6 +190,15 @@ def test_a_request_that_continues_a_kept_response_breaks_nothing(shared, viewer)
     assert "only what is new was sent" in said and "changed" not in said
 
 
+def test_a_request_that_continues_a_thread_breaks_nothing(shared, viewer):
+    chat = shared.session("thread")
+    for at, thread in (1, {}), (5, {"previous_message_id": "msg_1"}):
+        asked = UserTurn(f"turn {at}"), kernel.Settings({"thread": thread})
+        chat.append(*asked, Request("anthropic", (at,)), Reply("ok", request=at + 2))
+    said = viewer.words("/saw", id="thread", event=8)
+    assert "only what is new was sent" in said and "changed" not in said
+
+
 def test_the_reports_lead_to_their_runs_and_keep_the_filters(shared, viewer):
     for user, version, end in ("ann", "v1", Reply("ok")), ("ann", "v2", Failure("no luck")):
         reply = Reply("", model=f"model-{version}", usage=Usage(5, 5))
