@@ -62,18 +62,18 @@ def test_undo_does_not_reopen_a_call_that_was_answered_in_the_undone_run(chat):
     assert (said(chat), chat.pending()) == (["pay", "paid"], [])
 
 
-def test_naming_a_fork_costs_no_more_after_many_others(memory, monkeypatch):
-    store, queries, costs = journal_of(memory).store, [], []
+def test_naming_a_fork_costs_no_more_after_many_others(log, monkeypatch):
+    store, queries, costs = journal_of(log).store, [], []
     fetch = store.fetch
     monkeypatch.setattr(store, "fetch", lambda *query: queries.append(query) or fetch(*query))
-    memory.session("main").user("a")
+    log.session("main").user("a")
     for _ in range(40):
         queries.clear()
-        memory.session("main").fork()
+        log.session("main").fork()
         costs.append(len(queries))
     assert costs[-1] == costs[2]
-    memory.session("main-fork-41").user("taken")
-    assert memory.session("main").fork().id == "main-fork-42"
+    log.session("main-fork-41").user("taken")
+    assert log.session("main").fork().id == "main-fork-42"
 
 
 def test_a_fork_shares_the_past_in_one_event(log):
