@@ -23,7 +23,7 @@ from .options import (
     find_source,
     reading,
 )
-from .output import one_line, print_json, progress, say
+from .output import one_line, print_json, progress, say, warn
 
 if TYPE_CHECKING:
     from projections.rerunning.many import Reruns
@@ -76,6 +76,8 @@ def rerun(
         chats = many.conversations(log, (each.session for each in reversed(chosen)))
         if isinstance(source, kernel.Session):
             chats = [source] if chats else []
+        for name in many.never_called(live_tool or (), chats, run) if chats else ():
+            warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
         differences: list[kernel.Diverged] = []
         with progress("Rerunning") as advance:
             for done, chat in enumerate(chats):

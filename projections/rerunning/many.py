@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
 from kernel.tools.claims import describe_error
 
+from .recording import Recording
 from .rerun import Rerun
 
 _WORD = re.compile(r"[^\W\d]+")
@@ -44,6 +45,15 @@ def conversations(log: Log, sessions: Iterable[str]) -> list[Session]:
     """Each session once, with its parent in place of a child."""
     roots = (root_of(journal_of(log), id) for id in dict.fromkeys(sessions))
     return [log.session(id) for id in dict.fromkeys(roots)]
+
+
+def never_called(live_tools: Collection[str], chats: list[Session], run: int | None) -> list[str]:
+    """The live tools that none of the recordings calls, so that a rerun cannot try them."""
+    left = set(live_tools)
+    for chat in chats:
+        if left:
+            left -= {call.made.name for call in Recording(chat, run, live_tools).calls}
+    return sorted(left)
 
 
 def first_difference(

@@ -56,6 +56,13 @@ def test_recordings_are_grouped_by_first_difference(stock, cli, monkeypatch):
     assert (group["field"], group["count"], group["diff"]) == ("exception", 3, "+ ValueError: oops")
 
 
+def test_a_live_tool_that_no_recording_calls_is_named(stock, cli):
+    printed = cli("rerun", AGENT, "--live-tool", "check_stock", "--live-tool", "chek", "--json")
+    assert (printed.code, printed.json["same"]) == (0, 3)
+    assert "'chek'" in printed.err and "'check_stock'" not in printed.err
+    assert "'check_stock'" in cli("rerun", AGENT, "c", "--live-tool", "check_stock").err
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
