@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,6 @@ from kernel import Note, Reply, ToolCall, ToolResult, UserTurn
 
 from . import harness
 from .harness import interleave, scratch, timed, verdict
-from .releases import releases
 from .turn import airline_turns
 
 
@@ -147,21 +148,22 @@ ROWS: list[tuple[str, int, int, float | None]] = [
 ]
 
 
+def in_a_new_process(work: str, size: int) -> float:
+    program = f"import benchmarks.scaling as m; print(m.{work}({size}))"
+    command = [sys.executable, "-c", program]
+    return float(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+
+
 def main(quick: bool) -> None:
-    with releases("benchmarks.scaling") as runners:
-        now = runners["now"]
-        for work, small, large, most in ROWS:
-            large = small * 2 if quick else large
-            sizes = {str(size): partial(now, work, size) for size in (small, large)}
-            low, high = (figure.median for figure in interleave(sizes, 3).values())
-            before = runners["first release"](work, large)
-            print(
-                f"{work}: {low * 1000:,.2f} ms at {small:,} and {high * 1000:,.2f} ms at "
-                f"{large:,}, where the first release takes {before * 1000:,.2f} ms"
-            )
-            verdict("  large / small", high / low, at_most=most or large / small)
-        sessions = 2000 if quick else 50_000
-        verdict(f"MB for {sessions:,} sessions", now("peak_megabytes", sessions), at_most=150)
+    for work, small, large, most in ROWS:
+        large = small * 2 if quick else large
+        sizes = {str(size): partial(in_a_new_process, work, size) for size in (small, large)}
+        low, high = (figure.median for figure in interleave(sizes, 3).values())
+        print(f"{work}: {low * 1000:,.2f} ms at {small:,} and {high * 1000:,.2f} ms at {large:,}")
+        verdict("  large / small", high / low, at_most=most or large / small)
+    sessions = 2000 if quick else 50_000
+    megabytes = in_a_new_process("peak_megabytes", sessions)
+    verdict(f"MB for {sessions:,} sessions", megabytes, at_most=150)
 
 
 if __name__ == "__main__":

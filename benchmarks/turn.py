@@ -1,4 +1,4 @@
-"""A turn of the README loop on the airline messages, beside the first release and raw commits."""
+"""A turn of the README loop on the airline messages, beside its raw commits."""
 
 import json
 import os
@@ -14,8 +14,7 @@ import kernel
 import projections
 
 from . import harness
-from .harness import interleave, scratch, timed, verdict
-from .releases import releases
+from .harness import interleave, scratch, timed
 
 WARM_UP = 30
 
@@ -74,41 +73,20 @@ def commits_ms(count: int) -> float:
     return seconds * 1000 / count
 
 
-def append_us(count: int) -> float:
-    with scratch() as folder, kernel.open(folder / "log.db", durability="normal") as log:
-        chat, texts = log.session(), [turn.question for turn in airline_turns(count)]
-        return timed(lambda: [chat.user(text) for text in texts]) * 1e6 / count
-
-
-def read_us(count: int) -> float:
-    with scratch() as folder, kernel.open(folder / "log.db") as log:
-        log.session().append(*(kernel.UserTurn(turn.question) for turn in airline_turns(count)))
-        return timed(lambda: sum(1 for _ in log.session().events())) * 1e6 / count
-
-
 def main(quick: bool) -> None:
     turns, rounds = (80, 3) if quick else (330, 7)
-    rows: list[tuple[str, tuple[Any, ...], float]] = [
-        ("mean turn, ms", ("turn_ms", turns, "openai", "mean"), 3),
-        ("median turn, ms", ("turn_ms", turns, "openai", "median"), 3),
-        ("mean turn in Anthropic's format, ms", ("turn_ms", turns, "anthropic", "mean"), 3),
-        ("one append, µs", ("append_us", turns * 20), 1),
-        ("reading one event, µs", ("read_us", turns * 200), 1),
-    ]
-    with releases("benchmarks.turn") as runners:
-        for name, work, least in rows:
-            contenders = {release: partial(run, *work) for release, run in runners.items()}
-            if work[0] == "turn_ms":
-                contenders["raw commits"] = partial(commits_ms, turns)
-            figures = interleave(contenders, rounds)
-            spread = (
-                f"{n} {f.median:.2f} ({f.low:.2f} to {f.high:.2f})" for n, f in figures.items()
-            )
-            print(f"{name}: {', '.join(spread)}")
-            now = figures["now"].median
-            verdict("  first release / now", figures["first release"].median / now, at_least=least)
-            if raw := figures.get("raw commits"):
-                print(f"  now / raw commits: {now / raw.median:.2f}")
+    contenders = {
+        "mean": partial(turn_ms, turns, "openai", "mean"),
+        "median": partial(turn_ms, turns, "openai", "median"),
+        "mean in Anthropic's format": partial(turn_ms, turns, "anthropic", "mean"),
+        "raw commits": partial(commits_ms, turns),
+    }
+    figures = interleave(contenders, rounds)
+    for name, figure in figures.items():
+        print(
+            f"{name}: {figure.median:.2f} ms ({figure.low:.2f} to {figure.high:.2f}), "
+            f"{figure.median / figures['raw commits'].median:.2f}x the raw commits"
+        )
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from .events import Done, Event, Record, Reply, ToolCall
 
 VERSION = 1
 
-# Its way to write `Done`. No model wrote this reply.
-DONE = Reply("", stop="end")
+# Logs of version 1 hold this in place of `Done`. No model wrote it.
+_DONE = Reply("", stop="end")
 
 NEVER_RAN = "This call never ran, so it has no result."
 MAY_HAVE_RUN = (
@@ -50,7 +50,7 @@ def plainly_an_error(text: str) -> bool:
 
 def as_meant(event: Event) -> Event:
     """The event, or `Done` for the reply that stands in for it."""
-    return Done() if event == DONE else event
+    return Done() if event == _DONE else event
 
 
 def as_read(record: Record) -> Record:

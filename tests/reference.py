@@ -164,8 +164,5 @@ def option_row(option):
 PAGES = {"api.md": api_page, "commands.md": commands_page}
 
 if __name__ == "__main__":
-    from tests import surface
-
     for page, make in PAGES.items():
         (Path(__file__).parents[1] / "docs" / page).write_text(make(), "utf-8")
-    surface.extend()

@@ -4,10 +4,10 @@ from collections.abc import Callable, Container, Sequence
 from importlib.metadata import version
 from typing import Any, TypeAlias
 
-from .. import first_release
 from ..actions import recording
 from ..errors import InvalidInput, MissingExtra, UncertainCall
 from ..events import (
+    Done,
     Event,
     PendingCall,
     Record,
@@ -133,15 +133,11 @@ def instruct(stream: Stream, prompt: str | None) -> None:
 
 
 def complete(stream: Stream) -> None:
-    """Complete a run whose answer is a tool's result, as with structured output.
-
-    The first release passes over `Done`. A worker that still runs it would find the run unfinished,
-    take the same question for a retry, and drop that turn. So this writes that release's form.
-    """
+    """Complete a run whose answer is a tool's result, as with structured output."""
 
     def decide(view: View) -> list[Event]:
         state = view.state
         over = state.unanswered or state.status == "completed" or not view.current_run()
-        return [] if over else [first_release.DONE]
+        return [] if over else [Done()]
 
     stream.transact(decide)

@@ -14,7 +14,7 @@ from ...actions.runs import failure, is_pause
 from ...events import Done, ToolResult, UserTurn
 from ...formats.payloads import Json
 from ...store import codec
-from . import branch, internals, rewriting, subagents
+from . import branch, internals, rewriting
 from .batch import Batch
 from .thread import Thread
 
@@ -81,8 +81,6 @@ def put(
         "rest": batch.encode({key: v for key, v in checkpoint.items() if key not in apart}),
         "metadata": batch.encode(dict(metadata)),
     }
-    if parent_id in batch.thread.locked_out:
-        batch.add(subagents.lock_out(parent_id, lifted=True))
     batch.state("checkpoint", data)
 
 

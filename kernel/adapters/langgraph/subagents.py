@@ -12,7 +12,7 @@ from ...inputs import MAX_NAME
 from ...tools import attempts
 from . import internals, messages, state
 from .ledger import FRAMEWORK
-from .thread import LOCK_OUT, Thread
+from .thread import Thread
 
 
 def home(root: Thread, ns: str, values: Mapping[str, Any], about: Mapping[str, Any]) -> Thread:
@@ -26,21 +26,7 @@ def home(root: Thread, ns: str, values: Mapping[str, Any], about: Mapping[str, A
             join_caller(thread.stream, (name or "agent")[:40])
         elif ns != thread.ns and not thread.holds(ns) and _is_its_own(thread, values[START]):
             _begin(thread, ns, name or internals.node_of(ns))
-    thread, step = root.holder(ns), (about.get("parents") or {}).get("")
-    if thread is not root and step and step not in root.locked_out:
-        root.stream.append(lock_out(step))
-    return thread
-
-
-def lock_out(checkpoint: str, *, lifted: bool = False) -> State:
-    """A pending write that makes the first release refuse a checkpoint, and ask to be upgraded.
-
-    It does not look in child sessions, so it would start the sub-agent again and repeat its tools.
-    A second write replaces this one when the step is over. Today's reader passes over both.
-    """
-    writes = [[-1, {} if lifted else {LOCK_OUT: {"$": LOCK_OUT}}]]
-    data = {"ns": "", "id": checkpoint, "task": LOCK_OUT, "path": "", "writes": writes}
-    return State(FRAMEWORK, "writes", data)
+    return root.holder(ns)
 
 
 def _is_its_own(parent: Thread, given: Any) -> bool:

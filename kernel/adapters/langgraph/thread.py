@@ -15,8 +15,6 @@ from . import internals, messages, state
 from .ledger import FRAMEWORK, Ledger
 
 _CHILDREN_KEPT = 32
-# The task of the writes that keep the first release out of a step. See `subagents.lock_out`.
-LOCK_OUT = "sub-agent"
 # The names of the tools that `tool_node` guards. A saver is not told which graph it serves.
 guarded_tools: WeakKeyDictionary[Log, set[str]] = WeakKeyDictionary()
 
@@ -78,8 +76,6 @@ class Thread:
         self.lists: dict[int, Json] = {}
         # The sessions of sub-agents by namespace, oldest first.
         self.children: dict[str, str] = {}
-        # The ids of the checkpoints from which the first release must not resume.
-        self.locked_out: set[str] = set()
 
     def catch_up(self) -> None:
         head = self.stream.head()
@@ -175,10 +171,8 @@ class Thread:
             ns, id = data["ns"], data["id"]
             self.checkpoints.setdefault(ns, {})[id] = seq
             self.latest[ns] = max(id, self.latest.get(ns, ""))
-            self.locked_out.discard(data["parent"])
-        elif kind == "writes" and data["task"] == LOCK_OUT:
-            self.locked_out.add(data["id"])
-        elif kind == "writes":
+        # Logs of version 1 hold writes of a task "sub-agent", which are no graph's own.
+        elif kind == "writes" and data["task"] != "sub-agent":
             self.writes.setdefault((data["ns"], data["id"]), []).append(seq)
         elif kind == "list":
             self.lists[seq] = data

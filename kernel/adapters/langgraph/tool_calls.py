@@ -200,13 +200,12 @@ class _Call:
     def _vouch(self, new: bool) -> None:
         """Allow a call that was stored as unguarded, if nothing can have run it.
 
-        That is so if it is `new` since this graph began, or names no tool. The first release did
-        not say which calls were guarded, so its calls run as they did then.
+        That is so if it is `new` since this graph began, or names no tool.
         """
         call = self.thread.stream.now().call(self.seq)
         if not (call and call.made and call.doubt == "unguarded"):
             return
-        safe = new or call.made.guarded is None or self.request.tool is None
+        safe = new or self.request.tool is None
         if safe and not (call.held or call.cut_off):
             claims.if_unchanged(self.thread.stream, call, Decision(self.seq, True))
 

@@ -453,7 +453,7 @@ def test_what_is_missing_is_named(memory, monkeypatch):
         importlib.reload(internals)
 
 
-def test_a_call_that_does_not_say_if_it_is_guarded_runs_as_in_the_first_release(memory):
+def test_a_call_that_does_not_say_if_it_is_guarded_is_uncertain(memory):
     say(make(memory, [REFUND], [bank([])], interrupt_before=["tools"]), "Refund A")
     stored = [record.event for record in memory.session("chat").events()]
     with kernel.open(":memory:") as log:
@@ -461,5 +461,6 @@ def test_a_call_that_does_not_say_if_it_is_guarded_runs_as_in_the_first_release(
         for event in stored:
             chat.append(replace(event, guarded=None) if type(event) is kernel.ToolCall else event)
         assert [call.reason for call in chat.pending()] == ["unguarded"]
-        make(log, ["Done"], [bank(paid := [])]).invoke(None, thread())
-        assert paid == ["A"]
+        with pytest.raises(kernel.UncertainCall):
+            make(log, ["Done"], [bank(paid := [])]).invoke(None, thread())
+        assert paid == []
