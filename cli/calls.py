@@ -7,7 +7,7 @@ import typer
 
 import kernel
 from kernel.log import journal_of
-from kernel.tools import finding
+from kernel.runs.pending import in_log
 from projections.captions import caption, signature
 from projections.wording import command_line
 
@@ -33,10 +33,8 @@ def pending(
 ) -> None:
     """List the tool calls that have no result."""
     with reading(target) as log:
-        if session is None:
-            calls = finding.in_log(journal_of(log))
-        else:
-            calls = find_session(log, session).pending()
+        chat = None if session is None else find_session(log, session)
+        calls = chat.pending() if chat else in_log(journal_of(log))
         name = target and journal_of(log).store.name
     if as_json:
         print_json(calls)
@@ -113,6 +111,10 @@ def fork(
 
 
 def _state(call: kernel.PendingCall) -> str:
+    if call.running:
+        return "running"
+    if call.equals:
+        return f"repeats {call.equals.seq}, which may have run"
     if call.reason == "unguarded":
         return "not known"
     return "may have run" if call.uncertain else "held" if call.held else "not run"

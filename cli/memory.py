@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import kernel
-from kernel.actions import notes
 from kernel.events import Scope
 from kernel.folds.notes import SCOPES
 from kernel.log import journal_of
+from kernel.runs import notes
 from projections.wording import counted, safe
 
 from .options import JsonOption, LogOption, UserOption, find_source, reading, writing

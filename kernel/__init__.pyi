@@ -1,4 +1,3 @@
-from .actions.runs import Run
 from .capture.handling import tool
 from .errors import (
     BudgetTooSmall,
@@ -26,6 +25,7 @@ from .errors import (
     WrongUser,
 )
 from .events import (
+    CallRef,
     Child,
     Custom,
     Decision,
@@ -63,7 +63,9 @@ from .files import Imported, Skipped, export_log, import_files
 from .files.copying import copy_log
 from .log import Log, Session, open
 from .notes import approve_note, correct_note, withdraw_note
-from .tools.attempts import idempotency_key, repeatable
+from .runs.guard import idempotency_key
+from .runs.run import Run
+from .runs.terms import repeatable
 from .upkeep.copying import Copied
 from .upkeep.results import Backup, ErasureReport, Problem, Verification
 
@@ -71,6 +73,7 @@ __all__ = [
     "Backup",
     "BudgetTooSmall",
     "Busy",
+    "CallRef",
     "Child",
     "Conflict",
     "ConnectionLost",

@@ -9,7 +9,9 @@ from msgspec import Struct
 from .error_rule import plainly_an_error
 
 Scope: TypeAlias = Literal["project", "user"]
-Doubt: TypeAlias = Literal["started", "imported", "forked", "damaged", "erased", "unguarded"]
+Doubt: TypeAlias = Literal[
+    "started", "imported", "forked", "damaged", "erased", "unguarded", "equal"
+]
 
 # Raise it whenever the same receipt would give another request. See `first_release`.
 RECEIPT_VERSION = 2
@@ -80,6 +82,14 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     version: int = 1
 
 
+class CallRef(Struct, frozen=True, omit_defaults=True):
+    """The call at `seq` of `session`, which ran under the idempotency `key`."""
+
+    session: str
+    seq: int
+    key: str | None = None
+
+
 class Event(Struct, frozen=True, omit_defaults=True, tag_field="type", gc=False):
     """The base of all events."""
 
@@ -93,12 +103,16 @@ class Instructions(Event, frozen=True, tag="system"):
 
 
 class UserTurn(Event, frozen=True, tag="user"):
-    """What the person sent, and the tags of the run that it begins."""
+    """What the person sent, and the tags of the run that it begins.
+
+    It came `again` if the run before it had the same turn, and was still going when it arrived.
+    """
 
     text: str
     tags: dict[str, str] | None = None
     media: tuple[Media, ...] = ()
     wire: Wire | None = None
+    again: bool = False
 
 
 class Reply(Event, frozen=True, tag="reply"):
@@ -148,7 +162,8 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     """The claim on the call at seq `call`, written before its tool runs.
 
     `name` and `arguments` are what really runs, if the call was edited on its way to the tool.
-    `masked` says that redaction changed them.
+    `masked` says that redaction changed them. Every call through seq `settled` had a known
+    outcome by then, so a search for equal calls need read no further back.
     """
 
     call: int
@@ -156,6 +171,7 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     name: str | None = None
     arguments: dict[str, Any] | None = None
     masked: bool = False
+    settled: int | None = None
 
 
 class ToolResult(Event, frozen=True, tag="tool_result"):
@@ -164,6 +180,7 @@ class ToolResult(Event, frozen=True, tag="tool_result"):
     Appended without `call`, it answers the latest unanswered call with its `id` (or `name`).
     `flagged_ok` is a format's own word that this is no error. A `late` result came after
     another had answered the call. `origin` is the file and line that it was imported from.
+    If the tool did not run because an equal call had, this `repeats` that call's result.
     """
 
     output: Any = None
@@ -180,6 +197,7 @@ class ToolResult(Event, frozen=True, tag="tool_result"):
     late: bool = False
     origin: str | None = None
     wire: Wire | None = None
+    repeats: CallRef | None = None
 
     @property
     def text(self) -> str:
@@ -314,12 +332,14 @@ class Decision(Event, frozen=True, tag="decision"):
     """The call at seq `target`, or with `scope` the note, is allowed, denied, or (None) held.
 
     A call that is `due` is run by the next `run_tools`, whichever run is current by then.
+    A call that `equals` one that may have run waits for that one's outcome, not for approval.
     """
 
     target: int
     allow: bool | None
     scope: Scope | None = None
     due: bool = False
+    equals: CallRef | None = None
 
 
 class Retraction(Event, frozen=True, tag="retraction"):
@@ -344,9 +364,13 @@ class Fork(Event, frozen=True, tag="fork"):
 
 
 class Erasure(Event, frozen=True, tag="erasure"):
-    """Proof that the content of these inclusive ranges of seq was removed on purpose."""
+    """Proof that the content of these inclusive ranges of seq was removed on purpose.
+
+    `keys` has a digest of each `key` that went with them, so that a retry is still stopped.
+    """
 
     ranges: tuple[tuple[int, int], ...]
+    keys: tuple[str, ...] = ()
 
 
 class Job(Event, frozen=True, tag="job"):
@@ -415,7 +439,8 @@ class Record(Struct, frozen=True, gc=False):
 class PendingCall(Struct, frozen=True):
     """A call with no result.
 
-    An `uncertain` one may have run, for the `reason` given. A `held` one waits for approval.
+    A live worker has a `running` one. An `uncertain` one may have run, for the `reason` given, or
+    waits for the call that it `equals`, which may have. A `held` one waits for approval.
     `parent` is the seq of the call inside which it was made.
     """
 
@@ -432,6 +457,8 @@ class PendingCall(Struct, frozen=True):
     held: bool = False
     allowed: bool = False
     idempotency_key: str | None = None
+    running: bool = False
+    equals: CallRef | None = None
 
 
 def tag_of(event: Event) -> str:

@@ -8,9 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from .actions import branching, children, notes, recording, scoring
-from .actions.busy import OnBusy
-from .actions.runs import Run
 from .errors import InvalidInput
 from .events import Event, Note, PendingCall, Record, Reply, Scope, Usage, UserTurn
 from .inputs import When, check_count, check_name, check_session_id, moment
@@ -18,11 +15,13 @@ from .journal.journal import Journal
 from .journal.pages import log_records
 from .journal.policy import Policy
 from .journal.stream import Stream, undamaged
+from .polling import to_its_end
+from .runs import children, direct_calls, forks, keys, notes, pending, replies, scores
+from .runs.busy import OnBusy
+from .runs.run import Run
+from .runs.terms import OnUncertain
+from .runs.tools import Hold, Tools, arun_tools, run_tools
 from .store import open_store
-from .tools import answering, claims, direct, finding
-from .tools.answering import Hold, Tools
-from .tools.attempts import to_its_end
-from .tools.guard import OnUncertain
 
 if TYPE_CHECKING:
     from .capture.recorder import Capture
@@ -138,18 +137,20 @@ class Session:
     ) -> list[Record]:
         """Store the events, all or none, before returning.
 
-        A retry with the same `key` returns the first records. `expect` is the last seq seen:
-        if anything but a summary or a score came since, this raises `Conflict`. `at` replaces
-        the time.
+        A retry with the same `key` returns the first records, and is refused if its content
+        differs or they were erased. `expect` is the last seq seen: if anything but a summary or a
+        score came since, this raises `Conflict`. `at` replaces the time.
         """
         if key is not None:
             check_name("key", key)
         if expect is not None:
             check_count("expect", expect)
         if key is None and expect is None and at is None and events and type(events[0]) is Reply:
-            return recording.answer(self._stream, events)
+            return replies.answer(self._stream, events)
         when = None if at is None else moment(at)
-        return self._stream.append(*events, key=key, expect=expect, at=when)
+        if key is not None:
+            return keys.append(self._stream, events, key, expect, when)
+        return self._stream.append(*events, expect=expect, at=when)
 
     async def aappend(
         self,
@@ -172,7 +173,7 @@ class Session:
 
     def system(self, text: str) -> Record:
         """Set the opening instructions. If they are the same already, nothing is appended."""
-        return recording.instruct(self._stream, text)
+        return replies.instruct(self._stream, text)
 
     def user(self, text: str) -> Record:
         """Append what the person said, which begins a run."""
@@ -198,7 +199,7 @@ class Session:
         payload: object,
         *,
         format: str | None = None,
-        context: recording.HasBasis | None = None,
+        context: replies.HasBasis | None = None,
         request: Mapping[str, Any] | None = None,
     ) -> list[Record]:
         """Append a provider's response, message, list of messages or request body.
@@ -207,18 +208,18 @@ class Session:
         `projections.explain`, and this raises `Conflict` if a user turn, reply, undo or erasure
         came meanwhile. `request` is the rest of what was sent, such as the model and the tools.
         """
-        return recording.record(self._stream, payload, format, context, request)
+        return replies.record(self._stream, payload, format, context, request)
 
     async def arecord(
         self,
         payload: object,
         *,
         format: str | None = None,
-        context: recording.HasBasis | None = None,
+        context: replies.HasBasis | None = None,
         request: Mapping[str, Any] | None = None,
     ) -> list[Record]:
         """`record` without blocking the event loop. If cancelled, it still finishes the write."""
-        return await to_its_end(recording.record, self._stream, payload, format, context, request)
+        return await to_its_end(replies.record, self._stream, payload, format, context, request)
 
     def run(
         self,
@@ -226,13 +227,13 @@ class Session:
         *,
         key: str | None = None,
         tags: Mapping[str, object] | None = None,
-        busy: OnBusy = "replace",
+        busy: OnBusy = "wait",
     ) -> Run:
         """For `with`: begin a run, and record a `Failure` if an exception escapes it.
 
         With no text it continues the last run, and with a known `key`, the run that has it.
         While another live worker is inside a run of the session, `busy` says what to do:
-        "replace" begins at once, "wait" takes turns, and "reject" raises `Busy`.
+        "wait" takes turns, "replace" begins at once, and "reject" raises `Busy`.
         """
         if key is not None:
             check_name("key", key)
@@ -260,7 +261,7 @@ class Session:
         In a continued run, a call that had finished gives its recorded output instead.
         Await the result if the function is async.
         """
-        return direct.call(self._stream, function, arguments)
+        return direct_calls.call(self._stream, function, arguments)
 
     def run_tools(
         self,
@@ -272,9 +273,10 @@ class Session:
         """Run the current run's open calls, each at most once, and return their results.
 
         `hold` (tool names, or a test of a `PendingCall`) picks calls that wait for `settle`.
-        A call that may have run raises `UncertainCall`, or is reported to the model as such.
+        A call that may have run raises `UncertainCall`, or is reported to the model as such. It
+        waits while a live worker runs one of the calls, or an equal one.
         """
-        return answering.run_tools(self._stream, tools, hold, uncertain)
+        return run_tools(self._stream, tools, hold, uncertain)
 
     async def arun_tools(
         self,
@@ -284,11 +286,11 @@ class Session:
         uncertain: OnUncertain = "raise",
     ) -> list[Record]:
         """`run_tools` for async and plain functions, concurrently, without blocking the loop."""
-        return await answering.arun_tools(self._stream, tools, hold, uncertain)
+        return await arun_tools(self._stream, tools, hold, uncertain)
 
     def pending(self) -> list[PendingCall]:
         """The calls that have no result, in any run of the history."""
-        return finding.in_session(self._stream)
+        return pending.in_session(self._stream)
 
     def settle(
         self,
@@ -298,8 +300,11 @@ class Session:
         error: str | None = None,
         allow: bool | None = None,
     ) -> Record:
-        """Record an open call's real `output` or `error`, or `allow` it one try, or deny it."""
-        return claims.settle(self._stream, seq, output, error, allow)
+        """Record an open call's real `output` or `error`, or `allow` it one try, or deny it.
+
+        Raises `Busy` while a live worker runs it.
+        """
+        return pending.settle(self._stream, seq, output, error, allow)
 
     def score(
         self, name: str, value: float | str, *, run: int | None = None, comment: str | None = None
@@ -308,17 +313,17 @@ class Session:
 
         The latest score of a name holds. The model never sees it, and no status changes.
         """
-        return scoring.score(self._stream, name, value, run, comment)
+        return scores.score(self._stream, name, value, run, comment)
 
     def undo(self, runs: int = 1) -> Record:
         """Take the last runs out of the history. The timeline and the reports keep them."""
-        return branching.undo(self._stream, runs)
+        return forks.undo(self._stream, runs)
 
     def fork(self, upto: int | None = None, id: str | None = None) -> "Session":
         """Start a session of the same user that shares this one's events through seq `upto`."""
         if id is not None:
             check_session_id(id)
-        return Session(self.log, branching.fork(self._stream, upto, id))
+        return Session(self.log, forks.fork(self._stream, upto, id))
 
 
 def journal_of(log: Log) -> Journal:

@@ -1,8 +1,8 @@
 """How a person reviews notes."""
 
-from .actions import notes
 from .events import Record
 from .log import Log, journal_of
+from .runs import notes
 
 
 def approve_note(log: Log, id: int) -> None:

@@ -1,10 +1,14 @@
-"""Timing work, and waiting for what gives no signal by trying again until a deadline."""
+"""Timing work, and waiting: for a thread, or by trying again for what gives no signal."""
 
 import math
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any, TypeVar
 
+_R = TypeVar("_R")
 _SHORTEST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.02
 # Its own generator, so that waiting does not disturb a program's seeded one.
@@ -40,6 +44,23 @@ async def apoll(ready: Callable[[], bool], seconds: float) -> bool:
             return False
         await asyncio.sleep(pause)
     return True
+
+
+async def to_its_end(step: Callable[..., _R], *arguments: Any) -> _R:
+    """Run a step on a thread. Cancelling waits for it, since it may yet write or take a mark."""
+    import asyncio
+
+    # Not a task, which `asyncio.run` would cancel as it ends.
+    work = asyncio.get_running_loop().run_in_executor(None, copy_context().run, step, *arguments)
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        ended = asyncio.gather(work, return_exceptions=True)
+        while not ended.done():
+            # anyio, and so FastAPI, cancels again at every await.
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(ended)
+        raise
 
 
 def pauses(deadline: float = math.inf, longest: float = _LONGEST_PAUSE) -> Iterator[float]:

@@ -59,6 +59,10 @@ def caption(event: e.Event) -> Caption:
 
 
 def no_result(call: e.PendingCall) -> Caption:
+    if call.running:
+        return Caption("… open", "running", "yellow")
+    if call.equals:
+        return Caption("? unknown", "not run: an equal call may have run", "yellow")
     if call.reason == "unguarded":
         return Caption("? unknown", "no result: not known whether it ran", "yellow")
     if call.uncertain:
@@ -87,6 +91,8 @@ def _bookkeeping(event: e.Event) -> Caption:
             return Caption("rewrite", f"the framework dropped {_span(event.first, event.last)}")
         case e.ToolStarted():
             return Caption("started", f"call {event.call}")
+        case e.Decision(equals=e.CallRef(seq=int(seq))):
+            return Caption("waits", f"call {event.target} equals call {seq}", "yellow")
         case e.Decision():
             verdict = {True: "allowed", False: "denied", None: "held"}[event.allow]
             return Caption(verdict, f"{'note' if event.scope else 'call'} {event.target}", "yellow")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Container, Sequence
 from importlib.metadata import version
 from typing import Any, TypeAlias
 
-from ..actions import recording
 from ..errors import InvalidInput, MissingExtra, UncertainCall
 from ..events import (
     Done,
@@ -18,13 +17,15 @@ from ..events import (
     call_of,
     tag_of,
 )
-from ..folds.calls import pending, require_none_open, uncertain_error
+from ..folds.calls import OpenCall, pending, require_none_open, uncertain_error
 from ..journal.policy import masked
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..log import Session
-from ..tools.arguments import Refusal
-from ..tools.guard import FRAMEWORK_REPORTS, OnUncertain, Terms, offer
+from ..runs import replies
+from ..runs.arguments import Refusal
+from ..runs.guard import Attempt
+from ..runs.terms import FRAMEWORK_REPORTS, MASKED, OnUncertain, Terms
 
 # A function of the session that gives a `projections.Conversation`, which the kernel cannot name.
 Projection: TypeAlias = Callable[[Session], Any]
@@ -60,6 +61,16 @@ def repeats(stream: Stream, turn: UserTurn) -> bool:
     return isinstance(stored, UserTurn) and (first.text, first.media) == (stored.text, turn.media)
 
 
+def framework_terms(tool: object, uncertain: OnUncertain, refusal: Refusal | None = None) -> Terms:
+    return Terms(tool, uncertain, refusal, with_id=True, how_to_report=FRAMEWORK_REPORTS)
+
+
+def if_masked(stream: Stream, seq: int, arguments: object) -> Refusal | None:
+    """A refusal, if the framework would hand the tool these `arguments` with their masks."""
+    made = (call := stream.now().call(seq)) and call.made
+    return MASKED if made and made.masked and arguments == made.arguments else None
+
+
 def abandon_open_calls(
     stream: Stream, uncertain: OnUncertain, spared: Container[object] = ()
 ) -> list[int]:
@@ -73,15 +84,20 @@ def abandon_open_calls(
         for call in stream.now().state.unanswered
         if call.doubt or (call.made and call.made.id not in spared)
     ]:
-        listed = pending(calls)
-        if (doubted := [call for call in listed if call.uncertain]) and uncertain == "raise":
-            raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
-        if any(call.held for call in calls):
-            require_none_open(stream.id, listed)
-        for call in calls:
+        blocked: list[OpenCall] = []
+        for call in sorted(calls, key=lambda call: not (call.doubt or call.held)):
+            if blocked and not (call.doubt or call.held):
+                break  # The others are left as they are, for whoever resumes the run.
             refusal = _ALLOWED if call.allowed and call.attempts else NOT_RUN
-            if offer(stream, call, Terms(uncertain=uncertain, refusal=refusal, with_id=True)):
+            attempt = Attempt(stream, framework_terms(None, uncertain, refusal), call.seq)
+            if (outcome := attempt.begin()) and outcome.record is None:
+                blocked.append(call)
+            elif attempt.answered:
                 answered.append(call.seq)
+        if doubted := pending(call for call in blocked if call.doubt):
+            raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
+        if any(call.held for call in blocked):
+            require_none_open(stream.id, pending(calls))
     return answered
 
 
@@ -112,14 +128,14 @@ def append(
     """Append events. A reply among them gets the `settings` and the receipt of its `context`."""
     if not any(isinstance(event, Reply) for event in events):
         return stream.append(*events)
-    sent = context if recording.basis_of(context) else None
-    return recording.answer(stream, events, sent, settings)
+    sent = context if replies.basis_of(context) else None
+    return replies.answer(stream, events, sent, settings)
 
 
 def cost_only(stream: Stream, reply: Reply, settings: dict[str, Any] | None = None) -> None:
     """Count a model call that the framework did not keep: an empty reply, retracted at once."""
     if settings is not None:
-        recording.answer(stream, [], None, settings)
+        replies.answer(stream, [], None, settings)
     facts = Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=reply.duration)
     stream.transact(lambda view: [facts, Retraction(view.seq + 1, view.seq + 1)])
 
@@ -129,7 +145,7 @@ def instruct(stream: Stream, prompt: str | None) -> None:
     opening = stream.now().instructions()
     # Instructions with a wire came as a message, which the agent's lack of a prompt does not undo.
     if prompt or (opening and getattr(opening.event, "wire", None) is None):
-        recording.instruct(stream, prompt or "")
+        replies.instruct(stream, prompt or "")
 
 
 def complete(stream: Stream) -> None:

@@ -9,10 +9,10 @@ from operator import add, attrgetter
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
-from ..actions import children
 from ..events import Reply, Usage
 from ..journal.stream import Stream
-from ..tools.attempts import Attempt
+from ..runs import children
+from ..runs.guard import Attempt
 from . import lifecycle
 
 _counts = attrgetter("input", "output", "cached", "reasoning", "cache_write")

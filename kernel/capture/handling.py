@@ -4,18 +4,18 @@ import inspect
 import re
 import threading
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cached_property, wraps
-from typing import Any, Protocol, TypeVar, cast
+from functools import cached_property, partial, wraps
+from typing import Any, Protocol, TypeVar, cast, overload
 
 import msgspec
 from msgspec import Raw, Struct
 
 from ..errors import InvalidInput
-from ..tools import standing_in
-from ..tools.attempts import Tool, is_async
+from ..runs import stand_ins
+from ..runs.terms import Check, Tool, declare, is_async
 
 _T = TypeVar("_T", bound=Tool)
 # The end of each format's path, and the key of its messages.
@@ -134,7 +134,7 @@ tool_names: set[str] = set()
 
 def active() -> Handler | None:
     """A rerun comes first, so that a capture inside it sends nothing."""
-    return standing_in.rerun() or in_context.get() or next(reversed(in_process), None)
+    return cast(Handler, stand_ins.rerun()) or in_context.get() or next(reversed(in_process), None)
 
 
 def warn(message: str) -> None:
@@ -152,13 +152,29 @@ def warn_if_missed(what: str) -> None:
         )
 
 
-def tool(function: _T) -> _T:
+@overload
+def tool(function: _T, /) -> _T: ...
+@overload
+def tool(
+    *, identity: Iterable[str] | None = None, check: Check | None = None
+) -> Callable[[_T], _T]: ...
+def tool(
+    function: Tool | None = None,
+    /,
+    *,
+    identity: Iterable[str] | None = None,
+    check: Check | None = None,
+) -> Any:
     """Mark a function as a tool: inside a capture it is claimed, timed and run at most once.
 
-    Inside a rerun it answers from the record. Anywhere else it is just called.
+    Inside a rerun it answers from the record. `identity` names the arguments that make two calls
+    equal. `check` is given the `PendingCall` of an uncertain call, and returns its output or
+    raises `NotFound` if it did not happen. The loop and the adapters honour both.
     """
+    if function is None:
+        return partial(tool, identity=identity, check=check)
     if not inspect.isroutine(function):
-        raise InvalidInput("Put @kernel.tool, with no brackets, on a def or an async def.")
+        raise InvalidInput("Put @kernel.tool on a def or an async def, below other decorators.")
 
     @wraps(function)
     def plain(*given: Any, **named: Any) -> Any:
@@ -178,7 +194,8 @@ def tool(function: _T) -> _T:
         return await handler.atool(awaited, arguments, lambda: function(*given, **named))
 
     tool_names.add(function.__name__)
-    return cast(_T, awaited if is_async(function) else plain)
+    declare(marked := awaited if is_async(function) else plain, identity, check)
+    return marked
 
 
 def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet
 
-from ..tools.attempts import to_its_end
+from ..polling import to_its_end
 from . import handling
 from .handling import Ending, Handler, MadeResponse, ModelCall, Watcher, warn
 

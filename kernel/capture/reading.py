@@ -13,7 +13,7 @@ from ..formats import parse
 from ..formats.payloads import obj, string
 from ..formats.settings import PROMPT, reply_continued, settings_of
 from ..journal.policy import Policy, masked
-from ..tools.claims import describe_error
+from ..runs.outcomes import describe_error
 from . import chunks
 from .handling import Ending, ModelCall
 from .index import LastRequest

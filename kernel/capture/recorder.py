@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from ..actions import recording, runs
 from ..errors import Conflict, InvalidInput
 from ..events import Event, Reply
 from ..folds.history import outdates
@@ -18,8 +17,10 @@ from ..journal import blocks
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..polling import seconds_since
-from ..tools.attempts import Tool, to_its_end
+from ..polling import seconds_since, to_its_end
+from ..runs import replies
+from ..runs.run import fail
+from ..runs.terms import Tool
 from . import hook
 from .handling import Ending, ModelCall, warn
 from .hook import never_raising
@@ -76,7 +77,7 @@ class Watch:
     """
 
     def __init__(
-        self, stream: Stream, reading: Reading, request: int, context: recording.HasBasis | None
+        self, stream: Stream, reading: Reading, request: int, context: replies.HasBasis | None
     ) -> None:
         self.stream, self.over = stream, False
         self.cut: Callable[[], None] | None = None
@@ -126,7 +127,7 @@ class Watch:
             first = ending.first_token if reading.streamed else None
             reply = replace(reply, duration=ending.duration, first_token=first, request=request)
             settings = reading.settings if self._context else None
-            recording.answer(self.stream, [reply, *calls], self._context, settings)
+            replies.answer(self.stream, [reply, *calls], self._context, settings)
             if request and reply.stop == "interrupted" and isinstance(ending.error, Exception):
                 # The connection broke. A stream that the program left is no failure.
                 self.stream.append(replace(failure_of(ending), request=request, overrules=True))
@@ -182,7 +183,7 @@ class Recorder:
                 state = stream.now().state
                 # A run's own block records what escapes it.
                 if state.status == "unfinished" and not blocks.around(self._journal, stream.id):
-                    runs.fail(stream, error, state.run)
+                    fail(stream, error, state.run)
 
     def _cut(self, which: Callable[[Watch], bool]) -> bool:
         """Store what has come of the responses that the program has left. False if none has."""
@@ -196,7 +197,7 @@ class Recorder:
 
     def _of_context(self, call: ModelCall, reading: Reading) -> Watch | None:
         """If the request is the kernel's own context, the receipt says all there is to say."""
-        if not ((context := recording.offered()) and (basis := recording.basis_of(context))):
+        if not ((context := replies.offered()) and (basis := replies.basis_of(context))):
             return None
         stream = self.sessions.named(basis.session)
         view, seen = stream.now(), basis.receipt.seen
@@ -216,7 +217,7 @@ class Recorder:
         if match.new:
             self._cut(lambda watch: watch.stream.id == stream.id)
         # A prompt that the program has added to the kernel's own context is not the session's.
-        basis = recording.basis_of(recording.offered())
+        basis = replies.basis_of(replies.offered())
         instructs = not (basis and basis.session == stream.id)
         tried: list[Writing] = []
 

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 from itertools import count
 from typing import NamedTuple
 
-from ..actions import children
 from ..inputs import RESERVED
+from ..journal.family import root_of
 from ..journal.journal import Journal
 from ..journal.stream import Stream
-from ..tools import attempts
+from ..runs import children, guard
 from . import belonging
 from .index import index_of
 from .matching import Match
@@ -26,7 +26,7 @@ class Open(NamedTuple):
     parent: str | None = None
     call: int | None = None
 
-    def began_in(self, running: attempts.Attempt) -> bool:
+    def began_in(self, running: guard.Attempt) -> bool:
         return (self.parent, self.call) == (running.stream.id, running.seq)
 
 
@@ -63,7 +63,7 @@ class Sessions:
     def place(self, reading: Reading, busy: set[str]) -> tuple[Stream, Match]:
         """Where a request goes. The `busy` sessions are waiting for a response."""
         recent = self.recent()
-        running = next(filter(None, (attempts.running_in(one.stream) for one in recent)), None)
+        running = next(filter(None, (guard.running_in(one.stream) for one in recent)), None)
         if running:
             inside = [one for one in recent if one.began_in(running)]
             found, _ = self._continued(inside, reading, busy)
@@ -117,7 +117,7 @@ class Sessions:
     def left_by_last_process(self) -> list[Open]:
         """A program that keeps its own history file goes on in the session that it had."""
         id = self._journal.store.latest_session(RESERVED)
-        stream = Stream(self._journal, children.root_of(self._journal, id)) if id else None
+        stream = Stream(self._journal, root_of(self._journal, id)) if id else None
         return [Open(stream)] if stream and any(stream.read(topic="request", page=1)) else []
 
     def _child(self, parent: Stream, call: int | None, reading: Reading) -> tuple[Stream, Match]:

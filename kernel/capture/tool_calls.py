@@ -2,55 +2,45 @@
 
 import json
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from ..errors import Conflict, KernelError, OpenCalls, ToolFailed, UncertainCall
+from ..errors import KernelError
 from ..events import Record, ToolCall, tag_of
+from ..folds.effects import comparable
 from ..journal.stream import Stream
-from ..tools import attempts, direct, guard
-from ..tools.attempts import Attempt, Outcome, Tool, to_its_end
+from ..polling import to_its_end
+from ..runs import guard
+from ..runs.direct_calls import DirectCall
+from ..runs.guard import Attempt
+from ..runs.terms import Terms, Tool, is_repeatable
 from ..values import plain
 from .handling import warn
 from .sessions import Sessions
 
-# These say that a call must not run. Any other error is a fault in recording it.
-_REFUSALS = (Conflict, OpenCalls, ToolFailed, UncertainCall)
 _MOST_REMEMBERED = 4096
 
 
-class _Trial:
-    """How the program's function ended, so that a fault in recording cannot change that."""
+class _Forgiving(Attempt):
+    """Once the program's function has run, a fault in recording cannot change how it ended."""
 
-    begun = False
-    value: Any = None
-    error: BaseException | None = None
+    def returned(self, value: Any, duration: float) -> Record | None:
+        return _or_warn(super().returned, value, duration)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self.begun = True
-        try:
-            yield
-        except BaseException as error:
-            self.error = error
-            raise
+    def raised(self, error: Exception, duration: float) -> Record | None:
+        return _or_warn(super().raised, error, duration)
 
-    @contextmanager
-    def recording(self) -> Iterator[ExitStack]:
-        try:
-            with ExitStack() as marks:
-                yield marks
-        except KernelError as fault:
-            if fault is self.error or isinstance(fault, _REFUSALS):
-                raise
-            warn(f"A tool's call was not recorded: {type(fault).__name__}: {fault}")
 
-    def outcome(self) -> Any:
-        if self.error:
-            raise self.error
-        return self.value
+class _Unasked(_Forgiving, DirectCall):
+    """A tool that the program runs although the model did not ask for it."""
+
+
+def _or_warn(store: Callable[..., Record | None], *arguments: Any) -> Record | None:
+    try:
+        return store(*arguments)
+    except KernelError as fault:
+        warn(f"A tool's result was not recorded: {type(fault).__name__}: {fault}")
+        return None
 
 
 class ToolRecorder:
@@ -67,72 +57,45 @@ class ToolRecorder:
         self._sessions, self._cut, self._lock = sessions, cut, threading.Lock()
         # By session and seq, a hash of the arguments with which each claimed call was really run.
         self._ran_with: dict[tuple[str, int], int] = {}
+        self._given: set[tuple[str, int]] = set()
 
     def call(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        trial = _Trial()
-
-        @wraps(function)
-        def body(**_: Any) -> Any:
-            with trial.running():
-                trial.value = run()
-            return trial.value
-
-        with trial.recording() as marks:
-            match self._claim(function, arguments, marks):
-                case Attempt() as attempt:
-                    attempts.run(attempt, body, {})
-                case Stream() as stream:
-                    return direct.call(stream, body, arguments)
-                case Outcome() as recorded:
-                    return recorded.give()
-        return trial.outcome() if trial.begun else run()
+        attempt = self._attempt(function, arguments)
+        return attempt.run(run).give() if attempt else run()
 
     async def acall(
         self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
     ) -> Any:
-        trial = _Trial()
+        async def tool() -> Any:
+            return await run()
 
-        @wraps(function)
-        async def body(**_: Any) -> Any:
-            with trial.running():
-                trial.value = await run()
-            return trial.value
+        attempt = await to_its_end(self._attempt, function, arguments)
+        return (await attempt.arun(tool)).give() if attempt else await run()
 
-        with trial.recording() as marks:
-            match await to_its_end(self._claim, function, arguments, marks):
-                case Attempt() as attempt:
-                    await attempts.arun(attempt, body, {})
-                case Stream() as stream:
-                    return await direct.call(stream, body, arguments)
-                case Outcome() as recorded:
-                    return recorded.give()
-        return trial.outcome() if trial.begun else await run()
-
-    def _claim(
-        self, function: Tool, arguments: dict[str, Any], marks: ExitStack
-    ) -> Attempt | Outcome | Stream | None:
-        """The claim on the model's call, or its result, or else a session for a direct call."""
-        running = attempts.current.get()
+    def _attempt(self, function: Tool, arguments: dict[str, Any]) -> Attempt | None:
+        """At the model's call, or else at a direct call. None if no session is known."""
+        running = guard.current.get()
         if running and running.name == function.__name__:
             return None  # The kernel's own loop has claimed it.
         wanted = ToolCall(function.__name__, plain(arguments, lenient=True))
-        digest = hash(json.dumps(direct.comparable(wanted.arguments), sort_keys=True))
-        repeatable = attempts.is_repeatable(function)
+        digest = hash(json.dumps(comparable(wanted.arguments), sort_keys=True))
+        repeatable = is_repeatable(function)
         with self._lock:
             asked = self._asked(wanted, digest, repeatable, running)
             if not asked and self._cut():
                 asked = self._asked(wanted, digest, repeatable, running)
             if not asked:
-                return running.stream if running else self._sessions.latest()
+                home = running.stream if running else self._sessions.latest()
+                return _Unasked(home, function, arguments) if home else None
             stream, seq = asked
             self._sessions.resume(stream)
-            admitted = guard.admit(stream, seq, guard.Terms(repeatable), marks, "an error result")
-            if not isinstance(admitted, Attempt):
-                return direct.recorded(stream, seq, admitted)
-            self._ran_with[stream.id, seq] = digest
+            if stream.now().call(seq):
+                self._ran_with[stream.id, seq] = digest
+                self._given.add((stream.id, seq))
             if len(self._ran_with) > _MOST_REMEMBERED:
-                del self._ran_with[next(iter(self._ran_with))]
-            return admitted
+                self._given.discard(oldest := next(iter(self._ran_with)))
+                del self._ran_with[oldest]
+            return _Forgiving(stream, Terms(function, how_to_report="an error result"), seq)
 
     def _asked(
         self, wanted: ToolCall, digest: int, repeatable: bool, running: Attempt | None
@@ -148,7 +111,9 @@ class ToolRecorder:
                 continue
             view = one.stream.now()
             given = getattr(one.stream.encode([wanted])[0][0], "arguments", {})
-            for seq, made in _last_calls(view.backward(), wanted.name):
+            # A program that has only just started may have lost the run's later replies.
+            ends = ("user", "reply") if self._sessions.written else ("user",)
+            for seq, made in _last_calls(view.backward(), wanted.name, ends):
                 # The program may add arguments of its own, or convert the model's.
                 alike = isinstance(made.arguments, dict) and all(
                     name in given and given[name] == value for name, value in made.arguments.items()
@@ -157,7 +122,8 @@ class ToolRecorder:
                     continue  # Such as the same message, which the program sends to another user.
                 if not (alike or recent):
                     continue
-                untouched = (call := view.call(seq)) and not call.attempts
+                call = view.call(seq)
+                untouched = call and not call.attempts and (one.stream.id, seq) not in self._given
                 if untouched and alike:
                     return one.stream, seq
                 if not untouched and one.stream.id in self._streaming():
@@ -168,10 +134,12 @@ class ToolRecorder:
         return found
 
 
-def _last_calls(newest_first: Iterable[Record], name: str) -> list[tuple[int, ToolCall]]:
+def _last_calls(
+    newest_first: Iterable[Record], name: str, ends: tuple[str, ...]
+) -> list[tuple[int, ToolCall]]:
     calls: list[tuple[int, ToolCall]] = []
     for record in newest_first:
-        if tag_of(event := record.event) in ("user", "reply"):
+        if tag_of(event := record.event) in ends:
             break
         if isinstance(event, ToolCall) and event.name == name and not event.direct:
             calls.insert(0, (record.seq, event))

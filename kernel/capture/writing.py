@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..actions.recording import new_settings
 from ..events import (
     Event,
     Extra,
@@ -18,6 +17,7 @@ from ..events import (
     UserTurn,
 )
 from ..folds.requests import as_sent, changes
+from ..runs.replies import new_settings
 from . import flat
 from .flat import Extent
 from .index import LastRequest, content, exact

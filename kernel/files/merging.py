@@ -5,7 +5,6 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from ..actions.children import adopt
 from ..errors import Conflict
 from ..events import Child, Custom, Event, Import, Late, Reply, Summary, ToolCall, UserTurn
 from ..folds.history import undo_of
@@ -14,6 +13,7 @@ from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..redaction.masking import mask
+from ..runs.children import adopt
 from .comparing import as_stored, compare
 from .transcripts import Item, Transcript
 

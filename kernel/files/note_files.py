@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..actions import notes
 from ..errors import InvalidInput, NoteRefused
 from ..events import Note, Scope
 from ..folds.notes import SCOPES, gist, note_of
 from ..inputs import check_name
 from ..journal.journal import Journal
 from ..journal.view import View
+from ..runs import notes
 from .writing import replacing
 
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")

@@ -21,6 +21,7 @@ _WHY: dict[Doubt | None, str] = {
     "forked": "was open where the session was forked",
     "damaged": "is open next to a damaged event",
     "erased": "was erased",
+    "equal": "repeats an earlier call whose outcome is unknown",
     "unguarded": "has no result and was made where no guard was in use",
 }
 
@@ -30,7 +31,8 @@ class OpenCall(Struct, frozen=True):
 
     `made` is None once the call is erased. `key` is the idempotency key of its attempts.
     A `cut_off` call may be incomplete or unmeant, because of the way that its reply stopped.
-    A call that is `aside` does not keep its run from being done.
+    A call that is `aside` does not keep its run from being done. `equals` is the earlier call
+    that it has had to wait for.
     """
 
     session: str
@@ -44,6 +46,7 @@ class OpenCall(Struct, frozen=True):
     key: str | None = None
     cut_off: bool = False
     aside: bool = False
+    equals: e.CallRef | None = None
 
 
 class Calls(Struct):
@@ -81,9 +84,13 @@ class Calls(Struct):
             case e.ToolStarted(seq) | e.Erased("tool_started", int(seq)) if seq in calls:
                 call = _doubted(calls[seq], "started")
                 key = getattr(event, "idempotency_key", None) or call.key
-                calls[seq] = replace(call, attempts=call.attempts + 1, key=key)
+                calls[seq] = replace(call, attempts=call.attempts + 1, key=key, equals=None)
+            case e.Decision(seq, None, None, equals=e.CallRef() as other) if seq in calls:
+                key = calls[seq].key if calls[seq].attempts else other.key
+                calls[seq] = replace(_doubted(calls[seq], "equal"), equals=other, key=key)
             case e.Decision(seq, None, None) if seq in calls:
-                calls[seq] = replace(calls[seq], held=True)
+                doubt = None if calls[seq].doubt == "equal" else calls[seq].doubt
+                calls[seq] = replace(calls[seq], held=True, doubt=doubt)
             case e.Decision(seq, True, None) if seq in calls:
                 aside = is_aside(made, None) if (made := calls[seq].made) else calls[seq].aside
                 calls[seq] = replace(
@@ -144,6 +151,7 @@ def pending(calls: Iterable[OpenCall]) -> list[PendingCall]:
             held=call.held,
             allowed=call.allowed,
             idempotency_key=call.key,
+            equals=call.equals if call.doubt == "equal" else None,
         )
         for call in calls
         if (made := call.made)
@@ -162,17 +170,21 @@ def verdict(call: OpenCall, *, repeatable: bool, unfit: bool = False) -> Verdict
 
 def require_none_open(session: str, calls: list[PendingCall]) -> None:
     if calls:
-        step = (
-            "Allow or deny with chat.settle(seq, allow=...) or `kernel settle`."
-            if all(call.held for call in calls)
-            else "Answer them with chat.run_tools(tools), or see chat.pending()."
-        )
-        named = ", ".join(f"{call.name} (event {call.seq})" for call in calls)
-        raise OpenCalls(
-            f'Session "{session}" has calls with no result yet: {named}. {step}',
-            session=session,
-            calls=calls,
-        )
+        raise open_calls_error(session, calls)
+
+
+def open_calls_error(session: str, calls: list[PendingCall]) -> OpenCalls:
+    step = (
+        "Allow or deny with chat.settle(seq, allow=...) or `kernel settle`."
+        if all(call.held for call in calls)
+        else "Answer them with chat.run_tools(tools), or see chat.pending()."
+    )
+    named = ", ".join(f"{call.name} (event {call.seq})" for call in calls)
+    return OpenCalls(
+        f'Session "{session}" has calls with no result yet: {named}. {step}',
+        session=session,
+        calls=calls,
+    )
 
 
 def uncertain_error(
@@ -180,10 +192,11 @@ def uncertain_error(
 ) -> UncertainCall:
     named = "; ".join(f"{call.name} (event {call.seq}) {_WHY[call.reason]}" for call in calls)
     seq = calls[0].seq
+    tell = f"Or tell the model with {how_to_report}. " if how_to_report else ""
     return UncertainCall(
         f'In session "{session}", {named}, so it may have run. Find out, then record it with '
-        f"chat.settle({seq}, output=... or error=...), allow one more try with "
-        f"chat.settle({seq}, allow=True), or tell the model with {how_to_report}. "
+        f"chat.settle({seq}, output=... or error=...), or allow one more try with "
+        f"chat.settle({seq}, allow=True). {tell}"
         "From a terminal, begin with `kernel pending`.",
         session=session,
         calls=calls,

@@ -15,9 +15,9 @@ from ..events import Record, Reply, Retraction, UserTurn
 from .journal import Journal
 from .view import View
 
-# The calls that are taken, each under its seq and its idempotency key. The value is the key of
-# the `chat.call` that took it, which lets `setdefault` settle a race between threads.
-Taken: TypeAlias = dict[int | str, str]
+# The seqs of the calls that are taken. The value stands for the `chat.call` that took one, which
+# lets `setdefault` settle a race between threads.
+Taken: TypeAlias = dict[int, object]
 
 
 class Block(Struct, eq=False):

@@ -106,6 +106,11 @@ class Store(ABC):
         Gives False if another has the mark, unless both ask for it `shared`.
         """
 
+    def is_marked(self, session: str, seq: int) -> bool:
+        """Whether someone has this mark, unshared."""
+        with self.mark(session, seq, shared=True) as free:
+            return not free
+
     def head(self, session: str) -> Head | None:
         found = self._query("head", session=session)
         return Head(*found[0]) if found else None

@@ -1,6 +1,6 @@
 """Erasure: blank the rows and record it in one transaction, then remove every trace."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import islice
 
 from msgspec import structs
@@ -10,6 +10,7 @@ from ..events import Erasure
 from ..inputs import When
 from ..journal.journal import Journal
 from ..journal.stream import Stream
+from ..runs import keys
 from ..store import codec
 from ..store.chain import RELEASED
 from .quotes import quoting
@@ -44,8 +45,7 @@ def _erase(journal: Journal, wanted: Selection, targets: Targets, dry_run: bool)
         # slow, so it is not repeated while agents wait.
         targets = Targets(journal, wanted, among=targets.touched if wanted.before else None)
         if targets.touched:
-            _blank(journal, targets)
-            _record(journal, targets)
+            _record(journal, targets, _blank(journal, targets))
     journal.cache.clear()
     for session in filter(journal.unmasked.__contains__, targets.touched):
         Stream(journal, session).now()  # Sweeps the arguments of the erased calls.
@@ -53,22 +53,25 @@ def _erase(journal: Journal, wanted: Selection, targets: Targets, dry_run: bool)
     return _report(journal, wanted, targets, quoted)
 
 
-def _blank(journal: Journal, targets: Targets) -> None:
-    store = journal.store
+def _blank(journal: Journal, targets: Targets) -> dict[str, list[str]]:
+    """Gives, by session, the digests of the keys that went with the rows."""
+    store, gone = journal.store, defaultdict[str, list[str]](list)
     with store.unguarded():
         for session, seqs in targets.erased.items():
             span = own_rows(store, session, min(seqs) - 1, max(seqs))
             rows = (row for _, row in span if row.seq in seqs)
             while page := list(islice(rows, PAGE)):
+                gone[session] += [keys.digest(session, row.key) for row in page if row.key]
                 store.blank(page)
         for head in targets.released:
             store.set_user(head, RELEASED)
+    return gone
 
 
-def _record(journal: Journal, targets: Targets) -> None:
+def _record(journal: Journal, targets: Targets, gone: dict[str, list[str]]) -> None:
     for session, seqs in targets.touched.items():
         # Not through the policy: no limit on size may stop an erasure.
-        event = Erasure(ranges(seqs))
+        event = Erasure(ranges(seqs), tuple(gone.get(session, ())))
         Stream(journal, session).commit_alone(targets.heads[session], [(event, codec.dump(event))])
 
 

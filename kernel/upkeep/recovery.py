@@ -7,11 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from ..actions.runs import LOST_KEY
 from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
 from ..events import Erasure, Import, State
 from ..journal.journal import Journal
 from ..journal.stream import Stream
+from ..runs import pending
+from ..runs.keys import LOST_KEY
 from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.sqlite import swapping
@@ -20,7 +21,6 @@ from ..store.sqlite.layout import create_private
 from ..store.sqlite.locks import beside, holding
 from ..store.sqlite.salvage import pages_of
 from ..store.sqlite.store import SQLiteStore
-from ..tools import finding
 from .mending import Mended
 from .results import Recovery, ranges
 from .verification import RECOVERIES, RECOVERY, first_problem, verify
@@ -119,7 +119,7 @@ def _rebuild(path: Path) -> Recovery:
         # What was lost may have been a claim or a result, so any open call may have run.
         doubt = Import(kept.name, RECOVERY)
         for head in store.sessions():
-            if finding.in_session(stream := Stream(journal, head.id)):
+            if pending.in_session(stream := Stream(journal, head.id)):
                 stream.append(doubt)
         Stream(journal, RECOVERIES).append(doubt)
         found = verify(store)

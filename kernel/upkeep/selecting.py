@@ -6,8 +6,6 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
-from ..actions import notes
-from ..actions.children import descendants
 from ..errors import CorruptLog, InvalidInput, NotFound
 from ..events import (
     Decision,
@@ -22,9 +20,11 @@ from ..events import (
 )
 from ..folds.rewrites import SUMMARY, is_own_history, mark_of, restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
+from ..journal.family import descendants
 from ..journal.journal import Journal
 from ..journal.pages import lineage, owner_of
 from ..journal.stream import Stream
+from ..runs import notes
 from ..store.chain import Head, Row, head_checksum
 from .rows import own_rows
 from .verification import RECOVERY

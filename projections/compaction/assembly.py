@@ -6,7 +6,6 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.actions.recording import Basis, offer
 from kernel.events import (
     RECEIPT_VERSION,
     Damaged,
@@ -20,6 +19,7 @@ from kernel.events import (
 from kernel.folds.history import last_run
 from kernel.folds.requests import SENT
 from kernel.journal.view import View
+from kernel.runs.replies import Basis, offer
 from kernel.store.checking import NO_TIME
 from kernel.store.codec import unshared
 

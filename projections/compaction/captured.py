@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
 from kernel.events import Erased, Extra, Item, Record, Request, Resent, UserTurn, tag_of
 from kernel.folds.requests import SENT, as_sent, items_of, renumbered, seq_of
 from kernel.formats.turns import ERASED
 from kernel.journal.stream import Stream
+from kernel.runs.replies import settings_at
 
 from ..conversation import Conversation
 from .assembly import Context, Fate, Part

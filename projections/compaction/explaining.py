@@ -1,7 +1,6 @@
 """Rebuild a past context from the receipt on its reply."""
 
 from kernel import first_release
-from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
 from kernel.events import (
     Erased,
@@ -17,6 +16,7 @@ from kernel.events import (
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
+from kernel.runs.replies import settings_at
 
 from ..memory.excerpts import searchable_text
 from ..wording import command_line

@@ -9,12 +9,12 @@ from typing import TypeAlias, TypeVar, cast
 
 from msgspec import Struct
 
-from kernel.actions import notes as saved
 from kernel.events import Record, UserTurn, tag_of
 from kernel.folds.notes import note_of
 from kernel.journal.cache import size_of
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
+from kernel.runs import notes as saved
 
 from ..memory.excerpts import excerpt
 from .costs import cost, counter

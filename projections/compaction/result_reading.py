@@ -9,7 +9,7 @@ from kernel.error_rule import structured
 from kernel.events import ToolResult
 from kernel.folds.notes import MEMORY_TOOLS
 from kernel.log import Session, stream_of
-from kernel.tools.attempts import repeatable
+from kernel.runs.terms import repeatable
 
 from ..memory import tool_schemas
 from .tokens import estimate

@@ -5,13 +5,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from kernel.actions.runs import require_model_turn
 from kernel.errors import BudgetTooSmall
 from kernel.events import RECEIPT_VERSION, Receipt, Record, Summary
 from kernel.folds.history import since
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
+from kernel.runs.run import require_model_turn
 
 from .assembly import Contents, assemble
 from .assembly import Context as Context

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from functools import wraps
 
-from kernel.actions.notes import notebook
 from kernel.errors import KernelError, missing_extra
 from kernel.events import Scope
 from kernel.log import Log, Session, journal_of
+from kernel.runs.notes import notebook
 
 from .model_tools import REFUSED, MemoryTools
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel.actions import notes
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Note, Scope
 from kernel.folds.notes import SCOPES, note_of
 from kernel.log import Session, stream_of
+from kernel.runs import notes
+from kernel.runs.terms import repeatable
 from kernel.store.chain import END
-from kernel.tools.attempts import repeatable
 
 from . import suspicion, tool_schemas
 from .recall import recall

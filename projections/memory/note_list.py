@@ -4,12 +4,12 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from kernel.actions.notes import current, users_with_notes
 from kernel.errors import InvalidInput
 from kernel.events import Scope
 from kernel.folds.notes import check_scope, note_of
 from kernel.inputs import check_name
 from kernel.log import Log, journal_of
+from kernel.runs.notes import current, users_with_notes
 
 
 class ListedNote(Struct, frozen=True):

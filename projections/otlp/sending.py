@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.actions.children import descendants
 from kernel.events import Custom, Record, Score
 from kernel.inputs import RESERVED, moment, zone
+from kernel.journal.family import descendants
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream
 from kernel.log import Log, Session, journal_of

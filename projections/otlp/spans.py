@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from kernel import events as e
 from kernel import first_release
-from kernel.actions.children import parent_of
 from kernel.events import Event, Record, call_of, tag_of
 from kernel.folds.rewrites import restated_run
 from kernel.folds.stops import meaning
+from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream, undamaged
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import mask, redact

@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, NullPool, Table, create_engine, func, select
 
-from kernel.actions.children import descendants
 from kernel.errors import InvalidInput
 from kernel.inputs import When, Zone, check_name, check_score, in_zone, moment, zone
+from kernel.journal.family import descendants
 from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream, undamaged

@@ -15,8 +15,8 @@ from kernel.formats.payloads import obj
 from kernel.formats.responding import response
 from kernel.formats.returned import value_of
 from kernel.formats.stream_writer import pieces
-from kernel.tools.arguments import as_returned
-from kernel.tools.attempts import Tool
+from kernel.runs.arguments import as_returned
+from kernel.runs.terms import Tool
 from kernel.values import copied
 
 from .recording import RecordedCall, RecordedStep

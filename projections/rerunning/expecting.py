@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from kernel.actions.recording import settings_at
 from kernel.errors import NotFound
 from kernel.events import Record, ToolResult, UserTurn
 from kernel.formats import parse
 from kernel.log import stream_of
+from kernel.runs.replies import settings_at
 
 from ..compaction.captured import requested
 from ..compaction.explaining import explain

@@ -11,15 +11,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel.actions.children import descendants
-from kernel.actions.notes import NOTEBOOK
 from kernel.characters import escape_json_bytes
 from kernel.errors import InvalidInput, NotFound
 from kernel.events import Custom, Damaged, Erased, Event, Note, Record, Reply, Unknown
 from kernel.folds.notes import note_of
+from kernel.journal.family import descendants
 from kernel.journal.policy import masked
 from kernel.journal.stream import Stream
 from kernel.log import Session, journal_of
+from kernel.runs.notes import NOTEBOOK
 from kernel.store import codec
 from kernel.store.checking import NO_TIME
 

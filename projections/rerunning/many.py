@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct
 
-from kernel.actions.children import root_of
 from kernel.errors import Diverged
 from kernel.events import Failure
+from kernel.journal.family import root_of
 from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
-from kernel.tools.claims import describe_error
+from kernel.runs.outcomes import describe_error
 
 from .recording import Recording
 from .rerun import Rerun

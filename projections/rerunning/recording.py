@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from kernel.actions import notes
-from kernel.actions.children import parent_of
 from kernel.errors import NotFound
 from kernel.events import (
     Child,
@@ -34,8 +32,10 @@ from kernel.folds.history import is_undo, visible
 from kernel.folds.notes import SCOPES, distinct, not_withdrawn, note_of
 from kernel.folds.requests import items_after
 from kernel.folds.rewrites import is_rewritten
+from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
+from kernel.runs import notes
 
 # How an SDK's exception begins when the provider has refused a call, or was not reached.
 _REFUSED = re.compile(r"\w+Error: (?:Error code: (\d{3})|(\d{3}) [A-Z_]+\. )")

@@ -15,8 +15,8 @@ from kernel.formats import detect
 from kernel.formats.payloads import as_data
 from kernel.inputs import check_count
 from kernel.log import Session
+from kernel.runs.terms import Tool
 from kernel.store.codec import dump
-from kernel.tools.attempts import Tool
 from kernel.values import plain
 
 from . import fixtures

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from kernel.actions.notes import notebook
 from kernel.events import Damaged, Erased, Note, Record, Retraction, Unknown
 from kernel.folds.notes import note_of
 from kernel.inputs import stamp
 from kernel.log import Log, Session, journal_of
 from kernel.log import open as open_log
+from kernel.runs.notes import notebook
 from kernel.store import codec
 from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic
 from kernel.store.checking import LOST

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from kernel.actions.recording import basis_of, offered, settings_at
 from kernel.capture.handling import Ending, MadeResponse, ModelCall, Watcher
 from kernel.capture.recorder import Recorder
 from kernel.events import Record, Reply
 from kernel.journal import blocks
 from kernel.log import Session, stream_of
+from kernel.runs.replies import basis_of, offered, settings_at
 
 from .fixtures import without_notes
 from .progress import Progress

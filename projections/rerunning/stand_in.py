@@ -11,8 +11,9 @@ from kernel.errors import Diverged, InvalidInput
 from kernel.events import Event, Failure
 from kernel.formats.payloads import Json, kind_of, obj
 from kernel.formats.responses import FUNCTION_CALLS
-from kernel.tools import attempts
-from kernel.tools.attempts import Attempt, Tool
+from kernel.journal.stream import Stream
+from kernel.runs.outcomes import Outcome
+from kernel.runs.terms import Tool
 
 from . import answering
 from .comparing import Mismatch, SentRequest, described, diff
@@ -36,8 +37,8 @@ class StandIn:
     def guarded(self, *, framework: bool) -> None:
         self._guarded, self._framework = True, self._framework or framework
 
-    def claimed(self, attempt: Attempt, tool: Tool | None) -> attempts.Outcome | None:
-        return self.tools.claimed(attempt, tool)
+    def claimed(self, stream: Stream, seq: int, tool: Tool | None) -> Outcome | None:
+        return self.tools.claimed(stream, seq, tool)
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         if recorded := self.tools.marked(function, arguments):

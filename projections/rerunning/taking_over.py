@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from kernel.capture import hook
-from kernel.tools import standing_in
+from kernel.runs import stand_ins
 
 from .stand_in import StandIn
 
@@ -29,17 +29,17 @@ def in_charge(handler: StandIn) -> Iterator[None]:
     apart = Context()
     apart.run(hooks.enter_context, hook.handled_by(handler))
     hooks.enter_context(_patched(handler))
-    outer = standing_in.in_context.get()
-    standing_in.in_context.set(handler)
-    standing_in.in_process.append(handler)
+    outer = stand_ins.in_context.get()
+    stand_ins.in_context.set(handler)
+    stand_ins.in_process.append(handler)
     try:
         yield
     finally:
-        standing_in.in_context.set(outer)
-        standing_in.in_process.remove(handler)
+        stand_ins.in_context.set(outer)
+        stand_ins.in_process.remove(handler)
 
         def is_outlived() -> bool:
-            owners = map(standing_in.of_thread.get, threading.enumerate())
+            owners = map(stand_ins.of_thread.get, threading.enumerate())
             return handler in owners or not hook.pending_tasks() <= tasks
 
         def unhook() -> None:
@@ -73,10 +73,10 @@ def _follow_threads() -> None:
 
     def start(thread: threading.Thread) -> None:
         # An event loop's own threads work for whichever task asks, in that task's context.
-        outside = threading.current_thread() not in standing_in.of_thread
+        outside = threading.current_thread() not in stand_ins.of_thread
         shared = outside and "asyncio_" in thread.name
-        if not shared and (handler := standing_in.rerun()):
-            standing_in.of_thread[thread] = handler
+        if not shared and (handler := stand_ins.rerun()):
+            stand_ins.of_thread[thread] = handler
         original(thread)
 
     _patches.enter_context(patch.object(threading.Thread, "start", start))

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from kernel.errors import ToolFailed
 from kernel.events import ToolCall, ToolResult
+from kernel.journal.stream import Stream
+from kernel.runs import guard, outcomes
+from kernel.runs.outcomes import Outcome
+from kernel.runs.terms import Tool
 from kernel.store.codec import unshared
-from kernel.tools import attempts, claims
-from kernel.tools.attempts import Attempt, Outcome, Tool
 from kernel.values import plain
 
 from . import answering
@@ -29,13 +31,13 @@ class RecordedTools:
     def __init__(self, progress: Progress) -> None:
         self._progress, self._calls = progress, progress.recording.calls
         # The calls that were let through the guard to really run, each with its recorded one.
-        self._live: list[tuple[Attempt, RecordedCall]] = []
+        self._live: list[tuple[Stream, int, RecordedCall]] = []
 
     def ran(self) -> Iterator[tuple[RecordedCall, ToolResult]]:
         """The new results of the calls that the guard let through."""
-        for attempt, call in self._live:
-            results = (record.event for record in attempt.stream.read(attempt.seq))
-            own = (r for r in results if isinstance(r, ToolResult) and r.call == attempt.seq)
+        for stream, seq, call in self._live:
+            results = (record.event for record in stream.read(seq))
+            own = (r for r in results if isinstance(r, ToolResult) and r.call == seq)
             yield from ((call, result) for result in islice(own, 1))
 
     def may_differ(self, session: str) -> set[int]:
@@ -44,21 +46,21 @@ class RecordedTools:
         same = [call for call, new in self.ran() if call.result and call.result.error == new.error]
         return {call.seq for call in live if call.session == session and call not in same}
 
-    def claimed(self, attempt: Attempt, tool: Tool | None) -> Outcome | None:
+    def claimed(self, stream: Stream, seq: int, tool: Tool | None) -> Outcome | None:
         """Record the outcome of a call that the guard has claimed. None if its tool is to run."""
-        record = attempt.stream.record(attempt.seq)
+        record = stream.record(seq)
         made = record and record.event
         assert isinstance(made, ToolCall)
         call = self._take(made, exact=True)
         if made.name in self._progress.live_tools:
-            self._live.append((attempt, call))
+            self._live.append((stream, seq, call))
             return None
         result = call.result or _NOT_RUN
         id = made.id if result.id else None
-        answered = replace(result, call=attempt.seq, id=id, late=False, origin=None)
+        answered = replace(result, call=seq, id=id, late=False, origin=None)
         if call.wrote:
-            attempt.stream.append(*call.wrote)
-        written = unshared(claims.finish(attempt.stream, answered))
+            stream.append(*call.wrote)
+        written = unshared(outcomes.finish(stream, answered))
         if result.error is None:
             return Outcome(written, answering.value(result, tool))
         error = answering.exception(call, result)
@@ -68,7 +70,7 @@ class RecordedTools:
 
     def marked(self, tool: Tool, arguments: dict[str, Any]) -> tuple[Any] | None:
         """What a `@kernel.tool` returned, or else raise what it raised. None if it is to run."""
-        if (running := attempts.current.get()) and running.name == tool.__name__:
+        if (running := guard.current.get()) and running.name == tool.__name__:
             return None  # The guard has let it through.
         made = ToolCall(tool.__name__, plain(arguments, lenient=True), direct=True)
         call = self._take(made, exact=False)
@@ -82,14 +84,14 @@ class RecordedTools:
     def running(self, tool: Tool) -> Iterator[list[Any]]:
         """Around a live `@kernel.tool`. What it returns is put in the list."""
         name, returned = tool.__name__, list[Any]()
-        claimed = (attempt := attempts.current.get()) and attempt.name == name
+        claimed = (attempt := guard.current.get()) and attempt.name == name
         events = [] if claimed else self._progress.events
         token = _running.set(name)
         try:
             yield returned
-            events.append(claims.returned(0, name, returned[0], None))
+            events.append(outcomes.returned(0, name, returned[0], None))
         except Exception as error:
-            events.append(claims.raised(0, name, error, None))
+            events.append(outcomes.raised(0, name, error, None))
             raise
         finally:
             _running.reset(token)
@@ -104,7 +106,7 @@ class RecordedTools:
             if call is None and progress.first:
                 named = [c for c in self._calls if c.made.name == made.name]
                 call = self._like(made, sorted(named, key=lambda c: c.used), exact)
-            elif call is None and not (live and (_running.get() or attempts.current.get())):
+            elif call is None and not (live and (_running.get() or guard.current.get())):
                 self._report(made, due, exact)
             if made.direct and (call.made.direct if call else exact):
                 progress.events.append(made)

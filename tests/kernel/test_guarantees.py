@@ -20,7 +20,7 @@ import kernel
 import projections
 from kernel.folds import calls
 from kernel.log import journal_of, stream_of
-from kernel.tools import direct
+from kernel.runs import direct_calls
 from kernel.upkeep.recovery import recover
 from projections.compaction import window
 
@@ -256,7 +256,7 @@ def test_none_does_on_a_server(postgres_url, seed):
 
 GUARDS = {
     "ran twice": (calls, "_doubted", lambda call, doubt: call),
-    "'r.*ran twice": (direct, "_require_none_lost", lambda *_: None),
+    "'r.*ran twice": (direct_calls, "_require_none_lost", lambda *_: None),
     "ends on a reply": (window, "require_model_turn", lambda view: None),
 }
 

@@ -7,8 +7,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
-from ...actions.recording import Basis, basis_of
 from ...errors import InvalidInput
+from ...runs.replies import Basis, basis_of
 from ..lifecycle import Projection
 from . import internals, messages, waiting
 from .thread import Asked, Thread

@@ -10,9 +10,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTupl
 from langgraph.checkpoint.serde.types import ERROR, RESUME
 from langgraph.constants import START
 
-from ...actions.runs import failure, is_pause
 from ...events import Done, ToolResult, UserTurn
 from ...formats.payloads import Json
+from ...runs.run import failure, is_pause
 from ...store import codec
 from . import branch, internals, rewriting
 from .batch import Batch

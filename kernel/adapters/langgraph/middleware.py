@@ -13,9 +13,9 @@ from langgraph.config import get_config
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from msgspec.structs import replace
 
-from ...actions import recording
-from ...actions.recording import Basis
 from ...formats.settings import settings_of
+from ...runs import replies
+from ...runs.replies import Basis
 from ..lifecycle import Projection
 from . import budgeting, waiting
 from .thread import Asked, Thread
@@ -86,8 +86,8 @@ def _record(
         return
     if sent := watch.sent:
         if basis is None and isinstance(sent[0], SystemMessage) and thread.ledger.opening is None:
-            recording.instruct(thread.stream, sent[0].text)
-        recording.answer(thread.stream, [], None, _settings(request, watch))
+            replies.instruct(thread.stream, sent[0].text)
+        replies.answer(thread.stream, [], None, _settings(request, watch))
     built: list[BaseMessage] = [*filter(None, [request.system_message]), *request.messages]
     if basis and sent != built:
         # Inner middleware changed the request, so `explain` must not say that it is exact.

@@ -22,12 +22,12 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.prebuilt import ToolNode
 
-from ...actions.children import parent_of
 from ...errors import InvalidInput, missing_extra
 from ...inputs import RESERVED
+from ...journal.family import parent_of
 from ...log import Log, journal_of
 from ...polling import apoll, poll
-from ...tools.guard import OnUncertain
+from ...runs.terms import OnUncertain
 from ..lifecycle import Projection, check_projection
 from . import budgeting, checkpoints, internals, state, subagents
 from .batch import write

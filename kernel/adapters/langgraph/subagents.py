@@ -6,10 +6,10 @@ from typing import Any
 
 from langgraph.constants import START
 
-from ...actions.children import adopt, join_caller
 from ...events import Child, State
 from ...inputs import MAX_NAME
-from ...tools import attempts
+from ...runs import guard
+from ...runs.children import adopt, join_caller
 from . import internals, messages, state
 from .ledger import FRAMEWORK
 from .thread import Thread
@@ -49,7 +49,7 @@ def _is_known(parent: Thread, message: Any) -> bool:
 
 def _begin(parent: Thread, ns: str, name: str) -> None:
     stream, name = parent.stream, name[:40]
-    attempt = attempts.running_in(stream)
+    attempt = guard.running_in(stream)
     mark = sha256(f"{stream.id} {ns} {parent.seq}".encode()).hexdigest()[:8]
     id = f"{stream.id[: MAX_NAME - 50]}/{name}-{mark}"
     if adopt(stream, Child(id, name, stream.now().state.run, attempt.seq if attempt else None)):

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
-from ...actions.recording import Basis
 from ...events import Erasure, Record, State
 from ...formats.payloads import Json
 from ...log import Log, stream_of
+from ...runs.replies import Basis
 from . import internals, messages, state
 from .ledger import FRAMEWORK, Ledger
 

@@ -1,10 +1,9 @@
 """The wrapper that claims each tool call before it runs, and records its result at once."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
@@ -12,13 +11,14 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
+from msgspec.structs import replace
 
 from ...errors import InvalidInput, UncertainCall
-from ...events import Decision, State, ToolResult, ToolStarted
-from ...polling import seconds_since
-from ...tools import attempts, claims
-from ...tools.attempts import Attempt, to_its_end
-from ...tools.guard import OnUncertain, admit_from_framework, check_policy
+from ...events import Decision, Record, State, ToolResult, ToolStarted
+from ...runs import outcomes
+from ...runs.guard import Attempt, pass_on_doubt
+from ...runs.outcomes import Outcome
+from ...runs.terms import OnUncertain, check_policy
 from ...values import plain
 from .. import lifecycle
 from . import internals, messages, pictures, waiting
@@ -64,18 +64,15 @@ class Guard:
         self._in_flight: dict[str, list[asyncio.Event]] = {}
 
     def run(self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
-        with _past_the_error_handler(), ExitStack() as marks:
+        with _past_the_error_handler():
             config = request.runtime.config
-            thread = waiting.until_saved(self.thread_of(config), config)
-            call = _Call(self, thread, request)
-            if (attempt := call.begin(marks)) is None:
-                return call.recorded()
-            try:
-                with attempts.inside(attempt), watched(call.watch):
-                    output = execute(pictures.passed_on(request))
-            except Exception as error:
-                return call.raised(error)
-            return call.returned(output)
+            call = _Call(self, waiting.until_saved(self.thread_of(config), config), request)
+
+            def tool() -> Any:
+                with watched(call.watch):
+                    return execute(pictures.passed_on(request))
+
+            return call.given(call.run(tool))
 
     async def arun(self, request: ToolCallRequest, execute: _Execute) -> Any:
         """A node ends at its first exception, which must not abandon the calls still in flight."""
@@ -95,24 +92,23 @@ class Guard:
                 self._in_flight.pop(task, None)
 
     async def _arun_one(self, request: ToolCallRequest, execute: _Execute) -> Any:
-        with _past_the_error_handler(), ExitStack() as marks:
+        with _past_the_error_handler():
             config = request.runtime.config
-            thread = await waiting.auntil_saved(self.thread_of(config), config)
-            call = _Call(self, thread, request)
-            if (attempt := await to_its_end(call.begin, marks)) is None:
-                return await asyncio.to_thread(call.recorded)
-            try:
-                with attempts.inside(attempt), watched(call.watch):
-                    output = await execute(pictures.passed_on(request))
-            except Exception as error:
-                return await to_its_end(call.raised, error)
-            return await to_its_end(call.returned, output)
+            call = _Call(self, await waiting.auntil_saved(self.thread_of(config), config), request)
+
+            async def tool() -> Any:
+                with watched(call.watch):
+                    return await execute(pictures.passed_on(request))
+
+            return await asyncio.to_thread(call.given, await call.arun(tool))
 
 
-class _Call:
-    """One call on its way through the guard: `begin`, then `recorded`, `returned` or `raised`."""
+class _Call(Attempt):
+    """One call on its way through the guard, with its result as LangGraph's own message."""
 
     def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
+        terms = lifecycle.framework_terms(request.tool, guard.uncertain)
+        super().__init__(thread.stream, replace(terms, how_to_report=guard.how_to_report))
         self.guard, self.thread, self.request = guard, thread, request
         self.call = request.tool_call
         self.runs_as = self.call["name"], self.call["args"]
@@ -122,56 +118,53 @@ class _Call:
         self.asker_key = f"langgraph:asker:{self.task}"
         self.as_asker = State(FRAMEWORK, "asker", {"call": self.call["id"]})
         ns = request.runtime.config["configurable"]["checkpoint_ns"]
+        self.was_crowded_out = False
         self.watch = ToolWatch(self.call["id"], ns, self._starting)
 
-    def begin(self, marks: ExitStack) -> Attempt | None:
-        """Claim the call, unless it has its outcome."""
+    def find(self) -> None:
         with self.thread.lock:
             self.seq = write(self.thread, self._locate)
-            self.name = self.thread.ledger.calls[self.seq]
-            if self.name in self.thread.ledger.outcomes:
-                return None
+            self.label = self.thread.ledger.calls[self.seq]
+            if outcome := self.thread.ledger.outcomes.get(self.label):
+                self.known = Outcome(outcome.records[0])
+                return
             place = self.thread.ledger.between(0, self.seq)[-1].place
         self._vouch(new=place > self.thread.running.loaded)
         asker = self.thread.stream.keyed(self.asker_key)
         if asker and asker[0].event != self.as_asker:
             internals.hide_answers(self.request.runtime.config)
-        tool = self.request.tool
-        admitted = admit_from_framework(
-            self.thread.stream,
-            self.seq,
-            self.call["args"],
-            marks,
-            repeatable=any(map(attempts.is_repeatable, [tool, getattr(tool, "coroutine", None)])),
-            uncertain=self.guard.uncertain,
-            how_to_report=self.guard.how_to_report,
-        )
-        self.start = time.perf_counter()
-        return admitted if isinstance(admitted, Attempt) else None
+        refusal = lifecycle.if_masked(self.stream, self.seq, self.call["args"])
+        self.terms = replace(self.terms, refusal=refusal)
+
+    def given(self, outcome: Outcome) -> Any:
+        """What the graph gets, or has raised to it."""
+        raises = outcome.ran and self.guard.raises and not self.was_crowded_out
+        if outcome.record is None or raises or (outcome.ran and outcome.error is None):
+            return outcome.give()
+        return self.recorded()
 
     def recorded(self) -> Any:
         """The outcome that is in the log, in the form in which the tool gave it."""
         with self.thread.lock:
             self.thread.catch_up()
             ledger = self.thread.ledger
-            if self.name in ledger.commands:
-                return self.thread.decode(ledger.commands[self.name])
+            if self.label in ledger.commands:
+                return self.thread.decode(ledger.commands[self.label])
             # Without an outcome, the result in the history came from an unguarded run.
             answers = (e for e in ledger.shown.values() if getattr(e.event, "call", 0) == self.seq)
-            entry = ledger.outcomes.get(self.name) or next(answers)
+            entry = ledger.outcomes.get(self.label) or next(answers)
             return messages.fresh(ledger.by_seq[entry.place].value)
 
-    def returned(self, output: Any) -> Any:
+    def returned(self, output: Any, duration: float) -> Record | None:
         if self.watch.error:  # A retry or an error handler has made a message of it.
-            attempts.pass_on_doubt(self.watch.error)
-        duration = seconds_since(self.start)
+            pass_on_doubt(self.watch.error)
         answer = next(
             (m for m in _tool_messages(output) if m.tool_call_id == self.call["id"]), None
         )
 
         def record(batch: Batch) -> None:
             if answer is None:
-                batch.add(claims.returned(self.seq, self.call["name"], "", duration))
+                batch.add(outcomes.returned(self.seq, self.call["name"], "", duration))
             else:
                 answer.id = answer.id or str(uuid.uuid4())
                 batch.store(answer, main=True, call=self.seq, duration=duration)
@@ -179,23 +172,18 @@ class _Call:
                 batch.state("command", {"call": self.seq, "value": batch.encode(output)})
 
         write(self.thread, record)
-        return output
+        return None
 
-    def raised(self, error: Exception) -> Any:
-        stream, name = self.thread.stream, self.call["name"]
-        attempts.pass_on_doubt(error)
-        if isinstance(error, GraphBubbleUp) or is_invalid_resume(error):
-            # The tool has paused for an answer. Allow the call, so that a resume runs it again.
-            if stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
-                stream.append(Decision(self.seq, True))
-                raise error
-            result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=name, error_type="Busy")
-            claims.finish(stream, result)
-            return self.recorded()
-        claims.finish(stream, claims.raised(self.seq, name, error, seconds_since(self.start)))
-        if self.guard.raises:
-            raise error
-        return self.recorded()
+    def raised(self, error: Exception, duration: float) -> Record | None:
+        if not (isinstance(error, GraphBubbleUp) or is_invalid_resume(error)):
+            return super().raised(error, duration)
+        # The tool has paused for an answer. Allow the call, so that a resume runs it again.
+        if self.stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
+            self.stream.append(Decision(self.seq, True))
+            return None
+        self.was_crowded_out = True
+        result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=self.name, error_type="Busy")
+        return outcomes.finish(self.stream, result)
 
     def _vouch(self, new: bool) -> None:
         """Allow a call that was stored as unguarded, if nothing can have run it.
@@ -207,7 +195,7 @@ class _Call:
             return
         safe = new or self.request.tool is None
         if safe and not (call.held or call.cut_off):
-            claims.if_unchanged(self.thread.stream, call, Decision(self.seq, True))
+            outcomes.if_unchanged(self.thread.stream, call, lambda _: Decision(self.seq, True))
 
     def _starting(self, name: str, arguments: dict[str, Any]) -> None:
         """Record an edit, such as a reviewer's, that inner middleware made after the claim."""

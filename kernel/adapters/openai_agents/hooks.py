@@ -15,13 +15,12 @@ from agents import (
     TResponseInputItem,
 )
 
-from ...actions.children import join_caller
-from ...actions.runs import fail
 from ...errors import InvalidInput
 from ...events import Reply, State, Usage
-from ...polling import seconds_since
-from ...tools.attempts import to_its_end
-from ...tools.guard import OnUncertain, check_policy
+from ...polling import seconds_since, to_its_end
+from ...runs.children import join_caller
+from ...runs.run import fail
+from ...runs.terms import OnUncertain, check_policy
 from .. import lifecycle, spending
 from . import facts, history, private
 from .items import FRAMEWORK
@@ -140,7 +139,7 @@ class KernelHooks(RunHooks[Any]):
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
     ) -> None:
         """Record the call and claim it, durably, before its tool runs."""
-        await to_its_end(self._start, context, agent, tool)
+        await self._calls.start(context, tool, await to_its_end(self._start, context, agent, tool))
 
     async def on_tool_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
@@ -155,7 +154,9 @@ class KernelHooks(RunHooks[Any]):
         handoff = State(FRAMEWORK, "handoff", {"from": from_agent.name, "to": to_agent.name})
         self._recorder.afterwards.append(handoff)
 
-    def _start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+    def _start(
+        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
+    ) -> spending.Account:
         recorder = self._recorder
         with recorder.lock:
             account = self._join(context)
@@ -163,7 +164,7 @@ class KernelHooks(RunHooks[Any]):
             recorder.begun = True
             step = recorder.write_ahead(facts.screened(context, agent, items))
             step.unclear += not isinstance(tool, FunctionTool)
-        self._calls.start(context, tool, account)
+        return account
 
     def _join(self, context: RunContextWrapper[Any]) -> spending.Account:
         """The run's account of tokens. A new counter is the only sign that a new run has begun."""

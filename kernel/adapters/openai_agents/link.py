@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...actions.children import join_caller
 from ...log import Session, stream_of
+from ...runs.children import join_caller
 from .. import lifecycle
 from . import private
 from .items import following, identity, to_events

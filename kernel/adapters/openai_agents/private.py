@@ -38,6 +38,11 @@ def wrap_function(tool: object, wrap: Callable[[Invoke], Invoke]) -> bool:
     return True
 
 
+def function_of(tool: object) -> Any:
+    """The function that `function_tool` was given, or None."""
+    return getattr(tool, "__wrapped__", None)
+
+
 def output_adapter(tool: FunctionTool) -> Any:
     return tool._output_type_adapter  # noqa: SLF001
 

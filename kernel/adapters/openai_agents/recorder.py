@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ...events import Event, Failure, Reply, ToolCall, ToolResult, UserTurn, call_of
 from ...journal.stream import Stream
-from ...tools import claims
-from ...tools.guard import OnUncertain
+from ...runs import outcomes
+from ...runs.terms import OnUncertain
 from .. import lifecycle
 from .items import BATCH, marked, to_events, to_items
 from .saving import Step, saved, withheld
@@ -139,16 +139,16 @@ class Recorder:
         with self.lock:
             step = self.write_ahead(False)
             if step.screened:
-                step.results[id] = claims.fitted(self.stream.journal.policy, result)
+                step.results[id] = outcomes.fitted(self.stream.journal.policy, result)
             else:
-                claims.finish(self.stream, marked(result, {BATCH: step.after}))
+                outcomes.finish(self.stream, marked(result, {BATCH: step.after}))
 
     def end_step(self, *, blocked: bool = False) -> None:
         """The SDK will save no more of this step: it has gone on, or a guardrail `blocked` it."""
         with self.lock:
             if not (self.saves or blocked) and (self.response or self.step):
                 for result in self.write_ahead(False).results.values():
-                    claims.finish(self.stream, result)
+                    outcomes.finish(self.stream, result)
                 self.step = None
             self._keep([])
 
@@ -161,7 +161,9 @@ class Recorder:
             for id, result in step.results.items() if step else ():
                 told = ToolResult(None, WITHHELD, error_type="Withheld", duration=result.duration)
                 told = withheld(result) if paused else told
-                claims.finish(self.stream, replace(told, call=result.call, id=id, name=result.name))
+                outcomes.finish(
+                    self.stream, replace(told, call=result.call, id=id, name=result.name)
+                )
             self._keep([])
 
     def catch_up(self, input: list[Any]) -> None:

@@ -11,7 +11,7 @@ from agents.memory.session_settings import coerce_session_settings, resolve_sess
 from agents.run_config import CallModelData, ModelInputData
 
 from ...log import Session
-from ...tools.attempts import to_its_end
+from ...polling import to_its_end
 from .. import lifecycle
 from . import history, private
 from .link import Link

@@ -2,10 +2,9 @@
 
 import asyncio
 import functools
-import time
+import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,10 +19,9 @@ from ...formats.media import address, as_words, is_image, is_pdf
 from ...formats.responses import NAME
 from ...formats.returned import text_and_media
 from ...formats.template import stored_form
-from ...polling import seconds_since
-from ...tools import attempts, claims
-from ...tools.attempts import Attempt
-from ...tools.guard import Terms, admit_from_framework, offer
+from ...polling import to_its_end
+from ...runs import guard, outcomes
+from ...runs.guard import Attempt
 from .. import lifecycle, spending
 from . import facts, private
 from .items import is_built_in, to_events, to_items
@@ -39,16 +37,46 @@ class _Answered(Conflict, AgentsException):
     pass
 
 
-@dataclass
-class _Flight:
+class _Flight(Attempt):
     """A call that the SDK is running: claimed, or with a `recorded` output to give instead."""
 
-    attempt: Attempt | None
-    start: float
-    recorded: Any = None
-    account: spending.Account | None = None
-    returned: bool = False
-    error: BaseException | None = None
+    def __init__(self, calls: "ToolCalls", context: ToolContext[Any], tool: Tool) -> None:
+        terms = lifecycle.framework_terms(private.function_of(tool), calls.uncertain)
+        super().__init__(calls.stream, terms)
+        self._calls, self._context, self._tool = calls, weakref.ref(context), tool
+        self.id = context.tool_call_id
+        self._made = ToolCall(context.tool_name, read_arguments(context.tool_arguments)[0], self.id)
+        self.recorded: Any = None
+        self.account: spending.Account | None = None
+        self.has_returned = False
+        self.error: BaseException | None = None
+
+    def find(self) -> None:
+        self.seq = self._calls.locate(self._made)
+        refusal = lifecycle.if_masked(self.stream, self.seq, self._made.arguments)
+        self.terms = replace(self.terms, refusal=refusal)
+
+    def returned(self, value: Any, duration: float) -> None:
+        """The hook that ends a call gets what the model will see, even of an exception."""
+        context, tool, recorder = self._context(), self._tool, self._calls.recorder
+        assert context and isinstance(tool, FunctionTool)
+        item = _output_item(context, tool, value)
+        (result,) = to_events([item])
+        if self.error is None and isinstance(result, ToolResult):
+            own = replace(result, call=self.seq, name=self.name, duration=duration)
+            recorder.result(self.id, own)
+        elif (error := self.error) is not None:
+            # The log gets the real error, and the SDK gets back the words that the model saw.
+            if tool.timeout_seconds and isinstance(error, asyncio.CancelledError):
+                error = TimeoutError(f"no result after {tool.timeout_seconds:g} seconds")
+            failed = outcomes.raised(self.seq, self.name, error, duration)
+            wire = Wire(NAME, {"form": {**stored_form(item), "call_id": "$id"}})
+            recorder.result(self.id, replace(failed, id=item["call_id"], wire=wire))
+            with _past_the_sdk():
+                guard.pass_on_doubt(error)
+
+    def raised(self, error: Exception, duration: float) -> None:
+        self._calls.recorder.result(self.id, outcomes.raised(self.seq, self.name, error, duration))
 
 
 _flights: WeakKeyDictionary[Any, _Flight] = WeakKeyDictionary()
@@ -59,71 +87,65 @@ class ToolCalls:
         self.recorder, self.stream, self.uncertain = recorder, recorder.stream, recorder.uncertain
         self._open: dict[str, _Flight] = {}
 
-    def start(self, context: Any, tool: Tool, account: spending.Account) -> None:
+    async def start(self, context: Any, tool: Tool, account: spending.Account) -> None:
         if not isinstance(context, ToolContext):
-            self._claim_built_in_calls()
+            await to_its_end(self._claim_built_in_calls)
             return
         watched = private.wrap_function(tool, functools.partial(_watched, tool))
-        arguments = read_arguments(context.tool_arguments)[0]
+        flight = self._open[context.tool_call_id] = _Flight(self, context, tool)
         with _past_the_sdk():
-            seq = self._locate(ToolCall(context.tool_name, arguments, context.tool_call_id))
-            admitted = admit_from_framework(
-                self.stream, seq, arguments, ExitStack(), repeatable=False, uncertain=self.uncertain
-            )
-        if isinstance(admitted, Attempt):
-            flight = _Flight(admitted, time.perf_counter(), account=account)
-        elif watched:
-            shown = [item["output"] for item in to_items([admitted])]
-            flight = _Flight(None, 0, shown[0] if shown else getattr(admitted.event, "text", ""))
-        else:
+            outcome = await flight.abegin()
+            if outcome and (outcome.record is None):
+                outcome.give()
+        if outcome and outcome.record and watched:
+            shown = [item["output"] for item in to_items([outcome.record])]
+            flight.recorded = shown[0] if shown else getattr(outcome.record.event, "text", "")
+        elif outcome and outcome.record:
             raise _Answered(
-                f'The call at event {seq} of session "{self.stream.id}" has its result, so it was '
-                "not run again. Start a new run instead of resuming this state.",
+                f'The call at event {flight.seq} of session "{self.stream.id}" has its result, so '
+                "it was not run again. Start a new run instead of resuming this state.",
                 session=self.stream.id,
-                expected=seq,
-                actual=admitted.seq,
+                expected=flight.seq,
+                actual=outcome.record.seq,
             )
-        _flights[context] = self._open[context.tool_call_id] = flight
+        flight.account, _flights[context] = account, flight
 
     def end(self, context: Any, tool: Tool, output: object) -> None:
         """Record a function's result. Those of other tools arrive when the SDK saves the step."""
-        flight = self._open.pop(id := getattr(context, "tool_call_id", ""), None)
-        if not (flight and flight.attempt and isinstance(tool, FunctionTool)):
-            self.recorder.write_ahead(False).unclear -= not isinstance(tool, FunctionTool)
-            return
-        item = _output_item(context, tool, output)
-        (result,) = to_events([item])
-        seq, name, duration = flight.attempt.seq, flight.attempt.name, seconds_since(flight.start)
-        if flight.error is None and isinstance(result, ToolResult):
-            self.recorder.result(id, replace(result, call=seq, name=name, duration=duration))
-        elif flight.error is not None:
-            # The log gets the real error, and the SDK gets back the words that the model saw.
-            error = flight.error
-            if tool.timeout_seconds and isinstance(error, asyncio.CancelledError):
-                error = TimeoutError(f"no result after {tool.timeout_seconds:g} seconds")
-            failed = claims.raised(seq, name, error, duration)
-            wire = Wire(NAME, {"form": {**stored_form(item), "call_id": "$id"}})
-            self.recorder.result(id, replace(failed, id=item["call_id"], wire=wire))
-            with _past_the_sdk():
-                attempts.pass_on_doubt(error)
+        flight = self._open.pop(getattr(context, "tool_call_id", ""), None)
+        try:
+            if flight and flight.is_to_run and isinstance(tool, FunctionTool):
+                flight.end(output)
+            else:
+                self.recorder.write_ahead(False).unclear -= not isinstance(tool, FunctionTool)
+        finally:
+            if flight:
+                flight.release()
 
     def close(self, *, failed: bool) -> None:
         """Record what is known of the calls that the SDK never reported the end of."""
         flights, self._open = self._open, {}
-        for id, flight in flights.items():
-            # The call has a new seq if it was restated when the SDK saved the step.
-            if flight.attempt is None or not (seq := self._find(id)):
-                continue
-            name, duration = flight.attempt.name, seconds_since(flight.start)
-            if isinstance(flight.error, Exception):
-                self.recorder.result(id, claims.raised(seq, name, flight.error, duration))
-            elif flight.returned and failed:
-                self.recorder.result(
-                    id, ToolResult(None, WITHHELD, seq, name=name, error_type="Withheld")
-                )
-            elif flight.returned:
-                # An agent that runs as a tool has paused for an approval, and will go on.
-                self.stream.append(Decision(seq, True))
+        with ExitStack() as ending:
+            for flight in flights.values():
+                ending.callback(flight.release)
+            for flight in flights.values():
+                # The call has a new seq if it was restated when the SDK saved the step.
+                if flight.is_to_run and (seq := self._find(flight.id)):
+                    flight.seq = seq
+                    self._close(flight, failed)
+
+    def _close(self, flight: _Flight, failed: bool) -> None:
+        if isinstance(flight.error, Exception):
+            with suppress(UncertainCall):
+                flight.end(error=flight.error)
+        elif flight.has_returned and failed:
+            withheld = ToolResult(
+                None, WITHHELD, flight.seq, name=flight.name, error_type="Withheld"
+            )
+            self.recorder.result(flight.id, withheld)
+        elif flight.has_returned:
+            # An agent that runs as a tool has paused for an approval, and will go on.
+            self.stream.append(Decision(flight.seq, True))
 
     def _find(self, id: str | None, arguments: object = None) -> int | None:
         """The latest call with this id. Some servers reuse ids, so `arguments` narrow it down."""
@@ -135,7 +157,7 @@ class ToolCalls:
                 return record.seq
         return None
 
-    def _locate(self, call: ToolCall) -> int:
+    def locate(self, call: ToolCall) -> int:
         """The seq of the call. If only a saved `RunState` has it, it is recorded now."""
         if seq := self._find(call.id, call.arguments) or self._find(call.id):
             return seq
@@ -148,7 +170,9 @@ class ToolCalls:
         built_in = {record.seq for record in view.current_run() if is_built_in(record)}
         for call in view.state.unanswered:
             if call.seq in built_in and not call.doubt:
-                offer(self.stream, call, Terms(with_id=True))
+                attempt = Attempt(self.stream, lifecycle.framework_terms(None, "raise"), call.seq)
+                with attempt.marks:
+                    attempt.begin()
 
 
 @contextmanager
@@ -201,16 +225,16 @@ def _watched(tool: Tool, invoke: private.Invoke) -> private.Invoke:
     async def watched(context: Any, arguments: str) -> Any:
         if (flight := _flights.get(context)) is None:
             return await invoke(context, arguments)
-        if flight.attempt is None:
+        if not flight.is_to_run:
             return _with_pictures(context, tool, flight.recorded)
         try:
             async with _delegating(flight, context, private.agent_of(tool)):
-                with attempts.inside(flight.attempt):
+                with flight.running():
                     output = await invoke(context, arguments)
         except BaseException as error:
             flight.error = error
             raise
-        flight.returned = True
+        flight.has_returned = True
         return _with_pictures(context, tool, output)
 
     return watched
@@ -219,7 +243,7 @@ def _watched(tool: Tool, invoke: private.Invoke) -> private.Invoke:
 @asynccontextmanager
 async def _delegating(flight: _Flight, context: Any, agent: Any) -> AsyncIterator[None]:
     """An agent that runs as a tool counts its tokens apart, until it ends."""
-    if not (agent and flight.attempt and flight.account):
+    if not (agent and flight.account):
         yield
         return
     shared, own = context.usage, Usage()
@@ -231,4 +255,4 @@ async def _delegating(flight: _Flight, context: Any, agent: Any) -> AsyncIterato
         shared.add(own)
         flight.account.recorded(facts.usage(own))
         model = facts.model_name(agent)
-        await attempts.to_its_end(spending.record_delegate, flight.attempt, account.take(), model)
+        await to_its_end(spending.record_delegate, flight, account.take(), model)

@@ -26,12 +26,11 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.tools import ToolDefinition
 
-from ...actions.runs import fail
 from ...errors import KernelError
 from ...log import Session, stream_of
-from ...polling import seconds_since
-from ...tools.attempts import to_its_end
-from ...tools.guard import OnUncertain, check_policy
+from ...polling import seconds_since, to_its_end
+from ...runs.run import fail
+from ...runs.terms import OnUncertain, check_policy
 from .. import lifecycle, spending
 from . import own_history, private, writing
 from .reading import to_messages, unanswered

@@ -16,7 +16,6 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from ...actions.children import join_caller
 from ...errors import InvalidInput
 from ...events import (
     Event,
@@ -32,7 +31,8 @@ from ...events import (
 from ...folds.calls import OpenCall, open_calls
 from ...formats.payloads import Json
 from ...journal.stream import Stream
-from ...tools.guard import OnUncertain
+from ...runs.children import join_caller
+from ...runs.terms import OnUncertain
 from .. import lifecycle, spending
 from . import own_history
 from .reading import to_messages, unanswered

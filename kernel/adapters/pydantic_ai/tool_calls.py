@@ -1,9 +1,8 @@
 """Claiming a call before Pydantic AI runs it, and recording its outcome at once."""
 
 import dataclasses
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -13,17 +12,18 @@ from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedErro
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from ...events import Decision, Event, Record, ToolCall, ToolResult, ToolStarted
-from ...folds.calls import pending, uncertain_error, verdict
+from ...folds.calls import OpenCall, uncertain_error, verdict
 from ...formats.arguments import read_arguments
 from ...formats.template import stored_form
 from ...journal.stream import Stream
 from ...journal.view import View
-from ...polling import seconds_since
-from ...tools import attempts, claims
-from ...tools.attempts import Attempt, to_its_end
-from ...tools.guard import FRAMEWORK_REPORTS, admit_from_framework
+from ...polling import to_its_end
+from ...runs import guard, outcomes
+from ...runs.guard import Attempt
+from ...runs.pending import listed
+from ...runs.terms import FRAMEWORK_REPORTS, Terms
 from ...values import plain
-from .. import spending
+from .. import lifecycle, spending
 from ..grouping import call_ids
 from . import private
 from .reading import to_part, with_pictures
@@ -38,44 +38,61 @@ async def guarded(
 ) -> Any:
     stream = recorder.stream
     # If one call is in doubt, all stop here. Raising later would cancel the others as they run.
-    doubted = [
-        call
-        for call in recorder.doubted
-        if call.made and verdict(call, repeatable=_is_repeatable(ctx, call.made.name)) == "doubt"
-    ]
+    doubted = [call.seq for call in recorder.doubted if _needs_a_person(ctx, call)]
     if doubted and recorder.uncertain == "raise":
-        await to_its_end(_require_settled, stream, [c.seq for c in doubted])
-    with ExitStack() as marks:
-        attempt = await to_its_end(_admit, recorder, ctx, call, marks)
-        if attempt is None:
-            return await run()
-        if isinstance(attempt, Record):
-            return _replayed(to_part(attempt, call.tool_call_id, call.tool_name))
-        start = time.perf_counter()
-        finish = partial(to_its_end, _finish, attempt, call, start)
-        try:
-            async with _delegating(recorder, attempt):
-                with attempts.inside(attempt):
-                    output = await run()
-        except CallDeferred:
-            raise
-        except ApprovalRequired:
-            await to_its_end(stream.append, Decision(attempt.seq, True))
-            raise
-        except SkipToolExecution as skip:
-            await finish(skip.result, None)
-            raise
-        except Exception as error:
-            attempts.pass_on_doubt(error)
-            await finish(None, error)
-            raise
-        if isinstance(output, ToolReturn):
-            output = dataclasses.replace(output, return_value=with_pictures(output.return_value))
-        else:
-            output = with_pictures(output)
-        recorder.tools_spoke |= isinstance(output, ToolReturn) and bool(output.content)
-        await finish(output, None)
-        return output
+        await to_its_end(_require_settled, stream, doubted)
+    if not (seq := await to_its_end(_locate, recorder, ctx, call)):
+        return await run()
+    attempt = _Call(recorder, ctx, call, seq)
+
+    async def tool() -> Any:
+        async with _delegating(recorder, attempt):
+            output = await run()
+        if not isinstance(output, ToolReturn):
+            return with_pictures(output)
+        recorder.tools_spoke |= bool(output.content)
+        return dataclasses.replace(output, return_value=with_pictures(output.return_value))
+
+    outcome = await attempt.arun(tool)
+    if outcome.record and not outcome.ran:
+        return _replayed(to_part(outcome.record, call.tool_call_id, call.tool_name))
+    return outcome.give()
+
+
+class _Call(Attempt):
+    """One call on its way through the guard, with its result as Pydantic AI's own part."""
+
+    def __init__(self, recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, seq: int):
+        function = private.function_of(ctx, call.tool_name)
+        super().__init__(recorder.stream, lifecycle.framework_terms(function, recorder.uncertain))
+        self._call_part, self._seq, self._approved = call, seq, ctx.tool_call_approved
+        self._arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
+
+    def find(self) -> None:
+        self.seq = self._seq
+        refusal = lifecycle.if_masked(self.stream, self.seq, self._arguments)
+        self.terms = replace(self.terms, refusal=refusal)
+
+    def claimed(self) -> None:
+        if self._approved and isinstance(self._arguments, dict):
+            arguments = plain(self._arguments, lenient=True)
+            edit = ToolStarted(self.seq, name=self._call_part.tool_name, arguments=arguments)
+            self.stream.transact(partial(_if_edited, edit), sync=True)
+
+    def returned(self, value: Any, duration: float) -> Record:
+        return self._finish(_returned(self._call_part, value), duration)
+
+    def raised(self, error: Exception, duration: float) -> Record | None:
+        if isinstance(error, SkipToolExecution):
+            return self.returned(error.result, duration)
+        if isinstance(error, ApprovalRequired):
+            self.stream.append(Decision(self.seq, True))
+        if isinstance(error, ApprovalRequired | CallDeferred):
+            return None
+        return self._finish(_raised(self, self._call_part, error), duration)
+
+    def _finish(self, result: ToolResult, duration: float) -> Record:
+        return outcomes.finish(self.stream, replace(result, call=self.seq, duration=duration))
 
 
 @asynccontextmanager
@@ -95,14 +112,12 @@ async def _delegating(recorder: Recorder, attempt: Attempt) -> AsyncIterator[Non
 
 def _require_settled(stream: Stream, seqs: list[int]) -> None:
     calls = map(stream.now().call, seqs)
-    if doubted := pending(call for call in calls if call and call.doubt):
+    if doubted := [c for c in listed(stream, [*filter(None, calls)]) if c.uncertain]:
         raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
 
 
-def _admit(
-    recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, marks: ExitStack
-) -> Attempt | Record | None:
-    """The claim, or the recorded result. None for a call inside a tool, whose claim covers it."""
+def _locate(recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart) -> int | None:
+    """The seq of the call. None for a call inside a tool, whose claim covers it."""
     stream = recorder.stream
     recorder.catch_up(ctx.run_id)
     run = stream.now().current_run()
@@ -113,18 +128,9 @@ def _admit(
         if isinstance(record.event, ToolCall)
         and call.tool_call_id in (ids[record.seq], f"call_seq{record.seq}")
     ]
-    if not seqs and attempts.current.get() is not None:
+    if not seqs and guard.current.get() is not None:
         return None
-    seq = seqs[-1] if seqs else recorder.record_early(call)
-    arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
-    repeatable = _is_repeatable(ctx, call.tool_name)
-    admitted = admit_from_framework(
-        stream, seq, arguments, marks, repeatable=repeatable, uncertain=recorder.uncertain
-    )
-    if isinstance(admitted, Attempt) and ctx.tool_call_approved and isinstance(arguments, dict):
-        edit = ToolStarted(seq, name=call.tool_name, arguments=plain(arguments, lenient=True))
-        stream.transact(partial(_if_edited, edit), sync=True)
-    return admitted
+    return seqs[-1] if seqs else recorder.record_early(call)
 
 
 def _if_edited(edit: ToolStarted, view: View) -> list[Event]:
@@ -140,14 +146,6 @@ def _replayed(part: ToolReturnPart) -> Any:
     return ToolReturn(part.content, metadata=part.metadata)
 
 
-def _finish(
-    attempt: Attempt, call: ToolCallPart, start: float, output: Any, error: Exception | None
-) -> None:
-    duration = seconds_since(start)
-    result = _returned(call, output) if error is None else _raised(attempt, call, error)
-    claims.finish(attempt.stream, replace(result, call=attempt.seq, duration=duration))
-
-
 def _returned(call: ToolCallPart, output: Any) -> ToolResult:
     given = output if isinstance(output, ToolReturn) else ToolReturn(output)
     part = ToolReturnPart(
@@ -161,7 +159,7 @@ def _returned(call: ToolCallPart, output: Any) -> ToolResult:
     try:
         return result_event(part)
     except ValueError:  # The tool has run, so even an output with no JSON form is recorded.
-        return claims.returned(0, call.tool_name, given.return_value, None)
+        return outcomes.returned(0, call.tool_name, given.return_value, None)
 
 
 def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResult:
@@ -169,7 +167,7 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
     cause: BaseException = error
     while isinstance(cause, _SIGNALS) and cause.__cause__ is not None:
         cause = cause.__cause__
-    failed = claims.raised(attempt.seq, call.tool_name, cause, None)
+    failed = outcomes.raised(attempt.seq, call.tool_name, cause, None)
     part: Any = getattr(error, "tool_failed", None) or getattr(error, "tool_retry", None)
     if not isinstance(part, ToolReturnPart) or not (wire := result_event(part).wire):
         return failed
@@ -179,5 +177,7 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
     return replace(failed, id=call.tool_call_id, wire=replace(wire, data={"form": form}))
 
 
-def _is_repeatable(ctx: RunContext[Any], name: str) -> bool:
-    return attempts.is_repeatable(private.function_of(ctx, name))
+def _needs_a_person(ctx: RunContext[Any], call: OpenCall) -> bool:
+    terms = Terms(call.made and private.function_of(ctx, call.made.name))
+    settles_itself = terms.check or call.doubt == "equal"
+    return not settles_itself and verdict(call, repeatable=terms.repeatable) == "doubt"

@@ -1,5 +1,6 @@
 """The log in a SQLite file."""
 
+import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -115,6 +116,13 @@ class SQLiteStore(Store):
     def mark(self, session: str, seq: int, shared: bool = False) -> AbstractContextManager[bool]:
         place = int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
         return self._marks.holding(place, shared)
+
+    def is_marked(self, session: str, seq: int) -> bool:
+        path = self.database.path
+        # Looking must not make the file, and must work where nothing can be written.
+        if path and not os.access(beside(path, "-calls"), os.W_OK):
+            return False
+        return super().is_marked(session, seq)
 
     def files(self) -> list[Path]:
         path = self.database.path

@@ -189,7 +189,7 @@ def test_a_fault_in_recording_or_a_way_round_only_warns(path, provider, client):
         ask(client, "Hi")
         with pytest.warns(RuntimeWarning, match="its thread is outside"):
             pool.submit(ask, client, "Hi").result()
-        with pytest.warns(RuntimeWarning, match="A tool's call was not recorded"):
+        with pytest.warns(RuntimeWarning, match="A tool's result was not recorded"):
             assert find() == "found"
         with pytest.warns(RuntimeWarning, match="A model call was not recorded"):
             assert ask(client, "Hi").choices[0].message.content == "ok"

@@ -53,7 +53,8 @@ def test_an_export_restores_every_row_and_head(memory, dump, log):
     assert stored(log) == stored(memory)
     assert (outcome.sessions, outcome.events) == (4, len(stored(memory)[0]))
     assert log.verify().digest == memory.verify().digest is not None
-    assert log.session("재고").append(Custom("retry"), key="k")[0].event.name == "odd"
+    with pytest.raises(kernel.InvalidInput, match="already used"):
+        log.session("재고").append(Custom("retry"), key="k")
     assert b"forget me" not in dump.read_bytes()
 
 

@@ -43,10 +43,14 @@ def test_reads_start_after_a_place_or_keep_the_last(log, chat):
 
 
 def test_a_retry_with_the_same_key_appends_once(log, chat):
-    first = chat.append(UserTurn("pay"), Custom("paid", {"order": 7}), key="order-7", expect=0)
+    events = UserTurn("pay"), Custom("paid", {"order": 7})
+    first = chat.append(*events, key="order-7", expect=0)
     chat.user("later")
     for retrying in (chat, log.session("chat")):
-        assert retrying.append(Custom("other"), key="order-7", expect=0) == first
+        assert retrying.append(*events, key="order-7", expect=0) == first
+        for other in ([Custom("other")], events[:1], [events[0], Custom("paid", {"order": 8})]):
+            with pytest.raises(kernel.InvalidInput, match="for other content"):
+                retrying.append(*other, key="order-7")
     assert len(list(chat.events())) == 3
     assert log.session("other").append(Custom("paid"), key="order-7")[0].session == "other"
 
@@ -227,8 +231,11 @@ def test_one_of_many_racing_writers_wins_a_key_or_a_seq(log):
             won = bool(chat.append(Custom("first", number), expect=0))
         except kernel.Conflict:
             won = False
-        return won, chat.append(Custom("keyed", number), key="k")[0].event.data
+        try:
+            return won, chat.append(Custom("keyed", number), key="k")[0].event.data == number
+        except kernel.InvalidInput:
+            return won, False
 
     with ThreadPoolExecutor(8) as pool:
         wins, keyed = zip(*pool.map(race, range(8)), strict=True)
-    assert (sum(wins), len(set(keyed)), len(list(log.read()))) == (1, 1, 2)
+    assert (sum(wins), sum(keyed), len(list(log.read()))) == (1, 1, 2)

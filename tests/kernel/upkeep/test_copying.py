@@ -51,7 +51,10 @@ def test_a_copy_has_the_same_rows_and_can_be_written_to(filled, target, other):
     assert contents(other) == contents(target)
     with kernel.open(other) as moved:
         chat = moved.session("kim-1", user="kim")
-        assert chat.append(kernel.Reply("again"), key="k4")[-1].seq == 10
+        assert (
+            chat.append(kernel.UserTurn("환불 4\0\ud800"), kernel.Reply("SECRET"), key="k4")[-1].seq
+            == 10
+        )
         assert chat.user("next").run == 6
         assert moved.verify(against=done.digest).ok
 

@@ -75,7 +75,8 @@ def test_recovery_from_a_changed_byte_invents_nothing(path, tmp_path):
         recover(copy)
         with kernel.open(copy, read_only=True) as log:
             assert log.verify().ok
-            kept = [r for r in log.read() if not isinstance(r.event, kernel.Import)]
+            # Recovery adds these to say which calls are in doubt, and which keys were lost.
+            kept = [r for r in log.read() if not isinstance(r.event, kernel.Import | kernel.State)]
         assert all(written[r.session, r.seq] == r.event for r in kept)
         assert len(kept) > len(written) // 2
 

@@ -9,12 +9,12 @@ import pytest
 import kernel
 import projections
 from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
-from kernel.actions.notes import notebook
 from kernel.events import Wire
 from kernel.folds.rewrites import RESTATES
 from kernel.formats import FORMATS
 from kernel.log import journal_of
 from kernel.notes import withdraw_note
+from kernel.runs.notes import notebook
 from kernel.upkeep.erasing import expire
 from tests import processes
 from tests.kernel.upkeep.samples import converse, heard, holding, tamper

@@ -101,7 +101,10 @@ def test_forks_erasures_keys_and_long_events_survive_the_loss_of_every_head(path
     assert carried(path) == written
     with kernel.open(path) as log:
         assert [r.seq for r in log.session("branch").events()] == list(range(1, 18))
-        assert log.session("kim-1", user="kim").append(UserTurn("?"), key="환불 0-0")[0].seq == 2
+        assert (
+            log.session("kim-1", user="kim").append(UserTurn("환불 0 0"), key="환불 0-0")[0].seq
+            == 2
+        )
 
 
 def test_a_digest_outlives_a_recovery_that_lost_nothing(path, written):
@@ -144,7 +147,7 @@ def test_a_key_that_a_damaged_index_let_in_twice_stays_with_the_first(path):
         chat.append(Custom("second"), key="k")
     assert recover(path).events == 3
     with kernel.open(path) as log:
-        assert log.session().append(Custom("third"), key="k")[0].event == Custom("first")
+        assert log.session().append(Custom("first"), key="k")[0].seq == 1
 
 
 def crash_after(path, work):

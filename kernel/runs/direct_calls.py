@@ -1,18 +1,19 @@
 """`Session.call`: calls that the program makes itself, under the same rules as the model's."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from ..errors import InvalidInput, ToolFailed, UncertainCall
+from ..errors import InvalidInput, UncertainCall
 from ..events import (
     Damaged,
     Doubt,
     Erased,
+    Event,
     PendingCall,
     Record,
     ToolCall,
@@ -21,16 +22,16 @@ from ..events import (
     call_of,
     tag_of,
 )
-from ..folds.calls import calls_in
+from ..folds.calls import OpenCall, calls_in
+from ..folds.effects import comparable
 from ..journal import blocks
 from ..journal.blocks import Block, Taken
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..values import plain
-from . import attempts, claims, guard
-from .attempts import Attempt, Outcome, Tool
+from .guard import Attempt, running_in
+from .terms import Terms, Tool, is_async
 
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 # Outside any run, only the calls in flight are remembered.
 _in_flight: WeakKeyDictionary[Stream, Taken] = WeakKeyDictionary()
 
@@ -41,73 +42,92 @@ def call(stream: Stream, function: Tool, arguments: Mapping[str, Any] | None) ->
     given = dict(arguments or {})
     if not all(isinstance(name, str) for name in given):
         raise InvalidInput("The keys of the arguments are names, so each must be a str.")
-    if attempts.is_async(function):
-        return _acall(stream, function, given)
-    with ExitStack() as marks:
-        step = _begin(stream, function, given, marks)
-        if isinstance(step, Attempt):
-            step = attempts.run(step, function, given)
-    return step.give()
+    tool = partial(function, **given)
+
+    async def awaited() -> Any:
+        return (await DirectCall(stream, function, given).arun(tool)).give()
+
+    return awaited() if is_async(function) else DirectCall(stream, function, given).run(tool).give()
 
 
-async def _acall(stream: Stream, function: Tool, given: dict[str, Any]) -> Any:
-    with ExitStack() as marks:
-        step = await attempts.to_its_end(_begin, stream, function, given, marks)
-        if isinstance(step, Attempt):
-            step = await attempts.arun(step, function, given)
-    return step.give()
+class DirectCall(Attempt):
+    """It takes up the like call of an earlier try or another worker, or else records a new one."""
 
+    def __init__(self, stream: Stream, function: Tool, given: dict[str, Any]) -> None:
+        super().__init__(stream, Terms(function))
+        self._inside = outer = running_in(stream)
+        self._run = run = None if outer else blocks.find(stream.journal, stream.id)
+        self._used = (
+            outer.taken if outer else run.taken if run else _in_flight.setdefault(stream, {})
+        )
+        name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        arguments = plain(given, lenient=True)
+        self._wanted = ToolCall(name, arguments, direct=True, parent=outer.seq if outer else None)
+        # Stands for this call in `_used`, without keeping it and its arguments alive.
+        self._token = object()
 
-def _begin(
-    stream: Stream, function: Tool, given: dict[str, Any], marks: ExitStack
-) -> Attempt | Outcome:
-    outer = attempts.running_in(stream)
-    run = None if outer else blocks.find(stream.journal, stream.id)
-    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    wanted = ToolCall(
-        name, plain(given, lenient=True), direct=True, parent=outer.seq if outer else None
-    )
-    ((stored, _),) = stream.encode([wanted])
-    assert isinstance(stored, ToolCall)
-    key = claims.new_key()
-    taken = outer.taken if outer else run.taken if run else _in_flight.setdefault(stream, {})
-    # Known by its key before it has a seq, so that a like call made at once is not taken for it.
-    taken[key] = key
-    seq = 0
+    def find(self) -> None:
+        ((stored, _),) = self.stream.encode([self._wanted])
+        assert isinstance(stored, ToolCall)
+        view, outer, run, used = self.stream.now(), self._inside, self._run, self._used
+        for earlier in _like_calls(view, stored, outer, run, used):
+            if used.setdefault(earlier, self._token) is self._token:
+                self.seq = earlier
+                break
+        else:
+            if run and (run.past or run.is_replaced(view)):
+                raise run.conflict(view, f"{stored.name} was not called")
+            if not self.terms.repeatable:
+                _require_none_lost(view, stored, outer, run, used)
+            self._record(view, stored)
+        if self.abandoned:
+            self._forget()
 
-    def forget(failure: object, *_: object) -> None:
-        """A call that ends with no outcome is paired again when the program retries it."""
-        if failure or not (outer or run):
-            taken.pop(key, None)
-            taken.pop(seq, None)
-            if run:
-                run.claimed.discard(seq)
-        elif run:
-            run.finished.add(seq)
+    def beside(self) -> Collection[int]:
+        return self._used
 
-    def decide(view: View) -> list[ToolCall | ToolStarted]:
-        nonlocal seq
-        for earlier in _like_calls(view, stored, outer, run, taken):
-            if taken.setdefault(earlier, key) is key:
-                seq = earlier
-                return []
-        if run and (run.past or run.is_replaced(view)):
-            raise run.conflict(view, f"{name} was not called")
-        if not attempts.is_repeatable(function):
-            _require_none_lost(view, stored, outer, run, taken)
+    def abandon(self) -> None:
+        super().abandon()
+        self._forget()
+
+    def release(self) -> None:
+        super().release()
+        if self.abandoned or self.result is None or not (self._inside or self._run):
+            self._forget()
+        elif self._run:
+            self._run.finished.add(self.seq)
+
+    def _record(self, view: View, stored: ToolCall) -> None:
+        """Append the call after `view`, with its claim unless an equal call stands in the way."""
+        seq, run = view.seq + 1, self._run
         # Between a reply and asking whether the run is done, a loop may still act on that reply.
         acting = run and run.spoken == view.state.spoken and not run.done
-        afterwards = view.state.done and not (outer or acting)
-        return [replace(stored, afterwards=afterwards), ToolStarted(view.seq + 1, key)]
+        made = replace(stored, afterwards=view.state.done and not (self._inside or acting))
+        with ExitStack() as marks, ExitStack() as brief:
+            # The mark also keeps other threads from recording a call under this seq.
+            if not self.take_marks(view, seq, marks, brief):
+                return
+            new = OpenCall(view.id, seq, made.parent, made)
+            earlier = self.precedent(view, new)
+            blocked = earlier and earlier.state in ("succeeded", "uncertain")
+            claim = None if blocked else self.claim(view, new, earlier)
+            events: list[Event] = [made, claim] if claim else [made]
+            # Taken before it is stored, so that a like call made at once is not paired with it.
+            if self._used.setdefault(seq, self._token) is not self._token:
+                return
+            self.seq = seq
+            if not self.stream.transact(lambda now: events * (now.seq == view.seq), sync=True):
+                self._forget()
+                self.seq = 0
+            elif claim:
+                self.won(claim, made.name, marks)
 
-    marks.push(forget)
-    if not (records := stream.transact(decide, sync=True)):
-        return _take_up(stream, function, seq, marks)
-    seq = records[0].seq
-    taken[seq] = key
-    if attempts.is_repeatable(function):
-        guard.alone_with(stream, seq, marks)
-    return Attempt(stream, seq, name, key)
+    def _forget(self) -> None:
+        """A call whose outcome the program did not get is paired again when it is retried."""
+        if self._used.get(self.seq) is self._token:
+            self._used.pop(self.seq, None)
+            if self._run:
+                self._run.claimed.discard(self.seq)
 
 
 def _candidates(view: View, outer: Attempt | None, run: Block | None) -> list[Record]:
@@ -162,7 +182,7 @@ def _like_calls(
     records = _candidates(view, outer, run)
     over = run and (run.past or run.is_replaced(view))
     unanswered = calls_in(records)
-    keys = {r.event.call: r.event.idempotency_key for r in records if type(r.event) is ToolStarted}
+    started = {r.event.call for r in records if type(r.event) is ToolStarted}
     arguments = comparable(wanted.arguments)
     matchable = [
         (record, made)
@@ -170,7 +190,7 @@ def _like_calls(
         if isinstance(made := record.event, ToolCall)
         and (record.seq in unanswered or (made.direct and (outer or run)))
     ]
-    if run and (others := keys.keys() - run.claimed - unanswered.keys()):
+    if run and (others := started - run.claimed - unanswered.keys()):
         matchable += _run_by_others(view, run, records, others)
     if run and records:
         # So that a long run is not read again for each of its calls.
@@ -179,7 +199,6 @@ def _like_calls(
     for record, made in matchable:
         if (
             record.seq not in taken
-            and keys.get(record.seq) not in taken
             and not (run and over and record.run != run.current)
             and (made.name, made.parent) == (wanted.name, wanted.parent)
             and comparable(made.arguments or {}) == arguments
@@ -200,35 +219,3 @@ def _run_by_others(
         asked = record.seq in seqs and (record.seq > view.state.spoken or record.seq in just_ended)
         if asked and isinstance(made := record.event, ToolCall) and not made.direct:
             yield record, made
-
-
-def comparable(value: object) -> object:
-    """Without the addresses in the `repr` of objects, which change from process to process."""
-    if isinstance(value, dict):
-        return {name: comparable(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [comparable(item) for item in value]
-    return _ADDRESS.sub("", value) if isinstance(value, str) else value
-
-
-def _take_up(stream: Stream, function: Tool, seq: int, marks: ExitStack) -> Attempt | Outcome:
-    """Run a call that was recorded before, or give the outcome that it has."""
-    admitted = guard.admit(stream, seq, guard.Terms(attempts.is_repeatable(function)), marks)
-    return admitted if isinstance(admitted, Attempt) else recorded(stream, seq, admitted)
-
-
-def recorded(stream: Stream, seq: int, record: Record) -> Outcome:
-    """The outcome of the call at `seq`, whose result is `record`."""
-    text = "its result is no longer in the log"
-    if isinstance(result := record.event, ToolResult):
-        if result.error is None:
-            from ..formats.returned import value_of
-
-            return Outcome(record, value_of(result))
-        text = result.error
-    failure = ToolFailed(
-        f'The call at event {seq} of session "{stream.id}" has already ended: {text}',
-        session=stream.id,
-        seq=seq,
-    )
-    return Outcome(record, error=failure)

@@ -4,13 +4,14 @@ from itertools import islice
 
 from ..errors import CorruptLog, InvalidInput, NotFound
 from ..events import Event, Fork, Record, tag_of
-from ..folds.calls import open_calls, uncertain_error
+from ..folds.calls import calls_in, pending, uncertain_error
 from ..inputs import MAX_NAME, check_count
 from ..journal.pages import owner_of
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..store.chain import Head
 from ..store.series import first_free
+from .pending import require_not_running
 
 
 def undo(stream: Stream, runs: int) -> Record:
@@ -24,8 +25,10 @@ def undo(stream: Stream, runs: int) -> Record:
                 "be undone."
             )
         first = turns[-1].seq
-        calls = open_calls(view.history(first - 1, nested=True))
-        if doubts := [call for call in calls if call.uncertain]:
+        calls = calls_in(view.history(first - 1, nested=True)).values()
+        for call in calls:
+            require_not_running(stream, view, call)
+        if doubts := pending(call for call in calls if call.doubt not in (None, "equal")):
             raise uncertain_error(stream.id, doubts)
         return [view.undo_of(first, view.seq)]
 

@@ -1,20 +1,19 @@
 """Answering the model's open calls, so that a crash repeats nothing."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeAlias
 
-from msgspec import Struct
-
-from ..errors import InvalidInput
+from ..errors import InvalidInput, UncertainCall
 from ..events import PendingCall, Record, ToolCall, ToolResult
-from ..folds.calls import OpenCall, pending, uncertain_error
+from ..folds.calls import HOW_TO_REPORT, OpenCall, pending, uncertain_error
 from ..journal import blocks
 from ..journal.stream import Stream
-from . import attempts, claims, guard
+from . import outcomes
 from .arguments import Refusal, fit
-from .attempts import Attempt, Tool
-from .guard import OnUncertain, Terms
+from .guard import Attempt
+from .outcomes import Outcome
+from .terms import MASKED, OnUncertain, Terms, Tool, check_policy, is_async
 
 Tools: TypeAlias = Iterable[Tool | Mapping[str, Tool]] | Mapping[str, Tool]
 Hold: TypeAlias = Callable[[PendingCall], bool] | Collection[str | Tool] | None
@@ -22,21 +21,14 @@ Hold: TypeAlias = Callable[[PendingCall], bool] | Collection[str | Tool] | None
 _ERASED = "This call was erased before it started, so it was not run."
 
 
-class _Ready(Struct, frozen=True):
-    attempt: Attempt
-    tool: Tool
-    arguments: dict[str, Any]
-
-
 def run_tools(stream: Stream, tools: Tools, hold: Hold, uncertain: OnUncertain) -> list[Record]:
     work = _Round(stream, tools, hold, uncertain)
     for name in (call.made.name for call in work.calls if call.made):
-        if (tool := work.tools.get(name)) and attempts.is_async(tool):
+        if (tool := work.tools.get(name)) and is_async(tool):
             raise InvalidInput(f"{name} is async. Use `await chat.arun_tools(tools)`.")
     for call in work.calls:
-        with ExitStack() as marks:
-            if ready := work.prepare(call, marks):
-                work.results.append(attempts.run(ready.attempt, ready.tool, ready.arguments).record)
+        attempt, tool = work.attempt_at(call)
+        work.note(attempt, attempt.run(tool))
     return work.finish()
 
 
@@ -48,10 +40,8 @@ async def arun_tools(
     work = await asyncio.to_thread(_Round, stream, tools, hold, uncertain)
 
     async def answer(call: OpenCall) -> None:
-        with ExitStack() as marks:
-            if ready := await attempts.to_its_end(work.prepare, call, marks):
-                outcome = await attempts.arun(ready.attempt, ready.tool, ready.arguments)
-                work.results.append(outcome.record)
+        attempt, tool = work.attempt_at(call)
+        work.note(attempt, await attempt.arun(tool))
 
     # One call's trouble must not abandon the others in flight.
     for error in await asyncio.gather(*map(answer, work.calls), return_exceptions=True):
@@ -64,7 +54,7 @@ class _Round:
     """The open calls of the current run, and what has become of them."""
 
     def __init__(self, stream: Stream, tools: Tools, hold: Hold, uncertain: OnUncertain) -> None:
-        guard.check_policy(uncertain, framework=False)
+        check_policy(uncertain, framework=False)
         self.stream, self.uncertain = stream, uncertain
         self.tools = _by_name(tools)
         self.hold = _as_predicate(hold, self.tools)
@@ -72,41 +62,44 @@ class _Round:
         if block := blocks.replaced(view):
             raise block.conflict(view, "its calls were not run")
         calls = [*view.due(), *view.state.calls.open.values()]
-        self.calls = [call for call in calls if call.parent is None]
+        self.calls: list[OpenCall] = []
         self.results: list[Record] = []
-        self.doubts: list[OpenCall] = []
+        self.doubts: list[int] = []
+        for call in (call for call in calls if call.parent is None):
+            if call.made is None:
+                self._answer_erased(call)
+            # The program that made a call itself will come back to it.
+            elif not call.made.direct or call.made.name in self.tools or call.doubt:
+                self.calls.append(call)
 
-    def prepare(self, call: OpenCall, marks: ExitStack) -> _Ready | None:
-        """Claim the call if its tool is to run. Otherwise deal with it here."""
-        if call.made is None:
-            # Without a result, the request would end on the reply that made it.
-            text = claims.OUTCOME_UNKNOWN if call.doubt else _ERASED
-            erased = ToolResult(error=text, call=call.seq, error_type="Erased")
-            self.results += claims.if_unchanged(self.stream, call, erased)
-            return None
+    def attempt_at(self, call: OpenCall) -> tuple[Attempt, Callable[[], Any]]:
+        assert call.made is not None
         tool, arguments = self.tools.get(call.made.name), self._arguments(call.seq, call.made)
-        if call.made.direct and tool is None and not call.doubt:
-            return None  # The program that made it will come back to it.
         refusal = arguments if isinstance(arguments, Refusal) else None
-        terms = Terms(attempts.is_repeatable(tool), self.uncertain, refusal, self.hold)
-        terms = guard.take_mark(self.stream, call, terms, marks)
-        match guard.offer(self.stream, call, terms):
-            case Attempt() as attempt if tool and isinstance(arguments, dict):
-                return _Ready(attempt, tool, arguments)
-            case Record(event=ToolResult()) as refused:
-                self.results.append(refused)
-            case None if self.uncertain == "raise" and guard.is_doubted(call, terms):
-                self.doubts.append(call)
-        return None
+        attempt = Attempt(self.stream, Terms(tool, self.uncertain, refusal, self.hold), call.seq)
+        if tool is None or isinstance(arguments, Refusal):
+            return attempt, lambda: None  # It is refused, so this never runs.
+        return attempt, partial(tool, **arguments)
+
+    def note(self, attempt: Attempt, outcome: Outcome) -> None:
+        if outcome.record and attempt.answered:
+            self.results.append(outcome.record)
+        elif isinstance(outcome.error, UncertainCall):
+            self.doubts.append(attempt.seq)
 
     def finish(self) -> list[Record]:
-        if self.doubts:
-            # While our tools ran, another worker may have finished theirs.
-            view = self.stream.now()
-            doubts = sorted(self.doubts, key=lambda call: call.seq)
-            if remaining := pending(call for call in doubts if view.call(call.seq)):
-                raise uncertain_error(self.stream.id, remaining)
+        # While our tools ran, someone may have settled a call.
+        calls = [self.stream.now().call(seq) for seq in sorted(self.doubts)]
+        if remaining := pending(call for call in calls if call and call.doubt):
+            how = HOW_TO_REPORT if self.uncertain == "raise" else ""
+            raise uncertain_error(self.stream.id, remaining, how)
         return sorted(self.results, key=lambda record: record.seq)
+
+    def _answer_erased(self, call: OpenCall) -> None:
+        """Without a result, the request would end on the reply that made the call."""
+        text = outcomes.OUTCOME_UNKNOWN if call.doubt else _ERASED
+        erased = ToolResult(error=text, call=call.seq, error_type="Erased")
+        self.results += outcomes.if_unchanged(self.stream, call, lambda _: erased)
 
     def _arguments(self, seq: int, made: ToolCall) -> dict[str, Any] | Refusal:
         if made.name not in self.tools:
@@ -114,7 +107,7 @@ class _Round:
             return Refusal("UnknownTool", f"No tool is named {made.name}. Tools: {known}.")
         unmasked = self.stream.journal.unmasked.get(self.stream.id, seq)
         if made.masked and unmasked is None:
-            return guard.MASKED
+            return MASKED
         return fit(self.tools[made.name], made.name, unmasked or made.arguments)
 
 
@@ -141,7 +134,7 @@ def _by_name(tools: Tools) -> dict[str, Tool]:
 
 def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall], bool]:
     if callable(hold) and hold not in tools.values():
-        if attempts.is_async(hold):
+        if is_async(hold):
             raise InvalidInput("hold cannot be async. Give it a plain function, or tool names.")
         return hold
     if not (callable(hold) or isinstance(hold, Iterable | None)):

@@ -66,7 +66,7 @@ def test_two_workers_that_answer_the_model_with_call_pay_once(log, chat):
         return len(paid)
 
     def other_worker():
-        with (again := log.session(chat.id)).run("Pay A", key="m1"):
+        with (again := log.session(chat.id)).run("Pay A", key="m1", busy="replace"):
             again.call(pay, call.arguments)
 
     with chat.run("Pay A", key="m1"):

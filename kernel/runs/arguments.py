@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from ..values import copied
-from .claims import describe_error
+from .outcomes import describe_error
 
 
 class Refusal(Struct, frozen=True):

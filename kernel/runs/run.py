@@ -1,8 +1,7 @@
 """Beginning, continuing and ending a run."""
 
-import math
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from itertools import takewhile
 from types import TracebackType
@@ -19,16 +18,13 @@ from ..journal.blocks import Block
 from ..journal.policy import Policy
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..polling import pauses, poll
-from ..tools import finding
-from ..tools.attempts import to_its_end
-from ..tools.claims import describe_error
-from . import busy as turns
-from .busy import OnBusy
+from ..polling import to_its_end
+from . import keys
+from .busy import OnBusy, Turn
+from .outcomes import describe_error
+from .pending import so_far
 
 _PAUSES = (Conflict, OpenCalls, UncertainCall)
-# The kind of `State` that recovery appends under the key of a lost event, with its seq.
-LOST_KEY = "lost key"
 
 
 class Run:
@@ -42,7 +38,7 @@ class Run:
         tags: Mapping[str, object] | None,
         busy: OnBusy,
     ) -> None:
-        turns.check_policy(busy)
+        self._turn_taking = Turn(stream, busy)
         if not isinstance(tags, Mapping | None):
             raise InvalidInput('Give tags as a dict, such as {"prompt": "v7"}.')
         if text is None and tags:
@@ -51,9 +47,8 @@ class Run:
         if turn and tags:
             added = {name: str(value) for name, value in tags.items()}
             turn = replace(turn, tags={**(turn.tags or {}), **added})
-        self._stream, self._turn, self._key, self._busy = stream, turn, key, busy
+        self._stream, self._turn, self._key = stream, turn, key
         self._block: Block | None = None
-        self._marks = ExitStack()
         self._ended = False
 
     @property
@@ -81,12 +76,13 @@ class Run:
     @property
     def waiting(self) -> list[PendingCall]:
         """The session's calls that need a person, because they are held or uncertain."""
-        return [c for c in finding.so_far(self._stream.now()) if c.held or c.uncertain]
+        return [c for c in so_far(self._stream) if c.held or c.uncertain]
 
     def __enter__(self) -> Self:
-        with ExitStack() as marks:
-            poll(partial(turns.enter, self._stream, self._busy, marks), math.inf)
-            return self._enter(self._begin(), marks)
+        with ExitStack() as failing:
+            failing.callback(self._turn_taking.release)
+            self._turn_taking.take()
+            return self._enter(self._begin(), failing)
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -97,13 +93,10 @@ class Run:
             self._end(error)
 
     async def __aenter__(self) -> Self:
-        import asyncio
-
-        with ExitStack() as marks:
-            waits = pauses()
-            while not await to_its_end(turns.enter, self._stream, self._busy, marks):
-                await asyncio.sleep(next(waits))
-            return self._enter(await to_its_end(self._begin), marks)
+        async with AsyncExitStack() as failing:
+            failing.push_async_callback(to_its_end, self._turn_taking.release)
+            await self._turn_taking.atake()
+            return self._enter(await to_its_end(self._begin), failing)
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -120,10 +113,10 @@ class Run:
     def _begin(self) -> Block:
         stream, key = self._stream, self._key
         block = partial(Block, stream.journal, stream.id, stream)
-        if self._turn is not None and (key is None or not stream.store.keyed(stream.id, key)):
+        if self._turn is not None and (key is None or not keys.is_known(stream, key)):
             token = blocks.beginning.set(stream)
             try:
-                first = stream.append(self._turn, key=key)
+                first = stream.append(self._turn_taking.marked(self._turn), key=key)
             finally:
                 blocks.beginning.reset(token)
             # With a key, another worker may have begun the same run a moment ago.
@@ -133,15 +126,17 @@ class Run:
         view = stream.now()
         state = view.state
         turn, run = (state.turn, state.run) if key is None else _run_with(stream, key)
+        if key is not None and self._turn is not None:
+            keys.require_same_turn(stream, key, turn, self._turn)
         if not turn:
             raise NotFound(f'Session "{stream.id}" has no such run to continue. Give its text.')
         past = not state.turn or state.run != run
         return block(turn, run, began=view.seq, past=past, current=run, done=state.done or None)
 
-    def _enter(self, begun: Block, marks: ExitStack) -> Self:
+    def _enter(self, begun: Block, failing: ExitStack | AsyncExitStack) -> Self:
         self._block, self._ended = begun, False
         blocks.enter(begun)
-        self._marks = marks.pop_all()
+        failing.pop_all()
         return self
 
     def _leave(self) -> None:
@@ -149,7 +144,8 @@ class Run:
         blocks.leave(self._begun)
 
     def _end(self, error: BaseException | None) -> None:
-        with self._marks:
+        with ExitStack() as ending:
+            ending.callback(self._turn_taking.release)
             if error is not None and not self._begun.past:
                 fail(self._stream, error, self._begun.current)
 
@@ -207,13 +203,14 @@ def is_pause(error: BaseException) -> bool:
 def _run_with(stream: Stream, key: str) -> tuple[int, int]:
     """The seq of the user turn that has this key, and its run's number. Zeros if there is none."""
     if (found := stream.store.keyed(stream.id, key)) is None:
+        keys.require_not_erased(stream, key)
         return 0, 0
     batch = list(stream.read(found[0] - found[1], found[0]))
     for record in batch:
         match record.event:
             case UserTurn():
                 return record.seq, record.run
-            case State("kernel", kind, {"seq": int(seq)}) if kind == LOST_KEY:
+            case State("kernel", kind, {"seq": int(seq)}) if kind == keys.LOST_KEY:
                 return seq, _run_after(stream, seq)
     if lost := [record.seq for record in batch if type(record.event) is Damaged]:
         return lost[0], _run_after(stream, lost[0])

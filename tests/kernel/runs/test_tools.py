@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
@@ -131,63 +131,22 @@ def test_a_repeatable_tool_is_not_run_beside_a_live_worker(path, tmp_path):
         ask(chat, ("slow", {}))
         worker = processes.start(chat.run_tools, [slow])
         processes.until((tmp_path / "ran").exists)
-        with pytest.raises(kernel.UncertainCall):
-            chat.run_tools([slow])
-        processes.kill(worker)
-        (tmp_path / "go").touch()
-        assert len(chat.run_tools([slow])) == 1
-
-
-def test_held_calls_wait_across_restarts_until_settled(log, chat, pay, paid):
-    a, b, _ = ask(chat, *[("pay", {"order": order}) for order in "ABC"])
-    chat.run_tools([pay], hold=lambda call: call.arguments["order"] != "C")
-    chat = log.session("chat")
-    assert chat.run_tools([pay]) == []
-    assert [(c.seq, c.held, c.started) for c in chat.pending()] == [
-        (a, True, False),
-        (b, True, False),
-    ]
-    chat.settle(a, allow=True)
-    assert "too much" in chat.settle(b, allow=False, error="too much").event.error
-    chat.run_tools([pay], hold=["pay"])
-    assert (paid, chat.pending()) == (["C", "A"], [])
-
-
-def test_a_mistyped_hold_runs_nothing(chat, pay, paid):
-    ask(chat, ("pay", {"order": "A"}))
-    with pytest.raises(kernel.InvalidInput, match="pya"):
-        chat.run_tools([pay], hold=["pya"])
-    assert (chat.run_tools([pay], hold=pay), paid) == ([], [])
-
-
-def test_settling_records_the_truth_or_allows_one_more_try(chat, pay, paid):
-    a, b = ask(chat, ("pay", {"order": "A"}), ("pay", {"order": "B"}))
-    chat.append(ToolStarted(a), ToolStarted(b))
-    assert chat.settle(a, output=None).event.call == a
-    chat.settle(b, allow=True)
-    chat.run_tools([pay])
-    assert paid == ["B"]
-    with pytest.raises(kernel.NotFound):
-        chat.settle(a, error="again")
-    with pytest.raises(kernel.InvalidInput):
-        chat.settle(a, output="x", allow=True)
+        with ThreadPoolExecutor() as pool:
+            second = pool.submit(chat.run_tools, [slow])
+            assert not wait([second], timeout=0.2).done
+            assert processes.noted(tmp_path / "ran") == ["once"]
+            processes.kill(worker)
+            (tmp_path / "go").touch()
+            assert len(second.result()) == 1
 
 
 def test_a_late_result_is_kept_and_is_no_second_answer(log, chat):
-    started, go = threading.Event(), threading.Event()
-
     def slow():
-        started.set()
-        go.wait(60)
+        log.session("chat").append(ToolResult(error="gave up", call=seq))
         return "the slow answer"
 
     (seq,) = ask(chat, ("slow", {}))
-    with ThreadPoolExecutor() as pool:
-        worker = pool.submit(log.session("chat").run_tools, [slow])
-        started.wait(60)
-        chat.settle(seq, error="gave up")
-        go.set()
-    assert worker.result()[0].event.late
+    assert chat.run_tools([slow])[0].event.late
     messages = projections.history(chat).to("openai")["messages"]
     assert [m["content"] for m in messages[2:]] == ["Error: gave up"]
 

@@ -1,20 +1,19 @@
 """Child sessions: the work of a sub-agent, tied to the run or the call that began it."""
 
-from collections.abc import Iterator
 from hashlib import sha256
 from itertools import count
 
 from ..events import Child, Parent
 from ..inputs import MAX_NAME, check_name
 from ..journal import blocks
-from ..journal.journal import Journal
+from ..journal.family import parent_of
 from ..journal.stream import Stream
-from ..tools import attempts
+from . import guard
 
 
 def child(stream: Stream, name: str) -> Stream:
     """The child of this name of the call that is running, or else of the current run."""
-    attempt = attempts.running_in(stream)
+    attempt = guard.running_in(stream)
     block = blocks.find(stream.journal, stream.id)
     state = stream.now().state
     # A retry of an earlier run, or a worker that was replaced, still means its own run.
@@ -53,33 +52,8 @@ def adopt(stream: Stream, link: Child) -> Stream | None:
 
 def join_caller(stream: Stream, name: str | None = None) -> None:
     """A new session that begins inside a tool becomes a child of that call, if its user agrees."""
-    if (attempt := attempts.current.get()) is None or stream.head() is not None:
+    if (attempt := guard.current.get()) is None or stream.head() is not None:
         return
     parent = attempt.stream
     if blocks.same_log(parent.journal, stream.journal) and stream.user in (None, parent.user_id()):
         adopt(parent, Child(stream.id, name or attempt.name, parent.now().state.run, attempt.seq))
-
-
-def parent_of(stream: Stream) -> str | None:
-    """A fork of a child is no child: it shares the first event, and does not own it."""
-    first = stream.record(1)
-    own = first and first.session == stream.id and isinstance(first.event, Parent)
-    return getattr(first.event, "session", None) if first and own else None
-
-
-def root_of(journal: Journal, session: str) -> str:
-    """The conversation that a session is part of: itself, unless it is a child."""
-    while parent := parent_of(Stream(journal, session)):
-        session = parent
-    return session
-
-
-def descendants(journal: Journal, session: str, *, shared: bool = False) -> Iterator[str]:
-    """A session's children, each before its own. `shared` adds those of the past that it shares."""
-    for record in Stream(journal, session).read(topic="child"):
-        if not isinstance(link := record.event, Child) or not (shared or record.session == session):
-            continue
-        # An import may have given the id to another conversation.
-        if parent_of(Stream(journal, link.session)) == record.session:
-            yield link.session
-            yield from descendants(journal, link.session)

@@ -1,46 +1,68 @@
-"""The writes that answer a call once: its result, or a person's word on it."""
+"""A call's result: made from what its tool gave, fitted to the log, and written once."""
 
-import secrets
 import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ..errors import Busy, InvalidInput, LimitExceeded, NotFound
-from ..events import Decision, Event, Record, ToolResult
+from ..errors import CorruptLog, LimitExceeded, ToolFailed
+from ..events import CallRef, Event, Record, ToolResult
 from ..folds.calls import OpenCall
+from ..folds.effects import Effect
 from ..journal import blocks
+from ..journal.journal import Journal
 from ..journal.policy import Policy
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..values import describe, plain
 
-DENIED = "A person denied this call, so it was not run."
-DENIED_RETRY = "A person chose not to run this call again. An earlier attempt may have run."
 OUTCOME_UNKNOWN = (
     "The outcome of this call is unknown: it may have run, but no result was recorded. "
     "Check whether it took effect before repeating it."
 )
+NEVER_HAPPENED = ToolResult(
+    error="This call did not take effect. A later one took its place.", error_type="NotRun"
+)
 
 
-def new_key() -> str:
-    return secrets.token_hex(16)
+class Outcome(Struct, frozen=True):
+    """How an attempt ended. If its tool `ran`, `value` or `error` is the tool's own.
+
+    With no `record` and no run, `error` says why the call cannot be answered yet.
+    """
+
+    record: Record | None
+    value: Any = None
+    error: Exception | None = None
+    ran: bool = False
+
+    def give(self) -> Any:
+        """Return or raise as the tool did."""
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
-def if_unchanged(stream: Stream, call: OpenCall, event: Event, sync: bool = False) -> list[Record]:
-    """Append `event` only if nobody has claimed, held, allowed or answered `call` meanwhile."""
+def if_unchanged(
+    stream: Stream, call: OpenCall, decide: Callable[[View], Event | None], sync: bool = False
+) -> list[Record]:
+    """Append what `decide` gives, unless another has claimed, held, allowed or answered `call`."""
 
     def progress(call: OpenCall | None) -> object:
-        return call and (call.made is None, call.attempts, call.held, call.allowed)
+        return call and (call.made is None, call.attempts, call.held, call.allowed, call.doubt)
 
-    def decide(view: View) -> list[Event]:
+    def unless_moved(view: View) -> list[Event]:
         # The new run's model is told that this call never ran, and may ask for it again.
         if call.parent is None and (block := blocks.replaced(view)):
             raise block.conflict(view, "no more of its calls were run")
-        return [event] if progress(view.call(call.seq)) == progress(call) else []
+        event = decide(view) if progress(view.call(call.seq)) == progress(call) else None
+        return [event] if event else []
 
-    return stream.transact(decide, sync=sync)
+    return stream.transact(unless_moved, sync=sync)
 
 
 def finish(stream: Stream, result: ToolResult) -> Record:
@@ -80,50 +102,46 @@ def describe_error(error: BaseException) -> tuple[str, str, str]:
     )
 
 
-def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool | None) -> Record:
-    if not isinstance(allow, bool | None):
-        raise InvalidInput(f"allow must be True or False, not {allow!r}.")
-    denial_with_reason = allow is False and error is not None
-    if (output is not UNSET) + (error is not None) + (allow is not None) - denial_with_reason != 1:
-        raise InvalidInput("Settle a call with exactly one of output, error and allow.")
-
-    def decide(view: View) -> list[Event]:
-        call = view.call(seq) if type(seq) is int and seq > 0 else None
-        if call is None or call.made is None:
-            raise NotFound(
-                f'Event {seq} of session "{stream.id}" is not an open call. '
-                "`kernel pending` or chat.pending() lists those that are."
-            )
-        if allow:
-            if call.allowed and call.doubt:
-                _require_not_running(view, seq)
-            # The program comes back to a call of its own. The model's is left to the loop.
-            return [Decision(seq, True, due=not call.made.direct)]
-        name = call.made.name
-        if allow is None:
-            result = returned(seq, name, None if output is UNSET else output, None)
-            return [fitted(stream.journal.policy, replace(result, error=error))]
-        text = DENIED_RETRY if call.doubt else DENIED
-        text = f"{text} Reason: {error}" if error else text
-        return [
-            Decision(seq, False),
-            ToolResult(error=text, call=seq, name=name, error_type="Denied"),
-        ]
-
-    return stream.transact(decide, sync=True)[-1]
+def repeated(journal: Journal, earlier: Effect) -> ToolResult:
+    """The result of an equal call that succeeded, less what belongs to that call alone."""
+    session, _ = earlier.place
+    record = View.of_present(journal, session).record(earlier.ended)
+    if not (record and isinstance(result := record.event, ToolResult)):
+        raise CorruptLog(
+            f'Event {earlier.ended} of session "{session}" is the result of an equal call, and '
+            "cannot be read. Run `kernel verify`."
+        )
+    return ToolResult(
+        result.output,
+        media=result.media,
+        flagged_ok=result.flagged_ok,
+        clipped=result.clipped,
+        repeats=CallRef(*(earlier.origin or earlier.place)),
+    )
 
 
-def _require_not_running(view: View, seq: int) -> None:
-    """An approval that is sent twice must not allow a second try beside the first."""
-    with view.journal.store.mark(view.id, seq) as free:
-        if not free:
-            raise Busy(
-                f'The call at event {seq} of session "{view.id}" was allowed already, and is '
-                "running now. Wait for its result, or stop its worker first.",
-                session=view.id,
-                expected=view.seq,
-                actual=view.seq,
-            )
+def recorded(stream: Stream, seq: int, record: Record) -> Outcome:
+    """The outcome of the call at `seq`, whose result is `record`."""
+    text = "its result is no longer in the log"
+    if isinstance(result := record.event, ToolResult):
+        if result.error is None:
+            from ..formats.returned import value_of
+
+            return Outcome(record, value_of(result))
+        text = result.error
+    failure = ToolFailed(
+        f'The call at event {seq} of session "{stream.id}" has already ended: {text}',
+        session=stream.id,
+        seq=seq,
+    )
+    return Outcome(record, error=failure)
+
+
+def warn_of_failed_check(name: str, error: Exception) -> None:
+    message = f"The check of {name} raised {type(error).__name__}, so the call stays uncertain."
+    # Even where warnings are errors, the caller must get its `UncertainCall`.
+    with suppress(RuntimeWarning):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def fitted(policy: Policy, result: ToolResult) -> ToolResult:

@@ -2,7 +2,7 @@ import asyncio
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 
@@ -25,13 +25,10 @@ def pay(paid):
 
 
 def work(chat, pay, wait):
-    with chat.run("pay", key="ticket"):
+    with chat.run("pay", key="ticket", busy="replace"):
         wait()
         for order in "AAB":
-            while True:
-                with suppress(kernel.UncertainCall):
-                    assert chat.call(pay, {"order": order}) == f"paid {order}"
-                    break
+            assert chat.call(pay, {"order": order}) == f"paid {order}"
 
 
 def test_threads_in_one_run_make_each_call_once(chat, pay, paid):

@@ -1,0 +1,120 @@
+"""Taking turns in a session, by marks that go when their worker dies.
+
+Every run holds a share of one mark. A worker that must be alone tries to take that mark whole. A
+second mark, the gate, lets only one worker at a time try that.
+"""
+
+import os
+import threading
+import time
+from contextlib import ExitStack
+from typing import Literal, TypeAlias
+from weakref import WeakSet
+
+from msgspec.structs import replace
+
+from ..errors import Busy, InvalidInput
+from ..events import UserTurn
+from ..journal import blocks
+from ..journal.stream import Stream
+from ..polling import pauses, to_its_end, tries
+from .equal_calls import same_turn
+
+OnBusy: TypeAlias = Literal["replace", "wait", "reject"]
+
+# Calls are marked under their seqs, which begin at 1.
+_INSIDE, _GATE = 0, -1
+
+# The turns that each thread has taken, and must not block for.
+_local = threading.local()
+
+
+def check_policy(busy: object) -> None:
+    if busy not in ("replace", "wait", "reject"):
+        raise InvalidInput(f'busy must be "replace", "wait" or "reject", not {busy!r}.')
+
+
+class Turn:
+    """One worker's place inside a run of a session, from `take` or `atake` until `release`."""
+
+    def __init__(self, stream: Stream, busy: OnBusy) -> None:
+        check_policy(busy)
+        self.stream, self._busy = stream, busy
+        self.waited = False
+        # The process that has the turn. A forked child does not.
+        self.holder: int | None = None
+        self._marks = ExitStack()
+
+    def take(self) -> None:
+        waits = pauses()
+        while not self._try():
+            if any(self._is_behind(other) for other in _on_this_thread()):
+                raise self._refusal(
+                    "It is on this very thread, so waiting would never end. In async code, write "
+                    "`async with chat.run(...)`."
+                )
+            time.sleep(next(waits))
+        _on_this_thread().add(self)
+
+    async def atake(self) -> None:
+        import asyncio
+
+        waits = pauses()
+        while not await to_its_end(self._try):
+            await asyncio.sleep(next(waits))
+        _on_this_thread().add(self)
+
+    def release(self) -> None:
+        """It may block, so keep it off the event loop."""
+        self.holder, self.waited = None, False
+        self._marks.close()
+
+    def marked(self, turn: UserTurn) -> UserTurn:
+        """The user turn as it is to be stored. It came `again` if it has waited for its twin."""
+        if not self.waited:
+            return turn
+        view, ((stored, _),) = self.stream.now(), self.stream.encode([turn])
+        before = view.record(view.state.turn)
+        return replace(turn, again=True) if before and same_turn(before.event, stored) else turn
+
+    def _try(self) -> bool:
+        stream = self.stream
+        if stream.store.options.read_only:
+            return True
+        with ExitStack() as gate:
+            # A run inside a run must not wait for itself.
+            if self._busy != "replace" and not blocks.around(stream.journal, stream.id):
+                self._hold(_GATE, gate, shared=False)
+                with stream.store.mark(stream.id, _INSIDE) as alone:
+                    if not alone and self._busy == "reject":
+                        raise self._refusal()
+                    if not alone:
+                        self.waited = True
+                        return False
+            self._hold(_INSIDE, self._marks, shared=True)
+        self.holder = os.getpid()
+        return True
+
+    def _hold(self, place: int, marks: ExitStack, shared: bool) -> None:
+        """Take a mark, waiting if need be. Another worker keeps it from us only for an instant."""
+        stream = self.stream
+        for _ in tries(max(stream.store.options.timeout, 1)):
+            with ExitStack() as attempt:
+                if attempt.enter_context(stream.store.mark(stream.id, place, shared=shared)):
+                    marks.push(attempt.pop_all())
+                    return
+        raise self._refusal()
+
+    def _is_behind(self, other: "Turn") -> bool:
+        same_log = blocks.same_log(other.stream.journal, self.stream.journal)
+        return same_log and other.stream.id == self.stream.id and other.holder == os.getpid()
+
+    def _refusal(self, step: str = 'Try again later, or wait for it with busy="wait".') -> Busy:
+        id, seq = self.stream.id, self.stream.now().seq
+        message = f'Another worker is inside a run of session "{id}". {step}'
+        return Busy(message, session=id, expected=seq, actual=seq)
+
+
+def _on_this_thread() -> WeakSet[Turn]:
+    turns: WeakSet[Turn] = vars(_local).setdefault("turns", WeakSet())
+    return turns

@@ -1,1 +1,0 @@
-"""Running tools, each call at most once."""
