@@ -1,4 +1,4 @@
-from .capture.handling import tool
+from .capture.tools import tool
 from .errors import (
     BudgetTooSmall,
     Busy,

@@ -1,5 +1,6 @@
 """A capture: the handler that writes a program's model calls and tools to the log."""
 
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -10,8 +11,20 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from ..errors import Conflict, InvalidInput
-from ..events import Event, Reply
+from ..events import (
+    Event,
+    Extra,
+    Instructions,
+    Item,
+    Reply,
+    Request,
+    Resent,
+    Settings,
+    ToolResult,
+    UserTurn,
+)
 from ..folds.history import outdates
+from ..folds.requests import as_sent, changes
 from ..formats import parse
 from ..journal import blocks
 from ..journal.journal import Journal
@@ -19,17 +32,21 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import seconds_since, to_its_end
 from ..runs import replies
+from ..runs.replies import new_settings
 from ..runs.run import fail
 from ..runs.terms import Tool
-from . import hook
-from .handling import Ending, ModelCall, warn
-from .hook import never_raising
-from .index import content
-from .matching import Match
-from .reading import Reading, failure_of, is_queued, response_events
-from .sessions import Sessions
-from .tool_calls import ToolRecorder
-from .writing import Writing
+from .http import Ending, ModelCall, gemini_may_bypass, handled_by, never_raising, warn
+from .requests import (
+    Extent,
+    LastRequest,
+    Reading,
+    failure_of,
+    is_only_labels,
+    is_queued,
+    response_events,
+)
+from .sessions import Match, Sessions, content, exact
+from .tools import ToolRecorder
 
 
 class Capture:
@@ -54,7 +71,7 @@ class Capture:
         return list(self._recorder.sessions.written)
 
     def __enter__(self) -> Self:
-        self._hooked.enter_context(hook.handled_by(self._recorder, every_thread=self._every_thread))
+        self._hooked.enter_context(handled_by(self._recorder, every_thread=self._every_thread))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -171,7 +188,7 @@ class Recorder:
 
     def finish(self, error: BaseException | None) -> None:
         self._cut(lambda _: True)
-        if hook.gemini_may_bypass():
+        if gemini_may_bypass():
             warn(
                 "Async Gemini calls are not recorded while aiohttp is installed, unless the client "
                 "is given HttpOptions(httpx_async_client=httpx2.AsyncClient())."
@@ -232,3 +249,102 @@ class Recorder:
             request = stream.transact(decide)[-1]
             match.index.parsed = tried[-1].parsed
         return Watch(stream, reading, request.seq, None)
+
+
+# In a wire, the keys whose values are a provider's words and not anybody's text.
+_FORMAL = {"role", "type", "status", "phase", "ttl", "id", "private", "detail"}
+_HOLE = re.compile(r"\$(?:json:(?:spaced|[^\w]*)|[a-z]+(?::\d+)*)")
+
+
+class Writing:
+    """`events` are to follow the match's view. Once they have, the index may take `parsed`.
+
+    With `instructs`, a changed system prompt becomes the session's instructions.
+    """
+
+    def __init__(self, match: Match, tags: dict[str, str] | None, *, instructs: bool) -> None:
+        self._match, self._index, self._tags = match, match.index, tags
+        self._extras: dict[int, int] = {}
+        view, reading, last = match.view, match.reading, match.last
+        stated = view.journal.policy.encode([Settings(reading.settings)])[0][0]
+        self.events: list[Event] = []
+        opening = [self._opening(reading.opening, instructs)] if reading.opening else []
+        self.events += new_settings(view, stated)
+        items = last.items[: last.stops[match.start]] if match.start else []
+        lengths = [len(items)]
+        for at in range(len(match.events)):
+            items += self._items(at)
+            lengths.append(len(items))
+        stops = {n: last.stops[n] for n in list(last.stops)[-4:] if n < match.start}
+        stops |= {n: lengths[count] for n, count in reading.after(match.start).stops.items()}
+        self.parsed = LastRequest(reading.messages, items, stops)
+        parts = changes(self._index.items, [*opening, *items])
+        self.events.append(Request(reading.format, parts, reading.follows))
+
+    def _add(self, event: Event) -> int:
+        self.events.append(event)
+        return self._match.view.seq + len(self.events)
+
+    def _opening(self, prompt: Instructions, instructs: bool) -> Item:
+        held = self._match.view.instructions()
+        if held and content(held.event) == content(prompt):
+            return self._repeat(prompt, held.seq, (exact(held.event), content(prompt)))
+        return self._add(prompt) if instructs else self._extra(prompt)
+
+    def _items(self, at: int) -> list[Item]:
+        match, event = self._match, self._match.events[at]
+        found = match.flats.get(at)
+        asked = match.asked if at == match.question else None
+        if found and (asked or (found.quoted and at not in match.new)):
+            turn = asked and self._add(UserTurn(event.text[asked.start : asked.end], self._tags))
+            spans = [*found.quoted, asked._replace(seq=turn)] if asked and turn else found.quoted
+            return self._pieces(event, spans, found.erased)
+        if at in match.new:
+            if isinstance(event, UserTurn):
+                event = replace(event, tags=self._tags)
+            elif isinstance(event, ToolResult):
+                event = replace(event, call=match.calls.get(at))
+            return [self._add(event)]
+        if (seq := match.twins.get(at)) is None:
+            return [self._extra(event)]
+        if seq in self._index.erased:
+            return [seq]
+        return [self._repeat(event, seq, self._index.hashes[seq])]
+
+    def _repeat(self, event: Any, seq: int, hashes: tuple[int, int]) -> Item:
+        if exact(event) == hashes[0]:
+            return seq
+        name = event.name if isinstance(event, ToolResult) else None
+        resent = Resent(seq, event.wire, getattr(event, "id", None), name)
+        fits = content(event) == hashes[1] and as_sent(event, resent) == as_sent(event)
+        return resent if fits and _is_bare(event.wire and event.wire.data) else self._extra(event)
+
+    def _extra(self, event: Any) -> int:
+        key = exact(event)
+        if not (seq := self._index.extras.get(key) or self._extras.get(key)):
+            seq = self._extras[key] = self._add(Extra(event))
+        return seq
+
+    def _pieces(self, message: UserTurn, spans: list[Extent], erased: int) -> list[Item]:
+        """The message with no text, and then each piece of its text."""
+        items: list[Item] = [self._extra(replace(message, text=""))]
+        text, done = message.text, 0
+        for span in (*spans, Extent(len(text), len(text))):
+            if gap := text[done : span.start]:
+                unsafe = erased and not is_only_labels(gap)
+                items.append(-(erased if unsafe else self._extra(UserTurn(gap))))
+            if piece := text[span.start : span.end]:
+                items.append(-(span.seq or self._extra(UserTurn(piece))))
+            done = span.end
+        return items
+
+
+def _is_bare(form: Any, key: str = "") -> bool:
+    """Whether a wire holds no content, and so may outlive the erasure of its event."""
+    if isinstance(form, dict):
+        return all(_is_bare(value, name) for name, value in form.items())
+    if isinstance(form, list):
+        return all(_is_bare(value, key) for value in form)
+    if isinstance(form, str):
+        return not form or key in _FORMAL or bool(_HOLE.fullmatch(form))
+    return form is None or isinstance(form, bool) or key == "index"

@@ -10,7 +10,7 @@ from operator import add
 
 from msgspec.structs import astuple, replace
 
-from kernel.capture.handling import active
+from kernel.capture.http import active
 from kernel.diagnostics import logger
 from kernel.error_rule import plainly_an_error
 from kernel.errors import InvalidInput

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, cast
 
-from kernel.capture.handling import MadeResponse, ModelCall
+from kernel.capture.http import MadeResponse, ModelCall
 from kernel.errors import ToolFailed
 from kernel.events import Failure, ToolResult
 from kernel.formats.payloads import obj

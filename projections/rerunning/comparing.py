@@ -10,7 +10,7 @@ from itertools import groupby, zip_longest
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from kernel.capture import chunks
+from kernel.capture.requests import chunked, joined
 from kernel.errors import InvalidInput
 from kernel.events import (
     Custom,
@@ -57,8 +57,8 @@ class SentRequest:
             e for e in events if not (isinstance(e, UserTurn) and e.text.startswith(_RECALLED))
         ]
         # A rerun does not stream a reply in the chunks that it first came in.
-        if rows := list(chunks.chunked(self.messages)):
-            self.messages = chunks.joined(self.messages, rows)
+        if rows := list(chunked(self.messages)):
+            self.messages = joined(self.messages, rows)
         opens = self.messages and isinstance(self.messages[0], Instructions)
         self.prompt: Instructions | None = self.messages.pop(0) if opens else None
         self.settings = {name: v for name, v in settings.items() if name not in _DELIVERY}

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from kernel.capture.handling import ModelCall
-from kernel.capture.index import LastRequest
-from kernel.capture.reading import Reading
+from kernel.capture.http import ModelCall
+from kernel.capture.requests import LastRequest, Reading
 from kernel.formats.payloads import Json
 from kernel.formats.settings import PROMPT
 from kernel.journal.policy import Policy

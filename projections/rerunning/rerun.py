@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from re import Pattern
 from typing import Any, Self
 
-from kernel.capture import handling
-from kernel.capture.handling import MadeResponse, ModelCall
+from kernel.capture import http as handling
+from kernel.capture.http import MadeResponse, ModelCall
 from kernel.errors import InvalidInput, KernelError
 from kernel.events import Event, tag_of
 from kernel.formats import detect

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kernel.capture.handling import Ending, MadeResponse, ModelCall, Watcher
+from kernel.capture.http import Ending, MadeResponse, ModelCall, Watcher
 from kernel.capture.recorder import Recorder
 from kernel.events import Record, Reply
 from kernel.journal import blocks

@@ -3,10 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from kernel.capture import handling
-from kernel.capture.handling import Ending, MadeResponse, ModelCall, Watcher
-from kernel.capture.hook import never_raising
-from kernel.capture.reading import is_queued, response_events
+from kernel.capture import http as handling
+from kernel.capture.http import Ending, MadeResponse, ModelCall, Watcher, never_raising
+from kernel.capture.requests import is_queued, response_events
 from kernel.errors import Diverged, InvalidInput
 from kernel.events import Event, Failure
 from kernel.formats.payloads import Json, kind_of, obj

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-from kernel.capture import hook
+from kernel.capture import http as hook
 from kernel.runs import stand_ins
 
 from .stand_in import StandIn

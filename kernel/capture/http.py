@@ -1,21 +1,161 @@
-"""The hook on `send` of httpx2 and httpx, through which the providers' SDKs make every request."""
+"""The hook on `send` of httpx2 and httpx, and what it asks of whoever listens to it."""
 
 import asyncio
 import gc
+import re
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+import warnings
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from contextvars import ContextVar
+from functools import cached_property, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol, cast
 from weakref import WeakSet
 
+import msgspec
+from msgspec import Raw, Struct
+
 from ..polling import to_its_end
-from . import handling
-from .handling import Ending, Handler, MadeResponse, ModelCall, Watcher, warn
+from ..runs import stand_ins
+from ..runs.terms import Tool
+
+# The end of each format's path, and the key of its messages.
+_ROUTES = (
+    ("openai", re.compile(r"/chat/completions$"), "messages"),
+    ("openai-responses", re.compile(r"/responses(?:/compact)?$"), "input"),
+    ("anthropic", re.compile(r"/v1/messages$"), "messages"),
+    ("anthropic", re.compile(r"/([^/]+):(?:streamR|r)awPredict$"), "messages"),
+    ("gemini", re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "contents"),
+)
+_POLL = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class ModelCall:
+    """A request to a model. `model` is set if the URL names it, and `key` holds the messages."""
+
+    # The id of an earlier response, if this only asks how that is getting on, or cancels it.
+    polls: str | None = None
+
+    def __init__(
+        self, format: str, key: str, members: dict[str, Raw], model: str | None, streamed: bool
+    ) -> None:
+        self.format, self.key, self.model, self.streamed = format, key, model, streamed
+        # The body, with each value still as JSON text.
+        self.members = members
+
+    @cached_property
+    def body(self) -> dict[str, Any]:
+        return {name: msgspec.json.decode(value) for name, value in self.members.items()}
+
+
+def recognised(path: str, content: bytes) -> ModelCall | None:
+    """The call that a POST of `content` to `path` makes, if it is one to a model."""
+    for format, route, key in _ROUTES:
+        if found := route.search(path):
+            try:
+                members = _members(content)
+            except ValueError:
+                return None
+            model = found[1] if found.groups() else None
+            # A Responses request may lean wholly on what the server has stored.
+            stored = key == "input" and members.keys() & {"previous_response_id", "prompt"}
+            if key in members or stored:
+                streamed = ":stream" in path or bytes(members.get("stream", b"")) == b"true"
+                return ModelCall(format, key, members, model, streamed)
+    return None
+
+
+def recognised_poll(method: str, path: str, streamed: bool) -> ModelCall | None:
+    """The call, if it asks after a response that the Responses API is making in the background."""
+    if not (found := _POLL.search(path)) or method != ("POST" if found[2] else "GET"):
+        return None
+    call = ModelCall("openai-responses", "input", {}, None, streamed)
+    call.polls = found[1]
+    return call
+
+
+class MadeResponse(Struct, frozen=True):
+    """A response that the handler gives itself, so that the request is never sent.
+
+    An `error` breaks off the stream after the content.
+    """
+
+    content: bytes
+    status: int = 200
+    content_type: str = "application/json"
+    headers: dict[str, str] = {}
+    error: Exception | None = None
+
+
+class Ending(Struct, frozen=True):
+    """How a request that was sent ended. `status` is None if no response came.
+
+    `content` is the body as far as it was read, and `error` is what stopped the reading.
+    """
+
+    status: int | None
+    content: bytes
+    duration: float
+    first_token: float | None = None
+    error: BaseException | None = None
+
+
+class Watcher(Protocol):
+    """Follows a request that is sent. Its methods must not raise."""
+
+    def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
+        """The program has begun to read a stream. `cut` ends the watch with what came `so_far`."""
+
+    def ended(self, ending: Ending) -> None:
+        """Called at most once, before the program sees the end of the response."""
+
+
+class Handler(Protocol):
+    def model(self, call: ModelCall) -> MadeResponse | Watcher | None:
+        """Answer the call, or let it be sent. For an async client this runs on a thread."""
+
+    def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """What a `@kernel.tool` gives. `run` calls it with the `arguments`, named here."""
+
+    async def atool(
+        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """`tool` for an async function."""
+
+
+in_context: ContextVar[Handler | None] = ContextVar("kernel_handler", default=None)
+# Every handler that is open, in any context.
+listening: list[Handler] = []
+# For threads that were started without the context.
+in_process: list[Handler] = []
+# The names of the functions that carry `@kernel.tool`.
+tool_names: set[str] = set()
+
+
+def active() -> Handler | None:
+    """A rerun comes first, so that a capture inside it sends nothing."""
+    return cast(Handler, stand_ins.rerun()) or in_context.get() or next(reversed(in_process), None)
+
+
+def warn(message: str) -> None:
+    # Even where warnings are errors, the program goes on.
+    with suppress(RuntimeWarning):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def warn_if_missed(what: str) -> None:
+    """For a call with no handler, which a capture on another thread may have been meant for."""
+    if listening and threading.current_thread() is not threading.main_thread():
+        warn(
+            f"{what} was not recorded, because its thread is outside the capture. Start "
+            "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
+        )
+
 
 _lock = threading.Lock()
 _installed = ExitStack()
@@ -30,22 +170,22 @@ def handled_by(handler: Handler, *, every_thread: bool = False) -> Iterator[None
     With `every_thread` it also gets those of threads that have no handler of their own.
     """
     with _lock:
-        if not handling.listening:
+        if not listening:
             _install()
-        handling.listening.append(handler)
-    outer = handling.in_context.get()
-    handling.in_context.set(handler)
+        listening.append(handler)
+    outer = in_context.get()
+    in_context.set(handler)
     if every_thread:
-        handling.in_process.append(handler)
+        in_process.append(handler)
     try:
         yield
     finally:
-        handling.in_context.set(outer)
+        in_context.set(outer)
         if every_thread:
-            handling.in_process.remove(handler)
+            in_process.remove(handler)
         with _lock:
-            handling.listening.remove(handler)
-            if not handling.listening:
+            listening.remove(handler)
+            if not listening:
                 _installed.close()
 
 
@@ -84,12 +224,12 @@ def _note_collection(phase: str, info: object) -> None:
 
 
 def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
-    url, handler = request.url, handling.active()
-    call = handling.recognised_poll(request.method, url.path, b"stream=true" in url.query)
+    url, handler = request.url, active()
+    call = recognised_poll(request.method, url.path, b"stream=true" in url.query)
     if not call and request.method == "POST" and isinstance(request.stream, http.ByteStream):
-        call = handling.recognised(url.path, request.read())
+        call = recognised(url.path, request.read())
     if call and not handler:
-        handling.warn_if_missed("A model call")
+        warn_if_missed("A model call")
     with suppress(RuntimeError), _lock:
         _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None

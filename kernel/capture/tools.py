@@ -1,11 +1,13 @@
-"""Tying the run of a `@kernel.tool` to the call that the model made."""
+"""`@kernel.tool`, and tying its run to the call that the model made."""
 
+import inspect
 import json
 import threading
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, overload
 
-from ..errors import KernelError
+from ..errors import InvalidInput, KernelError
 from ..events import Record, ToolCall, tag_of
 from ..folds.effects import comparable
 from ..journal.stream import Stream
@@ -13,10 +15,68 @@ from ..polling import to_its_end
 from ..runs import guard
 from ..runs.direct_calls import DirectCall
 from ..runs.guard import Attempt
-from ..runs.terms import Terms, Tool, is_repeatable
+from ..runs.terms import Check, Terms, Tool, declare, is_async, is_repeatable
 from ..values import plain
-from .handling import warn
+from .http import active, tool_names, warn, warn_if_missed
 from .sessions import Sessions
+
+_T = TypeVar("_T", bound=Tool)
+
+
+@overload
+def tool(function: _T, /) -> _T: ...
+@overload
+def tool(
+    *, identity: Iterable[str] | None = None, check: Check | None = None
+) -> Callable[[_T], _T]: ...
+def tool(
+    function: Tool | None = None,
+    /,
+    *,
+    identity: Iterable[str] | None = None,
+    check: Check | None = None,
+) -> Any:
+    """Mark a function as a tool: inside a capture it is claimed, timed and run at most once.
+
+    Inside a rerun it answers from the record. `identity` names the arguments that make two calls
+    equal. `check` is given the `PendingCall` of an uncertain call, and returns its output or
+    raises `NotFound` if it did not happen. The loop and the adapters honour both.
+    """
+    if function is None:
+        return partial(tool, identity=identity, check=check)
+    if not inspect.isroutine(function):
+        raise InvalidInput("Put @kernel.tool on a def or an async def, below other decorators.")
+
+    @wraps(function)
+    def plain(*given: Any, **named: Any) -> Any:
+        if (handler := active()) is None:
+            warn_if_missed(f"The call to {function.__name__}")
+            return function(*given, **named)
+        return handler.tool(
+            plain, _by_name(function, given, named), lambda: function(*given, **named)
+        )
+
+    @wraps(function)
+    async def awaited(*given: Any, **named: Any) -> Any:
+        if (handler := active()) is None:
+            warn_if_missed(f"The call to {function.__name__}")
+            return await function(*given, **named)
+        arguments = _by_name(function, given, named)
+        return await handler.atool(awaited, arguments, lambda: function(*given, **named))
+
+    tool_names.add(function.__name__)
+    declare(marked := awaited if is_async(function) else plain, identity, check)
+    return marked
+
+
+def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were passed, less `self`."""
+    try:
+        bound = inspect.signature(function).bind_partial(*given).arguments
+    except TypeError:
+        bound = {"args": given}  # The function raises its own error when it is run.
+    return {name: value for name, value in bound.items() if name not in ("self", "cls")} | named
+
 
 _MOST_REMEMBERED = 4096
 
