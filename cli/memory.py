@@ -160,7 +160,7 @@ def search(
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find past turns, tool results and notes, best first."""
+    """Find past turns, calls, results, failures and notes, best first."""
     from projections.memory.recall import find
 
     with reading(target) as log, progress("Indexing") as advance:
@@ -168,7 +168,7 @@ def search(
     if as_json:
         return print_json(hits)
     for hit in hits:
-        say(f"{hit.session} #{hit.seq}  {hit.at:%Y-%m-%d %H:%M}  {hit.kind}", "dim")
+        say(f"{hit.session} #{hit.seq}  {hit.at:%Y-%m-%d %H:%M %Z}  {hit.kind}", "dim")
         say(_highlighted(hit))
     return None if hits else say("Nothing found.")
 

@@ -17,7 +17,7 @@ from .rows import own_rows
 from .verification import RECOVERIES
 
 # The index that this module knows how to clear. Any other version of it is dropped.
-SEARCH, SEARCH_VERSION = "search", 2
+SEARCH, SEARCH_VERSION = "search", 3
 
 _ENTRIES = table("search_entries", column("position"))
 _NUMBER = "(SELECT number FROM search_sessions WHERE id = :id)"

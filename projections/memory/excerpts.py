@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
 
-from kernel.events import Event, Note, Reply, ToolResult, UserTurn
+from kernel.events import Event, Failure, Note, Reply, ToolCall, ToolResult, UserTurn
 
 from .terms import matches
 
@@ -17,7 +17,7 @@ _ESCAPE = re.compile(r"\\(.)")
 
 
 def searchable_text(event: Event) -> str:
-    """Empty for an event that is no turn, result or note."""
+    """Empty for an event that is no turn, call, result, failure or note."""
     match event:
         case UserTurn() | Reply() | Note():
             return event.text[:_MOST_SEARCHED]
@@ -25,6 +25,11 @@ def searchable_text(event: Event) -> str:
             return ""
         case ToolResult():
             return _unescaped(event.text)[:_MOST_SEARCHED]
+        case ToolCall(arguments=given):
+            written = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            return f"{event.name} {_unescaped(written)}"[:_MOST_SEARCHED]
+        case Failure():
+            return event.error[:_MOST_SEARCHED]
     return ""
 
 

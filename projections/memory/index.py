@@ -26,6 +26,7 @@ from kernel.events import (
     Decision,
     Erased,
     Erasure,
+    Failure,
     Note,
     Record,
     Reply,
@@ -73,6 +74,8 @@ entries = Table(
     Column("topic", Text, nullable=False),
     Column("asks", Boolean, nullable=False),
     Column("day", Integer, nullable=False),
+    # A call or a failure: an operator finds it, and a model is not reminded of it.
+    Column("aside", Boolean, nullable=False),
     Column("note", Boolean, nullable=False),
     # Undone in its own session, or a note that is held or withdrawn.
     Column("hidden", Boolean, nullable=False),
@@ -95,12 +98,15 @@ class _Tally:
     place: int = 0
     day: int = 0
 
-    def count(self, length: int, day: int) -> int:
+    def count(self, length: int, day: int, aside: bool) -> int:
         """Take in the session's next text, and give its place."""
-        self.place += 1 if day == self.day else 1 + APART
-        self.day = day
         self.texts += 1
         self.length += length
+        if aside:
+            # Next to no other text, so that it does not part a question from its answer.
+            return -self.texts * (1 + APART)
+        self.place += 1 if day == self.day else 1 + APART
+        self.day = day
         return self.place
 
 
@@ -123,9 +129,11 @@ class _Batch:
                 pass
             case ToolCall(name=name):
                 self.tools[record.session, record.seq] = name
+                if name not in MEMORY_TOOLS:
+                    self.add(record)
             case ToolResult() as result if self.tool(record.session, result) in MEMORY_TOOLS:
                 pass  # It would outlive the withdrawal of what it repeats.
-            case UserTurn() | Reply() | ToolResult() if is_history(record.event):
+            case UserTurn() | Reply() | ToolResult() | Failure() if is_history(record.event):
                 self.add(record)
 
     def tool(self, session: str, result: ToolResult) -> str | None:
@@ -140,11 +148,11 @@ class _Batch:
         if not (terms := text_terms(text)):
             return
         tally, filed_under = self.tallies.get(record.session) or self.load(record)
-        day = record.at.toordinal()
-        place = tally.count(len(terms), day)
+        day, aside = record.at.toordinal(), isinstance(record.event, ToolCall | Failure)
+        place = tally.count(len(terms), day, aside)
         note = record.event if isinstance(record.event, Note) else None
         where = (record.position, tally.number, record.seq, call_of(record.event), place)
-        what = (len(terms), topic_term(text), "?" in text, day)
+        what = (len(terms), topic_term(text), "?" in text, day, aside)
         self.rows.append((*where, *what, note is not None, note is not None and note.held))
         self.terms.append((record.position, filed_under, list(dict.fromkeys(terms))))
 
@@ -224,7 +232,7 @@ def _mend(journal: Journal, connection: Connection, erasures: list[Record]) -> b
                 return False
         if rows:
             tally = _Tally(rows[0].session, erasure.session, rows[0].user_id)
-            placed = [(row, tally.count(row.length, row.day)) for row in rows]
+            placed = [(row, tally.count(row.length, row.day, row.aside)) for row in rows]
             if moved := [{"at": row.position, "to": to} for row, to in placed if to != row.place]:
                 connection.execute(_MOVE, moved)
             _save(connection, [tally])

@@ -68,4 +68,4 @@ def of_past(stream: Stream, before_seq: int) -> Reach:
             admits=lambda other: is_own(other) or others.admits(other),
             entries=or_(own.entries, not_(own.sessions) & others.entries),
         )
-    return own._replace(entries=own.entries & not_(entries.c.note))
+    return own._replace(entries=own.entries & not_(entries.c.note) & not_(entries.c.aside))

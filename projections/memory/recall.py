@@ -1,4 +1,4 @@
-"""Search: the past turns, results and notes that bear on a query, best first."""
+"""Search: the past turns, calls, results, failures and notes that bear on a query, best first."""
 
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from kernel.errors import InvalidInput
-from kernel.events import Event, Note, Record, Reply, ToolResult, UserTurn
+from kernel.events import Event, Failure, Note, Record, Reply, ToolCall, ToolResult, UserTurn
 from kernel.inputs import check_count, check_name
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
@@ -22,12 +22,14 @@ from .index import INDEX, entries, sessions
 from .periods import named_period
 from .terms import matches, query_terms
 
-HitKind: TypeAlias = Literal["user", "reply", "result", "note"]
+HitKind: TypeAlias = Literal["user", "reply", "call", "result", "failure", "note"]
 
 _KINDS: dict[type[Event], HitKind] = {
     UserTurn: "user",
     Reply: "reply",
+    ToolCall: "call",
     ToolResult: "result",
+    Failure: "failure",
     Note: "note",
 }
 # A term that more texts have than this says little, and only the newest of them count.
@@ -65,7 +67,7 @@ class _Found(NamedTuple):
 def search(
     log_or_chat: Log | Session, query: str, *, user: str | None = None, limit: int = 10
 ) -> list[Hit]:
-    """Find turns, tool results and notes in a session, in one `user`'s sessions, or in a log.
+    """Find turns, calls, results, failures and notes in a session, a `user`'s sessions or a log.
 
     `query` is plain text in which nothing is an operator.
     """

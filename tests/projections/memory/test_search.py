@@ -9,6 +9,7 @@ import pytest
 import kernel
 from benchmarks import recall
 from kernel import (
+    Failure,
     Note,
     Reply,
     ToolCall,
@@ -19,7 +20,7 @@ from kernel import (
     withdraw_note,
 )
 from kernel.log import journal_of
-from projections import search
+from projections import memory_tools, search
 from projections.memory.periods import named_period
 
 
@@ -222,3 +223,24 @@ def test_search_reads_a_read_only_log(path):
 def test_the_held_out_conversations_give_most_of_their_evidence(corpus):
     held_out = json.loads((corpus / "data" / "locomo.json").read_bytes())[recall.TUNED_ON :]
     assert mean(share for each in held_out for share in recall.evidence_found(each)) >= 0.87
+
+
+def test_calls_and_failures_are_found_by_a_person_and_not_recalled_to_a_model(log):
+    chat = log.session("shop", user="kim")
+    chat.append(
+        UserTurn("Where is it?"),
+        *(ToolCall("find", {"order": 1018, "memo": "문\n앞"}), ToolResult("ok", name="find")),
+        ToolCall("append_memory", {"text": "order 1018"}),
+        Failure("no carrier for 1018"),
+    )
+    assert {hit.kind: marked(hit) for hit in search(log, "1018")} == {
+        "call": ["1018"],
+        "failure": ["1018"],
+    }
+    assert [hit.seq for hit in search(log, "1018 앞")] == [2, 5]
+    later = memory_tools(log.session("later", user="kim"))
+    assert later.search_memory("1018").startswith("Nothing found")
+    log.erase(session="shop", seq=2)
+    assert texts(log, "1018") == ["no carrier for 1018"]
+    chat.undo()
+    assert texts(log, "1018") == []
