@@ -32,7 +32,7 @@ def capture(
         typer.Option("--tag", metavar="NAME=VALUE", help="Tag its runs. May be repeated."),
     ] = None,
     redact: Annotated[
-        bool, typer.Option("--redact", help="Mask secrets before they are stored.")
+        bool, typer.Option("--redact", help="Mask secrets for good, instead of sealing them.")
     ] = False,
     target: LogOption = None,
 ) -> None:
@@ -40,7 +40,7 @@ def capture(
     from kernel.capture.recorder import Capture
 
     tags = parse_tags(tag)
-    with kernel.open(target, redact=redact) as log:
+    with kernel.open(target, redact=redact or None) as log:
         root = None if session is None else stream_of(log.session(session))
         recording = Capture(journal_of(log), root, tags, every_thread=True)
         store = journal_of(log).store

@@ -345,7 +345,7 @@ def open(
     *,
     durability: Literal["full", "normal"] = "full",
     read_only: bool = False,
-    redact: bool = False,
+    redact: bool | None = None,
     recover: bool = False,
     timeout: float = 15.0,
     max_event_bytes: int = 32 * 1024 * 1024,
@@ -355,8 +355,9 @@ def open(
 
     `target` is a path, ":memory:" or a URL: by default $KERNEL_LOG, then agent_data/log.db.
     `durability="normal"` is faster, and may lose the last appends if the power fails.
-    `redact` masks secrets before they are stored. `recover` verifies the file first, and
-    rebuilds it if it is damaged. `timeout` is the seconds to wait for another writer.
+    Secrets are stored sealed, unless `redact` is True (masked for good) or False (as given).
+    `recover` verifies the file first, and rebuilds it if it is damaged. `timeout` is the seconds
+    to wait for another writer.
     """
     # Imported here so that `import kernel` does not pay for SQLAlchemy.
     from .store.base import Options
@@ -365,6 +366,8 @@ def open(
         raise InvalidInput(f'durability must be "full" or "normal", not {durability!r}.')
     if not isinstance(timeout, int | float) or not 0 <= timeout <= 86_400:
         raise InvalidInput(f"timeout must be from 0 to 86,400 seconds, not {timeout!r}.")
+    if redact is not None and not isinstance(redact, bool):
+        raise InvalidInput(f"redact is True or False, or is left out to seal, not {redact!r}.")
     if recover and read_only:
         raise InvalidInput("Recovery writes a fresh log, so it cannot go with read_only=True.")
     check_count("max_event_bytes", max_event_bytes, least=1024)

@@ -159,7 +159,7 @@ def _step(journal: Journal, stored: Stored, connection: Connection, target: int)
     def batch() -> Iterator[Record]:
         nonlocal position
         count = 0
-        for record in islice(log_records(journal.store, position, upto), stored.batch):
+        for record in islice(log_records(journal.store, position, upto, whole=False), stored.batch):
             if type(record.event) is Erasure and record.position > checkpoint.begun:
                 erasures.append(record)
                 if not stored.mend:

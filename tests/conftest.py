@@ -25,6 +25,8 @@ settings.load_profile("seeded")
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 os.environ["LANGSMITH_TRACING"] = "false"
 os.environ.pop("KERNEL_LOG", None)
+# With a key given, no test and no process that it starts goes to the user's data folder for one.
+os.environ["KERNEL_KEY"] = "the key of the tests"
 
 pytest_plugins = ["tests.chromium", "tests.postgres_server"]
 

@@ -41,7 +41,7 @@ def replacing(journal: Journal, target: str | os.PathLike[str]) -> Iterator[IO[b
 
 @contextmanager
 def _draft(path: Path) -> Iterator[IO[bytes]]:
-    create_folders(path)
+    create_folders(path, gitignore=False)  # An export, such as a fixture, may be meant for git.
     handle, draft = tempfile.mkstemp(".part", ".export-", path.parent)
     try:
         with open(handle, "wb") as file:

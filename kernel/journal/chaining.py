@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ..events import Reply, Retraction, UserTurn
 from ..inputs import stamp
+from ..redaction.sealing import key_name
 from ..store.chain import SALT_BYTES, content_digest, crc32, header, link_and_topic, next_hash
 from ..store.codec import TAGS, VERSION
 from .policy import Encoded
@@ -54,7 +55,7 @@ def chained(
                 run = event.run
         if seq == last:
             batch, row_key = len(encoded), key
-        salt = salts[start : (start := start + SALT_BYTES)]
+        salt = salts[start : (start := start + SALT_BYTES)] + key_name(body)
         fields = (session, seq, run, time, TAGS[kind], VERSION, call, topic, batch)
         label = header(*fields)
         hash = next_hash(hash, content_digest(salt, body, row_key), label)

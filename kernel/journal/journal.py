@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import LockTimeout, StorageError
 from ..events import Record
+from ..redaction.sealing import unsealer
 from ..store import checking
 from . import pages
 from .cache import Cache
@@ -31,7 +32,8 @@ class Journal:
 
     def topic(self, topic: str, user: str | None = None) -> list[Record]:
         """A topic's records in every session, or in those of one user, oldest first."""
-        found = pages.intact(checking.records(self.store.read_topic(topic, user)))
+        rows = self.store.read_topic(topic, user)
+        found = pages.intact(checking.records(rows, unsealer(self.store)))
         return sorted(found, key=lambda record: record.position)
 
     def follow(self, after: int) -> Iterator[Record]:

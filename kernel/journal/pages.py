@@ -8,6 +8,7 @@ import msgspec
 
 from ..errors import CorruptLog, DamageWarning
 from ..events import Damaged, Record
+from ..redaction.sealing import unsealer
 from ..store.chain import END, Head, hash_after, head_checksum, is_readable
 from ..store.checking import NO_TIME, RECOVERED_GAP, records, unbroken
 
@@ -68,7 +69,9 @@ def following(store: "Store", head: Head, after: int, hash: bytes) -> list[Recor
         rows = store.rows_of(head.id, after, head.seq, head.seq - after)
     except CorruptLog:
         return None
-    found = records([(position, *row[:9], row.crc, row.body) for position, row in rows])
+    found = records(
+        [(position, *row[:9], row.crc, row.body) for position, row in rows], unsealer(store)
+    )
     if len(found) != head.seq - after or any(type(r.event) is Damaged for r in found):
         return None
     first = rows[0][1]
@@ -97,7 +100,11 @@ def session_pages(
         yield from part.pages(min(high, head.seq), first_page)
 
 
-def log_records(store: "Store", after: int, upto: int | None = None) -> Iterator[Record]:
+def log_records(
+    store: "Store", after: int, upto: int | None = None, *, whole: bool = True
+) -> Iterator[Record]:
+    """Unless `whole`, sealed events stay masked, and no key is needed."""
+    unseal = unsealer(store) if whole else bytes
     # A read of the whole log can also tell what is missing from either end of a session.
     heads = _sound_heads(store) if after == 0 and upto is None else []
     upto, limit = store.settled(after) if upto is None else upto, 64
@@ -110,7 +117,7 @@ def log_records(store: "Store", after: int, upto: int | None = None) -> Iterator
             reached = min(after + limit, upto)
             rows = _one_by_one(store.read_log, range(after + 1, reached + 1))
             _warn(f"Events between positions {after + 1} and {reached} are unreadable.")
-        for record in records(rows):
+        for record in records(rows, unseal):
             session, seq = record.session, record.seq
             if type(record.event) is Damaged:
                 if record.event is not RECOVERED_GAP:
@@ -174,7 +181,7 @@ class _Part(msgspec.Struct):
                 self.high = low = reached - 1
             else:
                 self.low = high = reached
-            yield self._accounted(records(rows), low, high, last)
+            yield self._accounted(records(rows, unsealer(self.store)), low, high, last)
             limit = _next_limit(rows, limit)
 
     def _quick_page(self, last: int, limit: int) -> tuple[list[Record], int] | None:

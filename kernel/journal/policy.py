@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from ..errors import InvalidInput, NoteRefused
 from ..events import Event, Note, ToolCall, ToolStarted
 from ..folds.notes import check_scope
+from ..redaction.masking import find_secret, redact
+from ..redaction.sealing import seal
+from ..redaction.secrets import may_hold_secret
 from ..store import codec
 
 # Events as they will be read back, each with its stored body.
@@ -17,7 +20,9 @@ Encoded: TypeAlias = list[tuple[Event, bytes]]
 
 
 class Policy(Struct, frozen=True):
-    redact: bool = False
+    """`redact` is None to seal secrets, True to mask them for good, and False to keep them."""
+
+    redact: bool | None = None
     max_event_bytes: int = 32 * 1024 * 1024
     max_note_chars: int = 500
 
@@ -25,15 +30,21 @@ class Policy(Struct, frozen=True):
         encoded = []
         for event in events:
             stored = codec.encode(event, self.max_event_bytes)
-            if self.redact:
-                stored = codec.encode(masked(stored[0]), self.max_event_bytes)
+            if self.redact is not False and may_hold_secret(stored[1]):
+                stored = self._without_secrets(*stored)
             encoded.append(stored)
         return encoded
 
+    def _without_secrets(self, event: Event, body: bytes) -> tuple[Event, bytes]:
+        if (clean := masked(event)) == event:
+            return event, body
+        if self.redact:
+            return codec.encode(clean, self.max_event_bytes)
+        # The limit is on what was given, so that a seal never turns an event away.
+        return event, seal(codec.dump(clean), body)
+
     def check_note(self, note: Note, user: str | None) -> None:
         """Refuse a note that must not last. No refusal quotes it."""
-        from ..redaction.masking import find_secret  # Its patterns are slow to compile.
-
         check_scope(note.scope)
         if not isinstance(note.text, str) or not note.text.strip():
             raise InvalidInput("A note needs some text. Pass the fact to remember, as a string.")
@@ -55,8 +66,6 @@ class Policy(Struct, frozen=True):
 
 def masked(event: Event) -> Event:
     """The event without its secrets. A call is marked if that changed its arguments."""
-    from ..redaction.masking import redact
-
     clean = redact(event)
     if isinstance(clean, ToolCall | ToolStarted) and isinstance(event, ToolCall | ToolStarted):
         return replace(clean, masked=event.masked or clean.arguments != event.arguments)

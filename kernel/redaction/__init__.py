@@ -1,1 +1,1 @@
-"""Finding secrets in text, and masking them in text and in events."""
+"""Finding secrets, masking them in text and in events, and sealing what was masked."""

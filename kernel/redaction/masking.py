@@ -11,6 +11,7 @@ from ..events import (
     Event,
     Extra,
     Late,
+    Record,
     Settings,
     State,
     ToolCall,
@@ -19,9 +20,12 @@ from ..events import (
     UserTurn,
     Wire,
 )
-from .secrets import is_secret_field, spans
+from ..store.codec import dump, load
+from .secrets import is_secret_field, may_hold_secret, spans
 
 MASK = "[REDACTED]"
+# Fits every kind of label, to show whether a mask stands where a secret would.
+_ANY_SECRET = "Zq7Xw2Lm9Rt4Vb8Nc3Kd"
 _NUMBER = re.compile(r"-?[\d.]+")
 
 E = TypeVar("E", bound=Event)
@@ -54,6 +58,27 @@ def redact(event: E) -> E:
         reply, failure = (part and redact(part) for part in (event.reply, event.failure))
         return replace(event, reply=reply, calls=tuple(map(redact, event.calls)), failure=failure)
     return _mask_fields_of(formats.map_text(event, mask))
+
+
+def redact_record(record: Record) -> Record:
+    """`record` as it may be shown outside its session."""
+    if not may_hold_secret(dump(record.event)):
+        return record
+    return replace(record, event=redact(record.event))
+
+
+def redact_data(data: Any) -> Any:
+    """JSON values with their secrets masked, those that only a key gives away too."""
+    return redact(Custom("", data)).data
+
+
+def stands_for_a_secret(data: Any) -> bool:
+    """Whether the mask is a value in `data`, or is in a secret's place: `Bearer [REDACTED]`."""
+    body, mark = dump(data), MASK.encode()
+    if mark not in body:
+        return False
+    filled = redact_data(load(body.replace(mark, _ANY_SECRET.encode())))
+    return dump(MASK) in body or dump(filled).count(_ANY_SECRET.encode()) < body.count(mark)
 
 
 def _mask_fields_of(event: E) -> E:

@@ -1,8 +1,8 @@
 """Rows to records, each checked against its checksum."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
@@ -20,11 +20,19 @@ RECOVERED_GAP = Damaged()
 
 NO_TIME = datetime.fromtimestamp(0, UTC)
 
-_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, RecursionError)
+_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, IndexError, RecursionError)
+# The third byte of an ordinary body, which begins `{"type"`. A sealed or escaped one has another.
+_ORDINARY = ord("t")
+
+# From a body that may be sealed to the one that is to be read.
+Unseal: TypeAlias = Callable[[bytes], bytes]
 
 
-def records(rows: "Iterable[Checked]") -> list[Record]:
-    """One record for each row, holding `Damaged` where the row is not what was written."""
+def records(rows: "Iterable[Checked]", unseal: Unseal = bytes) -> list[Record]:
+    """One record for each row, holding `Damaged` where the row is not what was written.
+
+    Without `unseal`, a sealed event is read as it is stored: masked.
+    """
     found = []
     from_json, time = codec.from_json, datetime.fromisoformat
     for position, session, seq, run, at, tag, version, link, topic, batch, crc, body in rows:
@@ -33,13 +41,12 @@ def records(rows: "Iterable[Checked]") -> list[Record]:
             if crc32(body or b"", crc32(label)) != crc:
                 raise ValueError
             try:
-                # The quick decoder reads only this version, and no body that `dump` had to escape.
-                if version != codec.VERSION or body[0] == 0x20:
+                if version != codec.VERSION or body[2] != _ORDINARY:
                     raise ValueError
                 event = from_json(body)
             except _UNREADABLE:
                 if body:
-                    event = codec.decode(tag, version, body)
+                    event = codec.decode(tag, version, unseal(body))
                 else:
                     event = RECOVERED_GAP if tag == LOST else Erased(tag, link)
             found.append(Record(position, session, seq, time(at), event, run))
@@ -65,7 +72,7 @@ def unbroken(session: str, seqs: range, rows: Sequence[tuple[Any, ...]]) -> list
                 label = f"{seq} {run} {at} {tag}{usual}{batch or 0} {session}".encode()
             else:
                 label = header(session, seq, run, at, tag, codec.VERSION, link, topic, batch)
-            if crc32(body, crc32(label)) != crc or body[0] == 0x20:
+            if crc32(body, crc32(label)) != crc or body[2] != _ORDINARY:
                 return None
             found.append(Record(position, session, seq, time(at), from_json(body), run))
     except _UNREADABLE:

@@ -13,6 +13,7 @@ from kernel.events import Event, Record, Reply
 from kernel.formats import without_reasoning
 from kernel.formats.turns import Said
 from kernel.journal.journal import Journal
+from kernel.redaction.sealing import keyed
 from kernel.store.codec import dump
 
 from ..arrangement import Arrangement
@@ -27,7 +28,7 @@ def salts_of(journal: Journal, records: Iterable[Record]) -> dict[tuple[str, int
     for (session, _), near in groupby(places, lambda place: (place[0], place[1] // _NEARBY)):
         seqs = [seq for _, seq in near]
         found = journal.store.salts(session, seqs[0] - 1, seqs[-1])
-        salts |= {(session, seq): found.get(seq) or b"" for seq in seqs}
+        salts |= {(session, seq): keyed(found.get(seq) or b"") for seq in seqs}
     return salts
 
 

@@ -185,6 +185,7 @@ class Database:
         layout.create_private(path)
         with self.locked() as writer:
             if not layout.has_tables(writer, path):
+                layout.make_private(path)
                 layout.create_tables(writer)
             if writer.execute("PRAGMA journal_mode=WAL").fetchone() != ("wal",):
                 raise StorageError(f"{path} cannot have a WAL. Keep the log on a local disk.")

@@ -42,11 +42,13 @@ def uri(path: Path, options: str) -> str:
     return f"file:{quote(os.fsencode(path), safe='')}?{options}"
 
 
-def create_folders(path: Path) -> None:
+def create_folders(path: Path, *, gitignore: bool = True) -> None:
     """Make the folders that a file needs: on POSIX, for their owner alone."""
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir(mode=0o700, exist_ok=True)
+            if gitignore and folder == path.parent:
+                (folder / ".gitignore").write_text("*\n")
 
 
 def sync(path: Path) -> None:
@@ -81,6 +83,13 @@ def create_private(path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:
         return
+
+
+def make_private(path: Path) -> None:
+    """For an empty database that we take over. One that belongs to another user stays as it is."""
+    for suffix in ("", "-wal", "-shm"):
+        with suppress(FileNotFoundError, PermissionError):
+            os.chmod(f"{path}{suffix}", 0o600)
 
 
 def create_tables(connection: sqlite3.Connection) -> None:

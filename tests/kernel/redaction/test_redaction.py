@@ -7,12 +7,19 @@ import pytest
 import kernel
 import projections
 from kernel.redaction.masking import find_secret, mask
+from kernel.redaction.secrets import may_hold_secret
+from kernel.store.codec import dump
 
 # Built from parts, so that no secret scanner takes this file for a leak.
 BODY = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6"
 PEM = "-----BEGIN RSA PRIVATE" + " KEY-----"
 
 SECRETS = [
+    ("token", "https://a.blob.core.windows.net/a.pdf?sp=r&sig={}&se=2027", f"{BODY}%3D"),
+    ("token", "https://s3.amazonaws.com/a?X-Amz-Expires=60&X-Amz-Signature={}", "5d67" * 16),
+    ("token", "https://storage.googleapis.com/a?a=1&amp;X-Goog-Signature={}", "0af3" * 32),
+    ("token", "https://d1.cloudfront.net/a?Expires=1&Signature={}&Key-Pair-Id=K2", f"{BODY}~__"),
+    ("password", "password={}", "mypassword"),
     ("API key", "use {} for tests", f"sk-proj-{BODY}"),
     ("API key", "키는 {}입니다", f"sk-ant-api03-{BODY}"),
     ("API key", "{}", "AKIA" + "IOSFODNN7EXAMPLE"),
@@ -125,6 +132,12 @@ HARMLESS = [
     "The token is base64-encoded",
     "Argon2 is the password hash",
     "Pin numpy to 1.26.4",
+    "return Client(api_key=api_key, timeout=5)",
+    "connect(user=user, password=password)",
+    "connect(password=db.password, secret_key=key)",
+    "new Client({ apiKey: openaiApiKey })",
+    "self.api_key = api_key",
+    "https://example.com/forum?sig=short&signature=off",
     "비밀번호는 12자 이상이어야 한다",
     "비밀번호는 1Password에 저장한다",
     "비밀번호는 bcrypt로 해시한다",
@@ -153,6 +166,7 @@ def test_a_secret_is_found_and_only_it_is_masked(kind, template, secret):
     assert find_secret(text) == kind
     assert mask(text) == template.format("[REDACTED]")
     assert find_secret(mask(text)) is None
+    assert may_hold_secret(dump(text))
 
 
 @pytest.mark.parametrize("text", HARMLESS)
@@ -180,10 +194,6 @@ def test_masked_json_is_still_json():
 def test_a_chance_prefix_inside_base64_is_no_secret():
     blob = base64.b64encode(random.Random(1).randbytes(90)).decode() + f"-hf_{BODY}+AIza{BODY}3pw=="
     assert mask(blob) == blob
-
-
-def test_events_are_stored_as_given_unless_redaction_is_asked_for(chat):
-    assert chat.user("my password is hunter2").event.text == "my password is hunter2"
 
 
 def test_no_secret_reaches_the_disk_and_signatures_and_media_stay(path):

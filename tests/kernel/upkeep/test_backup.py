@@ -20,7 +20,7 @@ def test_a_backup_is_one_private_file_and_itself_a_log(log, chat, tmp_path):
     name = "백업 #1?.db" if os.name == "posix" else "백업 #1.db"
     made = log.backup(copy := tmp_path / "new folder" / name)
     assert (made.path, made.events, made.digest) == (str(copy), 11, log.verify().digest)
-    assert list(copy.parent.iterdir()) == [copy]
+    assert set(copy.parent.iterdir()) == {copy, copy.parent / ".gitignore"}
     assert is_private(copy) and is_private(copy.parent)
     with kernel.open(copy) as restored:
         assert contents(restored) == contents(log)
@@ -69,7 +69,7 @@ def test_a_damaged_log_gives_no_backup_and_costs_no_older_one(path, tmp_path):
     tamper(path, "UPDATE events SET body = '{}' WHERE position = 2")
     with kernel.open(path) as log, pytest.raises(kernel.CorruptLog, match='"kim-1", event 2'):
         rotate(journal_of(log).store, tmp_path / "backups", keep=1)
-    assert list((tmp_path / "backups").iterdir()) == [Path(good.path)]
+    assert set(os.listdir(tmp_path / "backups")) == {Path(good.path).name, ".gitignore"}
 
 
 def test_rotation_keeps_the_latest_and_touches_nothing_else(log, tmp_path):
@@ -79,4 +79,8 @@ def test_rotation_keeps_the_latest_and_touches_nothing_else(log, tmp_path):
     made = [rotate(journal_of(log).store, folder, keep=2).path]
     kernel.open(made[0]).close()
     made += [rotate(journal_of(log).store, folder, keep=2).path for _ in range(3)]
-    assert {str(file) for file in folder.iterdir()} == {others, *made[-2:]}
+    assert {str(file) for file in folder.iterdir()} == {
+        others,
+        str(folder / ".gitignore"),
+        *made[-2:],
+    }
