@@ -48,6 +48,7 @@ def create_folders(path: Path, *, gitignore: bool = True) -> None:
         if not folder.exists():
             folder.mkdir(mode=0o700, exist_ok=True)
             if gitignore and folder == path.parent:
+                (folder / ".gitignore").touch(0o600)
                 (folder / ".gitignore").write_text("*\n")
 
 
