@@ -95,15 +95,10 @@ class Ledger(Struct):
     def in_tries(self, seq: int) -> bool:
         return any(seq in stretch for stretch in self.tries)
 
-    def outer_of(self, call: int | None) -> Effect | None:
-        """The call that something was made inside, unless that succeeded."""
-        outer = self.effects.get(call or 0)
-        return outer if outer and outer.state != "succeeded" else None
-
     def needs_child(self, record: Record) -> bool:
         """Whether a child's successes may still matter. Its doubts always do."""
         call = e.call_of(record.event)
-        at_work = self.outer_of(call) is not None if call else record.seq > self.turn
+        at_work = call in self.effects if call else record.seq > self.turn
         return at_work or self.in_tries(record.seq)
 
     def _add(self, record: Record) -> None:
@@ -185,12 +180,12 @@ class Ledger(Struct):
                 self.effects[effect.origin[1]] = replace(given, late=False)
         if not self._matters(effect):
             self._forget([seq])
-        if self._nested and effect.state == "succeeded" and not effect.call.parent:
+        if self._nested and seq not in self.effects and not effect.call.parent:
             self._prune()
 
     def _matters(self, effect: Effect) -> bool:
         call, in_this_run = effect.call, effect.ended > self.turn
-        if self.in_tries(call.seq) or (effect.ended and self.outer_of(call.parent)):
+        if self.in_tries(call.seq) or (effect.ended and call.parent in self.effects):
             return True
         if effect.lost:
             return max(call.seq, effect.ended) > self.turn
@@ -267,13 +262,14 @@ def equal_to(
     """The other calls of the same tool with the same arguments, or with the same `identity`.
 
     An argument that is left out has its default. An erased call that may have run equals any.
+    Of the calls of its own reply, only those count that were given another's result.
     """
     name, given, place, batch = call.name, call.arguments or {}, call.place, call.batch
     found = [
         other
         for other in others
         if (other.name == name or other.name is None)
-        and (other.batch != batch or other.place[0] != place[0])
+        and (other.batch != batch or other.place[0] != place[0] or other.origin)
     ]
     if not found:
         return []

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice, takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -48,56 +48,92 @@ class Search(Struct, frozen=True):
 
 def precedent(view: View, call: OpenCall, search: Search) -> Effect | None:
     """The equal call that decides what becomes of `call`, which need not be stored yet."""
-    own = ledger_of(view)
-    if call.seq < own.turn:
-        # A call of an earlier run has seen nothing that came after it.
-        own = _read(view, own.turn, (*own.tries, range(call.seq, END)))
+    own, asker = _as_seen_from(view, call.parent or call.seq)
     new = own.effects.get(call.seq) or effects.effect_of(view.id, call, call.seq, call.seq)
-    line = [own, *map(ledger_of, _ancestors(view))]
-    equal: dict[Place, Effect] = {}
-    unseen, spare_keys = set[Place](), set[Place]()
-
-    def is_abandoned(ledger: Ledger, seq: int, inside: int | None) -> bool:
-        """Whether an event is part of an earlier try, at the request or at a call around it."""
-        outer = ledger.outer_of(inside)
-        if outer is None or outer.place in search.around:
-            return ledger.in_tries(seq) and ledger.tries != _EVERYTHING
-        tried_again = outer.call.key in search.around.values()
-        dead = outer.state == "uncertain" and not view.journal.store.is_marked(*outer.place)
-        return tried_again or dead or is_abandoned(ledger, seq, None)
-
-    def missed(effect: Effect) -> bool:
-        """Whether the history lacks its result, or got it after the model was asked."""
-        came_later = effect.place[0] == view.id and effect.ended > new.seen
-        return effect.late or (came_later and not effect.origin)
-
-    def is_beside(seq: int) -> bool:
-        return seq == call.parent or seq in search.beside
-
-    def look_in(ledger: Ledger, abandoned: bool) -> None:
-        others = ledger.effects.values()
-        for effect in effects.equal_to(new, others, search.identity, search.defaults):
-            place, seq = effect.place, effect.call.seq
-            if place in search.around or (ledger is own and is_beside(seq)):
-                if effect.state in ("uncertain", "unstarted"):
-                    continue
-            elif abandoned or is_abandoned(ledger, seq, effect.call.parent) or missed(effect):
-                unseen.add(place)
-            equal[place] = effect
-            if ledger.keys.get(effect.call.key or "") == seq:
-                spare_keys.add(place)
-        for link, child in _children(view.journal, ledger):
-            if all(child.id != member.session for member in line):
-                earlier = abandoned or is_abandoned(ledger, link.seq, call_of(link.event))
-                look_in(_whole(child), earlier)
-
-    for ledger in line:
-        look_in(ledger, False)
+    line: list[tuple[Ledger, Effect | None]] = [(own, asker or new)]
+    while link := family.origin(view):
+        view = View.of_present(view.journal, link.session)
+        inside = [seq for session, seq in search.around if session == view.id]
+        begun = view.record(link.seq) if not inside else None
+        line.append(_as_seen_from(view, min(inside, default=begun and call_of(begun.event)) or 0))
+    found = _Found(view.journal, new, search, {ledger.session for ledger, _ in line})
+    for ledger, asker in line:
+        found.look_in(ledger, asker, abandoned=False)
     if call.equals and (awaited := effect_at(view.journal, call.equals)):
-        equal = {awaited.place: awaited} | equal
-        unseen.add(awaited.place)
-        spare_keys.add(awaited.place)
-    return effects.precedent(list(equal.values()), unseen, spare_keys)
+        found.equal = {awaited.place: awaited} | found.equal
+        found.unseen.add(awaited.place)
+        found.spare_keys.add(awaited.place)
+    return effects.precedent(list(found.equal.values()), found.unseen, found.spare_keys)
+
+
+class _Found(Struct):
+    """The calls that equal a `new` one. `line` holds its session and those above that."""
+
+    journal: Journal
+    new: Effect
+    search: Search
+    line: set[str]
+    equal: dict[Place, Effect] = {}
+    unseen: set[Place] = set()
+    spare_keys: set[Place] = set()
+
+    def look_in(self, ledger: Ledger, asker: Effect | None, *, abandoned: bool) -> None:
+        """Add a session's calls and its children's. `asker` is its call that led to the new one."""
+        search, others = self.search, ledger.effects.values()
+        for effect in effects.equal_to(self.new, others, search.identity, search.defaults):
+            place, call = effect.place, effect.call
+            if self._is_own_work(effect):
+                if effect.state not in ("succeeded", "failed"):
+                    continue
+            elif abandoned or self._is_unseen(ledger, asker, call.seq, call.parent):
+                self.unseen.add(place)
+            self.equal[place] = effect
+            if ledger.keys.get(call.key or "") == call.seq:
+                self.spare_keys.add(place)
+        for link, child in _children(self.journal, ledger):
+            if child.id not in self.line:
+                unseen = abandoned or self._is_unseen(ledger, asker, link.seq, call_of(link.event))
+                self.look_in(_whole(child), None, abandoned=unseen)
+
+    def _is_own_work(self, effect: Effect) -> bool:
+        """Whether the new call is made inside this one, or together with it."""
+        session, seq = effect.place
+        new = self.new
+        beside = effect.batch == new.batch or seq == new.call.parent or seq in self.search.beside
+        return effect.place in self.search.around or (beside and session == new.place[0])
+
+    def _is_unseen(
+        self, ledger: Ledger, asker: Effect | None, seq: int, inside: int | None
+    ) -> bool:
+        """Whether the asker could not know of the call or child at `seq`, made `inside` a call."""
+        if ledger.in_tries(seq) and ledger.tries != _EVERYTHING:
+            return True
+        if (effect := ledger.effects.get(seq)) and _is_missed(effect, asker):
+            return True
+        outer = ledger.effects.get(inside or 0)
+        if outer is None or outer.place in self.search.around:
+            return False
+        if outer.call.key in self.search.around.values():
+            return True  # The new call is inside another try at that one.
+        of_another_reply = asker is not None and outer.batch != asker.batch
+        return of_another_reply and (outer.state == "uncertain" or _is_missed(outer, asker))
+
+
+def _is_missed(effect: Effect, asker: Effect | None) -> bool:
+    """Whether the history lacks its result, or got it after the asker's model was called."""
+    came_later = asker is not None and effect.ended > asker.seen and effect.batch != asker.batch
+    return effect.late or came_later
+
+
+def _as_seen_from(view: View, seq: int) -> tuple[Ledger, Effect | None]:
+    """A session's ledger, and the call at `seq` if that is still open."""
+    ledger = ledger_of(view)
+    if (call := ledger.effects.get(seq)) is None or call.ended:
+        return ledger, None
+    if seq < ledger.turn:
+        # A call of an earlier run has seen nothing that came after it.
+        ledger = _read(view, call.seen, (range(seq, END),), asked=seq)
+    return ledger, call
 
 
 def effect_at(journal: Journal, call: CallRef) -> Effect | None:
@@ -140,9 +176,9 @@ def same_turn(one: object, other: object) -> bool:
     return (one.text, one.media) == (other.text, other.media)
 
 
-def _read(view: View, turn: int, tries: tuple[range, ...]) -> Ledger:
-    """A ledger made afresh. The latest claim says how far back that has to read."""
-    claims = (r.event for r in view.read(backward=True) if type(r.event) is ToolStarted)
+def _read(view: View, turn: int, tries: tuple[range, ...], asked: int | None = None) -> Ledger:
+    """A ledger made afresh. The last claim before seq `asked` says how far back to read."""
+    claims = (r.event for r in view.read(0, asked, backward=True) if type(r.event) is ToolStarted)
     settled = next((claim.settled for claim in claims if claim.settled is not None), 0)
     after = min([settled, turn - 1, *(stretch.start - 1 for stretch in tries)])
     return Ledger(view.id, turn, tries).followed_by(view.read(max(after - 1, 0)), view.seq, turn)
@@ -204,13 +240,13 @@ def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:
     if undo and undo.seq < completed:
         tries += _replayed(view, undo, turn)
     for _, taken in _undos(view, completed) if undo else ():
-        undone: dict[int, list[int]] = {}
-        for record in view.read(taken.first - 1, taken.last):
-            if same_turn(record.event, turn):
-                numbers.add(record.run)
-            if record.run in numbers:
-                undone.setdefault(record.run, []).append(record.seq)
-        tries += [range(seqs[0], seqs[-1] + 1) for seqs in undone.values()]
+        records = list(view.read(taken.first - 1, taken.last))
+        turns = [record for record in records if tag_of(record.event) == "user"]
+        # A run that is undone alone is being asked again, even if its turn was edited.
+        numbers |= {r.run for r in turns if len(turns) == 1 or same_turn(r.event, turn)}
+        for number, run_of in groupby(records, lambda record: record.run):
+            seqs = [record.seq for record in run_of]
+            tries += [range(seqs[0], seqs[-1] + 1)] * (number in numbers)
     return tuple(tries)
 
 
