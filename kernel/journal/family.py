@@ -27,12 +27,19 @@ def root_of(journal: Journal, session: str) -> str:
     return session
 
 
-def descendants(journal: Journal, session: str, *, shared: bool = False) -> Iterator[str]:
-    """A session's children, each before its own. `shared` adds those of the past that it shares."""
+def children(journal: Journal, session: str, *, shared: bool = False) -> Iterator[str]:
+    """A session's children. `shared` adds those of the past that it shares."""
     for record in Stream(journal, session).read(topic="child"):
         if not isinstance(link := record.event, Child) or not (shared or record.session == session):
             continue
         # An import may have given the id to another conversation.
         if parent_of(Stream(journal, link.session)) == record.session:
             yield link.session
-            yield from descendants(journal, link.session)
+
+
+def descendants(journal: Journal, session: str, *, shared: bool = False) -> Iterator[str]:
+    """A session's children, each before its own, to any depth."""
+    waiting = list(children(journal, session, shared=shared))[::-1]
+    while waiting:
+        yield (child := waiting.pop())
+        waiting += list(children(journal, child))[::-1]

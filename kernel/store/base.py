@@ -111,6 +111,10 @@ class Store(ABC):
         with self.mark(session, seq, shared=True) as free:
             return not free
 
+    def stays_unmarked(self, session: str, seq: int) -> bool:
+        """Whether nobody has this mark, once a worker that lost it has had time to take it back."""
+        return not self.is_marked(session, seq)
+
     def head(self, session: str) -> Head | None:
         found = self._query("head", session=session)
         return Head(*found[0]) if found else None

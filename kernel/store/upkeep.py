@@ -18,8 +18,8 @@ class Upkeep(ABC):
     def scrub(self) -> None:
         """Remove what the database still keeps of the rows that were blanked or changed.
 
-        Called outside any transaction, and safe to repeat. Raises `ErasureIncomplete`, with the
-        cause, if something such as a reader prevents it.
+        Called outside any transaction, by one caller at a time, and safe to repeat. Writers go on
+        meanwhile. Raises `ErasureIncomplete`, with the cause, if a reader or the like prevents it.
         """
 
     @abstractmethod

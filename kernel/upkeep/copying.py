@@ -14,6 +14,7 @@ from ..errors import CorruptLog, InvalidInput
 from ..store import locate, open_store
 from ..store.base import Options, Store
 from ..store.chain import Row
+from .erasing import one_at_a_time
 from .rows import PAGE
 from .traces import clear_derived
 from .verification import first_problem, require_sound, verify
@@ -70,7 +71,8 @@ class _Copier:
         rows = _rows(self._source)
         blanked = self._compare(rows)
         if self._target_end:
-            self._carry_erasures(blanked, _erasures(self._target) < erasures)
+            with one_at_a_time(self._target):
+                self._carry_erasures(blanked, _erasures(self._target) < erasures)
         for position, chunk in _chunks(rows, self._source_end):
             self._add(chunk)
             self._progress(min(position, self._source_end), self._source_end)

@@ -1,78 +1,111 @@
-"""Erasure: blank the rows and record it in one transaction, then remove every trace."""
+"""Erasure: blank the rows and record it, a batch at a time, then remove every trace."""
 
+import time
 from collections import Counter, defaultdict
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import structs
 
-from ..errors import ErasureIncomplete, StorageError
+from ..errors import ErasureIncomplete, LockTimeout, StorageError
 from ..events import Erasure
-from ..inputs import When
+from ..inputs import RESERVED, When
 from ..journal.journal import Journal
 from ..journal.stream import Stream
+from ..polling import tries
 from ..runs import keys
 from ..store import codec
-from ..store.chain import RELEASED
-from .quotes import quoting
-from .results import ErasureReport, Place, ranges
-from .rows import PAGE, own_rows
+from ..store.base import Store
+from ..store.chain import RELEASED, Row
+from .results import ErasureReport, ranges
+from .rows import row_at
 from .selecting import Selection, Targets, selection
 from .traces import clear_derived
 
 _BACKUPS = "Backups and exports keep their copies."
+# What one transaction takes at most, since agents wait for it.
+_ROWS, _SESSIONS, _BYTES = 500, 100, 1 << 23
+# Longer than a waiting writer sleeps between its tries.
+_PAUSE = 0.005
+_PATIENCE = 3600.0
 
 
 def erase(journal: Journal, wanted: Selection, dry_run: bool = False) -> ErasureReport:
     """Cleans up even when nothing is left to blank, which finishes an interrupted erasure."""
-    return _erase(journal, wanted, Targets(journal, wanted), dry_run)
+    if dry_run:
+        return structs.replace(_report(journal, wanted, Targets(journal, wanted)), dry_run=True)
+    with one_at_a_time(journal.store):
+        carry_out(journal, targets := Targets(journal, wanted))
+    return _report(journal, wanted, targets)
 
 
 def expire(journal: Journal, before: When, unfinished: bool = False) -> ErasureReport:
     """Erase sessions idle since `before`. With none, clean up only after an `unfinished` run."""
     wanted = selection(None, None, None, before)
-    targets = Targets(journal, wanted)
-    if targets.touched or unfinished:
-        return _erase(journal, wanted, targets, dry_run=False)
-    return _report(journal, wanted, targets, [])
+    with one_at_a_time(journal.store):
+        targets = Targets(journal, wanted)
+        if targets.waiting or unfinished:
+            carry_out(journal, targets)
+    return _report(journal, wanted, targets)
 
 
-def _erase(journal: Journal, wanted: Selection, targets: Targets, dry_run: bool) -> ErasureReport:
-    quoted = quoting(journal, targets)
-    if dry_run:
-        return structs.replace(_report(journal, wanted, targets, quoted), dry_run=True)
-    with journal.store.exclusive(None, sync=True):
-        # Planned again now that nobody can append or fork. The search for idle sessions is
-        # slow, so it is not repeated while agents wait.
-        targets = Targets(journal, wanted, among=targets.touched if wanted.before else None)
-        if targets.touched:
-            _record(journal, targets, _blank(journal, targets))
-    journal.cache.clear()
-    for session in filter(journal.unmasked.__contains__, targets.touched):
-        Stream(journal, session).now()  # Sweeps the arguments of the erased calls.
-    _clean_up(journal)
-    return _report(journal, wanted, targets, quoted)
+@contextmanager
+def one_at_a_time(store: Store) -> Iterator[None]:
+    """Around an erasure. Each would stand in the way of another's clean-up."""
+    for _ in tries(_PATIENCE, longest_pause=0.2):
+        with store.mark(f"{RESERVED}erasure", 0) as ours:
+            if ours:
+                yield
+                return
+    raise LockTimeout(f"Another erasure of {store.name} has not ended. Erase again when it has.")
 
 
-def _blank(journal: Journal, targets: Targets) -> dict[str, list[str]]:
-    """Gives, by session, the digests of the keys that went with the rows."""
-    store, gone = journal.store, defaultdict[str, list[str]](list)
-    with store.unguarded():
-        for session, seqs in targets.erased.items():
-            span = own_rows(store, session, min(seqs) - 1, max(seqs))
-            rows = (row for _, row in span if row.seq in seqs)
-            while page := list(islice(rows, PAGE)):
-                gone[session] += [keys.digest(session, row.key) for row in page if row.key]
-                store.blank(page)
-        for head in targets.released:
+def carry_out(journal: Journal, targets: Targets) -> None:
+    while True:
+        # First with no lock held, so that little is left to read while agents wait.
+        targets.catch_up()
+        with journal.store.exclusive(None, sync=True):
+            targets.catch_up()
+            touched = _record(journal, targets, _next_rows(journal.store, targets))
+        targets.touched.update(touched)
+        journal.cache.clear()
+        for session in filter(journal.unmasked.__contains__, touched):
+            Stream(journal, session).now()  # Sweeps the arguments of the erased calls.
+        if not (targets.waiting or targets.released):
+            return _clean_up(journal)
+        time.sleep(_PAUSE)
+
+
+def _next_rows(store: Store, targets: Targets) -> dict[str, list[Row]]:
+    rows, count, size = defaultdict[str, list[Row]](list), 0, 0
+    while targets.waiting and count < _ROWS and len(rows) < _SESSIONS and size < _BYTES:
+        session, seq = targets.waiting.popleft()
+        # A session that has come back into use is no longer in the plan.
+        if seq in targets.erased[session] and (row := row_at(store, session, seq)) and row.body:
+            rows[session].append(row)
+            count, size = count + 1, size + len(row.body)
+    return rows
+
+
+def _record(journal: Journal, targets: Targets, rows: dict[str, list[Row]]) -> list[str]:
+    """Blank the rows, and say so in every session that had them. Gives those sessions."""
+    store = journal.store
+    # Users go last, since it is by them that an erasure which was cut short finds its sessions.
+    count = 0 if targets.waiting else min(_SESSIONS, len(targets.released))
+    released = {targets.released.pop() for _ in range(count)}
+    gone = targets.seen_from({id: [row.seq for row in own] for id, own in rows.items()})
+    heads = sorted(store.heads([*{*gone, *released}]), key=lambda head: head.id)
+    if heads:
+        with store.unguarded():
+            store.blank([row for own in rows.values() for row in own])
+    for head in heads:
+        if head.id in released:
             store.set_user(head, RELEASED)
-    return gone
-
-
-def _record(journal: Journal, targets: Targets, gone: dict[str, list[str]]) -> None:
-    for session, seqs in targets.touched.items():
+        digests = [keys.digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
         # Not through the policy: no limit on size may stop an erasure.
-        event = Erasure(ranges(seqs), tuple(gone.get(session, ())))
-        Stream(journal, session).commit_alone(targets.heads[session], [(event, codec.dump(event))])
+        event = Erasure(ranges(gone.get(head.id, ())), tuple(digests))
+        Stream(journal, head.id).commit_alone(head, [(event, codec.dump(event))])
+    return [head.id for head in heads]
 
 
 def _clean_up(journal: Journal) -> None:
@@ -86,9 +119,7 @@ def _clean_up(journal: Journal) -> None:
         ) from error
 
 
-def _report(
-    journal: Journal, wanted: Selection, targets: Targets, quoted: list[Place]
-) -> ErasureReport:
+def _report(journal: Journal, wanted: Selection, targets: Targets) -> ErasureReport:
     tags = Counter(tag for seqs in targets.erased.values() for tag in seqs.values())
     remains = [_BACKUPS, *journal.store.upkeep().beyond_reach()]
     head = targets.heads.get(wanted.session or "")
@@ -101,9 +132,9 @@ def _report(
         events=tags.total(),
         summaries=tags["summary"],
         notes=tags["note"],
-        sessions=list(targets.touched),
+        sessions=sorted({*targets.seen_from(targets.erased), *targets.released, *targets.touched}),
         spared=targets.spared,
-        quoted=quoted,
+        quoted=targets.quoted,
         remains=remains,
         dry_run=False,
     )

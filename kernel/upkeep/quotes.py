@@ -1,68 +1,145 @@
-"""Finding events that outlive an erasure and seem to repeat its text. A hint, not a proof."""
+"""Finding events that repeat erased text: our own copies, which go too, and likely quotes."""
 
 import re
 import struct
-from collections.abc import Iterator
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, filterfalse
 
 import msgspec
 
-from ..events import Event, Late, Record, Reply, ToolResult
+from ..events import (
+    CallRef,
+    Event,
+    Late,
+    Note,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    call_of,
+    tag_of,
+)
 from ..folds.notes import MEMORY_TOOLS
 from ..journal.journal import Journal
 from ..journal.pages import lineage, log_records
 from ..journal.stream import Stream
-from .results import Place
-from .selecting import Targets
+from ..redaction.masking import mask
+from ..store.chain import END, Head
 
 # Latin runs apart from others, so that a number is found under a Korean particle.
 _WORD = re.compile(r"[a-z0-9]+(?:[@._-][a-z0-9]+)*|[^\W\x00-\x7f]+")
 _CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags", "comment")
-_PHRASE = 3
+_REMEMBERED = (UserTurn, Reply, ToolResult, Note)
+_WRITES_A_NOTE = "append_memory"
+_SHOW_MEMORY = set(MEMORY_TOOLS) - {_WRITES_A_NOTE}
+# The words in a row that suggest a quote, and those that show a copy.
+_PHRASE, _PASSAGE = 3, 8
+_END = "0end0"
 _STRETCH = re.compile(r".{1,65536}[\w@.-]{0,65536}", re.DOTALL)
 _PACK = struct.Struct("q").pack
 
 
-def quoting(journal: Journal, targets: Targets) -> list[Place]:
-    """It looks in the sessions touched, and wherever a note or a recall showed an erased event."""
-    store = journal.store
+class Echoes:
+    """`asked` gives the seqs that go, by the session that owns their rows."""
 
-    @cache
-    def marks_of(*owners: str) -> _Marks:
-        return _Marks([text for owner in owners for text in erased_texts(owner)])
+    def __init__(
+        self, journal: Journal, heads: Mapping[str, Head], asked: dict[str, set[int]]
+    ) -> None:
+        self.asked = asked
+        self._journal, self._store, self._heads = journal, journal.store, heads
+        self._marks: dict[object, _Marks] = {}
+        self._lines: dict[str, list[str]] = {}
+        self._by_user: dict[str | None, list[str]] = defaultdict(list)
+        for id in asked:
+            self._by_user[heads[id].user].append(id)
+        shared = journal.topic("notes:project")
+        self._project = [r for r in shared if self._goes(r) and isinstance(r.event, Note)]
 
-    def erased_texts(owner: str) -> Iterator[str]:
-        seqs = targets.asked[owner]
-        records = Stream(journal, owner).read(min(seqs) - 1, max(seqs))
-        return (text for r in records if r.seq in seqs for text in _texts(r.event, _CONTENT))
+    def candidates(self, upto: int) -> Iterator[Record]:
+        """The records that stay and may repeat one that goes, through a position."""
+        # From each session's start: the call that wrote a note holds its text, and comes before it.
+        firsts = (self._store.rows_of(id, 0, max(seqs), 1) for id, seqs in self.asked.items())
+        start = min((position - 1 for rows in firsts for position, _ in rows), default=upto)
+        return filterfalse(self._goes, log_records(self._store, start, upto))
 
-    @cache
-    def owners(session: str) -> list[str]:
-        head = targets.heads[session]
-        return [owner for owner, *_ in lineage(store, head, 0, head.seq) if owner in targets.asked]
+    def is_copy(self, record: Record) -> bool:
+        """Whether it holds erased text that we put there, or that a note was made of."""
+        event = record.event
+        if not _is_of_memory(event):
+            return self.may_be_copy(record)
+        user = self._heads[record.session].user
+        if (key := ("remembered by", user)) not in self._marks:
+            records = chain(self._project, *map(self._records, self._by_user.get(user, ())))
+            said = (r.event for r in records if isinstance(r.event, _REMEMBERED))
+            texts = [form for e in said for text in _shown(e) for form in {text, mask(text)}]
+            self._marks[key] = _Marks(texts, _passages)
+        lines = (line for text in _shown(event) for line in (text, *text.splitlines()))
+        return any(self._marks[key].are_in(f"{line} {_END}") for line in lines)
 
-    def sources(record: Record) -> Iterator[_Marks]:
-        if targets.touched.get(record.session):
-            yield from map(marks_of, owners(record.session))
-        if isinstance(record.event, ToolResult) and record.event.name in MEMORY_TOOLS:
-            yield marks_of(*targets.asked)
+    def may_be_copy(self, record: Record) -> bool:
+        """`is_copy` for a record that came during the erasure, with no text left to compare."""
+        event = record.event
+        if not isinstance(event, ToolResult):
+            return False
+        if event.repeats:
+            return self._loses_result(event.repeats)
+        reaches_it = self._project or self._heads[record.session].user in self._by_user
+        return _is_of_memory(event) and bool(reaches_it)
+
+    def quotes(self, record: Record) -> bool:
+        """A hint, not a proof. It looks in the sessions touched, and at replies shown the text."""
+        owners = set(self._line(record.session))
         if isinstance(record.event, Reply) and (receipt := record.event.receipt):
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
-            yield from (marks_of(id) for id, seq in shown if seq in targets.asked.get(id, ()))
+            owners.update(id for id, seq in shown if seq in self.asked.get(id, ()))
+        texts = list(_texts(record.event, (*_CONTENT, "traceback", "wire"))) if owners else []
+        return any(self._marks_of(owner).are_in(text) for text in texts for owner in owners)
 
-    # From each session's start: the call that wrote a note holds its text, and comes before it.
-    firsts = (store.rows_of(id, 0, max(seqs), 1) for id, seqs in targets.asked.items())
-    start = min((position - 1 for rows in firsts for position, _ in rows), default=None)
-    found = []
-    for record in () if start is None else log_records(store, start):
-        if record.seq not in targets.erased.get(record.session, ()) and (
-            seen := {*sources(record)}
-        ):
-            texts = _texts(record.event, (*_CONTENT, "traceback", "wire"))
-            if any(marks.are_in(text) for text in texts for marks in seen):
-                found.append(Place(record.session, record.seq))
-    return found
+    def _marks_of(self, owner: str) -> "_Marks":
+        if owner not in self._marks:
+            texts = [text for r in self._records(owner) for text in _texts(r.event, _CONTENT)]
+            self._marks[owner] = _Marks(texts, _marks)
+        return self._marks[owner]
+
+    def _loses_result(self, call: CallRef) -> bool:
+        since = (
+            Stream(self._journal, call.session).read(call.seq) if self._line(call.session) else ()
+        )
+        results = (r for r in since if tag_of(r.event) == "tool_result")
+        return any(self._goes(r) for r in results if call_of(r.event) == call.seq)
+
+    def _line(self, session: str) -> list[str]:
+        """The sessions that own erased rows of this one's history."""
+        if session not in self._lines:
+            head = self._heads.get(session) or Head(session)
+            parts = lineage(self._store, head, 0, head.seq)
+            self._lines[session] = [
+                id for id, _, upto in parts if min(self.asked.get(id, [END])) <= upto
+            ]
+        return self._lines[session]
+
+    def _records(self, owner: str) -> Iterator[Record]:
+        seqs = self.asked[owner]
+        return filter(self._goes, Stream(self._journal, owner).read(min(seqs) - 1, max(seqs)))
+
+    def _goes(self, record: Record) -> bool:
+        return record.seq in self.asked.get(record.session, ())
+
+
+def _is_of_memory(event: Event) -> bool:
+    if isinstance(event, ToolCall):
+        return event.name == _WRITES_A_NOTE
+    return isinstance(event, ToolResult) and event.name in _SHOW_MEMORY
+
+
+def _shown(event: Event) -> list[str]:
+    """The text that the memory tools would show of an event, or have been given."""
+    if isinstance(event, ToolResult) and not isinstance(event.output, str):
+        return [event.text]
+    return list(_texts(event, ("text", "output", "arguments")))
 
 
 def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
@@ -82,9 +159,12 @@ class _Marks:
     So each phrase is kept as the 8 bytes of its hash, in one of many short strings of bytes.
     """
 
-    def __init__(self, texts: list[str]) -> None:
+    def __init__(self, texts: list[str], marks: Callable[[str], Iterator[str]]) -> None:
+        self._lengths: set[int] = set()
         self._buckets = [bytearray() for _ in range(1 + sum(map(len, texts)) // 256)]
-        for bucket, code in self._places(mark for text in texts for mark in _marks(text)):
+        for mark in (mark for text in texts for mark in marks(text)):
+            self._lengths.add(mark.count(" ") + 1)
+            bucket, code = self._place(mark)
             if code not in bucket:
                 bucket += code
 
@@ -92,14 +172,14 @@ class _Marks:
         phrases = (
             phrase
             for words in _stretches(text)
-            for length in range(1, _PHRASE + 1)
+            for length in self._lengths
             for phrase in _phrases(words, length)
         )
-        return any(code in bucket for bucket, code in self._places(phrases))
+        return any(code in bucket for bucket, code in map(self._place, phrases))
 
-    def _places(self, phrases: Iterator[str]) -> Iterator[tuple[bytearray, bytes]]:
-        buckets = self._buckets
-        return ((buckets[code % len(buckets)], _PACK(code)) for code in map(hash, phrases))
+    def _place(self, phrase: str) -> tuple[bytearray, bytes]:
+        code = hash(phrase)
+        return self._buckets[code % len(self._buckets)], _PACK(code)
 
 
 def _marks(text: str) -> Iterator[str]:
@@ -110,11 +190,19 @@ def _marks(text: str) -> Iterator[str]:
         yield from (w for w in words if len(w.encode()) >= (8 if w.isalpha() else 4))
 
 
+def _passages(text: str) -> Iterator[str]:
+    """All of a short text. Of a long one, every stretch that an excerpt would have."""
+    for words in _stretches(text):
+        # A word or two turn up in anything, so they count only where they end a line.
+        words = [*words, _END] if 0 < len(words) < _PHRASE else words
+        yield from _phrases(words, min(_PASSAGE, len(words)))
+
+
 def _stretches(text: str) -> Iterator[list[str]]:
     """A text's words, some thousands at a time. They overlap, so that no phrase is cut."""
     words: list[str] = []
     for stretch in _STRETCH.finditer(text):
-        words = words[-_PHRASE:] + _WORD.findall(stretch[0].casefold())
+        words = words[-_PASSAGE:] + _WORD.findall(stretch[0].casefold())
         yield words
 
 

@@ -1,7 +1,7 @@
 """Which events an erasure takes, and which sessions it touches."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
@@ -12,20 +12,25 @@ from ..events import (
     Erased,
     Extra,
     Import,
+    Parent,
     Record,
     Retraction,
+    State,
     Summary,
+    ToolCall,
     ToolStarted,
     tag_of,
 )
 from ..folds.rewrites import SUMMARY, is_own_history, mark_of, restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
-from ..journal.family import descendants
+from ..journal.family import children
 from ..journal.journal import Journal
-from ..journal.pages import lineage, owner_of
+from ..journal.pages import lineage, log_records, owner_of
 from ..journal.stream import Stream
 from ..runs import notes
-from ..store.chain import Head, Row, head_checksum
+from ..store.chain import END, Head, Row, head_checksum
+from .quotes import Echoes
+from .results import Place
 from .rows import own_rows
 from .verification import RECOVERY
 
@@ -67,48 +72,113 @@ def selection(
     return Selection(session, seq, user, time)
 
 
-class Targets:
-    """`erased` gives the tag of each seq to blank, by the session that owns its row.
+class _Trail(Struct):
+    """How far a session has been searched for what was made from its events since seq `first`."""
 
-    `touched` gives the seqs that go from each session's history, shared ones included.
-    `asked` is `erased` without the summaries that go along.
-    `released` are the sessions that lose their user.
+    first: int
+    seq: int
+    lost_a_summary: bool = False
+    summaries: list[Record] = []
+    arguments: list[object] = []
+
+
+class Targets:
+    """The plan of an erasure. It is made with no lock held, and `catch_up` keeps it true.
+
+    `erased` gives the tag of each seq that goes, by the session that owns its row. `waiting` has
+    those that are still to be blanked. What was made from an event comes before it there, so an
+    erasure that is cut short finds the rest when it is repeated. `released` are the sessions that
+    have yet to lose their user. `wanted` is a selection, or the very rows.
     """
 
-    def __init__(
-        self, journal: Journal, wanted: Selection, among: Iterable[str] | None = None
-    ) -> None:
+    def __init__(self, journal: Journal, wanted: Selection | Iterable[Row]) -> None:
         self.erased: dict[str, dict[int, str]] = defaultdict(dict)
-        self.touched: dict[str, list[int]] = {}
-        self.released: list[Head] = []
+        self.waiting: deque[tuple[str, int]] = deque()
+        self.released: set[str] = set()
+        self.touched: set[str] = set()
         self.spared = 0
         self._journal, self._store = journal, journal.store
-        self.heads = {head.id: head for head in self._store.sessions()}
+        self._wanted = wanted if isinstance(wanted, Selection) else Selection()
+        self._position = self._store.settled(0)
+        self.heads: dict[str, Head] = {}
         # For each session, the forks that share its rows, and through which seq.
         self._sharers: dict[str, dict[str, int]] = defaultdict(dict)
-        for head in self.heads.values():
+        self._lowest: dict[str, int] = {}
+        # The sessions that go whole, each with the seq through which it has been taken.
+        self._whole: dict[str, int] = {}
+        self._trails: dict[str, _Trail] = {}
+        self._meet(self._store.sessions())
+        self._choose(wanted)
+        asked = {id: set(seqs) for id, seqs in self.erased.items()}
+        self._echoes = Echoes(journal, self.heads, asked)
+        self._quoted: list[Place] = []
+        for record in self._echoes.candidates(self._position):
+            if self._echoes.is_copy(record):
+                self._take_first(record)
+            elif self._echoes.quotes(record):
+                self._quoted.append(Place(record.session, record.seq))
+        for id in self.seen_from(self.erased):
+            self._follow(id)
+
+    @property
+    def quoted(self) -> list[Place]:
+        return [at for at in self._quoted if at.seq not in self.erased.get(at.session, ())]
+
+    def seen_from(self, owned: Mapping[str, Iterable[int]]) -> dict[str, list[int]]:
+        """These seqs, by each session whose history has them: their owner, and its forks."""
+        found = defaultdict[str, list[int]](list)
+        for owner, seqs in owned.items():
+            for id, upto in {owner: END, **self._sharers[owner]}.items():
+                found[id] += (seq for seq in seqs if seq <= upto)
+        return {id: seqs for id, seqs in found.items() if seqs}
+
+    def catch_up(self) -> None:
+        """Take in what has been appended since the last time. It reads nothing else."""
+        after, self._position = self._position, self._store.settled(self._position)
+        new = list(log_records(self._store, after, self._position))
+        new = [record for record in new if tag_of(record.event) != "erasure"]
+        moved = self._store.heads(sorted({record.session for record in new}))
+        for head in moved:
+            if head.user != self.heads.get(head.id, head).user:
+                self._whole.pop(head.id, None)
+        self._meet(moved)
+        for record in new:
+            if self._wanted.before and not _is_upkeep(record):
+                self._spare(record.session)
+            if self._echoes.may_be_copy(record):
+                self._take_first(record)
+        for head in moved:
+            self._take_users([head])
+            if head.id in self._whole:
+                self._take_sessions([head.id])
+        parents = (r for r in new if isinstance(r.event, Parent) and r.event.session in self._whole)
+        self._take_sessions(record.session for record in parents)
+        for head in moved:
+            self._follow(head.id)
+
+    def _meet(self, heads: Iterable[Head]) -> None:
+        for head in heads:
             if head.crc != head_checksum(head):
                 raise _damaged(head.id)
+            self.heads[head.id] = head
             for owner, _, upto in lineage(self._store, head, 0, head.base):
                 self._sharers[owner][head.id] = upto
-        chosen = self._matching(wanted, self.heads if among is None else among)
-        if wanted.seq is not None:
-            self._take_event(chosen[0], wanted.seq)
-        elif wanted.before is not None:
-            self._take_idle(chosen, wanted.before)
-        else:
-            for head in chosen:
-                self._take_session(head)
-            self.released = chosen if wanted.session is None else []
-        self.asked = {id: set(seqs) for id, seqs in self.erased.items()}
-        self._take_summaries()
-        self._take_extras()
-        for id in sorted({*self._reached(), *(head.id for head in self.released)}):
-            self.touched[id] = self._gone_from(id)
 
-    def _matching(self, wanted: Selection, ids: Iterable[str]) -> list[Head]:
+    def _choose(self, wanted: Selection | Iterable[Row]) -> None:
+        if not isinstance(wanted, Selection):
+            self._take(row for row in wanted if _is_erasable(row))
+        elif wanted.seq is not None:
+            self._take_event(self._matching(wanted)[0], wanted.seq)
+        elif wanted.before is not None:
+            self._take_idle(self._matching(wanted), wanted.before)
+        elif wanted.session is not None:
+            self._take_sessions(head.id for head in self._matching(wanted))
+        else:
+            self._take_users(self.heads.values())
+
+    def _matching(self, wanted: Selection) -> list[Head]:
         if wanted.session is None:
-            return [self.heads[id] for id in ids if wanted.user in (None, self.heads[id].user)]
+            return [head for head in self.heads.values() if wanted.user in (None, head.user)]
         head = self.heads.get(wanted.session)
         if head is None or wanted.user not in (None, head.user):
             whose = "" if wanted.user is None else " of that user"
@@ -117,9 +187,29 @@ class Targets:
             )
         return [head]
 
-    def _take_session(self, head: Head) -> None:
-        for id in (head.id, *descendants(self._journal, head.id)):
-            self._take(self._erasable(id, self.heads[id].base, self.heads[id].seq))
+    def _take_users(self, heads: Iterable[Head]) -> None:
+        """Those that are the user's, if it is a whole user who goes."""
+        user = self._wanted.user
+        if user is not None and self._wanted == Selection(user=user):
+            ids = [head.id for head in heads if head.user == user]
+            self.released.update(ids)
+            self._take_sessions(ids)
+
+    def _take_sessions(self, ids: Iterable[str]) -> None:
+        for id in self._with_children(ids):
+            head = self.heads[id]
+            self._take(self._erasable(id, self._whole.get(id, head.base), head.seq))
+            self._whole[id] = head.seq
+
+    def _with_children(self, ids: Iterable[str]) -> list[str]:
+        """A child that is newer than the plan is left to `catch_up`."""
+        found = list(ids)
+        known = set(found)
+        for id in found:
+            new = {child for child in children(self._journal, id) if child in self.heads} - known
+            known |= new
+            found += sorted(new)
+        return found
 
     def _take_event(self, head: Head, seq: int) -> None:
         if seq > head.seq:
@@ -137,7 +227,7 @@ class Targets:
             for id in self._family(row.session):
                 own = Stream(self._journal, id).read(self.heads[id].base)
                 for twin in (record for record in own if _repeats(event, record)):
-                    self.erased[id][twin.seq] = row.tag
+                    self._take_first(twin)
 
     def _family(self, session: str) -> set[str]:
         """The session, its ancestors, and all their forks."""
@@ -151,18 +241,16 @@ class Targets:
             for user in (None, *notes.users_with_notes(self._journal))
             for record in notes.current(self._journal, "project" if user is None else "user", user)
         }
-        idle = {
-            head.id: head for head in chosen if _may_expire(head) and self._is_idle(head, before)
-        }
-        for id in list(idle):
-            idle |= {child: self.heads[child] for child in descendants(self._journal, id)}
-        for head in idle.values():
+        idle = [head.id for head in chosen if _may_expire(head) and self._is_idle(head, before)]
+        for head in map(self.heads.__getitem__, self._with_children(idle)):
+            self._whole[head.id] = head.seq
             forks = self._sharers[head.id].items()
             live = [upto for id, upto in forks if not self._is_idle(self.heads[id], before)]
             built_on = max(live, default=0)
             for row in self._erasable(head.id, head.base, head.seq):
                 if row.seq <= built_on or (row.session, row.seq) in in_force:
                     self.spared += 1
+                    self._whole.pop(head.id, None)
                 else:
                     self._take([row])
 
@@ -171,63 +259,73 @@ class Targets:
         own = Stream(self._journal, head.id).read(head.base, backward=True)
         return all(record.at < before or _is_upkeep(record) for record in own)
 
-    def _take_summaries(self) -> None:
-        for id in self._reached():
-            first = self._gone_from(id)[0]
-            # A summary is made from the one before it, so every later one goes too.
-            gone = False
-            for record in Stream(self._journal, id).read(first - 1, topic="summary"):
-                gone = gone or record.seq in self.erased.get(record.session, ())
-                if isinstance(record.event, Summary) and (gone or record.event.upto >= first):
-                    self.erased[record.session][record.seq] = "summary"
-            # A framework's own history is a summary too. A session that goes whole has lost it.
-            if first > 1 or len(self._gone_from(id)) < self.heads[id].seq:
-                self._take_adapters_events(id, first)
+    def _spare(self, session: str) -> None:
+        """It is in use again, so it and what it builds on stay, unless they are half erased."""
+        head = self.heads[session]
+        line = [owner for owner, *_ in lineage(self._store, head, 0, head.seq)]
+        for id in self._with_children(id for id in line if self._echoes.asked.get(id)):
+            self._whole.pop(id, None)
+            if id not in self.touched and (asked := self._echoes.asked.pop(id, None)):
+                self.erased[id] = {s: tag for s, tag in self.erased[id].items() if s not in asked}
+                self._lowest[id] = min(self.erased[id], default=END)
 
-    def _take_adapters_events(self, id: str, first: int) -> None:
-        """A framework's summaries from seq `first` on, and a reviewer's edits of erased calls."""
-        gone = set(self._gone_from(id))
-        summaries: list[Record] = []
-        for record in Stream(self._journal, id).read(first):
-            event = record.event
-            if is_own_history(event):
-                self.erased[record.session][record.seq] = "state"
-            elif mark_of(event, SUMMARY) or any(_repeats(s, record) for s in summaries):
-                self.erased[record.session][record.seq] = "summary"
-                summaries.append(record)
-            elif isinstance(event, ToolStarted) and event.arguments and event.call in gone:
-                self.erased[record.session][record.seq] = "tool_started"
-
-    def _take_extras(self) -> None:
-        """What a captured program sent beside the history may repeat anything before it."""
-        for id in self._reached():
-            stream, first = Stream(self._journal, id), self._gone_from(id)[0]
-            if any(stream.read(first, topic="request")):
-                for record in stream.read(first):
-                    if isinstance(record.event, Extra):
-                        self.erased[record.session][record.seq] = "extra"
-
-    def _reached(self) -> set[str]:
-        found = set(self.erased)
-        for owner, seqs in self.erased.items():
-            first = min(seqs)
-            found.update(id for id, upto in self._sharers[owner].items() if upto >= first)
-        return found
-
-    def _gone_from(self, id: str) -> list[int]:
+    def _follow(self, id: str) -> None:
+        """Take what a session has made from its erased events, as far as it has come."""
         head = self.heads[id]
         parts = lineage(self._store, head, 0, head.seq)
-        return sorted(
-            seq for owner, _, upto in parts for seq in self.erased.get(owner, ()) if seq <= upto
-        )
+        lows = ((self._lowest.get(owner, END), upto) for owner, _, upto in parts)
+        first = min((low for low, upto in lows if low <= upto), default=None)
+        if first is None or id in self._whole:
+            return
+        if id not in self._trails or self._trails[id].first > first:
+            self._trails[id] = _Trail(first, first - 1)
+        trail = self._trails[id]
+        for record in Stream(self._journal, id).read(trail.seq, head.seq):
+            event = record.event
+            if record.seq in self.erased.get(record.session, ()):
+                trail.lost_a_summary |= tag_of(event) == "summary"
+                if isinstance(event, ToolCall) and event.arguments:
+                    trail.arguments.append(event.arguments)
+            if isinstance(event, Summary):
+                # A summary is made from the one before it, so every later one goes too.
+                trail.lost_a_summary |= event.upto >= trail.first
+                if trail.lost_a_summary:
+                    self._take_first(record)
+            elif mark_of(event, SUMMARY) or any(_repeats(s, record) for s in trail.summaries):
+                self._take_first(record, "summary")
+                trail.summaries.append(record)
+            elif self._may_repeat(record, trail):
+                self._take_first(record)
+        trail.seq = head.seq
+
+    def _may_repeat(self, record: Record, trail: _Trail) -> bool:
+        """Whether it is something that an adapter or a capture keeps beside the history."""
+        match event := record.event:
+            case State():
+                return is_own_history(event) or _holds(event.data, trail.arguments)
+            case ToolStarted(arguments=dict()):  # A reviewer's edit.
+                owner = owner_of(self._store, self.heads[record.session], event.call)
+                return event.call in self.erased.get(owner, ())
+        return isinstance(event, Extra)
 
     def _take(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            self.erased[row.session][row.seq] = row.tag
+            if self._is_new(row.session, row.seq, row.tag):
+                self.waiting.append((row.session, row.seq))
+
+    def _take_first(self, record: Record, tag: str | None = None) -> None:
+        if self._is_new(record.session, record.seq, tag or tag_of(record.event)):
+            self.waiting.appendleft((record.session, record.seq))
+
+    def _is_new(self, session: str, seq: int, tag: str) -> bool:
+        """Notes that it goes."""
+        new = seq not in self.erased[session]
+        self.erased[session][seq] = tag
+        self._lowest[session] = min(seq, self._lowest.get(session, seq))
+        return new
 
     def _erasable(self, session: str, after: int, upto: int) -> Iterator[Row]:
-        rows = self._rows(session, after, upto)
-        return (row for row in rows if row.body is not None and row.tag not in _STRUCTURE)
+        return filter(_is_erasable, self._rows(session, after, upto))
 
     def _rows(self, session: str, after: int, upto: int) -> Iterator[Row]:
         """A row that cannot be reached cannot be erased, so none may be missing."""
@@ -239,6 +337,16 @@ class Targets:
             yield row
         if after < upto:
             raise _damaged(session)
+
+
+def _is_erasable(row: Row) -> bool:
+    return row.body is not None and row.tag not in _STRUCTURE
+
+
+def _holds(data: object, values: list[object]) -> bool:
+    """Whether any of the values is in the data, at any depth."""
+    inner = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return bool(values) and (data in values or any(_holds(each, values) for each in inner))
 
 
 def _may_expire(head: Head) -> bool:

@@ -48,7 +48,7 @@ class Connections:
     def __init__(self, address: Address, timeout: float) -> None:
         self.address = address
         self._timeout = timeout
-        self._closed = False
+        self.closed = False
         self._reached = False
         self._made: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._idle: list[Connection] = []
@@ -59,7 +59,7 @@ class Connections:
 
     def connect(self, tuning: str = "") -> Connection:
         """A new connection, outside the pool. It runs `tuning` unless it is shared by a pooler."""
-        if self._closed:
+        if self.closed:
             raise StorageError(
                 f"{self.address.name} has been closed. Open it again with kernel.open."
             )
@@ -112,7 +112,7 @@ class Connections:
             else:
                 connection.close()
             # What ended one connection, such as a restart, has probably ended the others.
-            if self._closed or status == TransactionStatus.UNKNOWN:
+            if self.closed or status == TransactionStatus.UNKNOWN:
                 _close_all(self._idle)
             self._turns.put(None)
 
@@ -172,7 +172,7 @@ class Connections:
 
     def close(self) -> None:
         """Connections that are in use close when they are given back."""
-        self._closed = True
+        self.closed = True
         _close_all(self._idle)
 
 

@@ -44,13 +44,16 @@ BEGIN
   RETURN NULL;
 END $$"""
 
-_TUNING = (
-    # Room on each page lets a head move without touching an index.
-    "ALTER TABLE sessions SET (fillfactor = 70)",
-    # The planner's statistics are samples of values, which would outlive an erasure.
-    "ALTER TABLE sessions ALTER user_id SET STATISTICS 0",
-    *(f"ALTER TABLE events ALTER {name} SET STATISTICS 0" for name in ("body", "key", "salt")),
-)
+# The planner's statistics are samples of values, which would outlive an erasure.
+_NO_SAMPLES = "ALTER TABLE {} ALTER {} SET STATISTICS 0"
+TUNING = {
+    "events": [_NO_SAMPLES.format("events", name) for name in ("body", "key", "salt")],
+    "sessions": [
+        _NO_SAMPLES.format("sessions", "user_id"),
+        # Room on each page lets a head move without touching an index.
+        "ALTER TABLE sessions SET (fillfactor = 70)",
+    ],
+}
 
 
 def prepare(connection: Connection, address: Address, options: Options) -> None:
@@ -120,7 +123,7 @@ def _create(connection: Connection, address: Address) -> None:
     for table in metadata.sorted_tables:
         statements.append(CreateTable(table).compile(dialect=DIALECT))
         statements += [CreateIndex(index).compile(dialect=DIALECT) for index in table.indexes]
-    statements += [*_TUNING, writes.functions(address), _REFUSE]
+    statements += [*TUNING["events"], *TUNING["sessions"], writes.functions(address), _REFUSE]
     statements += [
         f"CREATE TRIGGER {t} {on} EXECUTE FUNCTION refuse()" for t, on in TRIGGERS.items()
     ]

@@ -11,6 +11,7 @@ from psycopg.errors import SerializationFailure, UniqueViolation
 from sqlalchemy import func, literal_column
 
 from ...errors import ConnectionLost, ReadOnlyLog, StorageError
+from ...polling import poll
 from ..base import Options, Store
 from ..chain import Row
 from ..derived import Derived
@@ -20,9 +21,11 @@ from .address import Address
 from .connections import Connection, Connections, begin
 from .derived import PostgresDerived
 from .failures import in_doubt, is_lost
-from .marks import ServerMarks
+from .marks import TIME_AFTER_RESTART, TIME_TO_RETURN, ServerMarks
 from .upkeep import PostgresUpkeep
 from .writes import Writes
+
+_UPTIME = "SELECT extract(epoch FROM now() - pg_postmaster_start_time())::float"
 
 
 class _Transaction(Struct):
@@ -119,6 +122,8 @@ class PostgresStore(Store):
     @contextmanager
     def unguarded(self) -> Iterator[None]:
         change = "SELECT set_config(%(name)s, %(value)s, true)"
+        # A copy of the table that is under way would not see the change, and then replace it.
+        self.fetch(f"SELECT pg_advisory_xact_lock({self.address.lock('rewrite')})::text", {})
         self.fetch(change, {"name": layout.UNGUARDED, "value": "on"})
         yield
         self.fetch(change, {"name": layout.UNGUARDED, "value": "off"})
@@ -129,6 +134,11 @@ class PostgresStore(Store):
     def mark(self, session: str, seq: int, shared: bool = False) -> AbstractContextManager[bool]:
         return self._marks.holding(self.address.lock(f"call {seq} {session}"), shared)
 
+    def stays_unmarked(self, session: str, seq: int) -> bool:
+        ((uptime,),) = self.fetch(_UPTIME, {})
+        patience = max(TIME_TO_RETURN, TIME_AFTER_RESTART - uptime)
+        return not poll(lambda: self.is_marked(session, seq), patience, longest_pause=0.1)
+
     def derived(self) -> Derived:
         return self._derived.usable()
 
@@ -138,7 +148,9 @@ class PostgresStore(Store):
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """This thread reads the log as it is at one moment, while others go on writing."""
-        with self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
+        # Locked before the moment is fixed, so that an erasure cannot replace the table after it.
+        lock = f'LOCK "{self.address.schema}".events IN ACCESS SHARE MODE'
+        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {lock}"):
             yield
 
     def close(self) -> None:

@@ -10,8 +10,9 @@ from ..base import Options, Store
 from ..chain import head_checksum
 from ..schema import metadata
 from ..upkeep import Upkeep
-from .connections import Connection, Connections, begin
+from .connections import Connections
 from .layout import TRIGGERS
+from .rewrite import Rewrite
 
 _PAGE = 256
 
@@ -72,8 +73,7 @@ class PostgresUpkeep(Upkeep):
     def scrub(self) -> None:
         self._outwait_older_transactions()
         try:
-            for table in metadata.tables:
-                self._rewrite(table)
+            self._connections.run(Rewrite(self._store, self._connections.address).of_log)
         except StorageError as error:
             raise ErasureIncomplete(f"The server's files could not be rewritten: {error}") from None
 
@@ -113,17 +113,6 @@ class PostgresUpkeep(Upkeep):
             "The server keeps the old rows for a transaction that began before the erasure "
             f"({older[0][0]}). Let it end."
         )
-
-    def _rewrite(self, table: str) -> None:
-        # VACUUM leaves the old bytes in free space. CLUSTER writes new files, as VACUUM FULL
-        # does, and can run in a transaction, where its wait for the lock can be limited.
-        def cluster(connection: Connection) -> None:
-            connection.execute(
-                f"{begin(self._store.options.timeout)} SET LOCAL statement_timeout = 0;"
-                f"CLUSTER {self._schema}.{table} USING {table}_pkey; COMMIT"
-            )
-
-        self._connections.run(cluster)
 
     def _damaged(self, problem: str) -> CorruptLog:
         return CorruptLog(f"{self._store.name} is damaged: {problem}. Run `kernel verify`.")

@@ -1,11 +1,14 @@
 """The connections to one log file, and the locks around them."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
 from ...polling import tries
@@ -20,6 +23,11 @@ from .wal import commits, mapped
 # Twice the default: each checkpoint costs three syncs, however little it holds.
 _CHECKPOINT_PAGES = 2000
 _T = TypeVar("_T")
+
+# On POSIX, closing any descriptor of a file drops all the locks that SQLite has on it in this
+# process. So one that we open ourselves stays open until the last `Database` on its file closes.
+_open: "WeakSet[Database]" = WeakSet()
+_files: dict[Path, FileIO] = {}
 
 
 def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
@@ -50,7 +58,9 @@ class Database:
         self._reader: sqlite3.Connection | None = None
         self._lock: FileLock | None = None
         self._live: FileLock | None = None
-        process_forks.watch(self)
+        with process_forks.held_off:
+            process_forks.watch(self)
+            _open.add(self)
         try:
             with self._aside:
                 self._open_file(path) if path else self._open_memory()
@@ -118,6 +128,17 @@ class Database:
         except FAILURES as error:
             raise self.translate(error) from error
 
+    def file(self) -> FileIO:
+        """The database as a plain file, for one user at a time, who must not close it."""
+        assert self.path is not None
+        with process_forks.held_off:
+            file = _files.get(self.path)
+            if file and not os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
+                file.close()
+            if file is None or file.closed:
+                file = _files[self.path] = FileIO(self.path, "r+")
+            return file
+
     def translate(self, error: BaseException) -> Exception:
         return translate(error, self.name, self._options.timeout)
 
@@ -137,6 +158,10 @@ class Database:
         with self.disconnected():
             if self._live:
                 self._live.close()
+        with process_forks.held_off:
+            _open.discard(self)
+            for path in _files.keys() - {database.path for database in _open}:
+                _files.pop(path).close()
 
     def _acquire(self) -> sqlite3.Connection:
         if not self._writing.acquire(True, self._options.timeout):

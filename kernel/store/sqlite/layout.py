@@ -57,16 +57,16 @@ def sync(path: Path) -> None:
     if not path.is_dir():
         # In the text mode of `os.open`, Windows would cut off a last byte of 0x1A.
         with path.open("r+b") as file:
-            _flush(file.fileno())
+            flush(file.fileno())
     elif sys.platform != "win32":
         fd = os.open(path, os.O_RDONLY)
         try:
-            _flush(fd)
+            flush(fd)
         finally:
             os.close(fd)
 
 
-def _flush(fd: int) -> None:
+def flush(fd: int) -> None:
     if sys.platform == "darwin":
         import fcntl
 

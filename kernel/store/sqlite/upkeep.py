@@ -3,24 +3,28 @@
 import glob
 import re
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from sqlalchemy import Text, bindparam, cast
 
 from ...errors import CorruptLog, DiskFull, ErasureIncomplete
-from ...polling import poll
+from ...polling import tries
 from ..base import Store
 from ..chain import Row
 from ..schema import events
 from ..upkeep import Upkeep
 from . import layout
 from .database import Database
+from .locks import beside
 from .swapping import KEPT
+from .unused_space import MOST_PAGES, zero_unused
+from .wal import mapped, page_numbers
 
 _LONGEST_PAUSE = 0.1
+_SHAPE = "SELECT * FROM pragma_page_size, pragma_page_count, pragma_auto_vacuum"
 _RESTORE = str(
     events.insert()
     .values({column.name: bindparam(column.name) for column in events.columns})
@@ -56,11 +60,24 @@ class SQLiteUpkeep(Upkeep):
         return faults
 
     def scrub(self) -> None:
-        # secure_delete is not enough: a page that was rebalanced keeps copies of rows that left it.
-        with self._database.locked() as writer:
-            writer.execute("VACUUM")
-        if not poll(self._empty_wal, self._timeout, _LONGEST_PAUSE):
-            raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
+        database, path = self._database, self._database.path
+        if path is None:
+            return
+        file = database.file()
+        with database.aside() as reader:
+            size, pages, mapped_pages = reader.execute(_SHAPE).fetchone()
+            if mapped_pages or pages >= MOST_PAGES // 2:
+                # Such a file has pages whose kind cannot be told from their first byte.
+                with database.locked() as writer:
+                    writer.execute("VACUUM")
+                self._freeze_file(reader, path, lambda _: None)
+                return
+            sweep = partial(zero_unused, file, size)
+            self._freeze_file(reader, path, lambda _: None)
+            sweep(range(1, path.stat().st_size // size + 1))
+            # Writers have gone on, and the pages that they put in the WAL were not yet clean.
+            self._freeze_file(reader, path, sweep)
+        layout.flush(file.fileno())
 
     def beyond_reach(self) -> list[str]:
         path = self._database.path
@@ -76,14 +93,36 @@ class SQLiteUpkeep(Upkeep):
         except DiskFull as error:
             raise DiskFull("There is no room for the backup. Free space and retry.") from error
 
-    def _empty_wal(self) -> bool:
-        """One try that does not wait, since agents cannot write while it does."""
-        with self._database.locked() as writer:
-            writer.execute("PRAGMA busy_timeout=0")
-            try:
-                return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-            finally:
-                writer.execute(f"PRAGMA busy_timeout={int(self._timeout * 1000)}")
+    def _freeze_file(
+        self, reader: sqlite3.Connection, path: Path, then: Callable[[set[int]], None]
+    ) -> None:
+        """Empty the WAL, and call `then` with the pages that it had, before anyone else writes.
+
+        `reader` is left in a transaction, which keeps every checkpoint out of the file.
+        """
+        (size,) = reader.execute("PRAGMA page_size").fetchone()
+        written: set[int] = set()
+        for _ in tries(self._timeout, _LONGEST_PAUSE):
+            with self._database.locked() as writer:
+                reader.rollback()
+                with mapped(beside(path, "-wal")) as wal:
+                    written.update(page_numbers(wal, size))
+                emptied = self._empty_wal(writer)
+                reader.executescript("BEGIN; SELECT count(*) FROM sqlite_master")
+                if emptied:
+                    then(written)
+                    # Or it would write its own copies back. Other connections drop theirs anyway.
+                    writer.execute("PRAGMA shrink_memory")
+                    return
+        raise ErasureIncomplete("A reader is holding an old view of the log: close it.")
+
+    def _empty_wal(self, writer: sqlite3.Connection) -> bool:
+        """It waits for readers only briefly, since agents cannot write while it does."""
+        writer.execute("PRAGMA busy_timeout=20")
+        try:
+            return not writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        finally:
+            writer.execute(f"PRAGMA busy_timeout={int(self._timeout * 1000)}")
 
 
 def restore(store: Store, rows: Sequence[tuple[int, Row]]) -> None:

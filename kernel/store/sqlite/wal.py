@@ -64,6 +64,12 @@ def commits(wal: Bytes, page_size: int = USUAL_PAGE_SIZE) -> Commits:
     return Commits(pages[:kept], broken)
 
 
+def page_numbers(wal: Bytes, page_size: int) -> Iterator[int]:
+    """Of every frame, unchecked."""
+    for start in range(_HEADER, len(wal), _FRAME_HEADER + page_size):
+        yield int.from_bytes(wal[start : start + 4])
+
+
 def _checksum(order: str, previous: bytes, data: bytes) -> bytes:
     first, second = struct.unpack(">II", previous)
     for even, odd in struct.iter_unpack(f"{order}II", data):
