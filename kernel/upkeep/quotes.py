@@ -70,9 +70,10 @@ class Echoes:
         if not _is_of_memory(event):
             return self.may_be_copy(record)
         user = self._heads[record.session].user
-        if (key := ("remembered by", user)) not in self._marks:
+        kinds = (Note,) if isinstance(event, ToolCall) else _REMEMBERED
+        if (key := (kinds, user)) not in self._marks:
             records = chain(self._project, *map(self._records, self._by_user.get(user, ())))
-            said = (r.event for r in records if isinstance(r.event, _REMEMBERED))
+            said = (r.event for r in records if isinstance(r.event, kinds))
             texts = [form for e in said for text in _shown(e) for form in {text, mask(text)}]
             self._marks[key] = _Marks(texts, _passages)
         lines = (line for text in _shown(event) for line in (text, *text.splitlines()))
@@ -105,9 +106,9 @@ class Echoes:
         return self._marks[owner]
 
     def _loses_result(self, call: CallRef) -> bool:
-        since = (
-            Stream(self._journal, call.session).read(call.seq) if self._line(call.session) else ()
-        )
+        if not self._line(call.session):
+            return False
+        since = Stream(self._journal, call.session).read(call.seq)
         results = (r for r in since if tag_of(r.event) == "tool_result")
         return any(self._goes(r) for r in results if call_of(r.event) == call.seq)
 

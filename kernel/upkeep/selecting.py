@@ -11,6 +11,7 @@ from ..events import (
     Decision,
     Erased,
     Extra,
+    Fork,
     Import,
     Parent,
     Record,
@@ -143,7 +144,9 @@ class Targets:
                 self._whole.pop(head.id, None)
         self._meet(moved)
         for record in new:
-            if self._wanted.before and not _is_upkeep(record):
+            was_idle = record.session in self._whole or record.session in self._echoes.asked
+            in_use = isinstance(record.event, Fork) or (was_idle and not _is_upkeep(record))
+            if self._wanted.before and in_use:
                 self._spare(record.session)
             if self._echoes.may_be_copy(record):
                 self._take_first(record)
@@ -263,7 +266,7 @@ class Targets:
         """It is in use again, so it and what it builds on stay, unless they are half erased."""
         head = self.heads[session]
         line = [owner for owner, *_ in lineage(self._store, head, 0, head.seq)]
-        for id in self._with_children(id for id in line if self._echoes.asked.get(id)):
+        for id in self._with_children(line):
             self._whole.pop(id, None)
             if id not in self.touched and (asked := self._echoes.asked.pop(id, None)):
                 self.erased[id] = {s: tag for s, tag in self.erased[id].items() if s not in asked}

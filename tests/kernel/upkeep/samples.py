@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import subprocess
+import sys
 import warnings
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -79,6 +80,18 @@ def holding(folder, marker):
     found = subprocess.run(["grep", "-rlaiF", marker, folder], capture_output=True, text=True)
     assert found.returncode in (0, 1), found.stderr
     return found.stdout.split()
+
+
+def found_in(folder, pattern):
+    """Every match in any byte of the files that hold more than locks. Read by a child, too."""
+    code = (
+        "import pathlib, re, sys\n"
+        "for f in pathlib.Path(sys.argv[1]).iterdir():\n"
+        "    if not f.name.endswith(('-shm', '-live', '-calls', '-lock')):\n"
+        "        print(*set(re.findall(sys.argv[2], f.read_bytes().decode('latin-1'))))"
+    )
+    command = [sys.executable, "-IS", "-c", code, folder, pattern]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
 
 
 def is_private(path):

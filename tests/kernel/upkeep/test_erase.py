@@ -1,7 +1,13 @@
 import random
 import sqlite3
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from itertools import count
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -15,9 +21,11 @@ from kernel.formats import FORMATS
 from kernel.log import journal_of
 from kernel.notes import withdraw_note
 from kernel.runs.notes import notebook
+from kernel.store.sqlite import upkeep as sqlite_upkeep
+from kernel.upkeep import erasing
 from kernel.upkeep.erasing import expire
 from tests import processes
-from tests.kernel.upkeep.samples import converse, heard, holding, tamper
+from tests.kernel.upkeep.samples import converse, found_in, heard, holding, tamper
 
 MARK = "zqmarker"
 LONG_AGO = "2020-01-01"
@@ -128,7 +136,7 @@ def test_events_that_quote_the_text_are_pointed_out(log, chat):
     ]
 
 
-def test_the_memory_calls_that_repeat_an_erased_note_are_pointed_out_and_no_others(log, chat):
+def test_the_memory_calls_that_repeat_an_erased_note_go_with_it_and_no_others(log, chat):
     def use(session, tool, **arguments):
         session.append(UserTurn("go"), ToolCall(tool, arguments))
         session.run_tools(projections.memory_tools(session, approve=True))
@@ -138,8 +146,8 @@ def test_the_memory_calls_that_repeat_an_erased_note_are_pointed_out_and_no_othe
     use(log.session("other", user="lee"), "read_memory", scope="project")
     (note,) = projections.notes(log, "project")
     report = log.erase(session="chat", seq=note.seq)
-    assert [(place.session, place.seq) for place in report.quoted] == [("chat", 2), ("other", 4)]
-    assert report.summaries == 1
+    assert (erased(chat), erased(log.session("other"))) == ([2, note.seq, 6], [4])
+    assert (report.summaries, report.quoted) == (1, [])
 
 
 @pytest.mark.parametrize(("session", "seq"), [("chat", 1), ("chat", 4), ("branch", 7)])
@@ -318,6 +326,184 @@ def test_no_trace_stays_in_pages_that_were_split(path):
             chat.append(UserTurn(user), key=user + "k" * chance.randrange(100))
         log.erase(user=MARK)
         assert holding(path.parent, MARK) == []
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_appends_forks_and_erasures_in_any_order_leave_no_byte(path, seed, monkeypatch):
+    monkeypatch.setattr(erasing, "_ROWS", 40)
+    chance, numbers = random.Random(seed), count()
+    users, chats, texts = [], [], {}
+
+    def marker():
+        return f"zq{next(numbers):05}x"
+
+    def grow():
+        if len(users) < 4:
+            users.append(marker())
+        if not chats or chance.random() < 0.2:
+            chats.append(log.session(str(chance.random()), user=chance.choice(users)))
+        elif chance.random() < 0.1:
+            chats.append(chance.choice(chats).fork(id=str(chance.random())))
+        chat = chats[-1] if not any(chats[-1].events(last=1)) else chance.choice(chats)
+        mark, size = marker(), chance.choice([1, 3, 20, 100, 900])
+        (record,) = chat.append(UserTurn(f"{mark} " * size), key=mark * chance.randint(1, 12))
+        texts[mark] = (chat.id, record.seq, chat.user_id)
+
+    with kernel.open(path, durability="normal") as log:
+        for _ in range(12):
+            for _ in range(70):
+                grow()
+            id, seq, user = chance.choice(list(texts.values()))
+            wanted, width = chance.choice(
+                [({"session": id, "seq": seq}, slice(2)), ({"session": id}, slice(1))]
+                + [({"user": user}, slice(2, 3))] * 2
+            )
+            log.erase(**wanted)
+            texts = {mark: at for mark, at in texts.items() if at[width] != (id, seq, user)[width]}
+            if "user" in wanted:
+                users.remove(user)
+                chats = [chat for chat in chats if chat.user_id not in (user, None)]
+            assert found_in(path.parent, "zq[0-9]{5}x") - set(users) == set(texts)
+        assert log.verify().ok
+
+
+def test_pages_that_agents_write_during_the_clean_up_are_cleaned_too(path, monkeypatch):
+    chance, sweep = random.Random(1), sqlite_upkeep.zero_unused
+
+    def write(users):
+        for _ in range(300):
+            user = chance.choice(users)
+            chat = other.session(str(chance.random()), user=user)
+            chat.append(UserTurn(user), key=user + "k" * chance.randrange(100))
+
+    def sweep_after_writes(file, size, numbers):
+        if isinstance(numbers, range):
+            write(["lee"])
+        sweep(file, size, numbers)
+
+    with kernel.open(path) as log, kernel.open(path, durability="normal", timeout=1) as other:
+        write([MARK, MARK, "lee"])
+        monkeypatch.setattr(sqlite_upkeep, "zero_unused", sweep_after_writes)
+        log.erase(user=MARK)
+        assert holding(path.parent, MARK) == []
+        write(["lee"])
+        assert (holding(path.parent, MARK), log.verify().ok) == ([], True)
+
+
+@pytest.mark.posix("POSIX locks")
+def test_an_erasure_leaves_this_process_its_locks_on_the_file(path):
+    with kernel.open(path) as agent:
+        agent.session("chat").user(MARK)
+        with kernel.open(path) as log:
+            log.erase(session="chat")
+        # SQLite's last connection to a file deletes the WAL.
+        last = (
+            "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('ANALYZE sessions')"
+        )
+        subprocess.run([sys.executable, "-c", f"{last}; c.close()", path], check=True)
+        assert path.with_name("log.db-wal").exists()
+
+
+@pytest.fixture
+def between_batches(monkeypatch):
+    """Erasures take two rows at a time. Each function in this list is called in one pause."""
+    steps = []
+    monkeypatch.setattr(erasing, "_ROWS", 2)
+    pause = SimpleNamespace(sleep=lambda _: steps and steps.pop(0)())
+    monkeypatch.setattr(erasing, "time", pause)
+    return steps
+
+
+def test_what_a_user_adds_between_batches_goes_too_and_no_key_is_forgotten(log, between_batches):
+    chat = log.session("chat", user="kim")
+    converse(chat, 2, MARK)
+    between_batches += [
+        lambda: chat.fork(9, "branch").append(Summary(MARK, upto=9)),
+        lambda: log.session("new", user="kim").user(MARK),
+        lambda: log.session("other", user="lee").user("stays"),
+    ]
+    report = log.erase(user="kim")
+    assert (between_batches, report.sessions) == ([], ["branch", "chat", "new"])
+    assert (MARK in repr(list(log.read())), log.verify().ok) == (False, True)
+    assert events(log.session("other")) == [UserTurn("stays")]
+    for number in range(2):
+        with pytest.raises(kernel.Conflict, match="has been erased"):
+            chat.append(UserTurn(f"{MARK} {number}"), key=f"{MARK}-{number}")
+
+
+def test_a_summary_that_a_new_fork_makes_between_batches_goes(log, chat, between_batches):
+    converse(chat, 1, MARK)
+    between_batches.append(lambda: chat.fork(5, "branch").append(Summary(MARK, upto=5)))
+    log.erase(session="chat")
+    assert MARK not in repr(list(log.read()))
+
+
+def test_retention_spares_a_session_that_comes_back_into_use_meanwhile(log, between_batches):
+    chats = [log.session(name) for name in "abcd"]
+    for chat in chats:
+        chat.append(UserTurn("old"), Reply("old"), at=LONG_AGO)
+    between_batches += [lambda: (chats[0].user("new"), chats[1].user("new"), chats[2].fork())]
+    assert log.erase(before="30d").sessions == ["a", "d"]
+    assert [erased(chat) for chat in chats] == [[1, 2], [], [], [1, 2]]
+
+
+def test_agents_append_while_a_user_is_erased(log, target):
+    converse(log.session("gone", user=MARK), 20, MARK)
+    stop = threading.Event()
+
+    def write(name):
+        with kernel.open(target) as own:
+            chat, written = own.session(name), 0
+            while not stop.wait(0.002):
+                written = chat.user("stock").seq
+            return written
+
+    with ThreadPoolExecutor(2) as pool:
+        writers = [pool.submit(write, name) for name in "ab"]
+        try:
+            processes.until(lambda: all(events(log.session(name)) for name in "ab"))
+            assert [log.erase(user=MARK).events for _ in range(3)] == [100, 0, 0]
+        finally:
+            stop.set()
+    assert [len(events(log.session(name))) for name in "ab"] == [w.result() for w in writers]
+    assert log.verify().ok
+
+
+def test_a_long_chain_of_sub_agents_is_erased():
+    with kernel.open(":memory:") as log:
+        chat = log.session("top")
+        for _ in range(sys.getrecursionlimit()):
+            chat = chat.child("helper")
+        chat.user(MARK)
+        log.erase(session="top")
+        assert erased(chat) == [2]
+
+
+def test_a_search_result_goes_with_what_it_showed_and_no_other(log):
+    def search(name, user, query):
+        chat = log.session(name, user=user)
+        chat.append(UserTurn("go"), ToolCall("search_memory", {"query": query}))
+        (result,) = chat.run_tools(projections.memory_tools(chat))
+        assert query in result.event.text
+        chat.append(Summary(result.event.text, upto=result.seq))
+        return chat
+
+    long = " ".join(f"filler{n}" for n in range(400))
+    log.session("monday", user="kim").append(UserTurn(f"{long} crate {long}"), Reply("Yes"))
+    log.session("sunday", user="kim").user("Yes, a pallet")
+    log.session("lees", user="lee").user(f"{long} crate {long}")
+    chats = search("a", "kim", "crate"), search("b", "kim", "pallet"), search("c", "lee", "crate")
+    log.erase(session="monday")
+    assert [erased(chat) for chat in chats] == [[4, 5], [], []]
+
+
+def test_a_result_goes_with_the_copy_that_an_equal_call_was_given(log, chat):
+    for _ in range(2):
+        chat.append(UserTurn("pay"), ToolCall("pay", {}))
+        (result,) = chat.run_tools({"pay": lambda: MARK})
+    assert result.event.repeats.seq == 2
+    log.erase(session="chat", seq=4)
+    assert erased(chat) == [4, result.seq]
 
 
 def test_a_reader_in_the_way_is_reported_and_erasing_again_finishes(path):

@@ -208,6 +208,28 @@ def test_erasure_reaches_the_tables_files_once_older_readers_end(
     assert not on_disk(postgres, admin, marker)
 
 
+@pytest.mark.parametrize("view", [False, True])
+def test_erasure_keeps_what_was_granted_on_the_table_or_built_on_it(admin, schema, role, log, view):
+    def shape():
+        return admin.execute(
+            "SELECT relname, relacl::text, relowner, pg_get_indexdef(oid) FROM pg_class "
+            f"WHERE relnamespace = '{schema}'::regnamespace ORDER BY 1"
+        ).fetchall()
+
+    log.session("chat").user("one")
+    admin.execute(
+        f"GRANT SELECT, INSERT ON {schema}.events TO {role[0]};"
+        f"ALTER DEFAULT PRIVILEGES IN SCHEMA {schema} GRANT UPDATE ON TABLES TO {role[0]};"
+        f"CREATE INDEX theirs ON {schema}.events (at)"
+    )
+    if view:
+        admin.execute(f"CREATE VIEW {schema}.tags AS SELECT tag FROM {schema}.events")
+    before = shape()
+    log.erase(session="chat")
+    assert shape() == before
+    assert (log.session("chat").user("two").position, log.verify().ok) == (3, True)
+
+
 @pytest.mark.parametrize(
     "url",
     [

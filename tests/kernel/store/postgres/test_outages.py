@@ -202,3 +202,15 @@ def test_marks_that_went_with_their_connection_are_taken_again(
         held.close()
         with theirs.mark("chat", 0) as taken:
             assert taken
+
+
+def test_a_live_worker_takes_its_marks_again_by_itself(postgres, postgres_url):
+    with kernel.open(postgres_url) as log, kernel.open(postgres_url) as other:
+        theirs = journal_of(other).store
+        with journal_of(log).store.mark("chat", 2), postgres.connect() as admin:
+            ended = admin.execute(
+                "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE locktype = 'advisory'"
+            )
+            assert ended.fetchall() == [(True,)]
+            assert not theirs.stays_unmarked("chat", 2)
+        assert not theirs.is_marked("chat", 2)
