@@ -17,8 +17,8 @@ from .reports.page import report
 from .reports.run_counts import RunInfo, Runs, runs
 from .reports.session_list import SessionInfo, sessions
 from .reports.token_usage import UsageReport, usage
-from .rerunning.changes import Changes
-from .rerunning.rerun import Rerun, rerun
+from .reruns.progress import Changes
+from .reruns.rerun import Rerun, rerun
 
 __all__ = [
     "SUMMARY_PROMPT",

@@ -43,7 +43,7 @@ def export(
         raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
     conversation = history(chat)
     if format == "fixture":
-        from .rerunning.fixtures import fixture_of
+        from .reruns.fixtures import fixture_of
 
         text = fixture_of(chat)
     elif format == "markdown":

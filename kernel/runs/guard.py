@@ -210,7 +210,8 @@ class Attempt:
 
     def precedent(self, view: View, call: OpenCall) -> Effect | None:
         """The equal call that decides what becomes of this one."""
-        if self.terms.repeatable:
+        rerun = stand_ins.rerun()
+        if self.terms.repeatable or (rerun and call.made and rerun.answers(call.made.name)):
             return None
         around = {(outer.stream.id, outer.seq): outer.key for outer in self._around()}
         search = equal_calls.Search(self.terms.identity, self.terms.defaults, around, self.beside())

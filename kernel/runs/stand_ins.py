@@ -11,10 +11,13 @@ from .outcomes import Outcome
 
 
 class StandIn(Protocol):
-    """What the guard asks of a rerun. See projections/rerunning."""
+    """What the guard asks of a rerun. See projections/reruns."""
 
     def guarded(self, *, framework: bool) -> None:
         """The program has set up the guard."""
+
+    def answers(self, name: str) -> bool:
+        """Whether this tool is answered from the record, and so cannot repeat a side effect."""
 
     def claimed(self, stream: Stream, seq: int, tool: Callable[..., Any] | None) -> Outcome | None:
         """Store the recorded outcome of the call at `seq`. None if its tool is really to run."""

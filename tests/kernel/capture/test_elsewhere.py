@@ -9,7 +9,7 @@ import projections
 from tests.agents import explained, of, play
 from tests.cli.test_otlp import receiver, said  # noqa: F401
 from tests.kernel.capture.test_styles import transcript
-from tests.projections.rerunning.desk import TRANSCRIPT, Desk
+from tests.projections.reruns.desk import TRANSCRIPT, Desk
 
 
 @pytest.mark.parametrize("way", ["export", "renamed", "copy"])

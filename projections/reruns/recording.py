@@ -1,11 +1,15 @@
 """What a session recorded, as the steps that a rerun must take again."""
 
+import ast
+import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.errors import NotFound
@@ -13,6 +17,7 @@ from kernel.events import (
     Child,
     Custom,
     Damaged,
+    Decision,
     Erased,
     Event,
     Failure,
@@ -35,10 +40,12 @@ from kernel.folds.rewrites import is_rewritten
 from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
+from kernel.redaction.masking import mask
 from kernel.runs import notes
+from kernel.runs.outcomes import describe_error
 
 # How an SDK's exception begins when the provider has refused a call, or was not reached.
-_REFUSED = re.compile(r"\w+Error: (?:Error code: (\d{3})|(\d{3}) [A-Z_]+\. )")
+_REFUSED = re.compile(r"\w+Error: (?:Error code: (\d{3})(?: - )?|(\d{3}) [A-Z_]+\. )")
 _UNREACHED = ("APIConnectionError", "APITimeoutError")
 _SPOKEN = ("user", "reply", "tool_call", "tool_result", "request", "extra", "damaged")
 _NEEDED = (*_SPOKEN, "system", "settings")
@@ -48,25 +55,56 @@ _NEEDED = (*_SPOKEN, "system", "settings")
 class RecordedCall:
     """A tool call. It was `claimed` if the kernel saw it run, and `fatal` if it ended a run.
 
-    `wrote` has the application's own events that were appended while it ran.
+    One that was `spared` came to the guard too, but an equal call stood in for it. `wrote` has the
+    application's own events that were appended while it ran, and `ended` is its result's seq.
     """
 
     session: str
     seq: int
     made: ToolCall
     result: ToolResult | None = None
+    ended: int = 0
     claimed: bool = False
+    spared: bool = False
     fatal: bool = False
     wrote: list[Event] = field(default_factory=list)
     used: bool = False
 
 
+class Setup(Struct, frozen=True):
+    """A request less its conversation: the system prompt, any later ones, and the settings."""
+
+    prompts: list[str | None]
+    settings: dict[str, Any]
+
+
+class Requests:
+    """A session's captured requests. Each is stored as the changes from the one before.
+
+    Only the one that was last asked for is spelt out, since all of them would take memory by the
+    square of the session's length.
+    """
+
+    def __init__(self, records: list[Record]) -> None:
+        self.stored = {record.seq: record for record in records}
+        self._chain = [r for r in records if tag_of(r.event) in ("request", "damaged")]
+        self._done, self._items = 0, list[Item]()
+
+    def items_of(self, request: Record) -> list[Item]:
+        chain = self._chain
+        if self._done and chain[self._done - 1].seq > request.seq:
+            self._done, self._items = 0, []
+        while self._done < len(chain) and chain[self._done].seq <= request.seq:
+            self._items = items_after(self._items, chain[self._done])
+            self._done += 1
+        return self._items
+
+
 class CapturedRequest(NamedTuple):
-    """A captured `request`: its `items`, which name `stored` records, and its `settings`."""
+    """A captured `request`, one `among` those of its session, and the `settings` in force."""
 
     request: Record
-    items: list[Item]
-    stored: dict[int, Record]
+    among: Requests
     settings: dict[str, Any]
 
 
@@ -75,7 +113,8 @@ class RecordedStep:
     """A recorded model call: its reply and the calls in that, or its failure.
 
     If it was captured, the whole of what was `asked` is known, and what `broke` off its stream.
-    `early` has the tools that the program ran while the reply was still coming.
+    `early` has the tools that the program ran while the reply was still coming. In an updated
+    fixture, `setup` stands in for the prompts and settings that its events have.
     """
 
     chat: Session
@@ -85,7 +124,12 @@ class RecordedStep:
     calls: list[RecordedCall] = field(default_factory=list)
     early: list[RecordedCall] = field(default_factory=list)
     broke: Failure | None = None
+    setup: Setup | None = None
     used: bool = False
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.record.session, self.record.seq
 
 
 class Recording:
@@ -108,16 +152,24 @@ class Recording:
         self._start = records[first - 1].position
         self._end = records[last].position if last < len(records) else inf
         self._notes: list[Record] | None = None
-        self.records = self._take(chat, records[:last], first)
-        self.steps.sort(key=lambda step: step.record.position)
-        acted = {
-            r.run for r in self.records if tag_of(r.event) in ("reply", "tool_call", "failure")
-        }
-        turns = [(r.run, r.event.text) for r in self.records if isinstance(r.event, UserTurn)]
+        self.records = records[:last]
+        taken = self._take(chat, self.records, first)
+        # As they were sent: of equal requests, the first gets the reply that the first got.
+        self.steps.sort(key=lambda s: (s.asked.request if s.asked else s.record).position)
+        acted = {r.run for r in taken if tag_of(r.event) in ("reply", "tool_call", "failure")}
+        turns = [(r.run, r.event.text) for r in taken if isinstance(r.event, UserTurn)]
         # A transcript may end with a goodbye that nobody answered.
         while turns and turns[-1][0] not in acted:
             turns.pop()
         self.inputs = [text for _, text in turns]
+
+    def raised_too(self, error: BaseException) -> bool:
+        """Whether the recorded agent ended a run with this exception."""
+        text, _, _ = describe_error(error)
+        # An SDK has its own words for a call that the provider refused.
+        status = getattr(error, "status_code", None) or getattr(error, "code", None) or -1
+        failures = (r.event for r in self.records if isinstance(r.event, Failure))
+        return any(mask(f.error) == mask(text) or f.status == status for f in failures)
 
     def notes_for(self, step: RecordedStep | None) -> list[Record]:
         """The notes that its context held. With no receipt, those in force at the start."""
@@ -186,7 +238,11 @@ class Recording:
                 running = calls[outer]
                 running.claimed = True
             elif outer in calls and isinstance(record.event, ToolResult):
-                calls[outer].result = calls[outer].result or record.event
+                if not (call := calls[outer]).result:
+                    call.result, call.ended = record.event, record.seq
+                    call.spared |= record.event.repeats is not None
+            elif outer in calls and isinstance(record.event, Decision):
+                calls[outer].spared |= record.event.equals is not None
         for record in shown:
             if isinstance(link := record.event, Child) and (
                 link.call is None or self._runs(calls.get(link.call))
@@ -215,16 +271,12 @@ def _without_gaps(stream: Stream) -> Iterator[Record]:
 
 
 def _requests(records: list[Record]) -> Iterator[tuple[int | None, CapturedRequest]]:
-    stored = {record.seq: record for record in records}
-    items, settings = list[Item](), dict[str, Any]()
+    among, settings = Requests(records), dict[str, Any]()
     for record in records:
-        if (tag := tag_of(event := record.event)) == "settings":
-            settings = getattr(event, "data", {})
-        elif tag in ("request", "damaged"):
-            items = items_after(items, record)
-        if isinstance(event, Request):
-            follows = {"previous_response_id": event.follows} if event.follows else {}
-            yield record.seq, CapturedRequest(record, items, stored, settings | follows)
+        if tag_of(record.event) == "settings":
+            settings = getattr(record.event, "data", {})
+        elif isinstance(record.event, Request):
+            yield record.seq, CapturedRequest(record, among, settings)
 
 
 def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, int]:
@@ -253,4 +305,10 @@ def _as_refusal(event: object) -> Failure | None:
     if event.request or event.status or event.error_type in _UNREACHED:
         return event
     found = _REFUSED.match(event.error)
-    return found and replace(event, status=int(found[1] or found[2]), traceback=None)
+    if not found:
+        return None
+    # The SDKs print the body of the response, as a Python value if it is JSON.
+    body = event.error[found.end() :]
+    with suppress(ValueError, SyntaxError, TypeError):
+        body = json.dumps(ast.literal_eval(body))
+    return replace(event, status=int(found[1] or found[2]), traceback=body)

@@ -1,30 +1,37 @@
 """Answering each tool from the record, by its name, its arguments and its occurrence."""
 
+import ast
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from kernel.errors import ToolFailed
-from kernel.events import ToolCall, ToolResult
+from kernel.events import Failure, ToolCall, ToolResult
+from kernel.formats.payloads import obj
+from kernel.formats.returned import value_of
 from kernel.journal.stream import Stream
 from kernel.runs import guard, outcomes
+from kernel.runs.arguments import as_returned
 from kernel.runs.outcomes import Outcome
 from kernel.runs.terms import Tool
 from kernel.store.codec import unshared
-from kernel.values import plain
+from kernel.values import copied, plain
 
-from . import answering
-from .comparing import Mismatch, described, diff
+from .compare import Mismatch, described, diff
 from .progress import Progress
 from .recording import RecordedCall
 
 _NOT_RUN = ToolResult(error="This call was never recorded, so it was not run.", error_type="NotRun")
-# The name of the live `@kernel.tool` that the running code is inside.
-_running: ContextVar[str | None] = ContextVar("kernel_live_tool", default=None)
+# The `@kernel.tool` that the running code is inside.
+_marked: ContextVar[Tool | None] = ContextVar("kernel_marked_tool", default=None)
+# The place of the step that this thread or task was last answered from. It is in a list, since an
+# async client's request is answered in a copy of the context.
+last_step: ContextVar[list[tuple[str, int]] | None] = ContextVar("kernel_step", default=None)
 
 
 class RecordedTools:
@@ -46,8 +53,16 @@ class RecordedTools:
         same = [call for call, new in self.ran() if call.result and call.result.error == new.error]
         return {call.seq for call in live if call.session == session and call not in same}
 
+    def is_inside_live(self) -> bool:
+        """Whether the running code is inside a live tool that is marked or guarded."""
+        marked, attempt = _marked.get(), guard.current.get()
+        names = marked and marked.__name__, attempt and attempt.name
+        return any(name in self._progress.live_tools for name in names)
+
     def claimed(self, stream: Stream, seq: int, tool: Tool | None) -> Outcome | None:
         """Record the outcome of a call that the guard has claimed. None if its tool is to run."""
+        if tool and tool is _marked.get():
+            return None  # `marked` has answered it, and the guard only writes that down.
         record = stream.record(seq)
         made = record and record.event
         assert isinstance(made, ToolCall)
@@ -57,44 +72,34 @@ class RecordedTools:
             return None
         result = call.result or _NOT_RUN
         id = made.id if result.id else None
-        answered = replace(result, call=seq, id=id, late=False, origin=None)
+        answered = replace(result, call=seq, id=id, late=False, origin=None, repeats=None)
         if call.wrote:
             stream.append(*call.wrote)
         written = unshared(outcomes.finish(stream, answered))
-        if result.error is None:
-            return Outcome(written, answering.value(result, tool))
-        error = answering.exception(call, result)
-        if tool is None and call.fatal:
-            raise error  # A framework would show the model an error that had ended the run.
-        return Outcome(written, error=error)
-
-    def marked(self, tool: Tool, arguments: dict[str, Any]) -> tuple[Any] | None:
-        """What a `@kernel.tool` returned, or else raise what it raised. None if it is to run."""
-        if (running := guard.current.get()) and running.name == tool.__name__:
-            return None  # The guard has let it through.
-        made = ToolCall(tool.__name__, plain(arguments, lenient=True), direct=True)
-        call = self._take(made, exact=False)
-        if made.name in self._progress.live_tools:
-            return None
-        if (result := call.result or _NOT_RUN).error is not None:
-            raise answering.exception(call, result)
-        return (answering.value(result, tool),)
+        outcome = replace(_outcome(call, tool), record=written)
+        if outcome.error and tool is None and call.fatal:
+            raise outcome.error  # A framework would show the model an error that had ended the run.
+        return outcome
 
     @contextmanager
-    def running(self, tool: Tool) -> Iterator[list[Any]]:
-        """Around a live `@kernel.tool`. What it returns is put in the list."""
-        name, returned = tool.__name__, list[Any]()
-        claimed = (attempt := guard.current.get()) and attempt.name == name
-        events = [] if claimed else self._progress.events
-        token = _running.set(name)
+    def marked(self, tool: Tool, arguments: dict[str, Any]) -> Iterator[list[Outcome]]:
+        """Around a `@kernel.tool`. The list has its recorded outcome.
+
+        For a live tool it is empty, and the caller adds what that returns.
+        """
+        name, events = tool.__name__, self._progress.events
+        made = ToolCall(name, plain(arguments, lenient=True), direct=True)
+        call, live = self._take(made, exact=False), name in self._progress.live_tools
+        ended = [] if live else [_outcome(call, tool)]
+        token = _marked.set(tool)
         try:
-            yield returned
-            events.append(outcomes.returned(0, name, returned[0], None))
+            yield ended
+            events += [outcomes.returned(0, name, ended[0].value, None)] if live else []
         except Exception as error:
-            events.append(outcomes.raised(0, name, error, None))
+            events += [outcomes.raised(0, name, error, None)] if live else []
             raise
         finally:
-            _running.reset(token)
+            _marked.reset(token)
 
     def _take(self, made: ToolCall, *, exact: bool) -> RecordedCall:
         """The recorded call that this one repeats, or one with no result if there is none."""
@@ -106,7 +111,7 @@ class RecordedTools:
             if call is None and progress.first:
                 named = [c for c in self._calls if c.made.name == made.name]
                 call = self._like(made, sorted(named, key=lambda c: c.used), exact)
-            elif call is None and not (live and (_running.get() or guard.current.get())):
+            elif call is None and not (live and self.is_inside_live()):
                 self._report(made, due, exact)
             if made.direct and (call.made.direct if call else exact):
                 progress.events.append(made)
@@ -120,8 +125,13 @@ class RecordedTools:
             return call or RecordedCall(*progress.end, made)
 
     def _due(self, name: str) -> list[RecordedCall]:
-        """The calls that the model has asked for, the latest reply's first; then the program's."""
-        asked = (c for step in reversed(self._progress.taken) for c in (*step.early, *step.calls))
+        """The calls that the model has asked for, the latest reply's first; then the program's.
+
+        Concurrent agents may make equal calls with different results, so a task's own come first.
+        """
+        own = last_step.get() or ()
+        steps = sorted(self._progress.taken, key=lambda step: step.place in own)
+        asked = (call for step in reversed(steps) for call in (*step.early, *step.calls))
         direct = (call for call in self._calls if call.made.direct)
         return [call for call in (*asked, *direct) if call.made.name == name]
 
@@ -157,3 +167,57 @@ def _as_asked(asked: Any, given: Any) -> Any:
     if isinstance(asked, list) and isinstance(given, list) and len(asked) == len(given):
         return list(map(_as_asked, asked, given))
     return asked if str(asked) == str(given) else given
+
+
+def _outcome(call: RecordedCall, tool: Tool | None) -> Outcome:
+    result = call.result or _NOT_RUN
+    if result.error is None:
+        return Outcome(None, _value(result, tool))
+    return Outcome(None, error=_exception(call, result))
+
+
+def _value(result: ToolResult, tool: Tool | None) -> Any:
+    """What the tool returned, as the type that it says it returns."""
+    given = copied(value_of(result))
+    if tool is None:
+        return given
+    with suppress(ValueError):
+        return as_returned(tool, given)
+    # A result that was recorded from a message is the text that the program made of it.
+    for read in (json.loads, ast.literal_eval) if isinstance(given, str) else ():
+        with suppress(ValueError, SyntaxError):
+            return as_returned(tool, read(given))
+    if obj(given).keys() == {"result"}:
+        with suppress(ValueError):
+            return as_returned(tool, given["result"])
+    return given
+
+
+def _exception(call: RecordedCall, result: ToolResult) -> Exception:
+    """Of the recorded class, if that is imported, and with the recorded message."""
+    message = message_of(result)
+    named = [kind for kind in _kinds(Exception) if kind.__name__ == result.error_type]
+    # Of classes with one name, the traceback ends with the right one's module.
+    named.sort(key=lambda k: f"\n{k.__module__}.{k.__qualname__}" not in (result.traceback or ""))
+    for kind in named[:1]:
+        # Its own constructor may want arguments that were not recorded.
+        with suppress(Exception):
+            error = kind.__new__(kind)
+            error.args = (ast.literal_eval(message),) if issubclass(kind, KeyError) else (message,)
+            if str(error) == message:
+                return error
+        with suppress(Exception):
+            worded: Any = type(kind.__name__, (kind,), {"__str__": lambda _: message})
+            return cast(Exception, worded.__new__(worded))
+    return ToolFailed(message, session=call.session, seq=call.seq)
+
+
+def message_of(ended: Failure | ToolResult) -> str:
+    text = ended.error or ""
+    return "" if text == ended.error_type else text.removeprefix(f"{ended.error_type}: ")
+
+
+def _kinds(base: type[Exception]) -> Iterator[type[Exception]]:
+    yield base
+    for kind in type.__subclasses__(base):
+        yield from _kinds(kind)

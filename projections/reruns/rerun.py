@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from re import Pattern
 from typing import Any, Self
 
-from kernel.capture import http as handling
+from kernel.capture import http
 from kernel.capture.http import MadeResponse, ModelCall
 from kernel.errors import InvalidInput, KernelError
 from kernel.events import Event, tag_of
@@ -19,14 +19,13 @@ from kernel.runs.terms import Tool
 from kernel.store.codec import dump
 from kernel.values import plain
 
-from . import fixtures
-from .changes import Changes, tally
-from .comparing import Comparer, Mismatch, described, diff
-from .progress import Progress
+from .compare import Comparer, Mismatch
+from .fence import Fence, in_charge
+from .fixtures import Fixture, fixture_of
+from .player import Player
+from .progress import Changes, Progress, tally
 from .recording import Recording
-from .scratch_chat import ScratchChat
-from .stand_in import StandIn
-from .taking_over import in_charge
+from .scratch import Scratch
 
 _PATHS = {
     "openai": "/chat/completions",
@@ -37,15 +36,22 @@ _PATHS = {
 
 
 class Rerun:
-    """From `projections.rerun`, for `with`. `inputs` are the texts of the user's turns."""
+    """From `projections.rerun`, for `with`. `inputs` are the texts of the user's turns.
+
+    Afterwards, `updated` says whether the fixture was rewritten.
+    """
 
     inputs: list[str]
+    updated: bool
 
-    def __init__(self, progress: Progress, source: ExitStack) -> None:
-        self.inputs = list(progress.recording.inputs)
-        self._progress, self._open, self._entered = progress, source, False
-        self._scratch = ScratchChat(progress)
-        self._handler = StandIn(progress, self._scratch)
+    def __init__(
+        self, progress: Progress, allow: Iterable[str], updates: Fixture | None, source: ExitStack
+    ) -> None:
+        self.inputs, self.updated = list(progress.recording.inputs), False
+        self._progress, self._updates, self._entered = progress, updates, False
+        self._scratch = Scratch(progress, kept=bool(updates and progress.live))
+        self._player = Player(progress, self._scratch)
+        self._fence, self._open = Fence(self._player, allow), source.pop_all()
 
     @property
     def chat(self) -> Session:
@@ -58,16 +64,16 @@ class Rerun:
         recording = self._progress.recording
         old: list[Event] = [step.event for step in recording.steps]
         old += [event for call in recording.calls for event in (call.made, call.result) if event]
-        ran = [result for _, result in self._handler.tools.ran()]
+        ran = [result for _, result in self._player.tools.ran()]
         return Changes(tally(old), tally([*self._progress.events, *ran]), self._progress.first)
 
     def model(self, **request: Any) -> dict[str, Any]:
         """The recorded response to a request, as a dict, for an agent that uses no SDK."""
         body = plain(as_data(request), lenient=True) | {"stream": False}
-        call = handling.recognised(_PATHS[self._format(body)], dump(body))
+        call = http.recognised(_PATHS[self._format(body)], dump(body))
         if call is None:
             raise InvalidInput('Give rerun.model a request, such as **context.to("openai").')
-        answer = self._handler.answer(ModelCall(call.format, call.key, call.members, None, False))
+        answer = self._player.answer(ModelCall(call.format, call.key, call.members, None, False))
         if not isinstance(answer, MadeResponse):
             assert self._progress.first is not None
             raise self._progress.first  # There is no real model to go on with.
@@ -89,7 +95,7 @@ class Rerun:
                 tag = tag_of(record.event)
                 found = Mismatch("damaged" if tag == "damaged" else "erased", f"- {tag}")
                 self._progress.differs(record.session, record.seq, found, stop=True)
-            held.enter_context(in_charge(self._handler))
+            held.enter_context(in_charge(self._fence))
             self._open = held.pop_all()
         return self
 
@@ -101,10 +107,15 @@ class Rerun:
                 return
             if not progress.first:
                 self._scratch.check_settings()
-            if not (progress.first or error):
-                self._require_all_used()
+            # A live tool that is not guarded runs unseen.
+            left_out = progress.left_out({*progress.live_tools} - http.tool_names)
+            if left_out and not (progress.first or error):
+                progress.differs(*left_out)
             if error is not progress.stopped:
                 progress.require_going()
+            as_recorded = error is None or (not left_out and progress.recording.raised_too(error))
+            if self._updates and as_recorded and not progress.stopped:
+                self._update(self._updates)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -114,28 +125,30 @@ class Rerun:
 
     def _format(self, request: dict[str, Any]) -> str:
         """Plain messages are the same in two formats, so there the recording decides."""
-        due = next((step.event for step in self._progress.recording.steps if not step.used), None)
+        due = next((step.event for step in self._progress.unused()), None)
         recorded = getattr(getattr(due, "wire", None), "format", None)
         plain_messages = "messages" in request and "system" not in request
         return "anthropic" if plain_messages and recorded == "anthropic" else detect(request)
 
-    def _require_all_used(self) -> None:
-        progress = self._progress
-        # A live tool that is not guarded runs unseen.
-        unseen = set(progress.live_tools) - handling.tool_names
-        unused: list[tuple[str, int, list[Event]]] = [
-            (call.session, call.seq, [call.made])
-            for call in progress.recording.calls
-            if call.claimed and not call.used and call.made.name not in unseen
-        ]
-        for step in [step for step in progress.recording.steps if not step.used][:1]:
-            events: list[Event] = [step.event, *(call.made for call in step.calls)]
-            unused.append((step.chat.id, step.record.seq, events))
-        if unused:
-            # Those of one session by seq, and the calls of a step that was not taken after it.
-            last = unused[-1][0]
-            session, seq, events = min(unused, key=lambda one: (one[0] != last, one[1]))
-            progress.differs(session, seq, Mismatch("unused step", diff(described(events), "")))
+    def _update(self, fixture: Fixture) -> None:
+        if self._progress.first:
+            self._store_new_run(fixture)
+        elif self._progress.outdated:
+            fixture.update(self._progress.setups)
+        self.updated = bool(self._progress.first or self._progress.outdated)
+
+    def _store_new_run(self, fixture: Fixture) -> None:
+        if self._scratch.recorder:
+            self._scratch.recorder.finish(None)
+        # An agent that did nothing at all must not cost the recording.
+        if not self._progress.events:
+            assert self._progress.first is not None
+            raise self._progress.first
+        fixture.write(fixture_of(self.chat))
+
+
+def recording_of(rerun: Rerun) -> Recording:
+    return rerun._progress.recording  # noqa: SLF001
 
 
 def rerun(
@@ -145,14 +158,24 @@ def rerun(
     live: bool = False,
     live_tools: Collection[str | Tool] = (),
     ignore: Iterable[str | Pattern[str]] = (),
+    allow: Iterable[str] = (),
+    update: bool = False,
 ) -> Rerun:
     """For `with`: answer the model calls and tools inside from a session, or a fixture file.
 
-    No model request is sent, and no tool runs unless it is in `live_tools`. The first difference
-    from the recording raises `Diverged`, there and again on leaving. With `live`, the real model
-    takes over at that point instead, and `changes` tells what came of it. `run` picks one run.
-    `ignore` takes regular expressions for what may differ, such as times and ids.
+    No tool runs unless it is in `live_tools`. Outside those, no request, connection or program gets
+    out but to the hosts and programs in `allow`. The first difference from the recording raises
+    `Diverged`, there and again on leaving. With `live`, the real model takes over at that point
+    instead, and `changes` tells what came of it. `run` picks one run. `ignore` takes regular
+    expressions for what may differ, such as times and ids. `update` rewrites a fixture in which
+    only prompts and settings differ or, with `live`, stores the new run in it.
     """
+    is_file = isinstance(source, str | os.PathLike)
+    if update and not (is_file and run is None):
+        raise InvalidInput(
+            "Only a whole fixture can be updated, not a session or one run. Write fixtures with "
+            "`kernel export --to fixture -o FOLDER`."
+        )
     if run is not None:
         check_count("run", run, least=1)
     given = live_tools if isinstance(live_tools, list | tuple | set | frozenset) else [live_tools]
@@ -161,9 +184,14 @@ def rerun(
         raise InvalidInput('live_tools is a list of names, such as ["find_order"].')
     comparer = Comparer(ignore)
     with ExitStack() as opened:
+        fixture, tools = None, {str(name) for name in names}
         if isinstance(source, str | os.PathLike):
-            source = fixtures.opened(source)
+            fixture = Fixture(source)
+            source = fixture.chat
             opened.enter_context(source.log)
-        tools = {str(name) for name in names}
-        progress = Progress(Recording(source, run, tools), comparer, bool(live), tools)
-        return Rerun(progress, opened.pop_all())
+        recording = Recording(source, run, tools)
+        for step in recording.steps:
+            step.setup = fixture.setups.get(step.place) if fixture else None
+        renews = bool(update and not live)
+        progress = Progress(recording, comparer, tools, live=bool(live), renews=renews)
+        return Rerun(progress, allow, fixture if update else None, opened)

@@ -15,7 +15,7 @@ import pytest
 import kernel
 import projections
 from tests.agents import STYLES, of, play
-from tests.projections.rerunning.desk import TRANSCRIPT, Desk, until_last_answer
+from tests.projections.reruns.desk import TRANSCRIPT, Desk, until_last_answer
 from tests.provider import Provider, says
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cached_property
 from hashlib import sha256
@@ -10,34 +11,48 @@ from itertools import groupby, zip_longest
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from kernel.capture.requests import chunked, joined
-from kernel.errors import InvalidInput
+from msgspec.structs import replace
+
+from kernel.capture.http import ModelCall
+from kernel.capture.requests import Reading, chunked, joined
+from kernel.errors import InvalidInput, NotFound
 from kernel.events import (
     Custom,
     Erased,
     Event,
     Instructions,
+    Record,
     Reply,
     ToolCall,
     ToolResult,
     UserTurn,
     tag_of,
 )
+from kernel.formats import parse
 from kernel.formats.payloads import Json, kind_of, obj, objs
 from kernel.formats.settings import tools_of
 from kernel.formats.turns import ERASED
+from kernel.journal.policy import Policy
+from kernel.log import stream_of
 from kernel.redaction.masking import redact
+from kernel.runs.replies import settings_at
 
+from ..compaction.captured import requested
+from ..compaction.explaining import explain
 from ..compaction.inserts import recalled_message
+from ..conversation import Conversation, history
+from .recording import CapturedRequest, RecordedStep, Setup
 
 # Stands in a recorded result whose words, as the model read them, are not known.
-ANY_ERROR = "Error: \ue000"
+_ANY_ERROR = "Error: \ue000"
 # OpenAI's tools that have no name, and that the program runs.
 _BUILT_IN = ("shell", "local_shell", "apply_patch", "computer")
 # Anthropic's tools that have a name, and that the provider runs.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
 # How a reply is delivered does not change it.
 _DELIVERY = ("stream", "stream_options")
+# These settings say which conversation a request goes on with, so they are no part of its setup.
+_LINKS = ("previous_response_id", "conversation", "thread")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 _RECALLED = recalled_message([]).text
 _AROUND, _WIDEST, _MOST_LINES = 30, 160, 4
@@ -49,9 +64,12 @@ class Mismatch(NamedTuple):
 
 
 class SentRequest:
-    """A request: its `settings`, the system `prompt`, and the other `messages` as events."""
+    """A request: its `settings`, the system `prompt`, and the other `messages` as events.
 
-    def __init__(self, events: Iterable[Event], settings: Json) -> None:
+    `follows` is the id of the response that the provider is asked to continue.
+    """
+
+    def __init__(self, events: Iterable[Event], settings: Json, follows: str | None = None) -> None:
         # What is recalled depends on the rest of the log, which a rerun does not have.
         self.messages: list[Any] = [
             e for e in events if not (isinstance(e, UserTurn) and e.text.startswith(_RECALLED))
@@ -60,13 +78,44 @@ class SentRequest:
         if rows := list(chunked(self.messages)):
             self.messages = joined(self.messages, rows)
         opens = self.messages and isinstance(self.messages[0], Instructions)
-        self.prompt: Instructions | None = self.messages.pop(0) if opens else None
-        self.settings = {name: v for name, v in settings.items() if name not in _DELIVERY}
+        self.prompt: str | None = self.messages.pop(0).text if opens else None
+        self.settings, self.follows = settings, follows
+
+    @classmethod
+    def of_call(cls, call: ModelCall) -> "SentRequest":
+        reading = Reading(call, Policy())
+        events = [*filter(None, [reading.opening]), *reading.after(0).events]
+        return cls(events, reading.settings, reading.follows)
+
+    @classmethod
+    def of_capture(cls, asked: CapturedRequest) -> "SentRequest":
+        held, _ = requested(asked.request, asked.among.items_of(asked.request), asked.among.stored)
+        follows = getattr(asked.request.event, "follows", None)
+        return cls((record.event for record in held), asked.settings, follows)
 
     @cached_property
     def tools(self) -> dict[str, Json]:
         """The schemas of the tools that the program runs, by name."""
         return {n: s for n, s in _schemas(self.settings).items() if not _is_hosted(s)}
+
+
+class Comparison(NamedTuple):
+    """What was `found` to differ between a request and a step's.
+
+    If that is `only_setup`, a fixture that had the `wanted` setup in place of the `stored` one
+    would match. `texts` has the prompt and last message of each side.
+    """
+
+    found: list[Mismatch]
+    only_setup: bool
+    stored: Setup
+    wanted: Setup
+    texts: tuple[str, str]
+
+    def distance(self) -> tuple[bool, int, float]:
+        """For picking the step that a request is most like."""
+        old, new = (text.split() for text in self.texts)
+        return not self.only_setup, len(self.found), -SequenceMatcher(None, old, new).quick_ratio()
 
 
 class Comparer:
@@ -80,6 +129,48 @@ class Comparer:
             raise InvalidInput(
                 rf'ignore takes regular expressions, such as [r"\d\d:\d\d"]: {error}.'
             ) from None
+
+    def outline(self, request: SentRequest) -> int:
+        """The same for any two requests whose messages match, so that one finds the other."""
+        said = [event for event in _in_order(request.messages) if type(event) is not Instructions]
+        return hash((len(said), self._blanked(described(said[-1:]))))
+
+    def request(
+        self, step: RecordedStep, sent: SentRequest, format: str, live: Collection[int], whole: bool
+    ) -> Comparison:
+        """Hold a request to as much as the recording knows of the step's.
+
+        `live` has the calls whose results may be new, by seq. Settings that were not captured are
+        held to the request only if they are `whole`: a framework records them in its own terms.
+        """
+        if step.asked:
+            old, known = SentRequest.of_capture(step.asked), True
+        else:
+            old, known = _rebuilt(step, format, live)
+        was, now = (m if known else _last_run(m) for m in (old.messages, sent.messages))
+        stored = Setup([old.prompt, *_later_prompts(was)], old.settings)
+        expected = step.setup or stored
+        prompts, settings = [sent.prompt, *_later_prompts(now)], sent.settings
+        if not step.asked:
+            # The program may have added a prompt, or settings, that it did not record.
+            prompts[0] = None if expected.prompts[0] is None else sent.prompt
+            stated = expected.settings.keys() & settings.keys() if whole else ()
+            settings = expected.settings | {name: settings[name] for name in stated}
+        in_settings = list(self.settings(expected.settings, settings))
+        pairs = list(zip(expected.prompts, prompts, strict=False))
+        in_prompts = [self._message(*map(_as_prompt, pair)) for pair in pairs]
+        links = ({_LINKS[0]: one.follows if step.asked else None} for one in (old, sent))
+        others = [*self.settings(*links), self._messages(was, now, exact=bool(step.asked))]
+        return Comparison(
+            found=list(filter(None, [*in_settings, *in_prompts, *others])),
+            only_setup=not (any(others) or any(found.field in _LINKS for found in in_settings)),
+            stored=stored,
+            wanted=Setup(
+                [pair[bool(found)] for pair, found in zip(pairs, in_prompts, strict=True)],
+                settings if in_settings else expected.settings,
+            ),
+            texts=(_gist(expected.prompts[0], was), _gist(sent.prompt, now)),
+        )
 
     def settings(self, old: Json, new: Json) -> Iterator[Mismatch]:
         for name in dict.fromkeys([*old, *new]):
@@ -99,19 +190,20 @@ class Comparer:
         was, now = ("\n".join(_leaves(redact(Custom("", v)).data, "")) for v in (old, new))
         return self._texts(field, was, now)
 
-    def messages(self, old: list[Any], new: list[Any], *, exact: bool) -> Mismatch | None:
+    def _messages(self, old: list[Any], new: list[Any], *, exact: bool) -> Mismatch | None:
         """The first message that differs. Unless `exact`, a result's JSON may be laid out anew."""
         for was, now in zip_longest(_in_order(old), _in_order(new)):
-            if found := self.message(was, now, exact=exact):
+            are_prompts = type(was) is type(now) is Instructions  # Those are compared apart.
+            if not are_prompts and (found := self._message(was, now, exact=exact)):
                 return found
         return None
 
-    def message(self, was: Any, now: Any, *, exact: bool = True) -> Mismatch | None:
+    def _message(self, was: Any, now: Any, *, exact: bool = True) -> Mismatch | None:
         if type(was) is type(now) and _facts(was) == _facts(now):
             return None
         loosely = not exact and isinstance(was, ToolResult) and isinstance(now, ToolResult)
         if loosely and (
-            ANY_ERROR in was.text or (_data(was), was.media) == (_data(now), now.media)
+            _ANY_ERROR in was.text or (_data(was), was.media) == (_data(now), now.media)
         ):
             return None
         field, other = tag_of(was or now), type(was) is not type(now)
@@ -121,9 +213,53 @@ class Comparer:
         return self._texts(field, old, new)
 
     def _texts(self, field: str, old: str, new: str) -> Mismatch | None:
-        for pattern in self._patterns:
-            old, new = pattern.sub("…", old), pattern.sub("…", new)
+        old, new = self._blanked(old), self._blanked(new)
         return None if old == new else Mismatch(field, diff(old, new))
+
+    def _blanked(self, text: str) -> str:
+        for pattern in self._patterns:
+            text = pattern.sub("…", text)
+        return text
+
+
+def _rebuilt(step: RecordedStep, format: str, live: Collection[int]) -> tuple[SentRequest, bool]:
+    """The request of a step that was not captured, and whether a receipt says all that it held."""
+    chat, seq, records = step.chat, step.record.seq, None
+    with suppress(NotFound):
+        records = list(explain(chat, seq))
+    said = Conversation(_less_errors(records or list(history(chat, upto=seq - 1)), live))
+    settings = settings_at(stream_of(chat).at(seq))
+    return SentRequest(parse(said.to(format), format), settings), records is not None
+
+
+def _less_errors(records: list[Record], live: Collection[int]) -> list[Record]:
+    """Lets any wording of a recorded exception match, unless a live tool may have changed it."""
+    return [
+        replace(record, event=replace(result, error=_ANY_ERROR, wire=None))
+        if isinstance(result := record.event, ToolResult)
+        and result.error is not None
+        and result.call not in live
+        else record
+        for record in records
+    ]
+
+
+def _last_run(messages: list[Any]) -> list[Any]:
+    """From the last user turn on. With no receipt, how much else was sent is not known."""
+    turns = [at for at, event in enumerate(messages) if isinstance(event, UserTurn)]
+    return messages[turns[-1] :] if turns else messages
+
+
+def _as_prompt(text: str | None) -> Instructions | None:
+    return None if text is None else Instructions(text)
+
+
+def _later_prompts(messages: list[Any]) -> list[str]:
+    return [event.text for event in messages if type(event) is Instructions]
+
+
+def _gist(prompt: str | None, messages: list[Any]) -> str:
+    return " ".join([prompt or "", *(getattr(event, "text", "") for event in messages[-1:])])
 
 
 def diff(old: str, new: str) -> str:

@@ -1,0 +1,135 @@
+"""Rerunning many recordings, grouped by their first difference."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from msgspec import Struct
+
+from kernel.errors import Diverged, NotFound
+from kernel.journal.family import root_of
+from kernel.log import Log, Session, journal_of
+from kernel.redaction.masking import mask
+from kernel.runs.outcomes import describe_error
+
+from .fixtures import SUFFIX
+from .progress import Tally
+from .rerun import Rerun, recording_of
+
+_WORD = re.compile(r"[^\W\d]+")
+
+
+class Occurrence(Struct, frozen=True, omit_defaults=True):
+    session: str
+    seq: int | None
+    file: str | None = None
+
+
+class Group(Struct):
+    """Recordings that first differ alike. `message` and `diff` are those of the first."""
+
+    field: str
+    count: int
+    message: str
+    diff: str
+    examples: list[Occurrence]
+
+
+class Changed(Struct, frozen=True):
+    """A live rerun of the session or file `recording`."""
+
+    recording: str
+    recorded: Tally
+    new: Tally
+
+
+class Reruns(Struct, frozen=True, omit_defaults=True):
+    """The fixtures that were `updated` are neither the `same` nor in a group."""
+
+    total: int
+    same: int
+    groups: list[Group]
+    updated: list[str] = []
+    changes: list[Changed] = []
+
+
+def conversations(log: Log, sessions: Iterable[str]) -> list[Session]:
+    """Each session once, with its parent in place of a child."""
+    roots = (root_of(journal_of(log), id) for id in dict.fromkeys(sessions))
+    return [log.session(id) for id in dict.fromkeys(roots)]
+
+
+def fixtures_at(path: Path) -> list[Path]:
+    """The file itself, or those in the folder at any depth."""
+    found = sorted(path.rglob("*" + SUFFIX)) if path.is_dir() else [path]
+    if not found:
+        raise NotFound(f"{path} has no fixture. Write some: kernel export --to fixture -o {path}")
+    return found
+
+
+class Batch:
+    """Runs the `agent` once in each rerun. `called` has the tools that the recordings call."""
+
+    def __init__(self, agent: Callable[[Rerun], object], *, live: bool) -> None:
+        self._agent, self._live, self._total = agent, live, 0
+        self._alike: dict[object, Group] = {}
+        self._updated: list[str] = []
+        self._changes: list[Changed] = []
+        self.called: set[str] = set()
+
+    def run(self, rerun: Rerun, file: str | None) -> None:
+        recording, error = recording_of(rerun), self._failure(rerun)
+        self._total += 1
+        self.called |= {call.made.name for call in recording.calls}
+        if self._live:
+            changes = rerun.changes
+            self._changes.append(Changed(file or recording.chat.id, changes.recorded, changes.new))
+            error = error or changes.first
+        if rerun.updated:
+            self._updated.append(str(file))
+        elif error:
+            self._add(error, file)
+
+    def summary(self) -> Reruns:
+        groups = sorted(self._alike.values(), key=lambda group: -group.count)
+        same = self._total - len(self._updated) - sum(group.count for group in groups)
+        return Reruns(self._total, same, groups, self._updated, self._changes)
+
+    def _failure(self, rerun: Rerun) -> Diverged | None:
+        """An exception counts as a difference, unless the recording has it too."""
+        recording = recording_of(rerun)
+        try:
+            with rerun:
+                if inspect.iscoroutine(running := self._agent(rerun)):
+                    asyncio.run(running)
+        except Diverged as error:
+            return error
+        except (Exception, SystemExit) as error:
+            if not recording.raised_too(error):
+                (text, kind, _), id = describe_error(error), recording.chat.id
+                message, diff = f'The agent raised {kind} on session "{id}".', f"+ {mask(text)}"
+                return Diverged(message, session=id, seq=None, field="exception", diff=diff)
+        return None
+
+    def _add(self, error: Diverged, file: str | None) -> None:
+        message = str(error).partition("\n")[0]
+        new = Group(error.field, 0, message, error.diff, [])
+        group = self._alike.setdefault((error.field, _changed_words(error)), new)
+        group.count += 1
+        group.examples.append(Occurrence(error.session, error.seq, file))
+
+
+def _changed_words(error: Diverged) -> frozenset[str]:
+    """One change to an agent adds and removes the same words in every conversation."""
+    if error.field in ("extra step", "unused step", "tool_result"):
+        return frozenset()
+    if error.field == "outside":  # The message ends with what to allow.
+        return frozenset(str(error).partition("\n")[0].split()[-1:])
+    lines = error.diff.split("\n")
+    old, new = (
+        {word for line in lines if line[:1] == sign for word in _WORD.findall(line)}
+        for sign in "-+"
+    )
+    return frozenset(old ^ new)

@@ -1,0 +1,393 @@
+"""Putting a rerun in charge of the process, and keeping what runs in it from reaching outside.
+
+This catches what an agent does by mistake. It is no sandbox: C code that opens its own sockets is
+not seen, and neither is code that sets out to get round it.
+"""
+
+import ipaddress
+import os
+import re
+import socket
+import ssl
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from asyncio import proactor_events
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import thread as pool_threads
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context, ContextVar
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing.process import BaseProcess
+from pathlib import PureWindowsPath
+from types import FrameType
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakSet
+
+from kernel.capture import http
+from kernel.errors import InvalidInput
+from kernel.redaction.masking import mask
+from kernel.runs import stand_ins
+
+from .compare import Mismatch, diff
+from .player import COUNTS_TOKENS, Player
+from .tools import last_step
+
+_POLL_SECONDS = 0.05
+_LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
+# Code that reaches no further than it seems to: the SDKs ask `platform` and `distro` which system
+# this is, which may run `uname`; on Windows an event loop wakes itself through a loopback
+# connection; and a recording may be in PostgreSQL.
+_HARMLESS = re.compile(
+    r"(?:platform|distro|uuid|ctypes\.util|kernel\.store)[.:]"
+    r"|socket:\w*socketpair|asyncio\.\w+:_write_to_self"
+)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+_fences: dict[object, "Fence"] = {}
+_patches, _lock = ExitStack(), threading.Lock()
+# What has been let out, such as a request, may look up its host and connect.
+_let_out: ContextVar[bool] = ContextVar("kernel_let_out", default=False)
+# The threads that are working for a live tool.
+_free_threads = WeakSet[threading.Thread]()
+
+
+class Fence:
+    """What a rerun lets out: the hosts and programs in `allow`, and all that a live tool does."""
+
+    def __init__(self, player: Player, allow: str | Iterable[str]) -> None:
+        given = list(allow) if isinstance(allow, Iterable) and type(allow) is not str else [allow]
+        if not all(isinstance(name, str) and name for name in given):
+            raise InvalidInput(
+                'allow is a list of hosts and programs, such as ["localhost", "git"].'
+            )
+        self.player, self._allowed = player, [_spelled(name) for name in given]
+        # The names by which each address was looked up, and the jobs that pools have yet to end.
+        self.names: dict[str, set[str]] = {}
+        self.jobs: set[Future[Any]] = set()
+        calls = player.progress.recording.calls
+        self._unguarded = {*player.progress.live_tools} - {c.made.name for c in calls if c.claimed}
+
+    def is_open(self) -> bool:
+        """Whether the running code has been let out, or is part of a live tool."""
+        if _let_out.get() or threading.current_thread() in _free_threads:
+            return True
+        # Only its name tells that a live tool with no mark and no guard is running.
+        unseen = self._unguarded - http.tool_names
+        return self.player.tools.is_inside_live() or any(
+            frame.f_code.co_name in unseen and not frame.f_code.co_filename.startswith(_LIBRARIES)
+            for frame in (_frames() if unseen else ())
+        )
+
+    def allows_host(self, host: str, port: object) -> bool:
+        """With no `port`, whether any port of the host is allowed."""
+        names = {host := host.lower(), *self.names.get(host, ())}
+        names |= _LOOPBACK if names & _LOOPBACK else set()
+        allowed = self._allowed if port else [re.sub(r":\d+$", "", a) for a in self._allowed]
+        return _any_match([*names, *(f"{name}:{port}" for name in names)], allowed)
+
+    def check_host(self, tried: str, host: str, port: object) -> None:
+        if not self.allows_host(host, port):
+            self._refuse(tried, min(self.names.get(host, [host])))
+
+    def check_address(self, address: Any) -> None:
+        if isinstance(address, tuple) and isinstance(address[0], str):
+            self.check_host(f"a connection to {address[0]}:{address[1]}", *address[:2])
+        elif address:  # The two ends of a socket pair have no names.
+            path = os.fsdecode(address) if isinstance(address, bytes) else str(address)
+            self.check_host(f"a connection to {path}", path, None)
+
+    def check_program(self, program: Any, tried: str = "") -> None:
+        path = os.fsdecode(program)
+        name = re.sub(r"(?i)\.(?:exe|cmd|bat)$", "", PureWindowsPath(path).name)
+        if not _any_match([path.lower(), name.lower()], self._allowed):
+            self._refuse(f"the program {tried or path}", name)
+
+    def _refuse(self, tried: str, name: str) -> None:
+        callers = (f"{f.f_globals.get('__name__')}:{f.f_code.co_name}" for f in _frames())
+        if self.is_open() or any(map(_HARMLESS.match, callers)):
+            return
+        progress, found = self.player.progress, Mismatch("outside", diff("", mask(tried)))
+        saying = f"the agent reached outside. Do that in a tool, or pass allow=[{name!r}]"
+        with progress.lock:
+            progress.differs(*progress.due, found, stop=True, saying=f"{saying} or --allow {name}")
+
+
+@contextmanager
+def in_charge(fence: Fence) -> Iterator[None]:
+    """Threads and tasks that began inside stay with the rerun for as long as they last."""
+    player, tasks, hooks = fence.player, http.pending_tasks(), ExitStack()
+    # The hook finds a rerun by itself, so it may be removed from any context.
+    apart = Context()
+    apart.run(hooks.enter_context, http.handled_by(player))
+    hooks.enter_context(_patched(fence))
+    outer = stand_ins.in_context.get()
+    stand_ins.in_context.set(player)
+    stand_ins.in_process.append(player)
+    try:
+        yield
+    finally:
+        stand_ins.in_context.set(outer)
+        stand_ins.in_process.remove(player)
+
+        def is_outlived() -> bool:
+            owners = map(stand_ins.of_thread.get, threading.enumerate())
+            return bool(fence.jobs) or player in owners or not http.pending_tasks() <= tasks
+
+        def unhook() -> None:
+            while is_outlived():
+                time.sleep(_POLL_SECONDS)
+            apart.run(hooks.close)
+
+        threading.Thread(target=unhook, daemon=True).start() if is_outlived() else unhook()
+
+
+@contextmanager
+def _patched(fence: Fence) -> Iterator[None]:
+    """Reruns that overlap share the patches, and the last to leave removes them."""
+    with _lock:
+        if not _fences:
+            _install()
+        _avoid_aiohttp()
+        _fences[fence.player] = fence
+    try:
+        yield
+    finally:
+        with _lock:
+            del _fences[fence.player]
+            if not _fences:
+                _patches.close()
+
+
+def _install() -> None:
+    _add_audit_hook()
+    _around(threading.Thread, "start", _start_thread)
+    _around(ThreadPoolExecutor, "submit", _submit)
+    _around(BaseProcess, "start", _start_process)
+    _around(socket, "getaddrinfo", _look_up)
+    # No audit event tells of a write to a connection that was open before the rerun.
+    for name in ("send", "sendall", "sendfile"):
+        _around(socket.socket, name, _write)
+    _around(ssl.SSLSocket, "send", _write)
+    _around(ssl.SSLSocket, "write", _write)
+    # Nor of anything that the event loop of Windows does with a socket.
+    _around(proactor_events.BaseProactorEventLoop, "sock_connect", _connect_on_windows)
+    _around(proactor_events._ProactorBaseWritePipeTransport, "write", _write)  # noqa: SLF001
+    for client in (import_module(name) for name in ("httpx2", "httpx") if find_spec(name)):
+        # It comes after the hook that answers model calls, and again for each redirect.
+        _around(client.Client, "_send_single_request", partial(_send, client))
+        _around(client.AsyncClient, "_send_single_request", partial(_asend, client))
+        _around(client.Client, "build_request", _build_request)
+        _around(client.AsyncClient, "build_request", _build_request)
+
+
+def _around(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """While a rerun is in charge, `wrapper` gets its fence, the original and the arguments."""
+    original = getattr(holder, name)
+
+    def patched(*given: Any, **named: Any) -> Any:
+        if fence := _fences.get(stand_ins.rerun()):
+            return wrapper(fence, original, *given, **named)
+        return original(*given, **named)
+
+    _patches.enter_context(patch.object(holder, name, patched))
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Once, since it cannot be taken away."""
+
+    def hook(event: str, given: tuple[Any, ...]) -> None:
+        may_be_ours = _fences and event.startswith(("socket.", "http.", "subprocess.", "os."))
+        if may_be_ours and (fence := _fences.get(stand_ins.rerun())):
+            _audit(fence, event, given)
+
+    sys.addaudithook(hook)
+
+
+def _audit(fence: Fence, event: str, given: tuple[Any, ...]) -> None:
+    match event:
+        case "socket.connect" | "socket.sendto" | "socket.sendmsg":
+            fence.check_address(given[1] or (_is_own() and _peer(given[0])))
+        case "socket.getaddrinfo" | "socket.gethostbyname" if not _is_local(given[0]):
+            fence.check_host(f"a connection to {_text(given[0])}", _text(given[0]), None)
+        case "http.client.send":
+            host, port, peer = given[0].host, given[0].port, _peer(given[0].sock)
+            fence.check_host(f"a request to {host}:{port}", host, port)
+            if isinstance(peer, tuple):
+                fence.names.setdefault(peer[0], set()).add(host.lower())
+        case "subprocess.Popen":
+            # On Windows the arguments are one line, and the program is its first word.
+            line = given[1] if isinstance(given[1], str) else " ".join(map(_text, given[1]))
+            first = re.match(r'\s*(?:"([^"]*)"|(\S*))', line)
+            fence.check_program(given[0] or (first and (first[1] or first[2])), line)
+        case "os.system":
+            fence.check_program("cmd" if os.name == "nt" else "sh", _text(given[0]))
+        case "os.exec" | "os.posix_spawn" | "os.startfile":
+            fence.check_program(given[0])
+        case "os.spawn":
+            fence.check_program(given[1])
+        case "os.fork" | "os.forkpty":
+            fence.check_program("python")
+
+
+def _start_thread(fence: Fence, start: Any, thread: Any) -> None:
+    """A thread belongs to the code that starts it. One of a pool belongs to each job in turn."""
+    of_a_pool = getattr(thread, "_target", None) is pool_threads._worker  # noqa: SLF001
+    if _is_own() and not of_a_pool:
+        stand_ins.of_thread[thread] = fence.player
+        if fence.is_open():
+            _free_threads.add(thread)
+    start(thread)
+
+
+def _submit(fence: Fence, submit: Any, pool: object, job: Any, /, *given: Any, **named: Any) -> Any:
+    def owned() -> Any:
+        stand_ins.of_thread[thread := threading.current_thread()] = fence.player
+        if is_open:
+            _free_threads.add(thread)
+        try:
+            return job(*given, **named)
+        finally:
+            del stand_ins.of_thread[thread]
+            _free_threads.discard(thread)
+
+    if not _is_own():
+        return submit(pool, job, *given, **named)
+    is_open = fence.is_open()
+    fence.jobs.add(future := submit(pool, owned))
+    future.add_done_callback(fence.jobs.discard)
+    return future
+
+
+def _start_process(fence: Fence, start: Any, process: BaseProcess) -> None:
+    fence.check_program("python")
+    with _letting_out():
+        start(process)
+
+
+def _look_up(fence: Fence, look_up: Any, host: Any, *given: Any, **named: Any) -> Any:
+    found = look_up(host, *given, **named)
+    for *_, address in found if host else ():
+        fence.names.setdefault(address[0], set()).add(_text(host).lower())
+    return found
+
+
+def _write(fence: Fence, write: Any, connection: Any, *given: Any, **named: Any) -> Any:
+    if _is_own():
+        fence.check_address(_peer(connection))
+    return write(connection, *given, **named)
+
+
+def _connect_on_windows(fence: Fence, connect: Any, loop: object, sock: object, to: object) -> Any:
+    fence.check_address(to)
+    return connect(loop, sock, to)
+
+
+def _build_request(fence: Fence, build: Any, *given: Any, **named: Any) -> Any:
+    last_step.set([])
+    return build(*given, **named)
+
+
+def _send(module: Any, fence: Fence, send: Any, client: object, request: Any) -> Any:
+    if made := _judged(module, fence, request):
+        return made
+    with _letting_out():
+        return send(client, request)
+
+
+async def _asend(module: Any, fence: Fence, send: Any, client: object, request: Any) -> Any:
+    if made := _judged(module, fence, request):
+        return made
+    with _letting_out():
+        return await send(client, request)
+
+
+def _judged(module: Any, fence: Fence, request: Any) -> Any:
+    """A response to stand for a request of httpx, or None if it may be sent. Else it raises."""
+    url, progress = request.url, fence.player.progress
+    port, counts = (
+        url.port or (443 if url.scheme == "https" else 80),
+        COUNTS_TOKENS.search(url.path),
+    )
+    if fence.allows_host(url.host, port) or fence.is_open():
+        return None
+    if progress.first and not progress.stopped:
+        body = request.read() if isinstance(request.stream, module.ByteStream) else b""
+        polls = http.recognised_poll(request.method, url.path, False)
+        if counts or polls or http.recognised(url.path, body):
+            return None  # The rerun has turned live, and this is for the model.
+    if counts:
+        return module.Response(200, json=fence.player.token_count(), request=request)
+    fence.check_host(f"{request.method} {url.scheme}://{url.host}{url.path}", url.host, port)
+    return None
+
+
+def _avoid_aiohttp() -> None:
+    """Gemini's async client would go round the hook, through aiohttp, if that is installed."""
+    both = find_spec("aiohttp") and find_spec("google") and find_spec("google.genai")
+    gemini: Any = both and import_module("google.genai._api_client")
+    if gemini and gemini.has_aiohttp:
+        original = gemini.BaseApiClient.__init__
+
+        def init(client: Any, *given: Any, **named: Any) -> None:
+            # One that is made now is not set up for aiohttp, so it must not turn to it later.
+            vars(client)["_use_aiohttp"] = lambda: False
+            original(client, *given, **named)
+
+        _patches.enter_context(patch.object(gemini, "has_aiohttp", False))
+        _patches.enter_context(patch.object(gemini.BaseApiClient, "__init__", init))
+
+
+@contextmanager
+def _letting_out() -> Iterator[None]:
+    token = _let_out.set(True)
+    try:
+        yield
+    finally:
+        _let_out.reset(token)
+
+
+def _is_own() -> bool:
+    """Whether this code began in a rerun. A server or a debugger beside it keeps its sockets."""
+    return bool(stand_ins.in_context.get()) or threading.current_thread() in stand_ins.of_thread
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))  # noqa: SLF001
+
+
+def _peer(connection: Any) -> Any:
+    """The address at the other end of a socket or a transport, if it has one."""
+    with suppress(OSError, AttributeError):
+        is_socket = isinstance(connection, socket.socket)
+        return connection.getpeername() if is_socket else connection.get_extra_info("peername")
+    return None
+
+
+def _is_local(host: Any) -> bool:
+    """Whether looking it up asks no name server."""
+    with suppress(ValueError):
+        return bool(not host or ipaddress.ip_address(_text(host)))
+    return _text(host) in (*_LOOPBACK, socket.gethostname())
+
+
+def _text(word: Any) -> str:
+    return os.fsdecode(word) if isinstance(word, bytes | os.PathLike) else str(word)
+
+
+def _spelled(allowed: str) -> str:
+    """Of a URL only the host and port count, and of a program not its `.exe`."""
+    url = re.match(r"\w+://([^/]+)", allowed)
+    return (url[1] if url else allowed).lower().removesuffix(".exe")
+
+
+def _any_match(names: Iterable[str], patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
