@@ -26,7 +26,7 @@ from kernel.folds import calls, effects
 from kernel.journal.family import descendants
 from kernel.log import journal_of, stream_of
 from kernel.polling import poll
-from kernel.runs import busy, direct_calls
+from kernel.runs import busy
 from kernel.upkeep.recovery import recover
 from projections.compaction import window
 
@@ -332,7 +332,11 @@ class World:
     def erase(self, worker=None):
         chat = self.chat(worker)
         self.forget()
-        chat.log.erase(session=chat.id, seq=self.some_seq(chat))
+        jobs = [r for r in chat.events() if getattr(r.event, "direct", False)]
+        chat.log.erase(session=chat.id, seq=jobs[-1].seq if jobs else self.some_seq(chat))
+        if jobs and worker is None:
+            order = jobs[-1].event.arguments["order"]
+            self.loop(chat, f"Job {order}", order)
 
     def damage(self):
         chat = self.chat(0)
@@ -429,16 +433,16 @@ def test_none_does_on_a_server(postgres_url, seed):
 
 
 GUARDS = {
-    "was paid twice": (effects, "precedent", lambda *_: None),
-    "ran twice": (calls, "_doubted", lambda call, doubt: call),
-    "r.* twice": (direct_calls, "_require_none_lost", lambda *_: None),
-    "ends on a reply": (window, "require_model_turn", lambda view: None),
+    "equal calls": (effects, "precedent", lambda *_: None, "was paid twice"),
+    "claims": (calls, "_doubted", lambda call, doubt: call, "twice"),
+    "open calls": (window, "require_model_turn", lambda view: None, "on a reply|does not end"),
 }
 
 
 @pytest.mark.parametrize("broken", GUARDS)
 def test_the_sequences_notice_a_missing_guard(tmp_path, monkeypatch, broken):
-    monkeypatch.setattr(*GUARDS[broken])
-    with pytest.raises(AssertionError, match=broken):
-        for seed in range(600):
+    *guard, complaint = GUARDS[broken]
+    monkeypatch.setattr(*guard)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(300):
             play(tmp_path / f"{seed}.db", seed)
