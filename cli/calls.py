@@ -24,6 +24,10 @@ from .output import print_json, say, table
 
 app = typer.Typer()
 
+_IF_UNCERTAIN = (
+    "--output and what it returned, --error and how it failed, or --allow if it did not run"
+)
+
 
 @app.command()
 def pending(
@@ -46,10 +50,10 @@ def pending(
             for c in calls
         ]
         table(["session", "seq", "state", "idempotency key", "call"], rows, right=["seq"])
-        settle = command_line(
-            "settle", calls[0].session, calls[0].seq, "--output", "TEXT", log=name
-        )
-        say(f"\n{settle}\nIn place of --output TEXT: --error TEXT, --allow or --deny.", "dim")
+        if first := next((call for call in calls if not call.running), None):
+            # As it stands this is refused, so that pasting it decides nothing.
+            say(f"\n{command_line('settle', first.session, first.seq, log=name)}", "dim")
+            say(f"Add {_IF_UNCERTAIN if first.uncertain else '--allow or --deny'}.", "dim")
 
 
 @app.command()
@@ -117,4 +121,6 @@ def _state(call: kernel.PendingCall) -> str:
         return f"repeats {call.equals.seq}, which may have run"
     if call.reason == "unguarded":
         return "not known"
-    return "may have run" if call.uncertain else "held" if call.held else "not run"
+    if call.uncertain:
+        return "may have run"
+    return "held" if call.held else "allowed" if call.allowed else "not run"

@@ -30,6 +30,7 @@ app = typer.Typer()
 
 # What fits a terminal. With more versions than this, each gets a line instead of a column.
 _COLUMNS = 4
+_VERDICT_STYLES = {"worse": "bold red", "better": "green"}
 
 
 @app.command()
@@ -50,14 +51,19 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Set versions of the agent side by side. It marks what differs by more than chance."""
+    from projections.reports.scope import ReportScope
+    from projections.reports.versions import ways_to_compare
+
     with reading(target) as log:
-        found = projections.compare(find_source(log, session), by=by, **filters)
+        source = find_source(log, session)
+        found = projections.compare(source, by=by, **filters)
+        choices = ways_to_compare(ReportScope.of(source, **filters)) if len(found.rows) == 1 else []
     if as_json:
         print_json(found)
     elif not found.rows:
         say("No runs.")
     else:
-        _show_versions(found)
+        _show_versions(found, choices)
         _show_differences(found)
 
 
@@ -91,16 +97,16 @@ def score(
         say(one_line(f"Scored run {given.run} of {record.session}: {given.name}={given.value}."))
 
 
-def _show_versions(found: "Comparison") -> None:
+def _show_versions(found: "Comparison", choices: list[str]) -> None:
     from projections.reports.comparison_words import lines, name
 
     names = [one_line(name(row.value)) for row in found]
     table = {
         one_line(label): [
-            Styled(f"{one_line(text)} *", "bold yellow")
-            if differs
+            Styled(f"{verdict} {one_line(text)} *", _VERDICT_STYLES.get(verdict, "bold yellow"))
+            if verdict
             else Styled(f"{one_line(text)}  ")
-            for text, differs in cells
+            for text, verdict in cells
         ]
         for label, cells in lines(found)
     }
@@ -117,7 +123,8 @@ def _show_versions(found: "Comparison") -> None:
         say("* differs from the version before by more than chance. The rest may be noise.", "dim")
     elif len(names) == 1:
         why = "have no" if found.rows[0].value is None else "do not differ by"
-        say(f"These runs {why} {one_line(found.by)}. Choose another --by.")
+        others = ", ".join(by for by in choices if by != found.by)
+        say(one_line(f"These runs {why} {found.by}. Choose another --by: {others}."))
     else:
         say("None of these differs by more than chance explains, with this many runs.")
 
@@ -135,9 +142,9 @@ def _show_differences(found: "Comparison") -> None:
             "verdict": [
                 Styled("may be noise", "dim")
                 if not d.supported
-                else Styled("worse", "bold red")
-                if d.rate > d.rate_before
-                else Styled("better", "green")
+                else Styled(
+                    word := "worse" if d.rate > d.rate_before else "better", _VERDICT_STYLES[word]
+                )
                 for d in listed
             ],
             "kind": [d.kind for d in listed],

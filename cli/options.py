@@ -14,6 +14,8 @@ from kernel.inputs import RESERVED, moment, zone
 from kernel.log import journal_of, stream_of
 from projections.reports.filters import Filters, pairs, scores_in
 
+from .output import warn
+
 
 def checked_by(parse: Callable[[str], object]) -> Callable[[str | None], str | None]:
     """An option's callback, which turns the library's refusal of a value into a usage error."""
@@ -120,6 +122,14 @@ def filtered(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def with_filters(**given: Any) -> None:
         filters = _filters(**{name: given.pop(name) for name in options})
+        for_a_program = bool(given.get("as_json") or given.get("as_csv"))
+        try:
+            log = reading(given["target"])
+        except kernel.NotFound:
+            pass  # The command says so itself, once it has checked its own options.
+        else:
+            with log:
+                _check_against(log, filters, for_a_program)
         command(filters={k: v for k, v in filters.items() if v is not None}, **given)
 
     with_filters.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -137,6 +147,20 @@ def _filters(
 ) -> Filters:
     tags, scores = parse_tags(tag), scores_in(parse_tags(score, "--score"))
     return Filters(since=since, until=until, user=user, tags=tags, scores=scores, tz=tz)
+
+
+def _check_against(log: kernel.Log, filters: Filters, for_a_program: bool) -> None:
+    """An empty report must not pass for good news. A program still gets its empty answer."""
+    from projections.reports.emptiness import unknown_filter, user_meant, why_empty
+    from projections.reports.scope import ReportScope
+
+    if user := filters.get("user"):
+        filters["user"] = user_meant(log, user)
+    scope = ReportScope.of(log, **filters)
+    if why := why_empty(scope):
+        if not for_a_program and (unknown := unknown_filter(scope)):
+            raise kernel.NotFound(unknown)
+        warn(why)
 
 
 def parse_tags(texts: list[str] | None, option: str = "--tag") -> dict[str, str] | None:
@@ -174,6 +198,10 @@ def find_session(log: kernel.Log, name: str | None) -> kernel.Session:
     known = [
         head.id for head in journal_of(log).store.sessions() if not head.id.startswith(RESERVED)
     ]
-    near = get_close_matches(name, known) or [id for id in known if name.lower() in id.lower()][:3]
+    near = (
+        [id for id in known if id.startswith(name)]
+        or get_close_matches(name, known)
+        or [id for id in known if name.lower() in id.lower()]
+    )[:3]
     step = f"Did you mean {', '.join(near)}?" if near else "`kernel sessions` lists them."
     raise kernel.NotFound(f'There is no session "{name}". {step}')

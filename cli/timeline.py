@@ -7,12 +7,11 @@ from rich.text import Text
 
 import kernel
 from kernel import events as e
-from kernel.folds.calls import open_calls
 from kernel.inputs import in_zone
 from kernel.log import stream_of
 from projections import timeline
 from projections.captions import RETRY, Caption, caption, model_time, no_result
-from projections.wording import duration, safe
+from projections.wording import safe
 
 from .output import STATUS_STYLES, console, one_line
 
@@ -26,46 +25,36 @@ class Timeline:
     def __init__(self, chat: kernel.Session, upto: int | None, full: bool, tz: tzinfo) -> None:
         self._chat, self._full, self._tz = chat, full, tz
         self._screen = console()
-        view = stream_of(chat).at(upto)
+        self._view = view = stream_of(chat).at(upto)
         self._digits = max(3, len(str(view.head.seq if view.head else 0)))
-        history = view.history(nested=True)
-        self._open = {call.seq: call for call in open_calls(history)}
-        rewritten = timeline.rewrites(view.read(topic="retraction"))
-        self._statuses = timeline.statuses(view.read(), history, rewritten)
 
     def draw(self, records: Iterable[e.Record]) -> None:
         user = self._chat.user_id
         title = Text(one_line(self._chat.id), "bold")
         self._print(title.append(f"  user {one_line(user)}" if user else "", "not bold dim"))
-        for run in timeline.stretches(records):
+        for run in timeline.laid_out(self._view, list(records)):
             self._print(Text())
-            if e.tag_of(run[0].event) == "user":
+            if run.start.run:
                 self._print(self._heading(run))
-            elif run[0].run:
-                self._print(Text(f"Run {run[0].run}  ", "bold").append("continued", "not bold dim"))
-            self._draw_run(run)
+            for step in run.steps:
+                if step.attempt > 1:
+                    self._line(step.record.seq, RETRY, step.depth)
+                elif not step.quiet or (self._full and not step.attempt):
+                    self._draw_event(step)
+                if step.pending:
+                    self._line(None, no_result(step.pending), step.depth)
 
-    def _heading(self, run: list[e.Record]) -> Text:
-        turn = run[0]
-        heading = Text(f"{timeline.title(turn)}  ", "bold")
-        status = self._statuses[turn.seq]
-        heading.append(status, f"not bold {_STYLES.get(status, 'dim')}")
-        facts = [f"{in_zone(turn.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
+    def _heading(self, run: timeline.Stretch) -> Text:
+        heading = Text(f"{run.title}  ", "bold")
+        heading.append(run.status, f"not bold {_STYLES.get(run.status, 'dim')}")
+        facts = [f"{in_zone(run.start.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
         return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
 
-    def _draw_run(self, run: list[e.Record]) -> None:
-        for record, depth, beside_call, attempt in timeline.in_order(run):
-            if attempt > 1:
-                self._line(record.seq, RETRY, depth)
-            elif not attempt:
-                self._draw_event(record, depth, beside_call)
-            if record.seq in self._open:
-                self._line(None, no_result(self._open[record.seq]), depth)
-
-    def _draw_event(self, record: e.Record, depth: int, beside_call: bool) -> None:
-        event, shown, note = record.event, caption(record.event), ""
-        if isinstance(event, timeline.QUIET) and not self._full:
-            return
+    def _draw_event(self, step: timeline.Placed) -> None:
+        record, depth, note = step.record, step.depth, one_line(", ".join(step.notes))
+        event, shown = record.event, caption(record.event)
+        if isinstance(event, e.ToolCall) and isinstance(event.arguments, dict):
+            shown = shown._replace(text=timeline.with_line_breaks(shown.text))
         if isinstance(event, e.Reply):
             if event.reasoning:
                 self._line(None if shown.text else record.seq, Caption("thinking", event.reasoning))
@@ -76,11 +65,6 @@ class Timeline:
                 elif note:
                     self._line(record.seq, Caption("model", note))
                 return
-        if isinstance(event, e.ToolResult):
-            notes = [] if event.duration is None else [duration(event.duration)]
-            if not beside_call:
-                notes.append(f"answers call {event.call}" if event.call else "answers no call")
-            note = ", ".join(notes)
         self._line(record.seq, shown, depth, note)
         if self._full and isinstance(event, e.ToolResult | e.Failure) and event.traceback:
             self._line(None, Caption("", event.traceback), depth)

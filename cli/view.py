@@ -8,7 +8,7 @@ import kernel
 from kernel.log import journal_of
 from projections.reports.filters import Filters
 
-from .options import JsonOption, LogOption, filtered, find_session, reading
+from .options import JsonOption, LogOption, filtered, find_session, reading, writing
 from .output import print_json
 
 app = typer.Typer()
@@ -22,6 +22,9 @@ def view(
         int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")
     ] = 0,
     no_open: Annotated[bool, typer.Option("--no-open", help="Do not open a browser.")] = False,
+    write: Annotated[
+        bool, typer.Option("--write", help="Let the page settle calls and rate runs.")
+    ] = False,
     *,
     filters: Filters,
     target: LogOption = None,
@@ -33,12 +36,10 @@ def view(
     import webbrowser
     from threading import Thread
 
-    from projections.reports.scope import ReportScope
     from projections.viewer.links import address, as_query
     from projections.viewer.server import serve
 
-    with reading(target) as log:
-        ReportScope.of(log, **filters)
+    with (writing if write else reading)(target) as log:
         id = session and find_session(log, session).id
         try:
             listener = socket.create_server(("127.0.0.1", port))
@@ -55,9 +56,10 @@ def view(
                 print_json({"url": url})
             else:
                 print(url, flush=True)
-                typer.echo("Anyone on this machine with this link can read the log.", err=True)
+                can = "read the log, and allow its calls" if write else "read the log"
+                typer.echo(f"Anyone on this machine with this link can {can}.", err=True)
                 typer.echo("Press Ctrl+C to stop.", err=True)
             if not no_open:
                 # A browser that runs in the terminal would keep the server from starting.
                 Thread(target=webbrowser.open, args=[url], daemon=True).start()
-            serve(log, token, listener, target and journal_of(log).store.name)
+            serve(log, token, listener, target and journal_of(log).store.name, write)

@@ -60,14 +60,17 @@ def caption(event: e.Event) -> Caption:
 
 def no_result(call: e.PendingCall) -> Caption:
     if call.running:
-        return Caption("… open", "running", "yellow")
+        return Caption("… open", "an equal call is running" if call.equals else "running", "yellow")
     if call.equals:
         return Caption("? unknown", "not run: an equal call may have run", "yellow")
     if call.reason == "unguarded":
         return Caption("? unknown", "no result: not known whether it ran", "yellow")
     if call.uncertain:
         return Caption("? unknown", "no result: it may have run", "yellow")
-    return Caption("… open", "waiting for approval" if call.held else "not run", "yellow")
+    if call.held:
+        return Caption("… open", "waiting for approval", "yellow")
+    allowed = "allowed: it runs when the agent next resumes"
+    return Caption("… open", allowed if call.allowed else "not run", "yellow")
 
 
 def model_time(reply: e.Reply) -> str:

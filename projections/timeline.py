@@ -1,77 +1,223 @@
 """How `kernel replay` and the viewer lay a session out: run by run, each call with its result."""
 
+import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from itertools import takewhile
+from textwrap import indent
+
+from msgspec import Struct
 
 from kernel import events as e
+from kernel.folds.calls import calls_in, pending
+from kernel.folds.history import history, is_undo
 from kernel.folds.rewrites import restated_run
 from kernel.folds.state import Status, fold, status_after
 from kernel.folds.stops import meaning
+from kernel.journal.stream import Stream
+from kernel.journal.view import View
+from kernel.redaction.masking import redact
+from kernel.runs.pending import listed
 
 from .wording import duration
 
-# Bookkeeping, which is shown only to someone who asks for it.
-QUIET = (e.State, e.Request, e.Extra)
+_BOOKKEEPING = (e.State, e.Request, e.Extra)
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 
-class Placed(NamedTuple):
+class Placed(Struct):
     """A record, nested in `depth` calls. It is `beside_call` if it is drawn under its own call.
 
-    For the start of a call, `attempt` says which try it is, from 1. For all else it is 0.
+    For the start of a call, `attempt` says which try it is, from 1. For all else it is 0. A
+    `quiet` one is drawn only on request. A call that has no result yet is `pending`.
     """
 
     record: e.Record
-    depth: int
-    beside_call: bool
-    attempt: int
+    depth: int = 0
+    beside_call: bool = False
+    attempt: int = 0
+    quiet: bool = False
+    undone: bool = False
+    pending: e.PendingCall | None = None
+    notes: list[str] = []
 
 
-def stretches(records: Iterable[e.Record]) -> Iterator[list[e.Record]]:
-    """A stretch begins at each user turn, and after an undo, which goes back to an earlier run."""
-    stretch: list[e.Record] = []
-    for record in records:
-        last = stretch[-1].event if stretch else None
-        undone = isinstance(last, e.Retraction) and last.run is not None
-        if last and (undone or e.tag_of(record.event) == "user"):
-            yield stretch
-            stretch = []
-        stretch.append(record)
-    if stretch:
-        yield stretch
+class Stretch(Struct):
+    """A run from its `start`, or what follows an undo, which has the `status` "continued".
+
+    `records` is all of it, and `steps` what is to be drawn. If that is less, it is `partial`.
+    """
+
+    title: str
+    start: e.Record
+    status: str
+    records: list[e.Record]
+    steps: list[Placed]
+    partial: bool
 
 
-def in_order(run: list[e.Record]) -> Iterator[Placed]:
-    """What belongs to a call comes straight after it."""
-    calls = {r.seq for r in run if isinstance(r.event, e.ToolCall)}
+def laid_out(view: View, shown: list[e.Record]) -> Iterator[Stretch]:
+    """Some records of a session, and under their calls all that came of them, however late."""
+    if not shown:
+        return
+    seqs = {record.seq for record in shown}
+    known = _with_outcomes(view, _whole_runs(view, shown), seqs)
+    visible = view.still_visible(known)
+    kept, said = {record.seq for record in visible}, history(visible, nested=True)
+    calls = calls_in(said).values()
+    # Whether a worker has a call can only be told of the present.
+    is_present = view.head and view.head.seq <= view.seq
+    unanswered = listed(Stream(view.journal, view.id), calls) if is_present else pending(calls)
+    waiting = {call.seq: call for call in unanswered}
+    rewritten = _rewrites(view.read(known[0].seq, topic="retraction"))
+    statuses = _statuses(known, said, rewritten)
+    kept |= {record.seq for record in known if any(record.seq in gone for gone in rewritten)}
+
+    for start, records in _regrouped(known, view.read(known[-1].seq, topic="child"), shown):
+        steps = list(_in_order(records, seqs, start.run))
+        for step in steps:
+            record = step.record
+            is_known = record.seq <= known[-1].seq
+            step.undone = is_known and record.seq not in kept and not is_undo(record.event)
+            step.pending = waiting.get(record.seq)
+        if steps:
+            status, partial = statuses.get(start.seq, "continued"), len(steps) < len(records)
+            yield Stretch(_title(start), start, status, records, steps, partial)
+
+
+def _whole_runs(view: View, shown: list[e.Record]) -> list[e.Record]:
+    first, last = shown[0], shown[-1]
+    has_gaps = last.seq - first.seq >= len(shown)
+    records = list(view.read(first.seq - 1, last.seq)) if has_gaps else shown
+    if first.run and not _is_turn(first):
+        earlier = view.read(upto=first.seq - 1, backward=True)
+        turn = next(filter(_is_turn, earlier), first)
+        records = [*view.read(turn.seq - 1, first.seq - 1), *records]
+    later = view.read(last.seq, page=16) if last.run else ()
+    return [*records, *takewhile(lambda record: not _is_turn(record), later)]
+
+
+def _with_outcomes(view: View, records: list[e.Record], shown: set[int]) -> list[e.Record]:
+    """With the rest of the session, if a call that is shown may have been settled there."""
+    if records[-1].seq >= view.seq:
+        return records
+    said = history(view.still_visible(records), nested=True)
+    results = (record.event for record in said if isinstance(record.event, e.ToolResult))
+    told_unknown = {result.call for result in results if result.error_type == "UncertainCall"}
+    is_settled = shown.isdisjoint({*calls_in(said), *told_unknown})
+    return records if is_settled else [*records, *view.read(records[-1].seq)]
+
+
+def _regrouped(
+    known: list[e.Record], later_children: Iterable[e.Record], shown: list[e.Record]
+) -> list[tuple[e.Record, list[e.Record]]]:
+    """Each stretch that is shown: its first record, and those that belong to it."""
+    seqs = {record.seq for record in shown}
+    found: list[tuple[e.Record, list[e.Record]]] = []
+    of_call: dict[int | None, list[e.Record]] = {}
+    of_run: dict[int, list[e.Record]] = {}
+
+    def home(event: e.Event) -> list[e.Record] | None:
+        # An import links its sub-agents last, whichever run began them.
+        by_run = of_run.get(event.run) if isinstance(event, e.Child) and not event.call else None
+        return of_call.get(e.call_of(event), by_run)
+
+    before: e.Event | None = None
+    for record in known:
+        # An undo goes back to an earlier run.
+        if not before or _is_turn(record) or (is_undo(before) and before.run is not None):
+            found.append((record, []))
+        own, before = home(record.event) or found[-1][1], record.event
+        own.append(record)
+        if record.seq in seqs or e.call_of(record.event) in of_call:
+            if record.run and own is found[-1][1]:
+                of_run[record.run] = own
+            if e.tag_of(record.event) == "tool_call":
+                of_call[record.seq] = own
+    for record in later_children:
+        if its := home(record.event):
+            its.append(record)
+    return found
+
+
+def _in_order(records: list[e.Record], shown: set[int], run: int) -> Iterator[Placed]:
+    """What belongs to a call comes straight after it, and a sub-agent before the call's result."""
+    calls = {r.seq for r in records if e.tag_of(r.event) == "tool_call"}
     under: dict[int | None, list[e.Record]] = defaultdict(list)
-    for record in run:
+    for record in records:
         call = e.call_of(record.event)
-        under[call if call in calls else None].append(record)
-    todo = [(record, 0) for record in reversed(under[None])]
+        siblings = under[call if call in calls else None]
+        is_late_link = call in calls and isinstance(record.event, e.Child) and siblings
+        follows_result = is_late_link and e.tag_of(siblings[-1].event) == "tool_result"
+        siblings.insert(len(siblings) - bool(follows_result), record)
+    is_drawn = not shown.isdisjoint(record.seq for record in records if record.run == run)
+    todo = [(record, 0, False) for record in reversed(under[None])]
     attempts: Counter[int] = Counter()
     while todo:
-        record, depth = todo.pop()
+        record, depth, beside_call = todo.pop()
         event, attempt = record.event, 0
         if isinstance(event, e.ToolStarted) and event.arguments is None:
             attempt = attempts[event.call] = attempts[event.call] + 1
-        yield Placed(record, depth, e.call_of(event) in calls, attempt)
+        is_child = isinstance(event, e.Child)
+        of_this_run = isinstance(event, e.Child) and not event.call and event.run in (0, run)
+        came_later = of_this_run and is_drawn and record.run != run
+        if drawn := record.seq in shown or beside_call or came_later:
+            drawn_elsewhere = is_child and not (beside_call or of_this_run)
+            quiet = attempt == 1 or isinstance(event, _BOOKKEEPING) or drawn_elsewhere
+            notes = _notes(record, beside_call, run)
+            yield Placed(record, depth, beside_call, attempt, quiet, notes=notes)
         for inner in reversed(under[record.seq]):
-            todo.append((inner, depth + isinstance(inner.event, e.ToolCall)))
+            todo.append((inner, depth + isinstance(inner.event, e.ToolCall), drawn))
 
 
-def title(turn: e.Record) -> str:
-    first_in = restated_run(turn.event)
+def _notes(record: e.Record, beside_call: bool, run: int) -> list[str]:
+    result, notes = record.event, list[str]()
+    if not isinstance(result, e.ToolResult):
+        return notes
+    if earlier := result.repeats:
+        where = "" if earlier.session == record.session else f" of {earlier.session}"
+        notes.append(f"not run again: the result of call {earlier.seq}{where}")
+    elif result.duration is not None:
+        notes.append(duration(result.duration))
+    if not beside_call:
+        notes.append(f"answers call {result.call}" if result.call else "answers no call")
+    elif record.run != run:
+        notes.append(f"came during run {record.run}")
+    return notes
+
+
+def _is_turn(record: e.Record) -> bool:
+    return e.tag_of(record.event) == "user"
+
+
+def with_line_breaks(text: str) -> str:
+    """JSON, or a call's arguments, with each string of several lines written as a block."""
+
+    def block(literal: re.Match[str]) -> str:
+        with suppress(ValueError):
+            if "\\n" in literal[0] and "\n" in (value := json.loads(literal[0])).strip():
+                # Indented, so that no line of it can pose as the end of the block.
+                lines = indent(value.removesuffix("\n"), "  ")
+                return f'"""\n{lines}\n"""'
+        return literal[0]
+
+    return _JSON_STRING.sub(block, text)
+
+
+def _title(turn: e.Record) -> str:
+    first_in = _is_turn(turn) and restated_run(turn.event)
     return f"Run {first_in} again" if first_in else f"Run {turn.run}"
 
 
-def rewrites(retractions: Iterable[e.Record]) -> list[range]:
+def _rewrites(retractions: Iterable[e.Record]) -> list[range]:
     """The seqs that a framework dropped from its history. What happened there still stands."""
     events = (record.event for record in retractions)
     return [range(u.first, u.last + 1) for u in events if isinstance(u, e.Retraction) and u.rewrite]
 
 
-def statuses(
+def _statuses(
     records: Iterable[e.Record], history: list[e.Record], rewritten: list[range]
 ) -> dict[int, str]:
     """By the seq of its user turn, each run's status or, if it has left the `history`, why."""
@@ -94,9 +240,11 @@ def statuses(
     return gone | dict(current.values())
 
 
-def facts(run: list[e.Record], *, times: bool = True) -> list[str]:
+def facts(stretch: Stretch, *, times: bool = True) -> list[str]:
     """A run's length, models, tokens and tags. With `times`, the model's and the tools' too."""
-    turn, found = run[0], []
+    turn, run, found = stretch.start, stretch.records, list[str]()
+    if not _is_turn(turn):
+        return found
     replies = [r for r in run if isinstance(r.event, e.Reply | e.Failure)]
     if replies and replies[-1].at > turn.at:
         found.append(duration((replies[-1].at - turn.at).total_seconds()))
@@ -112,8 +260,9 @@ def facts(run: list[e.Record], *, times: bool = True) -> list[str]:
     if used := [r.event.usage for r in run if isinstance(r.event, e.Reply) and r.event.usage]:
         found.append(f"{sum(u.input for u in used):,} in, {sum(u.output for u in used):,} out")
     if isinstance(turn.event, e.UserTurn):
-        found += [f"{name}={value}" for name, value in (turn.event.tags or {}).items()]
-    return found
+        tags = redact(e.UserTurn("", turn.event.tags)).tags or {}
+        found += [f"{name}={value}" for name, value in tags.items()]
+    return found + ["only a part of it is shown"] * stretch.partial
 
 
 def what_went_wrong(records: list[e.Record]) -> Iterator[e.Record]:

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 from math import log
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -19,6 +21,14 @@ from .versions import Causes, Sample, by_version, samples
 _DIFFERENCES = 10
 _MUCH_SMALLER = 5
 _INSTANT = 1e-6
+# Whether more is better. For calls and scores only the reader knows.
+_MORE_IS_BETTER = {
+    "completed": True,
+    **dict.fromkeys(("failed", "tool_error_rate", "tokens", "cost"), False),
+    **dict.fromkeys(("model_time", "tool_time"), False),
+}
+
+Verdict: TypeAlias = Literal["better", "worse", "higher", "lower", "changed"]
 
 
 class Version(Struct, kw_only=True):
@@ -27,7 +37,7 @@ class Version(Struct, kw_only=True):
     `failed` includes `hung_up`. Calls, tokens and costs are totals, as in `usage`. The times are
     those of one call. `differs` names the measures in which it is further from the version
     `before` it than chance explains: `completed`, `failed`, `tool_error_rate`, `tool_calls`,
-    `tokens`, `cost`, `model_time`, `tool_time` or `score:NAME`.
+    `tokens`, `cost`, `model_time`, `tool_time` or `score:NAME`. `verdicts` says of each which way.
     """
 
     value: str | None
@@ -48,12 +58,14 @@ class Version(Struct, kw_only=True):
     scores: dict[str, Rating]
     before: str | None = None
     differs: list[str] = []
+    verdicts: dict[str, Verdict] = {}
 
 
 class Difference(Struct, frozen=True):
     """A failure's `rate` in the version `value`, and in the one `before`, as shares of their runs.
 
-    Unless it is `supported`, there are too few runs to tell it from chance.
+    That is `runs` and `runs_before` of them. Unless it is `supported`, there are too few runs to
+    tell it from chance.
     """
 
     kind: Kind
@@ -64,6 +76,8 @@ class Difference(Struct, frozen=True):
     before: str | None
     rate_before: float
     supported: bool
+    runs: int = 0
+    runs_before: int = 0
 
 
 class Comparison(Struct, frozen=True):
@@ -111,21 +125,25 @@ def compare(
     named = [side for side in sides if side.row.value is not None]
     # Where only one version has the tag, the runs without it are presumably the old one.
     tested = sides if len(named) == 1 and by != "model" else named
-    pairs = [(_before(new, tested[:at]), new) for at, new in enumerate(tested) if at]
+    pairs = list(_pairs(tested))
     questions = sum(len(old.rates | new.rates) + len(old.causes | new.causes) for old, new in pairs)
     differences: list[Difference] = []
     for old, new in pairs:
-        new.row.before, new.row.differs = old.row.value, _measures(old, new, questions)
+        new.row.before, new.row.verdicts = old.row.value, dict(_verdicts(old, new, questions))
+        new.row.differs = list(new.row.verdicts)
         differences += _failures(old, new, causes, questions)
     differences.sort(key=lambda d: (not d.supported, -abs(d.rate - d.rate_before), d.pattern))
     listed = max(_DIFFERENCES, sum(difference.supported for difference in differences))
     return Comparison(by, [side.row for side in sides], differences[:listed])
 
 
-def _before(new: _Side, earlier: list[_Side]) -> _Side:
-    """The last version that is not much smaller, so that a small trial between hides nothing."""
-    enough = min(new.row.runs, max(old.row.runs for old in earlier)) / _MUCH_SMALLER
-    return next(old for old in reversed(earlier) if old.row.runs >= enough)
+def _pairs(sides: list[_Side]) -> Iterator[tuple[_Side, _Side]]:
+    """Each after the last that is not much smaller, so that a small trial between hides nothing."""
+    largest = list(accumulate((side.row.runs for side in sides), max))
+    for at, new in enumerate(sides[1:]):
+        enough = min(new.row.runs, largest[at]) / _MUCH_SMALLER
+        earlier = (sides[before] for before in range(at, -1, -1))
+        yield next(old for old in earlier if old.row.runs >= enough), new
 
 
 def _side(value: str | None, found: list[Sample]) -> _Side:
@@ -181,13 +199,20 @@ def _typical(times: list[float]) -> tuple[float, int]:
     return sum([log(max(took, _INSTANT)) for took in times]), len(times)
 
 
-def _measures(old: _Side, new: _Side, questions: int) -> list[str]:
+def _verdicts(old: _Side, new: _Side, questions: int) -> Iterator[tuple[str, Verdict]]:
     def rate(side: _Side, key: tuple[str, str]) -> Rate:
         rating = side.row.scores.get(key[0].removeprefix("score:"))
         return side.rates.get(key) or Rate.share(0, rating.runs if rating else 0)
 
-    keys = old.rates | new.rates
-    return list({key[0]: 0 for key in keys if differ(rate(old, key), rate(new, key), questions)})
+    for key in old.rates | new.rates:
+        (measure, word), was, now = key, rate(old, key), rate(new, key)
+        if not differ(was, now, questions):
+            continue
+        rose = now.amount / now.base > was.amount / was.base
+        if measure in _MORE_IS_BETTER:
+            yield measure, "better" if rose == _MORE_IS_BETTER[measure] else "worse"
+        else:
+            yield measure, "changed" if word else "higher" if rose else "lower"
 
 
 def _failures(old: _Side, new: _Side, causes: Causes, questions: int) -> Iterator[Difference]:
@@ -201,4 +226,6 @@ def _failures(old: _Side, new: _Side, causes: Causes, questions: int) -> Iterato
                 before=old.row.value,
                 rate_before=was.amount / was.base,
                 supported=differ(was, now, questions),
+                runs=new.causes[cause],
+                runs_before=old.causes[cause],
             )

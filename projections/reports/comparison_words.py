@@ -5,18 +5,27 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..wording import cost, duration, percent
-from .comparison import Comparison, Version
+from .comparison import Comparison, Verdict, Version
 from .ratings import Rating
 from .trends import Latency
+from .versions import MOST_VERSIONS
 
 _WORDS = 3
 
 
 class Cell(NamedTuple):
-    """It `differs` from the version before by more than chance explains."""
+    """It has a `verdict` if it differs from the version before by more than chance explains."""
 
     text: str
-    differs: bool
+    verdict: Verdict | None = None
+
+
+def latest(found: Comparison, most: int | None) -> Comparison:
+    """The versions that began last, and the supported differences that came with them."""
+    rows = found.rows[-(most or MOST_VERSIONS) :]
+    values = {row.value for row in rows}
+    theirs = [each for each in found.differences if each.supported and each.value in values]
+    return Comparison(found.by, rows, theirs)
 
 
 def name(value: str | None) -> str:
@@ -32,12 +41,12 @@ def rating(given: Rating) -> str:
 def lines(found: Comparison) -> Iterator[tuple[str, list[Cell]]]:
     """Each measure that any version has, with a cell for each version."""
     if any(new.before not in (None, old.value) for old, new in pairwise(found)):
-        yield "set against", [Cell(row.before or "–", False) for row in found]
+        yield "set against", [Cell(row.before or "–") for row in found]
     for label, measure, word in _LINES:
         texts = [word(row) for row in found]
         if any(texts):
             cells = zip(texts, found, strict=True)
-            yield label, [Cell(text or "–", measure in row.differs) for text, row in cells]
+            yield label, [Cell(text or "–", row.verdicts.get(measure or "")) for text, row in cells]
     for score in sorted({score for row in found for score in row.scores}):
         yield f"score {score}", [_score(row, score) for row in found]
 
@@ -45,7 +54,7 @@ def lines(found: Comparison) -> Iterator[tuple[str, list[Cell]]]:
 def _score(row: Version, score: str) -> Cell:
     given = row.scores.get(score)
     text = f"{rating(given)} ({given.runs:,} rated)" if given else "–"
-    return Cell(text, f"score:{score}" in row.differs)
+    return Cell(text, row.verdicts.get(f"score:{score}"))
 
 
 def _cost(row: Version) -> str | None:

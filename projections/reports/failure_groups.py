@@ -40,8 +40,9 @@ class Example(Struct, frozen=True):
 class FailureGroup(Struct, frozen=True):
     """The failures of one cause, with the latest `examples`, newest first.
 
-    `recovered` counts those whose run went on to complete. `first_seen` looks back before the
-    period too, and a `new` pattern had not been seen before it.
+    They were in so many `sessions` and `runs`. `recovered` counts those whose run went on to
+    complete. `first_seen` looks back before the period too, and a `new` pattern had not been seen
+    before it.
 
     `rate` is the share of the period's runs that had it. With `since`, `rate_before` and
     `count_before` are of the period of the same length before, and `trend` is set if the rate has
@@ -62,6 +63,7 @@ class FailureGroup(Struct, frozen=True):
     rate_before: float | None = None
     count_before: int | None = None
     trend: Literal["up", "down"] | None = None
+    runs: int = 0
 
 
 class ToolErrors(Struct, frozen=True):
@@ -143,13 +145,13 @@ class _Tally:
 
     def __init__(self) -> None:
         self.count = self.recovered = 0
-        self.sessions: set[str] = set()
+        self.runs: set[tuple[str, int]] = set()
         self.latest: deque[tuple[Fault, bool]] = deque(maxlen=_EXAMPLES)
 
     def add(self, fault: Fault, recovered: bool) -> None:
         self.count += 1
         self.recovered += recovered
-        self.sessions.add(fault.session)
+        self.runs.add((fault.session, fault.run))
         self.latest.appendleft((fault, recovered))
 
     def group(self, scope: ReportScope, first_seen: int, since: int | None) -> FailureGroup:
@@ -159,12 +161,14 @@ class _Tally:
             tool=last.tool and unescape(last.tool),
             pattern=unescape(last.pattern),
             count=self.count,
-            sessions=len(self.sessions),
+            sessions=len({session for session, _ in self.runs}),
             recovered=self.recovered,
             new=since is not None and first_seen >= since,
             first_seen=scope.time(first_seen),
             last_seen=scope.time(last.at),
             examples=[_example(scope, *found) for found in self.latest],
+            # What comes before a session's first turn is in no run.
+            runs=sum(run > 0 for _, run in self.runs),
         )
 
 

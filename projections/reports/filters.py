@@ -43,7 +43,7 @@ def pairs(texts: Iterable[str]) -> dict[str, str] | None:
     """Tags or scores as people type them: NAME=VALUE."""
     found = {}
     for pair in texts:
-        name, equals, value = pair.partition("=")
+        name, equals, value = map(str.strip, pair.partition("="))
         if not (name and equals):
             raise InvalidInput(f"{pair!r} is not NAME=VALUE.")
         found[name] = value

@@ -26,7 +26,7 @@ from .ratings import ratings
 from .run_counts import Runs, runs
 from .scope import ReportScope, Source
 from .token_usage import UsageReport, usage
-from .versions import varying_tags
+from .versions import ways_to_compare
 
 _GROUPS = 50
 
@@ -96,7 +96,7 @@ def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
     chips += [] if scope.user is None else [f"user {scope.user}"]
     chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
     chips += [f"score {name}={value}" for name, value in scope.scores]
-    tag = next(iter(varying_tags(scope)), None)
+    by = ways_to_compare(scope)[0]
     html = _template().render(
         now=now,
         period=page_words.period(since, until, active, now),
@@ -107,7 +107,7 @@ def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
         usage=by_model,
         models=[row for row in by_model if row.input or row.output or row.model_time],
         model_times=trends.latencies(scope.with_children(), tables.replies.c.model),
-        compared=None if tag is None else compare(source, by=f"tag:{tag}", **filters),
+        compared=compare(source, by=by, **filters) if by.startswith("tag:") else None,
         scores=ratings(scope),
         charts=calendar and page_charts.charts(calendar, days, by_day.rows),
         latencies=trends.latencies(scope),

@@ -77,6 +77,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "counted": wording.counted,
     "duration": wording.duration,
     "kind": _KINDS.__getitem__,
+    "latest": comparison_words.latest,
     "lines": comparison_words.lines,
     "minute": minute,
     "number": "{:,}".format,

@@ -1,6 +1,6 @@
 """How many runs there were, how they ended, and the latest of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, Subquery, func, select
+from sqlalchemy import Connection, Subquery, func, select, tuple_
 
 from kernel.errors import InvalidInput
 from kernel.events import UserTurn
@@ -84,19 +84,12 @@ def runs(
     With `status`, only those that have it. An undone run still counts. A run that forks share
     counts once.
     """
-    return runs_in(ReportScope.of(source, since, until, user, tags, scores, tz), status, limit, [])
-
-
-def runs_in(scope: ReportScope, status: Status | None, limit: int | None, only: Conditions) -> Runs:
-    """`only` narrows the table of runs further."""
+    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
     if limit is not None:
         check_count("limit", limit)
     c = tables.runs.c
-    if status is not None:
-        if status not in get_args(Status):
-            known = ", ".join(get_args(Status))
-            raise InvalidInput(f"status must be one of {known}, not {status!r}.")
-        only = [*only, c.status == status]
+    _check_status(status)
+    only: Conditions = [] if status is None else [c.status == status]
     covered = [c.shared == 0, *scope.covers(tables.runs), *only]
     called = scope.covers(tables.calls)
     if only:
@@ -119,7 +112,29 @@ def runs_in(scope: ReportScope, status: Status | None, limit: int | None, only: 
         listed = [Run(*row) for row in connection.execute(newest)]
         return counts, [_describe(scope, run, rated[run.session, run.run]) for run in listed]
 
-    counts, latest = scope.answer(ask)
+    return _summed(scope, *scope.answer(ask))
+
+
+def runs_among(scope: ReportScope, rows: list[Run], status: Status | None, limit: int) -> Runs:
+    """As `runs`, of just these rows: those that some figure was counted from."""
+    _check_status(status)
+    rows = [run for run in rows if status in (None, run.status)]
+    counts = Counter[str](run.status for run in rows)
+    counts["hung_up"] = sum(run.hung_up for run in rows if run.status == "failed")
+    counts["tool_calls"] = sum(run.tool_calls for run in rows)
+    newest = sorted(rows, key=lambda run: (run.at, run.position), reverse=True)[:limit]
+    c = tables.runs.c
+    keys = tuple_(c.session, c.run).in_([(run.session, run.run) for run in newest])
+    rated = scope.answer(lambda held: scores_of(held, select(tables.runs).where(keys).subquery()))
+    return _summed(scope, counts, [_describe(scope, r, rated[r.session, r.run]) for r in newest])
+
+
+def _check_status(status: Status | None) -> None:
+    if status not in (None, *get_args(Status)):
+        raise InvalidInput(f"status must be one of {', '.join(get_args(Status))}, not {status!r}.")
+
+
+def _summed(scope: ReportScope, counts: dict[str, int], latest: list[RunInfo]) -> Runs:
     completed, failed, unfinished = (counts.get(name, 0) for name in get_args(Status))
     listed = [replace(run, text=_text(scope.journal, run)) for run in latest]
     total = completed + failed + unfinished

@@ -5,12 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from kernel.folds.state import Status
 from kernel.inputs import When, Zone, check_count
 
-from ..stored import query
+from ..stored import escape, query
 from . import tables
 from .filters import Scores, Tags
 from .projection import REPORTS
@@ -70,6 +70,15 @@ def sessions(
     return query(
         scope.journal, REPORTS, lambda held: [_describe(scope, row) for row in held.execute(wanted)]
     )
+
+
+def ids_beginning(scope: ReportScope, start: str, limit: int) -> list[str]:
+    """The ids that begin so, whatever the filters: the id itself first, and then the latest."""
+    c = tables.sessions.c
+    # LIKE would ignore case on one backend and not on the other.
+    wanted = select(c.session).where(func.substr(c.session, 1, len(start)) == escape(start))
+    wanted = wanted.order_by(c.session != escape(start), c.last_at.desc(), c.session).limit(limit)
+    return query(scope.journal, REPORTS, lambda held: list(held.scalars(wanted)))
 
 
 def _describe(scope: ReportScope, row: Sequence[Any]) -> SessionInfo:

@@ -122,6 +122,11 @@ def usage(
     return scope.answer(lambda connection: usage_in(connection, scope, by, prices))
 
 
+def dearest_first(rows: list[UsageRow]) -> list[UsageRow]:
+    """By what is known of their cost, and then by tokens."""
+    return sorted(rows, key=lambda row: (-(row.known_cost or 0), -row.input - row.output))
+
+
 def price_list() -> "PriceList | None":
     """None without the `prices` extra."""
     try:

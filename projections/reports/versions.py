@@ -1,6 +1,6 @@
 """What each run of a period used, how it failed, and which version it belongs to."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from typing import TypeAlias
 
@@ -16,7 +16,8 @@ from .scope import ReportScope
 from .state import Run
 from .token_usage import UsageRow, price_list, usage_in
 
-_MOST_VERSIONS = 8
+# More than this do not fit side by side.
+MOST_VERSIONS = 8
 
 # A failure's kind, tool and pattern, by the number of its cause.
 Causes: TypeAlias = dict[int, tuple[Kind, str | None, str]]
@@ -103,13 +104,24 @@ def by_version(found: list[Sample], scope: ReportScope, by: str) -> dict[str | N
     return {value: its for value, its in versions.items() if its}
 
 
-def varying_tags(scope: ReportScope) -> list[str]:
-    """The tags with a few different values. The one that most runs have comes first."""
+def tag_counts(scope: ReportScope) -> tuple[int, dict[str, Counter[str]]]:
+    """How many runs there are, and for each tag, how many have each of its values."""
     c = tables.runs.c
     counts = select(c.tags, func.count()).where(c.shared == 0, *scope.covers(tables.runs))
-    runs: defaultdict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    total, found = 0, defaultdict[str, Counter[str]](Counter)
     for lines, count in scope.answer(lambda held: held.execute(counts.group_by(c.tags)).all()):
+        total += count
         for name, value in tables.tags_in(lines).items():
-            runs[name][value] += count
-    varying = sorted(name for name, values in runs.items() if 2 <= len(values) <= _MOST_VERSIONS)
-    return sorted(varying, key=lambda name: -sum(runs[name].values()))
+            found[name][value] += count
+    return total, found
+
+
+def ways_to_compare(scope: ReportScope) -> list[str]:
+    """Each `by`, the most telling first. A tag is one unless every run has the same value."""
+    runs, found = tag_counts(scope)
+    varying = [name for name, values in found.items() if max(values.values()) < runs]
+    varying.sort(key=lambda name: (-found[name].total(), name))
+    # A tag with a new value for almost every run hardly names a version.
+    ids = {n for n in varying if len(found[n]) > max(MOST_VERSIONS, found[n].total() / 2)}
+    versions = [f"tag:{name}" for name in varying if name not in ids]
+    return [*versions, "model", "day", *(f"tag:{name}" for name in varying if name in ids)]

@@ -12,6 +12,7 @@ from kernel.journal.stream import Stream
 from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
 
+from ..reports.emptiness import user_meant
 from ..reports.filters import Filters, pairs, scores_in
 from ..reports.scope import ReportScope
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 _FILTERS = ("since", "until", "user", "tag", "score", "tz")
 _HASHED = "masked:"
+# What an open page adds when it asks for itself again. No link carries these on.
+_OF_ONE_REQUEST = ("token", "seen", "follow", "first", "last")
 
 
 def address(path: str, token: str, /, **values: object) -> str:
@@ -32,6 +35,11 @@ def address(path: str, token: str, /, **values: object) -> str:
     ]
     place = f"#e{values['event']}" if values.get("event") else ""
     return f"{path}?{urlencode([*query, ('token', token)], errors='replace')}{place}"
+
+
+def key(*values: object) -> str:
+    """Stands for stored values in an address or an element's id, and gives none of them away."""
+    return sha256(ascii(values).encode()).hexdigest()[:16]
 
 
 def as_query(filters: Filters) -> dict[str, object]:
@@ -49,10 +57,13 @@ class Asked:
         self.kept = {name: self.texts(name) for name in _FILTERS}
 
     def text(self, name: str) -> str | None:
-        return self.query.get(name) or None
+        return next(reversed(self.texts(name)), None)
+
+    def trimmed(self, name: str) -> str | None:
+        return self.query.get(name, "").strip() or None
 
     def texts(self, name: str) -> list[str]:
-        return [text for text in self.query.getlist(name) if text]
+        return [text for text in self.query.getlist(name) if text.strip()]
 
     def number(self, name: str) -> int | None:
         text = self.text(name)
@@ -61,13 +72,14 @@ class Asked:
         return int(text) if text else None
 
     def filters(self) -> Filters:
+        user = self.text("user")
         return Filters(
-            since=self.text("since"),
-            until=self.text("until"),
-            user=self.text("user"),
+            since=self.trimmed("since"),
+            until=self.trimmed("until"),
+            user=user and user_meant(self.log, user),
             tags=pairs(self.texts("tag")),
             scores=scores_in(pairs(self.texts("score"))),
-            tz=self.text("tz"),
+            tz=self.trimmed("tz"),
         )
 
     def scope(self) -> ReportScope:
@@ -88,7 +100,7 @@ class Asked:
 
     def again(self, **values: object) -> Markup:
         """This page, with some values changed."""
-        own = {name: self.texts(name) for name in self.query if name != "token"}
+        own = {name: self.texts(name) for name in self.query if name not in _OF_ONE_REQUEST}
         return escape(address(self.path, self.query["token"], **own | values))
 
 

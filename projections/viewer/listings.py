@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from sqlalchemy import ColumnElement, Table, select, tuple_
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, Table, select, tuple_, union
 
 from kernel.events import UserTurn
 from kernel.folds.state import Status
@@ -16,51 +17,122 @@ from kernel.redaction.masking import redact
 from ..memory.excerpts import searchable_text
 from ..memory.recall import Hit, search
 from ..reports import page_charts, tables, trends
-from ..reports.comparison import compare
-from ..reports.failure_groups import failures
+from ..reports.comparison import Difference, compare
+from ..reports.comparison_words import name
+from ..reports.emptiness import why_empty
+from ..reports.failure_groups import FailureGroup, failures
+from ..reports.filters import check_by
 from ..reports.page_excerpts import with_excerpts
 from ..reports.patterns import excerpt
-from ..reports.run_counts import runs_in
-from ..reports.session_list import sessions
-from ..reports.state import cause_of
-from ..reports.token_usage import By, usage
-from ..reports.versions import varying_tags
-from ..stored import escape
-from .links import Asked
+from ..reports.run_counts import runs, runs_among
+from ..reports.scope import ReportScope
+from ..reports.session_list import ids_beginning, sessions
+from ..reports.state import Run, cause_of
+from ..reports.token_usage import By, dearest_first, usage
+from ..reports.versions import MOST_VERSIONS, by_version, samples, ways_to_compare
+from ..stored import escape, unescape
+from .links import Asked, key
 
 _ROWS = 50
 _SEARCHED = 1000
-_HIT_LENGTH = 280
+_IDS = 10
+# The tables that Usage adds up.
+_METERED = tables.replies, tables.calls
+
+
+class Narrowed(NamedTuple):
+    """The runs behind a figure. `chips` says what chose them, by the parameter that asks for it."""
+
+    rows: list[Run]
+    chips: dict[str, str]
 
 
 def session_list(asked: Asked) -> dict[str, Any]:
     limit, unfinished = asked.number("limit") or _ROWS, bool(asked.text("unfinished"))
-    if query := asked.text("q"):
+    if query := asked.trimmed("q"):
         hits = list(islice(_hits(asked, query, unfinished), limit + 1))
         return {
-            "named": query if asked.journal.store.head(query.replace("\0", " ")) else None,
-            "hits": [(hit, _marked(asked.journal, hit)) for hit in hits[:limit]],
+            "named": ids_beginning(asked.scope(), query, _IDS),
+            "hits": [(hit, _text_of(asked.journal, hit)) for hit in hits[:limit]],
             "more": len(hits) > limit and 2 * limit,
+            "empty": not hits and why_empty(asked.scope()),
         }
     found = sessions(asked.log, **asked.filters(), unfinished=unfinished, limit=limit + 1)
     return {
         "sessions": [(each, _opening(asked.journal, each.session)) for each in found[:limit]],
         "more": len(found) > limit and 2 * limit,
+        "empty": not found and why_empty(asked.scope()),
     }
 
 
 def run_list(asked: Asked) -> dict[str, Any]:
-    limit, only = asked.number("limit") or _ROWS, []
-    if kind := asked.text("kind"):
-        tool, pattern = (escape(asked.text(name) or "") for name in ("tool", "pattern"))
-        # An address cannot tell no tool from a tool with no name.
-        causes = [cause_of(escape(kind), each, pattern) for each in (tool, tool or None)]
-        only.append(_runs_with(tables.failures, tables.failures.c.cause.in_(causes)))
-    for model in asked.texts("model"):
-        only.append(_runs_with(tables.replies, tables.replies.c.model == escape(model)))
+    limit, scope = asked.number("limit") or _ROWS, asked.scope()
     status = cast(Status | None, asked.text("status"))
-    found = runs_in(asked.scope(), status, limit, only)
-    return {"runs": found, "more": found.total > limit and 2 * limit}
+    narrowed = _of_version(asked, scope) if asked.text("version") else _of_events(asked, scope)
+    if narrowed:
+        found = runs_among(scope, narrowed.rows, status, limit)
+    else:
+        found = runs(asked.log, **asked.filters(), status=status, limit=limit)
+    return {
+        "runs": found,
+        "chips": narrowed.chips if narrowed else {},
+        "more": found.total > limit and 2 * limit,
+        "empty": not found.total and why_empty(scope),
+    }
+
+
+def _of_version(asked: Asked, scope: ReportScope) -> Narrowed:
+    """A column of Compare, or those of its runs that had a failure."""
+    check_by(by := asked.text("by") or "model")
+    found, _ = scope.answer(lambda connection: samples(connection, scope))
+    chosen, chips = [], {"version": "a version that is not here"}
+    for value, its in by_version(found, scope, by).items():
+        if key(value) == asked.text("version"):
+            chosen, chips = its, {"version": f"{by.removeprefix('tag:')} {name(value)}"}
+    if cause := asked.number("cause"):
+        chosen = [sample for sample in chosen if cause in sample.causes]
+        chips["cause"] = _cause_words(scope, cause)
+    return Narrowed([sample.run for sample in chosen], chips)
+
+
+def _of_events(asked: Asked, scope: ReportScope) -> Narrowed | None:
+    """The runs with a failure or a reply in the period, whenever and wherever they began."""
+    chips, only = {}, []
+    if day := asked.text("day"):
+        its = ReportScope.of(asked.log, day, day, tz=scope.tz)
+        since = max(at for at in (scope.since, its.since) if at is not None)
+        until = min(at for at in (scope.until, its.until) if at is not None)
+        scope, chips["day"] = replace(scope, since=since, until=until), f"active on {day}"
+
+    def having(*wanted: tuple[Table, list[ColumnElement[bool]]]) -> ColumnElement[bool]:
+        each = (select(t.c.session, t.c.run).where(*scope.covers(t), *its) for t, its in wanted)
+        return tuple_(tables.runs.c.session, tables.runs.c.run).in_(union(*each))
+
+    if cause := asked.number("cause"):
+        only.append(having((tables.failures, [tables.failures.c.cause == cause])))
+        chips["cause"] = _cause_words(scope, cause)
+    if model := asked.text("model"):
+        only.append(having(*((t, [t.c.model == escape(model)]) for t in _METERED)))
+        chips["model"] = f"model {model}"
+    if day or asked.text("active"):
+        only.append(having(*((table, []) for table in _METERED)))
+        chips |= {} if day else {"active": "with a reply or a call"}
+
+    def ask(connection: Connection) -> list[Run]:
+        return [Run(*row) for row in connection.execute(select(tables.runs).where(*only))]
+
+    return Narrowed(scope.answer(ask), chips) if only else None
+
+
+def _cause_words(scope: ReportScope, cause: int) -> str:
+    c = tables.failures.c
+    latest = select(c.tool, c.pattern).where(c.cause == cause).order_by(c.at.desc()).limit(1)
+    found = scope.answer(lambda connection: connection.execute(latest).first())
+    return unescape(": ".join(filter(None, found))) if found else "a failure that is not here"
+
+
+def cause(failure: FailureGroup | Difference) -> int:
+    return cause_of(failure.kind, failure.tool and escape(failure.tool), escape(failure.pattern))
 
 
 def failure_list(asked: Asked) -> dict[str, Any]:
@@ -70,24 +142,25 @@ def failure_list(asked: Asked) -> dict[str, Any]:
         "groups": with_excerpts(asked.journal, found.groups[:limit]),
         "latencies": trends.latencies(asked.scope()),
         "more": len(found.groups) > limit and 2 * limit,
+        "empty": not found.total and why_empty(asked.scope()),
     }
 
 
 def comparison(asked: Asked) -> dict[str, Any]:
-    choices = [*(f"tag:{tag}" for tag in varying_tags(asked.scope())), "model", "day"]
+    limit, choices = asked.number("limit") or MOST_VERSIONS, ways_to_compare(asked.scope())
     found = compare(asked.log, by=asked.text("by") or choices[0], **asked.filters())
 
-    def runs_of(version: str) -> dict[str, object]:
-        if found.by == "model":
-            return {"model": version.split(" + ")}
-        if found.by == "day":
-            return {"since": version, "until": version}
-        return {"tag": [*asked.texts("tag"), f"{found.by.removeprefix('tag:')}={version}"]}
+    def link_to(version: str | None, failure: Difference | None = None) -> str:
+        only = failure and cause(failure)
+        return asked.link("/runs", by=found.by, version=key(version), cause=only)
 
     return {
         "compared": found,
+        "most": limit,
         "choices": [(by, by.replace("tag:", "tag ")) for by in dict.fromkeys([*choices, found.by])],
-        "link_to": lambda version, **more: asked.link("/runs", **runs_of(version), **more),
+        "link_to": link_to,
+        "more": len(found.rows) > limit and 2 * limit,
+        "empty": not found.rows and why_empty(asked.scope()),
     }
 
 
@@ -95,19 +168,16 @@ def usage_table(asked: Asked) -> dict[str, Any]:
     limit, filters = asked.number("limit") or _ROWS, asked.filters()
     by, scope = cast(By, asked.text("by") or "model"), asked.scope()
     found, by_day = usage(asked.log, by=by, **filters), usage(asked.log, by="day", **filters)
+    rows = found.rows[::-1] if by in ("run", "day") else found.rows
     active = [row.day for row in by_day if row.day]
     calendar = page_charts.Calendar.covering(active, None, None, datetime.now(scope.tz))
     return {
         "usage": found,
-        "rows": (found.rows[::-1] if by in ("run", "day") else found.rows)[:limit],
+        "rows": (dearest_first(rows) if asked.text("sort") == "cost" else rows)[:limit],
         "chart": calendar and page_charts.charts(calendar, [], by_day.rows)[-1],
         "more": len(found.rows) > limit and 2 * limit,
+        "empty": not found.rows and why_empty(scope),
     }
-
-
-def _runs_with(table: Table, where: ColumnElement[bool]) -> ColumnElement[bool]:
-    theirs = select(table.c.session, table.c.run).where(where)
-    return tuple_(tables.runs.c.session, tables.runs.c.run).in_(theirs)
 
 
 def _opening(journal: Journal, session: str) -> str:
@@ -126,16 +196,7 @@ def _hits(asked: Asked, query: str, unfinished: bool) -> Iterator[Hit]:
             yield hit
 
 
-def _marked(journal: Journal, hit: Hit) -> list[tuple[str, bool]]:
-    """The text around the first match, in pieces that say whether they match."""
+def _text_of(journal: Journal, hit: Hit) -> str:
+    # Masked whole, since a secret that is cut into pieces is no longer recognised.
     record = Stream(journal, hit.session).record(hit.seq)
-    # Cut into pieces, a secret would no longer be recognised.
-    if record and (text := searchable_text(redact(record.event))) != searchable_text(record.event):
-        return [(text[hit.span[0] :][:_HIT_LENGTH], False)]
-    done = max(0, hit.matches[0][0] - _HIT_LENGTH // 4) if hit.matches else 0
-    pieces, last = [("…" * bool(done), False)], done + _HIT_LENGTH
-    for start, end in hit.matches:
-        if done <= start < last:
-            pieces += [(hit.text[done:start], False), (hit.text[start:end], True)]
-            done = end
-    return [*pieces, (hit.text[done:last] + "…" * (len(hit.text) > last), False)]
+    return searchable_text(redact(record.event)) if record else ""

@@ -1,11 +1,11 @@
 """The web application, and the rules that keep the log's content on this machine."""
 
 import secrets
+import time
 from base64 import b64decode
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 from socket import socket
@@ -13,13 +13,23 @@ from typing import Any
 
 from markupsafe import escape
 
-from kernel.errors import InvalidInput, KernelError, NotFound, missing_extra
+from kernel.errors import (
+    Conflict,
+    InvalidInput,
+    KernelError,
+    LimitExceeded,
+    NotFound,
+    missing_extra,
+)
 from kernel.inputs import in_zone, zone
-from kernel.log import Log, journal_of, stream_of
+from kernel.log import Log, journal_of
+from kernel.redaction.masking import mask
 
 try:
     import uvicorn
     from starlette.applications import Starlette
+    from starlette.concurrency import run_in_threadpool
+    from starlette.datastructures import QueryParams
     from starlette.middleware import Middleware
     from starlette.middleware.base import BaseHTTPMiddleware
     from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -30,8 +40,9 @@ except ImportError as error:
     raise missing_extra("view", "The viewer") from error
 
 from ..reports.page import environment
-from . import listings, session_page, steps
-from .links import Asked
+from ..reports.page_words import minute
+from . import actions, listings, session_page, steps
+from .links import Asked, key
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -40,7 +51,8 @@ _HEADERS = {
     ),
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
+    # With no-referrer, a browser would not name the origin of our own forms either.
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
 _NO_TOKEN = (
@@ -62,23 +74,32 @@ _FILES = {
     "/page.css": ("reports/page.css", "text/css"),
     "/viewer.css": ("viewer/viewer.css", "text/css"),
     "/viewer.js": ("viewer/viewer.js", "text/javascript"),
+    "/idiomorph.js": ("viewer/idiomorph.min.js", "text/javascript"),
 }
+_ACTIONS: dict[str, Callable[[Asked, Mapping[str, str]], str]] = {
+    "/settle": actions.settle,
+    "/rate": actions.rate,
+}
+_STATUSES = {InvalidInput: 400, LimitExceeded: 400, NotFound: 404, Conflict: 409}
+# A worker's death and the passing of time append nothing, so a page is drawn this often anyway.
+_SECONDS_FRESH = 5
 
 
-def serve(log: Log, token: str, listener: socket, log_option: str | None) -> None:
+def serve(log: Log, token: str, listener: socket, log_option: str | None, write: bool) -> None:
     """Until interrupted. `log_option` is the `--log` that the commands on a page need."""
+    pages = application(log, token, log_option, write)
     # No access log: every address holds the token.
-    config = uvicorn.Config(
-        _application(log, token, log_option), log_level="warning", access_log=False, ws="none"
-    )
+    config = uvicorn.Config(pages, log_level="warning", access_log=False, ws="none")
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 
 
-def _application(log: Log, token: str, log_option: str | None) -> Starlette:
+def application(log: Log, token: str, log_option: str | None, write: bool) -> Starlette:
     templates, log_name = environment(), PurePath(journal_of(log).store.name).name
     templates.globals.update(token=escape(token), log_option=log_option, log_name=log_name)
-    templates.filters.update(steps.FILTERS)
+    templates.globals.update(write=write, key=key)
+    templates.filters.update(steps.FILTERS, cause=listings.cause, state=actions.state_of)
+    templates.filters["minute"] = lambda at: f"{minute(at)} {at.tzname()}"
 
     async def guard(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:
         given = request.query_params.get("token", "")
@@ -93,9 +114,7 @@ def _application(log: Log, token: str, log_option: str | None) -> Starlette:
             try:
                 return answer(asked)
             except KernelError as error:
-                wrong = 400 if isinstance(error, InvalidInput) else 503
-                status = 404 if isinstance(error, NotFound) else wrong
-                return render("error", asked, {"error": str(error)}, status)
+                return render("error", asked, {"error": str(error)}, _status_of(error))
 
         return endpoint
 
@@ -104,22 +123,47 @@ def _application(log: Log, token: str, log_option: str | None) -> Starlette:
         return HTMLResponse(template.render(content, asked=asked, link=asked.link), status)
 
     def page(asked: Asked) -> Response:
-        name, content = _PAGES[asked.path]
-        # An open conversation asks every second, and says which event it has `seen`.
-        if (seen := asked.number("seen")) and seen == stream_of(asked.session()).now().seq:
+        # An open page asks every second, and says which state of the log it has `seen`.
+        stamp = f"{asked.journal.store.last_position()}-{time.monotonic() // _SECONDS_FRESH:.0f}"
+        if asked.text("seen") == stamp:
             return Response(status_code=204)
-        local: Callable[[datetime], datetime] = partial(in_zone, tz=zone(asked.text("tz")))
-        return render(name, asked, {"local": local, **content(asked)})
+        name, content = _PAGES[asked.path]
+        tz = zone(asked.trimmed("tz"))
+
+        def local(at: datetime) -> datetime:
+            return in_zone(at, tz)
+
+        return render(name, asked, {"stamp": stamp, "local": local, "zone": tz, **content(asked)})
+
+    async def act(request: Request) -> Response:
+        if not write:
+            return PlainTextResponse("This viewer only reads. Start it with --write.", 405)
+        # Another site has no token. Should one leak, a browser still names the site that sends it.
+        if request.headers.get("origin") != f"http://{request.headers['host']}":
+            return PlainTextResponse("Only the viewer's own pages may change the log.", 403)
+        asked = Asked(log, request.url.path, request.query_params)
+        form = QueryParams(await request.body())
+        try:
+            return PlainTextResponse(await run_in_threadpool(_ACTIONS[asked.path], asked, form))
+        except KernelError as error:
+            return PlainTextResponse(mask(str(error)), _status_of(error))
 
     routes = {**dict.fromkeys(_PAGES, page), **dict.fromkeys(_FILES, _file), "/picture": _picture}
     hosts = ["127.0.0.1", "localhost"]
     return Starlette(
-        routes=[Route(path, answering(answer)) for path, answer in routes.items()],
+        routes=[
+            *(Route(path, answering(answer)) for path, answer in routes.items()),
+            *(Route(path, act, methods=["POST"]) for path in _ACTIONS),
+        ],
         middleware=[
             Middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False),
             Middleware(BaseHTTPMiddleware, dispatch=guard),
         ],
     )
+
+
+def _status_of(error: KernelError) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
 
 
 def _file(asked: Asked) -> Response:

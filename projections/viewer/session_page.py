@@ -17,6 +17,8 @@ from .links import Asked
 
 # A page holds this many runs, unless they have more events than this.
 _RUNS, _EVENTS = 12, 500
+# While it is open, it grows to this many.
+_GROWN = 2 * _EVENTS
 
 
 def conversation(asked: Asked) -> dict[str, Any]:
@@ -25,27 +27,35 @@ def conversation(asked: Asked) -> dict[str, Any]:
     now = stream_of(chat).now()
     view = View.of_past(now, now.seq)
     target = record_of(asked).seq if asked.text("event") else _turn_of(view, asked.number("run"))
-    if target:
+    if first := asked.number("first"):
+        records = _still_open(view, first, asked.number("last"), bool(asked.text("follow")))
+    elif target:
         start = _back(view, target, runs=2, most=_EVENTS // 2)[0].seq
         records = list(_forward(view, start))
-    elif first := asked.number("first"):
-        # A page that is following the session keeps what it has, for as long as that fits.
-        records = _back(view, view.seq, runs=_EVENTS, most=_EVENTS, after=first - 1)
     else:
         before = min(asked.number("before") or view.seq + 1, view.seq + 1)
         records = _back(view, before - 1, runs=_RUNS, most=_EVENTS)
     if not records:
         raise NotFound(f'Session "{chat.id}" has no events there. Open it from Sessions.')
+    first, last = records[0].seq, records[-1].seq
     return {
         "id": chat.id,
         "user": chat.user_id,
-        "runs": steps.runs_of(view, records),
+        "runs": list(steps.runs_of(view, records)),
         "forks": view.journal.store.forks(chat.id),
-        "first": records[0].seq,
-        "last": records[-1].seq,
+        "first": first,
+        "last": last,
         "end": view.seq,
         "target": target,
+        "pinned": {"first": first, "last": last if last < view.seq else None},
     }
+
+
+def _still_open(view: View, first: int, last: int | None, follows: bool) -> list[Record]:
+    """What an open page has, and what is new. It loses its start only if its reader `follows`."""
+    if follows and view.seq - first >= _GROWN:
+        return _back(view, view.seq, runs=_EVENTS, most=_EVENTS)
+    return list(view.read(first - 1, min(last or view.seq, view.seq, first + _GROWN - 1)))
 
 
 def with_request(asked: Asked) -> dict[str, Any]:
@@ -80,9 +90,9 @@ def _turn_of(view: View, run: int | None) -> int | None:
     return seq
 
 
-def _back(view: View, upto: int, runs: int, most: int, after: int = 0) -> list[Record]:
+def _back(view: View, upto: int, runs: int, most: int) -> list[Record]:
     records = []
-    for record in islice(view.read(after, upto, backward=True, page=32), most):
+    for record in islice(view.read(upto=upto, backward=True, page=32), most):
         runs -= tag_of(record.event) == "user"
         records.append(record)
         if not runs:

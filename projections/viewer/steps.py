@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,35 +10,31 @@ from msgspec import Struct, to_builtins
 
 from kernel import events as e
 from kernel import first_release
-from kernel.folds.calls import open_calls
-from kernel.folds.history import history, is_undo
 from kernel.journal.view import View
 from kernel.redaction.masking import redact
 
 from .. import timeline
 from ..captions import RETRY, Caption, caption, model_time, no_result
+from ..memory.excerpts import best_span
+from ..memory.terms import matches, query_terms
 from ..wording import command_line
 
 # Never SVG, which can hold a script or name another file.
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1000,}={0,2}")
+# With more, a slice of the time bar would be too thin to point at.
+_MOST_SLICES = 200
+_MOST_SEARCHED = 1_000_000
 
 
 class Step(Struct):
-    """A record with its `event` masked. A `quiet` one is drawn only for a link to it.
-
-    A call that has no result yet is `pending`.
-    """
+    """A record with its `event` masked, and its `place` in the conversation."""
 
     record: e.Record
     event: e.Event
     tag: str
     caption: Caption
-    depth: int = 0
-    undone: bool = False
-    quiet: bool = False
-    beside_call: bool = False
-    pending: e.PendingCall | None = None
+    place: timeline.Placed
 
 
 class Slice(NamedTuple):
@@ -51,73 +47,48 @@ class Slice(NamedTuple):
     width: float
 
 
-class Stretch(Struct):
-    """A run, or a part of one. A `status` of "continued" says that it began further up."""
-
-    title: str
-    start: e.Record
-    status: str
+class DrawnRun(NamedTuple):
+    stretch: timeline.Stretch
     facts: list[str]
     steps: list[Step]
     slices: list[Slice]
 
 
-def step_of(record: e.Record) -> Step:
+def step_of(record: e.Record, place: timeline.Placed | None = None) -> Step:
     # Masked as an event, since some secrets are known only by the name of their field.
-    event = redact(first_release.as_meant(record.event))
+    event, place = redact(first_release.as_meant(record.event)), place or timeline.Placed(record)
     tag = "erased" if isinstance(event, e.Erased) else e.tag_of(event)
-    return Step(record, event, tag, caption(event))
+    shown = RETRY if place.attempt > 1 else caption(event)
+    if isinstance(event, e.ToolCall) and isinstance(event.arguments, dict):
+        shown = shown._replace(text=timeline.with_line_breaks(shown.text))
+    return Step(record, event, tag, shown, place)
 
 
-def runs_of(view: View, records: list[e.Record]) -> list[Stretch]:
-    visible = view.still_visible(records)
-    kept, said = {record.seq for record in visible}, history(visible, nested=True)
-    pending = open_calls(said)
-    if pending and records[-1].seq < view.seq:
-        # Their results may have come since.
-        pending = open_calls(view.history(records[0].seq - 1, nested=True))
-    waiting = {call.seq: call for call in pending}
-    rewritten = timeline.rewrites(view.read(records[0].seq, topic="retraction"))
-    statuses = timeline.statuses(records, said, rewritten)
-    following = view.record(records[-1].seq + 1)
-    cut = following.run if following and e.tag_of(following.event) != "user" else None
-
-    runs = []
-    for stretch in timeline.stretches(records):
-        steps, start = [], stretch[0]
-        for record, depth, beside_call, attempt in timeline.in_order(stretch):
-            steps.append(step := step_of(record))
-            step.depth, step.beside_call = depth, beside_call
-            step.caption = RETRY if attempt > 1 else step.caption
-            step.quiet = attempt == 1 or isinstance(step.event, timeline.QUIET)
-            stands = record.seq in kept or any(record.seq in seqs for seqs in rewritten)
-            step.undone = not stands and not is_undo(record.event)
-            step.pending = waiting.get(record.seq)
-        if e.tag_of(start.event) != "user":
-            runs.append(Stretch(f"Run {start.run}", start, "continued", [], steps, []))
-            continue
-        masked = [e.Record(0, "", s.record.seq, s.record.at, s.event) for s in steps]
-        facts = timeline.facts(sorted(masked, key=lambda record: record.seq), times=False)
-        status = "goes on" if start.run == cut and start.seq in kept else statuses[start.seq]
-        runs.append(Stretch(timeline.title(start), start, status, facts, steps, _slices(steps)))
-    return runs
+def runs_of(view: View, records: list[e.Record]) -> Iterator[DrawnRun]:
+    for run in timeline.laid_out(view, records):
+        steps = [step_of(place.record, place) for place in run.steps]
+        slices = [] if run.status == "continued" else _slices(run)
+        yield DrawnRun(run, timeline.facts(run, times=False), steps, slices)
 
 
-def _slices(steps: list[Step]) -> list[Slice]:
+def _slices(run: timeline.Stretch) -> list[Slice]:
     """Each timed model call and tool, in order, and then the rest of the run's time."""
-    outer = (step for step in steps if not step.depth)
-    names = {s.record.seq: s.event.name for s in outer if isinstance(s.event, e.ToolCall)}
-    spent = []
-    for step in steps:
-        if isinstance(event := step.event, e.Reply) and event.duration:
+    calls = {r.seq: r.event for r in run.records if isinstance(r.event, e.ToolCall)}
+    names = {seq: call.name for seq, call in calls.items() if not call.parent}
+    spent, end = [], run.start.at
+    for record in run.records:
+        if isinstance(event := record.event, e.Reply) and event.duration:
             spent.append(("model", event.model or "model", event.duration))
         elif isinstance(event, e.ToolResult) and event.duration and event.call in names:
             spent.append(("tools", names[event.call], event.duration))
+        if isinstance(event, e.Reply | e.ToolResult) and record.run == run.start.run:
+            end = max(end, record.at)
     timed = sum(seconds for *_, seconds in spent)
     if timed <= 0:
         return []
-    end = max(step.record.at for step in steps if step.tag in ("reply", "tool_result"))
-    rest = (end - steps[0].record.at).total_seconds() - timed
+    if len(spent) > _MOST_SLICES:
+        spent = [(k, k, sum(s for kind, _, s in spent if kind == k)) for k in ("model", "tools")]
+    rest = (end - run.start.at).total_seconds() - timed
     if rest > timed / 20:
         spent.append(("rest", "neither model nor tools", rest))
     slices, x, total = [], 0.0, sum(seconds for *_, seconds in spent)
@@ -125,6 +96,22 @@ def _slices(steps: list[Step]) -> list[Slice]:
         slices.append(Slice(kind, label, seconds, round(x, 2), round(100 * seconds / total, 2)))
         x += 100 * seconds / total
     return slices
+
+
+def marked(text: str, query: str, length: int) -> list[tuple[str, bool]]:
+    """So much of a masked text, around its best match, in pieces that say whether they match."""
+    terms = dict.fromkeys(query_terms(query) or query_terms(query, stop_words=True), 1.0)
+    done = 0
+    if len(text) > length:
+        low, high = best_span(text[:_MOST_SEARCHED], terms)
+        first = low + next(matches(text[low:high], terms), (0,))[0]
+        done = max(0, min(first - length // 4, len(text) - length))
+    pieces, shown, at = [("…" * bool(done), False)], text[done : done + length], 0
+    for start, end, _ in matches(shown, terms):
+        if end > at:
+            pieces += [(shown[at:start], False), (shown[max(at, start) : end], True)]
+            at = end
+    return [*pieces, (shown[at:] + "…" * (len(text) > done + length), False)]
 
 
 def is_picture(item: e.Media) -> bool:
@@ -139,15 +126,17 @@ def as_json(value: object, indent: int | None = 2) -> str:
 def _readable(text: str) -> str:
     """JSON is laid out if it is long, and Korean that was written as escapes is shown as itself."""
     long = len(text) > 200
-    if text.startswith(("[", "{")) and (long or "\\u" in text):
+    if text.startswith(("[", "{")) and (long or "\\" in text):
         with suppress(ValueError, RecursionError):
-            return json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
+            laid_out = json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
+            return timeline.with_line_breaks(laid_out)
     return text
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "command_line": command_line,
     "is_picture": is_picture,
+    "marked": marked,
     "model_time": model_time,
     "no_result": no_result,
     "readable": _readable,

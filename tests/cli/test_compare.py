@@ -27,6 +27,7 @@ def test_a_comparison_marks_what_is_more_than_noise(ask, path):
     lines = ask("compare", "--by", "tag:prompt").out.splitlines()
     assert lines[0].split() == ["tag:prompt", "(none)", "v7", "v8"]
     assert [line[:15] for line in lines if line.endswith("*")] == ["tool error rate"]
+    assert "worse" in next(line for line in lines if line.endswith("*"))
     first, second = [line for line in lines if line.startswith("v7 → v8")][:2]
     assert "worse" in first
     assert "timed out" in first
@@ -83,3 +84,22 @@ def test_a_replay_can_begin_late_or_show_only_what_went_wrong(ask):
 def test_wrong_usage_is_one_line_and_exit_2(ask, words):
     printed = ask(*words.split())
     assert (printed.code, printed.err.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize("command", ["failures", "runs", "usage", "sessions", "compare"])
+def test_a_filter_that_nothing_has_is_no_all_clear(ask, path, command):
+    with kernel.open(path) as log:
+        log.session("b", user="kim").append(UserTurn("hi", {"prompt": "v7"}), *used("find"))
+    for flag, value, said in [
+        ("--tag", "promt=v7", 'No run has a tag "promt". The tags are: prompt.'),
+        ("--tag", "prompt=v8", "The values of prompt are: v7."),
+        ("--user", "kin", "The users are: kim."),
+        ("--score", "thumbs=1", "The log has no scores."),
+    ]:
+        printed = ask(command, flag, value)
+        assert (printed.code, printed.out, said in printed.err) == (1, "", True)
+    printed = ask(command, "--tag", "promt=v7", "--json")
+    assert (printed.code, "promt" in printed.err, printed.json is None) == (0, True, False)
+    exact = ask(command, "--tag", "prompt=v7", "--user", "kim")
+    assert ask(command, "--tag", "prompt = v7", "--user", "kim ") == exact and not exact.err
+    assert "No run matches" in ask(command, "--until", "2020-01-01").err

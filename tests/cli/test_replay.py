@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from rich.cells import cell_len
 
 import kernel
 from kernel import Failure, Reply, ToolCall, ToolResult, ToolStarted, UserTurn
+from kernel.events import Child
 
 
 @pytest.fixture
@@ -166,9 +168,32 @@ def test_a_closed_output_is_one_line_of_error():
     assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
 
 
-def test_the_command_that_pending_offers_settles_the_call(cli, path):
+def test_the_command_that_pending_offers_settles_the_call_only_once_it_is_completed(cli, path):
     with kernel.open(path) as log:
         log.session("-주문").append(kernel.UserTurn("Go."), kernel.ToolCall("pay", {}))
     offered = cli("pending", "--log", path).out.splitlines()[-2]
-    assert cli(*shlex.split(offered)[1:]).code == 0
+    assert cli(*shlex.split(offered)[1:]).code == 2
+    assert cli("settle", "--deny", *shlex.split(offered)[2:]).code == 0
     assert cli("pending", "--log", path, "--json").json == []
+
+
+def test_what_came_later_is_drawn_under_its_call_or_in_its_run(cli, shop):
+    shop.append(UserTurn("Again"), ToolCall("refund", {"note": "one\ntwo"}))
+    shop.append(ToolResult("paid", call=13, repeats=kernel.events.CallRef(shop.id, 9)))
+    shop.settle(9, output="paid")
+    shop.append(Child("pricer", "agent", run=1, call=4), Child("stray", "agent", run=2))
+    for options in [], ["--run", 1]:
+        assert re.search(r"price\(\)\n +16  child .*pricer\n +5  ✗", cli("replay", *options).out)
+    second, third = (cli("replay", "--run", run).out for run in (2, 3))
+    assert re.search(r"15  ✓ result +paid  \(came during run 3\)\n.*\n +17  child .*stray", second)
+    assert "paid  (not run again: the result of call 9)" in third and "child" not in third
+    assert re.search(r'note="""\n +one\n +two\n +"""', third)
+    assert "1,200 in, 30 out · prompt=v7 · only a part" in cli("replay", "--from", 5).out
+
+
+def test_a_call_is_running_and_then_allowed_but_not_uncertain(cli, shop):
+    shop.user("Look")
+    out = shop.call(lambda: cli("replay", "--run", 3).out + cli("pending", shop.id).out)
+    assert "… open     running" in out and "may have run" not in out.partition("session ")[0]
+    shop.settle(9, allow=True)
+    assert "allowed: it runs when" in cli("replay", "--run", 2).out

@@ -68,7 +68,7 @@ def test_it_shows_model_time_scores_and_versions_that_differ(memory, show):
             chat.append(UserTurn("hi", tags={"prompt": prompt}), Reply("", duration=seconds))
         chat.score("thumbs", "up")
     tab = show(projections.report(memory))
-    assert ["model time, median", "1.0 s", "* 5.0 s"] in cells(tab, ".versions")
+    assert ["model time, median", "1.0 s", "worse 5.0 s"] in cells(tab, ".versions")
     assert cells(tab, ".models")[0][-2:] == ["3.0 s", "5.0 s"]
     assert cells(tab, ".scores") == [["thumbs", "2", "up 100%"]]
     assert not cells(show(projections.report(memory, tags={"prompt": "v1"})), ".versions")

@@ -1,7 +1,7 @@
 import pytest
 
 import kernel
-from tests.projections.viewer.serving import viewing
+from tests.projections.viewer.serving import in_a_thread, viewing
 
 
 @pytest.fixture(scope="package")
@@ -20,3 +20,10 @@ def shared(_served):
 @pytest.fixture
 def viewer(_served):
     return _served[1]
+
+
+@pytest.fixture
+def writer(log, target):
+    """A viewer of `log`, on each backend, whose pages may change it."""
+    with in_a_thread(target) as viewer:
+        yield viewer

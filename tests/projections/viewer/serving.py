@@ -3,13 +3,19 @@
 import html
 import json
 import re
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from threading import Thread
 from urllib.parse import urlencode, urlsplit
 
+import uvicorn
+
+import kernel
 import projections
+from projections.viewer.server import application
 
 
 class Viewer:
@@ -20,9 +26,9 @@ class Viewer:
     def at(self, path, /, **query):
         return f"http://{self.host}{path}?{urlencode({'token': self.token, **query})}"
 
-    def ask(self, address, method="GET", **headers):
+    def ask(self, address, method="GET", body=None, **headers):
         connection = HTTPConnection(self.host)
-        connection.request(method, address.removeprefix(f"http://{self.host}"), headers=headers)
+        connection.request(method, address.removeprefix(f"http://{self.host}"), body, headers)
         response = connection.getresponse()
         response.body = response.read()
         connection.close()
@@ -58,6 +64,22 @@ def viewing(target, *options):
             yield Viewer(json.loads(process.stdout.readline())["url"])
         finally:
             process.terminate()
+
+
+@contextmanager
+def in_a_thread(target, token="secret", port=0):
+    """As `kernel view --write`, without the seconds that a process takes to start."""
+    with kernel.open(target) as log, socket.create_server(("127.0.0.1", port)) as listener:
+        pages = application(log, token, None, write=True)
+        server = uvicorn.Server(uvicorn.Config(pages, log_config=None, ws="none"))
+        thread = Thread(target=server.run, args=[[listener]])
+        viewer = Viewer(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
+        thread.start()
+        try:
+            yield viewer
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def answer(chat, text, budget=None, **settings):

@@ -1,3 +1,4 @@
+import html
 import json
 import re
 import shlex
@@ -33,7 +34,7 @@ def test_every_page_opens_on_any_history_and_nothing_is_written(target):
         reply = answer(chat, "hello")
         before = log.verify().digest
         with viewing(target, "last", "--tz", "Asia/Seoul") as viewer:
-            assert "times in Asia/Seoul" in viewer.ask(viewer.url).body.decode()
+            assert " KST" in viewer.ask(viewer.url).body.decode()
             for path in LISTS:
                 viewer.get(path)
             for each in chats:
@@ -41,8 +42,6 @@ def test_every_page_opens_on_any_history_and_nothing_is_written(target):
                     assert sorted(seqs(viewer.get("/session", id=each.id)))[-1] == held[-1]
             assert "a needle" in viewer.words("/", q="needle")
             assert "Exactly what was sent" in viewer.words("/saw", id="last", event=reply)
-            found = viewer.words("/runs", kind="tool_error", tool="find", pattern="Error: gone")
-            assert "1 run with" in found
             assert "a needle" in viewer.words("/session", id="last", run=1)
         assert log.verify().digest == before
 
@@ -54,7 +53,8 @@ def test_it_wants_its_token_and_its_own_host(shared, viewer):
             assert "private" not in viewer.get(path, 403, id="guarded", event=1, token=token)
     assert viewer.ask("/").status == 403
     assert viewer.ask(viewer.url, Host="example.invalid").status == 400
-    assert viewer.ask(viewer.url, "POST").status == 405
+    for path in "/", "/settle", "/rate":
+        assert viewer.ask(viewer.at(path), "POST", Origin=f"http://{viewer.host}").status == 405
     assert viewer.host.startswith("127.0.0.1:")
     policy = viewer.ask(viewer.url).headers["Content-Security-Policy"]
     assert policy.startswith("default-src 'none'") and "unsafe" not in policy
@@ -67,6 +67,7 @@ def test_it_wants_its_token_and_its_own_host(shared, viewer):
         ("/session", {"id": "one", "event": 9}, 404, "has events 1 to 1"),
         ("/session", {"id": "one", "run": 2}, 404, "has no run 2"),
         ("/session", {"id": "one", "event": "-1"}, 400, "whole number"),
+        ("/session", {"id": "x" * 300}, 400, "has at most"),
         ("/saw", {"id": "one", "event": 1}, 200, "is not a reply"),
         ("/runs", {"since": "soon"}, 400, "is not a time"),
         ("/", {"tag": "prompt"}, 400, "NAME=VALUE"),
@@ -115,10 +116,16 @@ def test_the_command_beside_an_open_call_settles_it(shared, viewer, cli, id):
     chat.append(*(UserTurn("later") for _ in range(20)))
     page = viewer.get("/session", id=chat.id, event=1)
     assert "may have run" in page and "key-7" in page and "Waiting for approval" in page
-    for command in re.findall(r"<code>kernel (settle[^<]*(?:--output|--deny)[^<]*)", page):
-        assert cli(*shlex.split(words(command))).code == 0
+    offered = re.findall(r"<code>kernel settle([^<]*)", page)
+    unedited, allow, deny = (shlex.split(words(command)) for command in offered)
+    assert cli("settle", *unedited).code == 2
+    assert cli("settle", "--output", "paid", *unedited).code == cli("settle", *allow).code == 0
+    assert "Allowed: it runs when" in viewer.get("/session", id=chat.id, event=1)
+    assert cli("settle", *deny).code == 0
     assert chat.pending() == []
-    assert "kernel settle" not in viewer.get("/session", id=chat.id, event=1)
+    page = viewer.get("/session", id=chat.id, event=1)
+    assert "kernel settle" not in page and "<form" not in page
+    assert re.search(r"pay\(\).*paid.*mail\(\).*A person denied.*Run 2", words(page))
 
 
 def test_undo_fork_and_erasure_are_drawn_where_they_happened(shared, viewer):
@@ -207,7 +214,7 @@ def test_the_reports_lead_to_their_runs_and_keep_the_filters(shared, viewer):
             turn, reply, Reply("", stop="paused"), end
         )
     shared.session("bob", user="bob").append(UserTurn("asked of bob"), Failure("no luck"))
-    for path, label in ("/failures", "All runs"), ("/compare", "v2"), ("/usage", "model-v2"):
+    for path, label in ("/failures", "1 run with"), ("/usage", "model-v2"):
         page = viewer.follow(viewer.get(path, user="ann"), label)
         assert re.findall(r"asked of \w+", page) == ["asked of v2"]
     assert viewer.words("/", q="asked", tag="prompt=v1").count("asked of") == 1
@@ -253,7 +260,7 @@ def test_a_failure_leads_to_all_the_runs_of_its_group(shared, viewer):
         chat = shared.session(f"order {order}", user="grouped")
         chat.append(UserTurn(f"about {order}"), *used("find", f"Error: no order {order}"))
     assert len(projections.failures(shared, user="grouped").groups) == 1
-    assert "2 runs with" in words(viewer.follow(viewer.get("/failures", user="grouped"), "All"))
+    assert "2 runs ·" in words(viewer.follow(viewer.get("/failures", user="grouped"), "2 runs"))
 
 
 def test_a_hang_up_and_an_unknown_cost_are_explained(shared, viewer):
@@ -277,11 +284,14 @@ def test_what_ends_after_the_next_run_began_counts_for_its_own_run(shared, viewe
     chat.append(ToolResult("ok", call=2, duration=2), kernel.Late(1, failure=Failure("boom")))
     assert [run.status for run in projections.runs(chat)] == ["completed", "failed"]
     said = viewer.words("/session", id=chat.id)
-    assert "Run 1 failed" in said and "tools 2.0 s" not in said and "(empty)" in said
+    first, second = said.split("Run 2 completed")
+    assert "Run 1 failed" in first and "tools 2.0 s" in first and "came during run 2" in first
+    assert "2.0 s" not in second and "(empty)" in second
     assert "Run 1  failed" in cli("replay", chat.id, "--log", journal_of(shared).store.name).out
 
 
-def test_usage_with_nothing_to_show_says_so(viewer):
+def test_usage_with_nothing_to_show_says_so(shared, viewer):
+    shared.session("unanswered", user="nobody").user("hello?")
     assert "no replies or tool calls here" in viewer.words("/usage", user="nobody")
 
 
@@ -299,3 +309,100 @@ def test_each_tag_that_varies_can_be_compared(shared, viewer):
     page = viewer.get("/compare", user="two-tags")
     assert "By env" in words(page)
     assert "By prompt" in words(viewer.follow(page, "tag prompt"))
+
+
+def test_a_new_tag_and_one_with_many_values_can_be_compared(shared, viewer):
+    for number in range(40):
+        tags = {"build": f"b{number // 4}"} | ({"canary": "on"} if number >= 20 else {})
+        end = Failure("boom") if number >= 20 else Reply("ok")
+        shared.session("builds", user="builder").append(UserTurn("hi", tags), end)
+    page = viewer.get("/compare", user="builder")
+    assert "b9" in page and "b1<" not in page and "latest 8 of 10 versions" in page
+    assert "b0" in viewer.follow(page, "Show more")
+    assert "failed – worse 100.0%" in words(viewer.follow(page, "tag canary"))
+
+
+def test_a_run_that_is_split_over_pages_has_its_own_figures_on_each(shared, viewer):
+    step = Reply("on", stop="paused", usage=Usage(10, 1), duration=1)
+    shared.session("split").append(UserTurn("go"), *[step] * 600, Reply("done"))
+    end = viewer.get("/session", id="split")
+    for page in end, viewer.follow(end, "Go to the start"):
+        assert re.search(r"Run 1 completed.*6,000 in, 600 out.*model 10 min", words(page))
+    assert "What the model saw" not in end
+
+
+def test_a_sub_agent_that_was_linked_last_is_drawn_under_its_call(shared, viewer):
+    chat = shared.session("imported")
+    chat.append(UserTurn("a"), *used("task"), *(UserTurn("later") for _ in range(30)))
+    chat.append(kernel.events.Child("imported/1", "digger", run=1, call=2))
+    assert "digger" not in viewer.get("/session", id="imported")
+    assert seqs(viewer.get("/session", id="imported", run=1))[:4] == [1, 2, 34, 3]
+
+
+def test_a_huge_result_is_read_in_parts_and_a_hit_deep_in_it_is_shown(shared, viewer):
+    text = "filler " * 60_000 + "parcel 7781 " + "filler " * 20_000 + "the end"
+    code = ToolCall("write", {"code": "if a:\n    b()"})
+    shared.session("huge").append(UserTurn("read"), *used("read", text), code)
+    page = viewer.follow(viewer.get("/", q="7781"), "…")
+    assert "parcel <mark>7781</mark>" in page and "  if a:\n      b()" in page
+    whole = viewer.follow(page, "Read all")
+    assert len(page) < 30_000 and len(whole) < 220_000
+    assert "the end" in viewer.follow(whole, "Last")
+
+
+def test_a_running_call_cannot_be_settled_and_an_equal_one_names_it(log, writer):
+    chat = log.session("busy")
+    chat.user("go")
+    page = chat.call(lambda: writer.get("/session", id="busy"))
+    assert "Running." in page and "/settle" not in page and "may have run" not in page
+    chat.append(ToolCall("pay", {}), ToolStarted(5), ToolCall("pay", {}))
+    chat.append(kernel.Decision(7, None, equals=kernel.events.CallRef("busy", 5)))
+    assert "may have run. It waits for call 5" in writer.words("/session", id="busy")
+    chat.settle(7, output="paid")
+    assert "not run again: the result of call 5" in writer.words("/session", id="busy")
+
+
+def test_only_its_own_page_as_it_was_seen_can_allow_a_call(log, writer):
+    chat = log.session("held")
+    chat.append(UserTurn("pay"), ToolCall("pay", {}), kernel.Decision(2, None))
+    state = re.search(r'name="state" value="(\w+)', writer.get("/session", id="held"))[1]
+    own = f"http://{writer.host}"
+
+    def post(way="allow", token=writer.token, **headers):
+        address = writer.at("/settle", id="held", event=2, token=token)
+        return writer.ask(address, "POST", f"way={way}&state={state}", **headers).status
+
+    assert [post(), post(Origin="null"), post(Origin="http://example.invalid")] == [403] * 3
+    assert [post(token="old", Origin=own), post("output", Origin=own)] == [403, 400]
+    writer.get("/settle", 405, id="held", event=2, way="allow", state=state)
+    assert chat.pending()[0].held
+    assert post(Origin=own) == 200
+    chat.append(ToolStarted(2))
+    assert post(Origin=own) == 400
+    assert chat.pending()[0].uncertain
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_every_count_that_is_a_link_has_that_many_runs_behind_it(log, writer, seed):
+    *_, _ = anything(log, seed, steps=90)
+    log.session("mixed").append(
+        UserTurn("hi"),
+        *(Reply("", model=model, stop="paused") for model in ("gpt-4o", "other")),
+        at="2026-03-03T10:00",
+    )
+    followed = 0
+    pages = [
+        ("/failures", {}),
+        *(("/compare", {"by": by}) for by in ("model", "day", "tag:prompt")),
+    ]
+    for filters in (
+        {},
+        {"since": "2026-03-02T20:00", "until": "2026-03-04T05:00", "tz": "Asia/Seoul"},
+    ):
+        for path, query in pages:
+            page = writer.get(path, **query, **filters)
+            for address, count in re.findall(r'href="(/runs\?[^"]*)">(\d+)', page):
+                behind = writer.ask(html.unescape(address) + "&limit=999").body.decode()
+                assert behind.count('<li id="r') == int(count) > 0
+                followed += 1
+    assert followed > 20
