@@ -22,6 +22,8 @@ _STOPS = {
     "model_context_window_exceeded": "length",
     "pause_turn": "paused",
 }
+# These say more than the stop that stands for them.
+_FINER_STOPS = ("stop_sequence", "model_context_window_exceeded")
 _CUT_OFF = ("length", "interrupted", "refusal", "error")
 _DECLINED = (*THINKING, "connector_text", "tool_use")
 # Requests that the server made by itself, and that its totals leave out.
@@ -47,7 +49,9 @@ def read_response(response: Json) -> list[Event]:
     form = {"role": "assistant", "content": _assistant(draft, content, stop)}
     model = string(response.get("model"))
     unsent = declined + objs(response.get("incomplete_content"))
-    marks = {"aside": response.get("stop_details"), "unsent": unsent}
+    rest = {key: response.get(key) for key in ("stop_sequence", "container")}
+    rest["stop_reason"] = reason if reason in _FINER_STOPS else None
+    marks = {"aside": response.get("stop_details"), "unsent": unsent, "rest": without_nulls(rest)}
     usage = read_usage(obj(response.get("usage")), model)
     id = string(response.get("id")) or None
     return [*draft.reply(form, marks, id=id, model=model, usage=usage, stop=stop)]

@@ -62,9 +62,12 @@ def read_response(response: Json) -> list[Event]:
     # Gemini's endpoint says "function_call_filter: MALFORMED_FUNCTION_CALL".
     reason = reason.removeprefix("function_call_filter: ").partition(": ")[0]
     stop = "refusal" if message.get("refusal") else _STOPS.get(reason, reason)
+    rest = {key: value for key in ("citations", "search_results") if (value := response.get(key))}
+    if cost := obj(response.get("usage")).get("cost"):
+        rest["usage"] = {"cost": cost}
     events = draft.reply(
         _assistant(draft, message),
-        {"aside": error or given.get("annotations")},
+        {"aside": error or given.get("annotations"), "rest": rest},
         id=string(response.get("id")) or None,
         model=string(response.get("model")),
         usage=read_usage(response.get("usage"), "prompt", "completion"),

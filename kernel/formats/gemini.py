@@ -89,6 +89,9 @@ def read_response(*chunks: Json) -> list[Event]:
         reason = string(get(candidate, "finishReason")) or reason
         if get(feedback := get(chunk, "promptFeedback"), "blockReason"):
             aside["promptFeedback"], reason = feedback, "refusal"
+        aside |= without_nulls({"continuationToken": get(candidate, "continuationToken")})
+    if reason in _STOPS and reason not in ("STOP", "MAX_TOKENS", "SAFETY"):
+        aside["finishReason"] = reason  # It says more than the stop that stands for it.
     draft = Draft(NAME)
     form = _model(draft, {"role": "model", "parts": parts})
     stop = _STOPS.get(reason, reason) if reason else "interrupted"

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..events import RECEIPT_VERSION, Reply, ToolCall, Usage
-from .payloads import Json, kind_of, obj, without_nulls
+from .payloads import Json, kind_of, obj, without, without_nulls
 from .rendering import render
+from .template import fill
 from .turns import Call, ModelTurn, Spoken
 
 _STOPS: dict[str, dict[str, str | None]] = {
@@ -42,11 +43,12 @@ def response(format: str, seq: int, reply: Reply, calls: list[tuple[int, ToolCal
     )
     said = request.get("messages") or request.get("input") or request.get("contents") or []
     stop = reply.stop or ("tool_calls" if calls else "end")
-    aside = (
-        obj(reply.wire.data).get("aside") if reply.wire and reply.wire.format == format else None
-    )
+    wire = obj(reply.wire.data) if reply.wire and reply.wire.format == format else {}
+    marks = fill(without(wire, "form"), reply)
     head = {"id": reply.id or f"reply_{seq}", "model": reply.model or "unknown"}
-    made: Json = _WRITERS[format](head, said, _STOPS[format].get(stop, stop), reply, aside)
+    made = _WRITERS[format](head, said, _STOPS[format].get(stop, stop), reply, marks.get("aside"))
+    for key, value in obj(marks.get("rest")).items():
+        made[key] = obj(made.get(key)) | value if isinstance(value, dict) else value
     return made
 
 
@@ -54,6 +56,8 @@ def _chat(head: Json, said: list[Json], stop: str | None, reply: Reply, aside: A
     message: Json = {"content": None, **(said[0] if said else {"role": "assistant", "content": ""})}
     if stop == "content_filter" and message.get("refusal"):
         stop = "stop"
+    if stop == "tool_calls" and "function_call" in message:
+        stop = "function_call"
     if obj(message.get("audio")):
         data = next((media.data for media in reply.media), "")
         message["audio"] |= {"data": data, "transcript": reply.text, "expires_at": 0}

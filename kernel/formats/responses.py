@@ -52,10 +52,11 @@ def read_response(response: Json) -> list[Event]:
         stop = "incomplete"
     if any(kind_of(part) == "refusal" for item in items for part in objs(item.get("content"))):
         stop = "refusal"
+    rest = {key: value for key in ("conversation", "background") if (value := response.get(key))}
     return [
         *draft.reply(
             form,
-            {"aside": response.get("error")},
+            {"aside": response.get("error"), "rest": rest},
             id=string(response.get("id")) or None,
             model=string(response.get("model")),
             usage=read_usage(response.get("usage"), "input", "output"),

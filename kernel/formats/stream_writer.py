@@ -40,7 +40,8 @@ def _chat(response: Json, usage_apart: bool) -> Iterator[Json]:
 
 
 def _anthropic(response: Json) -> Iterator[Json]:
-    ending = {key: response[key] for key in ("stop_reason", "stop_sequence", "stop_details")}
+    late = ("stop_reason", "stop_sequence", "stop_details", "container")
+    ending = {key: response.get(key) for key in late}
     yield {"type": "message_start", "message": {**response, **dict.fromkeys(ending), "content": []}}
     for index, block in enumerate(response["content"]):
         kind, deltas = kind_of(block), []

@@ -52,7 +52,7 @@ _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor"
 # How a reply is delivered does not change it.
 _DELIVERY = ("stream", "stream_options")
 # These settings say which conversation a request goes on with, so they are no part of its setup.
-_LINKS = ("previous_response_id", "conversation", "thread")
+_LINKS = ("previous_response_id", "conversation", "thread", "container", "continuationToken")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 _RECALLED = recalled_message([]).text
 _AROUND, _WIDEST, _MOST_LINES = 30, 160, 4
@@ -83,7 +83,7 @@ class SentRequest:
 
     @classmethod
     def of_call(cls, call: ModelCall) -> "SentRequest":
-        reading = Reading(call, Policy())
+        reading = Reading(call, Policy(redact=False))
         events = [*filter(None, [reading.opening]), *reading.after(0).events]
         return cls(events, reading.settings, reading.follows)
 

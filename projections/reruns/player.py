@@ -290,6 +290,8 @@ def _failure(failure: Failure, *, retried: bool) -> MadeResponse:
     streamed = failure.traceback.lstrip().startswith(("data:", "event:"))
     kind = _STREAM if streamed else "application/json"
     headers = _RETRY_AT_ONCE if retried else _NO_RETRY
+    if found := re.search(r'"request_id": ?"([\w-]+)"', failure.traceback, re.ASCII):
+        headers = {**headers, "request-id": found[1]}
     return MadeResponse(failure.traceback.encode(), failure.status, kind, headers)
 
 

@@ -44,8 +44,15 @@ from kernel.redaction.masking import mask
 from kernel.runs import notes
 from kernel.runs.outcomes import describe_error
 
-# How an SDK's exception begins when the provider has refused a call, or was not reached.
-_REFUSED = re.compile(r"\w+Error: (?:Error code: (\d{3})(?: - )?|(\d{3}) [A-Z_]+\. )")
+# How the SDKs of OpenAI, Google and Anthropic word a call that the provider has refused.
+_REFUSALS = [
+    re.compile(rf"\w+Error: {wording}", re.DOTALL)
+    for wording in (
+        r"Error code: (?P<status>\d{3})(?: - )?(?P<said>.*)",
+        r"(?P<status>\d{3}) [A-Z_]+\. (?P<said>.*)",
+        r"(?P<status>[45]\d\d) (?P<said>.*) \((?P<details>(?:\w+: [^,]*, )*path: .*)\)$",
+    )
+]
 _UNREACHED = ("APIConnectionError", "APITimeoutError")
 _SPOKEN = ("user", "reply", "tool_call", "tool_result", "request", "extra", "damaged")
 _NEEDED = (*_SPOKEN, "system", "settings")
@@ -304,11 +311,12 @@ def _as_refusal(event: object) -> Failure | None:
         return None
     if event.request or event.status or event.error_type in _UNREACHED:
         return event
-    found = _REFUSED.match(event.error)
-    if not found:
+    if not (found := next(filter(None, (form.match(event.error) for form in _REFUSALS)), None)):
         return None
-    # The SDKs print the body of the response, as a Python value if it is JSON.
-    body = event.error[found.end() :]
+    # Some print the whole body as a Python value, and others only parts of it.
+    details = dict(re.findall(r"(\w+): ([^,]*)", found.groupdict().get("details", "")))
+    error = {"message": found["said"], "type": details.get("type")}
+    body = json.dumps({"error": error, "request_id": details.get("request_id")})
     with suppress(ValueError, SyntaxError, TypeError):
-        body = json.dumps(ast.literal_eval(body))
-    return replace(event, status=int(found[1] or found[2]), traceback=body)
+        body = json.dumps(dict(ast.literal_eval(found["said"])))
+    return replace(event, status=int(found["status"]), traceback=body)
