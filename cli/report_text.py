@@ -151,7 +151,7 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
         return
     rows: list[UsageRow | UsageReport] = [*found.rows, found]
     columns: dict[str, Sequence[object]] = {
-        key: [
+        found.by if key == "tag" else key: [
             *(_name(row, key) for row in found),
             Styled("total", "bold") if key == keys[0] else None,
         ]
@@ -172,10 +172,10 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
     print_columns(columns, right=["model time", "tool time", "cost"])
     if found.unpriced and find_spec("genai_prices") is None:
         say(str(missing_extra("prices", "Cost")), "dim")
-    elif found.unpriced:
-        say(f"No price is known for {one_line(', '.join(found.unpriced))}.", "dim")
+    elif models := one_line(", ".join(found.unpriced)):
+        say(f"No price is known for {models}. Give your own with --prices.", "dim")
     if found.unmetered:
-        say(f"No tokens were recorded for {found.unmetered:,} of the replies.", "dim")
+        say(f"Token counts are missing for {found.unmetered:,} of the replies.", "dim")
 
 
 def _name(row: "UsageRow", key: str) -> object:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -137,8 +137,15 @@ def failures(
 def usage(
     session: EverySessionArgument = None,
     by: Annotated[
-        Literal["run", "session", "day", "model", "user"], typer.Option(help="One row for each.")
+        str,
+        typer.Option(
+            metavar="WHAT", help="One row for each run, session, day, model, user or tag:NAME."
+        ),
     ] = "model",
+    prices: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Your own prices, as JSON. Default: $KERNEL_PRICES."),
+    ] = None,
     *,
     filters: Filters,
     target: LogOption = None,
@@ -146,17 +153,21 @@ def usage(
     as_csv: _Csv = False,
 ) -> None:
     """Show tokens, tool calls and cost."""
-    from projections.reports.token_usage import KEYS, MEASURES
+    from projections.reports.token_usage import MEASURES, keys_of
 
     _one_format(as_json, as_csv)
+    try:
+        keys = keys_of(by)
+    except kernel.InvalidInput as error:
+        raise typer.BadParameter(str(error).removeprefix("by "), param_hint="--by") from None
     with reading(target) as log:
-        found = projections.usage(find_source(log, session), by=by, **filters)
+        found = projections.usage(find_source(log, session), by=by, prices=prices, **filters)
     if as_json:
         print_json(found)
     elif as_csv:
-        print_csv((*KEYS[by], *MEASURES), found)
+        print_csv((*keys, *MEASURES), found)
     else:
-        show_usage(found, KEYS[by])
+        show_usage(found, keys)
 
 
 @app.command()

@@ -22,6 +22,10 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 
     `cache_write_1h` is the part of `cache_write` that is kept for an hour. `inner` holds the
     requests that the server made by itself, each with its model; the other counts include them.
+
+    `tier` is the service tier if it was not the standard one: `batch`, `flex`, `priority` and so
+    on. `units` are what else has a price, by genai-prices' names, such as `output_image_tokens` or
+    `web_searches`. A `partial` usage lacks a count, so its cost is unknown.
     """
 
     input: int = 0
@@ -31,6 +35,23 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     cache_write: int = 0
     cache_write_1h: int = 0
     inner: "tuple[tuple[str | None, Usage], ...]" = ()
+    tier: str | None = None
+    units: dict[str, int] | None = None
+    partial: bool = False
+
+
+class Spent(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the model call at `seq` used, with none of its content.
+
+    Copies of one response have the same `response`, a digest of its id or, from Codex, its counts.
+    """
+
+    seq: int
+    model: str | None = None
+    usage: Usage | None = None
+    duration: float | None = None
+    response: int | None = None
+    source: Literal["capture", "codex"] | None = None
 
 
 class Media(Struct, frozen=True, omit_defaults=True):
@@ -244,7 +265,10 @@ class Done(Event, frozen=True, tag="done"):
 
 
 class Late(Event, frozen=True, tag="late"):
-    """What a worker brought after its `run` had been replaced. It is no part of the history."""
+    """What a worker brought after its `run` had been replaced. It is no part of the history.
+
+    A `reply` with no text or stop is a model call that only has to be counted.
+    """
 
     run: int
     reply: Reply | None = None
@@ -367,10 +391,12 @@ class Erasure(Event, frozen=True, tag="erasure"):
     """Proof that the content of these inclusive ranges of seq was removed on purpose.
 
     `keys` has a digest of each `key` that went with them, so that a retry is still stopped.
+    `spent` keeps what their model calls used, so that totals stay right.
     """
 
     ranges: tuple[tuple[int, int], ...]
     keys: tuple[str, ...] = ()
+    spent: tuple[Spent, ...] = ()
 
 
 class Job(Event, frozen=True, tag="job"):

@@ -122,6 +122,8 @@ def _bookkeeping(event: e.Event) -> Caption:
             return Caption("child", f"{event.name} goes on in session {event.session}", "blue")
         case e.Parent():
             return Caption("parent", f"begun by event {event.seq} of {event.session}", "blue")
+        case e.Late(reply=e.Reply(text="", stop=None) as paid, calls=(), failure=None):
+            return Caption("spent", f"a call to {paid.model or 'a model'} outside the conversation")
         case e.Late():
             parts = (event.reply, *event.calls, event.failure)
             said = " ".join(caption(part).text for part in parts if part)

@@ -10,11 +10,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec import ValidationError, convert, to_builtins
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from .. import events as e
 from ..events import Event, tag_of
 from ..journal.stream import Stream
+from ..prices import COUNTS
 from ..redaction.masking import redact
 from .earlier_imports import imported, without_own_runs
 from .transcripts import Item, Transcript
@@ -45,11 +46,19 @@ def compare(stream: Stream, upto: int, conversation: Transcript) -> Remainder | 
     # An agent tool's file is never an export of the session.
     items = items if conversation.grows else without_own_runs(items, stream, upto)
     steps, step = _steps(items, conversation.grows), list[Item]()
-    abandoned = set[int]()
+    abandoned, owed = set[int](), list[Item]()
     known, seen, hidden = 0, False, False
     before: Event | None = None
     for seq, stored, ends_part in imported(stream, upto) if upto else ():
-        if not (step := step or next(steps, [])):
+        if owed and _rest(owed[0], stored, conversation.grows) == [] and tag_of(stored) == "late":
+            del owed[0]
+            continue
+        step = step or next(steps, [])
+        # Tokens that the session lacks are added at its end.
+        while step and _is_only_tokens(step[0].event) and tag_of(stored) not in ("late", "damaged"):
+            owed.append(step.pop(0))
+            step = step or next(steps, [])
+        if not step:
             break
         previous, before = before, stored
         for place, item in enumerate(step):
@@ -73,7 +82,7 @@ def compare(stream: Stream, upto: int, conversation: Transcript) -> Remainder | 
             abandoned.add(seq)
     # When nothing is left to compare, to call it the same could lose a conversation.
     if seen or (known and not hidden) or not upto or _only_links(stream, upto):
-        return Remainder(chain(step, chain.from_iterable(steps)), abandoned)
+        return Remainder(chain(owed, step, chain.from_iterable(steps)), abandoned)
     return None
 
 
@@ -82,6 +91,10 @@ def is_repeat(event: Event, before: Event | None) -> bool:
     if not (isinstance(event, e.ToolResult) and isinstance(before, e.ToolResult)):
         return False
     return (_gist(event), event.name, event.media) == (_gist(before), before.name, before.media)
+
+
+def _is_only_tokens(event: Event) -> bool:
+    return isinstance(event, e.Late) and event.reply is not None and event.reply.stop is None
 
 
 def _only_links(stream: Stream, upto: int) -> bool:
@@ -130,9 +143,10 @@ def _rest_of_reply(event: e.Reply | e.Late, stored: e.Reply | e.Late) -> list[Ev
     whole, begun = (one.reply if isinstance(one, e.Late) else one for one in (event, stored))
     if not (whole and begun) or begun.id not in (None, whole.id):
         return None
-    had, has = (astuple(reply.usage or e.Usage())[:-1] for reply in (begun, whole))
-    more: list[Any] = [max(now - then, 0) for then, now in zip(had, has, strict=True)]
-    usage = e.Usage(*more) if any(more) else None
+    had, has = (reply.usage or e.Usage() for reply in (begun, whole))
+    more: dict[str, Any] = {n: max(getattr(has, n) - getattr(had, n), 0) for n in COUNTS}
+    usage = e.Usage(**more, tier=has.tier) if any(more.values()) else None
+    usage = usage if begun.usage else whole.usage
     if isinstance(stored, e.Late) and isinstance(event, e.Reply):
         return [replace(whole, usage=usage)] if begun.stop is None else None
     if not _begins(whole, begun) and not _begins(whole := redact(whole), begun):

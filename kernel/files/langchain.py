@@ -9,6 +9,7 @@ from msgspec import ValidationError, convert
 from ..errors import InvalidInput
 from ..events import Event, Instructions, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
 from ..formats.arguments import as_text, read_arguments
+from ..formats.payloads import lacks, obj, string, tier, tokens, units
 
 _KINDS = {"human", "ai", "system", "tool", "function", "chat"}
 _CHAT_ROLES = {"user": "human", "assistant": "ai", "developer": "system"}
@@ -126,23 +127,39 @@ def _reply(
         text,
         reasoning="".join(thoughts) or None,
         model=convert(about.get("model_name") or about.get("model"), str | None),
-        usage=_usage(fields["usage_metadata"]) if fields.get("usage_metadata") else None,
+        usage=_usage(fields["usage_metadata"], about) if fields.get("usage_metadata") else None,
         stop=_STOPS.get(stop.lower(), stop) if stop else None,
         media=media,
+        id=string(about.get("id")) or None,
     )
 
 
-def _usage(counts: dict[str, Any]) -> Usage:
-    read = counts.get("input_token_details") or {}
-    written = counts.get("output_token_details") or {}
-    found = {
-        "input": counts.get("input_tokens"),
-        "output": counts.get("output_tokens"),
-        "cached": read.get("cache_read"),
-        "cache_write": read.get("cache_creation"),
-        "reasoning": written.get("reasoning"),
-    }
-    return convert({name: count or 0 for name, count in found.items()}, Usage)
+def _usage(counts: dict[str, Any], about: dict[str, Any]) -> Usage:
+    """LangChain's counts, with what only the provider's own, in `about`, have."""
+    read, written = (obj(counts.get(f"{side}_token_details")) for side in ("input", "output"))
+    own = obj(about.get("usage"))
+    level = tier(about.get("service_tier") or own.get("service_tier"), own.get("speed"))
+
+    def detail(details: dict[str, Any], name: str) -> int:
+        return tokens(details, name) or tokens(details, f"{level}_{name}")
+
+    for_an_hour = tokens(read, "ephemeral_1h_input_tokens")
+    by_time = for_an_hour + tokens(read, "ephemeral_5m_input_tokens")
+    return Usage(
+        input=tokens(counts, "input_tokens"),
+        output=tokens(counts, "output_tokens"),
+        cached=detail(read, "cache_read"),
+        reasoning=detail(written, "reasoning"),
+        cache_write=detail(read, "cache_creation") or by_time,
+        cache_write_1h=for_an_hour,
+        tier=level,
+        units=units(
+            input_audio_tokens=tokens(read, "audio"),
+            output_audio_tokens=tokens(written, "audio"),
+            web_searches=tokens(own, "server_tool_use", "web_search_requests"),
+        ),
+        partial=lacks(counts, "input_tokens", "output_tokens"),
+    )
 
 
 def _calls(fields: dict[str, Any]) -> list[ToolCall]:

@@ -79,19 +79,19 @@ def _with_aside(events: list[Event], group: list[Entry], usual: str) -> list[Eve
     first = replace(first, wire=Wire(wire.format, kept))
     if isinstance(first, Reply):
         model = first.model or string(aside.get("model"))
-        first = replace(first, model=model, usage=first.usage or _usage(aside.get("usage"), model))
+        first = replace(first, model=model, usage=first.usage or _usage(aside, model))
     elif isinstance(first, ToolResult) and string(first.output) and plainly_an_error(aside):
         first = replace(first, output=None, error=first.output)
     return [first, *events[1:]]
 
 
-def _usage(given: Any, model: str | None) -> Usage | None:
-    if "prompt_tokens" in (counts := obj(given)):
-        return read_usage(counts, "prompt", "completion")
+def _usage(aside: Json, model: str | None) -> Usage | None:
+    if "prompt_tokens" in (counts := obj(aside.get("usage"))):
+        return read_usage(aside, "prompt", "completion")
     # Claude counts its cache beside the input, and OpenAI inside it.
     if counts.keys() & {"cache_read_input_tokens", "cache_creation_input_tokens"}:
         return anthropic.read_usage(counts, model)
-    return read_usage(counts, "input", "output") if "input_tokens" in counts else None
+    return read_usage(aside, "input", "output") if "input_tokens" in counts else None
 
 
 def _overlooked(holder: Holder) -> Iterator[str]:

@@ -7,7 +7,20 @@ from msgspec.structs import replace
 from ..events import Event, Media, Usage
 from .arguments import as_text, cut_short
 from .draft import Draft, holed, identifier
-from .payloads import Json, kind_of, obj, objs, string, tokens, unreadable, without, without_nulls
+from .payloads import (
+    Json,
+    kind_of,
+    lacks,
+    obj,
+    objs,
+    string,
+    tier,
+    tokens,
+    units,
+    unreadable,
+    without,
+    without_nulls,
+)
 from .template import Hole
 
 NAME = "anthropic"
@@ -80,7 +93,13 @@ def read_usage(usage: Json, model: str | None) -> Usage | None:
         return None
     steps = [step for step in objs(usage.get("iterations")) if kind_of(step) in _INNER]
     inner = tuple((string(step.get("model")) or model, _sum([step])) for step in steps)
-    return replace(_sum([usage, *steps]), inner=inner)
+    return replace(
+        _sum([usage, *steps]),
+        inner=inner,
+        tier=tier(usage.get("service_tier"), usage.get("speed")),
+        units=units(web_searches=tokens(usage, "server_tool_use", "web_search_requests")),
+        partial=lacks(usage, "input_tokens", "output_tokens"),
+    )
 
 
 def _sum(usages: list[Json]) -> Usage:

@@ -6,7 +6,20 @@ from msgspec.structs import replace
 
 from ..events import Event, ToolCall, Usage
 from .draft import Draft, holed, identifier, with_arguments
-from .payloads import Json, kind_of, obj, objs, string, tokens, unreadable, without, without_nulls
+from .payloads import (
+    Json,
+    kind_of,
+    lacks,
+    obj,
+    objs,
+    string,
+    tier,
+    tokens,
+    units,
+    unreadable,
+    without,
+    without_nulls,
+)
 from .template import Hole
 
 NAME = "openai"
@@ -70,15 +83,15 @@ def read_response(response: Json) -> list[Event]:
         {"aside": error or given.get("annotations"), "rest": rest},
         id=string(response.get("id")) or None,
         model=string(response.get("model")),
-        usage=read_usage(response.get("usage"), "prompt", "completion"),
+        usage=read_usage(response, "prompt", "completion"),
         stop="tool_calls" if stop == "end" and draft.calls else stop,
     )
     return [_lean(event) for event in events]
 
 
-def read_usage(usage: Any, sent: str, received: str) -> Usage | None:
+def read_usage(response: Json, sent: str, received: str, **more_units: int) -> Usage | None:
     """OpenAI's two formats differ only in their words for what was `sent` and `received`."""
-    if not obj(usage):
+    if not (usage := obj(response.get("usage"))):
         return None
     details = obj(usage.get(f"{sent}_tokens_details"))
     cached = tokens(details, "cached_tokens") or max(tokens(usage, key) for key in _CACHE_HITS)
@@ -87,7 +100,21 @@ def read_usage(usage: Any, sent: str, received: str) -> Usage | None:
     # Some servers leave thinking out of the output, so that only the total shows it.
     hidden = max(0, tokens(usage, "total_tokens") - input - output) if input else 0
     reasoning = tokens(usage, f"{received}_tokens_details", "reasoning_tokens")
-    return Usage(input, output + hidden, cached, reasoning or hidden, written)
+    return Usage(
+        input=input,
+        output=output + hidden,
+        cached=cached,
+        reasoning=reasoning or hidden,
+        cache_write=written,
+        tier=tier(response.get("service_tier") or usage.get("service_tier")),
+        units=units(
+            input_audio_tokens=tokens(details, "audio_tokens"),
+            output_audio_tokens=tokens(usage, f"{received}_tokens_details", "audio_tokens"),
+            output_image_tokens=tokens(usage, f"{received}_tokens_details", "image_tokens"),
+            **more_units,
+        ),
+        partial=lacks(usage, f"{sent}_tokens", f"{received}_tokens"),
+    )
 
 
 def read_messages(messages: list[Json]) -> list[Event]:

@@ -12,6 +12,7 @@ _TEXT = ("content", "refusal", "reasoning", "reasoning_content", "transcript", *
 _ARGUMENTS = ("arguments", "input")
 # Lists in which one block may come as several entries.
 _BLOCKS = ("content", "thinking", "reasoning_details", "thinking_blocks")
+_OF_THE_WHOLE = ("id", "model", "usage", "service_tier", "error")
 
 
 def chat_response(chunks: list[Json]) -> Json:
@@ -20,7 +21,7 @@ def chat_response(chunks: list[Json]) -> Json:
     calls: list[Json] = []
     reason = None
     for chunk in chunks:
-        response |= {key: chunk[key] for key in ("id", "model", "usage", "error") if chunk.get(key)}
+        response |= {key: chunk[key] for key in _OF_THE_WHOLE if chunk.get(key)}
         for choice in objs(chunk.get("choices")):
             if choice.get("index"):
                 continue

@@ -1,5 +1,6 @@
 """Reading the Gemini API: the format named `gemini`. Its keys come in camel or snake case."""
 
+from collections import Counter
 from typing import Any
 
 from ..events import Event, Usage
@@ -10,10 +11,13 @@ from .payloads import (
     Json,
     get,
     key_in,
+    lacks,
     obj,
     objs,
     string,
+    tier,
     tokens,
+    units,
     unreadable,
     without,
     without_nulls,
@@ -28,6 +32,14 @@ _STOPS = {
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",
     **{prefix + word: "refusal" for word in _REFUSALS for prefix in ("", "IMAGE_")},
+}
+_TIER_HEADER = "x-gemini-service-tier"
+_MODALITIES = {"AUDIO": "audio", "IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video"}
+_MEDIA_DETAILS = {
+    "prompt": "input_{}_tokens",
+    "toolUsePrompt": "input_{}_tokens",
+    "cache": "cache_{}_read_tokens",
+    "candidates": "output_{}_tokens",
 }
 _ANNOTATIONS = ("groundingMetadata", "citationMetadata", "urlContextMetadata")
 
@@ -86,6 +98,8 @@ def read_response(*chunks: Json) -> list[Event]:
         id = string(get(chunk, "responseId")) or id
         # The last chunk may leave out a count that an earlier one gave.
         counts |= without_nulls(obj(get(chunk, "usageMetadata")))
+        if level := obj(get(get(chunk, "sdkHttpResponse"), "headers")).get(_TIER_HEADER):
+            counts["serviceTier"] = level
         reason = string(get(candidate, "finishReason")) or reason
         if get(feedback := get(chunk, "promptFeedback"), "blockReason"):
             aside["promptFeedback"], reason = feedback, "refusal"
@@ -96,7 +110,7 @@ def read_response(*chunks: Json) -> list[Event]:
     form = _model(draft, {"role": "model", "parts": parts})
     stop = _STOPS.get(reason, reason) if reason else "interrupted"
     stop = "tool_calls" if stop == "end" and draft.calls else stop
-    usage = _usage(counts)
+    usage = _usage(counts, _searches(aside, model or ""))
     return [*draft.reply(form, {"aside": aside}, id=id, model=model, usage=usage, stop=stop)]
 
 
@@ -120,17 +134,34 @@ def _add(parts: list[Json], part: Json, *, streamed: bool) -> None:
         parts.append(part)
 
 
-def _usage(usage: Any) -> Usage | None:
+def _searches(aside: Json, model: str) -> int:
+    """Gemini 3 charges for each distinct query, and earlier models once for all of them."""
+    queries = get(aside.get("groundingMetadata"), "webSearchQueries")
+    distinct = len(set(filter(string, queries))) if isinstance(queries, list) else 0
+    return min(distinct, 1) if "gemini-1" in model or "gemini-2" in model else distinct
+
+
+def _usage(usage: Json, searches: int) -> Usage | None:
     def count(key: str) -> int:
         return tokens(usage, key_in(usage, f"{key}TokenCount"))
 
+    media = Counter[str]()
+    for key, unit in _MEDIA_DETAILS.items():
+        for detail in objs(get(usage, f"{key}TokensDetails")):
+            if kind := _MODALITIES.get(str(detail.get("modality"))):
+                media[unit.format(kind)] += tokens(detail, key_in(detail, "tokenCount"))
+    # It leaves out a count of 0, which that of the prompt never is.
+    given = (key for key in usage if key.endswith(("TokenCount", "_token_count")))
     counted = Usage(
         input=count("prompt") + count("toolUsePrompt"),
         output=count("candidates") + count("thoughts"),
         cached=count("cachedContent"),
         reasoning=count("thoughts"),
+        tier=tier(get(usage, "trafficType") or get(usage, "serviceTier")),
+        units=units(**media, web_searches=searches),
+        partial=lacks(usage, key_in(usage, "promptTokenCount"), *given),
     )
-    return counted if counted != Usage() else None
+    return counted if counted.input or counted.output else None
 
 
 def read_messages(contents: list[Json]) -> list[Event]:

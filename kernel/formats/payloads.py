@@ -13,6 +13,10 @@ from ..values import MAX_DEPTH
 Json: TypeAlias = dict[str, Any]
 
 _SCALARS = (str, int, float, bool, type(None))
+_STANDARD_TIERS = {
+    *("", "default", "standard", "auto", "on_demand"),
+    *("unspecified", "traffic_type_unspecified"),
+}
 
 
 class _TooDeep(LimitExceeded, InvalidInput):
@@ -82,13 +86,32 @@ def get(value: Any, key: str) -> Any:
     return obj(value).get(key_in(value, key))
 
 
-def tokens(usage: Any, *path: str) -> int:
-    """The count at `path`, or 0 where a provider sent none."""
+def count(usage: Any, *path: str) -> int | None:
+    """The count at `path`, or None if what is there is no count."""
     for key in path:
         usage = obj(usage).get(key)
     if isinstance(usage, str) and usage.isdecimal():
         usage = float(usage)
-    return int(usage) if isinstance(usage, int | float) and 0 <= usage < 2**53 else 0
+    return int(usage) if type(usage) in (int, float) and 0 <= usage < 2**53 else None
+
+
+def tokens(usage: Any, *path: str) -> int:
+    """A count that providers leave out when it is 0."""
+    return count(usage, *path) or 0
+
+
+def lacks(usage: Any, *keys: str) -> bool:
+    return any(count(usage, key) is None for key in keys)
+
+
+def tier(*names: Any) -> str | None:
+    """The service tier by a provider's words for it. None for the standard one."""
+    words = (name.lower().removeprefix("on_demand_") for name in names if string(name))
+    return "+".join(word for word in words if word not in _STANDARD_TIERS) or None
+
+
+def units(**counts: int) -> dict[str, int] | None:
+    return {name: used for name, used in counts.items() if used} or None
 
 
 def without(value: Json, *keys: str) -> Json:

@@ -1,5 +1,6 @@
 """Reading the OpenAI Responses API: the format named `openai-responses`."""
 
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +15,13 @@ NAME = "openai-responses"
 FUNCTION_CALLS = ("function_call", "custom_tool_call")
 ROLES = ("system", "developer", "user", "assistant")
 _ALWAYS_HOSTED = ("clock_call", "clock_call_output", "program", "program_output")
+_FEES = {
+    "web_search_call": "web_searches",
+    "file_search_call": "storage_searches",
+    "code_interpreter_call": "code_executions",
+    # The response does not say what these cost, so its cost is unknown.
+    "image_generation_call": "generated_images",
+}
 _STOPS = {"max_output_tokens": "length", "content_filter": "refusal", "completed": "end"}
 
 
@@ -59,10 +67,20 @@ def read_response(response: Json) -> list[Event]:
             {"aside": response.get("error"), "rest": rest},
             id=string(response.get("id")) or None,
             model=string(response.get("model")),
-            usage=read_usage(response.get("usage"), "input", "output"),
+            usage=read_usage(response, "input", "output", **fees(items)),
             stop="tool_calls" if stop == "end" and draft.calls else stop,
         )
     ]
+
+
+def fees(items: list[Json]) -> Counter[str]:
+    """How often the server's own tools were used that are charged apart from tokens."""
+    return Counter(
+        _FEES[kind_of(item)]
+        for item in items
+        # Opening a page, or looking in one, is no search.
+        if kind_of(item) in _FEES and kind_of(item.get("action")) in ("", "search")
+    )
 
 
 def read_messages(items: list[Json]) -> list[Event]:

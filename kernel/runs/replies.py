@@ -192,6 +192,9 @@ def _with_receipt(events: Sequence[Event], basis: Basis) -> list[Event]:
 def _late(run: int, events: Sequence[Event], with_content: bool) -> Late:
     reply = next(event for event in events if isinstance(event, Reply))
     if not with_content:
-        return Late(run, Reply("", model=reply.model, usage=reply.usage, duration=reply.duration))
+        return Late(
+            run,
+            Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=reply.duration),
+        )
     calls = tuple(event for event in events if isinstance(event, ToolCall))
     return Late(run, replace(reply, receipt=None), calls)

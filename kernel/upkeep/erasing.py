@@ -4,11 +4,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from msgspec import structs
 
 from ..errors import ErasureIncomplete, LockTimeout, StorageError
-from ..events import Erasure
+from ..events import Erasure, Spent
+from ..folds.spending import METERED, is_from_codex, spent_on
 from ..inputs import RESERVED, When
 from ..journal.journal import Journal
 from ..journal.stream import Stream
@@ -95,6 +97,7 @@ def _record(journal: Journal, targets: Targets, rows: dict[str, list[Row]]) -> l
     released = {targets.released.pop() for _ in range(count)}
     gone = targets.seen_from({id: [row.seq for row in own] for id, own in rows.items()})
     heads = sorted(store.heads([*{*gone, *released}]), key=lambda head: head.id)
+    spent = {id: _spent(Stream(journal, id), own) for id, own in rows.items()}
     if heads:
         with store.unguarded():
             store.blank([row for own in rows.values() for row in own])
@@ -103,9 +106,16 @@ def _record(journal: Journal, targets: Targets, rows: dict[str, list[Row]]) -> l
             store.set_user(head, RELEASED)
         digests = [keys.digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
         # Not through the policy: no limit on size may stop an erasure.
-        event = Erasure(ranges(gone.get(head.id, ())), tuple(digests))
+        event = Erasure(ranges(gone.get(head.id, ())), tuple(digests), spent.get(head.id, ()))
         Stream(journal, head.id).commit_alone(head, [(event, codec.dump(event))])
     return [head.id for head in heads]
+
+
+def _spent(stream: Stream, rows: list[Row]) -> tuple[Spent, ...]:
+    """What the model calls among these rows used, which outlasts their content."""
+    from_codex = cache(lambda: is_from_codex(stream.read))
+    calls = filter(None, (stream.record(row.seq) for row in rows if row.tag in METERED))
+    return tuple(filter(None, (spent_on(record, from_codex) for record in calls)))
 
 
 def _clean_up(journal: Journal) -> None:

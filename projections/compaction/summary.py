@@ -5,16 +5,15 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
-from operator import add
+from typing import Any
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from kernel.capture.http import active
 from kernel.diagnostics import logger
 from kernel.error_rule import plainly_an_error
 from kernel.errors import InvalidInput
-from kernel.events import Event, Record, Reply, Summary, Usage, tag_of
+from kernel.events import Event, Late, Record, Reply, Summary, Usage, tag_of
 from kernel.folds.history import voids
 from kernel.folds.stops import meaning
 from kernel.formats import parse
@@ -22,6 +21,7 @@ from kernel.inputs import check_count
 from kernel.journal.view import View
 from kernel.log import Session, stream_of
 from kernel.polling import seconds_since
+from kernel.prices import COUNTS, requests
 
 from ..conversation import Conversation
 from . import earlier
@@ -77,7 +77,7 @@ def compact(
     it gets pieces of at most `over` tokens (but 1,000 to 16,000), each after its last answer.
     It may return the provider's whole response, whose tokens then count in the reports.
 
-    Returns the summary's record. Returns None, with nothing stored, if none was needed, if the
+    Returns the summary's record. Returns None, with no summary stored, if none was needed, if the
     summariser raised, gave nothing or an error message, or did not shrink the text, or if another
     compaction won.
     """
@@ -111,8 +111,14 @@ def compact(
         text = _by_builtin(previous, steps[:start], limit)
     else:
         piece = min(max(over, _SMALLEST_PIECE), _LARGEST_PIECE)
-        text, calls = _by_function(summarize, previous, Conversation(old).transcript(), piece)
+        text = _by_function(summarize, previous, Conversation(old).transcript(), piece, calls)
+    # A capture has counted them already.
+    paid = _together(calls) if calls and not active() else None
+    # A summary that is not kept was paid for all the same.
+    wasted: list[Event] = [Late(view.state.run, paid)] if paid else []
     if not text or estimate(text) >= size:
+        if wasted:
+            stream.append(*wasted)
         return None
     pin = steps[start].pin
     made = Summary(
@@ -120,16 +126,15 @@ def compact(
         upto=steps[start].records[0].seq - 1,
         by="builtin" if summarize is None else _name(summarize),
         turn=pin.seq if pin else None,
-        # A capture has counted them already.
-        reply=_together(calls) if calls and not active() else None,
+        reply=paid,
     )
 
     def decide(now: View) -> list[Event]:
         since = (record.event for record in now.read(view.seq))
         overtaken = any(voids(e, made) or tag_of(e) in ("summary", "erasure") for e in since)
-        return [] if overtaken else [made]
+        return wasted if overtaken else [made]
 
-    return next(iter(stream.transact(decide)), None)
+    return next((r for r in stream.transact(decide) if type(r.event) is Summary), None)
 
 
 def _first_open(steps: list[Step], view: View) -> int:
@@ -148,10 +153,10 @@ def _by_builtin(summary: str, steps: list[Step], limit: int) -> str:
 
 
 def _by_function(
-    summarize: Callable[[str], object], summary: str, text: str, limit: int
-) -> tuple[str, list[Reply]]:
-    """The summary after all the pieces of `text`, and its model calls. Nothing if one fails."""
-    done, calls = 0, []
+    summarize: Callable[[str], object], summary: str, text: str, limit: int, calls: list[Reply]
+) -> str:
+    """The summary after all the pieces of `text`, or "" if one fails. Adds to the `calls` made."""
+    done = 0
     while done < len(text):
         if estimate(summary) > limit * 3 // 4:
             summary = summarise(summary, (), limit * 3 // 4)
@@ -166,17 +171,17 @@ def _by_function(
         except Exception as error:
             return _given_up(f"it raised {type(error).__name__}")
         if reply := _reply_in(answer):
+            calls.append(replace(reply, duration=seconds_since(start)))
             if fault := meaning(reply.stop).fault:
                 return _given_up(fault)
-            took, answer = seconds_since(start), reply.text
-            calls.append(replace(reply, duration=took))
+            answer = reply.text
         if not isinstance(answer, str) or not (summary := answer.strip()):
             return _given_up("it returned no text")
         if plainly_an_error(summary) or (len(summary) < _LONGEST_EXCUSE and _EXCUSE.match(summary)):
             return _given_up("it returned an error message")
         if estimate(summary) >= estimate((lead + piece).strip()):
             return _given_up("it did not shrink the text")
-    return summary, calls
+    return summary
 
 
 def _reply_in(answer: object) -> Reply | None:
@@ -186,15 +191,20 @@ def _reply_in(answer: object) -> Reply | None:
 
 
 def _together(calls: list[Reply]) -> Reply:
-    used = [astuple(call.usage) for call in calls if call.usage]
-    usage = Usage(*(reduce(add, counts) for counts in zip(*used, strict=True))) if used else None
+    """One reply with no text. Its calls stay apart inside it, as each has its own price."""
+    first, usage = calls[0], calls[0].usage
+    if calls[1:]:
+        unknown = Usage(partial=True)
+        inner = tuple(part for c in calls for part in requests(c.model, c.usage or unknown))
+        sums: dict[str, Any] = {n: sum(getattr(used, n) for _, used in inner) for n in COUNTS}
+        usage = Usage(**sums, inner=inner)
     took = round(sum(call.duration or 0 for call in calls), 6)
-    return Reply("", model=calls[-1].model, usage=usage, duration=took)
+    return Reply("", model=first.model, usage=usage, id=first.id, duration=took)
 
 
-def _given_up(reason: str) -> tuple[str, list[Reply]]:
+def _given_up(reason: str) -> str:
     logger().warning("summary not stored", reason=reason)
-    return "", []
+    return ""
 
 
 def _name(function: object) -> str:

@@ -1,7 +1,6 @@
 """From records to runs, calls, tokens and failures: the definition of what the reports count."""
 
 from collections.abc import Callable
-from operator import attrgetter, sub
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +18,7 @@ from kernel.journal.stream import Stream
 from ..stored import escape
 from . import rewinding
 from .filters import Kind
+from .metering import checksum, meter
 from .patterns import message, pattern, result_message
 from .state import (
     Call,
@@ -33,7 +33,7 @@ from .state import (
     take_back,
     wait_for,
 )
-from .tables import TOKENS, micros, score_text, tag_lines
+from .tables import micros, score_text, tag_lines
 
 _ERASED = "(erased)"
 _LOOP = 3
@@ -46,10 +46,6 @@ _HANG_UPS = {
 # Written about a conversation, perhaps long after it, so they do not show that it is active.
 _AFTERWARDS = {"erasure", "score", "import", "child", "parent"}
 _NEVER = -(2**62)
-# Far above any real count, and low enough that a sum of them fits the database's integers.
-_MOST_TOKENS = 2**36
-_NOT_METERED = (None,) * len(TOKENS)
-_counts = attrgetter(*TOKENS)
 
 
 def begin(record: Record) -> SessionState:
@@ -85,14 +81,17 @@ def step(fold: Fold, state: SessionState, record: Record) -> None:
         state.stop = None
     if handle := _HANDLERS.get(kind):
         handle(fold, state, record, event, at)
+    state.previous_at = at
 
 
 def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None:
     if state.waiting:
         leave(fold, state)
     state.run = run = Run(record.session, record.run, at, record.position, record.seq, at)
-    if type(turn := record.event) is e.UserTurn and turn.tags:
-        run.tags = tag_lines(turn.tags)
+    state.asked = None
+    if type(turn := record.event) is e.UserTurn:
+        state.asked = checksum(turn.text)
+        run.tags = tag_lines(turn.tags) if turn.tags else ""
     state.number = state.highest = record.run
     state.runs += 1
     state.open.clear()
@@ -110,29 +109,12 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
         _report(fold, state, record, kind, None, why)
     state.model = escape(reply.model) if reply.model else None
-    _meter(fold, run, record, reply, at)
+    meter(fold, state, run, record, reply, at)
 
 
 def _done(fold: Fold, state: SessionState, record: Record, done: e.Done, at: int) -> None:
     state.run.last_at = at
     advance(state, record.seq, done)
-
-
-def _meter(fold: Fold, run: Run, record: Record, reply: e.Reply, at: int) -> None:
-    """Count a model call, with the calls that its provider made for it."""
-    model = escape(reply.model) if reply.model else None
-    rows, where = fold.changes.replies, (at, record.position, run.session, run.run)
-    if reply.duration is not None:
-        run.model_time = (run.model_time or 0) + reply.duration
-    if reply.usage is None:
-        rows.append((*where, 0, model, reply.duration, *_NOT_METERED))
-        return
-    own = _counts(reply.usage)
-    for part, (name, used) in enumerate(reply.usage.inner, 1):
-        its_model = escape(name) if name else model
-        rows.append((*where, part, its_model, None, *_bounded(_counts(used))))
-        own = tuple(map(sub, own, _counts(used)))
-    rows.append((*where, 0, model, reply.duration, *_bounded(own)))
 
 
 def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at: int) -> None:
@@ -233,8 +215,7 @@ def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int
     # An imported branch may have been abandoned before the first run.
     if (run := fold.run(record.session, late.run) if late.run else state.run) is None:
         return
-    if late.reply:
-        _meter(fold, run, record, late.reply, at)
+    meter(fold, state, run, record, late.reply, at)
     if (failure := late.failure) and status_after(run.status, failure, False) == "failed":
         run.status, run.answer = "failed", 0
         _failed(fold, run, record, failure)
@@ -257,8 +238,7 @@ def _score(fold: Fold, state: SessionState, record: Record, score: e.Score, at: 
 
 
 def _summary(fold: Fold, state: SessionState, record: Record, made: e.Summary, at: int) -> None:
-    if made.reply:
-        _meter(fold, state.run, record, made.reply, at)
+    meter(fold, state, state.run, record, made.reply, at)
 
 
 def _report(
@@ -299,6 +279,10 @@ def _stand_in(erased: e.Erased) -> e.Event:
     match erased.tag:
         case "reply":
             return e.Reply("")
+        case "late":
+            return e.Late(0)
+        case "summary":
+            return e.Summary("", 0)
         case "tool_call":
             return e.ToolCall(_ERASED, {}, parent=erased.call)
         case "tool_result":
@@ -312,9 +296,3 @@ def _stand_in(erased: e.Erased) -> e.Event:
         case "fork":
             return e.Fork(_ERASED, 0)
     return erased
-
-
-def _bounded(counts: tuple[int, ...]) -> tuple[int, ...]:
-    if min(counts) >= 0 and max(counts) <= _MOST_TOKENS:
-        return counts
-    return tuple(min(max(count, 0), _MOST_TOKENS) for count in counts)

@@ -16,6 +16,7 @@ from kernel.store.chain import RELEASED
 
 from ..stored import Stored, delete_rows, insert_rows
 from . import tables
+from .copies import mark_copies
 from .fold import begin, step
 from .state import BatchRows, ErrorRule, Fold, Run, SessionState
 
@@ -48,7 +49,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    5,
+    6,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
@@ -92,6 +93,7 @@ class _Batch:
         delete_rows(connection, tables.runs, self._old_runs)
         insert_rows(connection, tables.runs, [astuple(run) for run in changes.runs.values()])
         insert_rows(connection, tables.replies, changes.replies)
+        mark_copies(connection, changes.sightings)
         insert_rows(connection, tables.calls, list(changes.calls.values()))
         delete_rows(connection, tables.scores, list(changes.scores))
         insert_rows(connection, tables.scores, [k + v for k, v in changes.scores.items()])

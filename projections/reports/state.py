@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from kernel.events import Done, Event, Record, Reply, ToolCall, ToolResult
+from kernel.events import Done, Event, Record, Reply, Spent, ToolCall, ToolResult
 from kernel.folds.calls import is_aside
 from kernel.folds.state import Status, status_after
 from kernel.folds.stops import meaning
@@ -16,6 +16,7 @@ from kernel.journal.journal import Journal
 from kernel.journal.view import View
 
 from ..stored import escape
+from .copies import Sighting
 from .filters import Kind
 from .patterns import shape
 from .tables import micros
@@ -81,7 +82,8 @@ class SessionState(Struct, array_like=True, gc=False):
     counts as unanswered. An `early` call got its result before it was recorded itself.
     `repeats` counts the current run's calls by tool and arguments, to notice a loop. `stop` is
     that of the reply whose calls are being added. `erased` says whether all of its turns, replies
-    and calls are, and is None until it has one.
+    and calls are, and is None until it has one. `asked` is a checksum of the latest user turn, and
+    `previous_at` the time of the event before the one that is being counted.
     """
 
     run: Run
@@ -102,6 +104,8 @@ class SessionState(Struct, array_like=True, gc=False):
     repeats: dict[bytes, int] = {}
     stop: str | None = None
     erased: bool | None = None
+    asked: int | None = None
+    previous_at: int = 0
 
     @property
     def open_calls(self) -> int:
@@ -157,6 +161,7 @@ class BatchRows:
         self.events = 0
         self.runs: dict[tuple[str, int], Run] = {}
         self.replies: list[tuple[Any, ...]] = []
+        self.sightings: list[Sighting] = []
         self.calls: dict[int, tuple[Any, ...]] = {}
         self.faults: list[Fault] = []
         self.scores: dict[tuple[str, int, str], tuple[str, float | None]] = {}
@@ -175,6 +180,9 @@ class Fold(Struct):
     changes: BatchRows
     # For each session that has gone back to an earlier run, what was read of it then.
     views: dict[str, View] = {}
+    # Likewise, once needed: whether a session is from Codex, and by seq its erased model calls.
+    codex: dict[str, bool] = {}
+    erased: dict[str, dict[int, Spent]] = {}
 
     def run(self, session: str, number: int) -> Run | None:
         """The row of a run, which is saved with whatever is changed in it."""

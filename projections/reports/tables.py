@@ -18,6 +18,8 @@ from sqlalchemy import (
     Text,
 )
 
+from kernel.prices import COUNTS
+
 from ..stored import escape
 
 DAY = 86_400_000_000
@@ -119,15 +121,30 @@ scores = Table(
     sqlite_with_rowid=False,
 )
 
-TOKENS = ("input", "output", "cached", "reasoning", "cache_write", "cache_write_1h")
+TOKENS = tuple(COUNTS)
 
 # Part 0 is the reply. Each request that the server made by itself for it is another part.
+# `usage` is the whole `Usage`, as JSON, if tokens and tier do not say what it costs.
 replies = _by_time(
     "report_replies",
     Column("part", BigInteger, primary_key=True),
     Column("model", Text),
     Column("duration", Double),
-    *_numbers(*TOKENS),
+    *_numbers("copy", *TOKENS),
+    *(Column(name, Text) for name in ("tier", "usage")),
+)
+
+# The columns are the fields of `copies.Sighting`.
+sightings = Table(
+    "report_sightings",
+    metadata,
+    Column("response", BigInteger, primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("at", BigInteger),
+    *(Column(name, Text) for name in ("session", "witness")),
+    Column("duration", Double),
+    *_numbers("input", "output", "said", "asked", "thread"),
+    sqlite_with_rowid=False,
 )
 
 calls = _by_time(

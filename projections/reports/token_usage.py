@@ -1,11 +1,13 @@
 """Tokens, tool calls and cost."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from functools import cache
+from typing import Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, convert
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -21,31 +23,29 @@ from sqlalchemy import (
 from kernel.errors import InvalidInput
 from kernel.events import Usage
 from kernel.inputs import When, Zone
+from kernel.prices import OwnPrices, PriceList
 
 from ..stored import unescape
 from . import tables
 from .filters import Scores, Tags
+from .prices import HALF_HOUR, Sums
+from .run_counts import shown
 from .scope import ReportScope, Source
 
-if TYPE_CHECKING:
-    from .prices import PriceList
-
-By: TypeAlias = Literal["run", "session", "day", "model", "user"]
 _Key: TypeAlias = tuple[Any, ...]
 
-# A price changes with the date and, for off-peak rates, on the half hour.
-_HALF_HOUR = tables.DAY // 48
-KEYS: dict[By, tuple[str, ...]] = {
+KEYS = {
     "run": ("session", "run"),
     "session": ("session",),
     "day": ("day",),
     "model": ("model",),
     "user": ("user",),
+    "tag": ("tag",),
 }
 
 
 class UsageRow(Struct, kw_only=True):
-    """What a run, session, day, model or user used. The other four names are None.
+    """What a run, session, day, model, user or value of a tag used. The other names are None.
 
     `largest_input` is that of one request. `cost` is in US dollars, and None unless every
     request has a price; `known_cost` is that of the ones that do, and None if none does.
@@ -57,6 +57,7 @@ class UsageRow(Struct, kw_only=True):
     day: date | None = None
     model: str | None = None
     user: str | None = None
+    tag: str | None = None
     replies: int = 0
     tool_calls: int = 0
     input: int = 0
@@ -77,7 +78,7 @@ class UsageReport(Struct, frozen=True):
     """Totals, as in `UsageRow`. Iterating gives the `rows`.
 
     `unpriced` names the models whose price is unknown. `unmetered` counts the replies that were
-    recorded without their tokens.
+    recorded without their tokens, or with only some of them.
     """
 
     replies: int
@@ -90,7 +91,7 @@ class UsageReport(Struct, frozen=True):
     known_cost: float | None
     unpriced: list[str]
     unmetered: int
-    by: By
+    by: str
     rows: list[UsageRow]
     model_time: float | None = None
     tool_time: float | None = None
@@ -102,24 +103,26 @@ class UsageReport(Struct, frozen=True):
 def usage(
     source: Source,
     *,
-    by: By = "model",
+    by: str = "model",
     since: When | None = None,
     until: When | None = None,
     user: str | None = None,
     tags: Tags | None = None,
     scores: Scores | None = None,
     tz: Zone | None = None,
+    prices: OwnPrices | None = None,
 ) -> UsageReport:
-    """Tokens, tool calls and cost by `run`, `session`, `day` (in `tz`), `model` or `user`.
+    """Tokens, tool calls and cost by `run`, `session`, `day` (in `tz`), `model`, `user` or
+    `tag:NAME`. A response counts once, however many sessions hold it.
 
     Runs and days are in order; otherwise the most tokens come first. Cost needs the `prices`
-    extra, and is None where it is unknown.
+    extra, and is None where it is unknown. `prices` gives your own rates by model, or names a JSON
+    file of them: by default $KERNEL_PRICES.
     """
     scope = ReportScope.of(source, since, until, user, tags, scores, tz).with_children()
-    if by not in get_args(By):
-        raise InvalidInput(f"by must be one of {', '.join(get_args(By))}, not {by!r}.")
-    prices = price_list()
-    return scope.answer(lambda connection: usage_in(connection, scope, by, prices))
+    keys_of(by)
+    known = PriceList(prices)
+    return scope.answer(lambda connection: usage_in(connection, scope, by, known))
 
 
 def dearest_first(rows: list[UsageRow]) -> list[UsageRow]:
@@ -127,34 +130,36 @@ def dearest_first(rows: list[UsageRow]) -> list[UsageRow]:
     return sorted(rows, key=lambda row: (-(row.known_cost or 0), -row.input - row.output))
 
 
-def price_list() -> "PriceList | None":
-    """None without the `prices` extra."""
-    try:
-        from .prices import PriceList
-    except ImportError:
-        return None
-    return PriceList()
+def keys_of(by: str) -> tuple[str, ...]:
+    """The fields that name a row of the report."""
+    kind, colon, name = str(by).partition(":")
+    if kind not in KEYS or not (name if kind == "tag" else not colon):
+        raise InvalidInput(f"by must be run, session, day, model, user or tag:NAME, not {by!r}.")
+    return KEYS[kind]
 
 
-def usage_in(
-    connection: Connection, scope: ReportScope, by: By, prices: "PriceList | None"
-) -> UsageReport:
+def usage_in(connection: Connection, scope: ReportScope, by: str, prices: PriceList) -> UsageReport:
+    key_of, width, priced = _key_reader(scope, by), len(keys_of(by)), Sums(prices)
     rows: defaultdict[_Key, UsageRow] = defaultdict(UsageRow)
     total, unmetered = UsageRow(), 0
     unpriced: set[str] = set()
     incomplete: set[_Key] = set()
     for found in connection.execute(_replies(connection, scope, by, prices)):
-        key = _key(scope, by, found)
-        model, half_hour, tier, count, replies, metered, largest, took, *sums = found[len(key) :]
+        key = key_of(found[:width])
+        model, half_hour, above, tier, whole, *measures = found[width:]
+        count, replies, metered, largest, took, *sums = measures
         counts: list[Any] = [int(tokens or 0) for tokens in sums]
-        used = Usage(*counts)
-        cost = None
-        if prices and model and metered:
-            cost = prices.cost(model, tables.time_of(half_hour * _HALF_HOUR), tier, metered, used)
+        used, name, cost = Usage(*counts), model and unescape(model), None
+        if whole:
+            each = convert(json.loads(whole), Usage)
+            cost = priced.equal(name, half_hour, count, each)
+            metered = 0 if each.partial else metered
+        elif metered:
+            cost = priced.summed(name, half_hour, tier and unescape(tier), above, metered, used)
         if metered and cost is None:
-            unpriced.add(unescape(model or "(unnamed)"))
+            unpriced.add(name or "(unnamed)")
         # A reply with neither a model nor tokens is taken to be the program's own words.
-        if (metered and cost is None) or (model and metered < count):
+        if (metered and cost is None) or ((model or whole) and metered < count):
             incomplete.add(key)
         unmetered += count - metered
         for row in rows[key], total:
@@ -162,11 +167,12 @@ def usage_in(
             row.model_time = _seconds(row.model_time, took)
     calls = _grouped(tables.calls, scope, by, [], [func.count(), func.sum(tables.calls.c.duration)])
     for *names, count, took in connection.execute(calls):
-        for row in rows[_key(scope, by, names)], total:
+        for row in rows[key_of(names)], total:
             row.tool_calls += count
             row.tool_time = _seconds(row.tool_time, took)
     for key, row in rows.items():
-        _name(row, by, key)
+        for field, value in zip(keys_of(by), key, strict=True):
+            setattr(row, field, value)
         row.known_cost = dollars(row.known_cost)
         row.cost = None if key in incomplete else row.known_cost
     known = dollars(total.known_cost)
@@ -178,42 +184,53 @@ def usage_in(
 
 
 def _replies(
-    connection: Connection, scope: ReportScope, by: By, prices: "PriceList | None"
+    connection: Connection, scope: ReportScope, by: str, prices: PriceList
 ) -> Select[*tuple[Any, ...]]:
     """Sums over replies that were charged at the same rates."""
     table, c = tables.replies, tables.replies.c
-    tier: ColumnElement[int] = literal(0)
-    if prices:
-        models = connection.scalars(select(c.model).where(*scope.covers(table)).distinct())
-        starts = {start for model in models if model for start in prices.tiers(model)}
-        above = [(c.input > start, start) for start in sorted(starts, reverse=True)]
-        tier = case(*above, else_=0) if above else tier
+    models = connection.scalars(select(c.model).where(*scope.covers(table)).distinct())
+    starts = {start for model in models if model for start in prices.thresholds(unescape(model))}
+    steps = [(c.input > start, start) for start in sorted(starts, reverse=True)]
+    above = case(*steps, else_=0) if steps else literal(0)
     sums = [func.sum(c[name]) for name in tables.TOKENS]
     replies = func.count(case((c.part == 0, 1)))
     measures: list[ColumnElement[Any]]
     measures = [func.count(), replies, func.count(c.input), func.max(c.input)]
     measures += [func.sum(c.duration), *sums]
-    return _grouped(table, scope, by, [c.model, c.at // _HALF_HOUR, tier], measures)
+    finer = [c.model, c.at // HALF_HOUR, above, c.tier, c.usage]
+    return _grouped(table, scope, by, finer, measures).where(c.copy == 0)
 
 
 def _grouped(
     table: Table,
     scope: ReportScope,
-    by: By,
+    by: str,
     finer: list[ColumnElement[Any]],
     measures: Sequence[ColumnElement[Any]],
 ) -> Select[*tuple[Any, ...]]:
-    sessions = tables.sessions
-    user = select(sessions.c.user_id).where(sessions.c.session == table.c.session)
-    named = {"day": scope.within_a_day(table.c.at), "user": user.scalar_subquery(), **table.c}
-    keys = [*(named[name] for name in KEYS[by]), *finer]
+    sessions, runs = tables.sessions.c, tables.runs.c
+    user = select(sessions.user_id).where(sessions.session == table.c.session)
+    tags = select(runs.tags).where(runs.session == table.c.session, runs.run == table.c.run)
+    named = {"day": scope.within_a_day(table.c.at), **table.c}
+    named |= {"user": user.scalar_subquery(), "tag": tags.scalar_subquery()}
+    keys = [*(named[name] for name in keys_of(by)), *finer]
     labelled = [key.label(f"key{number}") for number, key in enumerate(keys)]
     grouped = select(*labelled, *measures).select_from(table).where(*scope.covers(table))
     return grouped.group_by(*(literal_column(key.name) for key in labelled))
 
 
-def _key(scope: ReportScope, by: By, found: Sequence[Any]) -> _Key:
-    return (scope.day(found[0]),) if by == "day" else tuple(found[: len(KEYS[by])])
+def _key_reader(scope: ReportScope, by: str) -> Callable[[Sequence[Any]], _Key]:
+    """From what the database grouped by to what names a row."""
+    kind, _, name = by.partition(":")
+
+    @cache
+    def tag(lines: str | None) -> str | None:
+        value = tables.tags_in(lines or "").get(name)
+        return value and shown(name, value)
+
+    readers: dict[str, Callable[[Any], Any]]
+    readers = {"day": scope.day, "tag": tag, "model": lambda model: model and unescape(model)}
+    return (lambda found: (readers[kind](found[0]),)) if kind in readers else tuple
 
 
 def _add(row: UsageRow, replies: int, used: Usage, largest: int, cost: float | None) -> None:
@@ -231,20 +248,12 @@ def _seconds(so_far: float | None, more: float | None) -> float | None:
     return so_far if more is None else round((so_far or 0) + more, 6)
 
 
-def _name(row: UsageRow, by: By, key: _Key) -> None:
-    if by == "model":
-        row.model = key[0] and unescape(key[0])
-    else:
-        for name, value in zip(KEYS[by], key, strict=True):
-            setattr(row, name, value)
-
-
 def dollars(amount: float | None) -> float | None:
     """Without the noise of adding floats, which would depend on their order."""
     return None if amount is None else round(amount, 9)
 
 
-def _in_order(rows: dict[_Key, UsageRow], by: By) -> list[UsageRow]:
+def _in_order(rows: dict[_Key, UsageRow], by: str) -> list[UsageRow]:
     if by in ("run", "day"):
         return [rows[key] for key in sorted(rows)]
     keys = sorted(rows, key=lambda key: (-rows[key].input - rows[key].output, key[0] or ""))

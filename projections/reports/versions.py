@@ -8,13 +8,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
+from kernel.prices import PriceList
+
 from ..stored import unescape
 from . import tables
 from .filters import Kind
 from .run_counts import scores_of, shown
 from .scope import ReportScope
 from .state import Run
-from .token_usage import UsageRow, price_list, usage_in
+from .token_usage import UsageRow, usage_in
 
 # More than this do not fit side by side.
 MOST_VERSIONS = 8
@@ -55,7 +57,7 @@ def samples(connection: Connection, scope: ReportScope) -> tuple[list[Sample], C
         end = connection.execute(select(func.max(sessions.c.last_at)).where(theirs)).scalar_one()
         scope = replace(scope, until=end + 1)
 
-    for used in usage_in(connection, scope, "run", price_list()):
+    for used in usage_in(connection, scope, "run", PriceList()):
         if sample := found.get((used.session, used.run)):
             sample.used = used
     c = tables.replies.c

@@ -28,7 +28,7 @@ from ..reports.run_counts import runs, runs_among
 from ..reports.scope import ReportScope
 from ..reports.session_list import ids_beginning, sessions
 from ..reports.state import Run, cause_of
-from ..reports.token_usage import By, dearest_first, usage
+from ..reports.token_usage import dearest_first, usage
 from ..reports.versions import MOST_VERSIONS, by_version, samples, ways_to_compare
 from ..stored import escape, unescape
 from .links import Asked, key
@@ -166,7 +166,7 @@ def comparison(asked: Asked) -> dict[str, Any]:
 
 def usage_table(asked: Asked) -> dict[str, Any]:
     limit, filters = asked.number("limit") or _ROWS, asked.filters()
-    by, scope = cast(By, asked.text("by") or "model"), asked.scope()
+    by, scope = asked.text("by") or "model", asked.scope()
     found, by_day = usage(asked.log, by=by, **filters), usage(asked.log, by="day", **filters)
     rows = found.rows[::-1] if by in ("run", "day") else found.rows
     active = [row.day for row in by_day if row.day]

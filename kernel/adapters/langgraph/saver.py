@@ -25,12 +25,14 @@ from langgraph.prebuilt import ToolNode
 from ...errors import InvalidInput, missing_extra
 from ...inputs import RESERVED
 from ...journal.family import parent_of
+from ...journal.stream import Stream
 from ...log import Log, journal_of
 from ...polling import apoll, poll
 from ...runs.terms import OnUncertain
 from ..lifecycle import Projection, check_projection
-from . import budgeting, checkpoints, internals, state, subagents
+from . import budgeting, checkpoints, internals, state, subagents, waiting
 from .batch import write
+from .side_calls import count_side_calls
 from .thread import Running, Thread, guarded_tools
 from .tool_calls import Guard
 
@@ -318,6 +320,18 @@ class KernelSaver(BaseCheckpointSaver[Any]):
             if len(self._threads) > _THREADS_KEPT:
                 self._threads.popitem(last=False)
         return thread
+
+
+def _stream_of_node(config: RunnableConfig) -> Stream | None:
+    saver = internals.checkpointer(config)
+    if not isinstance(saver, KernelSaver):
+        return None
+    root = saver._thread(config)  # noqa: SLF001
+    # Until the step before is saved, the session may not have begun this run.
+    return (waiting.until_saved(root, config) if internals.saves_each_step(config) else root).stream
+
+
+count_side_calls(_stream_of_node)
 
 
 def _where(config: RunnableConfig) -> tuple[str, str | None]:

@@ -5,13 +5,17 @@ from typing import Any
 from agents import Agent, Handoff, RunConfig
 from agents import Usage as Counter
 from agents.models import get_default_model
+from msgspec.structs import replace
 
 from ...events import Usage
+from ...formats.payloads import obj, tier, units
+from ...formats.responses import fees
 from ...formats.settings import settings_of
 
 
-def model_name(agent: Agent[Any]) -> str | None:
-    name = getattr(agent.model, "model", agent.model) or get_default_model()
+def model_name(agent: Agent[Any], config: RunConfig | None) -> str | None:
+    chosen = (config and config.model) or agent.model
+    name = getattr(chosen, "model", chosen) or get_default_model()
     return name if isinstance(name, str) else None
 
 
@@ -25,8 +29,17 @@ def usage(used: Counter) -> Usage:
     )
 
 
+def charged(
+    used: Usage, items: list[Any], agent: Agent[Any], config: RunConfig | None
+) -> Usage | None:
+    """With its fees, and the tier that was asked for: the SDK drops the one that answered."""
+    given = agent.model_settings.resolve(config.model_settings if config else None)
+    asked = {**(given.extra_args or {}), **obj(given.extra_body)}.get("service_tier")
+    return None if used == Usage() else replace(used, tier=tier(asked), units=units(**fees(items)))
+
+
 def settings(agent: Agent[Any], model: str | None) -> dict[str, Any]:
-    """The agent's own settings, since hooks are shown neither the request nor the `RunConfig`."""
+    """The agent's own settings, since hooks are not shown the request."""
     given = agent.model_settings.to_json_dict()
     stated = {
         **(given.pop("extra_args", None) or {}),

@@ -16,7 +16,7 @@ from agents import (
 )
 
 from ...errors import InvalidInput
-from ...events import Reply, State, Usage
+from ...events import Reply, State
 from ...polling import seconds_since, to_its_end
 from ...runs.children import join_caller
 from ...runs.run import fail
@@ -122,11 +122,12 @@ class KernelHooks(RunHooks[Any]):
             {key: value for key, value in item.items() if (key, value) != ("status", None)}
             for item in response.to_input_items()
         ]
-        model, usage = self._model or facts.model_name(agent), facts.usage(response.usage)
+        config = self._link.config
+        model, usage = self._model or facts.model_name(agent, config), facts.usage(response.usage)
         reply = Reply(
             "",
             model=model,
-            usage=None if usage == Usage() else usage,
+            usage=facts.charged(usage, items, agent, config),
             id=response.response_id,
             duration=seconds_since(self._asked),
         )
@@ -157,7 +158,8 @@ class KernelHooks(RunHooks[Any]):
     def _start(
         self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
     ) -> spending.Account:
-        recorder = self._recorder
+        recorder, link = self._recorder, self._link
+        link.config = getattr(context, "run_config", None) or link.config
         with recorder.lock:
             account = self._join(context)
             items = recorder.response.items if recorder.response else []

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from agents import RunConfig
+
 from ...log import Session, stream_of
 from ...runs.children import join_caller
 from .. import lifecycle
@@ -16,6 +18,7 @@ class Link:
         self.recorder: Recorder | None = None
         self.sent = Sent()
         self.budgeted = False
+        self.config: RunConfig | None = None
         # The history that the SDK last read, until it adds an item.
         self.read: list[Any] | None = None
         # What `add_input` has stored, so that it is not stored again when the SDK saves it.
@@ -27,6 +30,7 @@ class Link:
             raise private.refuse_encryption()
         if self.recorder:
             self.recorder.saves = True
+            self.config = private.run_config() or self.config
 
     def add(self, items: list[Any]) -> None:
         events = to_events(items)

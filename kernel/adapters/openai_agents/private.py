@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agents import FunctionTool, function_tool
+from agents import FunctionTool, RunConfig, function_tool
 from agents.memory import OpenAIResponsesCompactionSession
 
 from ...errors import InvalidInput
@@ -66,6 +66,16 @@ def called_by_encrypted_session() -> bool:
     """Looks at the stack, since nothing else tells of the wrapper before the hooks first write."""
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return "agents.extensions.memory.encrypt_session" in callers
+
+
+def run_config() -> RunConfig | None:
+    """That of the runner which is calling. Looks at the stack, since hooks are not shown it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    theirs = (
+        frame for frame in frames if frame.f_globals.get("__name__", "").startswith("agents.")
+    )
+    found = (frame.f_locals.get("run_config") for frame in theirs)
+    return next((config for config in found if isinstance(config, RunConfig)), None)
 
 
 def refuse_encryption() -> InvalidInput:

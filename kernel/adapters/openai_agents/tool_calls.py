@@ -254,5 +254,5 @@ async def _delegating(flight: _Flight, context: Any, agent: Any) -> AsyncIterato
         context.usage = shared
         shared.add(own)
         flight.account.recorded(facts.usage(own))
-        model = facts.model_name(agent)
+        model = facts.model_name(agent, context.run_config)
         await to_its_end(spending.record_delegate, flight, account.take(), model)

@@ -1,5 +1,6 @@
 """Pydantic AI's messages as events. What only it understands stays in each event's wire."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 
 from ...events import Event, ToolResult, Usage
 from ...formats.draft import Draft, holed, with_arguments
-from ...formats.payloads import Json, obj, without
+from ...formats.payloads import Json, obj, tier, tokens, units, without
 from ...formats.settings import settings_of
 from ...formats.template import Hole
 
@@ -24,6 +25,7 @@ FORMAT = "pydantic-ai"
 
 _STOPS = {"stop": "end", "tool_call": "tool_calls", "content_filter": "refusal"}
 _URLS: dict[str, Any] = {f"{kind}-url": kind for kind in ("image", "audio", "video", "document")}
+_UNIT = re.compile(r"_(?:audio|image|video)_(?:read_)?tokens$|_searches$")
 _FAILED = ("failed", "retried", "denied", "interrupted")
 
 
@@ -33,7 +35,8 @@ def response_events(response: ModelResponse) -> list[Event]:
         _response_part(draft, _lean(part), original in response.tool_calls)
         for part, original in zip(form["parts"], response.parts, strict=True)
     ]
-    usage = usage_of(response.usage)
+    level = tier((response.provider_details or {}).get("service_tier"))
+    usage = replace(usage_of(response.usage), tier=level, units=_units(response.usage))
     form["usage"] = {key: value for key, value in form["usage"].items() if value}
     reason = response.finish_reason or "stop"
     stop = {"interrupted": "interrupted", "suspended": "paused"}.get(response.state)
@@ -56,7 +59,13 @@ def usage_of(used: RequestUsage | RunUsage) -> Usage:
         used.cache_read_tokens,
         used.output_reasoning_tokens,
         used.cache_write_tokens,
+        used.cache_write_1h_tokens,
     )
+
+
+def _units(used: RequestUsage) -> dict[str, int] | None:
+    """Pydantic AI counts by genai-prices' names too."""
+    return units(**{name: tokens(vars(used), name) for name in vars(used) if _UNIT.search(name)})
 
 
 def settings(request: ModelRequestContext) -> Json:

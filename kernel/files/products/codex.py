@@ -9,7 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ... import events as e
-from ...formats.payloads import Json, kind_of, obj, objs, string, tokens, without
+from ...folds.spending import THREAD
+from ...formats.payloads import Json, kind_of, lacks, obj, objs, string, tokens, without
 from ..findings import Findings
 from ..spool import Spool
 from ..transcripts import Entry, Item, Transcript
@@ -52,6 +53,12 @@ class _Session:
         self._abandoned: list[range] = []
         self._model: str | None = None
         self._total: object = None
+        # A fork's copy of a turn names the same turn, or descends from the same thread.
+        self._thread: str | None = None
+        # The latest tokens from the running total, from a compaction, and of any response.
+        self._counted: e.Usage | None = None
+        self._compaction: e.Usage | None = None
+        self._record: Json = {}
         self._response: list[Entry] = []
         self._results: list[Item] = []
         self._usage: e.Usage | None = None
@@ -63,6 +70,8 @@ class _Session:
 
     def add(self, entry: Entry) -> None:
         payload = obj(entry.value.get("payload"))
+        if kind_of(entry.value) == "session_meta":
+            self._thread = string(payload.get("forked_from_id") or payload.get("id"))
         match kind_of(entry.value):
             case "session_meta" if self.id is None:
                 self.id = string(payload.get("id"))
@@ -71,6 +80,9 @@ class _Session:
                     self._keep(entry.item(e.Instructions(prompt)))
             case "turn_context":
                 self._model = string(payload.get("model")) or self._model
+                self._thread = string(payload.get("turn_id")) or self._thread
+            case "token_usage_record":
+                self._record = payload
             case "response_item":
                 self._item(entry, without(payload, "internal_chat_message_metadata_passthrough"))
             case "compacted":
@@ -79,6 +91,7 @@ class _Session:
                 text = string(payload.get("message"))
                 made = e.Summary(text, 0, by=_FORMAT) if text else e.Custom("compaction", payload)
                 self._keep(entry.item(made))
+                self._count_compaction(entry, payload.get("compaction_response_id"))
             case "event_msg":
                 self._event(entry, payload)
             case kind if payload.keys() & {"role", "call_id"}:
@@ -136,20 +149,28 @@ class _Session:
         # The same count is often written again.
         if info.get("total_token_usage") in (None, self._total):
             return
-        self._total, last = info["total_token_usage"], info.get("last_token_usage")
-        usage = e.Usage(
-            input=tokens(last, "input_tokens"),
-            output=tokens(last, "output_tokens"),
-            cached=tokens(last, "cached_input_tokens"),
-            reasoning=tokens(last, "reasoning_output_tokens"),
-            cache_write=tokens(last, "cache_write_input_tokens"),
-        )
+        self._total, usage = info["total_token_usage"], _usage(info.get("last_token_usage"))
+        if usage == self._compaction:
+            return
+        self._counted = usage
         if self._response and self._usage is None:
             self._usage = usage
-        elif usage != e.Usage():
+        elif usage.input or usage.output:
             if self._early:
                 self._close()
-            self._early = entry.item(e.Late(0, e.Reply("", model=self._model, usage=usage)))
+            self._early = entry.item(e.Late(0, self._metered(e.Reply(""), usage)))
+
+    def _count_compaction(self, entry: Entry, response: object) -> None:
+        """The running total may leave out the request that made a compaction."""
+        usage = _usage(self._record.get("usage"))
+        if response and response == self._record.get("response_id") and usage != self._counted:
+            self._compaction = usage
+            self._keep(entry.item(e.Late(0, self._metered(e.Reply(""), usage))))
+
+    def _metered(self, reply: e.Reply, usage: e.Usage | None) -> e.Reply:
+        wire = reply.wire or e.Wire(_FORMAT, {})
+        marked = e.Wire(wire.format, {**wire.data, THREAD: self._thread})
+        return replace(reply, model=self._model, usage=usage, wire=marked)
 
     def _settle(self, typed: str | None = None) -> None:
         """Decide whether the waiting message is a turn. `typed` is what an event says it was."""
@@ -176,7 +197,7 @@ class _Session:
             stop = "tool_calls" if events[1:] else "end"
             for event in events:
                 if isinstance(event, e.Reply):
-                    event = replace(event, model=self._model, usage=self._usage, stop=stop)
+                    event = replace(self._metered(event, self._usage), stop=stop)
                 self._keep(first.item(event))
         self._keep(*self._results)
         self._response, self._results, self._usage = [], [], None
@@ -191,6 +212,17 @@ class _Session:
     def _keep(self, *items: Item) -> None:
         for item in items:
             self._done.add(item, item.size)
+
+
+def _usage(counts: object) -> e.Usage:
+    return e.Usage(
+        input=tokens(counts, "input_tokens"),
+        output=tokens(counts, "output_tokens"),
+        cached=tokens(counts, "cached_input_tokens"),
+        reasoning=tokens(counts, "reasoning_output_tokens"),
+        cache_write=tokens(counts, "cache_write_input_tokens"),
+        partial=lacks(counts, "input_tokens", "output_tokens"),
+    )
 
 
 def _judged(result: e.Event) -> e.Event:
