@@ -1,4 +1,4 @@
-"""Looking after a log: verify, backup, recover, erase and copy."""
+"""Looking after a log: verify, backup, restore, recover, erase and copy."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -52,7 +52,9 @@ def verify(
     else:
         _list(found.lost + found.problems)
         damaged = any(problem.kind != "digest" for problem in found.problems)
-        step = "Restore a backup, or run `kernel recover`." if damaged else "Compare a backup."
+        step = (
+            "Run `kernel recover`, or `kernel restore BACKUP`." if damaged else "Compare a backup."
+        )
         say(f"{counted(len(found.problems), 'problem')}. {step}", "bold")
     raise typer.Exit(not found.ok)
 
@@ -71,6 +73,37 @@ def backup(
     else:
         say(f"Backed up and verified {counted(made.events, 'event')}: {made.path}")
         say(f"Digest: {made.digest}")
+
+
+@app.command()
+def restore(
+    backup: Annotated[str, typer.Argument(help="A file that `kernel backup` wrote.")],
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Put a backup in the log's place, safely. The old files are kept.
+
+    What was erased since is erased again, and no call that ran since runs again by itself.
+    """
+    from kernel.upkeep.restore import restore
+
+    done = restore(backup, target)
+    if as_json:
+        print_json(done)
+    else:
+        say(f"Restored {counted(done.events, 'event')}.")
+        if done.erased_again:
+            say(f"Erased again, as in the old log: {counted(done.erased_again, 'event')}.")
+        if done.uncertain:
+            say(f"{counted(done.uncertain, 'call')} may have run: see `kernel pending`.")
+        if done.kept:
+            say(f"The old log is kept as {done.kept}")
+    if not done.old_log_read:
+        print(
+            "What came after the backup could not all be read from the old log. Repeat any erasure "
+            "since then, and check which tools ran before you start the agents.",
+            file=sys.stderr,
+        )
 
 
 @app.command()

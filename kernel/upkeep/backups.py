@@ -12,7 +12,7 @@ from ..errors import CorruptLog, InvalidInput, StorageError
 from ..inputs import check_count
 from ..store import open_store
 from ..store.base import Options, Store
-from ..store.sqlite.layout import create_folders, sync
+from ..store.sqlite.layout import create_folders, mark_as_backup, sync
 from ..store.sqlite.locks import beside
 from .results import Backup
 from .verification import first_problem, verify
@@ -30,6 +30,7 @@ def backup(store: Store, path: str | os.PathLike[str]) -> Backup:
         with TemporaryDirectory(prefix=".partial-backup-", dir=target.parent) as folder:
             copy = Path(folder, "log.db")
             store.upkeep().snapshot(copy)
+            mark_as_backup(copy, True)
             with closing(open_store(copy, Options(read_only=True))) as copied:
                 found = verify(copied)
             if found.digest is None:

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -33,7 +34,7 @@ Target = str | os.PathLike[str] | None
 
 def recover(target: Target = None) -> Recovery:
     """Rebuild a damaged log file, and leave a sound one alone."""
-    path = _file(target)
+    path = file_of(target)
     if path is None:
         raise InvalidInput(
             "Only a log in a file can be recovered. Restore a server from its own backups, or "
@@ -42,10 +43,17 @@ def recover(target: Target = None) -> Recovery:
     # Refuses what is not a log before anything is made beside it.
     with suppress(CorruptLog, LockTimeout):
         _reader(path).close()
+    with in_charge_of(path):
+        return _recover(path)
+
+
+@contextmanager
+def in_charge_of(path: Path) -> Iterator[None]:
+    """Around a recovery or a restore: one at a time, and with the system's errors as ours."""
     try:
         with holding(lock := beside(path, "-recovery-lock"), _PATIENCE):
             swapping.hand_over(lock, path)
-            return _recover(path)
+            yield
     except FAILURES as error:
         raise translate(error, path, _PATIENCE) from error
 
@@ -53,7 +61,7 @@ def recover(target: Target = None) -> Recovery:
 def open_recovered(target: Target, options: Options) -> Store:
     """Where recovery has to wait for other processes, a file that still opens is used as it is."""
     try:
-        done = recover(target) if _file(target) else None
+        done = recover(target) if file_of(target) else None
     except NotFound:
         done = None
     except LockTimeout as refusal:
@@ -74,7 +82,7 @@ def open_recovered(target: Target, options: Options) -> Store:
     return open_store(target, options)
 
 
-def _file(target: Target) -> Path | None:
+def file_of(target: Target) -> Path | None:
     backend, name = locate(target)
     return Path(name).expanduser().resolve() if backend == "sqlite" and name != ":memory:" else None
 
@@ -102,7 +110,7 @@ def _recover(path: Path) -> Recovery:
 
 
 def _rebuild(path: Path) -> Recovery:
-    kept = swapping.kept_name(path)
+    kept = swapping.kept_name(path, swapping.DAMAGED)
     # Where only a WAL is left, an empty file is kept with it.
     create_private(path)
     with closing(SQLiteStore(str(swapping.fresh_file(path)), Options(durable=False))) as store:

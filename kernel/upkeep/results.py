@@ -59,6 +59,20 @@ class Recovery(Struct, frozen=True):
     ownerless: list[str]
 
 
+class Restored(Struct, frozen=True):
+    """The backup had `events`, of which some were `erased_again`. `uncertain` counts open calls.
+
+    Unless the `old_log_read` was whole, erasures and calls that came after the backup may have been
+    missed. `kept` is the old log's new name, if there was one.
+    """
+
+    events: int
+    erased_again: int
+    uncertain: int
+    old_log_read: bool
+    kept: str | None = None
+
+
 class Place(Struct, frozen=True):
     """An event, by its session and seq."""
 

@@ -14,11 +14,13 @@ from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
 from ...polling import tries
 from .. import process_forks
 from ..base import Options
+from ..chain import is_readable
 from . import layout
-from .failures import FAILURES, corrupt, orphaned_wal, translate
+from .failures import FAILURES, corrupt, foreign_wal, orphaned_wal, translate
 from .locks import FileLock, beside, timed_out
+from .salvage import Pages
 from .swapping import marker
-from .wal import commits, mapped
+from .wal import Bytes, commits, mapped
 
 # Twice the default: each checkpoint costs three syncs, however little it holds.
 _CHECKPOINT_PAGES = 2000
@@ -192,18 +194,20 @@ class Database:
         if known := beside(path, "-live").exists():
             self._join(path)
         if marker(path).exists():
-            raise corrupt(path, "a recovery was interrupted")
+            raise corrupt(path, "a recovery or a restore was interrupted")
         size = _size(path)
         if size and not beside(path, "-lock").exists():
             layout.refuse_foreign(path)
         if not known:
-            _refuse_broken_wal(path)
+            _refuse_wrong_wal(path)
         # SQLite would take it for a new log and delete the WAL. Another may be making it just now.
         if not size and _has_wal(path) and not _size(path):
             raise orphaned_wal(path)
         if self._options.read_only:
             self._open_for_reading(path, exists=bool(size))
             return
+        if size and layout.is_backup(path):
+            raise layout.backup_error(path)
         if self._live is None:
             layout.create_private(beside(path, "-live"))
             self._join(path)
@@ -235,7 +239,7 @@ class Database:
             with suppress(LockTimeout):
                 if _has_wal(path):
                     self._live.acquire(0)
-                    _refuse_broken_wal(path)
+                    _refuse_wrong_wal(path)
                     self._live.release()
             with suppress(LockTimeout):
                 return self._live.acquire(0, shared=True)
@@ -284,11 +288,30 @@ class Database:
         return reader
 
 
-def _refuse_broken_wal(path: Path) -> None:
+def _refuse_wrong_wal(path: Path) -> None:
     # SQLite holds no lock on the WAL, so opening it here drops none.
     with mapped(beside(path, "-wal")) as wal:
         if path.exists() and commits(wal).broken:
             raise corrupt(path, "its WAL has a hole, and the commits after it would be dropped")
+        if wal and _size(path) and _is_anothers(wal, path):
+            raise foreign_wal(path)
+
+
+def _is_anothers(wal: Bytes, path: Path) -> bool:
+    """Whether the WAL's events fail to go on from the file's. SQLite itself does not look."""
+    if layout.is_backup(path):
+        return True
+    if (found := layout.peek(path, "SELECT coalesce(max(position), 0) FROM events")) is None:
+        return False
+    ((last,),), leaves_a_gap = found, False
+    for position, row, _ in Pages(b"", wal).rows(oldest_first=True):
+        if not is_readable(row):
+            continue
+        if position <= last + 1:
+            stored = layout.peek(path, "SELECT hash FROM events WHERE position = ?", position)
+            return bool(stored) and stored != [(row.hash,)]
+        leaves_a_gap = True
+    return leaves_a_gap
 
 
 def _has_wal(path: Path) -> bool:

@@ -63,6 +63,14 @@ def orphaned_wal(name: object) -> CorruptLog:
     )
 
 
+def foreign_wal(name: object) -> CorruptLog:
+    return CorruptLog(
+        f"{name}-wal belongs to another file than {name}, and would damage it. Neither was "
+        f"changed. If you put a copy there, run `kernel restore` with the file that you copied. "
+        "Otherwise put the right file back, or run `kernel recover`."
+    )
+
+
 def _lacking(need: str) -> Lacking:
     return Lacking(
         f"{need}, which this Python lacks (it has SQLite {sqlite3.sqlite_version}). The log is "

@@ -5,12 +5,13 @@ import sqlite3
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from ...errors import UnsupportedLog
+from ...errors import ReadOnlyLog, UnsupportedLog
 from ..schema import APPEND_ONLY, FORMAT_VERSION, metadata
 from .failures import corrupt
 from .salvage import Pages
@@ -20,6 +21,7 @@ DIALECT = sqlite.dialect(paramstyle="named")
 
 # A version beyond any that there will be is damage, not a newer release.
 _LAST_VERSION = 99
+_BACKUP = "kernel_backup"
 _REFUSE = f"BEGIN SELECT RAISE(FAIL, '{APPEND_ONLY}'); END"
 TRIGGERS = {
     "events_no_update": f"BEFORE UPDATE ON events {_REFUSE}",
@@ -127,6 +129,38 @@ def has_tables(connection: sqlite3.Connection, name: object) -> bool:
     if not 1 <= version <= FORMAT_VERSION:
         raise corrupt(name, "it has no format version")
     return True
+
+
+def mark_as_backup(path: Path, marked: bool) -> None:
+    """For a closed file. The mark is a view, which no release takes for damage."""
+    change = (
+        f"CREATE VIEW IF NOT EXISTS {_BACKUP} AS SELECT 1"
+        if marked
+        else f"DROP VIEW IF EXISTS {_BACKUP}"
+    )
+    with closing(sqlite3.connect(uri(path, "mode=rw"), uri=True)) as connection:
+        connection.executescript(f"PRAGMA journal_mode=DELETE; {change}")
+
+
+def is_backup(path: Path) -> bool:
+    """By the file alone, without its WAL, and leaving no trace beside it."""
+    return bool(peek(path, "SELECT 1 FROM sqlite_master WHERE name = ?", _BACKUP))
+
+
+def peek(path: Path, query: str, *parameters: object) -> list[Any] | None:
+    """None if the file cannot answer without its WAL, or at all."""
+    try:
+        with closing(sqlite3.connect(uri(path, "immutable=1"), uri=True)) as connection:
+            return connection.execute(query, parameters).fetchall()
+    except (sqlite3.DatabaseError, UnicodeDecodeError):
+        return None
+
+
+def backup_error(name: object) -> ReadOnlyLog:
+    return ReadOnlyLog(
+        f"{name} is a backup. Going on from it could repeat a tool or bring back what was erased "
+        f"since. Put it in place with `kernel restore {name}`, or open it with read_only=True."
+    )
 
 
 def refuse_foreign(path: Path) -> None:

@@ -37,9 +37,9 @@ class Pages:
         self._latest = dict(versions)
         self._newest_first = [place for _, place in reversed(versions)]
 
-    def rows(self) -> Iterator[tuple[int, Row, Cell]]:
-        """Each version of each row of `events`, newest first, with its position."""
-        for cell in self._cells(_TABLE_LEAF):
+    def rows(self, *, oldest_first: bool = False) -> Iterator[tuple[int, Row, Cell]]:
+        """Each version of each row of `events`, by default newest first, with its position."""
+        for cell in self._cells(_TABLE_LEAF, oldest_first=oldest_first):
             try:
                 yield *self.row(cell), cell
             except _GARBLED:
@@ -67,8 +67,8 @@ class Pages:
                     users[session] = user
         return heads, users
 
-    def _cells(self, *kinds: int) -> Iterator[Cell]:
-        for file, page in self._newest_first:
+    def _cells(self, *kinds: int, oldest_first: bool = False) -> Iterator[Cell]:
+        for file, page in self._newest_first[:: -1 if oldest_first else 1]:
             if file[page] not in kinds:
                 continue
             start = page + (12 if file[page] == _INDEX_INTERIOR else 8)

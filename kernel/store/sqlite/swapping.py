@@ -1,4 +1,4 @@
-"""Putting a fresh file in a damaged one's place, so that a crash at any step loses nothing.
+"""Putting a fresh file in a log's place, so that a crash at any step loses nothing.
 
 A database and its WAL cannot be renamed in one step, and either is wrong without the other. So
 `PATH-recovery` is written first: while it exists nobody opens the log, and recovering again
@@ -17,7 +17,8 @@ from ...errors import LockTimeout
 from .layout import sync
 from .locks import FileLock, beside, lock_bytes
 
-KEPT = ".damaged-"
+# What a recovery, and a restore, add to the name of the file that they keep.
+DAMAGED, REPLACED = ".damaged-", ".replaced-"
 
 # Long enough for a process that only looks in, such as another one that wants to recover.
 _PATIENCE = 1.0
@@ -35,8 +36,8 @@ def fresh_file(path: Path) -> Path:
     return beside(path, "-recovering") / path.name
 
 
-def kept_name(path: Path) -> Path:
-    return beside(path, f"{KEPT}{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z")
+def kept_name(path: Path, why: str) -> Path:
+    return beside(path, f"{why}{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z")
 
 
 @contextmanager
@@ -50,8 +51,8 @@ def alone(path: Path) -> Iterator[None]:
             free = False
         if not free:
             raise LockTimeout(
-                f"{path} is damaged, and is open elsewhere, so it was left as it is. Stop every "
-                "program that uses it, then recover."
+                f"{path} has to be replaced, and is open elsewhere, so it was left as it is. Stop "
+                "every program that uses it, then try again."
             )
         yield
 

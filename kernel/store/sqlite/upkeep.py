@@ -19,7 +19,7 @@ from ..upkeep import Upkeep
 from . import layout
 from .database import Database
 from .locks import beside
-from .swapping import KEPT
+from .swapping import DAMAGED, REPLACED
 from .unused_space import MOST_PAGES, zero_unused
 from .wal import mapped, page_numbers
 
@@ -81,9 +81,12 @@ class SQLiteUpkeep(Upkeep):
 
     def beyond_reach(self) -> list[str]:
         path = self._database.path
-        kept = path.parent.glob(f"{glob.escape(path.name)}{KEPT}*") if path else ()
+        patterns = [f"{glob.escape(path.name)}{why}*" for why in (DAMAGED, REPLACED) if path]
+        kept = (file for pattern in patterns if path for file in path.parent.glob(pattern))
         names = sorted({re.sub("-(wal|shm|journal)$", "", str(file)) for file in kept})
-        return [f"A recovery kept {name}. Delete it, and its -wal, yourself." for name in names]
+        return [
+            f"An old log is kept as {name}. Delete it, and its -wal, yourself." for name in names
+        ]
 
     def snapshot(self, path: Path) -> None:
         layout.create_private(path)

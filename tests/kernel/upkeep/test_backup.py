@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import kernel
+import projections
 from kernel.log import journal_of
 from kernel.upkeep.backups import rotate
 from tests.kernel.upkeep.samples import converse, is_private, tamper, varied
@@ -22,15 +23,17 @@ def test_a_backup_is_one_private_file_and_itself_a_log(log, chat, tmp_path):
     assert (made.path, made.events, made.digest) == (str(copy), 11, log.verify().digest)
     assert set(copy.parent.iterdir()) == {copy, copy.parent / ".gitignore"}
     assert is_private(copy) and is_private(copy.parent)
-    with kernel.open(copy) as restored:
+    with kernel.open(copy, read_only=True) as restored:
         assert contents(restored) == contents(log)
-        assert restored.session("branch").user("on we go").seq == 5
+    with pytest.raises(kernel.ReadOnlyLog, match="kernel restore"):
+        kernel.open(copy)
+    assert [file for file in copy.parent.iterdir() if file.name != ".gitignore"] == [copy]
 
 
 def test_a_log_in_memory_can_be_backed_up(tmp_path):
     with kernel.open(":memory:") as log:
         log.session().user("hi")
-        with kernel.open(log.backup(tmp_path).path) as restored:
+        with kernel.open(log.backup(tmp_path).path, read_only=True) as restored:
             assert contents(restored) == contents(log)
 
 
@@ -77,7 +80,8 @@ def test_rotation_keeps_the_latest_and_touches_nothing_else(log, tmp_path):
     with kernel.open(tmp_path / "other" / "log.db") as other:
         others = rotate(journal_of(other).store, folder, keep=1).path
     made = [rotate(journal_of(log).store, folder, keep=2).path]
-    kernel.open(made[0]).close()
+    with kernel.open(made[0], read_only=True) as opened:
+        projections.runs(opened)
     made += [rotate(journal_of(log).store, folder, keep=2).path for _ in range(3)]
     assert {str(file) for file in folder.iterdir()} == {
         others,
