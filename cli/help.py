@@ -10,7 +10,7 @@ JOBS = {
     "Ask how it is going": "runs failures usage compare score report",
     "Resume and steer": "pending settle fork compact notes mcp",
     "Test, and send elsewhere": "rerun export otlp",
-    "Look after the log": "verify backup recover erase copy jobs",
+    "Look after the log": "verify backup restore recover erase copy jobs",
 }
 
 

@@ -15,6 +15,7 @@ from ..store.chain import END, RELEASED, SALT_BYTES, Head
 from ..values import plain
 from . import blocks
 from .chaining import Tip, chained
+from .erased_runs import require_not_erased
 from .journal import Journal
 from .policy import Encoded, masked
 from .view import View, keep_written, runs_begun
@@ -150,6 +151,7 @@ class Stream:
             if (head := view.head) and head.user != RELEASED and head.user == self._owner:
                 if not (encoded := plan(view)):
                     return []
+                require_not_erased(view, encoded)
                 if records := self.commit(self._tip_at(head), encoded, None, at, sync):
                     return records
         tip = self.tip
@@ -206,6 +208,7 @@ class Stream:
             return first
         if not (encoded := plan(view)):
             return []
+        require_not_erased(view, encoded)
         if (head := view.head) is None:
             self.store.create_session(head := Head(self.id, self.user))
         elif user := self._new_owner(view, head):

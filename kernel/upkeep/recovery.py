@@ -38,7 +38,7 @@ def recover(target: Target = None) -> Recovery:
     if path is None:
         raise InvalidInput(
             "Only a log in a file can be recovered. Restore a server from its own backups, or "
-            "with `kernel copy` from one of ours."
+            "with `kernel restore` from one of ours."
         )
     # Refuses what is not a log before anything is made beside it.
     with suppress(CorruptLog, LockTimeout):
