@@ -35,6 +35,7 @@ def put(
     changed: Mapping[str, Any],
 ) -> None:
     """Add a checkpoint. Its `talk` is the name of the channel that holds the conversation."""
+    batch.thread.require_not_erased(ns, parent_id)
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     parent_seq, parent = batch.thread.checkpoint(ns, parent_id) or (0, {})
     talk, said = branch.conversation(values, parent.get("talk")) or (parent.get("talk"), None)
@@ -94,6 +95,7 @@ def put_writes(
     running: bool,
 ) -> None:
     """Add what a task wrote. `running` says that a graph is saving it as it goes."""
+    batch.thread.require_not_erased(ns, id if running and task != internals.NO_TASK else None)
     seq, checkpoint = batch.thread.checkpoint(ns, id) or (0, {})
     talk, own, named = checkpoint.get("talk"), ns == batch.thread.ns, dict(writes)
     batch.travels = _travels(batch.thread, ns, id)

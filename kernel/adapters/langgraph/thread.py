@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ...events import Erasure, Record, State
 from ...formats.payloads import Json
+from ...journal.erased_runs import erased_meanwhile, last_erasure
 from ...log import Log, stream_of
 from ...runs.replies import Basis
 from . import internals, messages, state
@@ -32,10 +33,12 @@ class Running(Struct):
     """What is known of the graph that runs on a session, and cannot be read from the log again.
 
     The session was at seq `loaded` when the graph read it, to begin or to resume. `asked` has the
-    model calls whose replies are not stored yet, by the reply's id if that is known.
+    model calls whose replies are not stored yet, by the reply's id if that is known. `erased` is
+    the `loaded` of a graph that has lost its thread to an erasure.
     """
 
     loaded: int = 0
+    erased: int | None = None
     asked: dict[str | None, Asked] = {}
 
 
@@ -100,6 +103,15 @@ class Thread:
             if isinstance(event := record.event, State) and event.framework == FRAMEWORK:
                 self._index(record, event.kind, event.data)
         self.ledger.finish()
+
+    def require_not_erased(self, ns: str, follows: str | None) -> None:
+        """A graph that goes on from a checkpoint of an erased thread would store it all again."""
+        if ns in self.checkpoints or not last_erasure(view := self.stream.now()):
+            return
+        # Its subgraphs follow no checkpoint, and LangGraph may run them after a save has failed.
+        if follows or (ns != self.ns and self.running.erased == self.running.loaded):
+            self.running.erased = self.running.loaded
+            raise erased_meanwhile(view)
 
     def reached(self, wanted: dict[str, str]) -> bool:
         """Whether each namespace has stored that checkpoint, or gone past it."""

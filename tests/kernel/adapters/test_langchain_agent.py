@@ -20,6 +20,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import HumanMessage, RemoveMessage, SystemMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.errors import EmptyInputError
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, Send, interrupt
@@ -103,8 +104,12 @@ def test_an_erased_call_does_not_run_again_on_resume_or_time_travel(log, kind, d
     die(FORMS[0], agent) if dies else say(agent, "Refund A")
     before = next(s.config for s in agent.get_state_history(thread()) if s.next == ("tools",))
     log.erase(session="chat", seq=events(log.session("chat"), kind)[0].seq)
-    with pytest.raises(kernel.UncertainCall, match="send a new message"):
-        agent.invoke(None, thread() if dies else before)
+    # The checkpoint that held a call's arguments goes with it. A resumed graph asks the model anew.
+    is_gone = kind is kernel.ToolCall and not dies
+    with pytest.raises(EmptyInputError if is_gone else kernel.UncertainCall):
+        make(log, [REFUND], [bank(paid)]).invoke(None, thread() if dies else before)
+    if kind is kernel.ToolCall and dies:
+        log.session("chat").settle(log.session("chat").pending()[0].seq, allow=False)
     assert say(agent, "Hi")[-1].text in ("Done", "Hello") and paid == ["A"]
 
 

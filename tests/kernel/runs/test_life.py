@@ -236,10 +236,8 @@ def test_a_lost_turn_or_call_is_not_made_again(path, lost, recovered):
 
 def test_nothing_written_after_a_users_erasure_belongs_to_nobody(log):
     log.session("kiosk", user="kim").append(UserTurn("Look."), ToolCall("look", {}))
-    log.session("kiosk").run_tools({"look": lambda: log.erase(user="kim") and "private"})
-    with pytest.raises(kernel.WrongUser):
-        log.session("kiosk", user="lee")
-    log.erase(user="kim")
+    with pytest.raises(kernel.Conflict, match="has been erased"):
+        log.session("kiosk").run_tools({"look": lambda: log.erase(user="kim") and "private"})
     assert "private" not in repr(list(log.read()))
     with pytest.raises(kernel.WrongUser, match="erased"):
         log.session("kiosk").user("Who am I?")

@@ -50,7 +50,7 @@ def langgraph(chat, script, tool, text):
     graph = langgraph_agent.builder(Model(script=script), saver.tool_node([tool]))
     config = {"configurable": {"thread_id": chat.id, "user": chat.user_id}}
     turn = {"messages": [{"role": "user", "content": text}]}
-    graph.compile(checkpointer=saver).invoke(turn, config, durability="sync")
+    graph.compile(checkpointer=saver).invoke(turn, config)
 
 
 @pytest.mark.parametrize("during", ["the model's call", "a tool"])
