@@ -81,7 +81,7 @@ def otlp(
 
 
 def _follow(log: kernel.Log, collector: "Collector", filters: Filters) -> int:
-    from projections.otlp.collector import Undelivered
+    from projections.otlp.collector import Rejected, Undelivered
     from projections.otlp.sending import Follower
 
     follower, failing = Follower(log, collector, filters), False
@@ -92,6 +92,8 @@ def _follow(log: kernel.Log, collector: "Collector", filters: Filters) -> int:
             try:
                 follower.catch_up()
                 failing = False
+            except Rejected as error:
+                warn(str(error))
             except (Undelivered, kernel.LockTimeout, kernel.ConnectionLost) as error:
                 if not failing:
                     warn(f"{error} Nothing is lost; trying again.")

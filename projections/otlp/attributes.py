@@ -66,12 +66,13 @@ def of_model_call(reply: Reply, settings: Json) -> Attributes:
     return found
 
 
-def as_sent(prompt: Conversation) -> Iterator[Event]:
-    """Its events, in which each result has the id of its call."""
+def as_sent(prompt: Conversation, captured: bool) -> Iterator[Event]:
+    """Its events, in which each result has the id of its call. Nothing mended a captured one."""
     ids = {record.seq: record.event.id for record in prompt if isinstance(record.event, ToolCall)}
-    for event in events_of(prompt):
-        is_result = isinstance(event, ToolResult)
-        yield replace(event, id=ids.get(call_of(event) or 0)) if is_result else event
+    for event in (record.event for record in prompt) if captured else events_of(prompt):
+        if isinstance(event, ToolResult):
+            event = replace(event, id=ids.get(call_of(event) or 0, event.id))
+        yield event
 
 
 def of_content(seen: Iterable[Event], answer: list[Event], settings: Json) -> Attributes:

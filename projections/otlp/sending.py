@@ -1,9 +1,9 @@
 """Which spans to send: those of the chosen runs, or those that are new since a checkpoint."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
-from functools import cache
 from hashlib import sha256
 from threading import Event
 
@@ -16,13 +16,13 @@ from kernel.inputs import RESERVED, moment, zone
 from kernel.journal.family import descendants
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream
-from kernel.log import Log, Session, journal_of
+from kernel.log import Log, Session, journal_of, stream_of
 from kernel.store.series import first_free
 
 from ..reports.filters import Filters
 from ..reports.run_counts import RunInfo, runs
 from .collector import Collector
-from .spans import RunKey, Span, spans_of, turn_of
+from .spans import RunKey, Span, Touched, spans_of, turn_of
 
 SESSION = f"{RESERVED}otlp"
 # A run or a call that has stood open this long is sent as it is.
@@ -41,12 +41,14 @@ def send(log: Log, chat: Session | None, collector: Collector, filters: Filters)
     # A fork may have gone on with a chosen run.
     sessions |= {chat.id} if chat else {head.id for head in journal.store.sessions() if head.parent}
     sessions |= {child for session in sessions for child in descendants(journal, session)}
-    return collector.send(
+    count = collector.send(
         span
         for session in sorted(sessions)
-        for span in spans_of(log.session(session), _runs(log, session, {}))
-        if chosen.intersection(span.place.runs)
+        for span in spans_of(log.session(session), _Runs(log, {}).of)
+        if chosen & span.place.runs
     )
+    collector.raise_for_losses()
+    return count
 
 
 class Checkpoint(Struct, frozen=True, array_like=True):
@@ -95,33 +97,40 @@ class Follower:
                 if count or at.waiting != before.waiting or at.position - before.position > 1000:
                     self._save(at)
                 if at.position >= end:
-                    return
+                    break
+        self._collector.raise_for_losses()
 
     def _step(self, at: Checkpoint, upto: int) -> tuple[Checkpoint, int]:
         log, store, overdue = self._log, self._store, datetime.now(UTC) - _PATIENCE
         filters = self._filters | Filters(since=at.since)
-        sessions: set[str] = set()
+        touched = defaultdict[str, Touched](Touched)
         rated: set[RunKey] = set()
         for record in log_records(store, at.position, upto):
             # Working out a session's spans is slow, and an old record is in no run that is wanted.
             if at.since is None or record.at >= at.since:
-                sessions.add(record.session)
-            rated |= self._newly_rated(record)
-        for session, _ in rated:
-            sessions |= {session, *descendants(journal_of(log), session)}
+                touched[record.session].add(record)
+            for turn in self._newly_rated(record):
+                rated.add((turn.session, turn.run))
+                touched[turn.session].add(turn)
+        children = {child for id, _ in rated for child in descendants(journal_of(log), id)}
         waiting = [r for position in at.waiting for r in log_records(store, position - 1, position)]
-        sessions |= {record.session for record in waiting if record.at < overdue}
+        sessions = {*touched, *children, *(r.session for r in waiting if r.at < overdue)}
         left = {record.position for record in waiting if record.session not in sessions}
-        chosen = cache(lambda session: _runs(log, session, filters))
+        for record in waiting:
+            touched[record.session].add(record)
+        chosen = _Runs(log, filters)
 
         def due() -> Iterator[Span]:
-            for session in sorted(id for id in sessions if not id.startswith(RESERVED)):
+            for id in sorted(id for id in sessions if not id.startswith(RESERVED)):
+                chat, known = log.session(id), _Runs(log, {})
+                start = None if id in children else touched[id].start(stream_of(chat))
                 # Read before the records, so that no status is newer than the span that has it.
-                known = _runs(log, session, {})
-                for span in spans_of(log.session(session), known):
-                    last, inside = span.last.position, span.place.runs
-                    new = last > at.position or last in at.waiting or rated.intersection(inside)
-                    if last > upto or not new or not any(n in chosen(id) for id, n in inside):
+                known.load(id, start.at if start else None)
+                picked = chosen if any(filters.values()) else known
+                for span in spans_of(chat, known.of, start.seq - 1 if start else 0):
+                    last = span.last.position
+                    new = last > at.position or last in at.waiting or rated & span.place.runs
+                    if last > upto or not new or not any(map(picked.of, span.place.turns)):
                         continue
                     if span.open and span.last.at >= overdue:
                         left.add(last)
@@ -131,13 +140,13 @@ class Follower:
         count = self._collector.send(due())
         return Checkpoint(at.since, upto, self._fingerprint(upto), frozenset(left)), count
 
-    def _newly_rated(self, record: Record) -> set[RunKey]:
-        """The run that this record may have brought into the filter, which is then sent whole."""
+    def _newly_rated(self, record: Record) -> list[Record]:
+        """The turn of a run that this record may have brought into the filter: it is sent whole."""
         score = record.event
         if not (isinstance(score, Score) and score.name in (self._filters.get("scores") or {})):
-            return set()
+            return []
         turn = turn_of(Stream(self._stream.journal, record.session), score.run, record.seq)
-        return {(turn.session, turn.run)} if turn else set()
+        return [turn] if turn else []
 
     def _resumed(self) -> Checkpoint:
         stored = next(self._stored(), None)
@@ -171,5 +180,22 @@ class Follower:
         return (self._store.fingerprint(position) or b"").hex()[:16]
 
 
-def _runs(log: Log, session: str, filters: Filters) -> dict[int, RunInfo]:
-    return {run.run: run for run in runs(log.session(session), limit=None, **filters)}
+class _Runs:
+    """The runs that some filters choose, read for each session only as far back as is asked."""
+
+    def __init__(self, log: Log, filters: Filters) -> None:
+        self._log, self._filters = log, filters
+        self._read: dict[str, tuple[datetime | None, dict[int, RunInfo]]] = {}
+
+    def load(self, session: str, since: datetime | None) -> None:
+        limits = [when for when in (since, self._filters.get("since")) if type(when) is datetime]
+        filters = self._filters | Filters(since=max(limits, default=None))
+        found = runs(self._log.session(session), limit=None, **filters)
+        self._read[session] = since, {run.run: run for run in found}
+
+    def of(self, turn: Record) -> RunInfo | None:
+        if turn.session not in self._read:
+            self.load(turn.session, turn.at)
+        elif (since := self._read[turn.session][0]) and turn.at < since:
+            self.load(turn.session, None)
+        return self._read[turn.session][1].get(turn.run)

@@ -1,6 +1,7 @@
 """From a session to spans: one for each run, and under it one for each model call and tool call."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
 
@@ -16,6 +17,7 @@ from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream, undamaged
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import mask, redact
+from kernel.store.chain import END
 
 from ..dataset import calls_after, prompt_of
 from ..reports.run_counts import RunInfo
@@ -28,12 +30,16 @@ _STEPS = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure"
 
 
 class SpanPlace(Struct, frozen=True):
-    """Where spans go: in a `trace`, under a span, inside these `runs`, as the work of `agent`."""
+    """Where spans go: in a `trace`, under a span, in the runs of these `turns`, done by `agent`."""
 
     trace: int | None = None
     under: int | None = None
-    runs: tuple[RunKey, ...] = ()
+    turns: tuple[Record, ...] = ()
     agent: str | None = None
+
+    @property
+    def runs(self) -> set[RunKey]:
+        return {(turn.session, turn.run) for turn in self.turns}
 
 
 class Span(Struct, frozen=True):
@@ -56,19 +62,47 @@ class Span(Struct, frozen=True):
     scores: tuple[Record, ...] = ()
 
 
-def spans_of(chat: Session, runs: dict[int, RunInfo]) -> Iterator[Span]:
+@dataclass
+class Touched:
+    """The runs and the seqs that some of a session's records are in or speak of."""
+
+    runs: set[int] = field(default_factory=set)
+    calls: set[int | None] = field(default_factory=set)
+    first: int = END
+
+    def add(self, record: Record) -> None:
+        event = record.event
+        self.runs.add(event.run if isinstance(event, e.Late | e.Score) else record.run)
+        self.calls.add(call := call_of(event))
+        self.first = min(self.first, call or record.seq)
+
+    def start(self, stream: Stream) -> Record | None:
+        """The record from which the session must be read to have each of those runs whole."""
+        for record in stream.read(backward=True):
+            if record.seq in self.calls:
+                self.add(record)
+            if tag_of(record.event) == "user" and record.run in self.runs:
+                self.runs.remove(record.run)
+                self.runs.add(restated_run(record.event) or 0)
+            # Run 0 is what comes before any turn.
+            if record.seq <= self.first and self.runs <= {0}:
+                return record
+        return None
+
+
+def spans_of(
+    chat: Session, run_of: Callable[[Record], RunInfo | None], after: int = 0
+) -> Iterator[Span]:
     """The spans of the session's own records. What a fork shares is its parent's to send."""
     stream = stream_of(chat)
     outer = _place_of_session(stream)
-    steps, settings = _steps(stream)
-    for number, records in steps.items():
+    steps, settings = _steps(stream, after)
+    for records in steps.values():
         turn, place = records[0], outer
-        if tag_of(turn.event) == "user" and number in runs:
+        if tag_of(turn.event) == "user" and (run := run_of(turn)):
             place = _inside(outer, turn)
             if turn.session == chat.id and any(type(r.event) is not e.Erased for r in records):
-                yield _run(
-                    runs[number], records, replace(outer, trace=place.trace, runs=place.runs)
-                )
+                yield _run(run, records, replace(outer, trace=place.trace, turns=place.turns))
         elif outer.trace is None:
             continue
         calls: dict[int, list[Record]] = {}
@@ -95,13 +129,16 @@ def turn_of(stream: Stream, run: int, before: int) -> Record | None:
     return None
 
 
-def _steps(stream: Stream) -> tuple[dict[int, list[Record]], dict[int, e.Settings]]:
+def _steps(stream: Stream, after: int) -> tuple[dict[int, list[Record]], dict[int, e.Settings]]:
     """Each run's records, undone ones too, and by seq the settings of each model call."""
     steps: dict[int, list[Record]] = {}
     settings, stated = {}, e.Settings({})
+    before = next(stream.read(upto=after, backward=True, topic="settings", page=1), None)
+    if before and isinstance(before.event, e.Settings):
+        stated = redact(before.event)
     first_in: dict[int, int] = {}
     run_of_call: dict[int | None, int] = {}
-    for record in undamaged(stream.read()):
+    for record in undamaged(stream.read(after)):
         event = first_release.as_meant(record.event)
         if isinstance(event, e.Settings):
             stated = redact(event)
@@ -114,9 +151,17 @@ def _steps(stream: Stream) -> tuple[dict[int, list[Record]], dict[int, e.Setting
             steps.setdefault(run, []).append(record)
             if isinstance(event, e.ToolCall):
                 run_of_call[record.seq] = run
-            elif isinstance(event, e.Reply) or (isinstance(event, e.Late) and event.reply):
+            elif _outcome(event):
                 settings[record.seq] = stated
     return steps, settings
+
+
+def _outcome(event: Event) -> e.Reply | e.Failure | None:
+    """How a model call ended, if that is what the event tells. Only capture sees one fail."""
+    outcome = (event.reply or event.failure) if isinstance(event, e.Late) else event
+    if isinstance(outcome, e.Failure):
+        return outcome if outcome.request is not None or outcome.status else None
+    return outcome if isinstance(outcome, e.Reply) else None
 
 
 def _id(record: Record, size: int = 8) -> int:
@@ -126,9 +171,7 @@ def _id(record: Record, size: int = 8) -> int:
 
 
 def _inside(outer: SpanPlace, turn: Record) -> SpanPlace:
-    return SpanPlace(
-        outer.trace or _id(turn, 16), _id(turn), (*outer.runs, (turn.session, turn.run))
-    )
+    return SpanPlace(outer.trace or _id(turn, 16), _id(turn), (*outer.turns, turn))
 
 
 def _place_of_session(stream: Stream) -> SpanPlace:
@@ -143,7 +186,7 @@ def _place_of_session(stream: Stream) -> SpanPlace:
     if turn := turn_of(parent, child.run, link.seq):
         place = _inside(place, turn)
     call = parent.record(child.call or 0) if place.trace else None
-    return SpanPlace(place.trace, _id(call) if call else place.under, place.runs, child.name)
+    return SpanPlace(place.trace, _id(call) if call else place.under, place.turns, child.name)
 
 
 def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
@@ -189,20 +232,28 @@ def _model_call(
     chat: Session, record: Record, calls: list[Event], settings: e.Settings, place: SpanPlace
 ) -> Span:
     late = record.event if isinstance(record.event, e.Late) else None
-    reply = late.reply if late else record.event
-    assert isinstance(reply, e.Reply)
-    found = attributes.of_model_call(reply, settings.data)
-    if meaning(reply.stop).failed:
+    outcome = _outcome(record.event)
+    assert outcome
+    reply = outcome if isinstance(outcome, e.Reply) else e.Reply("")
+    found, error = attributes.of_model_call(reply, settings.data), None
+    end = micros(record.at)
+    if isinstance(outcome, e.Failure):
+        found["error.type"], error = outcome.error_type or "_OTHER", outcome.error
+        found["http.response.status_code"] = outcome.status or None
+    elif meaning(reply.stop).failed:
         found["error.type"] = reply.stop
 
     def content() -> Attributes:
         # The log does not say what a worker that was replaced had sent.
-        seen = () if late else attributes.as_sent(prompt_of(chat, record.seq)[0])
-        answer = [redact(event) for event in (reply, *(late.calls if late else calls))]
-        return attributes.of_content(seen, answer, settings.data)
+        prompt = None if late else prompt_of(chat, record.seq)[0]
+        seen = attributes.as_sent(prompt, bool(outcome.request)) if prompt else ()
+        answer = [] if error else [reply, *(late.calls if late else calls)]
+        return attributes.of_content(seen, [*map(redact, answer)], settings.data)
 
-    name, end = f"chat {found['gen_ai.request.model'] or ''}".strip(), micros(record.at)
-    return Span(name, _id(record), place, _before(end, reply.duration), end, record, found, content)
+    name = f"chat {found['gen_ai.request.model'] or ''}".strip()
+    return Span(
+        name, _id(record), place, _before(end, reply.duration), end, record, found, content, error
+    )
 
 
 def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: SpanPlace) -> Span:

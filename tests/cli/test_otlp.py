@@ -1,4 +1,6 @@
+import json
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -6,15 +8,21 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from queue import Queue
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 import kernel
 from kernel import Failure, Reply, ToolCall, ToolResult, Usage, UserTurn
+from kernel.events import Request, Settings
 from kernel.log import journal_of
-from projections.otlp.collector import Collector
+from projections.otlp.collector import Collector, Rejected, Undelivered
 from projections.otlp.sending import Follower
+from projections.otlp.spans import Span
 
 KEY = "sk-proj-" + "a1B2c3D4e5" * 4
 ONE_RUN = ["chat gpt-5", "invoke_agent"]
@@ -24,18 +32,23 @@ ONE_RUN = ["chat gpt-5", "invoke_agent"]
 def receiver(monkeypatch):
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         monkeypatch.delenv(name)
-    got = SimpleNamespace(spans=[], raw=b"", status=200, answers=Queue())
+    got = SimpleNamespace(spans=[], raw=b"", status=200, answers=Queue(), most=2**30)
+    got.reply_headers, got.reply = {}, b""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             status, got.headers = got.status if self.path == "/v1/traces" else 404, self.headers
+            status = 413 if len(body) > got.most else status
             if status == 200:
                 got.raw += body
                 (resource,) = ExportTraceServiceRequest.FromString(body).resource_spans
                 got.spans += resource.scope_spans[0].spans
             self.send_response(status)
+            for header in got.reply_headers.items():
+                self.send_header(*header)
             self.end_headers()
+            self.wfile.write(got.reply)
             got.answers.put(status)
 
         def log_message(self, *_):
@@ -228,6 +241,81 @@ def test_a_refusal_or_a_wrong_endpoint_is_one_line(chat, cli, target, receiver, 
         done = cli("otlp", "--log", target, "--endpoint", endpoint)
         assert (done.code, done.err.count("\n")) == (1, 1) and cause in done.err
     assert receiver.headers["x-team"] == "blue"
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "reply"),
+    [(302, {"Location": "/login"}, b""), (200, {}, b"<!DOCTYPE html><title>Sign in</title>")],
+)
+def test_a_login_page_is_no_delivery(chat, follow, receiver, status, headers, reply):
+    talk(chat)
+    receiver.status, receiver.reply_headers, receiver.reply = status, headers, reply
+    with pytest.raises(Undelivered):
+        follow()
+    receiver.status, receiver.reply = 200, b"OK"
+    assert follow() == ONE_RUN
+
+
+@pytest.mark.parametrize("kind", ["json", "x-protobuf"])
+def test_rejected_spans_are_an_error_and_are_not_sent_again(chat, follow, receiver, kind):
+    talk(chat)
+    loss = {"partial_success": {"rejected_spans": 1, "error_message": "too old"}}
+    binary = ExportTraceServiceResponse(**loss).SerializeToString()
+    receiver.reply = json.dumps(loss).encode() if kind == "json" else binary
+    receiver.reply_headers = {"Content-Type": f"application/{kind}"}
+    with pytest.raises(Rejected, match=r"rejected 1 span \(too old\)"):
+        follow()
+    assert follow() == []
+
+
+def test_what_is_too_large_is_split_or_goes_without_content(log, send, cli, target, receiver):
+    for number in range(4):
+        talk(log.session(f"s{number}"), "재고 " * 500)
+    receiver.most = 6000
+    assert sum("재고" in str(said(span)) for span in send("--content")) == 8
+    receiver.most, receiver.spans = 2000, []
+    done = cli("otlp", "--log", target, "--endpoint", receiver.url, "--content")
+    assert (done.code, len(receiver.spans)) == (1, 8) and "8 spans went without" in done.err
+
+
+def test_a_failed_model_call_has_a_span_with_what_it_was_sent(chat, send):
+    chat.append(UserTurn("go"), Reply(""), ToolCall("pay", {}, "c1"), ToolResult("paid", id="c1"))
+    chat.append(Settings({"model": "gpt-5"}), Request("openai-responses", (4,), "resp_1"))
+    chat.append(Failure("Slow down", "TooManyRequests", request=6, status=429))
+    (span,) = (span for span in send("--content") if span.name == "chat gpt-5")
+    assert (span.status.message, said(span)["error.type"]) == ("Slow down", "TooManyRequests")
+    result = {"type": "tool_call_response", "id": "c1", "response": "paid"}
+    assert json.loads(said(span)["gen_ai.input.messages"]) == [{"role": "tool", "parts": [result]}]
+
+
+def test_following_reads_only_the_runs_that_changed(chat, follow):
+    chat.append(Settings({"model": "asked"}), *[UserTurn("hi"), Reply("hello")] * 30)
+    follow()
+    talk(chat)
+    with mock.patch("projections.otlp.spans.Span", wraps=Span) as made:
+        assert (follow(), made.call_count) == (["chat asked", "invoke_agent"], 2)
+
+
+def test_following_ends_with_the_spans_that_one_sending_gives(chat, send, follow, receiver):
+    dice, followed, calls = random.Random(4), {}, []
+    talk(chat)
+    for number in range(40):
+        match dice.choice(["turn", "call", "result", "score"]):
+            case "turn":
+                talk(chat)
+            case "call":
+                calls.append(chat.append(Reply(""), ToolCall("pay", {}, f"c{number}"))[1].seq)
+            case "result" if calls:
+                chat.append(ToolResult("paid", call=calls.pop(0)))
+            case "score":
+                chat.score(f"s{number}", 1, run=1)
+        if dice.random() < 0.4:
+            follow()
+            followed |= {span.span_id: span for span in receiver.spans}
+    with mock.patch("projections.otlp.sending._PATIENCE", timedelta(0)):
+        follow()
+    followed |= {span.span_id: span for span in receiver.spans}
+    assert followed == {span.span_id: span for span in send()}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
