@@ -27,7 +27,11 @@ from ..events import (
 )
 
 _T = TypeVar("_T", bound=Hashable)
-_canonical = msgspec.json.Encoder(order="sorted", enc_hook=repr).encode
+
+
+def _canonical(value: object) -> str:
+    # Not JSON, which msgspec refuses to write for text with a lone surrogate.
+    return repr(msgspec.to_builtins(value, order="sorted", enc_hook=repr))
 
 
 def fingerprint(event: Event) -> int:
