@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernel.characters import escape_json
@@ -107,6 +107,8 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
     from rich.progress import Progress
 
     screen = console(stderr=True)
-    with Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
+    bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
+    # Rich 13 prints an empty line when even a disabled bar is stopped.
+    with nullcontext() if bar.disable else bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
