@@ -88,7 +88,7 @@ def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None
     if state.waiting:
         leave(fold, state)
     state.run = run = Run(record.session, record.run, at, record.position, record.seq, at)
-    state.asked = None
+    state.asked, state.reply = None, (0, 0)
     if type(turn := record.event) is e.UserTurn:
         state.asked = checksum(turn.text)
         run.tags = tag_lines(turn.tags) if turn.tags else ""
@@ -103,7 +103,7 @@ def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: 
     run = state.run
     run.last_at = at
     advance(state, record.seq, reply)
-    state.stop = reply.stop
+    state.stop, state.reply = reply.stop, (at, record.position)
     if why := meaning(reply.stop).fault:
         run.hung_up = 0
         kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
@@ -127,8 +127,8 @@ def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at:
     if early or record.seq in state.open:
         advance(state, record.seq, call)
         run.last_at = at
-    model = None if call.direct else state.model
-    row = (at, record.position, run.session, run.run, model, tool, None)
+    model, reply = (None, (0, 0)) if call.direct else (state.model, state.reply)
+    row = (at, record.position, run.session, run.run, *reply, model, tool, None)
     fold.changes.calls[record.position] = row
     erased = call is not record.event
     if run.run and not erased and count_repeat(state, call) == _LOOP:

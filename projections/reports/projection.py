@@ -49,7 +49,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    6,
+    7,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),

@@ -83,7 +83,8 @@ class SessionState(Struct, array_like=True, gc=False):
     `repeats` counts the current run's calls by tool and arguments, to notice a loop. `stop` is
     that of the reply whose calls are being added. `erased` says whether all of its turns, replies
     and calls are, and is None until it has one. `asked` is a checksum of the latest user turn, and
-    `previous_at` the time of the event before the one that is being counted.
+    `previous_at` the time of the event before the one that is being counted. `reply` is the
+    time and position of the run's latest reply.
     """
 
     run: Run
@@ -106,6 +107,7 @@ class SessionState(Struct, array_like=True, gc=False):
     erased: bool | None = None
     asked: int | None = None
     previous_at: int = 0
+    reply: tuple[int, int] = (0, 0)
 
     @property
     def open_calls(self) -> int:

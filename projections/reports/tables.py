@@ -147,8 +147,12 @@ sightings = Table(
     sqlite_with_rowid=False,
 )
 
+# `reply_at` and `reply` are the time and position of the reply that made the call, or 0.
 calls = _by_time(
-    "report_calls", Column("model", Text), Column("tool", Text), Column("duration", Double)
+    "report_calls",
+    *_numbers("reply_at", "reply"),
+    *(Column(name, Text) for name in ("model", "tool")),
+    Column("duration", Double),
 )
 
 # The columns are the fields of `state.Fault`.

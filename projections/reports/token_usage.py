@@ -165,8 +165,7 @@ def usage_in(connection: Connection, scope: ReportScope, by: str, prices: PriceL
         for row in rows[key], total:
             _add(row, replies, used, largest or 0, cost)
             row.model_time = _seconds(row.model_time, took)
-    calls = _grouped(tables.calls, scope, by, [], [func.count(), func.sum(tables.calls.c.duration)])
-    for *names, count, took in connection.execute(calls):
+    for *names, count, took in connection.execute(_calls(scope, by)):
         for row in rows[key_of(names)], total:
             row.tool_calls += count
             row.tool_time = _seconds(row.tool_time, took)
@@ -199,6 +198,13 @@ def _replies(
     measures += [func.sum(c.duration), *sums]
     finer = [c.model, c.at // HALF_HOUR, above, c.tier, c.usage]
     return _grouped(table, scope, by, finer, measures).where(c.copy == 0)
+
+
+def _calls(scope: ReportScope, by: str) -> Select[*tuple[Any, ...]]:
+    c, reply = tables.calls.c, tables.replies.c
+    copied = select(reply.copy).where(reply.at == c.reply_at, reply.position == c.reply)
+    grouped = _grouped(tables.calls, scope, by, [], [func.count(), func.sum(c.duration)])
+    return grouped.where(~copied.where(reply.copy == 1).exists())
 
 
 def _grouped(

@@ -34,8 +34,8 @@ class KernelHooks(RunHooks[Any]):
 
     Pass it as `Runner.run(..., session=session, hooks=)`, for one run at a time. Inside `with` or
     `async with`, an exception that ends the run is recorded too. A call that may have run raises
-    `UncertainCall`, unless `uncertain` is "report". `model` names the model in the log when a
-    `RunConfig` overrides the agent's. A subclass must await each hook that it overrides.
+    `UncertainCall`, unless `uncertain` is "report". `model` names the model in the log, if the
+    SDK knows it by another name. A subclass must await each hook that it overrides.
     """
 
     def __init__(

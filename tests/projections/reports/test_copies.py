@@ -20,7 +20,7 @@ import projections
 from kernel import Reply, Usage, UserTurn
 from kernel.adapters.langgraph import KernelSaver
 from kernel.events import Import, Wire
-from tests.projections.reports.stories import day
+from tests.projections.reports.stories import day, used
 
 LONG = "chatcmpl-B9MHDbslfkBeAs8l4bebGdFO"
 
@@ -172,8 +172,10 @@ def test_a_server_that_always_gives_the_same_response_is_paid_each_time(log, id)
 
 def test_a_response_belongs_to_the_session_and_day_that_had_it_first(log):
     for name, at in ("copy", day(3)), ("original", day(1)):
-        log.session(name).append(UserTurn("Go."), Reply("Ok.", usage=Usage(9), id=LONG), at=at)
-        assert projections.usage(log).input == 9
+        reply = Reply("Ok.", usage=Usage(9), id=LONG)
+        log.session(name).append(UserTurn("Go."), reply, *used("count"), at=at)
+        found = projections.usage(log)
+        assert (found.replies, found.tool_calls, found.input) == (1, 1, 9)
     assert [row.session for row in projections.usage(log, by="session")] == ["original"]
     assert projections.usage(log, since=day(2)).input == 0
 
