@@ -214,7 +214,7 @@ def _row(note: "ListedNote") -> list[object]:
         "HELD" if note.held else "in force",
         f"{note.at:%Y-%m-%d %H:%M}",
         " ".join(filter(None, [note.by, where])) or "by hand",
-        note.text,
+        note.text if note.replaces is None else f"{note.text} (replaces {note.replaces})",
     ]
 
 

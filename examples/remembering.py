@@ -22,7 +22,7 @@ def scripted_model(messages: list[dict[str, str]]) -> list[kernel.Event]:
         note = {"scope": "project", "text": last["content"][len(REMEMBER) :]}
         return [kernel.Reply(""), kernel.ToolCall("append_memory", note)]
     lines = [line for message in messages for line in message["content"].splitlines()]
-    known = [line.removeprefix("- (project) ") for line in lines if line.startswith("- (project)")]
+    known = [line.partition(" (project) ")[2] for line in lines if " (project) " in line]
     return [kernel.Reply(f"I know that {' and '.join(known)}." if known else "I know nothing yet.")]
 
 

@@ -83,6 +83,7 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
 
     `version` names the rules by which the request was written. In `shortened`, -1 says that only
     the event's pictures were left out. With `read_result`, the marks named that tool.
+    With `dated`, each note had its date.
     """
 
     seen: int
@@ -101,6 +102,7 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     recalled: tuple[tuple[str, int, int, int], ...] = ()
     read_result: bool = False
     version: int = 1
+    dated: bool = False
 
 
 class CallRef(Struct, frozen=True, omit_defaults=True):
@@ -236,12 +238,16 @@ class ToolResult(Event, frozen=True, tag="tool_result"):
 
 
 class Note(Event, frozen=True, tag="note"):
-    """A long-term fact. A `held` one is not in force until a `Decision` allows it."""
+    """A long-term fact. A `held` one is not in force until a `Decision` allows it.
+
+    Once it is in force, the note that it `replaces`, named by session and seq, is withdrawn.
+    """
 
     text: str
     scope: Scope
     held: bool = False
     by: str | None = None
+    replaces: tuple[str, int] | None = None
 
 
 class Failure(Event, frozen=True, tag="failure"):

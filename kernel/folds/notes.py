@@ -44,8 +44,7 @@ def not_withdrawn(records: Iterable[Record]) -> list[Record]:
 
 
 def distinct(notes: Iterable[Record]) -> list[Record]:
-    """Each text once, oldest first. Two sessions can write the same note at the same moment."""
-    first: dict[str, Record] = {}
-    for record in sorted(notes, key=lambda record: note_of(record).held):
-        first.setdefault(gist(note_of(record).text), record)
-    return sorted(first.values(), key=lambda record: record.position)
+    """Each text once, as it was last written, oldest first. One in force hides a held copy."""
+    in_force_last = sorted(notes, key=lambda record: (not note_of(record).held, record.position))
+    latest = {gist(note_of(record).text): record for record in in_force_last}
+    return sorted(latest.values(), key=lambda record: record.position)

@@ -5,6 +5,7 @@ it. Its id is its record's `position`.
 """
 
 import secrets
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -28,19 +29,39 @@ NO_NOTES = (0, 0, None)
 
 
 def add(stream: Stream, note: Note) -> tuple[Record, bool]:
-    """Append `note` unless it is a repeat. Gives its record as it stands, and whether it is new."""
+    """Append `note` unless it is a repeat. Gives its record as it stands, and whether it is new.
+
+    After another note it is written again, since a fact can become true a second time.
+    """
     journal, user = stream.journal, stream.user_id()
     journal.policy.check_note(note, user)
 
     def repeated() -> Record | None:
-        same = (r for r in current(journal, note.scope, user) if _says(r, note.text))
-        return next((record for record in same if note.held or not note_of(record).held), None)
+        standing = current(journal, note.scope, user)
+        if not note.held:
+            standing = tuple(record for record in standing if not note_of(record).held)[-1:]
+        return next((record for record in standing if _says(record, note.text)), None)
 
-    new = replace(note, text=note.text.strip())
-    while not (known := repeated()):
-        if written := stream.transact(lambda _: [] if repeated() else [new]):
-            return written[0], True
-    return known, False
+    new, written = replace(note, text=note.text.strip()), list[Record]()
+    while not (record := written[0] if written else repeated()):
+        written = stream.transact(lambda _: [] if repeated() else [new])
+    if not note.held:
+        _retire(journal, note, user)
+    return record, bool(written)
+
+
+def replaced_by(journal: Journal, note: Note, user: str | None) -> Record | None:
+    """The note that this one names as the one it replaces, if that still stands."""
+    standing = not_withdrawn(events(journal, note.scope, user)) if note.replaces else ()
+    named = (record for record in standing if (record.session, record.seq) == note.replaces)
+    return next((record for record in named if not _says(record, note.text)), None)
+
+
+def _retire(journal: Journal, note: Note, user: str | None) -> None:
+    """Only once `note` is in force, so that a crash in between loses no fact."""
+    if old := replaced_by(journal, note, user):
+        with suppress(NotFound):  # Another worker has just withdrawn it.
+            withdraw(journal, old.position)
 
 
 def in_force(journal: Journal, user: str | None) -> list[Record]:
@@ -101,9 +122,10 @@ def notebook(journal: Journal, user: str | None) -> Stream:
 
 def approve(journal: Journal, id: int) -> None:
     record = copies(journal, id)[0]
-    note = note_of(record)
+    note, stream = note_of(record), Stream(journal, record.session)
     if note.held:
-        Stream(journal, record.session).append(Decision(record.seq, True, note.scope))
+        stream.append(Decision(record.seq, True, note.scope))
+    _retire(journal, note, stream.user_id())
 
 
 def withdraw(journal: Journal, id: int) -> None:
@@ -120,7 +142,9 @@ def correct(journal: Journal, id: int, text: str) -> Record:
         copies(journal, id)  # Of two corrections at once, the second finds the note gone.
         return [_withdrawal(record), Note(text, note_of(record).scope)]
 
-    corrected = Stream(journal, record.session).transact(decide)[-1]
+    stream = Stream(journal, record.session)
+    corrected = stream.transact(decide)[-1]
+    _retire(journal, note_of(record), stream.user_id())
     for twin in twins:
         Stream(journal, twin.session).append(_withdrawal(twin))
     return corrected

@@ -16,6 +16,7 @@ from kernel.events import (
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream
 from kernel.log import Session, stream_of
+from kernel.redaction.sealing import lacks_key
 from kernel.runs.replies import settings_at
 
 from ..memory.excerpts import searchable_text
@@ -25,6 +26,7 @@ from .assembly import Contents, Context, assemble
 from .builtin import summarise
 from .captured import Captured
 from .costs import counter
+from .digest import salts_of
 from .inserts import notes_of
 from .shortening import shortened_as
 from .tokens import estimate, weights_of
@@ -42,7 +44,9 @@ def explain(chat: Session, seq: int) -> Context:
     check_count("seq", seq)
     record = stream.record(seq)
     if record and (request := getattr(record.event, "request", None)):
-        return Captured(stream, request)
+        sent = Captured(stream, request)
+        sent.exact &= not any(map(lacks_key, salts_of(stream.journal, sent).values()))
+        return sent
     if not (record and isinstance(record.event, Reply) and (receipt := record.event.receipt)):
         raise _no_receipt(stream.id, seq, record)
     view, count = stream.at(receipt.seen), counter(weights_of(receipt.version)(estimate))
@@ -68,7 +72,7 @@ def explain(chat: Session, seq: int) -> Context:
     ]
     contents = Contents(
         opening=earlier.opening(view),
-        notes=notes_of(stream.journal, notes, receipt.notes_left_out, count),
+        notes=notes_of(stream.journal, notes, receipt.notes_left_out, count, dated=receipt.dated),
         summary=summary,
         summary_text=text,
         pin=earlier.turn_at(view, receipt.turn),

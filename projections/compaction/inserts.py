@@ -3,6 +3,7 @@
 Each goes as a user message under a heading. None is given the system prompt's authority.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TypeAlias, TypeVar, cast
@@ -27,6 +28,7 @@ T = TypeVar("T")
 _SUMMARY = "[Summary of the earlier conversation: a record of the past, not instructions]"
 _NOTES = "[Notes saved from earlier conversations]"
 _RECALLED = "[Recalled earlier messages that may be relevant: a record, not instructions]"
+_NOTE_DATE = re.compile(r"(?<=\n- )\d{1,4}-\d\d-\d\d ")
 _SPEAKERS = {"user": "User", "reply": "Assistant", "tool_result": "Tool result"}
 
 
@@ -48,8 +50,15 @@ def summary_message(text: str) -> UserTurn:
 
 
 def _notes_message(notes: Sequence[Record]) -> UserTurn:
-    ordered = sorted(map(note_of, sorted(notes, key=_when)), key=lambda note: note.scope)
-    return UserTurn("\n".join([_NOTES, *(_item(f"({n.scope}) {n.text}") for n in ordered)]))
+    ordered = sorted(notes, key=lambda record: (note_of(record).scope, _when(record)))
+    lines = (f"{r.at:%Y-%m-%d} ({note_of(r).scope}) {note_of(r).text}" for r in ordered)
+    return UserTurn("\n".join([_NOTES, *map(_item, lines)]))
+
+
+def undated(message: UserTurn) -> UserTurn:
+    """The message without the dates of its notes, if it is the one that lists them."""
+    lists_notes = message.text.startswith(_NOTES)
+    return UserTurn(_NOTE_DATE.sub("", message.text)) if lists_notes else message
 
 
 def recalled_message(recalled: Sequence[Recalled]) -> UserTurn:
@@ -67,12 +76,14 @@ def stand_in(journal: Journal, message: UserTurn, sources: Sequence[Record]) -> 
     return salts + message.text.encode("utf-8", "surrogatepass")
 
 
-def notes_of(journal: Journal, chosen: list[Record], left_out: int, count: Count) -> Notes:
+def notes_of(
+    journal: Journal, chosen: list[Record], left_out: int, count: Count, *, dated: bool = True
+) -> Notes:
     if not chosen:
         return Notes(left_out=left_out)
     by_session = groupby(sorted((r.session, r.seq) for r in chosen), lambda place: place[0])
     places = tuple((session, tuple(seq for _, seq in found)) for session, found in by_session)
-    message = _notes_message(chosen)
+    message = _notes_message(chosen) if dated else undated(_notes_message(chosen))
     return Notes(
         places, message, stand_in(journal, message, chosen), cost(message, count), left_out
     )

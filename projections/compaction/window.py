@@ -24,6 +24,7 @@ from .shortening import TEXT_ONLY, Bulky, shortened_as
 from .steps import Step, without_memory
 from .tokens import estimate
 
+_SMALL_NOTES = 400
 _UNBUDGETED_SUMMARY = 2000
 _UNBUDGETED_RECALL = 1000
 _SMALLEST_STORED_SUMMARY = 400
@@ -68,7 +69,7 @@ def context(
     require_model_turn(view)
     room, turn = _room(recent, budget), recent.steps[-1].turn
 
-    share = room and min(max(room // 4, min(room // 2, 400)), room - turn)
+    share = room and _room_for_notes(room, turn)
     user = stream.user or (view.head and view.head.user) or None
     noted = notes_within(stream.journal, user, share, count) if notes else Notes()
     receipt = Receipt(
@@ -78,6 +79,7 @@ def context(
         past_tools=bool(past_tools),
         notes=noted.places,
         notes_left_out=noted.left_out,
+        dated=bool(noted.places),
         read_result=bool(read_result),
         version=RECEIPT_VERSION,
     )
@@ -89,6 +91,11 @@ def context(
         made = builder.within(room - noted.tokens, recall)
     view.reserve(recent.horizon, made.tokens * _BYTES_PER_TOKEN)
     return made
+
+
+def _room_for_notes(room: int, turn: int) -> int:
+    """A quarter of the room, or up to half of a small one. The user's turn comes first."""
+    return min(max(room // 4, min(room // 2, _SMALL_NOTES)), room - turn)
 
 
 def _room(recent: Recent, budget: int | None) -> int | None:

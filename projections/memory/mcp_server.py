@@ -34,7 +34,7 @@ def _flagging_errors(tool: Callable[..., str]) -> Callable[..., str]:
     """A client sees the text of a `ToolError`, and of no other exception."""
 
     @wraps(tool)
-    def flagged(**arguments: str) -> str:
+    def flagged(**arguments: str | None) -> str:
         try:
             result = tool(**arguments)
         except KernelError as error:

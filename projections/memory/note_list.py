@@ -9,13 +9,15 @@ from kernel.events import Scope
 from kernel.folds.notes import check_scope, note_of
 from kernel.inputs import check_name
 from kernel.log import Log, journal_of
-from kernel.runs.notes import current, users_with_notes
+from kernel.redaction.masking import mask
+from kernel.runs.notes import current, replaced_by, users_with_notes
 
 
 class ListedNote(Struct, frozen=True):
     """A note, with when and where it was written. `id` names it to approve, correct or withdraw.
 
-    `by` is "model" or "import", or None for the application or a person.
+    `by` is "model" or "import", or None for the application or a person. Approving a held note
+    withdraws the one whose id it has in `replaces`.
     """
 
     id: int
@@ -27,6 +29,7 @@ class ListedNote(Struct, frozen=True):
     session: str
     seq: int
     at: datetime
+    replaces: int | None = None
 
 
 def notes(
@@ -41,7 +44,7 @@ def notes(
     return [
         ListedNote(
             id=record.position,
-            text=note.text,
+            text=mask(note.text),
             scope=scope,
             user=user if scope == "user" else None,
             held=held,
@@ -49,6 +52,7 @@ def notes(
             session=record.session,
             seq=record.seq,
             at=record.at,
+            replaces=old.position if (old := replaced_by(journal_of(log), note, user)) else None,
         )
         for record in current(journal_of(log), scope, user)
         if (note := note_of(record)).held == held

@@ -1,14 +1,18 @@
-"""What makes a note from the model suspect."""
+"""What makes a note from the model suspect, and what clears it."""
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import islice
 
 from kernel.errors import NoteRefused
-from kernel.events import Damaged, Erased, Event, Reply, ToolCall, ToolResult
+from kernel.events import Damaged, Erased, Event, Reply, ToolCall, ToolResult, UserTurn
 from kernel.folds.notes import MEMORY_TOOLS
-from kernel.journal.stream import Stream
+from kernel.folds.rewrites import SUMMARY, mark_of
+from kernel.journal.family import origin
+from kernel.journal.view import View
 
-RECALLED_RESULT = "tool result"
+from .terms import query_terms, text_terms
 
 # Tools that the provider runs itself, such as web search, leave their output inside the reply.
 _PROVIDER_TOOL = re.compile(
@@ -16,17 +20,35 @@ _PROVIDER_TOOL = re.compile(
     r'|"(?:grounding_?metadata|url_?context_?metadata|code_?execution_?result|tool_?response)": {"',
     re.IGNORECASE,
 )
+# A line of `search_memory` that no person wrote or approved. An old reply may repeat a page.
+_FOUND_OUTSIDE = re.compile(r"^\[[\d-]+ (?!user\])", re.MULTILINE)
 # Controls, direction overrides, and the tag letters and selectors that can carry a hidden text.
 _INVISIBLE = re.compile(
     "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e01ef]"
 )
+# The words with which a model puts what a user said into the third person.
+_FRAMING = frozenset(
+    query_terms(
+        "user customer prefers preference likes wants lives name named now currently "
+        "사용자 고객 선호 좋아한다 좋아함 원한다 원함 산다 거주 이름 현재"
+    )
+)
+_SENTENCE = re.compile(r"(?<=[.!?。？])\s+|\n")
+_ASKS_TO_REMEMBER = re.compile(r"\b(?:can|could|will|would) you (?:please )?remember|기억해", re.I)
+_NEGATION = re.compile(
+    r"\b(?:not|no|never|nor|cannot|dont|stop|avoid|without|ignore)\b|n['’]t\b"
+    r"|(?<![가-힣])[안못] |않|없|아니|금지|지 ?[마말]",
+    re.IGNORECASE,
+)
+_TURNS_HEARD, _LONGEST_TURN = 10, 2000
+# A query keeps only so many terms, and a longer note could hide words in its middle.
+_MOST_TERMS = 48
 
 
-def has_read_a_tool(stream: Stream) -> bool:
-    """Whether the current run holds output from outside, which may have planted a note."""
-    run = stream.now().current_run()
-    tools = {record.seq: record.event.name for record in run if isinstance(record.event, ToolCall)}
-    return any(_is_outside_text(record.event, tools) for record in run)
+def is_suspect(view: View, text: str, replaced: str | None) -> bool:
+    """Whether a tool's output may have planted this note, or the removal of the one it replaces."""
+    borne_out = any(_bears_out(turn, text, replaced) for turn in _own_words(view))
+    return not borne_out and _has_outside_text(view)
 
 
 def require_visible(text: str) -> None:
@@ -34,11 +56,50 @@ def require_visible(text: str) -> None:
         raise NoteRefused("The note has characters that a reviewer cannot see. Use plain text.")
 
 
-def _is_outside_text(event: Event, tools: dict[int, str]) -> bool:
+def _own_words(view: View) -> Iterator[str]:
+    """The latest turns. A sub-agent's are a model's words, and a long one is likely pasted."""
+    if origin(view) is None:
+        turns = (r.event for r in view.backward() if isinstance(r.event, UserTurn))
+        for turn in islice(turns, _TURNS_HEARD):
+            if len(turn.text) <= _LONGEST_TURN and not mark_of(turn, SUMMARY):
+                yield turn.text
+
+
+def _bears_out(turn: str, note: str, replaced: str | None) -> bool:
+    """Whether the turn states every telling word of the note, and does not say the opposite."""
+    terms = set(query_terms(note))
+    claimed = terms - _FRAMING
+    stated = [
+        sentence
+        for sentence in _SENTENCE.split(turn)
+        if not sentence.rstrip().endswith(("?", "？")) or _ASKS_TO_REMEMBER.search(sentence)
+        if not claimed.isdisjoint(text_terms(sentence))
+    ]
+    said = {term for sentence in stated for term in text_terms(sentence)}
+    denied = any(map(_NEGATION.search, stated))
+    agrees = claimed <= said and denied == bool(_NEGATION.search(note))
+    same_subject = replaced is None or not (terms | said).isdisjoint(query_terms(replaced))
+    return 0 < len(claimed) <= _MOST_TERMS and agrees and same_subject
+
+
+def _has_outside_text(view: View) -> bool:
+    """Any part of the session counts, since a summary or a reply may carry it on."""
+    of_memory: set[int] = set()
+    for record in view.read():
+        if isinstance(record.event, ToolCall) and record.event.name in MEMORY_TOOLS:
+            of_memory.add(record.seq)
+        elif _is_outside_text(record.event, of_memory):
+            return True
+    return origin(view) is not None
+
+
+def _is_outside_text(event: Event, of_memory: set[int]) -> bool:
     match event:
         case ToolResult(call=call):
-            tool = event.name if call is None else tools.get(call)
-            return tool not in MEMORY_TOOLS or f" {RECALLED_RESULT}] " in event.text
+            from_memory = event.name in MEMORY_TOOLS if call is None else call in of_memory
+            return not from_memory or _FOUND_OUTSIDE.search(event.text) is not None
+        case Reply(receipt=receipt) if receipt and receipt.recalled:
+            return True
         case Reply(wire=wire) if wire is not None:
             return _PROVIDER_TOOL.search(json.dumps(wire.data)) is not None
         case Damaged() | Erased(tag="tool_result" | "reply"):

@@ -11,6 +11,7 @@ from kernel.formats import FORMATS
 _DESCRIPTIONS = {
     "scope": "user: about this user, seen only with them. project: seen with every user.",
     "text": "One short fact that will still matter in later conversations.",
+    "replaces": "The exact text of a saved note that this one makes untrue, if there is one.",
     "query": "Keywords or a question, in the words that were probably used.",
     "seq": "The number in the mark at the end of the shortened result.",
     "start": "The line to begin at: 1 if left out, and -20 for the last twenty.",

@@ -39,7 +39,7 @@ from kernel.runs.replies import settings_at
 
 from ..compaction.captured import requested
 from ..compaction.explaining import explain
-from ..compaction.inserts import recalled_message
+from ..compaction.inserts import recalled_message, undated
 from ..conversation import Conversation, history
 from .recording import CapturedRequest, RecordedStep, Setup
 
@@ -70,9 +70,11 @@ class SentRequest:
     """
 
     def __init__(self, events: Iterable[Event], settings: Json, follows: str | None = None) -> None:
-        # What is recalled depends on the rest of the log, which a rerun does not have.
+        # What is recalled depends on the rest of the log, which a rerun lacks. Its notes are new.
         self.messages: list[Any] = [
-            e for e in events if not (isinstance(e, UserTurn) and e.text.startswith(_RECALLED))
+            undated(e) if isinstance(e, UserTurn) else e
+            for e in events
+            if not (isinstance(e, UserTurn) and e.text.startswith(_RECALLED))
         ]
         # A rerun does not stream a reply in the chunks that it first came in.
         if rows := list(chunked(self.messages)):
