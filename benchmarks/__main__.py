@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "turn",
     "peer_turn",
+    "sealing",
     "scaling",
     "peers",
     "growth",

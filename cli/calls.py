@@ -4,9 +4,11 @@ from typing import Annotated
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 import kernel
 from kernel.log import journal_of
+from kernel.redaction.masking import redact_data
 from kernel.runs.pending import in_log
 from projections.captions import caption, signature
 from projections.wording import command_line
@@ -15,6 +17,7 @@ from .options import (
     EverySessionArgument,
     JsonOption,
     LogOption,
+    SecretsOption,
     SessionArgument,
     find_session,
     reading,
@@ -32,6 +35,7 @@ _IF_UNCERTAIN = (
 @app.command()
 def pending(
     session: EverySessionArgument = None,
+    secrets: SecretsOption = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -40,8 +44,10 @@ def pending(
         chat = None if session is None else find_session(log, session)
         calls = chat.pending() if chat else in_log(journal_of(log))
         name = target and journal_of(log).store.name
+    if not secrets:
+        calls = [replace(call, arguments=redact_data(call.arguments)) for call in calls]
     if as_json:
-        print_json(calls)
+        print_json(calls, secrets=True)
     elif not calls:
         say("No call is waiting for a result.")
     else:

@@ -8,12 +8,15 @@ import typer
 
 import kernel
 import projections
+from kernel.redaction.masking import redact_data
 from projections.captions import settings
+from projections.conversation import masked
 
 from .options import (
     JsonOption,
     LatestSessionArgument,
     LogOption,
+    SecretsOption,
     ToOption,
     find_session,
     reading,
@@ -46,6 +49,7 @@ def context(
     ] = False,
     text: TextOption = False,
     to: ToOption = None,
+    secrets: SecretsOption = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -60,7 +64,7 @@ def context(
             notes=notes,
             recall=recall,
         )
-    _show(built, text=text, to=to, as_json=as_json)
+    _show(built, text=text, to=to, secrets=secrets, as_json=as_json)
 
 
 @app.command()
@@ -74,6 +78,7 @@ def explain(
     ] = None,
     text: TextOption = False,
     to: ToOption = None,
+    secrets: SecretsOption = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -83,9 +88,9 @@ def explain(
     with reading(target) as log:
         chat = find_session(log, session)
         rebuilt = projections.explain(chat, seq or last_reply(chat))
-    _show(rebuilt, text=text, to=to, as_json=as_json)
+    _show(rebuilt, text=text, to=to, secrets=secrets, as_json=as_json)
     if not rebuilt.exact:
-        warn("This is not exactly what was sent: part of it may have been erased or damaged.")
+        warn("This is not exactly what was sent: part of it may be erased, damaged or sealed.")
     elif not (to or as_json):
         proof = "." if hasattr(rebuilt, "format") else ": it matches the receipt's digest."
         say(f"Exactly what was sent{proof}")
@@ -119,15 +124,18 @@ def compact(
         say(f'Nothing stored: "{chat.id}" is within {over} tokens, or all of it is recent.')
 
 
-def _show(built: "Context", *, text: bool, to: str | None, as_json: bool) -> None:
+def _show(built: "Context", *, text: bool, to: str | None, secrets: bool, as_json: bool) -> None:
+    if not secrets:
+        built = masked(built)
+        built.settings = redact_data(built.settings)
     if to:
-        print_json(built.to(to))
+        print_json(built.to(to), secrets=True)
     elif as_json:
         facts = {
             name: getattr(built, name)
             for name in ("tokens", "budget", "exact", "parts", "settings")
         }
-        print_json({**facts, "transcript": built.transcript()})
+        print_json({**facts, "transcript": built.transcript()}, secrets=True)
     else:
         if text:
             say(built.transcript() + "\n")

@@ -10,12 +10,14 @@ import typer
 
 import kernel
 from kernel.log import journal_of
+from kernel.redaction.masking import MASK
 from projections.reports.filters import Filters
 from projections.wording import counted
 
 from .options import (
     JsonOption,
     LogOption,
+    SecretsOption,
     StatusOption,
     filtered,
     find_session,
@@ -119,6 +121,7 @@ def export(
         str, typer.Option("--out", "-o", metavar="FILE", help="The file to write, or -.")
     ] = "-",
     status: StatusOption = None,
+    secrets: SecretsOption = False,
     *,
     filters: Filters,
     as_json: JsonOption = False,
@@ -129,6 +132,10 @@ def export(
     from projections import exports
 
     file = None if output == "-" else output
+    if secrets and (session is None or format in ("dataset", "fixture")):
+        raise typer.BadParameter(
+            "it goes with one session, and not with a fixture or a dataset.", param_hint="--secrets"
+        )
     if format == "dataset":
         with reading(target) as log:
             _export_dataset(log, session, file, status, filters, as_json)
@@ -142,6 +149,7 @@ def export(
         raise typer.BadParameter("name the session to export.", param_hint="--to")
     with reading(target) as log:
         if session is None:
+            masked = 0
             events = export_log(log, file or sys.stdout.buffer)
             sessions = sum(
                 not head.id.startswith(RESERVED) for head in journal_of(log).store.sessions()
@@ -149,13 +157,17 @@ def export(
         else:
             chat = find_session(log, session)
             usual = "markdown" if Path(output).suffix.lower() in (".md", ".markdown") else "history"
-            text = exports.export(chat, format or usual, file=file)
+            text = exports.export(chat, format or usual, file=file, secrets=secrets)
+            masked = text.count(MASK)
             sessions, events = 1, sum(1 for _ in chat.events())
             if file is None:
                 quoted = as_json and format in ("markdown", "fixture")
-                print_json(text) if quoted else print(text, end="")
+                print_json(text, secrets=True) if quoted else print(text, end="")
+    _say_masked(masked, " --secrets keeps them." * (not secrets and format != "fixture"))
     if file and as_json:
-        print_json({"sessions": sessions, "events": events, "skipped": [], "file": file})
+        print_json(
+            {"sessions": sessions, "events": events, "skipped": [], "masked": masked, "file": file}
+        )
     elif file:
         say(f"Wrote {counted(sessions, 'session')} to {file}.")
 
@@ -173,13 +185,19 @@ def _export_dataset(
 
     chosen = runs(find_source(log, session), **filters, status=status, limit=None).latest
     with replacing(journal_of(log), file) if file else nullcontext(sys.stdout.buffer) as out:
-        written = dataset.write(log, chosen, out)
+        written, masked = dataset.write(log, chosen, out)
+    _say_masked(masked)
     if left_out := len(chosen) - written:
         warn(f"left out {counted(left_out, 'run')}: undone, erased, damaged or with no reply.")
     if file and as_json:
-        print_json({"runs": written, "left_out": left_out, "file": file})
+        print_json({"runs": written, "left_out": left_out, "masked": masked, "file": file})
     elif file:
         say(f"Wrote {counted(written, 'run')} to {file}.")
+
+
+def _say_masked(count: int, advice: str = "") -> None:
+    if count:
+        warn(f"masked {counted(count, 'value')} as {MASK}.{advice}")
 
 
 def _list_skipped(skipped: "list[Skipped]", advice: str) -> None:

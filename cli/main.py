@@ -96,7 +96,9 @@ def _is_closed_pipe(error: Exception) -> bool:
 
 
 def _fail(message: str, status: int) -> int:
+    from kernel.redaction.masking import mask
+
     # A URL given in the wrong place is quoted back.
     message = _PASSWORD.sub(r"\1\2***", message)
-    print(f"error: {one_line(message)}", file=sys.stderr)
+    print(f"error: {one_line(mask(message))}", file=sys.stderr)
     return status

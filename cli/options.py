@@ -55,6 +55,9 @@ LogOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SecretsOption = Annotated[
+    bool, typer.Option("--secrets", help="Show secrets instead of masking them.")
+]
 SinceOption = Annotated[
     str | None,
     typer.Option(

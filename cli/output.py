@@ -5,7 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import to_builtins
+
 from kernel.characters import escape_json
+from kernel.events import Record
 from kernel.store.codec import dump
 from projections.wording import safe
 
@@ -39,8 +42,14 @@ def console(stderr: bool = False) -> "Console":
     return made
 
 
-def print_json(value: object) -> None:
-    """One line of JSON."""
+def print_json(value: object, *, secrets: bool = False) -> None:
+    """One line of JSON, with its `secrets` masked unless they are wanted."""
+    from kernel.redaction.masking import redact_data, redact_record
+
+    if not secrets:
+        value = (
+            redact_record(value) if isinstance(value, Record) else redact_data(to_builtins(value))
+        )
     print(escape_json(dump(value).decode().lstrip()), flush=True)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from datetime import tzinfo
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -12,7 +11,9 @@ import projections
 from kernel.events import Damaged, tag_of
 from kernel.inputs import in_zone, zone
 from kernel.log import journal_of, stream_of
+from kernel.redaction.masking import redact_record
 from projections.captions import caption
+from projections.conversation import masked
 from projections.timeline import what_went_wrong
 from projections.wording import counted
 
@@ -21,6 +22,7 @@ from .options import (
     JsonOption,
     LatestSessionArgument,
     LogOption,
+    SecretsOption,
     ToOption,
     TzOption,
     find_session,
@@ -53,6 +55,7 @@ def replay(
         bool, typer.Option("--all", help="Rebuild every projection and print the totals.")
     ] = False,
     tz: TzOption = None,
+    secrets: SecretsOption = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -81,13 +84,16 @@ def replay(
             if start > (last := stream_of(chat).now().seq):
                 raise kernel.NotFound(f'Session "{chat.id}" ends at event {last}. Begin earlier.')
             records = (record for record in records if record.seq >= start)
+        if not secrets:
+            records = map(redact_record, records)
         if to is not None:
             end = upto if run is None else max(record.seq for record in records)
-            print_json(projections.history(chat, upto=end).to(to))
+            history = projections.history(chat, upto=end)
+            print_json((history if secrets else masked(history)).to(to), secrets=True)
         elif as_json:
             for record in records:
                 if type(record.event) is not Damaged:
-                    print_json(record)
+                    print_json(record, secrets=True)
         elif errors:
             _show_errors(list(records), zone(tz), full)
         else:
@@ -117,11 +123,16 @@ def tail(
         bool, typer.Option("--follow", "-f", help="Go on printing events as they come.")
     ] = False,
     tz: TzOption = None,
+    secrets: SecretsOption = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show the last events."""
-    show = print_json if as_json else partial(_show, tz=zone(tz))
+
+    def show(record: kernel.Record) -> None:
+        record = record if secrets else redact_record(record)
+        print_json(record, secrets=True) if as_json else _show(record, zone(tz))
+
     with reading(target) as log:
         chat = None if session is None else find_session(log, session)
         end = journal_of(log).store.settled(0)

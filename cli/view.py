@@ -53,7 +53,7 @@ def view(
             page = address("/session" if id else "/", token, id=id, **as_query(filters))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}{page}"
             if as_json:
-                print_json({"url": url})
+                print_json({"url": url}, secrets=True)
             else:
                 print(url, flush=True)
                 can = "read the log, and allow its calls" if write else "read the log"

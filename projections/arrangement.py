@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kernel import first_release
 from kernel.events import (
+    Damaged,
     Decision,
     Erased,
     Erasure,
@@ -24,6 +25,7 @@ NEVER_RAN = "This call never ran, so it has no result."
 MAY_HAVE_RUN = (
     "This call may have run, but no result was recorded. Check its effect before repeating it."
 )
+MISSING = "[Part of the conversation is missing here: its record is damaged.]"
 _HELD = "This call is waiting for a person's approval. Do not ask for it again."
 _ALLOWED = "A person has approved this call, and it is about to run. Do not ask for it again."
 _LONGEST_NOTICE = 2000
@@ -107,6 +109,9 @@ class _Arranger:
             self.done.turns.append(Said(seq, event))
         elif isinstance(event, Instructions):
             self.done.opening, self.prompt_seq = Said(seq, event), seq
+        elif isinstance(event, Damaged) and self.repair and self.version != first_release.VERSION:
+            self._note("damaged", seq, "it cannot be read, so a notice is sent in its place")
+            self.done.turns.append(Said(seq, UserTurn(MISSING)))
 
     def _last_model_turn(self) -> ModelTurn | None:
         last = self.done.turns[-1] if self.done.turns else None

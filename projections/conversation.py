@@ -1,7 +1,8 @@
 """A session's history, in any provider's format or as text."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from copy import copy
+from typing import Any, TypeVar
 
 from kernel.errors import InvalidInput
 from kernel.events import (
@@ -23,14 +24,18 @@ from kernel.formats.rendering import render
 from kernel.formats.turns import Repair as Repair
 from kernel.formats.turns import Said
 from kernel.log import Session, stream_of
+from kernel.redaction.masking import redact_record
 
 from .arrangement import arrange
+
+_C = TypeVar("_C", bound="Conversation")
 
 
 class Conversation:
     """What was said and done in a session, ready for any provider. Iterating gives its records."""
 
     _version = RECEIPT_VERSION
+    _is_masked = False
 
     def __init__(self, records: Iterable[Record]) -> None:
         self._records = tuple(records)
@@ -76,6 +81,13 @@ class Conversation:
             arranged.opening, arranged.turns, format, repair=repair, version=self._version
         )
         return request, arranged.repairs + repairs
+
+
+def masked(conversation: _C) -> _C:
+    """A copy to be shown outside its session."""
+    shown = copy(conversation)
+    shown._records, shown._is_masked = tuple(map(redact_record, conversation)), True  # noqa: SLF001
+    return shown
 
 
 def events_of(records: Iterable[Record], version: int = RECEIPT_VERSION) -> Iterator[Event]:

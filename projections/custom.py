@@ -31,7 +31,7 @@ class Projection:
 
     `fold(state, record)` is called once for each record, in order, and changes `state`: a
     mapping from text to JSON values. It must depend on nothing else. Raise `version` when you
-    change it, and the state is rebuilt.
+    change it, and the state is rebuilt. The records' secrets are masked, as the state is stored.
     """
 
     def __init__(self, name: str, fold: Fold, *, version: int = 1) -> None:

@@ -6,8 +6,6 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import IO, Any
 
-from msgspec.structs import replace
-
 from kernel.characters import escape_json
 from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
@@ -17,7 +15,7 @@ from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.rendering import encodable
 from kernel.formats.settings import tools_of
 from kernel.log import Log, Session, stream_of
-from kernel.redaction.masking import redact
+from kernel.redaction.masking import MASK, redact, redact_record
 
 from .compaction.explaining import explain
 from .conversation import Conversation, history
@@ -26,9 +24,9 @@ from .reports.run_counts import RunInfo
 _JSON_SCHEMAS = ("input_schema", "parameters_json_schema", "parametersJsonSchema")
 
 
-def write(log: Log, runs: list[RunInfo], file: IO[bytes]) -> int:
-    """Write a line for each run that makes an example, and say how many did."""
-    written = 0
+def write(log: Log, runs: list[RunInfo], file: IO[bytes]) -> tuple[int, int]:
+    """Write a line for each run that makes an example. Counts the lines, and their masks."""
+    written = masks = 0
     for id, its in groupby(sorted(runs, key=attrgetter("session", "run")), attrgetter("session")):
         chat = log.session(id)
         answers = _last_answers(stream_of(chat).at().history())
@@ -36,8 +34,8 @@ def write(log: Log, runs: list[RunInfo], file: IO[bytes]) -> int:
             if run.run in answers and (example := _example(chat, answers[run.run])):
                 line = escape_json(json.dumps(encodable(example), ensure_ascii=False))
                 file.write(f"{line}\n".encode())
-                written += 1
-    return written
+                written, masks = written + 1, masks + line.count(MASK)
+    return written, masks
 
 
 def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
@@ -49,7 +47,7 @@ def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
     except NotFound:
         seen, exact = history(chat, upto=seq - 1), True
     whole = exact and not any(isinstance(record.event, Erased | Damaged) for record in seen)
-    records = _linked(_masked(list(seen)))
+    records = _linked(list(map(redact_record, seen)))
     return seen if records == list(seen) else Conversation(records), whole
 
 
@@ -89,7 +87,9 @@ def _example(chat: Session, answer: list[Record]) -> Json | None:
     if not whole:
         return None
     # The rest are stand-ins for the results of its calls.
-    said = [m for m in _messages(Conversation(_masked(answer))) if m["role"] == "assistant"]
+    said = [
+        m for m in _messages(Conversation(map(redact_record, answer))) if m["role"] == "assistant"
+    ]
     stated = stream_of(chat).at(answer[0].seq).latest("settings")
     settings = redact(stated.event).data if stated and isinstance(stated.event, Settings) else {}
     tools = [{"type": "function", "function": function} for function in tools_in(settings)]
@@ -99,10 +99,6 @@ def _example(chat: Session, answer: list[Record]) -> Json | None:
 def _messages(conversation: Conversation) -> list[Json]:
     messages: list[Json] = conversation.to("openai")["messages"]
     return messages
-
-
-def _masked(records: list[Record]) -> list[Record]:
-    return [replace(record, event=redact(record.event)) for record in records]
 
 
 def _linked(records: list[Record]) -> list[Record]:

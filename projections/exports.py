@@ -16,7 +16,7 @@ from kernel.formats.arguments import as_text
 from kernel.formats.media import mention
 from kernel.log import Session, journal_of
 
-from .conversation import Conversation, events_of, history
+from .conversation import Conversation, events_of, history, masked
 from .wording import safe
 
 FORMATS = ("history", "markdown", *PROVIDERS, "fixture")
@@ -32,16 +32,22 @@ _CODE_BLOCK = re.compile(r"^```([\w+-]*)\n(.*?)\n```$", re.MULTILINE | re.DOTALL
 
 
 def export(
-    chat: Session, format: str = "history", *, file: str | os.PathLike[str] | None = None
+    chat: Session,
+    format: str = "history",
+    *,
+    file: str | os.PathLike[str] | None = None,
+    secrets: bool = False,
 ) -> str:
     """The session's history as the text of a file; a `file` that is named is replaced atomically.
 
     `format` is `history` (`[{role, content}]`, the text alone), `markdown`, a provider's, or
-    `fixture`, which is masked and holds all that `rerun` needs.
+    `fixture`, which holds all that `rerun` needs. Secrets are masked, unless `secrets` is true.
     """
     if format not in FORMATS:
         raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
-    conversation = history(chat)
+    if secrets and format == "fixture":
+        raise InvalidInput("A fixture is always masked, since it is meant to be shared.")
+    conversation = history(chat) if secrets else masked(history(chat))
     if format == "fixture":
         from .reruns.fixtures import fixture_of
 

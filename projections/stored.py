@@ -32,6 +32,7 @@ from kernel.errors import CorruptLog, DamageWarning, StorageError
 from kernel.events import Damaged, Erasure, Record
 from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
+from kernel.redaction.masking import redact_record
 from kernel.store.checking import RECOVERED_GAP, records
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ _checkpoints = Table(
 class Stored(Struct, frozen=True):
     """A stored projection. `reset` leaves its tables empty; `apply` folds the next records in.
 
+    Their secrets are masked, so that none is stored here.
     Raise `version` whenever either would store something else, and it is rebuilt. `damage` lists
     the errors that its code raises on spoiled rows, and any of them rebuilds it as well.
 
@@ -168,7 +170,7 @@ def _step(journal: Journal, stored: Stored, connection: Connection, target: int)
                 passed_over(position + 1)
             position = record.position
             count += 1
-            yield record
+            yield redact_record(record)
         if count < stored.batch and position < upto:
             passed_over(position + 1)
             position = upto  # the last events may be damaged, and never come

@@ -23,7 +23,7 @@ NO_MESSAGE = "(no message)"
 class Repair(Struct, frozen=True):
     """One way in which a request differs from the log, at the event `seq` (0: at none).
 
-    `kind` is `unanswered_call`, `orphan_result`, `moved_result`, `call_id`, `call_name`,
+    `kind` is `unanswered_call`, `orphan_result`, `moved_result`, `damaged`, `call_id`, `call_name`,
     `arguments`, `left_out`, `media`, `system`, `placeholder`, `reshaped` or `text`.
     """
 

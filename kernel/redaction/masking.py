@@ -1,6 +1,7 @@
 """Find secrets in text, and mask them in text and in events."""
 
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -52,6 +53,9 @@ def mask(text: str) -> str:
 
 def redact(event: E) -> E:
     """`event` with its secrets masked. Signatures and media stay as they are."""
+    with suppress(TypeError):  # An event that is not stored yet may hold what JSON cannot.
+        if not may_hold_secret(dump(event)):
+            return event
     if isinstance(event, Extra):
         return replace(event, event=redact(event.event))
     if isinstance(event, Late):
@@ -62,8 +66,6 @@ def redact(event: E) -> E:
 
 def redact_record(record: Record) -> Record:
     """`record` as it may be shown outside its session."""
-    if not may_hold_secret(dump(record.event)):
-        return record
     return replace(record, event=redact(record.event))
 
 

@@ -73,6 +73,11 @@ def keyed(salt: bytes) -> bytes:
     return hmac.digest(key.for_salts, salt, "sha256") if key else salt
 
 
+def lacks_key(salt: bytes) -> bool:
+    """Whether this is what `keyed` gives for a sealed row that cannot be opened here."""
+    return len(salt) == SALT_BYTES + _NAME_CHARACTERS
+
+
 def key_file() -> Path:
     from platformdirs import user_data_path
 

@@ -28,9 +28,10 @@ from ..journal import blocks
 from ..journal.blocks import Block, Taken
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..redaction.masking import stands_for_a_secret
 from ..values import plain
 from .guard import Attempt, running_in
-from .terms import Terms, Tool, is_async
+from .terms import MASKED, Terms, Tool, is_async
 
 # Outside any run, only the calls in flight are remembered.
 _in_flight: WeakKeyDictionary[Stream, Taken] = WeakKeyDictionary()
@@ -54,14 +55,15 @@ class DirectCall(Attempt):
     """It takes up the like call of an earlier try or another worker, or else records a new one."""
 
     def __init__(self, stream: Stream, function: Tool, given: dict[str, Any]) -> None:
-        super().__init__(stream, Terms(function))
+        arguments = plain(given, lenient=True)
+        refusal = MASKED if stands_for_a_secret(arguments) else None
+        super().__init__(stream, Terms(function, refusal=refusal))
         self._inside = outer = running_in(stream)
         self._run = run = None if outer else blocks.find(stream.journal, stream.id)
         self._used = (
             outer.taken if outer else run.taken if run else _in_flight.setdefault(stream, {})
         )
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-        arguments = plain(given, lenient=True)
         self._wanted = ToolCall(name, arguments, direct=True, parent=outer.seq if outer else None)
         # Stands for this call in `_used`, without keeping it and its arguments alive.
         self._token = object()
@@ -109,7 +111,9 @@ class DirectCall(Attempt):
                 return
             new = OpenCall(view.id, seq, made.parent, made)
             earlier = self.precedent(view, new)
-            blocked = earlier and earlier.state in ("succeeded", "uncertain")
+            blocked = self.terms.refusal or (
+                earlier and earlier.state in ("succeeded", "uncertain")
+            )
             claim = None if blocked else self.claim(view, new, earlier)
             events: list[Event] = [made, claim] if claim else [made]
             # Taken before it is stored, so that a like call made at once is not paired with it.

@@ -30,12 +30,13 @@ from ..journal import blocks
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import pauses, seconds_since, to_its_end
+from ..redaction.masking import stands_for_a_secret
 from ..store.codec import unshared
 from . import equal_calls, outcomes, stand_ins
 from .arguments import Refusal
 from .outcomes import Outcome
 from .pending import conclude, is_running, places_of
-from .terms import Terms, is_async
+from .terms import MASKED, Terms, is_async
 
 if TYPE_CHECKING:
     import asyncio
@@ -282,7 +283,13 @@ class Attempt:
     def _verdict(self, call: OpenCall) -> str:
         """What the call's own events allow. A doubt about an equal call is looked into afresh."""
         own = replace(call, doubt=None) if call.doubt == "equal" else call
-        return verdict(own, repeatable=self.terms.repeatable, unfit=self.terms.refusal is not None)
+        return verdict(own, repeatable=self.terms.repeatable, unfit=self._refusal(call) is not None)
+
+    def _refusal(self, call: OpenCall) -> Refusal | None:
+        """A model may copy a mask from a summary or a search into its call."""
+        made = call.made
+        copied_mask = made and not made.masked and stands_for_a_secret(made.arguments)
+        return self.terms.refusal or (MASKED if copied_mask else None)
 
     def _decide(self, call: OpenCall, view: View) -> Event | None:
         """A claim, a hold, a result, or nothing for now."""
@@ -302,7 +309,7 @@ class Attempt:
             can_tell = reports and (own == "refuse" or not earlier.reported)
             return self._refused(call, _UNKNOWN) if can_tell else None
         if own == "refuse":
-            return self._refused(call, terms.refusal if not call.cut_off else None)
+            return self._refused(call, self._refusal(call) if not call.cut_off else None)
         if self._held and not (call.allowed or call.attempts):
             return Decision(call.seq, None)
         waited = call.doubt == "equal" and not call.attempts

@@ -22,7 +22,8 @@ _T = TypeVar("_T", bound=Tool)
 FRAMEWORK_REPORTS = 'uncertain="report"'
 MASKED = Refusal(
     "MaskedArguments",
-    "A secret in the arguments was not stored, so the call was not run. Ask again.",
+    "The arguments have [REDACTED] in place of a secret, so the call was not run. "
+    "Ask again with the real value.",
 )
 # The hints of an MCP tool, as its SDK and its JSON spell them.
 _HARMLESS = ("read_only_hint", "idempotent_hint", "readOnlyHint", "idempotentHint")

@@ -9,6 +9,7 @@ from ..events import PendingCall, Record, ToolCall, ToolResult
 from ..folds.calls import HOW_TO_REPORT, OpenCall, pending, uncertain_error
 from ..journal import blocks
 from ..journal.stream import Stream
+from ..redaction.masking import stands_for_a_secret
 from . import outcomes
 from .arguments import Refusal, fit
 from .guard import Attempt
@@ -106,7 +107,7 @@ class _Round:
             known = ", ".join(self.tools) or "none"
             return Refusal("UnknownTool", f"No tool is named {made.name}. Tools: {known}.")
         unmasked = self.stream.journal.unmasked.get(self.stream.id, seq)
-        if made.masked and unmasked is None:
+        if made.masked and (unmasked is None or stands_for_a_secret(unmasked)):
             return MASKED
         return fit(self.tools[made.name], made.name, unmasked or made.arguments)
 

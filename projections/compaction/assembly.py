@@ -87,7 +87,11 @@ class Context(Conversation):
     def to(self, format: str, *, repair: bool = True) -> dict[str, Any]:
         offer(self)
         as_kept = format == "openai" and repair and self._version == RECEIPT_VERSION
-        if as_kept and (messages := self._start.chat_messages(self._records)):
+        if (
+            as_kept
+            and not self._is_masked
+            and (messages := self._start.chat_messages(self._records))
+        ):
             return {"messages": messages}
         return super().to(format, repair=repair)
 

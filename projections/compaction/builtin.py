@@ -10,9 +10,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from kernel.events import Failure, Instructions, Record, Reply, ToolCall, ToolResult, UserTurn
-from kernel.redaction.masking import mask
+from kernel.events import (
+    Damaged,
+    Failure,
+    Instructions,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
+from kernel.redaction.masking import mask, redact_record
 
+from ..arrangement import MISSING
 from .outline import AGAIN, FIELDS, GIVEN, GROUPS, OUTPUT, VALUES, Line, anchors, outline
 from .pieces import DATE, Piece, facts_in, field, fields, is_outcome, prose, shape
 from .standing_rules import is_standing_rule
@@ -109,6 +119,7 @@ def _weigh_ids(piece: Piece) -> float:
 
 
 def _lines(records: list[Record]) -> Iterator[Line]:
+    records = [redact_record(record) for record in records]
     results = {r.event.call: r.event for r in records if isinstance(r.event, ToolResult)}
     calls = {record.seq for record in records if isinstance(record.event, ToolCall)}
     # Far less than this of an older result could win a place, so no more of it is read.
@@ -131,17 +142,17 @@ def _lines(records: list[Record]) -> Iterator[Line]:
                 yield _call(event.name or "result", {}, event, _MOST_PIECES)
             case Instructions():
                 yield _prose(_SYSTEM, event.text)
+            case Damaged():
+                yield _prose(_SYSTEM, MISSING)
             case Failure():
                 yield _prose(_FAILED, event.error or event.error_type or "")
 
 
 def _prose(head: str, text: str) -> Line:
-    return Line(head, _sentence_pieces(_masked(text)))
+    return Line(head, _sentence_pieces(_clipped(text)))
 
 
-def _masked(text: str) -> str:
-    # Mask before clipping: half of a key is no longer recognised.
-    text = mask(text)
+def _clipped(text: str) -> str:
     if len(text) <= _MOST_CHARACTERS or text.lstrip().startswith(("{", "[")):
         return text
     return f"{text[: _MOST_CHARACTERS * 3 // 4]}\n{text[-_MOST_CHARACTERS // 4 :]}"
@@ -170,7 +181,7 @@ def _call(name: str, arguments: object, result: ToolResult | None, most: int) ->
 
 
 def _data(text: str, most: int) -> list[Piece]:
-    text = _masked(text)
+    text = _clipped(text)
     pieces = data_pieces(text, most)
     return _sentence_pieces(text) if pieces is None else pieces
 

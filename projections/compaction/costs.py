@@ -12,7 +12,7 @@ from kernel.formats import unseen_text
 from kernel.formats.arguments import as_text
 from kernel.formats.turns import ERASED, NO_MESSAGE
 
-from ..arrangement import MAY_HAVE_RUN, notice
+from ..arrangement import MAY_HAVE_RUN, MISSING, notice
 from .attachments import attachment_cost
 from .tokens import Count, estimate
 
@@ -96,6 +96,8 @@ def cost(event: e.Event, count: Count) -> int:
             tokens = count(f"<system>\n{event.text}\n</system>" if event.inline else event.text)
         case e.Erased("user" | "reply" | "tool_result"):
             return MESSAGE + count(ERASED)
+        case e.Damaged():
+            return MESSAGE + count(MISSING)
         case _:
             return 0
     if event.wire and (unseen := unseen_text(event)):

@@ -9,6 +9,7 @@ from kernel.error_rule import structured
 from kernel.events import ToolResult
 from kernel.folds.notes import MEMORY_TOOLS
 from kernel.log import Session, stream_of
+from kernel.redaction.masking import mask, redact
 from kernel.runs.terms import repeatable
 
 from ..memory import tool_schemas
@@ -41,7 +42,7 @@ class ResultTools:
         if (result := self._visible(seq)) is None:
             return f"Error: no tool result can be read at seq {seq}. Use the seq in its mark."
         wanted = [text for text in match.casefold().split("|") if text]
-        lines = list(_lines(result.text, max(map(len, wanted), default=0)))
+        lines = list(_lines(_safe_to_cut(result), max(map(len, wanted), default=0)))
         first = max(len(lines) + start + 1 if start < 0 else start, 1)
         shown, room, footer = [], _MOST_TOKENS, "[no more lines]"
         for number, (line, searched) in enumerate(lines[first - 1 :], first):
@@ -73,6 +74,15 @@ def result_tools(chat: Session) -> ResultTools:
     Pass `read_result=True` to `context`, so that the mark on a shortened result names the tool.
     """
     return ResultTools(chat)
+
+
+def _safe_to_cut(result: ToolResult) -> str:
+    """Its text; masked, if a secret would lose its label or its start and so be stored unsealed."""
+    masked = redact(result).text
+    if masked == result.text:
+        return masked
+    by_line = "".join(mask(line) for line, _ in _lines(result.text, 0))
+    return result.text if by_line == "".join(line for line, _ in _lines(masked, 0)) else masked
 
 
 def _lines(text: str, overlap: int) -> Iterator[tuple[str, str]]:

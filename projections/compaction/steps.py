@@ -148,7 +148,7 @@ def without_past_tools(records: Sequence[Record]) -> list[Record]:
     current = max((at for at, tag in enumerate(tags) if tag == "user"), default=0)
     kept, final = [], True
     for record, tag in zip(records[:current][::-1], tags[:current][::-1], strict=True):
-        if tag in ("user", "system") or (tag == "reply" and final):
+        if tag in ("user", "system", "damaged") or (tag == "reply" and final):
             kept.append(record)
         if tag in ("user", "reply", "tool_call"):
             final = tag == "user"

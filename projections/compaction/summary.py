@@ -22,8 +22,9 @@ from kernel.journal.view import View
 from kernel.log import Session, stream_of
 from kernel.polling import seconds_since
 from kernel.prices import COUNTS, requests
+from kernel.redaction.masking import mask
 
-from ..conversation import Conversation
+from ..conversation import Conversation, masked
 from . import earlier
 from .builtin import summarise
 from .plan import cut_keeping, summary_size
@@ -111,7 +112,9 @@ def compact(
         text = _by_builtin(previous, steps[:start], limit)
     else:
         piece = min(max(over, _SMALLEST_PIECE), _LARGEST_PIECE)
-        text = _by_function(summarize, previous, Conversation(old).transcript(), piece, calls)
+        text = _by_function(
+            summarize, mask(previous), masked(Conversation(old)).transcript(), piece, calls
+        )
     # A capture has counted them already.
     paid = _together(calls) if calls and not active() else None
     # A summary that is not kept was paid for all the same.
@@ -122,7 +125,7 @@ def compact(
         return None
     pin = steps[start].pin
     made = Summary(
-        text,
+        mask(text),
         upto=steps[start].records[0].seq - 1,
         by="builtin" if summarize is None else _name(summarize),
         turn=pin.seq if pin else None,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from kernel.events import Event, Failure, Note, Reply, ToolCall, ToolResult, UserTurn
+from kernel.redaction.masking import redact
 
 from .terms import matches
 
@@ -17,8 +18,8 @@ _ESCAPE = re.compile(r"\\(.)")
 
 
 def searchable_text(event: Event) -> str:
-    """Empty for an event that is no turn, call, result, failure or note."""
-    match event:
+    """Masked, and empty for an event that is no turn, call, result, failure or note."""
+    match event := redact(event):
         case UserTurn() | Reply() | Note():
             return event.text[:_MOST_SEARCHED]
         case ToolResult(output=None, error=None):

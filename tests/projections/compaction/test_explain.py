@@ -90,7 +90,11 @@ def test_damage_is_passed_over_and_makes_it_inexact(path):
         assert not explain(log.session(), seq).exact
         built = context(log.session(), budget=1000)
     assert [part.first for part in built.parts if part.why == "damaged"] == [3, 9]
-    assert {repair.kind for repair in built.repairs()} == {"orphan_result", "unanswered_call"}
+    assert {repair.kind for repair in built.repairs()} == {
+        "damaged",
+        "orphan_result",
+        "unanswered_call",
+    }
     assert "Question 3?" in said(built)
 
 
