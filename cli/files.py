@@ -56,9 +56,7 @@ def import_(
     ] = None,
     encoding: Annotated[
         str | None,
-        typer.Option(
-            "--encoding", metavar="NAME", help="For a file that is not UTF-8, UTF-16 or CP949."
-        ),
+        typer.Option("--encoding", metavar="NAME", help="In place of the one that is detected."),
     ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Import nothing if anything would be skipped.")
@@ -68,7 +66,8 @@ def import_(
     """Import chat histories, run logs, event logs, notes and exports.
 
     The kind of each file is detected. That includes the sessions of Claude Code and Codex, and the
-    exports of ChatGPT and Claude.ai. Importing again adds only what is new.
+    exports of ChatGPT and Claude.ai. Importing again adds only what is new. If anything had to be
+    skipped, the rest is imported and the exit code is 1.
     """
     from kernel.files import import_files
     from kernel.files.sources import require_present
@@ -97,6 +96,8 @@ def import_(
         print_json(result)
     else:
         say(_summary(result))
+    if result.skipped:
+        raise typer.Exit(1)
 
 
 @app.command()

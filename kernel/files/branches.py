@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable
 
-from ..errors import InvalidInput
 from .findings import Findings
-from .shapes import PARENT_KEYS, role_of
+from .shapes import PARENT_KEYS, id_in, layers, speaker_of
 from .spool import Spool
 from .transcripts import Entry, Holder
 
 _IDS = ("uuid", "messageId", "message_id", "id")
 _LEAVES = ("currentId", "current_id", "current_node", "current_leaf_message_uuid")
+
+
+class Doubtful(Exception):
+    """The links of the conversation at `line` leave its live branch in doubt."""
+
+    def __init__(self, line: int | None, reason: str) -> None:
+        super().__init__(reason)
+        self.line = line
 
 
 class Tree:
@@ -58,23 +65,27 @@ def marked(holder: Holder, findings: Findings) -> Iterable[Entry]:
         others = len(every) - len(holder.entries)
         findings.lose_part(holder.line, f'{others} messages of other branches, under "history"')
     leaf = next((str(about[key]) for key in _LEAVES if about.get(key)), None)
-    parents = (_pointer(entry, PARENT_KEYS) for entry in holder.entries)
+    parents = (id_in(layers(entry.value), PARENT_KEYS) for entry in holder.entries)
     root = next(parents, None)
     # One parent for all is no tree: it may be the conversation's id.
     if all(parent == root for parent in parents):
         return holder.entries
+    # A row and the message inside it may each have an id. Parents name those of their own kind.
+    every_layer = (one for entry in holder.entries for one in enumerate(layers(entry.value)))
+    are_inside = next(depth > 0 for depth, layer in every_layer if id_in([layer], PARENT_KEYS))
     tree, nodes, awaited = Tree(), [], set[str]()
     roots, linked, turns_linked = 0, False, False
     for entry in holder.entries:
-        id, parent = _pointer(entry, _IDS), _pointer(entry, PARENT_KEYS)
+        own = layers(entry.value)
+        id, parent = id_in([*own[1:], own[0]] if are_inside else own, _IDS), id_in(own, PARENT_KEYS)
         if id in awaited:
-            raise InvalidInput("a message comes before its parent. Put the oldest first")
-        role = role_of(entry.value.get("role") or entry.value.get("sender"))
+            raise Doubtful(entry.line, "a message comes before its parent. Put the oldest first")
+        role = speaker_of(entry.value)
         if parent and parent in tree:
             linked, turns_linked = True, turns_linked or role == "user"
         elif parent:
             awaited.add(parent)
-        if not entry.value.keys() & PARENT_KEYS:
+        if not any(layer.keys() & PARENT_KEYS for layer in own):
             parent = ""
         elif parent in (root, None):
             parent, roots = None, roots + 1
@@ -82,16 +93,12 @@ def marked(holder: Holder, findings: Findings) -> Iterable[Entry]:
     if not (linked or leaf):
         return holder.entries
     if roots > 1 and not (turns_linked or leaf):
-        raise InvalidInput(
+        raise Doubtful(
+            holder.line,
             "several messages have no parent, so they may be edits of the first or follow it. "
-            "Give each its parent, or take the parents out"
+            "Give each its parent, or take the parents out",
         )
     live, entries = tree.live(leaf), Spool[Entry]()
     for entry, node in zip(holder.entries, nodes, strict=True):
         entries.add(entry._replace(live=node in live), entry.size)
     return entries
-
-
-def _pointer(entry: Entry, keys: tuple[str, ...]) -> str | None:
-    given = (entry.value.get(key) for key in keys)
-    return next((str(id) for id in given if type(id) in (str, int) and id != ""), None)

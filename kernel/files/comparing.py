@@ -14,6 +14,8 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..events import Event, tag_of
+from ..folds.alignment import fingerprint
+from ..folds.requests import SENT
 from ..journal.stream import Stream
 from ..prices import COUNTS
 from ..redaction.masking import redact
@@ -54,9 +56,10 @@ def compare(stream: Stream, upto: int, conversation: Transcript) -> Remainder | 
             del owed[0]
             continue
         step = step or next(steps, [])
-        # Tokens that the session lacks are added at its end.
-        while step and _is_only_tokens(step[0].event) and tag_of(stored) not in ("late", "damaged"):
-            owed.append(step.pop(0))
+        while step and _was_passed_over(step[0].event, stored):
+            # Tokens can be added at the session's end. A failure there would fail another run.
+            if isinstance((missed := step.pop(0)).event, e.Late):
+                owed.append(missed)
             step = step or next(steps, [])
         if not step:
             break
@@ -93,8 +96,12 @@ def is_repeat(event: Event, before: Event | None) -> bool:
     return (_gist(event), event.name, event.media) == (_gist(before), before.name, before.media)
 
 
-def _is_only_tokens(event: Event) -> bool:
-    return isinstance(event, e.Late) and event.reply is not None and event.reply.stop is None
+def _was_passed_over(event: Event, stored: Event) -> bool:
+    """Whether the import that stored the next event did not see these tokens or this failure."""
+    if isinstance(event, e.Failure):
+        return tag_of(stored) in SENT
+    only_tokens = isinstance(event, e.Late) and event.reply is not None and event.reply.stop is None
+    return only_tokens and tag_of(stored) not in ("late", "damaged")
 
 
 def _only_links(stream: Stream, upto: int) -> bool:
@@ -129,6 +136,9 @@ def _rest(item: Item, stored: Event, grows: bool) -> list[Item] | None:
             stored = convert(stored.data, type(event))
     if isinstance(stored, e.Late) and stored.reply and not item.live:
         stored = stored if grows and stored.reply.stop is None else stored.reply
+    if grows and isinstance(stored, e.Instructions) and isinstance(event, e.UserTurn):
+        # A command is known to be a turn only once the model has answered it.
+        event = e.Instructions(event.text)
     if grows and isinstance(stored, e.Reply | e.Late) and isinstance(event, e.Reply | e.Late):
         rest = _rest_of_reply(event, stored)
         return None if rest is None else [item._replace(event=one) for one in rest]
@@ -178,14 +188,6 @@ def _was_unfinished(stored: Event, event: Event) -> bool:
 
 
 def _gist(event: Event) -> object:
-    """What was said or done, apart from the format and the place that it came from."""
-    match event:
-        case e.UserTurn() | e.Reply():
-            return type(event), event.text, event.media
-        case e.Instructions() | e.Summary():
-            return type(event), event.text
-        case e.ToolCall():
-            return e.ToolCall, event.name, event.arguments, event.id
-        case e.ToolResult():
-            return e.ToolResult, event.output if event.error is None else event.error, event.id
-    return event
+    """A file, unlike a program, gives the same ids and attachments each time, so those count."""
+    id = event.id if isinstance(event, e.ToolCall | e.ToolResult) else None
+    return fingerprint(event), id, event.media if isinstance(event, e.UserTurn | e.Reply) else ()

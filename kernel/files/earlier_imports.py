@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ..events import Damaged, Event, Import, Record, Reply, ToolCall, ToolResult, UserTurn, tag_of
+from ..folds.alignment import fingerprint
 from ..folds.requests import SENT
 from ..journal.stream import Stream
 from ..upkeep.rows import row_at
@@ -61,7 +62,7 @@ def _own_runs(stream: Stream, upto: int) -> dict[int, int]:
 def _outline(run: Iterable[Event]) -> int:
     """A hash of what no export changes. Ids and the spelling of arguments and results may."""
     kept = [
-        (tag_of(event), event.name if isinstance(event, ToolCall) else getattr(event, "text", ""))
+        event.name if isinstance(event, ToolCall) else fingerprint(event)
         for event in run
         if not isinstance(event, ToolResult) and not (isinstance(event, Reply) and not event.text)
     ]

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -33,7 +33,7 @@ def import_files(
     """Import files, folders and "-" (standard input). What the log already has is not added again.
 
     The sessions belong to `user`, and `session` names them in place of the file. `date` is the
-    day on which an event log begins. `encoding` is for a file that is not UTF-8, UTF-16 or CP949.
+    day on which an event log begins. `encoding` is the files' own, in place of the detected one.
     What cannot be read is listed in the result's `skipped`; with `strict`, or if nothing can be
     read, `InvalidInput` is raised and nothing is imported. `progress` gets (bytes done, total).
     """
@@ -60,8 +60,7 @@ def import_files(
 
         for write in passes:
             run = _Pass(journal, write, user, session, day, encoding, advance, len(found) > 1)
-            for source in found:
-                run.take(source)
+            for source in run.take_all(found):
                 done += source.size
                 advance(0)
             _require_success(run, strict and not write, paths)
@@ -69,6 +68,10 @@ def import_files(
     result.names, result.sessions = list(run.names), len(run.names)
     result.warnings[:0] = warnings
     return result
+
+
+class _ParentFirst(Exception):
+    """The source is a sub-agent's, whose parent has not been read yet."""
 
 
 @dataclass
@@ -88,18 +91,34 @@ class _Pass:
     readable: bool = False
     # Where each session of an agent tool went, by the tool's own id, for its sub-agents.
     homes: dict[str, str] = field(default_factory=dict)
+    spawned: dict[str, str] = field(default_factory=dict)
+    # Whether a sub-agent's file may wait for its parent's.
+    patient: bool = False
 
     def __post_init__(self) -> None:
         self.naming = naming.Naming(self.journal)
 
-    def take(self, source: Source) -> None:
+    def take_all(self, left: list[Source]) -> Iterator[Source]:
+        """Gives each source when it is done. Parents go first, so that their calls are there."""
+        self.patient = self.write and self.several
+        while left:
+            waiting = []
+            for source in left:
+                try:
+                    self._take(source)
+                    yield source
+                except _ParentFirst:
+                    waiting.append(source)
+            self.patient, left = len(waiting) < len(left), waiting
+
+    def _take(self, source: Source) -> None:
         findings = Findings(source.label)
         try:
             self._read(source, findings)
         except (InvalidInput, NoteRefused) as error:
             self.result.skipped.append(Skipped(source.label, None, str(error).rstrip(".")))
         except OSError as error:
-            if error.filename != str(source.path):
+            if error.filename not in map(str, source.parts or [source.path]):
                 raise StorageError(
                     f"Importing {source.label} stopped: {error.strerror}. Check the disk and "
                     "$TMPDIR, then import again; what was added will not be added twice."
@@ -114,7 +133,8 @@ class _Pass:
         if not source.copy and agents_database.is_database(source.path):
             return self._merge(source, from_database(source, findings, limit), findings)
         with source.open() as file:
-            reader = FileReader(source, file, findings, limit, self.encoding, self.advance)
+            encoding = self.encoding or decoding.encoding_of(file, findings)
+            reader = FileReader(source, file, findings, limit, encoding, self.advance)
             if sources.is_notes_file(source.path.name):
                 return self._notes(reader)
             if (kind := reader.kind()) == "archive":
@@ -124,7 +144,10 @@ class _Pass:
     def _merge(self, source: Source, found: Iterable[Transcript], findings: Findings) -> None:
         unnamed, empty = 0, True
         for conversation in found:
-            name = None if self.session and not conversation.caller else conversation.name
+            caller = conversation.caller
+            if self.patient and empty and caller and caller.session not in self.homes:
+                raise _ParentFirst
+            name = None if self.session and not caller else conversation.name
             if name is None:
                 unnamed += 1
                 name = (self.session or source.name) + (f"-{unnamed}" if unnamed > 1 else "")
@@ -138,15 +161,17 @@ class _Pass:
 
     def _add(self, source: Source, found: Transcript, name: str, findings: Findings) -> None:
         parent = None
-        if found.caller:
-            own = found.caller.session
+        if caller := found.caller:
+            own = caller.session
             parent = self.homes.get(own) or self.naming.parent(self.session or own, self.user)
-            name = f"{parent}/{name}"
+            found = found._replace(caller=caller._replace(call=self.spawned.get(name, caller.call)))
+            name = f"{parent}/{name}" if caller.local else name
         name = naming.session_id(name)
         names = self.naming.names(found, name, source)
         home, added = merging.merge(self.journal, found, names, self.user, source.label, parent)
         if found.grows and found.name:
             self.homes[found.name] = home
+            self.spawned.update(found.spawned)
         self._count(home, added)
         if added and home != name and self.journal.store.head(name):
             findings.warn(f'session "{name}" holds a different conversation; this is "{home}"')

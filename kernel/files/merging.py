@@ -6,7 +6,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from ..errors import Conflict
-from ..events import Child, Custom, Event, Import, Late, Reply, Summary, ToolCall, UserTurn
+from ..events import Child, Custom, Event, Import, Late, Reply, Summary, ToolCall, UserTurn, call_of
 from ..folds.history import undo_of
 from ..formats.payloads import obj
 from ..journal.journal import Journal
@@ -57,16 +57,19 @@ def merge(
 
 def _link(parent: Stream, child: Transcript, name: str) -> Child:
     """Ties a sub-agent to its call: the one that is named, or the last that gave it its task."""
-    first, id = next(iter(child.items)), child.caller and child.caller.call
-    task = first.event.text if isinstance(first.event, UserTurn) else ""
+    began, id = next(iter(child.items)).at, child.caller and child.caller.call
+    task = next((item.event.text for item in child.items if isinstance(item.event, UserTurn)), "")
     tasks, run = (task, mask(task)), 0
+    taken = {call_of(record.event) for record in parent.read(topic="child")}
     for record in parent.read(backward=True):
-        if first.at and record.at > first.at and not id:
-            continue
-        run, call = run or record.run, record.event
-        given = obj(getattr(call, "arguments", None))
-        if isinstance(call, ToolCall) and (call.id == id if id else given.get("prompt") in tasks):
-            return Child(name, str(given.get("subagent_type") or "agent"), record.run, record.seq)
+        in_time = not began or record.at <= began
+        run = run or (record.run if in_time else 0)
+        if isinstance(call := record.event, ToolCall):
+            given = obj(call.arguments)
+            gave_the_task = (given.get("prompt") or given.get("message")) in tasks
+            if call.id == id if id else in_time and gave_the_task and record.seq not in taken:
+                kind = given.get("subagent_type") or given.get("agent_type") or "agent"
+                return Child(name, str(kind), record.run, record.seq)
     return Child(name, "agent", run)
 
 

@@ -18,7 +18,6 @@ from ..formats.payloads import Json, kind_of, obj, string
 from ..formats.template import stored_form
 from . import branches, langchain, shapes, spellings
 from .findings import Findings
-from .times import time_of
 from .transcripts import Entry, Holder, Item
 
 _SAMPLE = 200
@@ -95,18 +94,11 @@ def _usage(aside: Json, model: str | None) -> Usage | None:
 
 
 def _overlooked(holder: Holder) -> Iterator[str]:
-    """What is lost by reading the holder's list as one conversation, from its top."""
+    """What the holder has of the conversation outside its list."""
     read = [entry.value for entry in _exchange(holder)]
     for key in _BESIDE_MESSAGES:
         if (value := holder.fields.get(key)) and value not in read:
             yield f'"{key}" beside the messages. To import it, make it one of them'
-    sample = [entry.value for entry in first_entries(holder)]
-    for key in shapes.SESSION_KEYS if shapes.name_of(holder.fields) is None else ():
-        if len({str(value[key]) for value in sample if value.get(key)}) > 1:
-            yield f'"{key}": its conversations were read as one. Give each a list of its own'
-    times = [at for value in sample[:10] if (at := time_of(spellings.split_time(value)[1]))]
-    if len(set(times)) > 1 and times == sorted(times, reverse=True):
-        yield "the order of the times: the newest message comes first. Put the oldest first"
 
 
 def _exchange(holder: Holder) -> Iterator[Entry]:

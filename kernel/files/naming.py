@@ -53,10 +53,10 @@ class Naming:
     def _former(self, found: Transcript, name: str, source: Source) -> Iterator[str]:
         """Sessions that an import made of it under another name: they began at the same time."""
         began = next(iter(found.items)).at
-        if began and self._journal.store.head(name):
+        if (began or not found.grows) and self._journal.store.head(name):
             for other in (name, *self._of(name, found, source).likely(found)):
                 first = Stream(self._journal, other).record(1)
-                if first and first.at == began:
+                if first and began in (None, first.at):
                     yield other
 
     def _of(self, name: str, found: Transcript, source: Source) -> "_Namesakes":

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import IO
 
 from ..errors import InvalidInput
-from . import agents_database, decoding, json_walk, line_logs, messages, products, shapes
+from . import agents_database, decoding, json_walk, line_logs, messages, products, rows, shapes
 from .findings import Findings
 from .json_cursor import Cursor
 from .screening import screened, storable
@@ -32,7 +32,7 @@ class FileReader:
     file: IO[bytes]
     findings: Findings
     limit: int
-    encoding: str | None
+    encoding: str
     advance: Callable[[int], None]
 
     def text(self, findings: Findings | None = None) -> Iterator[str]:
@@ -107,9 +107,14 @@ def from_holders(found: Iterable[Holder], findings: Findings) -> Iterator[Transc
         if product := products.of_messages(holder.fields, sample):
             for conversation in product.read(holder.entries, holder.fields, findings):
                 yield conversation._replace(name=name or conversation.name)
-        else:
-            format = messages.format_of(holder)
-            yield Transcript(name, format, messages.items(holder, format, findings))
+            continue
+        # While a list held only its first session, it was imported under the list's own name.
+        formerly: str | None = name or ""
+        for session, own in rows.conversations(holder, findings):
+            format = messages.format_of(own)
+            items = messages.items(own, format, findings)
+            yield Transcript(session or name, format, items, formerly=session and formerly)
+            formerly = None
 
 
 def _objects(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:

@@ -9,6 +9,7 @@ from ..errors import InvalidInput, LimitExceeded
 from ..events import Event, Reply, ToolCall, ToolResult, UserTurn
 from ..formats.payloads import obj
 from ..store import codec
+from .branches import Doubtful
 from .comparing import is_repeat
 from .findings import Findings
 from .messages import cause, unknown_part
@@ -31,18 +32,24 @@ def screened(found: Iterable[Transcript], findings: Findings, limit: int) -> Ite
     """The conversations, once the whole file has been read. One that is mostly lost is refused."""
     held, heads, kept = Spool[Item](), [], 0
     for conversation in found:
-        before = len(held)
-        for item in storable(_without_repeats(conversation.items), findings, limit):
-            held.add(item, item.size)
-            kept += _is_understood(item, findings) and not isinstance(item.event, ToolCall)
-        heads.append((conversation._replace(items=()), len(held) - before))
+        before, sound = len(held), True
+        try:
+            for item in storable(_without_repeats(conversation.items), findings, limit):
+                held.add(item, item.size)
+                kept += _is_understood(item, findings) and not isinstance(item.event, ToolCall)
+        except Doubtful as doubt:
+            named = f'conversation "{conversation.name}": ' if conversation.name else ""
+            findings.lose_part(doubt.line, f"{named}{doubt}")
+            sound = False
+        heads.append((conversation._replace(items=()), len(held) - before, sound))
     if held and max(findings.foreign, findings.lost - _A_LITTLE_DAMAGE) > kept:
         lost, total = findings.lost, findings.lost + kept
         raise InvalidInput(f"most of it cannot be read ({lost:,} of {total:,} entries)")
     items = iter(held)
-    for conversation, count in heads:
+    for conversation, count, sound in heads:
         own = held if count == len(held) else Spool.of(islice(items, count))
-        yield conversation._replace(items=own)
+        if sound:
+            yield conversation._replace(items=own)
 
 
 def storable(items: Iterable[Item], findings: Findings, limit: int) -> Iterator[Item]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 from . import langchain
@@ -10,6 +11,7 @@ ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
 PARENT_KEYS = (
     *("parent", "parentId", "parent_id", "parentUuid", "parent_uuid"),
     *("parentMessageId", "parent_message_id", "parent_message_uuid"),
+    *("parentID", "parent_msg_id"),
 )
 PAIR_KEYS = (
     ("user", "assistant"),
@@ -34,8 +36,12 @@ _ROLES = {
     "developer": "developer",
     "function": "function",
 }
-SESSION_KEYS = ("session_id", "conversation_id", "thread_id", "chat_id", "session")
-_NAME_KEYS = ("id", *SESSION_KEYS, "custom_id")
+_NAME_KEYS = ("id", "session_id", "conversation_id", "thread_id", "chat_id", "session", "custom_id")
+SESSION_KEYS = (
+    *("conversation_id", "conversationId", "thread_id", "threadId", "chat_id", "chatId"),
+    *("session_id", "sessionId", "sessionID", "SessionId", "session"),
+)
+_INNER_KEYS = ("message", "data", "kwargs", "metadata", "meta", "additional_kwargs")
 # An object with messages under one of these holds them, whatever else it has.
 _SURE_KEYS = frozenset(
     ("messages", "contents", "history", "chat_history", "conversation", "conversations", "turns")
@@ -76,14 +82,15 @@ def is_entry(value: Any) -> bool:
         langchain.is_message(value)
         or any(role_of(keys.get(key)) for key in (*ROLE_KEYS, "type"))
         or any(asked in keys and answered in keys for asked, answered in PAIR_KEYS)
-        or is_lone_question(keys)
+        or is_half_a_pair(keys)
         or wrapped(value) is not None
     )
 
 
-def is_lone_question(keys: dict[str, Any]) -> bool:
-    """A pair that was saved before its answer came."""
-    return isinstance(keys.get("user"), str) and keys.keys() <= {"id", "user", "timestamp"}
+def is_half_a_pair(keys: dict[str, Any]) -> bool:
+    """A pair that was saved before its answer came, or a greeting that answers nothing."""
+    sides = [keys[key] for key in keys.keys() - {"id", "timestamp"}]
+    return len(sides) == 1 and isinstance(keys.get("user", keys.get("assistant")), str)
 
 
 def is_item(value: dict[str, Any]) -> bool:
@@ -118,12 +125,28 @@ def wrapped(value: dict[str, Any]) -> dict[str, Any] | None:
     return inner if isinstance(inner, dict) and "role" in inner and "role" not in value else None
 
 
-def name_of(fields: dict[str, Any]) -> str | None:
-    for key in _NAME_KEYS:
-        name = fields.get(key)
-        if type(name) in (str, int) and str(name).strip():
-            return str(name)
+def layers(value: dict[str, Any]) -> list[dict[str, Any]]:
+    """An entry, and the objects inside it in which programs put their own keys."""
+    inside = (value[key] for key in _INNER_KEYS if isinstance(value.get(key), dict))
+    return [value, *(layer for one in inside for layer in layers(one))]
+
+
+def speaker_of(value: dict[str, Any]) -> str | None:
+    words = (layer.get(key) for layer in layers(value) for key in (*ROLE_KEYS, "type"))
+    return next(filter(None, map(role_of, words)), None)
+
+
+def id_in(objects: Iterable[dict[str, Any]], keys: tuple[str, ...]) -> str | None:
+    """The first id that any of them has under one of these keys."""
+    for fields in objects:
+        for key in keys:
+            if key in fields and type(id := fields[key]) in (str, int) and str(id).strip():
+                return str(id)
     return None
+
+
+def name_of(fields: dict[str, Any]) -> str | None:
+    return id_in([fields], _NAME_KEYS)
 
 
 def is_list_key(key: str) -> bool:
@@ -143,7 +166,7 @@ def may_hold(key: str, fields: dict[str, Any]) -> bool:
         return False
     if key in _SURE_KEYS or len(fields) > _MOST_KEYS_OF_A_MESSAGE:
         return role_of(fields.get("role")) is None
-    return not is_entry(fields) or is_lone_question(fields)
+    return not is_entry(fields) or is_half_a_pair(fields)
 
 
 def holds_messages(value: Any, depth: int = 0) -> bool:

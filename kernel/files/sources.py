@@ -5,9 +5,10 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 from unicodedata import normalize
@@ -15,28 +16,46 @@ from unicodedata import normalize
 from ..errors import InvalidInput, NotFound
 from ..journal.journal import Journal
 from .products.claude_code import is_side_file
+from .products.codex import thread_of
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".txt", ".db", ".sqlite", ".sqlite3")
 _NOTES_FILES = ("project.md", "user.md", "notes.txt")
 _IN_MEMORY = 1 << 24
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+_OTHER_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or the `copy` of a stream. `folder` is where it lies inside an imported folder."""
+    """A file, or the `copy` of a stream. `folder` is where it lies inside an imported folder.
+
+    If a conversation lies in several files, they are its `parts`, and are read as one.
+    """
 
     label: str
     path: Path
     size: int
     folder: str = ""
     copy: IO[bytes] | None = None
+    parts: tuple[Path, ...] = ()
 
     @property
     def name(self) -> str:
-        return normalize("NFC", self.path.stem)
+        return normalize("NFC", _unpacked_name(self.path).stem)
 
-    def open(self) -> AbstractContextManager[IO[bytes]]:
-        return nullcontext(self.copy) if self.copy else self.path.open("rb")
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with ExitStack() as stack:
+            files = (stack.enter_context(path.open("rb")) for path in self.parts or [self.path])
+            first, *rest = (
+                _unpacked(file, stack) for file in ([self.copy] if self.copy else files)
+            )
+            if rest:
+                first = _copy(first, stack)
+                for file in rest:
+                    first.write(b"\n")
+                    shutil.copyfileobj(file, first)
+            yield first
 
 
 def require_present(given: Iterable[str | os.PathLike[str]]) -> None:
@@ -57,7 +76,7 @@ def find(
         else:
             for path in _named_by(one):
                 found += _at(journal, path, stack, warnings)
-    return found
+    return list(_whole_threads(found))
 
 
 def is_notes_file(name: str) -> bool:
@@ -96,9 +115,62 @@ def _at(journal: Journal, path: Path, stack: ExitStack, warnings: list[str]) -> 
 
 def _copied(label: str, path: Path, stream: IO[bytes], stack: ExitStack) -> Source:
     """A stream can be read only once, and telling what it holds takes a look ahead."""
+    copy = _copy(stream, stack)
+    return Source(label, path, copy.tell(), copy=copy)
+
+
+def _copy(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
     copy = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))  # noqa: SIM115
     shutil.copyfileobj(stream, copy)
-    return Source(label, path, copy.tell(), copy=copy)
+    return copy
+
+
+def _unpacked(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
+    """Codex packs its older sessions with Zstandard."""
+    file.seek(0)
+    head = file.read(8)
+    if head.startswith(_OTHER_ARCHIVES):
+        raise InvalidInput("it is compressed. Unpack it first")
+    if head.startswith(_ZSTANDARD):
+        import zstandard
+
+        file.seek(0)
+        try:
+            file = _copy(zstandard.ZstdDecompressor().stream_reader(file, closefd=False), stack)
+        except zstandard.ZstdError as error:
+            raise InvalidInput(f"it cannot be unpacked ({error})") from None
+    file.seek(0)
+    return file
+
+
+def _unpacked_name(path: Path) -> Path:
+    return Path(path.name.removesuffix(".zst"))
+
+
+def _whole_threads(found: list[Source]) -> Iterator[Source]:
+    """A reverted thread of Codex lies in several files, and any of them stands for them all."""
+    threads = defaultdict[str | None, dict[Path, Path]](dict)
+    given = [source.path for source in found if thread_of(source.path)]
+    beside = (path for root, pattern in {*map(_kept_in, given)} for path in root.glob(pattern))
+    for path in (*beside, *given):
+        threads[thread_of(path)][_unpacked_name(path)] = path
+    done = set[str]()
+    for source in found:
+        thread = thread_of(source.path)
+        if thread is None or len(threads[thread]) == 1:
+            yield source
+        elif thread not in done:
+            done.add(thread)
+            parts = tuple(path for _, path in sorted(threads[thread].items()))
+            yield replace(source, label=" + ".join(map(str, parts)), parts=parts)
+
+
+def _kept_in(rollout: Path) -> tuple[Path, str]:
+    """Where a thread's other files may be. Codex keeps a folder for each year, month and day."""
+    folder = rollout.absolute().parent
+    if len(folder.parts) > 3 and all(part.isdigit() for part in folder.parts[-3:]):
+        return folder.parents[2], "*/*/*/rollout-*"
+    return folder, "rollout-*"
 
 
 def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Source]:
@@ -109,7 +181,7 @@ def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Sourc
             beside_a_database = path.name.endswith(("-wal", "-shm"))
             if beside_a_database or not path.is_file() or is_part_of(journal, path):
                 continue
-            readable = path.suffix.lower() in _SUFFIXES or is_notes_file(path.name)
+            readable = _unpacked_name(path).suffix.lower() in _SUFFIXES or is_notes_file(path.name)
             if readable and not is_side_file(path):
                 within = "/".join(path.parent.relative_to(root).parts)
                 yield Source(str(path), path, path.stat().st_size, within)

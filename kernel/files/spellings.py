@@ -72,8 +72,7 @@ def split_extras(entry: Json) -> tuple[Json, Json]:
     elif any(shapes.role_of(entry[words[word]]) for word in _SPEAKER_KEYS if word in words):
         own = {*_SPEAKER_KEYS, next((word for word in _TEXT_KEYS if word in words), "")}
     else:
-        pair = next((keys for keys in shapes.PAIR_KEYS if words.keys() >= set(keys)), ("user",))
-        own = {*pair, "id", "role"}
+        own = {*_pair_keys(words), "id", "role"}
     extras = {key: value for key, value in entry.items() if shapes.plain_word(key) not in own}
     return without(entry, *extras) if extras else entry, extras
 
@@ -145,12 +144,15 @@ def _with_text(message: Json) -> Json:
     return {**message, "content": as_text(content, "spaced")}
 
 
+def _pair_keys(entry: Json) -> tuple[str, str]:
+    whole = (keys for keys in shapes.PAIR_KEYS if entry.keys() >= set(keys))
+    return next(whole, shapes.PAIR_KEYS[0])
+
+
 def _pair(entry: Json) -> list[Json]:
     if "role" in entry:
         raise InvalidInput(f"the message has the unknown role {entry['role']!r:.40}")
-    asked, answered = next(
-        (keys for keys in shapes.PAIR_KEYS if entry.keys() >= set(keys)), shapes.PAIR_KEYS[0]
-    )
+    asked, answered = _pair_keys(entry)
     sides = (("user", entry.get(asked)), ("assistant", entry.get(answered)))
     found = [
         message

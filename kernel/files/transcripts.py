@@ -1,6 +1,6 @@
 """What readers hand on: the entries that a file holds, then the events of a conversation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -82,10 +82,14 @@ class Holder:
 
 
 class Caller(NamedTuple):
-    """The session that began a sub-agent, and the id of the call that did, if that is known."""
+    """The session that began a sub-agent, and the id of the call that did, if that is known.
+
+    A `local` name is the sub-agent's only within that session.
+    """
 
     session: str
     call: str | None = None
+    local: bool = True
 
 
 class Transcript(NamedTuple):
@@ -93,6 +97,7 @@ class Transcript(NamedTuple):
 
     One that `grows` is written piece by piece, so an earlier import may have seen half a reply.
     `formerly` is the name that it was imported under before its format had a reader.
+    `spawned` gives, by the name of each of its sub-agents, the id of the call that began it.
     """
 
     name: str | None
@@ -101,3 +106,4 @@ class Transcript(NamedTuple):
     grows: bool = False
     formerly: str | None = None
     caller: Caller | None = None
+    spawned: Mapping[str, str] = {}

@@ -27,13 +27,13 @@ def test_standard_input_under_a_chosen_session_and_user(cli):
     ]
 
 
-def test_a_loss_is_a_warning_and_under_strict_an_error(cli, tmp_path):
+def test_a_loss_fails_the_command_and_under_strict_nothing_is_imported(cli, tmp_path):
     save(tmp_path / "a.jsonl", as_lines([*talk(1), 7, 8]))
     refused = cli("import", "a.jsonl", "--strict")
     assert (refused.code, refused.out) == (1, "")
     assert "a.jsonl, line 3" in refused.err and "a.jsonl, line 4" in refused.err
     done = cli("import", "a.jsonl", "--json")
-    assert (done.code, done.json["events"], done.json["skipped"][0]["line"]) == (0, 3, 3)
+    assert (done.code, done.json["events"], done.json["skipped"][0]["line"]) == (1, 3, 3)
     assert done.err.startswith("warning: skipped a.jsonl, line 3")
 
 

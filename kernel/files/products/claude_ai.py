@@ -12,6 +12,7 @@ from ..transcripts import Entry, Holder, Item, Transcript
 from .parts import Parts, listed, recognised
 
 _FORMAT = "claude-ai"
+_LEAF = "current_leaf_message_uuid"
 
 
 def recognises(value: Json) -> bool:
@@ -28,17 +29,19 @@ def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator
         return isinstance(value.get("chat_messages"), list)
 
     for entry in recognised(entries, has_messages, "a Claude.ai conversation", findings):
-        holder = Holder(entry.line, fields=entry.value)
-        for message in entry.value["chat_messages"]:
-            holder.add(entry._replace(value=message, size=0), findings)
-        items = _items(
-            branches.marked(holder, findings), string(entry.value.get("model")), findings
-        )
-        yield Transcript(string(entry.value.get("uuid")), _FORMAT, items, formerly="chat_messages")
+        name = string(entry.value.get("uuid"))
+        yield Transcript(name, _FORMAT, _items(entry, findings), formerly="chat_messages")
 
 
-def _items(messages: Iterable[Entry], model: str | None, findings: Findings) -> Iterator[Item]:
-    for entry in messages:
+def _items(conversation: Entry, findings: Findings) -> Iterator[Item]:
+    fields, holder = conversation.value, Holder(conversation.line)
+    for message in fields["chat_messages"]:
+        holder.add(conversation._replace(value=message, size=0), findings)
+    # Here every fork is an edit, so where no current message is named it is the last.
+    last = next((message.get("uuid") for message in objs(fields["chat_messages"])[-1:]), None)
+    holder.fields = {_LEAF: fields.get(_LEAF) or last}
+    model = string(fields.get("model"))
+    for entry in branches.marked(holder, findings):
         entry = entry.timed(entry.value.get("created_at"), findings)
         yield from map(entry.item, _events(Parts(entry, findings), entry.value, model))
 

@@ -3,24 +3,26 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...events import Event, Failure, Instructions, Reply, Summary, ToolResult, UserTurn
+from ...events import Event, Failure, Instructions, Reply, Summary, ToolCall, ToolResult, UserTurn
 from ...formats.payloads import Json, kind_of, obj, objs, string, without
 from ..branches import Tree
 from ..findings import Findings
 from ..spool import Spool
 from ..transcripts import Caller, Entry, Item, Transcript
-from .parts import listed, parsed
+from .parts import listed, parsed, run_tags
 
 _FORMAT = "claude-code"
 
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _INTERRUPTED = "[Request interrupted"
 # How the lines begin that Claude Code itself writes in the user's role.
-_NO_TURN = (_INTERRUPTED, "<command-name>", "<local-command-", "<task-notification>", "<bash-")
+_NO_TURN = (_INTERRUPTED, "<local-command-", "<task-notification>", "<bash-")
+_COMMAND = "<command-name>"
 
 
 def recognises(line: Json) -> bool:
@@ -65,11 +67,12 @@ def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator
         else:
             entry.lose(findings, f"the line has the unknown type {line.get('type')!r:.40}")
     for (session, agent), thread in sorted(threads.items(), key=lambda one: bool(one[0][1])):
-        items = _items(thread.lines(), findings)
+        items = _without_local_commands(_items(thread.lines(), thread.folder, findings))
+        found = Transcript(session, _FORMAT, items, grows=True, spawned=thread.spawned)
         if agent and session:
-            yield Transcript(agent, _FORMAT, items, grows=True, caller=Caller(session, thread.call))
+            yield found._replace(name=agent, caller=Caller(session, thread.call))
         else:
-            yield Transcript(session, _FORMAT, items, grows=True, formerly="")
+            yield found._replace(formerly="")
 
 
 class _AgentLines:
@@ -77,6 +80,9 @@ class _AgentLines:
 
     def __init__(self) -> None:
         self.call: str | None = None
+        # The first working folder: later lines follow the shell into others.
+        self.folder: str | None = None
+        self.spawned: dict[str, str] = {}
         self._tree, self._lines = Tree(), Spool[tuple[int | None, Entry]]()
         self._responses: dict[str, str] = {}
 
@@ -89,6 +95,10 @@ class _AgentLines:
         if parent is None and line.get("subtype") == "compact_boundary":
             parent = ""
         self.call = string(line.get("parent_tool_use_id")) or self.call
+        self.folder = self.folder or string(line.get("cwd"))
+        if agent := string(obj(line.get("toolUseResult")).get("agentId")):
+            for block in objs(_blocks(line))[:1]:
+                self.spawned.setdefault(agent, str(block.get("tool_use_id")))
         if response in self._responses:
             node = tree.join(id, self._responses[response])
         elif kind_of(line) == "assistant" or _is_prompt(line):
@@ -107,7 +117,36 @@ class _AgentLines:
         return (entry._replace(live=node in live) for node, entry in self._lines)
 
 
-def _items(lines: Iterable[Entry], findings: Findings) -> Iterator[Item]:
+def _without_local_commands(items: Iterable[Item]) -> Iterator[Item]:
+    """A command such as /model is no turn. One that the model answers, such as /goal, is."""
+    held: list[Item] = []
+    before: Event | None = None
+    for item in chain(items, [None]):
+        event = item.event if item else None
+        if item and held and isinstance(event, Instructions) and not _wakes_the_model(event):
+            held.append(item)
+            continue
+        answered = isinstance(event, Failure) or (isinstance(event, Reply) and bool(event.model))
+        if held and (not answered or isinstance(before, ToolCall | ToolResult)):
+            held[0] = held[0]._replace(event=Instructions(_text_of(held[0].event), inline=True))
+        yield from held
+        before, held = held[-1].event if held else before, []
+        if item and _is_command(event):
+            held = [item]
+        elif item:
+            before = event
+            yield item
+
+
+def _is_command(event: Event | None) -> bool:
+    return isinstance(event, UserTurn) and event.text.startswith(_COMMAND) and not event.media
+
+
+def _wakes_the_model(said: Instructions) -> bool:
+    return said.text.startswith(("<task-notification>", "<bash-"))
+
+
+def _items(lines: Iterable[Entry], folder: str | None, findings: Findings) -> Iterator[Item]:
     """A response's lines are joined. Results that came among them follow it."""
     blocks: list[Entry] = []
     results: list[Item] = []
@@ -118,7 +157,7 @@ def _items(lines: Iterable[Entry], findings: Findings) -> Iterator[Item]:
             blocks.append(entry)
             continue
         is_response = kind_of(line) == "assistant"
-        said = [] if is_response else [*map(entry.item, _said(entry, findings))]
+        said = [] if is_response else [*map(entry.item, _said(entry, folder, findings))]
         if blocks and not is_response and not _is_prompt(line):
             results += said
             continue
@@ -152,7 +191,7 @@ def _response(lines: list[Entry], after: list[Item], findings: Findings) -> Iter
     yield from after
 
 
-def _said(entry: Entry, findings: Findings) -> Iterator[Event]:
+def _said(entry: Entry, folder: str | None, findings: Findings) -> Iterator[Event]:
     line = entry.value
     if kind_of(line) == "result":
         if line.get("is_error"):
@@ -168,7 +207,7 @@ def _said(entry: Entry, findings: Findings) -> Iterator[Event]:
         elif line.get("isCompactSummary"):
             yield Summary(event.text, 0, by=_FORMAT)
         elif _is_prompt(line) and not event.text.startswith(_NO_TURN):
-            yield event
+            yield replace(event, tags=run_tags(folder, line.get("gitBranch")))
         else:
             for media in event.media:
                 entry.lose_part(findings, f"an attachment ({media.kind}) outside a user turn")
@@ -201,4 +240,4 @@ def _response_id(line: Json) -> str | None:
 
 
 def _text_of(event: Event) -> str:
-    return event.text if isinstance(event, Instructions) else ""
+    return event.text if isinstance(event, Instructions | UserTurn) else ""

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,12 +14,13 @@ from ...folds.spending import THREAD
 from ...formats.payloads import Json, kind_of, lacks, obj, objs, string, tokens, without
 from ..findings import Findings
 from ..spool import Spool
-from ..transcripts import Entry, Item, Transcript
-from .parts import parsed, recognised
+from ..transcripts import Caller, Entry, Item, Transcript
+from .parts import parsed, recognised, run_tags
 
 _FORMAT = "codex"
 
 _LINES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted")
+_FILE = re.compile(r"rollout-[\d-]{10}T[\d-]{8}-([^_.]+)(?:_[^.]+)?\.jsonl(?:\.zst)?")
 # What Codex itself says in the user's role.
 _CONTEXT = re.compile(r"\s*(?:<[a-zA-Z_ ]+>|# AGENTS\.md)")
 _EXIT = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)", re.MULTILINE)
@@ -31,14 +33,38 @@ _FAILED = (
 
 
 def recognises(line: Json) -> bool:
-    return kind_of(line) in _LINES and isinstance(line.get("payload"), dict)
+    is_enveloped = kind_of(line) in _LINES and isinstance(line.get("payload"), dict)
+    return is_enveloped or line.get("record_type") == "state" or _is_early_header(line)
+
+
+def thread_of(path: Path) -> str | None:
+    """The thread that a file is part of. Each revert goes on in a new file."""
+    named = _FILE.fullmatch(path.name)
+    return named[1] if named else None
 
 
 def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
-    session = _Session(findings)
-    for entry in recognised(entries, kind_of, "a line of Codex: it has no type", findings):
+    session, lines = _Session(findings), map(_enveloped, entries)
+    for entry in recognised(lines, kind_of, "a line of Codex: it has no type", findings):
         session.add(entry.timed(entry.value.get("timestamp"), findings))
-    yield Transcript(session.id, _FORMAT, session.items(), grows=True)
+    caller = Caller(session.parent, local=False) if session.parent else None
+    found = Transcript(session.id, _FORMAT, session.items(), grows=True)
+    yield found._replace(caller=caller, spawned=session.spawned)
+
+
+def _is_early_header(line: Json) -> bool:
+    return line.keys() - {"git"} == {"id", "timestamp", "instructions"}
+
+
+def _enveloped(entry: Entry) -> Entry:
+    """Early files have a header and bare items, with no envelope around them."""
+    line = entry.value
+    if "payload" in line:
+        return entry
+    if "record_type" in line:
+        return entry._replace(value={"type": "state"})
+    kind = "session_meta" if _is_early_header(line) else kind_of(line) and "response_item"
+    return entry._replace(value={"type": kind, "timestamp": line.get("timestamp"), "payload": line})
 
 
 class _Session:
@@ -46,7 +72,16 @@ class _Session:
 
     def __init__(self, findings: Findings) -> None:
         self.id: str | None = None
+        self.parent: str | None = None
+        self.spawned: dict[str, str] = {}
         self._findings = findings
+        self._folder: object = None
+        self._branch: object = None
+        # The ordinal, line and running total before each line, for a revert to go back to.
+        self._places: list[tuple[int, int, object]] = []
+        # Whether the next message from another agent is a task, if a line has said.
+        self._triggers: bool | None = None
+        self._failure: e.Failure | None = None
         self._done = Spool[Item]()
         # Where each live turn begins in `_done`, and the stretches that were rolled back.
         self._turns: list[int] = []
@@ -72,17 +107,23 @@ class _Session:
         payload = obj(entry.value.get("payload"))
         if kind_of(entry.value) == "session_meta":
             self._thread = string(payload.get("forked_from_id") or payload.get("id"))
+        if type(ordinal := entry.value.get("ordinal")) is int:
+            if kind_of(entry.value) == "session_meta" and payload.get("id") == self.id:
+                self._revert(ordinal)
+            self._places.append((ordinal, entry.line or 0, self._total))
         match kind_of(entry.value):
             case "session_meta" if self.id is None:
-                self.id = string(payload.get("id"))
-                given = obj(payload.get("base_instructions")).get("text")
-                if prompt := string(given or payload.get("instructions")):
-                    self._keep(entry.item(e.Instructions(prompt)))
+                self._begin(entry, payload)
             case "turn_context":
                 self._model = string(payload.get("model")) or self._model
+                self._folder = self._folder or payload.get("cwd")
                 self._thread = string(payload.get("turn_id")) or self._thread
             case "token_usage_record":
                 self._record = payload
+            case "inter_agent_communication_metadata":
+                self._triggers = bool(payload.get("trigger_turn"))
+            case "response_item" if kind_of(payload) == "agent_message":
+                self._from_an_agent(entry, payload)
             case "response_item":
                 self._item(entry, without(payload, "internal_chat_message_metadata_passthrough"))
             case "compacted":
@@ -102,6 +143,58 @@ class _Session:
         self._close()
         for at, item in enumerate(self._done):
             yield item._replace(live=not any(at in taken for taken in self._abandoned))
+
+    def _begin(self, entry: Entry, about: Json) -> None:
+        self.id = string(about.get("id"))
+        spawn = obj(obj(obj(about.get("source")).get("subagent")).get("thread_spawn"))
+        parent = string(about.get("parent_thread_id") or spawn.get("parent_thread_id"))
+        self.parent = None if parent == self.id else parent
+        self._folder, self._branch = about.get("cwd"), obj(about.get("git")).get("branch")
+        given = obj(about.get("base_instructions")).get("text")
+        if prompt := string(given or about.get("instructions")):
+            self._keep(entry.item(e.Instructions(prompt)))
+
+    def _revert(self, ordinal: int) -> None:
+        """The thread's next file begins at `ordinal`, and abandons all that lay there or later."""
+        line = None
+        while self._places and self._places[-1][0] >= ordinal:
+            _, line, self._total = self._places.pop()
+        if line is None:
+            return
+        self._close()
+        # The system prompt is the header's, and outlasts a revert of every turn.
+        kept = sum((item.line or 0) < max(line, 2) for item in self._done)
+        self._abandoned.append(range(kept, len(self._done)))
+        self._turns = [turn for turn in self._turns if turn < kept]
+
+    def _from_an_agent(self, entry: Entry, message: Json) -> None:
+        self._close()
+        parts = objs(message.get("content")) or [{"text": message.get("content")}]
+        text = "\n".join(string(part.get("text")) or "[encrypted]" for part in parts)
+        is_task = self._triggers
+        if is_task is None:
+            is_task = not self._turns or text.startswith("Message Type: NEW_TASK")
+        if is_task:
+            self._begin_turn(entry.item(e.UserTurn(text)))
+        else:
+            self._keep(entry.item(e.Instructions(text, inline=True)))
+        self._triggers = None
+
+    def _begin_turn(self, said: Item) -> None:
+        self._turns.append(len(self._done))
+        self._announced, self._failure = False, None
+        tags = run_tags(self._folder, self._branch)
+        self._keep(said._replace(event=replace(said.event, tags=tags)))
+
+    def _fail(self, entry: Entry, error: Json) -> None:
+        self._close()
+        info = error.get("codex_error_info")
+        kind = string(info) or next(iter(obj(info)), None)
+        failure = e.Failure(str(error.get("message")), kind, overrules=True)
+        # Where `error` events are kept, the turn's end repeats the last of them.
+        if not self._failure or self._failure.error != failure.error:
+            self._keep(entry.item(failure))
+        self._failure = failure
 
     def _item(self, entry: Entry, item: Json) -> None:
         if item.get("role") in ("user", "developer", "system"):
@@ -138,8 +231,11 @@ class _Session:
             self._close()
             self._keep(entry.item(e.Custom("interrupted", {"reason": event.get("reason")})))
         elif kind == "error":
-            self._close()
-            self._keep(entry.item(e.Failure(str(event.get("message")), overrules=True)))
+            self._fail(entry, event)
+        elif kind in ("task_complete", "turn_complete") and (error := event.get("error")):
+            self._fail(entry, obj(error) or {"message": error})
+        elif spawn := _spawn_in(event):
+            self.spawned.setdefault(*spawn)
         elif kind == "thread_rolled_back" and (count := tokens(event, "num_turns")) and self._turns:
             self._close()
             self._abandoned.append(range(self._turns[-count:][0], len(self._done)))
@@ -183,11 +279,11 @@ class _Session:
         else:
             is_turn = self._announced or not self._has_events
         if is_turn:
-            self._turns.append(len(self._done))
-            self._announced = False
-        elif turn.media:
-            self._findings.lose_part(said.line, "an attachment outside a user turn")
-        self._keep(said if is_turn else said._replace(event=e.Instructions(turn.text, inline=True)))
+            self._begin_turn(said)
+        else:
+            if turn.media:
+                self._findings.lose_part(said.line, "an attachment outside a user turn")
+            self._keep(said._replace(event=e.Instructions(turn.text, inline=True)))
         self._said = None
 
     def _end_response(self) -> None:
@@ -223,6 +319,18 @@ def _usage(counts: object) -> e.Usage:
         cache_write=tokens(counts, "cache_write_input_tokens"),
         partial=lacks(counts, "input_tokens", "output_tokens"),
     )
+
+
+def _spawn_in(event: Json) -> tuple[str, str] | None:
+    """The thread that an event says was begun, and the id of the call that began it."""
+    match obj(event.get("item")) or event:
+        case (
+            {"type": "collab_agent_spawn_end", "new_thread_id": str(thread), "call_id": str(call)}
+            | {"kind": "started", "agent_thread_id": str(thread), "event_id": str(call)}
+            | {"kind": "started", "agent_thread_id": str(thread), "id": str(call)}
+        ):
+            return thread, call
+    return None
 
 
 def _judged(result: e.Event) -> e.Event:

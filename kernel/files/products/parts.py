@@ -1,6 +1,8 @@
 """What the readers share: making events of a message's parts, and telling what was left out."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PureWindowsPath
 from typing import Any
 
 from ... import formats
@@ -12,6 +14,8 @@ from ...formats.payloads import string
 from ..findings import Findings
 from ..messages import cause, unknown_part
 from ..transcripts import Entry
+
+_WORKTREE = re.compile(r"[/\\]\.claude[/\\]worktrees[/\\]")
 
 
 def parsed(entry: Entry, payload: Any, format: str, findings: Findings) -> list[Event]:
@@ -80,6 +84,14 @@ def recognised(
             yield entry
         else:
             entry.lose(findings, f"the entry is not {what}")
+
+
+def run_tags(folder: object, branch: object) -> dict[str, str] | None:
+    """The tags of a run in this working folder. A worktree counts as its project."""
+    # This kind of path takes both separators, so the file may come from any system.
+    project = PureWindowsPath(_WORKTREE.split(string(folder) or "")[0]).name
+    tags = {"project": project, "branch": string(branch)}
+    return {name: value for name, value in tags.items() if value} or None
 
 
 def listed(value: Any) -> list[Any]:

@@ -60,8 +60,6 @@ def test_results_under_another_key_keep_their_ids_and_calls_their_parameters(fil
         ([{**ANSWERED, "tool_calls": [{"name": "stock", "result": "12"}]}], '"result"'),
         ([ASKED, said("assistant", ["열둘", {"type": "tool_call", "id": "7"}])], '"tool_call"'),
         ({"messages": [ASKED], "completion": "열둘"}, '"completion"'),
-        ([{**ASKED, "session_id": "kim"}, {**ASKED, "session_id": "lee"}], '"session_id"'),
-        ([{**ANSWERED, "ts": "2026-03-04 09:16"}, {**ASKED, "ts": "2026-03-04 09:15"}], "newest"),
         ([{**ASKED, "createdAt": {"$date": "2026-03-04T09:15:00Z"}}], "the time"),
         ([{**ASKED, "timestamp": 20260304091500}], "the time"),
     ],

@@ -52,7 +52,7 @@ SUB_AGENT = [
 ]
 
 
-def codex(kind, **payload):
+def codex(kind, /, **payload):
     return {"timestamp": "2026-03-01T09:00:00Z", "type": kind, "payload": payload}
 
 
