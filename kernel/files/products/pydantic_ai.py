@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...events import Custom, Event, Instructions, Media, Usage
 from ...formats.media import kind_for, standard
-from ...formats.payloads import Json, obj, string, tokens
+from ...formats.payloads import Json, lacks, obj, string, tokens
 from ..findings import Findings
 from ..transcripts import Entry, Item, Transcript
 from .parts import Parts, listed, recognised
@@ -126,4 +128,6 @@ def _usage(used: Any) -> Usage | None:
         cache_write=tokens(used, "cache_write_tokens"),
         cache_write_1h=tokens(used, "cache_write_1h_tokens"),
     )
-    return None if usage == Usage() else usage
+    spellings = (("input_tokens", "output_tokens"), ("request_tokens", "response_tokens"))
+    partial = all(lacks(used, *keys) for keys in spellings)
+    return None if usage == Usage() else replace(usage, partial=partial)

@@ -8,6 +8,7 @@ from kernel import Child, Failure, ToolCall, UserTurn
 from kernel.files import import_files
 from tests.kernel.files.products.samples import (
     CODEX,
+    PYDANTIC_AI,
     answer,
     block,
     codex,
@@ -19,7 +20,7 @@ from tests.kernel.files.products.samples import (
     typed,
     use,
 )
-from tests.kernel.files.samples import as_lines, events, figures, save
+from tests.kernel.files.samples import as_lines, events, figures, imported, save
 
 GOAL = "<command-name>/goal</command-name>"
 
@@ -164,3 +165,9 @@ def test_a_codex_sub_agent_goes_under_its_call(memory, tmp_path, spawn):
     import_files(memory, tmp_path)
     assert ties(memory, "s") == {"t": "a"}
     assert import_files(memory, tmp_path).events == 0
+
+
+@pytest.mark.parametrize("given", [7, None, "n/a"])
+def test_a_count_of_pydantic_ai_that_is_no_number_is_unknown(file, given):
+    reply = {**PYDANTIC_AI[1], "usage": {"input_tokens": given, "output_tokens": 2}}
+    assert imported(file, [PYDANTIC_AI[0], reply])[0][2].usage.partial == (given != 7)
