@@ -134,6 +134,9 @@ def test_a_framework_reruns_through_its_guard(framework, provider, tmp_path):
         if framework is not langgraph:  # Its own graphs record no settings.
             error = diverged(description="Other.")
             assert (error.field, error.seq) == ("tools", first)
+        changed = {"prompt": "No.", "description": "Other."}
+        assert again(tmp_path / "f", {"update": True}, **changed) == answers
+        assert again(tmp_path / "f", **changed) == answers
         assert diverged(guarded=False).field == "unguarded"
         assert not entered
         assert again(chat, {"live_tools": ["stock"]}) == answers
