@@ -1,9 +1,13 @@
-"""A rerun, beside the same agent against a loopback server that answers at once."""
+"""A rerun: its time beside a loopback server that answers at once, and its memory."""
 
+import gc
 import json
 import threading
+import tracemalloc
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import openai
@@ -20,6 +24,7 @@ TOOLS: Any = [
     {"type": "function", "function": {"name": name, "parameters": _SCHEMA}}
     for name in ("look_up", *(f"other_{number}" for number in range(9)))
 ]
+_numbers = count()
 
 
 class Server(BaseHTTPRequestHandler):
@@ -30,10 +35,11 @@ class Server(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         messages = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"]
-        function = {"name": "look_up", "arguments": json.dumps({"order": str(len(messages))})}
-        call = {"id": f"call_{len(messages)}", "type": "function", "function": function}
+        number = next(_numbers)
+        function = {"name": "look_up", "arguments": json.dumps({"order": str(number)})}
+        call = {"id": f"call_{number}", "type": "function", "function": function}
         asked = messages[-1]["role"] == "user"
-        said = {"tool_calls": [call]} if asked else {"content": words(len(messages), 40)}
+        said = {"tool_calls": [call]} if asked else {"content": words(number, 40)}
         choice = {"message": {"role": "assistant", **said}, "finish_reason": "stop"}
         body = json.dumps({"model": "m", "choices": [choice]}).encode()
         self.send_response(200)
@@ -51,9 +57,12 @@ def look_up(order: str) -> str:
     return words(int(order), 100)
 
 
-def agent(client: openai.OpenAI, questions: list[str]) -> None:
+def agent(client: openai.OpenAI, questions: list[str], window: int | None = None) -> None:
+    """A turn is two calls and four messages. It sends the last `window` turns, or all."""
     messages: list[Any] = [{"role": "system", "content": PROMPT}]
     for question in questions:
+        if window:
+            del messages[1 : -4 * window]
         messages.append({"role": "user", "content": question})
         while True:
             response = client.chat.completions.create(model="m", messages=messages, tools=TOOLS)
@@ -68,6 +77,26 @@ def agent(client: openai.OpenAI, questions: list[str]) -> None:
 def again(client: openai.OpenAI, chat: kernel.Session) -> None:
     with projections.rerun(chat) as rerun:
         agent(client, rerun.inputs)
+
+
+def memory(client: openai.OpenAI, chat: kernel.Session, calls: int, file: Path) -> int:
+    """The most bytes that a rerun of so many calls holds, beyond its loaded fixture."""
+    with chat.capture():
+        agent(client, [f"{turn}: {words(turn, 12)}" for turn in range(calls // 2)], window=5)
+    projections.export(chat, "fixture", file=file)
+    tracemalloc.start()
+    with projections.rerun(file) as rerun:
+        gc.collect()
+        loaded, _ = tracemalloc.get_traced_memory()
+        tracemalloc.reset_peak()
+        agent(client, rerun.inputs, window=5)
+        _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    print(
+        f"{calls:,} calls: a fixture of {file.stat().st_size / 1e6:.2f} MB takes "
+        f"{loaded / 1e6:.2f} MB, and the rerun {(peak - loaded) / 1e6:.2f} MB more"
+    )
+    return peak - loaded
 
 
 def main(quick: bool) -> None:
@@ -92,6 +121,11 @@ def main(quick: bool) -> None:
                 f"{rerun.median * 1e3:,.0f} ms as a rerun"
             )
             harness.verdict("A rerun over the server", rerun.median / served.median, at_most=1.5)
+        few, many = (
+            memory(client, log.session(f"memory-{calls}"), calls, folder / "fixture.jsonl")
+            for calls in ((20, 200) if quick else (200, 2000))
+        )
+        harness.verdict("Memory for ten times the calls", many / few, at_most=1.5)
         server.shutdown()
 
 

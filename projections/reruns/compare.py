@@ -21,6 +21,7 @@ from kernel.events import (
     Erased,
     Event,
     Instructions,
+    Receipt,
     Record,
     Reply,
     ToolCall,
@@ -33,9 +34,9 @@ from kernel.formats.payloads import Json, kind_of, obj, objs
 from kernel.formats.settings import tools_of
 from kernel.formats.turns import ERASED
 from kernel.journal.policy import Policy
-from kernel.log import stream_of
+from kernel.log import Session, stream_of
 from kernel.redaction.masking import redact
-from kernel.runs.replies import settings_at
+from kernel.runs.replies import basis_of, offered, settings_at
 
 from ..compaction.captured import requested
 from ..compaction.explaining import explain
@@ -137,6 +138,23 @@ class Comparer:
         said = [event for event in _in_order(request.messages) if type(event) is not Instructions]
         return hash((len(said), self._blanked(described(said[-1:]))))
 
+    def digest(self, request: SentRequest) -> str:
+        words = self._blanked(described(list(_in_order(request.messages))))
+        return sha256(words.encode(errors="replace")).hexdigest()[:12]
+
+    def is_refitted(self, step: RecordedStep, sent: SentRequest, format: str, new: Session) -> bool:
+        """Whether the request is a context of the recorded history, in the recorded budget.
+
+        Beside a prompt of another length, such a context is cut or shortened elsewhere.
+        """
+        old, basis = getattr(step.event, "receipt", None), basis_of(context := offered())
+        if not (old and basis and _limits(old) == _limits(basis.receipt)):
+            return False
+        recorded = history(step.chat, upto=step.record.seq - 1)
+        built, was, now = (_as_request(one, format) for one in (context, recorded, history(new)))
+        pairs = (built.messages, sent.messages), (was.messages, now.messages)
+        return not any(self._messages(*pair, exact=False) for pair in pairs)
+
     def request(
         self, step: RecordedStep, sent: SentRequest, format: str, live: Collection[int], whole: bool
     ) -> Comparison:
@@ -162,7 +180,9 @@ class Comparer:
         pairs = list(zip(expected.prompts, prompts, strict=False))
         in_prompts = [self._message(*map(_as_prompt, pair)) for pair in pairs]
         links = ({_LINKS[0]: one.follows if step.asked else None} for one in (old, sent))
-        others = [*self.settings(*links), self._messages(was, now, exact=bool(step.asked))]
+        fits = step.window and step.window == self.digest(sent)
+        in_messages = None if fits else self._messages(was, now, exact=bool(step.asked))
+        others = [*self.settings(*links), in_messages]
         return Comparison(
             found=list(filter(None, [*in_settings, *in_prompts, *others])),
             only_setup=not (any(others) or any(found.field in _LINKS for found in in_settings)),
@@ -230,8 +250,15 @@ def _rebuilt(step: RecordedStep, format: str, live: Collection[int]) -> tuple[Se
     with suppress(NotFound):
         records = list(explain(chat, seq))
     said = Conversation(_less_errors(records or list(history(chat, upto=seq - 1)), live))
-    settings = settings_at(stream_of(chat).at(seq))
-    return SentRequest(parse(said.to(format), format), settings), records is not None
+    return _as_request(said, format, settings_at(stream_of(chat).at(seq))), records is not None
+
+
+def _as_request(said: Conversation, format: str, settings: Json | None = None) -> SentRequest:
+    return SentRequest(parse(said.to(format), format), settings or {})
+
+
+def _limits(receipt: Receipt) -> object:
+    return receipt.budget, receipt.turns, receipt.past_tools
 
 
 def _less_errors(records: list[Record], live: Collection[int]) -> list[Record]:

@@ -47,7 +47,7 @@ from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic
 from kernel.store.checking import LOST, NO_TIME
 from kernel.upkeep.rows import rechained
 
-from .recording import Recording, Setup, whole
+from .recording import RecordedStep, Recording, Setup, whole
 
 VERSION = 1
 SUFFIX = ".jsonl"
@@ -66,13 +66,14 @@ class Override(Struct):
 
 
 class Header(Struct, omit_defaults=True):
-    """An update leaves a `note`, and `overrides` for what no event of the fixture can hold."""
+    """An update leaves a `note`, and what no event can hold: `overrides`, and steps' `windows`."""
 
     kernel_fixture: int
     session: str
     user: str | None = None
     note: str | None = None
     overrides: list[Override] = []
+    windows: list[tuple[tuple[str, int], str]] = []
 
 
 class FixtureLine(Struct, omit_defaults=True, kw_only=True):
@@ -121,29 +122,37 @@ class Fixture:
             ) from None
         self._records = records
         self.chat = log_of(records, head.user).session(head.session)
-        self.setups = {place: each.setup for each in head.overrides for place in each.places}
+        self._setups = {place: each.setup for each in head.overrides for place in each.places}
+        self._windows = dict(head.windows)
 
-    def update(self, steps: Mapping[tuple[str, int], tuple[Setup, Setup]]) -> None:
-        """Rewrite the file. By its place, each step has its stored setup and the one it needs.
+    def apply_updates(self, recording: Recording) -> None:
+        for step in recording.steps:
+            step.setup, step.window = self._setups.get(step.place), self._windows.get(step.place)
+
+    def update(self, steps: Mapping[RecordedStep, tuple[Setup, Setup]]) -> None:
+        """Rewrite the file. Each step has its stored setup and the one it needs.
 
         An event takes the new value that the first of its steps needs. Events are never added,
         since they name each other by seq: a step that needs yet another value gets an override.
         """
         held = {(r.session, _content(r.event)) for r in self._records}
         renewed: dict[tuple[str, object], Any] = {}
-        setups = {place: setup for place, setup in self.setups.items() if place not in steps}
-        for (session, seq), (stored, wanted) in steps.items():
-            olds: list[Any] = [*stored.prompts, stored.settings]
-            news: list[Any] = [*wanted.prompts, wanted.settings]
-            for old, new in zip(olds, news, strict=True):
-                key = session, _comparable(old)
+        setups = dict(self._setups)
+        for step, (stored, wanted) in steps.items():
+            setups.pop(step.place, None)
+            olds: list[Any] = [stored.settings, *stored.prompts]
+            news: list[Any] = [wanted.settings, *wanted.prompts]
+            for old, new in zip(olds, news, strict=False):
+                key = step.chat.id, _comparable(old)
                 can_hold = old and new and key in held
                 if renewed.setdefault(key, new if can_hold else old) != new:
-                    setups[session, seq] = wanted
+                    setups[step.place] = wanted
         overrides: dict[bytes, Override] = {}
         for place, setup in setups.items():
             overrides.setdefault(codec.dump(setup), Override([], _masked(setup))).places += [place]
-        head = replace(self._head, note=_UPDATED, overrides=list(overrides.values()))
+        windows = self._windows | {step.place: step.window for step in steps if step.window}
+        kept = {"overrides": list(overrides.values()), "windows": list(windows.items())}
+        head = replace(self._head, note=_UPDATED, **kept)
         lines = (
             _line(r, _renewed(r.event, renewed.get((r.session, _content(r.event)))), head.session)
             for r in self._records

@@ -155,11 +155,9 @@ class Player:
     def _match(self, sent: SentRequest, format: str) -> RecordedStep | None:
         """The recorded step that a request repeats. None if the rerun goes on live."""
         progress, tried = self.progress, dict[RecordedStep, Comparison]()
-        own_loop = not self._framework and self._scratch.has_own_loop()
         for step in self._candidates(sent):
             if step not in tried:
-                live = () if step.asked else self.tools.may_differ(step.chat.id)
-                tried[step] = progress.comparer.request(step, sent, format, live, own_loop)
+                tried[step] = self._compare(step, sent, format)
                 if not tried[step].found:
                     break
         else:
@@ -169,11 +167,24 @@ class Player:
                 return None
             step = min(near, key=lambda step: tried[step].distance())
             if not (progress.renews and tried[step].only_setup):
-                progress.differs(*step.place, tried[step].found[0])
+                # What an update cannot take in comes last.
+                progress.differs(*step.place, tried[step].found[-1 if progress.renews else 0])
                 return None
         if progress.renews:
             progress.needs(step, tried[step].stored, tried[step].wanted)
         return step
+
+    def _compare(self, step: RecordedStep, sent: SentRequest, format: str) -> Comparison:
+        comparer = self.progress.comparer
+        own_loop = not self._framework and self._scratch.has_own_loop()
+        live = () if step.asked else self.tools.may_differ(step.chat.id)
+        compared = comparer.request(step, sent, format, live, own_loop)
+        new_prompt = compared.wanted.prompts != (step.setup or compared.stored).prompts
+        may_refit = self.progress.renews and new_prompt and not (compared.only_setup or step.asked)
+        if may_refit and comparer.is_refitted(step, sent, format, self._scratch.chat):
+            step.window = comparer.digest(sent)
+            return comparer.request(step, sent, format, live, own_loop)
+        return compared
 
     def _candidates(self, sent: SentRequest) -> Iterator[RecordedStep]:
         """The steps that a request may repeat, the likeliest first."""

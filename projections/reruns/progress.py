@@ -36,8 +36,8 @@ class Progress:
     """`taken` has the steps that were handed over, and `events` what the new run has done.
 
     `first` is the first difference, and `stopped` the one that ended the rerun. While it `renews`
-    a fixture, a new prompt or setting is no difference: `setups` has, by each step's place, the
-    stored setup and the one that it needs. Change these only with `lock` held.
+    a fixture, a new prompt or setting is no difference: `setups` has each step's stored
+    setup and the one that it needs. Change these only with `lock` held.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Progress:
         self.events: list[Event] = []
         self.first: Diverged | None = None
         self.stopped: Diverged | None = None
-        self.setups: dict[tuple[str, int], tuple[Setup, Setup]] = {}
+        self.setups: dict[RecordedStep, tuple[Setup, Setup]] = {}
         self.outdated = False
         self._distinct: dict[bytes, Setup] = {}
 
@@ -66,7 +66,7 @@ class Progress:
     def needs(self, step: RecordedStep, stored: Setup, wanted: Setup) -> None:
         """Note the setup of a step, for an update. Steps that have the same share one copy."""
         stored, wanted = (self._distinct.setdefault(dump(one), one) for one in (stored, wanted))
-        self.setups[step.place] = stored, wanted
+        self.setups[step] = stored, wanted
         self.outdated |= wanted != (step.setup or stored)
 
     def differs(

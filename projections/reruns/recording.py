@@ -121,7 +121,8 @@ class RecordedStep:
 
     If it was captured, the whole of what was `asked` is known, and what `broke` off its stream.
     `early` has the tools that the program ran while the reply was still coming. In an updated
-    fixture, `setup` stands in for the prompts and settings that its events have.
+    fixture, `setup` stands in for the prompts and settings that its events have, and `window` is
+    a digest of the messages that fit beside the new prompt, if those are not the receipt's.
     """
 
     chat: Session
@@ -132,6 +133,7 @@ class RecordedStep:
     early: list[RecordedCall] = field(default_factory=list)
     broke: Failure | None = None
     setup: Setup | None = None
+    window: str | None = None
     used: bool = False
 
     @property
@@ -154,7 +156,10 @@ class Recording:
         stream = stream_of(chat)
         if not (records := whole(stream)):
             raise NotFound(f'Session "{chat.id}" has no events. `kernel sessions` lists others.')
-        first, last = _bounds(chat.id, records, run)
+        opening, last = _bounds(chat.id, records, run)
+        # A program may use a tool to make its first request, such as a search.
+        own = (r.seq for r in records[:opening] if run is None and getattr(r.event, "direct", 0))
+        first = next(own, opening)
         self.before, self.last = records[: first - 1], last
         self._start = records[first - 1].position
         self._end = records[last].position if last < len(records) else inf
@@ -164,7 +169,8 @@ class Recording:
         # As they were sent: of equal requests, the first gets the reply that the first got.
         self.steps.sort(key=lambda s: (s.asked.request if s.asked else s.record).position)
         acted = {r.run for r in taken if tag_of(r.event) in ("reply", "tool_call", "failure")}
-        turns = [(r.run, r.event.text) for r in taken if isinstance(r.event, UserTurn)]
+        said = (record for record in taken if record.seq >= opening)
+        turns = [(r.run, r.event.text) for r in said if isinstance(r.event, UserTurn)]
         # A transcript may end with a goodbye that nobody answered.
         while turns and turns[-1][0] not in acted:
             turns.pop()

@@ -190,8 +190,8 @@ def rerun(
             source = fixture.chat
             opened.enter_context(source.log)
         recording = Recording(source, run, tools)
-        for step in recording.steps:
-            step.setup = fixture.setups.get(step.place) if fixture else None
+        if fixture:
+            fixture.apply_updates(recording)
         renews = bool(update and not live)
         progress = Progress(recording, comparer, tools, live=bool(live), renews=renews)
         return Rerun(progress, allow, fixture if update else None, opened)

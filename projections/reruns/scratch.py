@@ -88,7 +88,7 @@ class Scratch:
             new = old and settings_at(stream.at(record.seq))
             for found in progress.comparer.settings(old, new) if new else ():
                 if progress.renews:
-                    was, wanted = progress.setups[step.place]
+                    was, wanted = progress.setups[step]
                     progress.needs(step, was, replace(wanted, settings=new))
                 else:
                     progress.differs(*step.place, found)

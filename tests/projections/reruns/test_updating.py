@@ -148,7 +148,7 @@ def test_the_kernels_loop_is_updated_offline_and_live(memory, provider, client, 
             Loop(rerun.chat, client.chat.completions.create, prompt, seed=3).ask(*rerun.inputs)
         return rerun
 
-    provider.will(*[says(None, ("find", {"order": 7})), "Tea."])
+    provider.will(says(None, ("find", {"order": 7})), "Tea.")
     Loop(memory, client.chat.completions.create).ask("Find 7")
     projections.export(memory, "fixture", file=(file := tmp_path / "f"))
     changed = renew(file, lambda **how: run("Help more.", **how))
@@ -156,6 +156,30 @@ def test_the_kernels_loop_is_updated_offline_and_live(memory, provider, client, 
     provider.will(says(None, ("find", {"order": 7})), "Green tea.")
     assert run("Be exact.", live=True, update=True).updated
     assert (run("Be exact.").changes.new.answer, len(provider.requests)) == ("Green tea.", 4)
+
+
+def test_a_longer_prompt_may_move_the_window_but_hides_no_other_change(memory, tmp_path):
+    def agent(chat, model, texts, prompt, budget=300):
+        chat.system(prompt)
+        for text in texts:
+            with chat.run(text):
+                context = projections.context(chat, budget=budget)
+                chat.record(model(**context.to("openai")), context=context)
+
+    def run(edit=str, budget=300, **how):
+        with projections.rerun(file, **how) as rerun:
+            agent(rerun.chat, rerun.model, map(edit, rerun.inputs), "Be kind. " * 25, budget)
+        return rerun
+
+    texts = [f"Question {n}: " + "why " * 20 for n in range(8)]
+    agent(memory, lambda messages: says("Because " * 20), texts, "Help.")
+    projections.export(memory, "fixture", file=(file := tmp_path / "f"))
+    for update in (True, False):
+        for change in ({"budget": 250}, {"edit": lambda text: text.replace("7", "9")}):
+            with pytest.raises(kernel.Diverged):
+                run(**change, update=update)
+        renew(file, run) if update else None
+    assert "windows" in file.read_text("utf-8")
 
 
 def test_a_live_update_stores_the_new_run(memory, provider, client, tmp_path):
