@@ -115,11 +115,14 @@ def export(
             metavar="FORMAT",
             help="For a session: history ([{role, content}], the default), markdown (the default "
             "for a .md file), fixture (for a rerun), openai, openai-responses, anthropic or "
-            "gemini. For the runs that the filters choose: dataset.",
+            "gemini. For the runs that the filters choose: dataset, or fixture.",
         ),
     ] = None,
     output: Annotated[
-        str, typer.Option("--out", "-o", metavar="FILE", help="The file to write, or -.")
+        str,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="The file to write, a folder for fixtures, or -."
+        ),
     ] = "-",
     status: StatusOption = None,
     secrets: SecretsOption = False,
@@ -141,8 +144,13 @@ def export(
         with reading(target) as log:
             _export_dataset(log, session, file, status, filters, as_json)
         return
+    to_folder = Path(output).expanduser().is_dir() or output.endswith(("/", "\\"))
+    if format == "fixture" and (session is None or filters or status or to_folder):
+        with reading(target) as log:
+            _export_fixtures(log, session, file, status, filters, as_json)
+        return
     if filters or status:
-        raise typer.BadParameter("filters choose the runs of a dataset. Add --to dataset.")
+        raise typer.BadParameter("filters choose runs. Add --to dataset, or --to fixture.")
     if format is not None and format not in exports.FORMATS:
         known = ", ".join([*exports.FORMATS, "dataset"])
         raise typer.BadParameter(f"use one of {known}.", param_hint="--to")
@@ -194,6 +202,29 @@ def _export_dataset(
         print_json({"runs": written, "left_out": left_out, "masked": masked, "file": file})
     elif file:
         say(f"Wrote {counted(written, 'run')} to {file}.")
+
+
+def _export_fixtures(
+    log: kernel.Log,
+    session: str | None,
+    folder: str | None,
+    status: StatusOption,
+    filters: Filters,
+    as_json: bool,
+) -> None:
+    from projections import exports
+    from projections.reruns import batch, fixtures
+
+    if folder is None or folder.endswith(fixtures.SUFFIX) or Path(folder).expanduser().is_file():
+        raise typer.BadParameter("name a folder, or one session and no filter.", param_hint="--out")
+    chats = batch.chosen(find_source(log, session), status, filters)
+    files = {str(Path(folder, fixtures.file_name(chat.id))): chat for chat in chats}
+    masked = sum(exports.export(chat, "fixture", file=at).count(MASK) for at, chat in files.items())
+    _say_masked(masked)
+    if as_json:
+        print_json({"sessions": len(files), "masked": masked, "files": list(files)})
+    else:
+        say(f"Wrote {counted(len(files), 'session')} to {folder}.")
 
 
 def _say_masked(count: int, advice: str = "") -> None:

@@ -111,12 +111,9 @@ def rerun(
     with ExitStack() as opened, redirect_stdout(sys.stderr):
         sources: list[kernel.Session | Path] = [*files]
         if names or not files:
-            log = opened.enter_context(reading(target))
+            log = opened.enter_context(_log(target, names))
             for name in dict.fromkeys(names) or [None]:
-                source = find_source(log, name)
-                chosen = projections.runs(source, **filters, status=status, limit=None).latest
-                chats = batch.conversations(log, (each.session for each in reversed(chosen)))
-                sources += [source] if chats and isinstance(source, kernel.Session) else chats
+                sources += batch.chosen(find_source(log, name), status, filters)
         reruns = batch.Batch(_function(agent), live=live)
         with progress("Rerunning") as advance:
             for done, each in enumerate(sources):
@@ -136,6 +133,14 @@ def rerun(
     found = reruns.summary()
     print_json(found) if as_json else _show(found)
     raise typer.Exit(1 if found.groups else 0)
+
+
+def _log(target: str | None, names: list[str]) -> kernel.Log:
+    try:
+        return reading(target)
+    except kernel.NotFound as error:
+        unknown = f"{names[0]} is neither a file nor a folder. " if names else ""
+        raise kernel.NotFound(f"{unknown}{error}") from None
 
 
 def _is_path(name: str) -> bool:

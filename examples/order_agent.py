@@ -21,6 +21,7 @@ import openai
 import kernel
 import projections
 
+PROMPT = "You answer questions about orders."
 ORDERS = {"7": "shipped", "12": "packed"}
 TOOLS = [
     {
@@ -42,7 +43,7 @@ def find_order(order: str) -> str:
 
 def ask(question):
     messages = [
-        {"role": "system", "content": "You answer questions about orders."},
+        {"role": "system", "content": PROMPT},
         {"role": "user", "content": question},
     ]
     while True:

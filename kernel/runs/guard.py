@@ -211,8 +211,7 @@ class Attempt:
 
     def precedent(self, view: View, call: OpenCall) -> Effect | None:
         """The equal call that decides what becomes of this one."""
-        rerun = stand_ins.rerun()
-        if self.terms.repeatable or (rerun and call.made and rerun.answers(call.made.name)):
+        if self.terms.repeatable or _is_replayed(call):
             return None
         around = {(outer.stream.id, outer.seq): outer.key for outer in self._around()}
         search = equal_calls.Search(self.terms.identity, self.terms.defaults, around, self.beside())
@@ -289,6 +288,8 @@ class Attempt:
         """A model may copy a mask from a summary or a search into its call."""
         made = call.made
         copied_mask = made and not made.masked and stands_for_a_secret(made.arguments)
+        if copied_mask and _is_replayed(call):
+            return None  # A fixture is masked, and the tool will not run.
         return self.terms.refusal or (MASKED if copied_mask else None)
 
     def _decide(self, call: OpenCall, view: View) -> Event | None:
@@ -474,6 +475,11 @@ def pass_on_doubt(error: BaseException) -> None:
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
             pass_on_doubt(inner)
+
+
+def _is_replayed(call: OpenCall) -> bool:
+    rerun = stand_ins.rerun()
+    return bool(rerun and call.made and rerun.answers(call.made.name))
 
 
 def _ask_now(question: Callable[[], Any]) -> Outcome:

@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
 from kernel.runs.outcomes import describe_error
 
+from ..reports.filters import Filters
+from ..reports.run_counts import runs
 from .fixtures import SUFFIX
 from .progress import Tally
 from .rerun import Rerun, recording_of
@@ -55,10 +58,14 @@ class Reruns(Struct, frozen=True, omit_defaults=True):
     changes: list[Changed] = []
 
 
-def conversations(log: Log, sessions: Iterable[str]) -> list[Session]:
-    """Each session once, with its parent in place of a child."""
-    roots = (root_of(journal_of(log), id) for id in dict.fromkeys(sessions))
-    return [log.session(id) for id in dict.fromkeys(roots)]
+def chosen(source: Log | Session, status: Any, filters: Filters) -> list[Session]:
+    """The conversations with a run within the filters, oldest first. A child counts as its root."""
+    found = runs(source, **filters, status=status, limit=None).latest
+    if isinstance(source, Session):
+        return [source] if found else []
+    ids = dict.fromkeys(run.session for run in reversed(found))
+    roots = dict.fromkeys(root_of(journal_of(source), id) for id in ids)
+    return [source.session(id) for id in roots]
 
 
 def fixtures_at(path: Path) -> list[Path]:

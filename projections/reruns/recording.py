@@ -158,7 +158,9 @@ class Recording:
             raise NotFound(f'Session "{chat.id}" has no events. `kernel sessions` lists others.')
         opening, last = _bounds(chat.id, records, run)
         # A program may use a tool to make its first request, such as a search.
-        own = (r.seq for r in records[:opening] if run is None and getattr(r.event, "direct", 0))
+        own = (
+            r.seq for r in records[:opening] if run is None and getattr(r.event, "direct", False)
+        )
         first = next(own, opening)
         self.before, self.last = records[: first - 1], last
         self._start = records[first - 1].position
