@@ -177,6 +177,9 @@ def report(
     out: Annotated[
         str, typer.Option(metavar="FILE", help="Where to write the page, or - for stdout.")
     ] = "report.html",
+    content: Annotated[
+        bool, typer.Option("--content", help="Quote the conversation around each failure.")
+    ] = False,
     *,
     filters: Filters,
     target: LogOption = None,
@@ -190,9 +193,9 @@ def report(
     with reading(target) as log:
         source = find_source(log, session)
         if out == "-":
-            print(page.report(source, **filters))
+            print(page.report(source, content=content, **filters))
             return
-        done = page.write_page(source, out, **filters)
+        done = page.write_page(source, out, content, **filters)
     if as_json:
         print_json(done)
     else:

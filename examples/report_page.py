@@ -62,7 +62,7 @@ def main() -> None:
                 if chance.random() < 0.3:
                     helped = getattr(events[-1], "text", "") == "Done."
                     chat.score("thumbs", "up" if helped and chance.random() < 0.9 else "down")
-        page = projections.report(log, since="2026-03-01", until="2026-03-31")
+        page = projections.report(log, since="2026-03-01", until="2026-03-31", content=True)
     Path("report.html").write_text(page, encoding="utf-8")
     print("Wrote report.html")
 

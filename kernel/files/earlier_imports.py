@@ -1,13 +1,30 @@
 """Which of a session's events came from imports, and which it recorded itself."""
 
 from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import islice
 
-from ..events import Damaged, Event, Import, Record, Reply, ToolCall, ToolResult, UserTurn, tag_of
+from ..events import (
+    Damaged,
+    Erased,
+    Event,
+    Import,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    tag_of,
+)
 from ..folds.alignment import fingerprint
 from ..folds.requests import SENT
 from ..journal.stream import Stream
+from ..runs import keys
+from ..store.chain import END
 from ..upkeep.rows import row_at
-from .transcripts import Item
+from .transcripts import Item, Transcript
+
+_OPENINGS = [f"import {number}" for number in range(256)]
 
 
 def imported(stream: Stream, upto: int) -> Iterator[tuple[int, Event, bool]]:
@@ -19,6 +36,37 @@ def imported(stream: Stream, upto: int) -> Iterator[tuple[int, Event, bool]]:
             seq = record.seq
             yield seq, record.event, seq == part.stop - 1
         yield from ((lost, Damaged(), False) for lost in range(seq + 1, part.stop))
+
+
+def opening_key(items: Iterable[Item]) -> str | None:
+    """The key of a first import, by which an erased session is told from another of its name.
+
+    An erasure keeps a digest of each key. This one has 256 values, so it gives away one byte.
+    """
+    texts = (item.event.text for item in items if isinstance(item.event, UserTurn | Reply))
+    if len(opening := list(islice(filter(None, texts), 2))) < 2:
+        return None
+    return _OPENINGS[sha256(ascii(opening).encode()).digest()[0]]
+
+
+def is_erased(stream: Stream) -> bool:
+    """Whether imports added to the session, and none of that is left."""
+    kinds = (type(event) for _, event, _ in imported(stream, END))
+    return next(kinds, None) is Erased and all(kind is Erased for kind in kinds)
+
+
+def held_before_erasure(stream: Stream, conversation: Transcript) -> bool:
+    """Whether a wholly erased session was this conversation, as far as can still be told."""
+    # An agent tool's file is named by an id of its own.
+    if conversation.grows:
+        return True
+    gone = keys.erased(stream.now())
+    if known := [key for key in _OPENINGS if keys.digest(stream.id, key) in gone]:
+        return opening_key(conversation.items) in known
+    had = (tag_of(event) for _, event, _ in imported(stream, END))
+    has = (tag_of(item.event) for item in conversation.items if item.live)
+    steps = (filter(("user", "reply", "tool_call").__contains__, tags) for tags in (had, has))
+    return all(was == now for was, now in zip(*steps, strict=False))
 
 
 def without_own_runs(items: Iterable[Item], stream: Stream, upto: int) -> Iterator[Item]:

@@ -18,6 +18,7 @@ from .sources import Source
 from .transcripts import Transcript
 
 _LONGEST_NOTES = 1 << 22
+_ERASED = "has been erased, and is left out. --erased (erased=True) imports it again"
 
 
 def import_files(
@@ -28,6 +29,7 @@ def import_files(
     date: datetime.date | str | None = None,
     encoding: str | None = None,
     strict: bool = False,
+    erased: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Imported:
     """Import files, folders and "-" (standard input). What the log already has is not added again.
@@ -36,6 +38,7 @@ def import_files(
     day on which an event log begins. `encoding` is the files' own, in place of the detected one.
     What cannot be read is listed in the result's `skipped`; with `strict`, or if nothing can be
     read, `InvalidInput` is raised and nothing is imported. `progress` gets (bytes done, total).
+    What has been erased from the log is left out, with a warning, unless `erased` asks for it.
     """
     if not paths:
         raise InvalidInput('Name a file or folder to import, or "-" for standard input.')
@@ -59,7 +62,9 @@ def import_files(
                 progress(min(done + read, total), total)
 
         for write in passes:
-            run = _Pass(journal, write, user, session, day, encoding, advance, len(found) > 1)
+            run = _Pass(
+                journal, write, user, session, day, encoding, advance, len(found) > 1, erased
+            )
             for source in run.take_all(found):
                 done += source.size
                 advance(0)
@@ -86,6 +91,7 @@ class _Pass:
     encoding: str | None
     advance: Callable[[int], None]
     several: bool
+    erased: bool
     result: Imported = field(default_factory=Imported)
     names: dict[str, None] = field(default_factory=dict)
     readable: bool = False
@@ -168,10 +174,15 @@ class _Pass:
             name = f"{parent}/{name}" if caller.local else name
         name = naming.session_id(name)
         names = self.naming.names(found, name, source)
-        home, added = merging.merge(self.journal, found, names, self.user, source.label, parent)
+        home, added = merging.merge(
+            self.journal, found, names, self.user, source.label, parent, self.erased
+        )
         if found.grows and found.name:
             self.homes[found.name] = home
             self.spawned.update(found.spawned)
+        if added is None:
+            findings.warn(f'session "{home}" {_ERASED}')
+            return
         self._count(home, added)
         if added and home != name and self.journal.store.head(name):
             findings.warn(f'session "{name}" holds a different conversation; this is "{home}"')
@@ -204,7 +215,9 @@ class _Pass:
         if not (held or exported or reader.findings.skipped()):
             raise InvalidInput("it holds no notes")
         self.readable |= held > 0 or (exported and not reader.findings.skipped())
-        if held and self.write:
+        if held and not self.erased and note_files.was_erased(self.journal, text, self.user):
+            reader.findings.warn(f"what this file held {_ERASED}")
+        elif held and self.write:
             added = note_files.import_notes(self.journal, name, text, self.user, lambda *_: None)
             self.result.notes += added
             self.result.events += added

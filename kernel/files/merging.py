@@ -14,7 +14,9 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..redaction.masking import mask
 from ..runs.children import adopt
+from ..store.chain import RELEASED
 from .comparing import as_stored, compare
+from .earlier_imports import held_before_erasure, is_erased, opening_key
 from .transcripts import Item, Transcript
 
 _PART_EVENTS = 1000
@@ -28,10 +30,23 @@ def merge(
     user: str | None,
     source: str,
     parent: str | None = None,
-) -> tuple[str, int]:
-    """Put it under the first name that is free or holds its start. Gives that, and events added."""
-    added = 0
+    erased: bool = False,
+) -> tuple[str, int | None]:
+    """Put it under the first name that is free or holds its start. Gives that, and events added.
+
+    Unless `erased` ones are wanted, it gives None for a conversation that has been erased.
+    """
+    added, was_in, key = 0, None, opening_key(conversation.items)
     for name in names:
+        stream, head = Stream(journal, name), journal.store.head(name)
+        if head is None and not erased:
+            if was_in or (parent and is_erased(Stream(journal, parent))):
+                return was_in or name, None
+        elif head and is_erased(stream):
+            could_be_theirs = user is None or head.user in (user, None, RELEASED)
+            if could_be_theirs and held_before_erasure(stream, conversation):
+                was_in = name
+            continue
         if parent and not journal.store.head(name):
             caller = Stream(journal, parent, user)
             adopt(caller, _link(caller, conversation, name))
@@ -45,9 +60,8 @@ def merge(
             try:
                 added += _take_back(stream, found.abandoned)
                 for part in _parts(map(as_stored, found.new)):
-                    seen = _append(
-                        stream, seen, part, Import(source, conversation.format, len(part))
-                    )
+                    mark = Import(source, conversation.format, len(part))
+                    seen = _append(stream, seen, part, mark, None if seen else key)
                     added += len(part) + 1
             except Conflict:
                 continue
@@ -85,13 +99,20 @@ def _take_back(stream: Stream, abandoned: set[int]) -> int:
     return len(stream.transact(decide)) if abandoned else 0
 
 
-def _append(stream: Stream, seen: int, part: list[Item], mark: Import) -> int:
+def _append(stream: Stream, seen: int, part: list[Item], mark: Import, key: str | None) -> int:
+    decided = False
+
     def decide(view: View) -> list[Event]:
+        nonlocal decided
+        decided = True
         if view.seq != seen and (not seen or any(view.read(seen, topic="import"))):
             raise Conflict("Another import came first.")
         return [*(_placed(item.event, view, before) for before, item in enumerate(part)), mark]
 
-    return stream.transact(decide, at=[*(item.at for item in part), None])[-1].seq
+    records = stream.transact(decide, key, at=[*(item.at for item in part), None])
+    if not decided:
+        raise Conflict("Another import came first, under the same key.")
+    return records[-1].seq
 
 
 def _placed(event: Event, view: View, before: int) -> Event:

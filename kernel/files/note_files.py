@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from hashlib import sha256
 from pathlib import Path
 
 from ..errors import InvalidInput, NoteRefused
-from ..events import Note, Scope
+from ..events import Erased, Note, Scope
 from ..folds.notes import SCOPES, gist, note_of
 from ..inputs import check_name
 from ..journal.journal import Journal
+from ..journal.stream import Stream
 from ..journal.view import View
-from ..runs import notes
+from ..runs import keys, notes
 from .writing import replacing
 
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
@@ -53,7 +55,7 @@ def import_notes(
     journal: Journal, name: str, text: str, user: str | None, refused: Callable[[int, str], None]
 ) -> int:
     """Add a file's notes and count the new ones. Each refusal goes to `refused(line, why)`."""
-    name = name.lower()
+    name, key = name.lower(), _key(text, user)
     held = name == "notes.txt"
     if name == "user.md" and user is None:
         user = _owner(text)
@@ -67,11 +69,27 @@ def import_notes(
             refused(line, str(refusal))
         else:
             accepted.append(note)
-    return _append_new(journal, scope, user if scope == "user" else None, accepted, held)
+    return _append_new(journal, scope, user if scope == "user" else None, accepted, held, key)
+
+
+def was_erased(journal: Journal, text: str, user: str | None) -> bool:
+    """Whether this file has been imported, and any of the notes that it added erased."""
+    key = _key(text, user)
+    for record in journal.topic("erasure"):
+        if record.session.startswith(notes.NOTEBOOK):
+            book = Stream(journal, record.session)
+            went_whole = keys.digest(book.id, key) in keys.erased(book.now())
+            if went_whole or any(type(r.event) is Erased for r in book.keyed(key) or ()):
+                return True
+    return False
+
+
+def _key(text: str, user: str | None) -> str:
+    return f"import {sha256(ascii((user, text)).encode()).hexdigest()[:6]}"
 
 
 def _append_new(
-    journal: Journal, scope: Scope, user: str | None, new: list[Note], held: bool
+    journal: Journal, scope: Scope, user: str | None, new: list[Note], held: bool, key: str
 ) -> int:
     def decide(_: View) -> list[Note]:
         # A line that a person has turned down once is not put before them again.
@@ -85,7 +103,8 @@ def _append_new(
             distinct.setdefault(gist(note.text), note)
         return [note for text, note in distinct.items() if text not in known]
 
-    return len(notes.notebook(journal, user).transact(decide))
+    book = notes.notebook(journal, user)
+    return len(book.transact(decide, None if book.keyed(key) else key))
 
 
 def _heading(scope: Scope) -> str:

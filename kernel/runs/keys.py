@@ -10,6 +10,7 @@ from ..errors import Conflict, InvalidInput
 from ..events import Damaged, Erased, Erasure, Event, Record, Reply, State, ToolResult, UserTurn
 from ..journal.policy import masked
 from ..journal.stream import Stream
+from ..journal.view import View
 
 # The kind of `State` that recovery appends under the key of a lost event, with its seq.
 LOST_KEY = "lost key"
@@ -36,13 +37,7 @@ def is_known(stream: Stream, key: str) -> bool:
 
 def require_not_erased(stream: Stream, key: str) -> None:
     view = stream.now()
-
-    def erased() -> set[str]:
-        events = (record.event for record in view.read(topic="erasure"))
-        return {key for event in events if isinstance(event, Erasure) for key in event.keys}
-
-    # An erasure empties all that is kept, so this is never stale.
-    if digest(stream.id, key) in view.keep("erased keys", None, erased):
+    if digest(stream.id, key) in erased(view):
         raise Conflict(
             f'What was stored under the key {key!r} in session "{stream.id}" has been erased, and '
             "is not done again. If this is a new request, give it a new key.",
@@ -50,6 +45,16 @@ def require_not_erased(stream: Stream, key: str) -> None:
             expected=view.seq,
             actual=view.seq,
         )
+
+
+def erased(view: View) -> set[str]:
+    """The digests of the session's erased keys. An erasure empties all that is kept."""
+
+    def read() -> set[str]:
+        events = (record.event for record in view.read(topic="erasure"))
+        return {key for event in events if isinstance(event, Erasure) for key in event.keys}
+
+    return view.keep("erased keys", None, read)
 
 
 def require_same_turn(stream: Stream, key: str, seq: int, turn: UserTurn) -> None:

@@ -24,6 +24,7 @@ from ..events import (
 )
 from ..folds.history import outdates
 from ..journal import blocks
+from ..journal.erased_runs import last_erasure
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import seconds_since
@@ -142,7 +143,7 @@ def answer(
         since = [record.event for record in view.read(seen)] if seen != view.seq else []
         if in_a_run and (block := blocks.replaced(view)):
             # A reply may repeat what was erased while the model wrote it.
-            erased = any(tag_of(event) == "erasure" for event in since)
+            erased = last_erasure(view) > (seen if basis else block.began)
             return [_late(block.current, events, with_content=not erased)]
         if any(map(outdates, since)):
             raise Conflict(

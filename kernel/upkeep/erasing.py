@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from ..errors import ErasureIncomplete, LockTimeout, StorageError
 from ..events import Erasure, Spent
@@ -30,6 +30,14 @@ _ROWS, _SESSIONS, _BYTES = 500, 100, 1 << 23
 # Longer than a waiting writer sleeps between its tries.
 _PAUSE = 0.005
 _PATIENCE = 3600.0
+
+
+class _Batch(Struct):
+    """The rows at the first so many waiting `places`, and what they had used, by session."""
+
+    places: int
+    rows: dict[str, list[Row]]
+    spent: dict[str, tuple[Spent, ...]]
 
 
 def erase(journal: Journal, wanted: Selection, dry_run: bool = False) -> ErasureReport:
@@ -64,11 +72,13 @@ def one_at_a_time(store: Store) -> Iterator[None]:
 
 def carry_out(journal: Journal, targets: Targets) -> None:
     while True:
-        # First with no lock held, so that little is left to read while agents wait.
+        # First with no lock held, so that as a rule nothing is read while agents wait.
         targets.catch_up()
+        batch = _next_batch(journal, targets)
         with journal.store.exclusive(None, sync=True):
-            targets.catch_up()
-            touched = _record(journal, targets, _next_rows(journal.store, targets))
+            if targets.catch_up():
+                batch = _next_batch(journal, targets)
+            touched = _record(journal, targets, batch)
         targets.touched.update(touched)
         journal.cache.clear()
         for session in filter(journal.unmasked.__contains__, touched):
@@ -78,26 +88,29 @@ def carry_out(journal: Journal, targets: Targets) -> None:
         time.sleep(_PAUSE)
 
 
-def _next_rows(store: Store, targets: Targets) -> dict[str, list[Row]]:
-    rows, count, size = defaultdict[str, list[Row]](list), 0, 0
-    while targets.waiting and count < _ROWS and len(rows) < _SESSIONS and size < _BYTES:
-        session, seq = targets.waiting.popleft()
+def _next_batch(journal: Journal, targets: Targets) -> _Batch:
+    store, rows, places, size = journal.store, defaultdict[str, list[Row]](list), 0, 0
+    for session, seq in targets.waiting:
+        if places >= _ROWS or len(rows) >= _SESSIONS or size >= _BYTES:
+            break
+        places += 1
         # A session that has come back into use is no longer in the plan.
         if seq in targets.erased[session] and (row := row_at(store, session, seq)) and row.body:
             rows[session].append(row)
-            count, size = count + 1, size + len(row.body)
-    return rows
+            size += len(row.body)
+    return _Batch(places, rows, {id: _spent(Stream(journal, id), own) for id, own in rows.items()})
 
 
-def _record(journal: Journal, targets: Targets, rows: dict[str, list[Row]]) -> list[str]:
+def _record(journal: Journal, targets: Targets, batch: _Batch) -> list[str]:
     """Blank the rows, and say so in every session that had them. Gives those sessions."""
-    store = journal.store
+    store, rows, spent = journal.store, batch.rows, batch.spent
+    for _ in range(batch.places):
+        targets.waiting.popleft()
     # Users go last, since it is by them that an erasure which was cut short finds its sessions.
     count = 0 if targets.waiting else min(_SESSIONS, len(targets.released))
     released = {targets.released.pop() for _ in range(count)}
     gone = targets.seen_from({id: [row.seq for row in own] for id, own in rows.items()})
     heads = sorted(store.heads([*{*gone, *released}]), key=lambda head: head.id)
-    spent = {id: _spent(Stream(journal, id), own) for id, own in rows.items()}
     if heads:
         with store.unguarded():
             store.blank([row for own in rows.values() for row in own])

@@ -4,7 +4,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, filterfalse
+from itertools import chain
 
 import msgspec
 
@@ -62,14 +62,18 @@ class Echoes:
         # From each session's start: the call that wrote a note holds its text, and comes before it.
         firsts = (self._store.rows_of(id, 0, max(seqs), 1) for id, seqs in self.asked.items())
         start = min((position - 1 for rows in firsts for position, _ in rows), default=upto)
-        return filterfalse(self._goes, log_records(self._store, start, upto))
+        for record in log_records(self._store, start, upto):
+            event = record.event
+            reaches_out = type(event) in (ToolCall, ToolResult) or getattr(event, "receipt", None)
+            if (reaches_out or self._line(record.session)) and not self._goes(record):
+                yield record
 
     def is_copy(self, record: Record) -> bool:
         """Whether it holds erased text that we put there, or that a note was made of."""
         event = record.event
         if not _is_of_memory(event):
             return self.may_be_copy(record)
-        user = self._heads[record.session].user
+        user = self._head(record.session).user
         kinds = (Note,) if isinstance(event, ToolCall) else _REMEMBERED
         if (key := (kinds, user)) not in self._marks:
             records = chain(self._project, *map(self._records, self._by_user.get(user, ())))
@@ -86,7 +90,7 @@ class Echoes:
             return False
         if event.repeats:
             return self._loses_result(event.repeats)
-        reaches_it = self._project or self._heads[record.session].user in self._by_user
+        reaches_it = self._project or self._head(record.session).user in self._by_user
         return _is_of_memory(event) and bool(reaches_it)
 
     def quotes(self, record: Record) -> bool:
@@ -115,12 +119,15 @@ class Echoes:
     def _line(self, session: str) -> list[str]:
         """The sessions that own erased rows of this one's history."""
         if session not in self._lines:
-            head = self._heads.get(session) or Head(session)
+            head = self._head(session)
             parts = lineage(self._store, head, 0, head.seq)
             self._lines[session] = [
                 id for id, _, upto in parts if min(self.asked.get(id, [END])) <= upto
             ]
         return self._lines[session]
+
+    def _head(self, session: str) -> Head:
+        return self._heads.get(session) or Head(session)
 
     def _records(self, owner: str) -> Iterator[Record]:
         seqs = self.asked[owner]

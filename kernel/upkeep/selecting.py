@@ -133,8 +133,9 @@ class Targets:
                 found[id] += (seq for seq in seqs if seq <= upto)
         return {id: seqs for id, seqs in found.items() if seqs}
 
-    def catch_up(self) -> None:
-        """Take in what has been appended since the last time. It reads nothing else."""
+    def catch_up(self) -> bool:
+        """Take in what has been appended since the last time. Says whether other rows go now."""
+        before = len(self.waiting), len(self._echoes.asked)
         after, self._position = self._position, self._store.settled(self._position)
         new = list(log_records(self._store, after, self._position))
         new = [record for record in new if tag_of(record.event) != "erasure"]
@@ -158,6 +159,7 @@ class Targets:
         self._take_sessions(record.session for record in parents)
         for head in moved:
             self._follow(head.id)
+        return before != (len(self.waiting), len(self._echoes.asked))
 
     def _meet(self, heads: Iterable[Head]) -> None:
         for head in heads:

@@ -96,14 +96,16 @@ def _watched(summarize: Callable[[str], str], errors: list[Exception]) -> Callab
 
 
 def _report(settings: JobTable) -> Work:
-    settings.allow("out", "since", "user", "tags", "scores", "tz")
+    settings.allow("out", "content", "since", "user", "tags", "scores", "tz")
     out = settings.path("out", "report.html")
     if out.is_dir():
         raise settings.wrong("out", f"{out} is a folder. Name a file in it.")
+    if not isinstance(content := settings.table.get("content", False), bool):
+        raise settings.wrong("content", f"{content!r} is neither true nor false.")
     filters = _filters(settings)
 
     def work(occasion: Occasion) -> str:
-        return f"wrote {write_page(occasion.log, out, **filters).out}"
+        return f"wrote {write_page(occasion.log, out, content, **filters).out}"
 
     return work
 

@@ -60,27 +60,30 @@ def report(
     tags: Tags | None = None,
     scores: Scores | None = None,
     tz: Zone | None = None,
+    content: bool = False,
 ) -> str:
     """A self-contained HTML page of a period's runs, failures, tools, tokens and scores.
 
-    It quotes the conversation around each group's latest failure, with secrets masked. Save it
-    as UTF-8.
+    With `content`, it quotes the conversation around each group's latest failure, with secrets
+    masked. Save it as UTF-8.
     """
     filters = Filters(since=since, until=until, user=user, tags=tags, scores=scores, tz=tz)
-    return _page(ReportScope.of(source, **filters), source, filters).html
+    return _page(ReportScope.of(source, **filters), source, filters, content).html
 
 
-def write_page(source: Source, out: str | os.PathLike[str], **filters: Unpack[Filters]) -> Written:
+def write_page(
+    source: Source, out: str | os.PathLike[str], content: bool = False, **filters: Unpack[Filters]
+) -> Written:
     scope = ReportScope.of(source, **filters)
     with replacing(scope.journal, out) as file:
-        page = _page(scope, source, filters)
+        page = _page(scope, source, filters, content)
         file.write(page.html.encode())
     used = page.usage
     tokens = used.input, used.output, used.cached, used.reasoning
     return Written(os.fspath(out), page.runs.total, page.failures.total, *tokens, used.cost)
 
 
-def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
+def _page(scope: ReportScope, source: Source, filters: Filters, content: bool) -> _Page:
     # An age such as "7d" has been resolved once, so that every figure is of the same period.
     since, until = (None if at is None else scope.time(at) for at in (scope.since, scope.until))
     filters = filters | Filters(since=since, until=until)
@@ -97,6 +100,7 @@ def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
     chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
     chips += [f"score {name}={value}" for name, value in scope.scores]
     by = ways_to_compare(scope)[0]
+    groups = failed.groups[:_GROUPS]
     html = _template().render(
         now=now,
         period=page_words.period(since, until, active, now),
@@ -111,7 +115,8 @@ def _page(scope: ReportScope, source: Source, filters: Filters) -> _Page:
         scores=ratings(scope),
         charts=calendar and page_charts.charts(calendar, days, by_day.rows),
         latencies=trends.latencies(scope),
-        groups=with_excerpts(scope.journal, failed.groups[:_GROUPS]),
+        groups=with_excerpts(scope.journal, groups) if content else [(g, []) for g in groups],
+        content=content,
     )
     return _Page(html, counted, failed, by_model)
 

@@ -6,6 +6,7 @@ from base64 import b64decode
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from hashlib import sha256
 from importlib.resources import files
 from pathlib import PurePath
 from socket import socket
@@ -34,7 +35,7 @@ try:
     from starlette.middleware.base import BaseHTTPMiddleware
     from starlette.middleware.trustedhost import TrustedHostMiddleware
     from starlette.requests import Request
-    from starlette.responses import HTMLResponse, PlainTextResponse, Response
+    from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
     from starlette.routing import Route
 except ImportError as error:
     raise missing_extra("view", "The viewer") from error
@@ -85,6 +86,11 @@ _STATUSES = {InvalidInput: 400, LimitExceeded: 400, NotFound: 404, Conflict: 409
 _SECONDS_FRESH = 5
 
 
+def ticket_for(token: str) -> str:
+    """Stands for the token once, where others can read it: in a browser's command line."""
+    return sha256(f"ticket {token}".encode()).hexdigest()[:32]
+
+
 def serve(log: Log, token: str, listener: socket, log_option: str | None, write: bool) -> None:
     """Until interrupted. `log_option` is the `--log` that the commands on a page need."""
     pages = application(log, token, log_option, write)
@@ -100,11 +106,18 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
     templates.globals.update(write=write, key=key)
     templates.filters.update(steps.FILTERS, cause=listings.cause, state=actions.state_of)
     templates.filters["minute"] = lambda at: f"{minute(at)} {at.tzname()}"
+    tickets = [ticket_for(token)]
 
     async def guard(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:
         given = request.query_params.get("token", "")
-        allowed = secrets.compare_digest(given.encode(), token.encode())
-        response = await go_on(request) if allowed else PlainTextResponse(_NO_TOKEN, 403)
+        response: Response
+        if secrets.compare_digest(given.encode(), token.encode()):
+            response = await go_on(request)
+        elif tickets and secrets.compare_digest(given.encode(), tickets[0].encode()):
+            tickets.clear()
+            response = RedirectResponse(request.url.include_query_params(token=token), 303)
+        else:
+            response = PlainTextResponse(_NO_TOKEN, 403)
         response.headers.update(_HEADERS)
         return response
 

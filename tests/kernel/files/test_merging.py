@@ -198,3 +198,31 @@ def test_a_result_that_an_earlier_release_stored_twice_is_passed_over(memory, fi
     memory.session("history").append(*stored, Import("history.json", "openai", 5))
     save(file, [call("c"), result("c", "ok"), result("c", "ok"), said("assistant", "Done.")])
     assert import_files(memory, file).events == 0
+
+
+@pytest.mark.parametrize("wanted", [{"user": "kim"}, {"before": "0s"}])
+@pytest.mark.parametrize("keyed", [True, False])
+def test_an_erased_folder_comes_back_only_on_purpose(memory, tmp_path, monkeypatch, wanted, keyed):
+    if not keyed:
+        monkeypatch.setattr(merging, "opening_key", lambda _: None)
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        save(tmp_path / name / "history.json", talk(1, name))
+    assert import_files(memory, tmp_path, user="kim").sessions == 2
+    memory.erase(**wanted)
+    save(tmp_path / "a" / "history.json", talk(2, "a"))
+    again = import_files(memory, tmp_path, user="kim")
+    assert (again.events, ["--erased" in line for line in again.warnings]) == (0, [True, True])
+    assert import_files(memory, tmp_path, user="kim", erased=True).sessions == 2
+    save(tmp_path / "a" / "history.json", talk(3, "a"))
+    assert import_files(memory, tmp_path, user="kim").events == 3
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_erased_notes_come_back_only_on_purpose(memory, tmp_path, whole):
+    (file := tmp_path / "user.md").write_text("- Lives in Busan\n- Likes tea\n")
+    assert import_files(memory, file, user="kim").notes == 2
+    first = next(memory.read())
+    memory.erase(**{"user": "kim"} if whole else {"session": first.session, "seq": first.seq})
+    assert import_files(memory, file, user="kim").notes == 0
+    assert import_files(memory, file, user="kim", erased=True).notes == 1 + whole

@@ -67,7 +67,7 @@ def test_it_shows_model_time_scores_and_versions_that_differ(memory, show):
         for _ in range(20):
             chat.append(UserTurn("hi", tags={"prompt": prompt}), Reply("", duration=seconds))
         chat.score("thumbs", "up")
-    tab = show(projections.report(memory))
+    tab = show(projections.report(memory, content=True))
     assert ["model time, median", "1.0 s", "worse 5.0 s"] in cells(tab, ".versions")
     assert cells(tab, ".models")[0][-2:] == ["3.0 s", "5.0 s"]
     assert cells(tab, ".scores") == [["thumbs", "2", "up 100%"]]
@@ -75,7 +75,8 @@ def test_it_shows_model_time_scores_and_versions_that_differ(memory, show):
 
 
 def test_a_group_opens_to_its_conversation(memory, show):
-    group = show(projections.report(shop(memory))).locator(".group", has_text="찾을 수")
+    assert "주문이 어디" not in projections.report(shop(memory))
+    group = show(projections.report(memory, content=True)).locator(".group", has_text="찾을 수")
     assert not group.get_by_text("주문이 어디 있나요?").is_visible()
     group.locator("summary").click()
     assert group.locator("li > :last-child").all_inner_texts() == [
@@ -107,7 +108,9 @@ def test_stored_text_is_only_text(memory, show):
         Reply(MARKUP, model=MARKUP, usage=Usage(1, 1)),
         *used(MARKUP, f"Error: {MARKUP}", query=MARKUP),
     )
-    tab = show(projections.report(memory.session(MARKUP), user=MARKUP, tags={"tag": MARKUP}))
+    tab = show(
+        projections.report(memory.session(MARKUP), user=MARKUP, tags={"tag": MARKUP}, content=True)
+    )
     assert tab.locator("script, img, h5").count() == 0
     assert tab.locator(".by-user > :last-child").text_content() == MARKUP + r"\x00\ud800\u202e"
 
@@ -119,7 +122,8 @@ def test_secrets_are_masked_wherever_they_are(memory):
         ToolCall("login", {"password": "swordfish"}),
         ToolResult({"error": f"bad {KEY}", "password": "swordfish"}, name="login"),
     )
-    page = projections.report(memory, tags={"password": "swordfish"})
+    page = projections.report(memory, content=True)
+    page += projections.report(memory, tags={"password": "swordfish"})
     assert "login" in page
     assert "swordfish" not in page
     assert KEY[:12] not in page
@@ -137,7 +141,7 @@ def test_a_longer_period_has_longer_bars(memory, show, days, unit, bars):
     start, ages = datetime(2020, 1, 1, tzinfo=UTC), range(0, days, 4)
     for age in ages:
         memory.session().append(UserTurn("hi"), Reply("yes"), at=start + timedelta(days=age))
-    tab = show(projections.report(memory))
+    tab = show(projections.report(memory, content=True))
     assert tab.locator(".runs h2").inner_text() == f"Runs by {unit}"
     assert tab.locator(".runs rect").count() == bars
     counts = tab.locator(".runs td:nth-child(2)").all_text_contents()
@@ -160,7 +164,7 @@ def test_an_unknown_price_is_not_zero(memory):
 def test_a_long_run_keeps_its_question_and_many_causes_are_capped(memory):
     steps = [event for n in range(60) for event in used(f"tool{n}", "Error: no " + "x " * 2000)]
     memory.session().append(UserTurn("the question"), *steps)
-    page = projections.report(memory)
+    page = projections.report(memory, content=True)
     assert page.count("the question") == page.count('class="group"') == 50
     assert "most frequent of 60 causes" in page
     assert "Earlier steps are left out" in page
@@ -170,7 +174,7 @@ def test_a_long_run_keeps_its_question_and_many_causes_are_capped(memory):
 def test_any_history_has_a_page_that_marks_each_example(memory):
     *_, chats = anything(memory, seed=3, steps=150)
     for source in (memory, chats[-1]):
-        page = projections.report(source)
+        page = projections.report(source, content=True)
         assert page.count(' marked"') == len(projections.failures(source).groups) > 0
 
 
