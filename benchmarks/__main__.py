@@ -21,6 +21,7 @@ NAMES = [
     "import_memory",
     "import_scaling",
     "langgraph_disk",
+    "erasure",
     "postgres",
 ]
 

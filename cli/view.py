@@ -37,7 +37,7 @@ def view(
     from threading import Thread
 
     from projections.viewer.links import address, as_query
-    from projections.viewer.server import serve
+    from projections.viewer.server import serve, ticket_for
 
     with (writing if write else reading)(target) as log:
         id = session and find_session(log, session).id
@@ -60,6 +60,7 @@ def view(
                 typer.echo(f"Anyone on this machine with this link can {can}.", err=True)
                 typer.echo("Press Ctrl+C to stop.", err=True)
             if not no_open:
+                once = url.replace(token, ticket_for(token))
                 # A browser that runs in the terminal would keep the server from starting.
-                Thread(target=webbrowser.open, args=[url], daemon=True).start()
+                Thread(target=webbrowser.open, args=[once], daemon=True).start()
             serve(log, token, listener, target and journal_of(log).store.name, write)
