@@ -9,6 +9,7 @@ from msgspec import to_builtins
 
 from kernel.characters import escape_json
 from kernel.events import Record
+from kernel.redaction.masking import mask, redact_data, redact_record
 from kernel.store.codec import dump
 from projections.wording import safe
 
@@ -44,8 +45,6 @@ def console(stderr: bool = False) -> "Console":
 
 def print_json(value: object, *, secrets: bool = False) -> None:
     """One line of JSON, with its `secrets` masked unless they are wanted."""
-    from kernel.redaction.masking import redact_data, redact_record
-
     if not secrets:
         value = (
             redact_record(value) if isinstance(value, Record) else redact_data(to_builtins(value))
@@ -58,7 +57,7 @@ def say(text: "str | Text" = "", style: str = "") -> None:
 
 
 def warn(text: str) -> None:
-    print(f"warning: {one_line(text)}", file=sys.stderr)
+    print(f"warning: {one_line(mask(text))}", file=sys.stderr)
 
 
 def table(

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import InvalidInput, NoteRefused
-from ..events import Event, Note, ToolCall, ToolStarted
+from ..events import Event, Note, Reply, ToolCall, ToolResult, ToolStarted, UserTurn
 from ..folds.notes import check_scope
 from ..redaction.masking import find_secret, redact
 from ..redaction.sealing import seal
@@ -39,6 +39,9 @@ class Policy(Struct, frozen=True):
         if (clean := masked(event)) == event:
             return event, body
         if self.redact:
+            if isinstance(event, UserTurn | Reply | ToolResult):
+                # With its link masked for good, no model could be shown the attachment.
+                clean = replace(clean, media=event.media)
             return codec.encode(clean, self.max_event_bytes)
         # The limit is on what was given, so that a seal never turns an event away.
         return event, seal(codec.dump(clean), body)

@@ -52,7 +52,7 @@ def mask(text: str) -> str:
 
 
 def redact(event: E) -> E:
-    """`event` with its secrets masked. Signatures and media stay as they are."""
+    """`event` with its secrets masked. Signatures and the data of media stay as they are."""
     with suppress(TypeError):  # An event that is not stored yet may hold what JSON cannot.
         if not may_hold_secret(dump(event)):
             return event
@@ -94,6 +94,8 @@ def _mask_fields_of(event: E) -> E:
             changes["tags"] = _mask_fields(event.tags)
         case Custom() | State() | Settings():
             changes["data"] = _mask_fields(event.data)
+    if media := getattr(event, "media", ()):
+        changes["media"] = tuple(replace(item, url=item.url and mask(item.url)) for item in media)
     if wire := getattr(event, "wire", None):
         changes["wire"] = Wire(wire.format, _mask_fields(wire.data))
     return replace(event, **changes) if changes else event
@@ -111,10 +113,18 @@ def _mask_fields(value: Any, name: str = "") -> Any:
                 for key, item in value.items()
             }
         case list() | tuple():
-            return [_mask_fields(item, name) for item in value]
+            return [_mask_item(item, name) for item in value]
         case str() | int() if is_secret_field(name, str(value)):
             return MASK
         case str() if value.startswith("$json:"):
             # A wire keeps arguments with a repeated key as their raw text, which no field holds.
             return mask(value)
     return value
+
+
+def _mask_item(item: Any, name: str) -> Any:
+    """Headers and mappings also come as a list of pairs: `[["password", "swordfish"]]`."""
+    match item:
+        case [str(key), str(value)] if is_secret_field(key, value):
+            return [key, MASK]
+    return _mask_fields(item, name)

@@ -10,6 +10,7 @@ from kernel.folds.history import is_undo
 from kernel.folds.rewrites import is_rewritten, restated_run
 from kernel.folds.state import fold as fold_state
 from kernel.journal.stream import Stream
+from kernel.redaction.masking import redact_record
 
 from ..stored import escape
 from .state import (
@@ -55,11 +56,11 @@ def go_back(fold: Fold, state: SessionState, record: Record) -> None:
     )
     fold.views[record.session] = view
     turns = (r for r in view.backward() if tag_of(r.event) == "user" and r.run <= record.run)
-    turn = next(turns, None)
+    turn = next(map(redact_record, turns), None)
     if record.run != state.number:
         _enter(fold, state, record, (turn and restated_run(turn.event)) or record.run, turn)
     after = turn.seq - 1 if turn else 0
-    steps = view.history(after, nested=True)
+    steps = list(map(redact_record, view.history(after, nested=True)))
     pending = {call.seq for call in open_calls(steps)}
     state.waiting, state.repeats, state.stop = {}, {}, None
     for step in steps:

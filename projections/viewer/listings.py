@@ -12,7 +12,6 @@ from kernel.events import UserTurn
 from kernel.folds.state import Status
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
-from kernel.redaction.masking import redact
 
 from ..memory.excerpts import searchable_text
 from ..memory.recall import Hit, search
@@ -199,4 +198,4 @@ def _hits(asked: Asked, query: str, unfinished: bool) -> Iterator[Hit]:
 def _text_of(journal: Journal, hit: Hit) -> str:
     # Masked whole, since a secret that is cut into pieces is no longer recognised.
     record = Stream(journal, hit.session).record(hit.seq)
-    return searchable_text(redact(record.event)) if record else ""
+    return searchable_text(record.event) if record else ""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from kernel.errors import NotFound
-from kernel.events import Custom, Record
+from kernel.events import Record
 from kernel.formats import FORMATS
 from kernel.formats.settings import reply_continued
 from kernel.log import Session, stream_of
-from kernel.redaction.masking import redact
+from kernel.redaction.masking import redact_data
 
 from ..compaction.assembly import Context, Part
 from ..compaction.captured import Captured
@@ -78,14 +78,14 @@ def seen_for(chat: Session, record: Record, format: str | None) -> Seen:
         context,
         format,
         _settings(context),
-        as_json(_masked(context.settings | context.to(format))),
+        as_json(redact_data(context.settings | context.to(format))),
         list(_parts(context)),
         _changes(chat, record.seq, context, own),
     )
 
 
 def _settings(context: Context) -> dict[str, str]:
-    return {name: as_json(value, None) for name, value in _masked(context.settings).items()}
+    return {name: as_json(value, None) for name, value in redact_data(context.settings).items()}
 
 
 def _parts(context: Context) -> Iterator[tuple[Part, Step | None]]:
@@ -124,7 +124,9 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> SinceBefo
     written = [[json.dumps(each, sort_keys=True) for each in one] for one in (old, new)]
     shared, broken = len(commonprefix(written)), None  # noqa: RUF071
     if shared < len(old):
-        texts = [as_json(_masked(one[shared]), None) if one[shared:] else "" for one in (old, new)]
+        texts = [
+            as_json(redact_data(one[shared]), None) if one[shared:] else "" for one in (old, new)
+        ]
         broken = _change(f"message {shared + 1}", *texts)
     causes = [part for part in now.parts if part.fate != "kept" and part not in before.parts]
     exact, follows = before.exact and now.exact, bool(reply_continued(now.settings))
@@ -152,7 +154,3 @@ def _change(name: str, before: str, now: str) -> Change:
     at = 0 if short else len(commonprefix([before, now]))  # noqa: RUF071
     rests = (text[at : at + _SHOWN] + "…" * (len(text) > at + _SHOWN) for text in (before, now))
     return Change(name, "…" * (at > _LEAD) + now[max(0, at - _LEAD) : at], *rests)
-
-
-def _masked(data: Any) -> Any:
-    return redact(Custom("request", data)).data

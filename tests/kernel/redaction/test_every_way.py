@@ -80,6 +80,9 @@ def loop(log, script, folder):
             chat.run_tools([tool])
     chat.score("rating", 1, comment=script.sentence())
     chat.append(kernel.Custom("config", {"password": script.secret()}))
+    chat.append(kernel.Custom("headers", [["accept", "*/*"], ["x-api-key", script.secret()]]))
+    link = kernel.Media("image", url=f"https://files.example/a.png?sig={script.secret()}")
+    chat.fork().append(kernel.Reply("Here it is.", media=(link,)))
     failing = log.session("failing", user="kim")
     with pytest.raises(ValueError), failing.run(script.sentence()):
         raise ValueError(script.sentence())

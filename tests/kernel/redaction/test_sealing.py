@@ -238,3 +238,13 @@ def test_an_empty_file_that_becomes_a_log_becomes_private(tmp_path):
     with kernel.open(file) as log:
         log.session().user("Hello.")
         assert {each.stat().st_mode & 0o077 for each in tmp_path.iterdir()} == {0}
+
+
+@pytest.mark.parametrize("redact", [None, True])
+def test_the_model_gets_the_signed_link_of_a_picture(redact):
+    link = "https://files.example/a.png?sig=Zq7Xw2Lm9Rt4Vb8Nc3Kd6Hf1"
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": link}}]}
+    with kernel.open(":memory:", redact=redact) as log:
+        log.session().record(message)
+        assert projections.history(log.session()).to("openai")["messages"] == [message]
+        assert "Zq7X" not in projections.export(log.session(), "openai")
