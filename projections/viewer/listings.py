@@ -156,7 +156,7 @@ def comparison(asked: Asked) -> dict[str, Any]:
     return {
         "compared": found,
         "most": limit,
-        "choices": [(by, by.replace("tag:", "tag ")) for by in dict.fromkeys([*choices, found.by])],
+        "choices": _labelled([*choices, found.by]),
         "link_to": link_to,
         "more": len(found.rows) > limit and 2 * limit,
         "empty": not found.rows and why_empty(asked.scope()),
@@ -172,11 +172,18 @@ def usage_table(asked: Asked) -> dict[str, Any]:
     calendar = page_charts.Calendar.covering(active, None, None, datetime.now(scope.tz))
     return {
         "usage": found,
+        "choices": _labelled(
+            ["model", "day", "user", "session", "run", *ways_to_compare(scope), by]
+        ),
         "rows": (dearest_first(rows) if asked.text("sort") == "cost" else rows)[:limit],
         "chart": calendar and page_charts.charts(calendar, [], by_day.rows)[-1],
         "more": len(found.rows) > limit and 2 * limit,
         "empty": not found.rows and why_empty(scope),
     }
+
+
+def _labelled(choices: list[str]) -> list[tuple[str, str]]:
+    return [(by, by.replace("tag:", "tag ")) for by in dict.fromkeys(choices)]
 
 
 def _opening(journal: Journal, session: str) -> str:

@@ -141,6 +141,9 @@ def test_it_is_legible_and_fits_a_phone(shared, viewer, tab, scheme):
         assert worst >= 4.5
         assert (lightness > 0.5) == (scheme == "light")
         assert tab.evaluate("document.documentElement.scrollWidth") == 360
+        if "/session?" in address:
+            size = tab.locator(".seq").first.bounding_box()
+            assert min(size["width"], size["height"]) >= 24
 
 
 def test_the_keys_go_on_from_the_request_that_is_open(shared, viewer, tab):

@@ -217,6 +217,8 @@ def test_the_reports_lead_to_their_runs_and_keep_the_filters(shared, viewer):
     for path, label in ("/failures", "1 run with"), ("/usage", "model-v2"):
         page = viewer.follow(viewer.get(path, user="ann"), label)
         assert re.findall(r"asked of \w+", page) == ["asked of v2"]
+    page = viewer.follow(viewer.follow(viewer.get("/usage", user="ann"), "tag prompt"), "v1")
+    assert re.findall(r"asked of \w+", page) == ["asked of v1"]
     assert viewer.words("/", q="asked", tag="prompt=v1").count("asked of") == 1
     assert "asked of v1" in viewer.follow(viewer.get("/", user="ann", limit=1), "Show more")
 
