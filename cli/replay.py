@@ -165,7 +165,7 @@ def _show(record: kernel.Record, tz: tzinfo, full: bool = False) -> None:
     at = in_zone(record.at, tz)
     say(
         Text.assemble(
-            (f"{at:%m-%d %H:%M:%S}  {one_line(record.session)} {record.seq:<4} ", "dim"),
+            (f"{at:%m-%d %H:%M:%S %Z}  {one_line(record.session)} {record.seq:<4} ", "dim"),
             (f"{label:<10} ", style),
             one_line(text) if full else one_line(text[:160]) + "…" * (len(text) > 160),
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -142,6 +142,7 @@ def usage(
             metavar="WHAT", help="One row for each run, session, day, model, user or tag:NAME."
         ),
     ] = "model",
+    sort: Annotated[Literal["cost"] | None, typer.Option(help="The dearest first.")] = None,
     prices: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Your own prices, as JSON. Default: $KERNEL_PRICES."),
@@ -153,7 +154,7 @@ def usage(
     as_csv: _Csv = False,
 ) -> None:
     """Show tokens, tool calls and cost."""
-    from projections.reports.token_usage import MEASURES, keys_of
+    from projections.reports.token_usage import MEASURES, dearest_first, keys_of
 
     _one_format(as_json, as_csv)
     try:
@@ -162,6 +163,8 @@ def usage(
         raise typer.BadParameter(str(error).removeprefix("by "), param_hint="--by") from None
     with reading(target) as log:
         found = projections.usage(find_source(log, session), by=by, prices=prices, **filters)
+    if sort:
+        found.rows[:] = dearest_first(found.rows)
     if as_json:
         print_json(found)
     elif as_csv:

@@ -110,3 +110,10 @@ def test_an_empty_log_is_reported_and_a_missing_one_is_not_made(cli, path, repor
     assert not path.exists()
     kernel.open(path).close()
     assert cli(report, "--log", path).out.startswith(("No ", "0 runs"))
+
+
+def test_usage_can_begin_with_the_dearest_run(ask):
+    def first(*options):
+        return ask("usage", "--by", "run", "--json", *options).json["rows"][0]["session"]
+
+    assert (first(), first("--sort", "cost")) == ("-odd", "재고 문의")
