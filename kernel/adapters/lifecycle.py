@@ -1,11 +1,14 @@
 """Steps that the adapters share: beginning a run, recording a model call, and ending the run."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
 from ..errors import InvalidInput, MissingExtra, UncertainCall
 from ..events import (
+    Decision,
     Done,
     Event,
     PendingCall,
@@ -13,25 +16,31 @@ from ..events import (
     Reply,
     Retraction,
     ToolCall,
+    ToolResult,
     UserTurn,
     call_of,
     tag_of,
 )
-from ..folds.calls import OpenCall, pending, require_none_open, uncertain_error
+from ..folds.calls import OpenCall, pending, require_none_open, uncertain_error, verdict
 from ..journal.policy import masked
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..log import Session
-from ..runs import replies
+from ..log import Session, stream_of
+from ..polling import to_its_end
+from ..runs import outcomes, replies
 from ..runs.arguments import Refusal
-from ..runs.guard import Attempt
+from ..runs.guard import Attempt, running_in
+from ..runs.pending import is_running
 from ..runs.terms import FRAMEWORK_REPORTS, MASKED, OnUncertain, Terms
 
 # A function of the session that gives a `projections.Conversation`, which the kernel cannot name.
 Projection: TypeAlias = Callable[[Session], Any]
+# Gives what holds the marks of each of an agent's tools, by name.
+Tools: TypeAlias = Callable[[], Awaitable[Mapping[str, object]]]
 
 NOT_RUN = Refusal("NotRun", "The run was interrupted before this call started, so it was not run.")
 _ALLOWED = Refusal("NotRun", "A person allowed another try at this call. Ask for it again.")
+_REPEATABLE = Refusal("Interrupted", "This call was interrupted. It is safe to ask for it again.")
 
 
 def check_projection(context: object) -> None:
@@ -51,6 +60,12 @@ def unsupported(extra: str, package: str, tested: str, name: str) -> MissingExtr
     )
 
 
+async def session_for_run(chat: Session) -> Session:
+    """A run inside one of the session's own tools is a sub-agent's, and goes in a child."""
+    inside = running_in(stream_of(chat))
+    return await to_its_end(chat.child, inside.name[:40]) if inside else chat
+
+
 def repeats(stream: Stream, turn: UserTurn) -> bool:
     """Whether this turn is a retry: the same as that of the current run, which did not complete."""
     state = stream.now().state
@@ -65,40 +80,72 @@ def framework_terms(tool: object, uncertain: OnUncertain, refusal: Refusal | Non
     return Terms(tool, uncertain, refusal, with_id=True, how_to_report=FRAMEWORK_REPORTS)
 
 
+def timed_out(attempt: Attempt, result: ToolResult) -> ToolResult:
+    """A tool that was cut short may have taken effect, so an equal call must not simply run."""
+    return result if attempt.terms.repeatable else replace(result, error_type="UncertainCall")
+
+
 def if_masked(stream: Stream, seq: int, arguments: object) -> Refusal | None:
     """A refusal, if the framework would hand the tool these `arguments` with their masks."""
     made = (call := stream.now().call(seq)) and call.made
     return MASKED if made and made.masked and arguments == made.arguments else None
 
 
-def abandon_open_calls(
-    stream: Stream, uncertain: OnUncertain, spared: Container[object] = ()
+async def abandon_open_calls(
+    stream: Stream, uncertain: OnUncertain, tools: Tools, spared: Container[object] = ()
 ) -> list[int]:
     """Answer the calls that an interrupted run left open, without running them. Give their seqs.
 
-    The calls whose ids are `spared` get their results from elsewhere.
+    A call that is still running is waited for. Those whose ids are `spared` get their results
+    from elsewhere. `tools` is asked for only if a call may have run.
     """
+
+    def left_open() -> list[OpenCall]:
+        calls = stream.now().state.unanswered
+        return [call for call in calls if call.doubt or (call.made and call.made.id not in spared)]
+
     answered = []
-    while calls := [
-        call
-        for call in stream.now().state.unanswered
-        if call.doubt or (call.made and call.made.id not in spared)
-    ]:
+    while calls := await to_its_end(left_open):
+        by_name = await tools() if any(call.doubt for call in calls) else {}
         blocked: list[OpenCall] = []
         for call in sorted(calls, key=lambda call: not (call.doubt or call.held)):
             if blocked and not (call.doubt or call.held):
                 break  # The others are left as they are, for whoever resumes the run.
-            refusal = _ALLOWED if call.allowed and call.attempts else NOT_RUN
-            attempt = Attempt(stream, framework_terms(None, uncertain, refusal), call.seq)
-            if (outcome := attempt.begin()) and outcome.record is None:
+            tool = by_name.get(call.made.name) if call.made else None
+            attempt = _Abandoned(stream, framework_terms(tool, uncertain), call.seq)
+            try:
+                outcome = await attempt.abegin()
+            finally:
+                await to_its_end(attempt.release)
+            if not (outcome and outcome.record):
                 blocked.append(call)
-            elif attempt.answered:
+            else:
                 answered.append(call.seq)
         if doubted := pending(call for call in blocked if call.doubt):
             raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
         if any(call.held for call in blocked):
             require_none_open(stream.id, pending(calls))
     return answered
+
+
+class _Abandoned(Attempt):
+    """A call that is answered and never run. If it may be tried again, the model is told to ask."""
+
+    def __init__(self, stream: Stream, terms: Terms, seq: int) -> None:
+        super().__init__(stream, terms)
+        self._seq = seq
+
+    def find(self) -> None:
+        self.seq = self._seq
+        call = self.stream.now().call(self.seq)
+        refusal = _ALLOWED if call and call.allowed and call.attempts else NOT_RUN
+        if call and call.doubt and verdict(call, repeatable=self.terms.repeatable) == "run":
+            if is_running(self.stream, call):
+                self.seq = 0
+                return
+            outcomes.if_unchanged(self.stream, call, lambda _: Decision(call.seq, True))
+            refusal = _REPEATABLE
+        self.terms = replace(self.terms, refusal=refusal)
 
 
 def require_never_started(stream: Stream, id: str | None) -> None:

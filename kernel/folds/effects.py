@@ -23,7 +23,7 @@ Place: TypeAlias = tuple[str, int]
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 # The error types of the results that answer a call without saying whether it took effect.
-_NO_ANSWER = ("UncertainCall", "Denied", "Erased")
+_NO_ANSWER = ("UncertainCall", "Denied", "Erased", "Withheld")
 
 
 class Effect(Struct, frozen=True):
@@ -33,6 +33,7 @@ class Effect(Struct, frozen=True):
     seq when it made them. The result is at seq `ended`, and is `late` if the history lacks it.
     A call that was given another's result has that one as its `origin`. A `reported` call has been
     answered with "unknown". A `lost` one is uncertain only because of an erasure.
+    Its latest attempt was `claimed` at that seq.
     """
 
     place: Place
@@ -43,6 +44,7 @@ class Effect(Struct, frozen=True):
     seen: int
     state: State = "unstarted"
     ended: int = 0
+    claimed: int = 0
     late: bool = False
     origin: Place | None = None
     reported: bool = False
@@ -128,7 +130,9 @@ class Ledger(Struct):
             case "tool_result":
                 self._end(record)
             case "tool_started" | "decision":
-                self._follow([e.call_of(event) or 0])
+                self._follow([seq := e.call_of(event) or 0])
+                if type(event) is e.ToolStarted and seq in self.effects:
+                    self.effects[seq] = replace(self.effects[seq], claimed=record.seq)
             case "import" | "fork" | "damaged":
                 self._follow(self._calls.open)
 

@@ -7,7 +7,9 @@ second mark, the gate, lets only one worker at a time try that.
 import os
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from typing import Literal, TypeAlias
 from weakref import WeakSet
 
@@ -19,6 +21,7 @@ from ..journal import blocks
 from ..journal.stream import Stream
 from ..polling import pauses, to_its_end, tries
 from .equal_calls import same_turn
+from .guard import running_in
 
 OnBusy: TypeAlias = Literal["replace", "wait", "reject"]
 
@@ -27,6 +30,8 @@ _INSIDE, _GATE = 0, -1
 
 # The turns that each thread has taken, and must not block for.
 _local = threading.local()
+# The turns of the frameworks' runs that the running code is inside, as `blocks` has the loop's.
+_around: ContextVar[tuple["Turn", ...]] = ContextVar("kernel_turns", default=())
 
 
 def check_policy(busy: object) -> None:
@@ -44,6 +49,27 @@ class Turn:
         # The process that has the turn. A forked child does not.
         self.holder: int | None = None
         self._marks = ExitStack()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Around a framework's run. What that calls may begin runs here without waiting."""
+        try:
+            self.take()
+            # A server reads a stream on any thread of its pool, so this one may well wait for it.
+            _on_this_thread().discard(self)
+            self._surround()
+            yield
+        finally:
+            self.release()
+
+    @asynccontextmanager
+    async def aheld(self) -> AsyncIterator[None]:
+        try:
+            await self.atake()
+            self._surround()
+            yield
+        finally:
+            await to_its_end(self.release)
 
     def take(self) -> None:
         waits = pauses()
@@ -82,8 +108,7 @@ class Turn:
         if stream.store.options.read_only:
             return True
         with ExitStack() as gate:
-            # A run inside a run must not wait for itself.
-            if self._busy != "replace" and not blocks.around(stream.journal, stream.id):
+            if self._busy != "replace" and not self._is_nested():
                 self._hold(_GATE, gate, shared=False)
                 with stream.store.mark(stream.id, _INSIDE) as alone:
                     if not alone and self._busy == "reject":
@@ -94,6 +119,16 @@ class Turn:
             self._hold(_INSIDE, self._marks, shared=True)
         self.holder = os.getpid()
         return True
+
+    def _is_nested(self) -> bool:
+        """A run inside a run, or inside a tool, must not wait for itself."""
+        stream = self.stream
+        inside = blocks.around(stream.journal, stream.id) or running_in(stream)
+        return bool(inside) or any(map(self._is_behind, _around.get()))
+
+    def _surround(self) -> None:
+        # Never reset, as a stream may end in another context. A released turn counts for nothing.
+        _around.set((*(turn for turn in _around.get() if turn.holder), self))
 
     def _hold(self, place: int, marks: ExitStack, shared: bool) -> None:
         """Take a mark, waiting if need be. Another worker keeps it from us only for an instant."""

@@ -92,8 +92,10 @@ class _Found(Struct):
                 self.spare_keys.add(place)
         for link, child in _children(self.journal, ledger):
             if child.id not in self.line:
-                unseen = abandoned or self._is_unseen(ledger, asker, link.seq, call_of(link.event))
-                self.look_in(_whole(child), None, abandoned=unseen)
+                outer = ledger.effects.get(inside := call_of(link.event) or 0)
+                of_earlier_attempt = outer is not None and link.seq < outer.claimed
+                unseen = of_earlier_attempt or self._is_unseen(ledger, asker, link.seq, inside)
+                self.look_in(_whole(child), None, abandoned=abandoned or unseen)
 
     def _is_own_work(self, effect: Effect) -> bool:
         """Whether the new call is made inside this one, or together with it."""

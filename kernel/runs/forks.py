@@ -3,7 +3,7 @@
 from itertools import islice
 
 from ..errors import CorruptLog, InvalidInput, NotFound
-from ..events import Event, Fork, Record, tag_of
+from ..events import Event, Fork, Record, State, tag_of
 from ..folds.calls import calls_in, pending, uncertain_error
 from ..inputs import MAX_NAME, check_count
 from ..journal.pages import owner_of
@@ -25,6 +25,11 @@ def undo(stream: Stream, runs: int) -> Record:
                 "be undone."
             )
         first = turns[-1].seq
+        if any(_is_checkpoint(record.event) for record in view.read(first)):
+            raise InvalidInput(
+                f'Session "{stream.id}" is a LangGraph thread, whose next turn would bring the '
+                "run back. Invoke the graph from an earlier checkpoint instead."
+            )
         calls = calls_in(view.history(first - 1, nested=True)).values()
         for call in calls:
             require_not_running(stream, view, call)
@@ -33,6 +38,10 @@ def undo(stream: Stream, runs: int) -> Record:
         return [view.undo_of(first, view.seq)]
 
     return stream.transact(decide)[0]
+
+
+def _is_checkpoint(event: Event) -> bool:
+    return type(event) is State and (event.framework, event.kind) == ("langgraph", "checkpoint")
 
 
 def fork(stream: Stream, upto: int | None, id: str | None) -> Stream:

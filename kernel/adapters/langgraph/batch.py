@@ -17,7 +17,7 @@ from ...polling import seconds_since
 from ...values import too_deep
 from . import messages, rewriting, state
 from .ledger import FRAMEWORK, Stored
-from .thread import Asked, Thread, guarded_tools
+from .thread import Asked, Thread
 
 _T = TypeVar("_T")
 # A list of messages in more pieces than this is stored once, and later ones build on it.
@@ -100,6 +100,8 @@ class Batch:
         if isinstance(head := events[0], e.Instructions):
             opens = first or (earlier is not None and earlier.place == self.ledger.opening)
             events[0] = replace(head, inline=not opens)
+        elif isinstance(head, e.UserTurn) and (turn := self.thread.running.turn):
+            events[0] = turn.marked(head)
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, **{"call": self._call_for(head, earlier), **facts})
         elif isinstance(head, e.Reply):
@@ -136,7 +138,7 @@ class Batch:
 
     def _calls(self, calls: list[Event], asked: Asked, earlier: Stored | None) -> list[Event]:
         """The calls, each saying if a guard will claim it. An edit leaves that as it was."""
-        names = guarded_tools.get(self.thread.log, ())
+        names = self.thread.guarded_tools
         before = earlier.calls[0].event if earlier and earlier.calls else None
         guarded = getattr(before, "guarded", asked.guarded)
         return [replace(c, guarded=getattr(c, "name", "") in names or guarded) for c in calls]

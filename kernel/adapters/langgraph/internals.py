@@ -1,11 +1,16 @@
 """All that this adapter knows of LangGraph beyond its public interface."""
 
+import copy
 import dataclasses
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.prebuilt import ToolNode
 
 from ..lifecycle import unsupported
 
@@ -33,6 +38,76 @@ _TASK = _constant("CONFIG_KEY_TASK_ID")
 _SENDS = _constant("TASKS")
 _LEVEL, _NODE_END = _constant("NS_SEP"), _constant("NS_END")
 _SNAPSHOT = _private("checkpoint.serde.types", "_DeltaSnapshot")
+_SYNC_LOOP = _private("pregel._loop", "SyncPregelLoop")
+_ASYNC_LOOP = _private("pregel._loop", "AsyncPregelLoop")
+
+
+def wrap_runs(kind: type, around: Callable[[Any], Any], aaround: Callable[[Any], Any]) -> None:
+    """Put a context manager around each run of a graph whose saver is of this `kind`.
+
+    It is made from the run's loop. A saver is told neither its graph nor when a run ends.
+    """
+    enter, aenter = _SYNC_LOOP.__enter__, _ASYNC_LOOP.__aenter__
+
+    # The loop unwinds its stack after its last save, but not if it fails to begin.
+    @functools.wraps(enter)
+    def entering(loop: Any) -> Any:
+        with ExitStack() as failing:
+            if isinstance(loop.checkpointer, kind):
+                ours = loop.stack.enter_context(failing.enter_context(ExitStack()))
+                ours.enter_context(around(loop))
+            entered = enter(loop)
+            failing.pop_all()
+        return entered
+
+    @functools.wraps(aenter)
+    async def aentering(loop: Any) -> Any:
+        async with AsyncExitStack() as failing:
+            if isinstance(loop.checkpointer, kind):
+                ours = await failing.enter_async_context(AsyncExitStack())
+                await loop.stack.enter_async_context(ours)
+                await ours.enter_async_context(aaround(loop))
+            entered = await aenter(loop)
+            failing.pop_all()
+        return entered
+
+    _SYNC_LOOP.__enter__, _ASYNC_LOOP.__aenter__ = entering, aentering
+
+
+def wrappers(node: ToolNode) -> tuple[Any, Any]:
+    """What the node puts around each call, sync and async."""
+    return node._wrap_tool_call, node._awrap_tool_call  # noqa: SLF001
+
+
+def messages_key(node: ToolNode) -> str:
+    return node._messages_key  # noqa: SLF001
+
+
+def wrapped(node: ToolNode, wrap: Any, awrap: Any) -> ToolNode:
+    """A copy of the node with other wrappers. Graphs with other savers may share the node."""
+    new: Any = copy.copy(node)
+    vars(new).update(_wrap_tool_call=wrap, _awrap_tool_call=awrap)
+    new.func, new.afunc = new._func, new._afunc  # noqa: SLF001
+    return new  # type: ignore[no-any-return]
+
+
+def parts(node: Any) -> Iterator[Any]:
+    """A node's runnable, and those that it wraps or that its function names. Not a subgraph's."""
+    found, seen = [node.bound], set()
+    for part in found:
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if inspect.isfunction(part):
+            cells = [part.__globals__.get(name) for name in part.__code__.co_names]
+            for cell in part.__closure__ or ():
+                with suppress(ValueError):  # The name has no value yet.
+                    cells.append(cell.cell_contents)
+            found += [value for value in cells if isinstance(value, Runnable)]
+        elif isinstance(part, Runnable):
+            yield part
+            found += [getattr(part, name, None) for name in ("func", "afunc", "bound", "runnable")]
+            found += getattr(part, "steps", ())
 
 
 def checkpointer(config: RunnableConfig) -> object:

@@ -3,12 +3,14 @@
 import asyncio
 import uuid
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any, NotRequired
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
+from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.channels import UntrackedValue
 from langgraph.config import get_config
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from msgspec.structs import replace
@@ -26,7 +28,14 @@ _Request = ModelRequest[Any]
 _Response = ModelResponse[Any]
 
 
+class _State(AgentState[Any]):
+    # Never written. See `MIDDLEWARE_CHANNEL`.
+    kernel_guard: NotRequired[Annotated[bool, UntrackedValue, PrivateStateAttr]]
+
+
 class KernelMiddleware(AgentMiddleware[Any, Any, Any]):
+    state_schema = _State
+
     def __init__(self, guard: Guard, context: Projection | None) -> None:
         self._guard, self._context = guard, context
 

@@ -28,12 +28,14 @@ from ...journal.family import parent_of
 from ...journal.stream import Stream
 from ...log import Log, journal_of
 from ...polling import apoll, poll
+from ...runs.busy import OnBusy, check_policy
 from ...runs.terms import OnUncertain
 from ..lifecycle import Projection, check_projection
 from . import budgeting, checkpoints, internals, state, subagents, waiting
 from .batch import write
+from .running import GraphRun
 from .side_calls import count_side_calls
-from .thread import Running, Thread, guarded_tools
+from .thread import Running, Thread
 from .tool_calls import Guard
 
 if TYPE_CHECKING:
@@ -50,14 +52,16 @@ _PATIENCE = 2.0
 class KernelSaver(BaseCheckpointSaver[Any]):
     """A checkpointer, sync and async, that stores a thread as a session and each message once.
 
-    `user_key` names the entry of `config["configurable"]` that holds the session's user.
+    The calls of a graph's tool nodes run at most once. `user_key` names the entry of
+    `config["configurable"]` that holds the session's user. `busy` is as in `Session.run`.
     """
 
-    def __init__(self, log: Log, *, user_key: str | None = None) -> None:
+    def __init__(self, log: Log, *, user_key: str | None = None, busy: OnBusy = "wait") -> None:
         if not isinstance(log, Log):
             raise InvalidInput("KernelSaver takes an open log: KernelSaver(kernel.open(path)).")
+        check_policy(busy)
         super().__init__(serde=state.SERDE)
-        self._log, self._user_key = log, user_key
+        self._log, self._user_key, self._busy = log, user_key, busy
         self._threads: OrderedDict[tuple[str, str | None], Thread] = OrderedDict()
         self._running_on: Callable[[str], Running] = lru_cache(_RUNNING_KEPT)(lambda _: Running())
         self._lock = threading.Lock()
@@ -82,9 +86,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
             raises="handle_tool_errors" in options,
             channel=options.get("messages_key", "messages"),
         )
-        node = ToolNode(tools, wrap_tool_call=guard.run, awrap_tool_call=guard.arun, **options)
-        guarded_tools.setdefault(self._log, set()).update(node.tools_by_name)
-        return node
+        return ToolNode(tools, wrap_tool_call=guard.run, awrap_tool_call=guard.arun, **options)
 
     def middleware(
         self, *, uncertain: OnUncertain = "raise", context: Projection | None = None
@@ -236,6 +238,9 @@ class KernelSaver(BaseCheckpointSaver[Any]):
     async def adelete_thread(self, thread_id: str) -> None:
         await asyncio.to_thread(self.delete_thread, thread_id)
 
+    def _run(self, loop: Any) -> GraphRun:
+        return GraphRun(loop, self._thread(loop.config), self._thread_of_node, self._busy)
+
     def _may_put(self, config: RunnableConfig, metadata: CheckpointMetadata) -> bool:
         """A subgraph's checkpoint follows the root one that it runs from."""
         root = (metadata.get("parents") or {}).get("")
@@ -332,6 +337,11 @@ def _stream_of_node(config: RunnableConfig) -> Stream | None:
 
 
 count_side_calls(_stream_of_node)
+internals.wrap_runs(
+    KernelSaver,
+    lambda loop: loop.checkpointer._run(loop).around(),  # noqa: SLF001
+    lambda loop: loop.checkpointer._run(loop).aaround(),  # noqa: SLF001
+)
 
 
 def _where(config: RunnableConfig) -> tuple[str, str | None]:

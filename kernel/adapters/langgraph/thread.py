@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
@@ -11,13 +10,12 @@ from ...events import Erasure, Record, State
 from ...formats.payloads import Json
 from ...journal.erased_runs import erased_meanwhile, last_erasure
 from ...log import Log, stream_of
+from ...runs.busy import Turn
 from ...runs.replies import Basis
 from . import internals, messages, state
 from .ledger import FRAMEWORK, Ledger
 
 _CHILDREN_KEPT = 32
-# The names of the tools that `tool_node` guards. A saver is not told which graph it serves.
-guarded_tools: WeakKeyDictionary[Log, set[str]] = WeakKeyDictionary()
 
 
 class Asked(Struct, frozen=True):
@@ -34,12 +32,16 @@ class Running(Struct):
 
     The session was at seq `loaded` when the graph read it, to begin or to resume. `asked` has the
     model calls whose replies are not stored yet, by the reply's id if that is known. `erased` is
-    the `loaded` of a graph that has lost its thread to an erasure.
+    the `loaded` of a graph that has lost its thread to an erasure. `guarded` names the graph's
+    tools that pass a guard, and `claimed` has the seqs of the other calls that it has resumed.
     """
 
     loaded: int = 0
     erased: int | None = None
     asked: dict[str | None, Asked] = {}
+    turn: Turn | None = None
+    guarded: set[str] = set()
+    claimed: set[int] = set()
 
 
 class Thread:
@@ -55,17 +57,26 @@ class Thread:
         id: str,
         user: str | None,
         ns: str = "",
+        root: str | None = None,
     ) -> None:
         self.log, self.chat, self.ns = log, log.session(id, user=user), ns
         self.stream = stream_of(self.chat)
         self.lock = threading.RLock()
-        self._running_on = running_on
+        self._running_on, self._root = running_on, root or id
         self._kept: dict[str, Thread] = {}
         self.forget()
 
     @property
     def running(self) -> Running:
         return self._running_on(self.chat.id)
+
+    @property
+    def guarded_tools(self) -> set[str]:
+        return self._running_on(self._root).guarded
+
+    def of_session(self, id: str, ns: str = "") -> "Thread":
+        """A new index of another session of the family."""
+        return Thread(self.log, self._running_on, id, None, ns, self._root)
 
     def forget(self) -> None:
         self.seq = 0
@@ -141,7 +152,7 @@ class Thread:
 
     def _child(self, ns: str) -> "Thread":
         id = self.children[ns]
-        child = self._kept.pop(ns, None) or Thread(self.log, self._running_on, id, None, ns)
+        child = self._kept.pop(ns, None) or self.of_session(id, ns)
         self._kept[ns] = child
         if len(self._kept) > _CHILDREN_KEPT:
             del self._kept[next(iter(self._kept))]

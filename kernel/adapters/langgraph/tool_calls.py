@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
@@ -14,7 +15,8 @@ from langgraph.types import Command
 from msgspec.structs import replace
 
 from ...errors import InvalidInput, UncertainCall
-from ...events import Decision, Record, State, ToolResult, ToolStarted
+from ...events import CallRef, Decision, Record, State, ToolResult, ToolStarted
+from ...formats.payloads import obj
 from ...runs import outcomes
 from ...runs.guard import Attempt, pass_on_doubt
 from ...runs.outcomes import Outcome
@@ -28,6 +30,8 @@ from .thread import Thread
 from .watching import ToolWatch, watched
 
 _Execute = Callable[[ToolCallRequest], Awaitable[Any]]
+# A graph with this channel has `saver.middleware`, which its tool node does not show.
+MIDDLEWARE_CHANNEL = "kernel_guard"
 _ONE_QUESTION = (
     "Another call is waiting for a person's answer, so this one was stopped at its question. "
     "Ask again."
@@ -107,7 +111,7 @@ class _Call(Attempt):
     """One call on its way through the guard, with its result as LangGraph's own message."""
 
     def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
-        terms = lifecycle.framework_terms(request.tool, guard.uncertain)
+        terms = lifecycle.framework_terms(_with_hints(request.tool), guard.uncertain)
         super().__init__(thread.stream, replace(terms, how_to_report=guard.how_to_report))
         self.guard, self.thread, self.request = guard, thread, request
         self.call = request.tool_call
@@ -153,7 +157,24 @@ class _Call(Attempt):
             # Without an outcome, the result in the history came from an unguarded run.
             answers = (e for e in ledger.shown.values() if getattr(e.event, "call", 0) == self.seq)
             entry = ledger.outcomes.get(self.label) or next(answers)
-            return messages.fresh(ledger.by_seq[entry.place].value)
+            answer = messages.fresh(ledger.by_seq[entry.place].value)
+        first = getattr(entry.event, "repeats", None)
+        return self._as_first_given(first, answer) if first else answer
+
+    def _as_first_given(self, first: CallRef, answer: ToolMessage) -> Any:
+        """What the equal call's tool returned, with its artifact or `Command`, for this call."""
+        is_own = first.session == self.thread.chat.id
+        with (thread := self.thread if is_own else self.thread.of_session(first.session)).lock:
+            thread.catch_up()
+            name = thread.ledger.calls.get(first.seq)
+            if (entry := thread.ledger.outcomes.get(name)) is None:
+                return answer
+            command = thread.ledger.commands.get(name)
+            output = thread.decode(command) if command else messages.fresh(entry.value)
+        for message in _tool_messages(output):
+            if message.tool_call_id == getattr(entry.value, "tool_call_id", None):
+                message.id, message.tool_call_id = answer.id, answer.tool_call_id
+        return output or answer
 
     def returned(self, output: Any, duration: float) -> Record | None:
         if self.watch.error:  # A retry or an error handler has made a message of it.
@@ -188,12 +209,14 @@ class _Call(Attempt):
     def _vouch(self, new: bool) -> None:
         """Allow a call that was stored as unguarded, if nothing can have run it.
 
-        That is so if it is `new` since this graph began, or names no tool.
+        That is so if it is `new` since this graph began, or names no tool, or was claimed by this
+        run for want of a known guard.
         """
         call = self.thread.stream.now().call(self.seq)
-        if not (call and call.made and call.doubt == "unguarded"):
+        is_ours = self.seq in self.thread.running.claimed and bool(call and not call.key)
+        if not (call and call.made and (is_ours or call.doubt == "unguarded")):
             return
-        safe = new or self.request.tool is None
+        safe = new or is_ours or self.request.tool is None
         if safe and not (call.held or call.cut_off):
             outcomes.if_unchanged(self.thread.stream, call, lambda _: Decision(self.seq, True))
 
@@ -241,6 +264,13 @@ class _Call(Attempt):
 
     def _is(self, call: Any) -> bool:
         return all(call[key] == self.call[key] for key in ("id", "name", "args"))
+
+
+def _with_hints(tool: Any) -> object:
+    """LangChain keeps an MCP tool's hints in its metadata, and its older adapter at the top."""
+    about = obj(getattr(tool, "metadata", None))
+    hints = obj(obj(about.get("mcp")).get("tool")).get("annotations") or about
+    return SimpleNamespace(annotations=hints, func=tool)
 
 
 def _tool_messages(output: Any) -> Iterator[ToolMessage]:

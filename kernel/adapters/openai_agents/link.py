@@ -1,8 +1,7 @@
-"""What a `KernelSession` and its hooks share: the way from the SDK's items into the log."""
+"""The way from the SDK's items into the log. Each run has one of its own."""
 
+from contextvars import ContextVar
 from typing import Any
-
-from agents import RunConfig
 
 from ...log import Session, stream_of
 from ...runs.children import join_caller
@@ -11,6 +10,9 @@ from . import private
 from .items import following, identity, to_events
 from .recorder import Recorder, Sent
 
+# The session object of the run that this code is in, and that run's link.
+in_run: ContextVar[tuple[object, "Link"] | None] = ContextVar("kernel_link", default=None)
+
 
 class Link:
     def __init__(self, chat: Session) -> None:
@@ -18,7 +20,6 @@ class Link:
         self.recorder: Recorder | None = None
         self.sent = Sent()
         self.budgeted = False
-        self.config: RunConfig | None = None
         # The history that the SDK last read, until it adds an item.
         self.read: list[Any] | None = None
         # What `add_input` has stored, so that it is not stored again when the SDK saves it.
@@ -30,7 +31,6 @@ class Link:
             raise private.refuse_encryption()
         if self.recorder:
             self.recorder.saves = True
-            self.config = private.run_config() or self.config
 
     def add(self, items: list[Any]) -> None:
         events = to_events(items)

@@ -1,16 +1,23 @@
 """All that this adapter uses of the SDK beyond its public API. pyproject.toml caps the version."""
 
+import functools
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
-from agents import FunctionTool, RunConfig, function_tool
+from agents import Agent, FunctionTool, RunState, agent_tool_state, function_tool
+from agents import run as runner
 from agents.memory import OpenAIResponsesCompactionSession
+from agents.run_internal.run_steps import QueueCompleteSentinel
+from agents.run_internal.turn_preparation import validate_run_hooks
 
 from ...errors import InvalidInput
 from ..lifecycle import unsupported
 
-Invoke = Callable[[Any, str], Awaitable[Any]]
+Invoke = Callable[..., Any]
+# Is given the SDK's own run as a function of its hooks, then its agent, input and options.
+Around = Callable[[Callable[[Any], Awaitable[Any]], Any, Any, dict[str, Any]], Awaitable[Any]]
 
 
 def check() -> None:
@@ -21,26 +28,106 @@ def check() -> None:
         "_output_type_adapter": tool,
         "_agent_instance": tool,
         "_replace_underlying_session_items": OpenAIResponsesCompactionSession,
+        "start_streaming": runner,
+        "drop_agent_tool_run_result": agent_tool_state,
     }
     if missing := [name for name, owner in needed.items() if not hasattr(owner, name)]:
         raise unsupported("openai-agents", "openai-agents", "0.28", missing[0])
 
 
-def wrap_function(tool: object, wrap: Callable[[Invoke], Invoke]) -> bool:
-    """Wrap the tool's function inside the SDK's error handler, once. False if it has none."""
-    invoker: Any = getattr(tool, "on_invoke_tool", None)
-    if (invoke := getattr(invoker, "_invoke_tool_impl", None)) is None:
-        return False
-    if not hasattr(invoke, "__kernel_watched__"):
-        wrapped: Any = wrap(invoke)
-        wrapped.__kernel_watched__ = True
-        invoker._invoke_tool_impl = wrapped  # noqa: SLF001
-    return True
+def wrap_runs(around: Around) -> None:
+    """The SDK tells a session nothing of a run's start or end, and resumes tools without it."""
+    sdk: Any = runner
+    run, stream = sdk.AgentRunner.run, sdk.start_streaming
+
+    @functools.wraps(run)
+    async def wrapped_run(self: Any, starting_agent: Any, input: Any, **given: Any) -> Any:
+        def go(hooks: Any) -> Any:
+            return run(self, starting_agent, input, **{**given, "hooks": hooks})
+
+        given["hooks"] = validate_run_hooks(given.get("hooks"))
+        return await around(go, starting_agent, input, given)
+
+    @functools.wraps(stream)
+    async def wrapped_stream(**given: Any) -> None:
+        result = given["streamed_result"]
+
+        async def go(hooks: Any) -> None:
+            try:
+                await stream(**{**given, "hooks": hooks})
+            finally:
+                # A guardrail's trip, or too many turns, is raised only to the stream's reader.
+                if hooks is not given["hooks"]:
+                    result._check_errors()  # noqa: SLF001
+                    hooks.error = result._stored_exception  # noqa: SLF001
+
+        input = given["run_state"] if given["is_resumed_state"] else given["starting_input"]
+        try:
+            await around(go, given["starting_agent"], input, given)
+        except Exception:
+            if not result.is_complete:  # It was refused before it began, and its reader waits.
+                result.is_complete = True
+                result._event_queue.put_nowait(QueueCompleteSentinel())  # noqa: SLF001
+            raise
+
+    sdk.AgentRunner.run, sdk.start_streaming = wrapped_run, wrapped_stream
+
+
+def agents_from(agent: Any, input: object) -> Iterator[Any]:
+    """The agents that a run can reach by handoffs."""
+    found = [agent, input._current_agent if isinstance(input, RunState) else None]  # noqa: SLF001
+    seen = set()
+    for each in found:
+        if isinstance(each, Agent) and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            for handoff in each.handoffs:
+                found.append(to() if (to := getattr(handoff, "_agent_ref", None)) else handoff)
+
+
+def wrap_function(tool: Any, wrap: Callable[[Invoke], Invoke]) -> bool:
+    """Wrap what a tool runs, inside the SDK's error handler, once. False if that cannot be done."""
+    invoker = getattr(tool, "on_invoke_tool", None)
+    places = [(invoker, "_invoke_tool_impl"), (tool, "on_invoke_tool"), (tool, "executor")]
+    for owner, name in places:
+        if invoke := getattr(owner, name, None):
+            if not hasattr(invoke, "__kernel_watched__"):
+                wrapped: Any = wrap(invoke)
+                if owner is invoker:  # Elsewhere the SDK would choose the context by annotation.
+                    functools.update_wrapper(wrapped, invoke)
+                wrapped.__kernel_watched__ = invoke
+                setattr(owner, name, wrapped)
+            return True
+    return False
+
+
+def rebind_shells(input: object) -> None:
+    """A restored state refuses a shell whose executor has changed. Wrapping it is no change."""
+    step = getattr(input, "_last_processed_response", None)
+    for call in step.shell_calls if step else ():
+        binding, executor = call._binding, call.shell_tool.executor  # noqa: SLF001
+        if binding.handler is getattr(executor, "__kernel_watched__", executor):
+            object.__setattr__(binding, "handler", executor)
+
+
+def executed(context: Any) -> set[str]:
+    """The ids of the calls that this run has begun and not finished."""
+    calls = context._tool_invocations  # noqa: SLF001
+    return {id for id, call in calls.items() if call.executed and not call.completed}
+
+
+def forget_pause(context: Any) -> None:
+    """An agent that runs as a tool has its answer, though the saved state says that it waits."""
+    scope = agent_tool_state.get_agent_tool_state_scope(context)
+    agent_tool_state.drop_agent_tool_run_result(context.tool_call, scope_id=scope)
 
 
 def function_of(tool: object) -> Any:
-    """The function that `function_tool` was given, or None."""
-    return getattr(tool, "__wrapped__", None)
+    """What holds a tool's marks: the function that it was given, or an MCP tool's hints."""
+    given = getattr(tool, "on_invoke_tool", None) or getattr(tool, "executor", None)
+    if hints := getattr(tool, "_mcp_annotations", None):
+        return SimpleNamespace(annotations=hints)
+    return getattr(tool, "__wrapped__", None) or getattr(given, "__kernel_watched__", given)
 
 
 def output_adapter(tool: FunctionTool) -> Any:
@@ -55,7 +142,8 @@ def agent_of(tool: object) -> Any:
 class Replaceable:
     """The SDK's compaction uses this method if a session has it, in place of clear and add."""
 
-    _replace: Callable[[list[Any]], Awaitable[bool]]
+    async def _replace(self, items: list[Any]) -> bool:
+        raise NotImplementedError
 
     async def _atomic_replace_items(self, items: list[Any]) -> bool:
         # A user's subclass may change items in `add_items`, so it gets the clear and add.
@@ -66,16 +154,6 @@ def called_by_encrypted_session() -> bool:
     """Looks at the stack, since nothing else tells of the wrapper before the hooks first write."""
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return "agents.extensions.memory.encrypt_session" in callers
-
-
-def run_config() -> RunConfig | None:
-    """That of the runner which is calling. Looks at the stack, since hooks are not shown it."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    theirs = (
-        frame for frame in frames if frame.f_globals.get("__name__", "").startswith("agents.")
-    )
-    found = (frame.f_locals.get("run_config") for frame in theirs)
-    return next((config for config in found if isinstance(config, RunConfig)), None)
 
 
 def refuse_encryption() -> InvalidInput:

@@ -7,8 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...events import Event, Failure, Reply, ToolCall, ToolResult, UserTurn, call_of
-from ...journal.stream import Stream
+from ...formats.payloads import obj
+from ...polling import to_its_end
 from ...runs import outcomes
+from ...runs.busy import Turn
 from ...runs.terms import OnUncertain
 from .. import lifecycle
 from .items import BATCH, marked, to_events, to_items
@@ -37,8 +39,8 @@ class Response(Struct):
 
 
 class Recorder:
-    def __init__(self, stream: Stream, sent: Sent, uncertain: OnUncertain) -> None:
-        self.stream, self.sent, self.uncertain = stream, sent, uncertain
+    def __init__(self, turn: Turn, sent: Sent, uncertain: OnUncertain) -> None:
+        self.turn, self.stream, self.sent, self.uncertain = turn, turn.stream, sent, uncertain
         self.lock = threading.RLock()
         # A response waits here until the SDK saves it, or one of its tools starts.
         self.response: Response | None = None
@@ -47,10 +49,6 @@ class Recorder:
         self.afterwards: list[Event] = []
         # Whether the run uses the session. If not, the hooks are all that there is to go by.
         self.saves = False
-        self.reset()
-
-    def reset(self) -> None:
-        """Forget the last run."""
         self.begun = self.answered = False
         # The SDK's own list of what it is about to send the model, which `mend` changes in place.
         self.input: list[Any] = []
@@ -71,15 +69,10 @@ class Recorder:
                 items = rest
             if items:
                 self._keep(items)
-            if self.answered:
-                lifecycle.complete(self.stream)
 
     def _begin(self, items: list[Any]) -> None:
         if not self.response:
             self.sent.context = None
-            if self.answered:
-                self.reset()
-        self.catch_up(items)
         events = to_events(items)
         turn = events[-1]
         if (
@@ -91,7 +84,8 @@ class Recorder:
             # A streamed run saves its input after `on_llm_start`, and before it sends it.
             self.mend()
         else:
-            self.stream.append(*events)
+            last = self.turn.marked(turn) if isinstance(turn, UserTurn) else turn
+            self.stream.append(*events[:-1], last)
         self.begun = True
 
     @property
@@ -166,19 +160,26 @@ class Recorder:
                 )
             self._keep([])
 
-    def catch_up(self, input: list[Any]) -> None:
+    async def catch_up(self, input: object, tools: lifecycle.Tools) -> None:
         """Answer the calls that an interrupted run left open, unless `input` has their results."""
-        with self.lock:
-            if not self.stream.now().state.unanswered:
-                return
-            made = to_items(self.stream.now().current_run())
-            spared = {item.get("call_id") for item in made if item.get("async") is True}
-            spared |= {item.get("call_id") for item in input if "output" in item}
-            if seqs := lifecycle.abandon_open_calls(self.stream, self.uncertain, spared - {None}):
-                run = self.stream.now().current_run()
-                items = to_items([r for r in run if r.seq in seqs or call_of(r.event) in seqs])
-                answered = {item["call_id"] for item in items if "output" in item}
-                self._abandoned += [item for item in items if item.get("call_id") in answered]
+        if (spared := await to_its_end(self._spared, input)) is None:
+            return
+        if seqs := await lifecycle.abandon_open_calls(self.stream, self.uncertain, tools, spared):
+            run = await to_its_end(lambda: self.stream.now().current_run())
+            items = to_items([r for r in run if r.seq in seqs or call_of(r.event) in seqs])
+            answered = {item["call_id"] for item in items if "output" in item}
+            self._abandoned += [item for item in items if item.get("call_id") in answered]
+
+    def _spared(self, input: object) -> set[object] | None:
+        """The ids of the calls that get their results from elsewhere. None if no call is open."""
+        if not (view := self.stream.now()).state.unanswered:
+            return None
+        given = [obj(item) for item in input] if isinstance(input, list) else []
+        spared = {item.get("call_id") for item in given if "output" in item}
+        made = to_items(view.current_run())
+        return (spared | {item.get("call_id") for item in made if item.get("async") is True}) - {
+            None
+        }
 
     def mend(self) -> None:
         """The SDK read the history before the run began. Bring its input in line with the log."""

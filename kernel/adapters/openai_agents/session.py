@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from agents import SessionSettings, TResponseInputItem
@@ -14,22 +13,30 @@ from ...log import Session
 from ...polling import to_its_end
 from .. import lifecycle
 from . import history, private
-from .link import Link
+from .link import Link, in_run
 
 
 class KernelSession(SessionABC, private.Replaceable):
     """Stands in for `SQLiteSession`: pass it as `Runner.run(..., session=)`.
 
-    Items are stored in `chat` as ordinary events, and come back as they went in.
+    Items are stored in `chat` as ordinary events, and come back as they went in. Runs take turns,
+    and each tool call runs at most once.
     """
 
     def __init__(
         self, chat: Session, *, session_settings: SessionSettings | dict[str, Any] | None = None
     ) -> None:
-        self._link = Link(chat)
-        self._replace = partial(to_its_end, history.compact, self._link.stream)
+        self._own_link = Link(chat)
         self.session_id = chat.id
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
+
+    @property
+    def _link(self) -> Link:
+        session, link = in_run.get() or (None, self._own_link)
+        return link if session is self else self._own_link
+
+    async def _replace(self, items: list[Any]) -> bool:
+        return await to_its_end(history.compact, self._link.stream, items)
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The latest `limit` items, oldest first. The default limit is that of the settings."""
@@ -62,14 +69,13 @@ class KernelSession(SessionABC, private.Replaceable):
         For a budget, pass `functools.partial(projections.context, budget=8000)`.
         """
         lifecycle.check_projection(context)
-        self._link.budgeted = True
+        self._own_link.budgeted = True
 
         def build(given: ModelInputData) -> ModelInputData:
             instructions = given.instructions
             self._link.add_input(given.input)
             if self._link.recorder:
                 self._link.recorder.end_step()
-                self._link.recorder.catch_up([])
             lifecycle.instruct(self._link.stream, instructions)
             sent = self._link.sent.context = context(self._link.chat)
             items = sent.to("openai-responses")["input"]
@@ -84,4 +90,4 @@ class KernelSession(SessionABC, private.Replaceable):
 
 
 def link_of(session: KernelSession) -> Link:
-    return session._link  # noqa: SLF001
+    return session._own_link  # noqa: SLF001

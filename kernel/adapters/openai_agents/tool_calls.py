@@ -1,136 +1,233 @@
 """Claiming each call before the SDK runs it, and recording what really came of it."""
 
 import asyncio
-import functools
-import weakref
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+import inspect
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from agents import AgentsException, FunctionTool, ItemHelpers, Tool, Usage
 from agents.tool_context import ToolContext
 from msgspec.structs import replace
 
-from ...errors import Conflict, UncertainCall
-from ...events import Decision, Media, ToolCall, ToolResult, Wire
+from ...errors import Conflict, KernelError, UncertainCall
+from ...events import Decision, Media, Record, ToolCall, ToolResult, ToolStarted, Wire
+from ...folds.calls import OpenCall
+from ...folds.effects import Effect
 from ...formats.arguments import read_arguments
 from ...formats.media import address, as_words, is_image, is_pdf
 from ...formats.responses import NAME
 from ...formats.returned import text_and_media
 from ...formats.template import stored_form
-from ...polling import to_its_end
-from ...runs import guard, outcomes
+from ...journal.view import View
+from ...polling import seconds_since, to_its_end
+from ...runs import equal_calls, guard, outcomes
 from ...runs.guard import Attempt
 from .. import lifecycle, spending
 from . import facts, private
 from .items import is_built_in, to_events, to_items
 from .recorder import WITHHELD, Recorder
 
-
-# The SDK turns any other exception from a hook into a UserError.
-class _Uncertain(UncertainCall, AgentsException):
-    pass
-
-
-class _Answered(Conflict, AgentsException):
-    pass
+# The calls of the run that this code is in.
+in_run: ContextVar["ToolCalls | None"] = ContextVar("kernel_calls", default=None)
+# The event loop keeps only weak references to the tools that outlive their runs.
+_detached: set["asyncio.Task[Any]"] = set()
+# A timer may fire this much early, where the clock is coarse.
+_TICK = 0.02
 
 
 class _Flight(Attempt):
-    """A call that the SDK is running: claimed, or with a `recorded` output to give instead."""
+    """A call that the SDK is running: claimed, or with a `recorded` output to give instead.
 
-    def __init__(self, calls: "ToolCalls", context: ToolContext[Any], tool: Tool) -> None:
+    It is `detached` when its run no longer waits for it. It then stores its own result.
+    """
+
+    def __init__(self, calls: "ToolCalls", context: Any, tool: Tool, made: ToolCall) -> None:
         terms = lifecycle.framework_terms(private.function_of(tool), calls.uncertain)
         super().__init__(calls.stream, terms)
-        self._calls, self._context, self._tool = calls, weakref.ref(context), tool
-        self.id = context.tool_call_id
-        self._made = ToolCall(context.tool_name, read_arguments(context.tool_arguments)[0], self.id)
+        self._calls, self.context, self.tool, self._made = calls, context, tool, made
+        self.id = made.id or ""
         self.recorded: Any = None
-        self.account: spending.Account | None = None
-        self.has_returned = False
+        self.invoked = self.has_returned = self.detached = False
         self.error: BaseException | None = None
+        self._claimed = 0.0
 
     def find(self) -> None:
         self.seq = self._calls.locate(self._made)
-        refusal = lifecycle.if_masked(self.stream, self.seq, self._made.arguments)
-        self.terms = replace(self.terms, refusal=refusal)
+        # A built-in call is known only as the log has it.
+        if isinstance(self.context, ToolContext):
+            refusal = lifecycle.if_masked(self.stream, self.seq, self._made.arguments)
+            self.terms = replace(self.terms, refusal=refusal)
+
+    def claim(self, view: View, call: OpenCall, earlier: Effect | None) -> ToolStarted:
+        """The SDK cannot resume a call, so a repeatable one comes anew, and needs its first key."""
+        if self.terms.repeatable:
+            search = equal_calls.Search(self.terms.identity, self.terms.defaults, {}, ())
+            found = equal_calls.precedent(view, call, search)
+            earlier = found if found and found.state == "failed" else None
+        return super().claim(view, call, earlier)
+
+    def claimed(self) -> None:
+        self._claimed = time.perf_counter()
 
     def returned(self, value: Any, duration: float) -> None:
         """The hook that ends a call gets what the model will see, even of an exception."""
-        context, tool, recorder = self._context(), self._tool, self._calls.recorder
-        assert context and isinstance(tool, FunctionTool)
-        item = _output_item(context, tool, value)
+        tool, recorder = self.tool, self._calls.recorder
+        assert isinstance(tool, FunctionTool)
+        item = _output_item(self.context, tool, value)
         (result,) = to_events([item])
         if self.error is None and isinstance(result, ToolResult):
             own = replace(result, call=self.seq, name=self.name, duration=duration)
             recorder.result(self.id, own)
         elif (error := self.error) is not None:
             # The log gets the real error, and the SDK gets back the words that the model saw.
-            if tool.timeout_seconds and isinstance(error, asyncio.CancelledError):
-                error = TimeoutError(f"no result after {tool.timeout_seconds:g} seconds")
-            failed = outcomes.raised(self.seq, self.name, error, duration)
             wire = Wire(NAME, {"form": {**stored_form(item), "call_id": "$id"}})
-            recorder.result(self.id, replace(failed, id=item["call_id"], wire=wire))
-            with _past_the_sdk():
-                guard.pass_on_doubt(error)
+            recorder.result(self.id, replace(self._failure(error, duration), id=self.id, wire=wire))
+            guard.pass_on_doubt(error)
 
     def raised(self, error: Exception, duration: float) -> None:
-        self._calls.recorder.result(self.id, outcomes.raised(self.seq, self.name, error, duration))
+        self._calls.recorder.result(self.id, self._failure(error, duration))
 
+    async def invoke(self, function: Callable[[], Any]) -> Any:
+        """Run the tool. If its run is cancelled, one that is not repeatable goes on alone."""
+        work = asyncio.create_task(self._work(function))
+        try:
+            output = await asyncio.shield(work)
+        except asyncio.CancelledError as error:
+            left = self._time_left()
+            if self.terms.repeatable or (left is not None and left < _TICK):
+                work.cancel()
+                await asyncio.wait([work])
+                self.error = error
+            else:
+                self.detached = True
+                _detached.add(alone := asyncio.create_task(self._finish_alone(work, left)))
+                alone.add_done_callback(_detached.discard)
+            raise
+        if self.error is not None:
+            raise self.error
+        return output
 
-_flights: WeakKeyDictionary[Any, _Flight] = WeakKeyDictionary()
+    def withhold(self) -> None:
+        result = ToolResult(None, WITHHELD, self.seq, name=self.name, error_type="Withheld")
+        outcomes.finish(self.stream, result)
+
+    async def _work(self, function: Callable[[], Any]) -> Any:
+        """Keeps what it would raise, since a task that raises Ctrl+C stops the event loop."""
+        try:
+            async with _delegating(self, self._calls.account):
+                with self.running():
+                    output = function()
+                    output = await output if inspect.isawaitable(output) else output
+        except BaseException as error:
+            self.error = error
+            return None
+        self.has_returned = True
+        return output
+
+    async def _finish_alone(self, work: Awaitable[Any], seconds: float | None) -> None:
+        try:
+            await to_its_end(self._store_alone, await asyncio.wait_for(work, seconds))
+        finally:
+            await to_its_end(self.release)
+
+    def _store_alone(self, output: Any) -> None:
+        duration = seconds_since(self._claimed)
+        if not self.has_returned:
+            with suppress(UncertainCall):
+                if isinstance(error := self.error, Exception):
+                    guard.pass_on_doubt(error)
+                    outcomes.finish(self.stream, self._failure(error, duration))
+        elif self._calls.screened or getattr(self.tool, "tool_output_guardrails", None):
+            self.withhold()
+        else:
+            Attempt.returned(self, output, duration)
+
+    def _time_left(self) -> float | None:
+        limit: float | None = getattr(self.tool, "timeout_seconds", None)
+        return limit and limit - seconds_since(self._claimed)
+
+    def _failure(self, error: BaseException, duration: float) -> ToolResult:
+        limit = getattr(self.tool, "timeout_seconds", None)
+        if not (limit and isinstance(error, asyncio.CancelledError)):
+            return outcomes.raised(self.seq, self.name, error, duration)
+        late = TimeoutError(f"no result after {limit:g} seconds")
+        return lifecycle.timed_out(self, outcomes.raised(self.seq, self.name, late, duration))
 
 
 class ToolCalls:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.stream, self.uncertain = recorder, recorder.stream, recorder.uncertain
-        self._open: dict[str, _Flight] = {}
+        self.account: spending.Account | None = None
+        # Whether a guardrail or a filter has yet to judge what the latest tools return.
+        self.screened = False
+        self.open: dict[str, _Flight] = {}
+        # Why the guard has stopped the run.
+        self.refusal: KernelError | None = None
 
-    async def start(self, context: Any, tool: Tool, account: spending.Account) -> None:
-        if not isinstance(context, ToolContext):
-            await to_its_end(self._claim_built_in_calls)
-            return
-        watched = private.wrap_function(tool, functools.partial(_watched, tool))
-        flight = self._open[context.tool_call_id] = _Flight(self, context, tool)
-        with _past_the_sdk():
-            outcome = await flight.abegin()
-            if outcome and (outcome.record is None):
-                outcome.give()
-        if outcome and outcome.record and watched:
-            shown = [item["output"] for item in to_items([outcome.record])]
-            flight.recorded = shown[0] if shown else getattr(outcome.record.event, "text", "")
+    async def start(self, context: Any, tool: Tool) -> _Flight:
+        if isinstance(context, ToolContext):
+            arguments = read_arguments(context.tool_arguments)[0]
+            made = ToolCall(context.tool_name, arguments, context.tool_call_id)
+        else:
+            made = await to_its_end(self._built_in, context, tool)
+        self.screened = bool(self.recorder.step and self.recorder.step.screened)
+        flight = _Flight(self, context, tool, made)
+        self.open[flight.id] = flight
+        outcome = await flight.abegin()
+        if outcome and outcome.record is None:
+            outcome.give()
+        can_answer = watch(tool)
+        if outcome and outcome.record and can_answer:
+            flight.recorded = _output_of(outcome.record, tool)
         elif outcome and outcome.record:
-            raise _Answered(
+            raise Conflict(
                 f'The call at event {flight.seq} of session "{self.stream.id}" has its result, so '
-                "it was not run again. Start a new run instead of resuming this state.",
+                "it was not run again. Send the message again to go on from there.",
                 session=self.stream.id,
                 expected=flight.seq,
                 actual=outcome.record.seq,
             )
-        flight.account, _flights[context] = account, flight
+        return flight
+
+    async def resume(self, context: Any, tool: Tool) -> _Flight:
+        """The SDK resumes an agent that runs as a tool without calling the hooks."""
+        try:
+            await to_its_end(self.recorder.write_ahead, False)
+            return await self.start(context, tool)
+        except KernelError as error:
+            self.refusal = error
+            raise
 
     def end(self, context: Any, tool: Tool, output: object) -> None:
         """Record a function's result. Those of other tools arrive when the SDK saves the step."""
-        flight = self._open.pop(getattr(context, "tool_call_id", ""), None)
-        try:
-            if flight and flight.is_to_run and isinstance(tool, FunctionTool):
-                flight.end(output)
-            else:
-                self.recorder.write_ahead(False).unclear -= not isinstance(tool, FunctionTool)
-        finally:
-            if flight:
-                flight.release()
+        if not isinstance(tool, FunctionTool):
+            self.recorder.write_ahead(False).unclear -= 1
+        elif (flight := self.open.pop(context.tool_call_id, None)) and not flight.detached:
+            with flight.marks:
+                if flight.is_to_run:
+                    flight.end(output)
+
+    def close_built_in(self) -> None:
+        """The SDK has saved the last step, and with it the results that no hook is shown."""
+        for id, flight in list(self.open.items()):
+            if not isinstance(flight.tool, FunctionTool):
+                self.open.pop(id).release()
 
     def close(self, *, failed: bool) -> None:
         """Record what is known of the calls that the SDK never reported the end of."""
-        flights, self._open = self._open, {}
+        flights = [flight for flight in self.open.values() if not flight.detached]
         with ExitStack() as ending:
-            for flight in flights.values():
+            for flight in flights:
                 ending.callback(flight.release)
-            for flight in flights.values():
+            for flight in flights:
                 # The call has a new seq if it was restated when the SDK saved the step.
-                if flight.is_to_run and (seq := self._find(flight.id)):
+                seq = flight.is_to_run and self._find(flight.id)
+                if seq and self.stream.now().call(seq):
                     flight.seq = seq
                     self._close(flight, failed)
 
@@ -138,12 +235,16 @@ class ToolCalls:
         if isinstance(flight.error, Exception):
             with suppress(UncertainCall):
                 flight.end(error=flight.error)
-        elif flight.has_returned and failed:
-            withheld = ToolResult(
-                None, WITHHELD, flight.seq, name=flight.name, error_type="Withheld"
+        elif not flight.invoked and watch(flight.tool):
+            # The run ended between the claim and the tool. With a result, it can no longer begin.
+            kind, text = lifecycle.NOT_RUN.kind, lifecycle.NOT_RUN.text
+            result = ToolResult(
+                None, text, flight.seq, id=flight.id, name=flight.name, error_type=kind
             )
-            self.recorder.result(flight.id, withheld)
-        elif flight.has_returned:
+            flight.result = outcomes.finish(self.stream, result)
+        elif flight.has_returned and failed:
+            flight.withhold()
+        elif flight.has_returned and private.agent_of(flight.tool):
             # An agent that runs as a tool has paused for an approval, and will go on.
             self.stream.append(Decision(flight.seq, True))
 
@@ -164,23 +265,24 @@ class ToolCalls:
         lifecycle.require_never_started(self.stream, call.id)
         return self.stream.append(call)[0].seq
 
-    def _claim_built_in_calls(self) -> None:
-        """The SDK does not say which shell, patch or computer call starts, so all are claimed."""
-        view = self.stream.now()
-        built_in = {record.seq for record in view.current_run() if is_built_in(record)}
-        for call in view.state.unanswered:
-            if call.seq in built_in and not call.doubt:
-                attempt = Attempt(self.stream, lifecycle.framework_terms(None, "raise"), call.seq)
-                with attempt.marks:
-                    attempt.begin()
+    def _built_in(self, context: Any, tool: Tool) -> ToolCall:
+        """The shell, patch or computer call that starts, which no hook is told.
 
-
-@contextmanager
-def _past_the_sdk() -> Iterator[None]:
-    try:
-        yield
-    except UncertainCall as error:
-        raise _Uncertain(str(error), **vars(error)) from None
+        The SDK runs those of one kind in turn, and has just marked this one as begun.
+        """
+        begun = private.executed(context) - self.open.keys()
+        for record in self.stream.now().backward():
+            made = record.event
+            if isinstance(made, ToolCall) and made.id in begun and is_built_in(record):
+                (item,) = to_items([record])
+                if tool.name.startswith(item["type"].removesuffix("_call")):
+                    return made
+        raise UncertainCall(
+            f'The {tool.name} call to be resumed is not in session "{self.stream.id}", so nobody '
+            "knows whether it ran. Find out, then send a new message instead.",
+            session=self.stream.id,
+            calls=[],
+        )
 
 
 def _output_item(context: ToolContext[Any], tool: FunctionTool, output: object) -> Any:
@@ -215,37 +317,58 @@ def _part(part: str | Media) -> dict[str, str]:
     return {"type": "text", "text": part if isinstance(part, str) else as_words(part)}
 
 
-def _watched(tool: Tool, invoke: private.Invoke) -> private.Invoke:
-    """Hooks cannot see past the SDK's error handler, so this goes between it and the tool.
+def _output_of(result: Record, tool: Tool) -> Any:
+    """What a tool must return for the SDK to make this result of it."""
+    text = getattr(result.event, "text", "")
+    if not isinstance(tool, FunctionTool):
+        return text
+    if tool.output_json_schema:
+        with suppress(ValueError):
+            return json.loads(text)
+    return next((item["output"] for item in to_items([result])), text)
 
-    It stays on the tool, and does nothing in a call that these hooks did not start.
+
+def watch(*tools: Tool) -> bool:
+    """Go between each tool and the SDK's error handler, which hooks cannot see past.
+
+    The wrapper stays on the tool, and does nothing outside a run on a `KernelSession`.
     """
+    return all([private.wrap_function(tool, partial(_watched, tool)) for tool in tools])  # noqa: C419
 
-    @functools.wraps(invoke)
-    async def watched(context: Any, arguments: str) -> Any:
-        if (flight := _flights.get(context)) is None:
-            return await invoke(context, arguments)
-        if not flight.is_to_run:
-            return _with_pictures(context, tool, flight.recorded)
-        try:
-            async with _delegating(flight, context, private.agent_of(tool)):
-                with flight.running():
-                    output = await invoke(context, arguments)
-        except BaseException as error:
-            flight.error = error
-            raise
-        flight.has_returned = True
-        return _with_pictures(context, tool, output)
+
+def _watched(tool: Tool, invoke: private.Invoke) -> private.Invoke:
+    async def guarded(calls: ToolCalls, id: str, given: tuple[Any, ...]) -> Any:
+        if (flight := calls.open.get(id)) is None:
+            flight = await calls.resume(given[0], tool)
+        flight.invoked = True
+        if flight.is_to_run:
+            output = await flight.invoke(partial(invoke, *given))
+        elif (output := flight.recorded) is not None and private.agent_of(tool):
+            private.forget_pause(flight.context)
+        is_function = isinstance(flight.tool, FunctionTool)
+        return _with_pictures(flight.context, flight.tool, output) if is_function else output
+
+    async def watched(*given: Any) -> Any:
+        """It is `given` a context and arguments, or else a shell's request."""
+        calls, about = in_run.get(), getattr(given[0], "data", None)
+        id = getattr(given[0], "tool_call_id", None) or getattr(about, "call_id", "")
+        flight = calls and calls.open.get(id)
+        # A tool may call another's function itself, under its own claim.
+        if calls and id and (not flight.invoked if flight else private.agent_of(tool)):
+            return await guarded(calls, id, given)
+        output = invoke(*given)
+        return await output if inspect.isawaitable(output) else output
 
     return watched
 
 
 @asynccontextmanager
-async def _delegating(flight: _Flight, context: Any, agent: Any) -> AsyncIterator[None]:
+async def _delegating(flight: _Flight, outer: spending.Account | None) -> AsyncIterator[None]:
     """An agent that runs as a tool counts its tokens apart, until it ends."""
-    if not (agent and flight.account):
+    if not (agent := private.agent_of(flight.tool)):
         yield
         return
+    context = flight.context
     shared, own = context.usage, Usage()
     context.usage, account = own, spending.Account(own, facts.usage)
     try:
@@ -253,6 +376,7 @@ async def _delegating(flight: _Flight, context: Any, agent: Any) -> AsyncIterato
     finally:
         context.usage = shared
         shared.add(own)
-        flight.account.recorded(facts.usage(own))
+        if outer:
+            outer.recorded(facts.usage(own))
         model = facts.model_name(agent, context.run_config)
         await to_its_end(spending.record_delegate, flight, account.take(), model)

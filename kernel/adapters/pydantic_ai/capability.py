@@ -24,11 +24,13 @@ from pydantic_ai.messages import (
     ToolCallPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
 from ...errors import KernelError
 from ...log import Session, stream_of
 from ...polling import seconds_since, to_its_end
+from ...runs.busy import OnBusy, Turn
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
 from .. import lifecycle, spending
@@ -43,7 +45,8 @@ class KernelCapability(AbstractCapability[Any]):
 
     Pass it in `capabilities=[...]`, to an agent or to one run. With `context`, such as
     `functools.partial(projections.context, budget=8000)`, the model is sent `context(chat)`.
-    A call that may have run raises `UncertainCall`, unless `uncertain` is "report".
+    A call that may have run raises `UncertainCall`, unless `uncertain` is "report". `busy` is
+    as in `Session.run`.
     """
 
     def __init__(
@@ -52,14 +55,15 @@ class KernelCapability(AbstractCapability[Any]):
         *,
         context: lifecycle.Projection | None = None,
         uncertain: OnUncertain = "raise",
+        busy: OnBusy = "wait",
     ) -> None:
         self._stream = stream_of(chat)
         check_policy(uncertain)
         private.check()
         if context is not None:
             lifecycle.check_projection(context)
-        self._chat, self._context = chat, context
-        self._recorder = Recorder(self._stream, uncertain)
+        self._chat, self._context, self._busy = chat, context, busy
+        self._recorder = Recorder(Turn(self._stream, busy), uncertain)
         self._unprocessed: set[object] = set()
 
     @classmethod
@@ -73,11 +77,19 @@ class KernelCapability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> "KernelCapability":
         """A copy with the state of one run."""
         fresh = copy.copy(self)
-        fresh._recorder = Recorder(self._stream, self._recorder.uncertain)  # noqa: SLF001
+        fresh._begin(await lifecycle.session_for_run(self._chat))  # noqa: SLF001
         return fresh
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
-        """Record how the run ends."""
+        """Wait for the session's turn, and record how the run ends."""
+        async with self._recorder.turn.aheld():
+            return await self._run(ctx, handler)
+
+    def _begin(self, chat: Session) -> None:
+        self._chat, self._stream = chat, stream_of(chat)
+        self._recorder = Recorder(Turn(self._stream, self._busy), self._recorder.uncertain)
+
+    async def _run(self, ctx: RunContext[Any], handler: Any) -> AgentRunResult[Any]:
         self._recorder.account = account = spending.Account(ctx.usage, writing.usage_of)
         try:
             result: AgentRunResult[Any] = await handler()
@@ -92,7 +104,12 @@ class KernelCapability(AbstractCapability[Any]):
         if not isinstance(node, UserPromptNode):
             await self._catch_up(ctx, checked=not isinstance(node, CallToolsNode))
             return node
-        node, pieces = await to_its_end(self._recorder.begin, node, list(ctx.messages))
+        recorder = self._recorder
+        said = await to_its_end(recorder.prompt_of, node, list(ctx.messages))
+        if said is not None and node.deferred_tool_results is None:
+            tools = partial(private.tools_of, ctx)
+            await lifecycle.abandon_open_calls(self._stream, recorder.uncertain, tools)
+        node, pieces = await to_its_end(recorder.begin, node, said)
         history = own_history.messages(pieces)
         if history and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
@@ -161,6 +178,16 @@ class KernelCapability(AbstractCapability[Any]):
     ) -> Any:
         """Run the call at most once, and record its result, duration and any exception."""
         return await guarded(self._recorder, ctx, call, partial(handler, args))
+
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+    ) -> Any:
+        """An output function is guarded as a tool is."""
+        if not output_context.has_function or ctx.partial_output or not output_context.tool_call:
+            return await handler(output)
+        return await guarded(
+            self._recorder, ctx, output_context.tool_call, partial(handler, output)
+        )
 
     async def _catch_up(self, ctx: RunContext[Any], checked: bool = True) -> None:
         self._recorder.messages = ctx.messages

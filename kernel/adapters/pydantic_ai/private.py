@@ -1,5 +1,6 @@
 """All that is used of Pydantic AI beyond its public API. pyproject.toml caps the version."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic_ai import RunContext, messages
@@ -21,11 +22,25 @@ def mark_paused(request: ModelRequest) -> None:
     request.metadata = {"__pydantic_ai__": {_PAUSE: True}}
 
 
+async def tools_of(ctx: RunContext[Any]) -> dict[str, Any]:
+    """What holds each tool's marks, even before the run has prepared its first step."""
+    tools = await ctx.tool_manager.toolset.get_tools(ctx) if ctx.tool_manager else {}
+    return {name: _function(tool, name) for name, tool in tools.items()}
+
+
 def function_of(ctx: RunContext[Any], name: str) -> Any:
-    """The function behind a tool, through any toolsets that wrap it. None if there is none."""
-    tool: Any = ((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name)
+    """The function behind a tool or an output, or an MCP tool's hints. None if there is none."""
+    return _function(((ctx.tool_manager and ctx.tool_manager.tools) or {}).get(name), name)
+
+
+def _function(tool: Any, name: str) -> Any:
     while hasattr(tool, "source_tool"):
         tool = tool.source_tool
-    tools = getattr(getattr(tool, "toolset", None), "tools", None)
+    toolset = getattr(tool, "toolset", None)
+    if output := getattr(toolset, "processors", {}).get(name):
+        return getattr(output._function_schema, "function", None)  # noqa: SLF001
+    tools = getattr(toolset, "tools", None)
     own = tools.get(getattr(tool, "original_name", None) or name) if type(tools) is dict else None
-    return getattr(own, "function", None)
+    about = (tool and tool.tool_def.metadata) or {}
+    function = getattr(own, "function", None)
+    return SimpleNamespace(annotations=about.get("annotations"), func=function)

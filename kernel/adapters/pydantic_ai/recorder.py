@@ -30,7 +30,7 @@ from ...events import (
 )
 from ...folds.calls import OpenCall, open_calls
 from ...formats.payloads import Json
-from ...journal.stream import Stream
+from ...runs.busy import Turn
 from ...runs.children import join_caller
 from ...runs.terms import OnUncertain
 from .. import lifecycle, spending
@@ -38,10 +38,13 @@ from . import own_history
 from .reading import to_messages, unanswered
 from .writing import request_event, response_events, usage_of
 
+# What the model reads in place of an output.
+FINAL = "Final result processed."
+
 
 class Recorder:
-    def __init__(self, stream: Stream, uncertain: OnUncertain) -> None:
-        self.stream, self.uncertain = stream, uncertain
+    def __init__(self, turn: Turn, uncertain: OnUncertain) -> None:
+        self.turn, self.stream, self.uncertain = turn, turn.stream, uncertain
         self.begun = False
         self.messages: list[ModelMessage] = []
         # The projection that was sent for the response that is not recorded yet.
@@ -69,19 +72,21 @@ class Recorder:
         self._early: set[str] = set()
         self._lock = threading.Lock()
 
+    def prompt_of(self, node: UserPromptNode[Any, Any], given: list[ModelMessage]) -> Any:
+        """The run's prompt. None if it continues the current run."""
+        join_caller(self.stream)
+        prompt = self._adopt(given, node.user_prompt)
+        if prompt is None or node.deferred_tool_results is not None:
+            return prompt
+        turn = request_event(UserPromptPart(prompt), from_user=True)
+        is_retry = isinstance(turn, UserTurn) and lifecycle.repeats(self.stream, turn)
+        return None if is_retry else prompt
+
     def begin(
-        self, node: UserPromptNode[Any, Any], given: list[ModelMessage]
+        self, node: UserPromptNode[Any, Any], prompt: Any
     ) -> tuple[UserPromptNode[Any, Any], list[Json]]:
         """The node to run in place of `node`, and the pieces of its history."""
         stream, deferred = self.stream, node.deferred_tool_results
-        join_caller(stream)
-        prompt = self._adopt(given, node.user_prompt)
-        if prompt is not None and deferred is None:
-            turn = request_event(UserPromptPart(prompt), from_user=True)
-            if isinstance(turn, UserTurn) and lifecycle.repeats(stream, turn):
-                prompt = None
-            else:
-                lifecycle.abandon_open_calls(stream, self.uncertain)
         if prompt is None:
             stream.transact(lambda view: _cut_short(view.current_run()))
         history = own_history.messages(pieces := own_history.load(stream))
@@ -225,7 +230,8 @@ class Recorder:
             if isinstance(part, ToolReturnPart) and part.tool_call_id in answered:
                 continue
             from_user = not self.tools_spoke or getattr(part, "content", None) == self._prompt
-            events.append(request_event(part, from_user=from_user))
+            event = request_event(part, from_user=from_user)
+            events.append(self.turn.marked(event) if isinstance(event, UserTurn) else event)
         # The results belong to the run before a prompt that comes with them.
         return sorted(events, key=lambda event: not isinstance(event, ToolResult))
 
@@ -238,7 +244,7 @@ class Recorder:
 
 def _final_words(call: ToolCall) -> str:
     if call.wire and call.wire.data["form"].get("tool_kind") == "output":
-        return "Final result processed."
+        return FINAL
     return "The run had its final result, so this call was not run."
 
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, get_type_hints
 
 from msgspec.structs import replace
+from pydantic import PydanticUserError, TypeAdapter
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolReturn
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
@@ -27,7 +28,7 @@ from .. import lifecycle, spending
 from ..grouping import call_ids
 from . import private
 from .reading import to_part, with_pictures
-from .recorder import Recorder
+from .recorder import FINAL, Recorder
 from .writing import FORMAT, result_event
 
 _SIGNALS = (ModelRetry, ToolFailed, ToolFailedError, ToolRetryError)
@@ -43,11 +44,14 @@ async def guarded(
         await to_its_end(_require_settled, stream, doubted)
     if not (seq := await to_its_end(_locate, recorder, ctx, call)):
         return await run()
-    attempt = _Call(recorder, ctx, call, seq)
+    is_output = call.tool_kind == "output"
+    attempt = (_Output if is_output else _Call)(recorder, ctx, call, seq)
 
     async def tool() -> Any:
         async with _delegating(recorder, attempt):
             output = await run()
+        if is_output:
+            return output
         if not isinstance(output, ToolReturn):
             return with_pictures(output)
         recorder.tools_spoke |= bool(output.content)
@@ -55,7 +59,7 @@ async def guarded(
 
     outcome = await attempt.arun(tool)
     if outcome.record and not outcome.ran:
-        return _replayed(to_part(outcome.record, call.tool_call_id, call.tool_name))
+        return await to_its_end(attempt.replayed, outcome.record)
     return outcome.give()
 
 
@@ -91,8 +95,64 @@ class _Call(Attempt):
             return None
         return self._finish(_raised(self, self._call_part, error), duration)
 
+    def replayed(self, record: Record) -> Any:
+        """Return or raise as the tool did when it gave this result."""
+        call = self._call_part
+        part = to_part(_first_result(self.stream, record), call.tool_call_id, call.tool_name)
+        if part.outcome != "success":
+            raise ToolFailed(part.model_response_str(wrap_if_error=False))
+        return ToolReturn(part.content, metadata=part.metadata)
+
     def _finish(self, result: ToolResult, duration: float) -> Record:
         return outcomes.finish(self.stream, replace(result, call=self.seq, duration=duration))
+
+
+class _Output(_Call):
+    """A call of an output function. The log has its value, which the model is never sent."""
+
+    def find(self) -> None:
+        """A run that died just after the function had returned asks for its output again."""
+        super().find()
+        run, call = self.stream.now().current_run(), self._call_part
+        made = {r.seq: r.event for r in run if isinstance(r.event, ToolCall)}
+        for record in run:
+            if isinstance(result := record.event, ToolResult) and not result.failed:
+                earlier = made.get(result.call or 0)
+                if earlier and earlier.name == call.tool_name:
+                    identity, own = self.terms.identity, made[self.seq].arguments
+                    if _named(earlier.arguments, identity) == _named(own, identity):
+                        self.known = outcomes.Outcome(record)
+
+    def returned(self, value: Any, duration: float) -> Record:
+        shown = _returned(self._call_part, FINAL)
+        assert shown.wire is not None
+        wire = replace(shown.wire, data={"form": {**shown.wire.data["form"], "content": FINAL}})
+        return self._finish(replace(shown, output=plain(value, lenient=True), wire=wire), duration)
+
+    def replayed(self, record: Record) -> Any:
+        outcome = outcomes.recorded(self.stream, self.seq, record)
+        if outcome.error:
+            raise ModelRetry(getattr(record.event, "text", None) or str(outcome.error))
+        # Only the function's annotation says what its stored JSON was.
+        with suppress(NameError, KeyError, TypeError, ValueError, PydanticUserError):
+            returns = get_type_hints(self.terms.tool)["return"]
+            return TypeAdapter(returns).validate_python(outcome.value)
+        return outcome.value
+
+
+def _named(arguments: dict[str, Any] | str, identity: tuple[str, ...] | None) -> object:
+    if identity and isinstance(arguments, dict):
+        return [arguments.get(name) for name in identity]
+    return arguments
+
+
+def _first_result(stream: Stream, record: Record) -> Record:
+    """The result that this one repeats, which has what only Pydantic AI reads, or else itself."""
+    if first := getattr(record.event, "repeats", None):
+        for other in Stream(stream.journal, first.session).read(first.seq):
+            if isinstance(other.event, ToolResult) and other.event.call == first.seq:
+                return record if other.event.failed else other
+    return record
 
 
 @asynccontextmanager
@@ -140,12 +200,6 @@ def _if_edited(edit: ToolStarted, view: View) -> list[Event]:
     return [] if same else [edit]
 
 
-def _replayed(part: ToolReturnPart) -> Any:
-    if part.outcome != "success":
-        raise ToolFailed(part.model_response_str(wrap_if_error=False))
-    return ToolReturn(part.content, metadata=part.metadata)
-
-
 def _returned(call: ToolCallPart, output: Any) -> ToolResult:
     given = output if isinstance(output, ToolReturn) else ToolReturn(output)
     part = ToolReturnPart(
@@ -168,6 +222,8 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
     while isinstance(cause, _SIGNALS) and cause.__cause__ is not None:
         cause = cause.__cause__
     failed = outcomes.raised(attempt.seq, call.tool_name, cause, None)
+    if isinstance(cause, ModelRetry) and _is_the_tools_timeout(cause):
+        failed = lifecycle.timed_out(attempt, failed)
     part: Any = getattr(error, "tool_failed", None) or getattr(error, "tool_retry", None)
     if not isinstance(part, ToolReturnPart) or not (wire := result_event(part).wire):
         return failed
@@ -175,6 +231,10 @@ def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResul
     if isinstance(part.content, str):
         form = {**form, "content": stored_form(part.content)}
     return replace(failed, id=call.tool_call_id, wire=replace(wire, data={"form": form}))
+
+
+def _is_the_tools_timeout(retry: ModelRetry) -> bool:
+    return isinstance(retry.__context__, TimeoutError) and retry.message.startswith("Timed out")
 
 
 def _needs_a_person(ctx: RunContext[Any], call: OpenCall) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
@@ -24,7 +24,9 @@ class Scripted(BaseChatModel):
 
     def _generate(self, messages, stop=None, run_manager=None, **options):
         self.asked.append(messages)
-        return ChatResult(generations=[ChatGeneration(message=reply(self.script.pop(0)))])
+        line = self.script.pop(0)
+        line = line(messages) if callable(line) else line
+        return ChatResult(generations=[ChatGeneration(message=reply(line))])
 
 
 def reply(line):
@@ -56,6 +58,18 @@ def agent(saver, script, tools=(), **options):
     """A compiled graph. `tools` are functions with docstrings; `options` go to `tool_node`."""
     node = saver.tool_node(tools, **options) if tools else None
     return builder(Scripted(script=list(script)), node).compile(checkpointer=saver)
+
+
+def by_hand(saver, script, function, **options):
+    """A graph whose own node runs the tool, so that no guard stands before it."""
+
+    def tools(state):
+        calls = state["messages"][-1].tool_calls
+        return {
+            "messages": [ToolMessage(function(**c["args"]), tool_call_id=c["id"]) for c in calls]
+        }
+
+    return builder(Scripted(script=list(script)), tools).compile(checkpointer=saver, **options)
 
 
 def thread(id="chat"):

@@ -1,6 +1,7 @@
 """What the SDK blocks, filters, encrypts or compacts, and what its sub-agents spend."""
 
 import asyncio
+import importlib
 from functools import partial
 from types import SimpleNamespace
 
@@ -188,7 +189,7 @@ def test_hooks_record_a_run_that_was_not_given_the_session(chat):
     assert len(items(chat)) == 4 and status(chat) == "completed"
 
 
-def test_an_sdk_that_lacks_a_private_detail_is_refused(chat, monkeypatch):
+def test_an_sdk_that_lacks_a_private_detail_is_refused(monkeypatch):
     monkeypatch.delattr(OpenAIResponsesCompactionSession, "_replace_underlying_session_items")
     with pytest.raises(kernel.MissingExtra, match="Install a version"):
-        KernelHooks(KernelSession(chat))
+        importlib.reload(kernel.adapters.openai_agents)

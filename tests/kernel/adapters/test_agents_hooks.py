@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 from agents import (
+    AgentHooks,
     CustomTool,
     FunctionTool,
     GuardrailFunctionOutput,
@@ -11,15 +12,21 @@ from agents import (
     OutputGuardrail,
     OutputGuardrailTripwireTriggered,
     RunConfig,
+    RunHooks,
     Runner,
     RunState,
     ShellTool,
     SQLiteSession,
+    ToolGuardrailFunctionOutput,
+    ToolOutputGuardrail,
+    ToolOutputGuardrailTripwireTriggered,
     UserError,
     function_tool,
+    handoff,
 )
 from agents.testing import assistant_message
 from openai.types.responses import ResponseCustomToolCall, ResponseFunctionShellToolCall
+from pydantic import BaseModel
 
 import kernel
 import projections
@@ -308,7 +315,8 @@ def test_a_timeout_is_recorded_as_one(chat):
         await asyncio.Event().wait()
 
     say(agent([STOCK, "Sorry"], [stock]), chat, "Go")
-    assert [result.error_type for result in events(chat, kernel.ToolResult)] == ["TimeoutError"]
+    (result,) = events(chat, kernel.ToolResult)
+    assert result.error.startswith("TimeoutError") and result.error_type == "UncertainCall"
 
 
 @streaming
@@ -320,3 +328,126 @@ def test_the_same_turn_after_a_completed_run_is_a_new_run(chat, stream, limit):
         say(helper, session, "Yes", stream=stream)
     assert [item["role"] for item in items(chat)] == ["user", "assistant"] * 3
     assert len(helper.model.last_call.input) == (limit or 4) + 1
+
+
+def shell_call(id, command="pay"):
+    return ResponseFunctionShellToolCall(
+        type="shell_call", id=id, call_id=id, status="completed", action={"commands": [command]}
+    )
+
+
+def with_shell(executor, *steps, **options):
+    helper = agent([])
+    helper.tools += [ShellTool(executor=executor, **options)]
+    helper.model.extend([*steps, [assistant_message("Done")]])
+    return helper
+
+
+def test_each_shell_call_is_running_only_in_its_turn(chat):
+    seen = []
+
+    def run(_):
+        seen.append([(call.running, call.uncertain) for call in chat.pending()])
+        return "ok"
+
+    say(with_shell(run, [shell_call("a", "ls"), shell_call("b", "pwd")]), chat, "Go", hooks=False)
+    assert seen == [[(True, False), (False, False)], [(True, False)] * 2]
+    assert chat.pending() == []
+
+
+def test_a_regenerated_shell_call_gets_its_first_output(chat):
+    ran = []
+
+    def run(_):
+        ran.append(1)
+        return "paid 7"
+
+    say(with_shell(run, [shell_call("a")]), chat, "Go")
+    while items(chat):
+        asyncio.run(KernelSession(chat).pop_item())
+    say(helper := with_shell(run, [shell_call("b")]), chat, "Go")
+    assert ran == [1] and "paid 7" in str(helper.model.last_call.input[-1])
+    assert [item.get("type") for item in items(chat)].count("shell_call_output") == 1
+
+
+@streaming
+@pytest.mark.parametrize("kind", ["function", "as_tool", "shell"])
+def test_an_approval_sent_twice_to_a_bare_session_runs_once(chat, kind, stream):
+    ran = []
+
+    def stock(part: int):
+        ran.append(part)
+        return "12"
+
+    def build(first):
+        tool = function_tool(stock, needs_approval=True)
+        if kind == "shell":
+            steps = [[shell_call("s")]] * first
+            return with_shell(lambda _: stock(7), *steps, needs_approval=True)
+        if kind == "function":
+            return agent([STOCK if first else "Done"], [tool])
+        clerk = agent([STOCK if first else "12"], [tool], name="clerk").as_tool("ask", "Ask.")
+        return agent([[("a", "ask", {"input": "?"})] if first else "Done"], [clerk])
+
+    saved = say(build(True), chat, "Go", hooks=False).to_state().to_json()
+    for _ in range(2):
+        state = asyncio.run(RunState.from_json(helper := build(False), saved))
+        state.approve(state.get_interruptions()[0])
+        assert say(helper, chat, state, hooks=False, stream=stream).final_output == "Done"
+        assert "12" in str(helper.model.last_call.input[-1])
+    assert ran == [7] and chat.pending() == []
+
+
+def test_a_programs_own_hooks_are_called_and_may_stop_a_tool_before_its_claim(chat):
+    class Veto(RunHooks):
+        async def on_tool_start(self, *_):
+            raise UserError("Not today")
+
+    options = {"session": KernelSession(chat), "run_config": RunConfig(tracing_disabled=True)}
+    with pytest.raises(UserError, match="Not today"):
+        asyncio.run(Runner.run(agent([STOCK], [stock]), "Go", hooks=Veto(), **options))
+    assert status(chat) == "failed" and not events(chat, kernel.ToolStarted)
+
+
+def test_a_run_that_ends_between_a_claim_and_its_tool_leaves_no_doubt(chat):
+    class Late(AgentHooks):
+        async def on_tool_start(self, *_):
+            while not events(chat, kernel.ToolStarted):
+                await asyncio.sleep(0.005)
+            raise UserError("Not today")
+
+    with pytest.raises(UserError):
+        say(agent([STOCK], [stock], hooks=Late()), chat, "Go")
+    assert say(agent([[("c2", "stock", {"part": 7})], "Done"], [stock]), chat, "Go")
+    assert [result.error_type for result in events(chat, kernel.ToolResult)] == ["NotRun", None]
+
+
+def test_a_repeated_result_fits_an_output_schema(chat):
+    class Left(BaseModel):
+        left: int
+
+    tool = function_tool(stock, output_type=Left)
+    say(first := agent([STOCK, "Done"], [tool]), chat, "Go")
+    chat.undo()
+    say(second := agent([[("c2", "stock", {"part": 7})], "Done"], [tool]), chat, "Go")
+    assert second.model.last_call.input[-1]["output"] == first.model.last_call.input[-1]["output"]
+    assert len(events(chat, kernel.ToolStarted)) == 1
+
+
+def test_a_call_whose_output_was_withheld_does_not_run_again(chat):
+    check = [ToolOutputGuardrail(lambda _: ToolGuardrailFunctionOutput.raise_exception())]
+    tool = function_tool(stock, tool_output_guardrails=check)
+    with pytest.raises(ToolOutputGuardrailTripwireTriggered):
+        say(agent([STOCK], [tool]), chat, "Go")
+    with pytest.raises(kernel.UncertainCall):
+        say(agent([[("c2", "stock", {"part": 7})]], [tool]), chat, "Go")
+    assert len(events(chat, kernel.ToolStarted)) == 1
+
+
+def test_a_knowing_repeat_runs_after_the_sdk_has_restated_a_step(chat):
+    other = agent([[("c2", "stock", {"part": 7})], "Done"], [stock], name="other")
+    same = handoff(other, input_filter=lambda data: data)
+    helper = agent([[*STOCK, ("h", "transfer_to_other", {})]], [stock], handoffs=[same])
+    say(helper, chat, "Go")
+    assert not any(result.repeats for result in events(chat, kernel.ToolResult))
+    assert len(events(chat, kernel.ToolStarted)) == 2

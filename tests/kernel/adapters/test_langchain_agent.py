@@ -1,10 +1,11 @@
 import asyncio
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     SummarizationMiddleware,
@@ -16,8 +17,9 @@ from langchain.agents.middleware import (
     wrap_tool_call,
 )
 from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import HumanMessage, RemoveMessage, SystemMessage
+from langchain_core.messages import HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.errors import EmptyInputError
@@ -30,7 +32,15 @@ from pydantic import BaseModel
 import kernel
 import projections
 from kernel.adapters.langgraph import KernelSaver, internals
-from tests.kernel.adapters.langgraph_agent import FORMS, Scripted, builder, reply, say, thread
+from tests.kernel.adapters.langgraph_agent import (
+    FORMS,
+    Scripted,
+    builder,
+    by_hand,
+    reply,
+    say,
+    thread,
+)
 from tests.kernel.upkeep.samples import heard, tamper
 
 REFUND = [("a", "refund", {"order": "A"})]
@@ -155,7 +165,7 @@ def test_a_retry_does_not_hide_a_doubt_inside_the_tool(memory, run):
 def test_without_a_guard_nobody_is_told_that_a_call_was_not_run(path, shown):
     paid = []
     with kernel.open(path) as log:
-        die(FORMS[0], make(log, [REFUND], [bank(paid, dies=True)], guard=False))
+        die(FORMS[0], by_hand(KernelSaver(log), [REFUND], bank(paid, dies=True)))
         chat = log.session("chat")
         assert [(c.uncertain, c.reason) for c in chat.pending()] == [(True, "unguarded")]
         assert "not known" in shown("pending")
@@ -469,3 +479,100 @@ def test_a_call_that_does_not_say_if_it_is_guarded_is_uncertain(memory):
         with pytest.raises(kernel.UncertainCall):
             make(log, ["Done"], [bank(paid := [])]).invoke(None, thread())
         assert paid == []
+
+
+@in_every_form
+def test_a_saver_alone_guards_the_graphs_tool_node(memory, run):
+    paid, seen = [], []
+    inner = wrap_tool_call(lambda request, handler: seen.append(1) or handler(request))
+    inner = [inner] * (run in FORMS[::2])
+    die(run, make(memory, [REFUND], [bank(paid, dies=True)], inner, guard=False))
+    agent = make(memory, ["Done"], [bank(paid)], inner, guard=False)
+    with pytest.raises(kernel.UncertainCall) as doubt:
+        run(agent, None)
+    memory.session("chat").settle(doubt.value.calls[0].seq, output="refunded")
+    assert run(agent, None)["messages"][-1].text == "Done"
+    assert paid == ["A"] and len(seen) == len(inner)
+
+
+def test_a_node_that_runs_tools_itself_is_not_resumed_past_one_that_may_have_run(memory):
+    paid, saver, chat = [], KernelSaver(memory), memory.session("chat")
+    saver.tool_node([bank(paid)])  # Another graph's, which guards nothing here.
+    graph = by_hand(saver, [REFUND], bank(paid, dies=True), interrupt_before=["tools"])
+    say(graph, "Refund A")
+    assert [call.uncertain for call in chat.pending()] == [False]
+    with pytest.raises(Killed):
+        graph.invoke(None, thread())
+    with pytest.raises(kernel.UncertainCall) as doubt:
+        graph.invoke(None, thread())
+    chat.settle(doubt.value.calls[0].seq, output="refunded")
+    with pytest.raises(kernel.InvalidInput, match="update_state"):
+        graph.invoke(None, thread())
+    result = ToolMessage("refunded", tool_call_id="a")
+    graph.update_state(thread(), {"messages": [result]}, as_node="tools")
+    assert (
+        by_hand(saver, ["Done"], bank(paid)).invoke(None, thread())["messages"][-1].text == "Done"
+    )
+    assert paid == ["A"]
+
+
+def test_a_regenerated_call_gets_the_first_ones_command_and_artifact(memory):
+    class State(AgentState):
+        total: int
+
+    paid = []
+
+    def refund(order: str, runtime: ToolRuntime):
+        """Pay an order back."""
+        paid.append(order)
+        said = ToolMessage("refunded", tool_call_id=runtime.tool_call_id, artifact={"receipt": 7})
+        return Command(update={"total": 30, "messages": [said]})
+
+    script = [REFUND, "Done", [("b", "refund", {"order": "A"})], "Again"]
+    agent = make(memory, script, [refund], state_schema=State)
+    say(agent, "Refund A")
+    asked = [s for s in agent.get_state_history(thread()) if s.next == ("model",)][-1]
+    state = agent.invoke(None, asked.config)
+    result = state["messages"][-2]
+    assert (state["total"], result.tool_call_id, result.artifact) == (30, "b", {"receipt": 7})
+    transcript = projections.history(memory.session("chat")).transcript()
+    assert paid == ["A"] and transcript.count("refunded") == 1 and transcript.endswith("Again")
+    assert projections.runs(memory).tool_calls == 2
+
+
+def test_a_knowing_repeat_runs_after_a_rewrite(memory):
+    @before_model
+    def trim(state, runtime):
+        first, *rest = state["messages"]
+        return {"messages": [RemoveMessage(first.id)]} if len(rest) == 4 else None
+
+    paid = []
+    agent = make(
+        memory, ["Hi", REFUND, [("b", "refund", {"order": "A"})], "Done"], [bank(paid)], [trim]
+    )
+    say(agent, "Hello")
+    say(agent, "Refund A")
+    assert paid == ["A", "A"]
+
+
+def test_an_undo_that_the_graph_would_bring_back_is_refused(memory):
+    say(make(memory, ["Hi"]), "Hello")
+    with pytest.raises(kernel.InvalidInput, match="earlier checkpoint"):
+        memory.session("chat").undo()
+
+
+def test_no_way_of_stopping_a_graph_leaves_its_thread_busy(memory):
+    saver = KernelSaver(memory, busy="reject")
+    graph = builder(Scripted(script=["Hi"] * 4)).compile(checkpointer=saver)
+
+    def is_free():
+        with ThreadPoolExecutor(1) as other:
+            return not other.submit(say, graph, "Free?").exception()
+
+    with pytest.raises(EmptyInputError):
+        graph.invoke(None, thread())
+    assert is_free()
+    next(steps := graph.stream({"messages": ["Hello"]}, thread(), stream_mode="values"))
+    assert not is_free()
+    del steps
+    assert is_free()

@@ -1,3 +1,4 @@
+import dataclasses
 from datetime import UTC, datetime
 from functools import partial
 from types import SimpleNamespace
@@ -294,3 +295,60 @@ def test_text_that_pydantic_cannot_encode_does_not_block_a_session(chat):
     helper = agent(["Done"])
     say(helper, chat, "Go")
     assert helper.asked[0][0].parts[0].content == "Half \ufffd"
+
+
+def test_a_repeated_result_keeps_its_metadata(chat):
+    def pay():
+        return ToolReturn("paid", metadata={"receipt": 7})
+
+    say(agent([[("a", "pay", {})], "Done"], [pay]), chat, "Pay")
+    chat.undo()
+    result = say(agent([[("b", "pay", {})], "Done"], [pay]), chat, "Pay")
+    (part,) = result.all_messages()[-2].parts
+    assert (part.tool_call_id, part.content, part.metadata) == ("b", "paid", {"receipt": 7})
+    assert len(events(chat, kernel.ToolStarted)) == 1
+
+
+@dataclasses.dataclass
+class Receipt:
+    order: str
+
+
+def paying(paid, *mishaps, id="a"):
+    mishaps = list(mishaps)
+
+    def refund(order: str) -> Receipt:
+        paid.append(kernel.idempotency_key())
+        if mishaps:
+            raise mishaps.pop()
+        return Receipt(order)
+
+    lines = [[(f"{id}{n}", "final_result", {"order": "A"})] for n in range(2)]
+    return agent(lines, output_type=refund)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_output_function_runs_once_for_a_request(chat, stream):
+    paid = []
+    say(paying(paid), chat, "Refund A", stream=stream)
+    assert status(chat) == "completed"
+    chat.undo()
+    assert say(paying(paid, id="b"), chat, "Refund A").output == Receipt("A") and len(paid) == 1
+    say(later := agent(["Welcome"]), chat, "Thanks")
+    assert "Final result processed." in str(later.asked) and "Receipt" not in str(later.asked)
+
+
+def test_an_output_function_that_may_have_run_waits_to_be_settled(chat):
+    paid = []
+    with pytest.raises(KeyboardInterrupt):
+        say(paying(paid, KeyboardInterrupt()), chat, "Refund A")
+    with pytest.raises(kernel.UncertainCall) as doubt:
+        say(paying(paid, id="b"), chat, "Refund A")
+    chat.settle(doubt.value.calls[0].seq, output={"order": "A"})
+    assert say(paying(paid, id="c"), chat, "Refund A").output == Receipt("A") and len(paid) == 1
+
+
+def test_an_output_function_may_ask_for_another_try(chat):
+    paid = []
+    assert say(paying(paid, ModelRetry("Again")), chat, "Refund A").output == Receipt("A")
+    assert paid == paid[:1] * 2 and status(chat) == "completed" and chat.pending() == []

@@ -55,7 +55,7 @@ def invoke(graph, chat, text):
 def langgraph(chat, url, tool, text, prompt, guarded):
     saver, client = KernelSaver(chat.log), openai.OpenAI(base_url=url, api_key="none")
     model = saver.model_input(WINDOW, system=prompt) | ChatModel(client=client).bind_tools([tool])
-    node = saver.tool_node([tool]) if guarded else ToolNode([tool])
+    node = saver.tool_node([tool]) if guarded else ToolNode([tool]).with_retry()
     from_state = type("Model", (), {"invoke": lambda _, said: model.invoke({"messages": said})})
     return invoke(builder(from_state(), node).compile(checkpointer=saver), chat, text)
 
@@ -65,7 +65,7 @@ def langchain(chat, url, tool, text, prompt, guarded):
     middleware = [saver.middleware()] if guarded else []
     model = ChatModel(client=client)
     agent = create_agent(
-        model, [tool], system_prompt=prompt, middleware=middleware, checkpointer=saver
+        model, [tool], system_prompt=prompt, middleware=middleware, checkpointer=guarded and saver
     )
     return invoke(agent, chat, text)
 
@@ -76,7 +76,7 @@ async def openai_agents(chat, url, tool, text, prompt, guarded):
         agent = agents.Agent("Shop", instructions=prompt, model=model, tools=tools)
         run = partial(agents.Runner.run, agent, text, session=(session := KernelSession(chat)))
         if not guarded:
-            return (await run()).final_output
+            return (await run(session=None)).final_output
         with KernelHooks(session) as hooks:
             return (await run(hooks=hooks)).final_output
 

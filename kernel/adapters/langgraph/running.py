@@ -1,0 +1,164 @@
+"""What is put around each run of a graph: its turn, and a guard on each of its tool nodes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from langgraph.types import Command
+
+from ...errors import InvalidInput
+from ...events import Decision, Event, ToolCall, ToolResult, ToolStarted
+from ...folds.calls import OpenCall, pending, uncertain_error
+from ...journal.view import View
+from ...polling import to_its_end
+from ...runs.busy import OnBusy, Turn
+from . import internals
+from .thread import Thread
+from .tool_calls import MIDDLEWARE_CHANNEL, Guard
+
+_PAUSED = ("interrupt_before", "interrupt_after", "draining")
+
+
+class GraphRun:
+    """One run of LangGraph's `loop`, in the thread `root`. A subgraph's is a run too."""
+
+    def __init__(
+        self, loop: Any, root: Thread, thread_of: Callable[[RunnableConfig], Thread], busy: OnBusy
+    ) -> None:
+        self._loop, self._root, self._thread_of = loop, root, thread_of
+        # A node may run a graph on a thread of its own, which is no subgraph.
+        self._is_subgraph = (
+            bool(loop.config["configurable"].get("checkpoint_ns")) and loop.is_nested
+        )
+        self._turn = Turn(root.stream, busy)
+        self._guarded, self._began = set[str](), 0
+
+    @contextmanager
+    def around(self) -> Iterator[None]:
+        with nullcontext() if self._is_subgraph else self._turn.held():
+            self._begin()
+            yield
+            self._end()
+
+    @asynccontextmanager
+    async def aaround(self) -> AsyncIterator[None]:
+        async with nullcontext() if self._is_subgraph else self._turn.aheld():
+            await to_its_end(self._begin)
+            yield
+            await to_its_end(self._end)
+
+    def _begin(self) -> None:
+        loop, running = self._loop, self._root.running
+        if loop.durability != "exit":
+            self._guarded = _guarded_tools(loop.nodes, set())
+            if MIDDLEWARE_CHANNEL not in loop.specs:
+                loop.nodes = {name: self._with_guard(node) for name, node in loop.nodes.items()}
+        if self._is_subgraph:
+            running.guarded |= self._guarded
+            return
+        running.turn, running.guarded, running.claimed = self._turn, set(self._guarded), set()
+        self._began = self._root.stream.now().seq
+        if loop.input is None or isinstance(loop.input, Command):
+            self._resume()
+
+    def _resume(self) -> None:
+        """A node that runs tools by itself starts over, so its calls are claimed on its behalf."""
+        stream = self._root.stream
+
+        def claims(view: View) -> list[Event]:
+            calls = self._unguarded(view)
+            if doubted := pending(call for call in calls if call.doubt):
+                raise uncertain_error(stream.id, doubted, "")
+            self._root.running.claimed = {call.seq for call in calls}
+            return [ToolStarted(call.seq) for call in calls]
+
+        if self._unguarded(stream.now()):
+            stream.transact(claims, sync=True)
+        self._require_no_settled_call()
+
+    def _require_no_settled_call(self) -> None:
+        """Only a guard gives the graph a result that a person has recorded."""
+        with (root := self._root).lock:
+            root.catch_up()
+            saved = root.checkpoints.get("", {}).get(root.latest.get("", ""), 0)
+            for entry in root.ledger.between(saved, root.seq):
+                result = entry.event if entry.records else None
+                if isinstance(result, ToolResult) and result.wire is None:
+                    call = root.stream.record(result.call or 0)
+                    if call and self._is_unguarded(call.event):
+                        raise InvalidInput(
+                            f"The call at event {call.seq} is settled, but its node runs tools "
+                            "by itself and would run it again. Give the graph the result with "
+                            "update_state, or send a new message."
+                        )
+
+    def _end(self) -> None:
+        """A graph that has paused in good order is known not to have finished its open calls."""
+        asks = self._loop.status == "pending"  # A node has called `interrupt`.
+        if self._is_subgraph or not (asks or self._loop.status in _PAUSED):
+            return
+        stream, claimed = self._root.stream, self._root.running.claimed
+        calls = (call for call in self._unguarded(stream.now()) if call.doubt)
+        own = [call.seq for call in calls if call.seq > self._began or call.seq in claimed]
+        stream.append(*(Decision(seq, True) for seq in own))
+
+    def _unguarded(self, view: View) -> list[OpenCall]:
+        """The open calls that no guard has claimed or is known to be going to."""
+        return [
+            call for call in view.state.unanswered if not call.key and self._is_unguarded(call.made)
+        ]
+
+    def _is_unguarded(self, call: object) -> bool:
+        is_new_to_us = isinstance(call, ToolCall) and call.name not in self._guarded
+        return is_new_to_us and getattr(call, "guarded", None) is False
+
+    def _with_guard(self, node: Any) -> Any:
+        tools = node.bound
+        if not isinstance(tools, ToolNode) or _has_guard(tools):
+            return node
+        guard = Guard(
+            self._thread_of,
+            "raise",
+            how_to_report="",
+            raises=True,
+            channel=internals.messages_key(tools),
+        )
+        inner, ainner = internals.wrappers(tools)
+        ainner = ainner or (inner and partial(_on_a_thread, inner))
+        wrap, awrap = partial(_nested, guard.run, inner), partial(_nested, guard.arun, ainner)
+        return node.copy({"bound": internals.wrapped(tools, wrap, awrap)})
+
+
+def _guarded_tools(nodes: Mapping[str, Any], seen: set[int]) -> set[str]:
+    """The names of the tools that a guard will stand before, in these nodes and their subgraphs."""
+    names = set[str]()
+    for node in nodes.values():
+        for part in internals.parts(node):
+            if isinstance(part, ToolNode) and (part is node.bound or _has_guard(part)):
+                names.update(part.tools_by_name)
+            saves = isinstance(part, Pregel) and part.checkpointer is not False
+            if saves and id(part) not in seen:
+                seen.add(id(part))
+                names |= _guarded_tools(part.nodes, seen)
+    return names
+
+
+def _has_guard(node: ToolNode) -> bool:
+    return isinstance(getattr(internals.wrappers(node)[0], "__self__", None), Guard)
+
+
+def _nested(outer: Any, inner: Any, request: Any, execute: Any) -> Any:
+    return outer(request, (lambda given: inner(given, execute)) if inner else execute)
+
+
+async def _on_a_thread(wrap: Any, request: Any, execute: Any) -> Any:
+    """A sync wrapper in an async graph."""
+    loop = asyncio.get_running_loop()
+    return await asyncio.to_thread(
+        wrap, request, lambda given: asyncio.run_coroutine_threadsafe(execute(given), loop).result()
+    )
