@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from .. import formats
 from ..events import (
     Custom,
     Event,
@@ -61,7 +60,9 @@ def redact(event: E) -> E:
     if isinstance(event, Late):
         reply, failure = (part and redact(part) for part in (event.reply, event.failure))
         return replace(event, reply=reply, calls=tuple(map(redact, event.calls)), failure=failure)
-    return _mask_fields_of(formats.map_text(event, mask))
+    from ..formats import map_text  # Slow to import, and a plain append does without it.
+
+    return _mask_fields_of(map_text(event, mask))
 
 
 def redact_record(record: Record) -> Record:

@@ -45,6 +45,9 @@ def spans(text: str) -> list[Span]:
         for match in pattern().finditer(text)
         if _fits_its_shape(kind, match["secret"])
     ]
+    for kind, hints, pattern in _PREFIXED:
+        if places := _places(hinted.intersection(hints), lowered):
+            found += _begun_at(places, text, kind, pattern())
     found += _labelled(text, _places(hinted.intersection(_LABEL_HINTS), lowered))
     return sorted(span for span in found if not _in_base64(text, span.start))
 
@@ -84,7 +87,7 @@ def _prefixed(kind: str, prefixes: str) -> tuple[str, list[str], Callable[[], re
     return kind, prefixes.lower().split(), pattern
 
 
-_SHAPES = [
+_PREFIXED = [
     _prefixed(
         API_KEY,
         "sk- sk_ rk_live_ rk_test_ whsec_ AIza GOCSPX- gsk_ xai- pplx- r8_ nvapi- tvly- lsv2_ "
@@ -95,53 +98,53 @@ _SHAPES = [
         "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- xoxb- xoxp- xoxa- xoxr- xoxs- xapp- hf_ npm_ "
         "pypi-Ag ya29. dop_v1_ dckr_pat_ shpat_ ntn_ hvs. ATATT",
     ),
-    *(
-        (kind, hints.split(), _lazy(pattern, re.ASCII))
-        for kind, hints, pattern in [
-            (API_KEY, "akia asia", rf"{_START}(?P<secret>A[KS]IA[A-Z0-9]{{16}})\b"),
-            (TOKEN, "eyj", rf"{_START}(?<![_-])(?P<secret>eyJ[\w-]{{8,}}+\.[\w-]++\.[\w-]*+)"),
-            (TOKEN, ":aa", r"(?<!\d)(?P<secret>\d{8,10}:AA[\w-]{30,}+)"),
-            (TOKEN, "hooks", r"(?:slack\.com/services|/api/webhooks)/(?P<secret>[\w/-]{20,}+)"),
-            (
-                TOKEN,
-                "sig= signature=",
-                # A signed link opens its file for whoever has it.
-                r"(?:[?&]|&amp;|\\u0026)(?i:sig|(?:x-[a-z]{2,4}-)?signature)="
-                r"(?P<secret>[\w%+/~=-]{16,}+)",
-            ),
-            (TOKEN, "bearer", r"(?i:bearer) {1,3}(?P<secret>[\w.~+/=-]{12,}+)"),
-            (
-                TOKEN,
-                "authorization",
-                r"(?i:authorization\W{1,6}basic) (?P<secret>[A-Za-z0-9+/=]{8,}+)",
-            ),
-            (PASSWORD, "://", r"://[^\s:/@\"]{0,99}+:(?P<secret>[^\s/\"]{1,200})@[\w\[]"),
-            (API_KEY, "_key", r"[A-Z]_KEY ?= ?['\"]?(?P<secret>[\w+/=-]{16,}+)"),
-            (API_KEY, "key", r"(?i:\b(?:my|our|the) key is )(?P<secret>[A-Za-z0-9]{20,}+)"),
-            (
-                PASSWORD,
-                "passw passp",
-                r"(?i:pass(?:word|phrase)(?: is|:) )"
-                rf"(?P<secret>(?:{_PLAIN_WORD} ){{3,7}}{_PLAIN_WORD})(?![ \w-])",
-            ),
-            (
-                PASSWORD,
-                "password",
-                r"(?<![^\s\"'])(?P<secret>(?=[^\s\d]{1,40}\d)[!#-&(-\[^-~]{6,64}+)['\"]?"
-                r" (?:is|as) (?:my|our|the)(?: \w{1,20})? password(?![ -]?\w)",
-            ),
-            (PASSWORD, "curl", r" (?:-u|--user) ['\"]?[\w.@-]{1,99}+:(?P<secret>[^\s'\"\\]++)"),
-            (PRIVATE_KEY, "age-secret-key-", r"(?P<secret>AGE-SECRET-KEY-1[A-Z0-9]{20,}+)"),
-            (
-                PRIVATE_KEY,
-                "-----begin",
-                # A key that was cut off has no END line: then its base64 lines are taken.
-                r"(?P<secret>-----BEGIN[A-Z0-9 ]{0,30} PRIVATE KEY(?: BLOCK)?-----"
-                r"(?:(?:[^\"-]|-(?!----))*+-----END[A-Z0-9 ]{1,50}-----"
-                rf"|(?:{_NEWLINE}*+(?:[A-Za-z0-9+/=]{{8,}}+|[\w-]{{1,20}}: [\w,-]++))*+))",
-            ),
-        ]
-    ),
+]
+_SHAPES = [
+    (kind, hints.split("|"), _lazy(pattern, re.ASCII))
+    for kind, hints, pattern in [
+        (API_KEY, "akia|asia", rf"{_START}(?P<secret>A[KS]IA[A-Z0-9]{{16}})\b"),
+        (TOKEN, "eyj", rf"{_START}(?<![_-])(?P<secret>eyJ[\w-]{{8,}}+\.[\w-]++\.[\w-]*+)"),
+        (TOKEN, ":aa", r"(?<!\d)(?P<secret>\d{8,10}:AA[\w-]{30,}+)"),
+        (TOKEN, "hooks", r"(?:slack\.com/services|/api/webhooks)/(?P<secret>[\w/-]{20,}+)"),
+        (
+            TOKEN,
+            "sig=|signature=",
+            # A signed link opens its file for whoever has it.
+            r"(?:[?&]|&amp;|\\u0026)(?i:sig|(?:x-[a-z]{2,4}-)?signature)="
+            r"(?P<secret>[\w%+/~=-]{16,}+)",
+        ),
+        (TOKEN, "bearer", r"(?i:bearer) {1,3}(?P<secret>[\w.~+/=-]{12,}+)"),
+        (
+            TOKEN,
+            "authorization",
+            r"(?i:authorization\W{1,6}basic) (?P<secret>[A-Za-z0-9+/=]{8,}+)",
+        ),
+        (PASSWORD, "://", r"://[^\s:/@\"]{0,99}+:(?P<secret>[^\s/\"]{1,200})@[\w\[]"),
+        (API_KEY, "_key=|_key =", r"[A-Z]_KEY ?= ?['\"]?(?P<secret>[\w+/=-]{16,}+)"),
+        (API_KEY, " key is ", r"(?i:\b(?:my|our|the) key is )(?P<secret>[A-Za-z0-9]{20,}+)"),
+        (
+            PASSWORD,
+            "passw|passp",
+            r"(?i:pass(?:word|phrase)(?: is|:) )"
+            rf"(?P<secret>(?:{_PLAIN_WORD} ){{3,7}}{_PLAIN_WORD})(?![ \w-])",
+        ),
+        (
+            PASSWORD,
+            "password",
+            r"(?<![^\s\"'])(?P<secret>(?=[^\s\d]{1,40}\d)[!#-&(-\[^-~]{6,64}+)['\"]?"
+            r" (?:is|as) (?:my|our|the)(?: \w{1,20})? password(?![ -]?\w)",
+        ),
+        (PASSWORD, "curl", r" (?:-u|--user) ['\"]?[\w.@-]{1,99}+:(?P<secret>[^\s'\"\\]++)"),
+        (PRIVATE_KEY, "age-secret-key-", r"(?P<secret>AGE-SECRET-KEY-1[A-Z0-9]{20,}+)"),
+        (
+            PRIVATE_KEY,
+            "-----begin",
+            # A key that was cut off has no END line: then its base64 lines are taken.
+            r"(?P<secret>-----BEGIN[A-Z0-9 ]{0,30} PRIVATE KEY(?: BLOCK)?-----"
+            r"(?:(?:[^\"-]|-(?!----))*+-----END[A-Z0-9 ]{1,50}-----"
+            rf"|(?:{_NEWLINE}*+(?:[A-Za-z0-9+/=]{{8,}}+|[\w-]{{1,20}}: [\w,-]++))*+))",
+        ),
+    ]
 ]
 
 _KOREAN_PASSWORDS = "비밀번호 비번 패스워드 암호"
@@ -150,7 +153,7 @@ _LABEL_HINTS = _forms(
     "pass pw pin key token secret credential authorization "
     f"{_KOREAN_PASSWORDS} {_KOREAN_TOKENS} 비밀 키"
 )
-_HINTS = set(chain(_LABEL_HINTS, *(hints for _, hints, _ in _SHAPES)))
+_HINTS = set(chain(_LABEL_HINTS, *(hints for _, hints, _ in _PREFIXED + _SHAPES)))
 # Common in events, and never the sign of a secret, although each has one hint in it.
 _DECOYS = ['tokens":', '"idempotency_key":', "ping"]
 # In a stored body, the backslashes of a hint are doubled.
@@ -242,6 +245,16 @@ def _fits_its_shape(kind: str, secret: str) -> bool:
 
 def _places(hints: set[str], lowered: str) -> list[int]:
     return sorted(at.start() for hint in hints for at in re.finditer(re.escape(hint), lowered))
+
+
+def _begun_at(places: list[int], text: str, kind: str, pattern: re.Pattern[str]) -> Iterator[Span]:
+    """Trying a vendor's prefix only where it stands is far quicker than searching for it."""
+    done = 0
+    for place in places:
+        if place >= done and (match := pattern.match(text, place)):
+            done = match.end()
+            if _looks_random(match["secret"]):
+                yield Span(place, done, kind)
 
 
 def _labelled(text: str, hints: list[int]) -> Iterator[Span]:

@@ -6,6 +6,7 @@ import pytest
 
 import kernel
 import projections
+from kernel.events import Receipt
 from kernel.redaction.masking import find_secret, mask
 from kernel.redaction.secrets import may_hold_secret
 from kernel.store.codec import dump
@@ -173,6 +174,12 @@ def test_a_secret_is_found_and_only_it_is_masked(kind, template, secret):
 def test_talk_about_secrets_and_ids_are_left_alone(text):
     assert find_secret(text) is None
     assert mask(text) == text
+
+
+def test_the_names_of_our_own_fields_do_not_start_a_search():
+    receipt = Receipt(1, tokens=9)
+    for event in kernel.ToolStarted(1, "5d67"), kernel.Reply("Shipping.", receipt=receipt):
+        assert not may_hold_secret(dump(event))
 
 
 def test_a_secret_of_any_length_is_masked_whole():
