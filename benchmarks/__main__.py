@@ -15,6 +15,7 @@ NAMES = [
     "capture",
     "rerun",
     "reports",
+    "status",
     "view",
     "search",
     "recall",

@@ -7,7 +7,7 @@ from typer.core import TyperGroup
 JOBS = {
     "Record": "capture import",
     "See what happened": "view replay tail sessions search context explain",
-    "Ask how it is going": "runs failures usage compare score report",
+    "Ask how it is going": "status runs failures usage compare score report",
     "Resume and steer": "pending settle fork compact notes mcp",
     "Test, and send elsewhere": "rerun export otlp",
     "Look after the log": "verify backup restore recover erase copy jobs",

@@ -17,7 +17,9 @@ import kernel
 from .help import ByJob
 from .output import one_line, warn
 
-_MODULES = "capture replay view rerun reports compare files context calls memory jobs upkeep otlp"
+_MODULES = (
+    "capture replay view rerun reports compare files context calls status memory jobs upkeep otlp"
+)
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(

@@ -61,6 +61,7 @@ from .events import (
 )
 from .files import Imported, Skipped, export_log, import_files
 from .files.copying import copy_log
+from .journal.policy import Limits
 from .log import Log, Session, open
 from .notes import approve_note, correct_note, withdraw_note
 from .runs.guard import idempotency_key
@@ -101,6 +102,7 @@ __all__ = [
     "KernelError",
     "Late",
     "LimitExceeded",
+    "Limits",
     "LockTimeout",
     "Log",
     "Media",

@@ -19,9 +19,9 @@ class InvalidInput(KernelError, ValueError):
 
 
 class LimitExceeded(KernelError):
-    """An event is too large or too deeply nested, or a name too long. Nothing was written."""
+    """A run has reached one of its `Limits`, or an event or a name is too large to be written."""
 
-    limit: int
+    limit: float
 
 
 class NotFound(KernelError):

@@ -13,7 +13,7 @@ from .events import Event, Note, PendingCall, Record, Reply, Scope, Usage, UserT
 from .inputs import When, check_count, check_name, check_session_id, moment
 from .journal.journal import Journal
 from .journal.pages import log_records
-from .journal.policy import Policy
+from .journal.policy import Limits, Policy, check_limits
 from .journal.stream import Stream, undamaged
 from .polling import to_its_end
 from .runs import children, direct_calls, forks, keys, notes, pending, replies, scores
@@ -228,16 +228,18 @@ class Session:
         key: str | None = None,
         tags: Mapping[str, object] | None = None,
         busy: OnBusy = "wait",
+        limits: Limits | None = None,
     ) -> Run:
         """For `with`: begin a run, and record a `Failure` if an exception escapes it.
 
         With no text it continues the last run, and with a known `key`, the run that has it.
         While another live worker is inside a run of the session, `busy` says what to do:
-        "wait" takes turns, "replace" begins at once, and "reject" raises `Busy`.
+        "wait" takes turns, "replace" begins at once, and "reject" raises `Busy`. `limits` take
+        the place of the log's.
         """
         if key is not None:
             check_name("key", key)
-        return Run(self._stream, text, key, tags, busy)
+        return Run(self._stream, text, key, tags, busy, limits)
 
     def capture(self, tags: Mapping[str, object] | None = None) -> "Capture":
         """For `with` or `async with`: record the model calls that the code inside makes.
@@ -350,6 +352,7 @@ def open(
     timeout: float = 15.0,
     max_event_bytes: int = 32 * 1024 * 1024,
     max_note_chars: int = 500,
+    limits: Limits | None = None,
 ) -> Log:
     """Open a log, creating it if need be.
 
@@ -358,6 +361,7 @@ def open(
     Secrets are stored sealed, unless `redact` is True (masked for good) or False (as given).
     `recover` verifies the file first, and rebuilds it if it is damaged. `timeout` is the seconds
     to wait for another writer.
+    `limits` are for each run.
     """
     # Imported here so that `import kernel` does not pay for SQLAlchemy.
     from .store.base import Options
@@ -372,8 +376,9 @@ def open(
         raise InvalidInput("Recovery writes a fresh log, so it cannot go with read_only=True.")
     check_count("max_event_bytes", max_event_bytes, least=1024)
     check_count("max_note_chars", max_note_chars, least=1)
+    check_limits(limits)
     options = Options(durability == "full", read_only, timeout)
     if recover:
         from .upkeep.recovery import open_recovered
     store = (open_recovered if recover else open_store)(target, options)
-    return Log(Journal(store, Policy(redact, max_event_bytes, max_note_chars)))
+    return Log(Journal(store, Policy(redact, max_event_bytes, max_note_chars, limits)))

@@ -19,6 +19,8 @@ from .reports.session_list import SessionInfo, sessions
 from .reports.token_usage import UsageReport, usage
 from .reruns.progress import Changes
 from .reruns.rerun import Rerun, rerun
+from .unattended.resume import Resumed, aresume, resume
+from .unattended.status import Status, status
 
 __all__ = [
     "SUMMARY_PROMPT",
@@ -35,13 +37,16 @@ __all__ = [
     "Repair",
     "Rerun",
     "ResultTools",
+    "Resumed",
     "RunInfo",
     "Runs",
     "SessionInfo",
+    "Status",
     "Totals",
     "UsageReport",
     "acompact",
     "acontext",
+    "aresume",
     "compact",
     "compare",
     "context",
@@ -55,9 +60,11 @@ __all__ = [
     "report",
     "rerun",
     "result_tools",
+    "resume",
     "runs",
     "schedule",
     "search",
     "sessions",
+    "status",
     "usage",
 ]

@@ -88,6 +88,10 @@ def _bookkeeping(event: e.Event) -> Caption:
     match event:
         case e.ToolStarted(name=str(name), arguments=dict(arguments)):
             return Caption("edited", signature(name, arguments), "yellow")
+        case e.State("kernel", "crashed"):
+            return Caption("crashed", "its worker died", "red")
+        case e.State("kernel", "resumed"):
+            return Caption("resumed", "taken up again", "yellow")
         case e.Done():
             return Caption("done", "the result is the answer")
         case e.Retraction(rewrite=True):

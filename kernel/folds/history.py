@@ -13,6 +13,8 @@ from ..events import Event, Record, call_of, tag_of
 _Records = TypeVar("_Records", list[Record], tuple[Record, ...])
 _seq = attrgetter("seq")
 
+RECOVERY = "recovery"
+
 _CONVERSATION = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "done"}
 # These make earlier open calls uncertain, which no undo can change.
 _DOUBTS = {"import", "fork", "damaged"}
@@ -21,6 +23,11 @@ _DOUBTS = {"import", "fork", "damaged"}
 def is_undo(event: Event) -> TypeGuard[e.Retraction]:
     """Whether it takes back part of the history. Other retractions withdraw a note."""
     return type(event) is e.Retraction and event.scope is None
+
+
+def is_from_a_file(event: Event) -> bool:
+    """Whether it follows imported events. A recovery or a restore writes an `Import` too."""
+    return type(event) is e.Import and event.format != RECOVERY
 
 
 def hides_at(undo: e.Retraction, seq: int, call: int | None) -> bool:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from ..errors import Conflict
 from ..events import Record, Reply, Retraction, UserTurn
 from .journal import Journal
+from .policy import Limits
 from .view import View
 
 # The seqs of the calls that are taken. The value stands for the `chat.call` that took one, which
@@ -43,6 +44,7 @@ class Block(Struct, eq=False):
     current: int
     spoken: int = 0
     done: bool | None = None
+    limits: Limits | None = None
     taken: Taken = {}
     claimed: set[int] = set()
     finished: set[int] = set()
@@ -96,12 +98,20 @@ def replaced(view: View) -> Block | None:
     return blocks[-1] if blocks and blocks[-1].is_replaced(view) else None
 
 
-def find(journal: Journal, session: str) -> Block | None:
-    """The block that this task is in or, for a thread that it started, the session's latest."""
+def find(journal: Journal, session: str, *, limited: bool = False) -> Block | None:
+    """The block that this task is in or, for a thread that it started, the session's latest.
+
+    With `limited`, only a block that has limits of its own counts.
+    """
     for block in reversed((*_in_process, *_in_task.get())):
-        if block.session == session and same_log(block.journal, journal) and block in _in_process:
+        fits = block.session == session and (block.limits or not limited)
+        if fits and same_log(block.journal, journal) and block in _in_process:
             return block
     return None
+
+
+def any_has_limits() -> bool:
+    return any(block.limits for block in _in_process)
 
 
 def same_log(one: Journal, other: Journal) -> bool:

@@ -33,8 +33,12 @@ def chained(
     times: Sequence[datetime],
     salts: bytes,
     key: str | None,
+    in_a_run: bool = False,
 ) -> tuple[Rows, Tip]:
-    """The rows that follow `tip`, and the tip after them. A user turn needs `tip.runs`."""
+    """The rows that follow `tip`, and the tip after them. A user turn needs `tip.runs`.
+
+    One that a worker writes from `in_a_run` gets a topic, by which its crash can be told.
+    """
     seq, hash, run, runs = tip.seq, tip.hash, tip.run, tip.runs
     last, start = seq + len(encoded), 0
     rows: Rows = []
@@ -49,6 +53,7 @@ def chained(
         if kind is UserTurn:
             assert runs is not None
             run = runs = runs + 1
+            topic = "run" if in_a_run else None
         elif kind is not Reply:
             call, topic = link_and_topic(event)
             if isinstance(event, Retraction) and event.run is not None:

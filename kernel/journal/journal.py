@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from ..errors import LockTimeout, StorageError
 from ..events import Record
@@ -28,6 +29,8 @@ class Journal:
         self.policy = policy or Policy()
         self.cache = Cache()
         self.unmasked = Unmasked()
+        # For each session that this process is inside a run of, the turns that it holds there.
+        self.workers: dict[str, WeakSet[object]] = {}
         self.closed = False
 
     def topic(self, topic: str, user: str | None = None) -> list[Record]:

@@ -2,12 +2,13 @@
 
 import unicodedata
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..errors import InvalidInput, NoteRefused
+from ..errors import InvalidInput, NoteRefused, missing_extra
 from ..events import Event, Note, Reply, ToolCall, ToolResult, ToolStarted, UserTurn
 from ..folds.notes import check_scope
 from ..redaction.masking import find_secret, redact
@@ -19,12 +20,40 @@ from ..store import codec
 Encoded: TypeAlias = list[tuple[Event, bytes]]
 
 
+class Limits(Struct, frozen=True):
+    """The most that a run may use, with its sub-agents: model calls, tokens and US dollars.
+
+    Each is checked before a model call, which raises `LimitExceeded` once it has been reached.
+    """
+
+    steps: int | None = None
+    tokens: int | None = None
+    cost: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, kinds in (("steps", (int,)), ("tokens", (int,)), ("cost", (int, float))):
+            value = getattr(self, name)
+            if value is not None and not (type(value) in kinds and value > 0):
+                kind = "number" if float in kinds else "whole number"
+                raise InvalidInput(f"The limit on {name} must be a {kind} above 0, not {value!r}.")
+        if self.cost is not None and find_spec("genai_prices") is None:
+            raise missing_extra("prices", "A limit on cost")
+
+
+def check_limits(limits: object) -> None:
+    if not isinstance(limits, Limits | None):
+        raise InvalidInput(
+            f"limits takes a kernel.Limits, such as Limits(steps=30), not {limits!r}."
+        )
+
+
 class Policy(Struct, frozen=True):
     """`redact` is None to seal secrets, True to mask them for good, and False to keep them."""
 
     redact: bool | None = None
     max_event_bytes: int = 32 * 1024 * 1024
     max_note_chars: int = 500
+    limits: Limits | None = None
 
     def encode(self, events: Iterable[Event]) -> Encoded:
         encoded = []

@@ -178,7 +178,9 @@ class Stream:
         else:
             times = _or_now(at)
         salts = os.urandom(SALT_BYTES * len(encoded))
-        rows, end = chained(self.id, tip, encoded, times, salts, key)
+        rows, end = chained(
+            self.id, tip, encoded, times, salts, key, self.id in self.journal.workers
+        )
         if (positions := self.store.insert(rows, sync)) is None:
             return None
         self.tip, id, records = end, self.id, []

@@ -1,6 +1,6 @@
 """A session as it stands at one seq: its history and working state, read as they are asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, Literal, TypeVar
@@ -95,6 +95,10 @@ class View:
             older = list(self._before(self._tail, after))[::-1]
             self._hold(tail.with_older(self._tail, older, after))
         return rules.since(self._tail.records, after)
+
+    def since(self, after: int) -> Iterable[Record]:
+        """The records after a seq, undone ones too. With no undo among them, memory has them."""
+        return self.visible(after) if self.revised <= after else self.read(after)
 
     def still_visible(self, old: list[Record]) -> list[Record]:
         """Records from long ago, less those that have been taken back since."""

@@ -20,13 +20,11 @@ from ..events import UserTurn
 from ..journal import blocks
 from ..journal.stream import Stream
 from ..polling import pauses, to_its_end, tries
+from . import crashes
 from .equal_calls import same_turn
 from .guard import running_in
 
 OnBusy: TypeAlias = Literal["replace", "wait", "reject"]
-
-# Calls are marked under their seqs, which begin at 1.
-_INSIDE, _GATE = 0, -1
 
 # The turns that each thread has taken, and must not block for.
 _local = threading.local()
@@ -90,10 +88,17 @@ class Turn:
             await asyncio.sleep(next(waits))
         _on_this_thread().add(self)
 
-    def release(self) -> None:
+    def release(self, *, on_purpose: bool = True) -> None:
         """It may block, so keep it off the event loop."""
-        self.holder, self.waited = None, False
-        self._marks.close()
+        workers, id = self.stream.journal.workers, self.stream.id
+        was_held, self.holder, self.waited = self.holder == os.getpid(), None, False
+        with self._marks:
+            if was_held and (others := workers.get(id)) is not None:
+                others.discard(self)
+                if not others:
+                    workers.pop(id, None)
+                if on_purpose and not others:
+                    crashes.record_leaving(self.stream)
 
     def marked(self, turn: UserTurn) -> UserTurn:
         """The user turn as it is to be stored. It came `again` if it has waited for its twin."""
@@ -107,17 +112,19 @@ class Turn:
         stream = self.stream
         if stream.store.options.read_only:
             return True
+        crashes.record_crash(stream)
         with ExitStack() as gate:
             if self._busy != "replace" and not self._is_nested():
-                self._hold(_GATE, gate, shared=False)
-                with stream.store.mark(stream.id, _INSIDE) as alone:
+                self._hold(crashes.GATE, gate, shared=False)
+                with stream.store.mark(stream.id, crashes.INSIDE) as alone:
                     if not alone and self._busy == "reject":
                         raise self._refusal()
                     if not alone:
                         self.waited = True
                         return False
-            self._hold(_INSIDE, self._marks, shared=True)
+            self._hold(crashes.INSIDE, self._marks, shared=True)
         self.holder = os.getpid()
+        stream.journal.workers.setdefault(stream.id, WeakSet()).add(self)
         return True
 
     def _is_nested(self) -> bool:

@@ -160,7 +160,7 @@ def ledger_of(view: View) -> Ledger:
     if kept and kept.seq == view.seq:
         return kept
     if kept and kept.seq < view.seq and tries in ((), kept.tries):
-        ledger = replace(kept, tries=tries).followed_by(_since(view, kept.seq), view.seq, turn)
+        ledger = replace(kept, tries=tries).followed_by(view.since(kept.seq), view.seq, turn)
     else:
         ledger = _read(view, turn, tries)
     done = [link for link in ledger.children.values() if not ledger.needs_child(link)]
@@ -200,11 +200,6 @@ def _has_doubts(view: View) -> bool:
     ledger = _whole(view)
     unsettled = (e.late or not e.ended or e.state == "uncertain" for e in ledger.effects.values())
     return any(unsettled) or any(_has_doubts(c) for _, c in _children(view.journal, ledger))
-
-
-def _since(view: View, seq: int) -> Iterable[Record]:
-    """The records after a seq, undone ones too. With no undo among them, memory has them."""
-    return view.visible(seq) if view.revised <= seq else view.read(seq)
 
 
 def _ancestors(view: View) -> Iterator[View]:

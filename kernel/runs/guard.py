@@ -75,8 +75,8 @@ class Attempt:
         self.name = self.key = ""
         # The recorded calls that this tool's own `chat.call`s have been paired with.
         self.taken: blocks.Taken = {}
-        # Whether it wrote the call's result, and whether its caller was cancelled.
-        self.answered = self.abandoned = False
+        # Whether it wrote the call's result, its caller was cancelled, and it has let go.
+        self.answered = self.abandoned = self.released = False
         # The call's result, whoever wrote it, once this attempt has it.
         self.result: Record | None = None
         # An outcome that `find` has come upon, so that there is nothing to claim.
@@ -202,6 +202,7 @@ class Attempt:
 
     def release(self) -> None:
         """Stop saying that a live worker has the call. It may block, so keep it off the loop."""
+        self.released = True
         self.marks.close()
 
     def claim(self, view: View, call: OpenCall, earlier: Effect | None) -> ToolStarted:
@@ -379,7 +380,8 @@ class Attempt:
         """The calls of this log that this one is made inside."""
         outer = self._outer
         while outer:
-            if blocks.same_log(outer.stream.journal, self.stream.journal):
+            # Ctrl+C can leave an attempt in the context after it has ended.
+            if not outer.released and blocks.same_log(outer.stream.journal, self.stream.journal):
                 yield outer
             outer = outer._outer  # noqa: SLF001
 

@@ -10,17 +10,29 @@ from typing import Self
 from msgspec.structs import replace
 
 from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
-from ..events import Damaged, Event, Failure, Late, PendingCall, Record, State, UserTurn, tag_of
+from ..events import (
+    Damaged,
+    Event,
+    Failure,
+    Late,
+    PendingCall,
+    Record,
+    Reply,
+    State,
+    UserTurn,
+    tag_of,
+)
 from ..folds.calls import pending, require_none_open
 from ..folds.state import fold
 from ..journal import blocks
 from ..journal.blocks import Block
-from ..journal.policy import Policy
+from ..journal.policy import Limits, Policy, check_limits
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import to_its_end
 from . import keys
 from .busy import OnBusy, Turn
+from .limits import require_within
 from .outcomes import describe_error
 from .pending import so_far
 
@@ -37,7 +49,10 @@ class Run:
         key: str | None,
         tags: Mapping[str, object] | None,
         busy: OnBusy,
+        limits: Limits | None = None,
     ) -> None:
+        check_limits(limits)
+        self._limits = limits
         self._turn_taking = Turn(stream, busy)
         if not isinstance(tags, Mapping | None):
             raise InvalidInput('Give tags as a dict, such as {"prompt": "v7"}.')
@@ -67,11 +82,18 @@ class Run:
             return view.state.run != block.run or view.state.done
         if block.is_replaced(view):
             # Unless it had finished, the loop goes on to its next step, which raises Conflict.
-            records = view.history(block.turn - 1, nested=True)
-            own = takewhile(lambda r: r.seq == block.turn or tag_of(r.event) != "user", records)
-            return bool(block.done) or fold(own).done
+            return bool(block.done) or fold(self._own(view)).done
         block.done = view.state.done
         return block.done
+
+    @property
+    def answer(self) -> str | None:
+        """The text of its final reply. None if it has none yet, or has been undone or erased."""
+        own = self._own(self._stream.now())
+        state = fold(own)
+        last = next((record.event for record in own if record.seq == state.spoken), None)
+        is_final = state.turn == self._begun.turn and state.status == "completed"
+        return last.text if is_final and isinstance(last, Reply) else None
 
     @property
     def waiting(self) -> list[PendingCall]:
@@ -80,7 +102,7 @@ class Run:
 
     def __enter__(self) -> Self:
         with ExitStack() as failing:
-            failing.callback(self._turn_taking.release)
+            failing.callback(self._turn_taking.release, on_purpose=False)
             self._turn_taking.take()
             return self._enter(self._begin(), failing)
 
@@ -94,7 +116,9 @@ class Run:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as failing:
-            failing.push_async_callback(to_its_end, self._turn_taking.release)
+            failing.push_async_callback(
+                to_its_end, partial(self._turn_taking.release, on_purpose=False)
+            )
             await self._turn_taking.atake()
             return self._enter(await to_its_end(self._begin), failing)
 
@@ -110,9 +134,14 @@ class Run:
             raise InvalidInput("The run has not begun. Write `with chat.run(...) as run:`.")
         return self._block
 
+    def _own(self, view: View) -> list[Record]:
+        turn = self._begun.turn
+        records = view.history(turn - 1, nested=True)
+        return list(takewhile(lambda r: r.seq == turn or tag_of(r.event) != "user", records))
+
     def _begin(self) -> Block:
         stream, key = self._stream, self._key
-        block = partial(Block, stream.journal, stream.id, stream)
+        block = partial(Block, stream.journal, stream.id, stream, limits=self._limits)
         if self._turn is not None and (key is None or not keys.is_known(stream, key)):
             token = blocks.beginning.set(stream)
             try:
@@ -145,7 +174,8 @@ class Run:
 
     def _end(self, error: BaseException | None) -> None:
         with ExitStack() as ending:
-            ending.callback(self._turn_taking.release)
+            # If its failure cannot be stored, the run is left to look crashed.
+            ending.callback(self._turn_taking.release, on_purpose=not error or is_pause(error))
             if error is not None and not self._begun.past:
                 fail(self._stream, error, self._begun.current)
 
@@ -165,6 +195,8 @@ def require_model_turn(view: View) -> None:
             expected=block.began,
             actual=view.seq,
         )
+    if not state.done:
+        require_within(view)
 
 
 def fail(stream: Stream, error: BaseException, run: int | None = None) -> None:

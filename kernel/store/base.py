@@ -106,8 +106,14 @@ class Store(ABC):
         Gives False if another has the mark, unless both ask for it `shared`.
         """
 
+    def has_marks(self) -> bool:
+        """False if nobody can have a mark, or if this process cannot see them."""
+        return True
+
     def is_marked(self, session: str, seq: int) -> bool:
         """Whether someone has this mark, unshared."""
+        if not self.has_marks():
+            return False
         with self.mark(session, seq, shared=True) as free:
             return not free
 

@@ -10,6 +10,7 @@ import msgspec
 
 from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
 from ..events import Erasure, Import, State
+from ..folds.history import RECOVERY
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..runs import pending
@@ -24,7 +25,7 @@ from ..store.sqlite.salvage import pages_of
 from ..store.sqlite.store import SQLiteStore
 from .mending import Mended
 from .results import Recovery, ranges
-from .verification import RECOVERIES, RECOVERY, first_problem, verify
+from .verification import RECOVERIES, first_problem, verify
 
 # Whoever holds the lock is doing the work that the waiter came to do.
 _PATIENCE = 3600.0

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ..errors import CorruptLog, InvalidInput, NotFound, UnsupportedLog
 from ..events import Erasure, Event, Import, Retraction, ToolCall, ToolResult, ToolStarted
 from ..folds.effects import Effect, Ledger
+from ..folds.history import RECOVERY
 from ..journal.family import root_of
 from ..journal.journal import Journal
 from ..journal.stream import Stream
@@ -31,7 +32,7 @@ from .recovery import Target, file_of, in_charge_of, recover
 from .results import Recovery, Restored
 from .rows import erased_by, own_rows, row_at
 from .selecting import Targets
-from .verification import RECOVERIES, RECOVERY, require_sound
+from .verification import RECOVERIES, require_sound
 
 _READING = Options(read_only=True)
 

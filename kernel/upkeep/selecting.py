@@ -22,6 +22,7 @@ from ..events import (
     ToolStarted,
     tag_of,
 )
+from ..folds.history import RECOVERY
 from ..folds.rewrites import SUMMARY, is_own_history, mark_of, restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
 from ..journal.family import children
@@ -33,7 +34,6 @@ from ..store.chain import END, Head, Row, head_checksum
 from .quotes import Echoes
 from .results import Place
 from .rows import own_rows
-from .verification import RECOVERY
 
 # These hold only numbers and session ids. Without them, what was undone would come back.
 _STRUCTURE = {"fork", "retraction", "decision", "erasure", "child", "parent"}

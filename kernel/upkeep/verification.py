@@ -15,7 +15,6 @@ from .rows import PAGE
 
 # Each recovery leaves an Import in this session, with this format.
 RECOVERIES = f"{RESERVED}recovery"
-RECOVERY = "recovery"
 
 _DIGEST = re.compile(r"(\d{1,18})-[0-9a-f]{64}")
 # With the log's own length unreadable, how far past damage a session is searched.

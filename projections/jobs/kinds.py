@@ -11,7 +11,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from kernel.errors import InvalidInput, KernelError
-from kernel.inputs import RESERVED, check_name, check_score, moment, zone
+from kernel.inputs import RESERVED, check_name, check_score, moment, seconds_in, zone
 from kernel.log import Log, journal_of
 from kernel.upkeep.backups import rotate
 from kernel.upkeep.erasing import expire
@@ -22,6 +22,8 @@ from ..refreshing import refresh
 from ..reports.filters import Filters
 from ..reports.page import write_page
 from ..reports.patterns import message
+from ..unattended.alerts import Alerts
+from ..unattended.resume import aresume
 from .job_table import JobTable
 
 
@@ -197,6 +199,35 @@ def _retention(settings: JobTable) -> Work:
     return work
 
 
+def _resume(settings: JobTable) -> Work:
+    settings.allow("handler", "tries", "pause", "since")
+    if "handler" not in settings.table:
+        raise settings.wrong("handler", 'it is required. Give your loop, such as "app:serve".')
+    handler, tries = settings.function("handler"), settings.count("tries", 3, least=1)
+    pause, since = settings.table.get("pause", "30s"), settings.table.get("since", "1d")
+    if (seconds := seconds_in(pause) if isinstance(pause, str) else None) is None:
+        raise settings.wrong("pause", f'{pause!r} is not an interval. Give one such as "30s".')
+    with settings.checking("since"):
+        moment(since)
+
+    def work(occasion: Occasion) -> str:
+        done = asyncio.run(aresume(occasion.log, handler, tries=tries, pause=seconds, since=since))
+        completed = sum(run.status == "completed" for run in done)
+        return f"resumed {len(done):,} run(s), of which {completed:,} completed"
+
+    return work
+
+
+def _alert(settings: JobTable) -> Work:
+    settings.allow("to")
+    urls = [given] if isinstance(given := settings.table.get("to"), str) else given
+    if not (isinstance(urls, list) and urls and all(isinstance(url, str) for url in urls)):
+        raise settings.wrong("to", 'give a list of Apprise\'s URLs, such as ["slack://..."].')
+    with settings.checking("to"):
+        alerts = Alerts(urls)
+    return lambda occasion: f"told of {alerts.send(occasion.log):,} new item(s)"
+
+
 KINDS: dict[str, Callable[[JobTable], Work]] = {
     "refresh": _refresh,
     "compact": _compact,
@@ -205,6 +236,8 @@ KINDS: dict[str, Callable[[JobTable], Work]] = {
     "verify": _verify,
     "retention": _retention,
     "otlp": _otlp,
+    "resume": _resume,
+    "alert": _alert,
 }
 
 

@@ -23,6 +23,7 @@ from .state import Fault
 from .unbacked import runs_to_check, unbacked_numbers
 
 _EXAMPLES = 5
+_LISTED_IF_ANY = ("hung_up", "crashed", "limit_exceeded", "unbacked_number")
 
 
 class Example(Struct, frozen=True):
@@ -132,7 +133,7 @@ def failures(
         group for group in groups if tool in (None, group.tool) and kind in (None, group.kind)
     ]
     groups.sort(key=lambda g: (g.kind == "hung_up", -g.count, g.kind, g.tool or "", g.pattern))
-    by_kind = {each: 0 for each in get_args(Kind) if each not in ("hung_up", "unbacked_number")}
+    by_kind = {each: 0 for each in get_args(Kind) if each not in _LISTED_IF_ANY}
     if unbacked:
         by_kind["unbacked_number"] = 0
     for group in groups:
@@ -174,7 +175,7 @@ class _Tally:
 
 def _example(scope: ReportScope, fault: Fault, recovered: bool) -> Example:
     at, message = scope.time(fault.at), unescape(fault.message)
-    origin = fault.origin and unescape(fault.origin)
+    origin = unescape(fault.origin) if fault.origin else None
     return Example(fault.session, fault.seq, fault.run, at, message, recovered, origin)
 
 

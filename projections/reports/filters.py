@@ -10,7 +10,15 @@ from kernel.inputs import When, Zone
 Tags: TypeAlias = Mapping[str, object]
 Scores: TypeAlias = Mapping[str, float | str]
 Kind: TypeAlias = Literal[
-    "tool_error", "unanswered_call", "run_failed", "cut_off", "loop", "hung_up", "unbacked_number"
+    "tool_error",
+    "unanswered_call",
+    "run_failed",
+    "cut_off",
+    "loop",
+    "hung_up",
+    "crashed",
+    "limit_exceeded",
+    "unbacked_number",
 ]
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
 

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from kernel import events as e
 from kernel import first_release
 from kernel.events import Record, tag_of
-from kernel.folds.history import is_history
+from kernel.folds.history import is_from_a_file, is_history
 from kernel.folds.rewrites import restated_run
 from kernel.folds.state import reopens, status_after
 from kernel.folds.stops import meaning
 from kernel.inputs import MAX_NAME, MAX_SCORE
 from kernel.journal.stream import Stream
+from kernel.runs.crashes import CRASHED
 
 from ..stored import escape
 from . import rewinding
@@ -21,6 +22,7 @@ from .filters import Kind
 from .metering import checksum, meter
 from .patterns import message, pattern, result_message
 from .state import (
+    CRASH,
     Call,
     Fold,
     Run,
@@ -140,6 +142,7 @@ def _result(fold: Fold, state: SessionState, record: Record, result: e.ToolResul
     if result.late:
         return
     run, seq = state.run, result.call or 0
+    state.tended.discard(seq)
     call = state.waiting.pop(seq, None) or take_back(fold, state, seq)
     tool = call.tool if call else _tool_of_stray(fold, state, record, result)
     if call and result.duration is not None and seq > state.base:
@@ -197,18 +200,47 @@ def _failure(fold: Fold, state: SessionState, record: Record, failure: e.Failure
 def _failed(fold: Fold, run: Run, record: Record, failure: e.Failure) -> None:
     run.hung_up = int((failure.error_type or "").rpartition(".")[2] in _HANG_UPS)
     kind: Kind = "hung_up" if run.hung_up else "run_failed"
+    kind = "limit_exceeded" if failure.error_type == "LimitExceeded" else kind
     line = message(failure.error, failure.error_type)
     fold.changes.faults.append(fault(place(record, run.run), kind, None, pattern(line), line))
 
 
 def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision, at: int) -> None:
     call = state.waiting.get(made.target) or state.left.get(made.target)
+    if call and not made.scope:
+        state.tended.add(made.target)
     # Allowing a call of a stopped reply makes it an ordinary one.
     stopped = call and made.target > state.run.seq and not (call.nested or call.direct)
     allowed = made.allow and not made.scope and stopped and made.target not in state.open
     if allowed or reopens(made, state.run.seq):
         state.open.add(made.target)
         advance(state, record.seq, made)
+
+
+def _claim(fold: Fold, state: SessionState, record: Record, claim: e.ToolStarted, at: int) -> None:
+    if claim.call in state.waiting or claim.call in state.left:
+        state.tended.add(claim.call)
+
+
+def _import(fold: Fold, state: SessionState, record: Record, made: e.Import, at: int) -> None:
+    if not is_from_a_file(made):
+        state.tended.update(state.waiting)
+    leave(fold, state)
+
+
+def _retraction(
+    fold: Fold, state: SessionState, record: Record, undo: e.Retraction, at: int
+) -> None:
+    if undo.scope is None:
+        state.tended = {seq for seq in state.tended if not undo.first <= seq <= undo.last}
+    rewinding.retract(fold, state, record, undo)
+
+
+def _state(fold: Fold, state: SessionState, record: Record, said: e.State, at: int) -> None:
+    if said == CRASHED:
+        # The worker died after the event before this one, however much later that was noticed.
+        where = replace(place(record, state.run.run), at=state.previous_at)
+        fold.changes.faults.append(fault(where, "crashed", None, CRASH))
 
 
 def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int) -> None:
@@ -266,11 +298,11 @@ _HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], 
     e.Done: _done,
     e.Summary: _summary,
     e.Score: _score,
-    e.Import: lambda fold, state, *_: leave(fold, state),
+    e.ToolStarted: _claim,
+    e.State: _state,
+    e.Import: _import,
     e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
-    e.Retraction: lambda fold, state, record, event, _: rewinding.retract(
-        fold, state, record, event
-    ),
+    e.Retraction: _retraction,
 }
 
 

@@ -17,6 +17,8 @@ _KINDS = {
     "cut_off": "Cut off",
     "loop": "Loop",
     "hung_up": "Client hung up",
+    "crashed": "Worker crashed",
+    "limit_exceeded": "Limit reached",
 }
 
 

@@ -12,13 +12,14 @@ from sqlalchemy.exc import InvalidRequestError
 from kernel.events import Record
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
+from kernel.runs.crashes import has_a_worker
 from kernel.store.chain import RELEASED
 
 from ..stored import Stored, delete_rows, insert_rows
 from . import tables
 from .copies import mark_copies
 from .fold import begin, step
-from .state import BatchRows, ErrorRule, Fold, Run, SessionState
+from .state import Attention, BatchRows, ErrorRule, Fold, Run, SessionState
 
 # Records held at a time: enough to load their sessions in one query, few in case they are large.
 _CHUNK = 128
@@ -49,7 +50,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    7,
+    8,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
@@ -143,11 +144,20 @@ class _Batch:
             (
                 *(id, s.user or None, s.parent, s.run.status if s.run.run else None),
                 *(s.events, s.runs, s.open_calls, int(bool(s.erased))),
-                *(s.first_at, max(s.first_at, s.last_at), _encode(s)),
+                *(s.first_at, max(s.first_at, s.last_at), _encode(s), self._attention(id, s)),
             )
             for id, s in states.items()
         ]
         insert_rows(self._connection, tables.sessions, rows)
+
+    def _attention(self, id: str, state: SessionState) -> int:
+        run, flags = state.run, Attention.CALLS if state.tended else Attention(0)
+        if run.status == "failed":
+            flags |= Attention.FAILED
+        elif run.status == "unfinished" and run.run:
+            at_work = flags or has_a_worker(self._journal.store, id, run.seq)
+            flags |= Attention.UNFINISHED * bool(at_work)
+        return int(flags)
 
     def _amend(self) -> None:
         """Change the rows that later records bear on."""

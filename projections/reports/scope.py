@@ -19,7 +19,7 @@ from kernel.journal.stream import Stream, undamaged
 from kernel.log import Log, Session, journal_of
 
 from ..stored import escape, query
-from . import projection, tables
+from . import attention, projection, tables
 from .filters import Scores, Tags
 from .state import ErrorRule
 
@@ -104,6 +104,7 @@ class ReportScope(Struct, frozen=True):
         """Ask the stored tables or, where they cannot know, tables made for this one question."""
         head = None if self.session is None else self.journal.store.head(self.session)
         if is_error is None and not (head and head.parent):
+            attention.update_crashes(self.journal)
             return query(self.journal, projection.REPORTS, ask)
         if self.session is None:
             records = log_records(self.journal.store, 0)
@@ -121,6 +122,7 @@ class ReportScope(Struct, frozen=True):
             for first in records:
                 batch = chain([first], islice(records, projection.REPORTS.batch))
                 projection.apply(self.journal, connection, batch, is_error)
+            attention.add_crashes(self.journal, connection)
             return ask(connection)
 
     def covers(self, table: Table) -> Conditions:

@@ -15,6 +15,7 @@ from . import tables
 from .filters import Scores, Tags
 from .projection import REPORTS
 from .scope import ReportScope, Source
+from .state import Attention
 
 
 class SessionInfo(Struct, frozen=True):
@@ -49,8 +50,8 @@ def sessions(
     """The sessions that were going on in a period, the most recently active first.
 
     With `tags`, those that have a run with these tags, and so with `scores`.
-    With `unfinished`, those that have work to resume: the current run is unfinished, or has a
-    call with no result. A session that was erased has none.
+    With `unfinished`, those that have work to resume: the current run is unfinished or has a call
+    with no result, or an earlier run has a held or uncertain one. An erased session has none.
     """
     scope = ReportScope.of(source, since, until, user, tags, scores, tz)
     c = tables.sessions.c
@@ -63,7 +64,8 @@ def sessions(
     if scope.until is not None:
         wanted = wanted.where(c.first_at < scope.until)
     if unfinished:
-        wanted = wanted.where((c.status == "unfinished") | (c.open_calls > 0), c.erased == 0)
+        waits = (c.open_calls > 0) | (c.attention >= int(Attention.CALLS))
+        wanted = wanted.where((c.status == "unfinished") | waits, c.erased == 0)
     if limit is not None:
         check_count("limit", limit)
     wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from enum import IntFlag
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +25,15 @@ from .tables import micros
 ErrorRule: TypeAlias = Callable[[ToolResult], object]
 
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
+CRASH = "its worker died before the run had ended"
+
+
+class Attention(IntFlag):
+    """Why a session may need a look: how a worker left its current run, or that a call waits."""
+
+    UNFINISHED = 1
+    FAILED = 2
+    CALLS = 4
 
 
 class Run(Struct, array_like=True, gc=False):
@@ -84,7 +94,8 @@ class SessionState(Struct, array_like=True, gc=False):
     that of the reply whose calls are being added. `erased` says whether all of its turns, replies
     and calls are, and is None until it has one. `asked` is a checksum of the latest user turn, and
     `previous_at` the time of the event before the one that is being counted. `reply` is the
-    time and position of the run's latest reply.
+    time and position of the run's latest reply. `tended` are the calls with no result that have
+    been claimed, held or allowed, or were open at a recovery.
     """
 
     run: Run
@@ -108,6 +119,7 @@ class SessionState(Struct, array_like=True, gc=False):
     asked: int | None = None
     previous_at: int = 0
     reply: tuple[int, int] = (0, 0)
+    tended: set[int] = set()
 
     @property
     def open_calls(self) -> int:

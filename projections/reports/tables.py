@@ -91,6 +91,8 @@ sessions = Table(
     Column("status", Text),
     *_numbers("events", "runs", "open_calls", "erased", "first_at", "last_at"),
     Column("state", LargeBinary),
+    Column("attention", BigInteger),
+    Index("report_sessions_by_attention", "attention", "last_at"),
     Index("report_sessions_by_time", "last_at"),
 )
 

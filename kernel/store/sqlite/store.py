@@ -117,12 +117,10 @@ class SQLiteStore(Store):
         place = int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
         return self._marks.holding(place, shared)
 
-    def is_marked(self, session: str, seq: int) -> bool:
-        path = self.database.path
+    def has_marks(self) -> bool:
         # Looking must not make the file, and must work where nothing can be written.
-        if path and not os.access(beside(path, "-calls"), os.W_OK):
-            return False
-        return super().is_marked(session, seq)
+        path = self.database.path
+        return not path or os.access(beside(path, "-calls"), os.W_OK)
 
     def files(self) -> list[Path]:
         path = self.database.path

@@ -1,0 +1,106 @@
+"""What needs a person, what is running, and what has begun to fail."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from kernel.events import PendingCall, Record, call_of
+from kernel.folds.history import is_from_a_file
+from kernel.journal import family
+from kernel.journal.stream import Stream
+from kernel.log import Log, journal_of
+from kernel.runs import crashes
+from kernel.runs.pending import in_session
+
+from ..reports.attention import flagged
+from ..reports.failure_groups import FailureGroup, failures
+from ..reports.state import Attention
+
+
+class WaitingCall(Struct, frozen=True):
+    """The call at `seq`, which has been held or uncertain `since` then."""
+
+    session: str
+    seq: int
+    name: str
+    arguments: dict[str, Any] | str
+    idempotency_key: str | None
+    since: datetime
+
+
+class OpenRun(Struct, frozen=True):
+    """An unfinished run. It has been running `since` then, or has not moved since it crashed."""
+
+    session: str
+    run: int
+    since: datetime
+
+
+class Status(Struct, frozen=True):
+    """Each list has the oldest first. `failures` are the last day's that are new or rising."""
+
+    held: list[WaitingCall]
+    uncertain: list[WaitingCall]
+    crashed: list[OpenRun]
+    running: list[OpenRun]
+    failures: list[FailureGroup]
+
+    @property
+    def needs_a_person(self) -> bool:
+        """Whether a call is held or uncertain, or a run has crashed."""
+        return bool(self.held or self.uncertain or self.crashed)
+
+
+def status(log: Log) -> Status:
+    """What needs a person, what is running, and what is new. Imported history is left out."""
+    journal, found = journal_of(log), Status([], [], [], [], [])
+    for id, flags in flagged(journal, Attention.UNFINISHED | Attention.CALLS).items():
+        stream = Stream(journal, id)
+        for call in in_session(stream) if flags & Attention.CALLS else ():
+            if call.held or _is_in_doubt(stream, call):
+                (found.held if call.held else found.uncertain).append(_waiting(stream, call))
+        if step := crashes.crash_of(stream):
+            found.crashed.append(OpenRun(id, step.run, step.at))
+        elif turn := _turn_in_progress(stream):
+            found.running.append(OpenRun(id, turn.run, turn.at))
+    for calls in (found.held, found.uncertain):
+        calls.sort(key=lambda call: call.since)
+    for runs in (found.crashed, found.running):
+        runs.sort(key=lambda run: run.since)
+    found.failures.extend(group for group in failures(log, since="1d") if _is_news(log, group))
+    return found
+
+
+def _is_in_doubt(stream: Stream, call: PendingCall) -> bool:
+    """Whether a worker of this log may have run it, or has been stopped by one that may have."""
+    if call.reason == "imported" and not call.started:
+        later = stream.read(call.seq, topic="import")
+        return not is_from_a_file(next(later).event)  # Or else it was open at a recovery.
+    return call.uncertain and (call.started or call.reason not in ("unguarded", "forked"))
+
+
+def _waiting(stream: Stream, call: PendingCall) -> WaitingCall:
+    view = stream.now()
+    own = (r for r in view.read(call.seq - 1) if call.seq in (r.seq, call_of(r.event)))
+    since = max(record.at for record in own)
+    return WaitingCall(
+        call.session, call.seq, call.name, call.arguments, call.idempotency_key, since
+    )
+
+
+def _turn_in_progress(stream: Stream) -> Record | None:
+    view = stream.now()
+    is_open = view.state.status == "unfinished" and not family.origin(view)
+    return view.record(view.state.turn) if is_open and crashes.is_live(stream) else None
+
+
+def _is_news(log: Log, group: FailureGroup) -> bool:
+    def is_imported(session: str, seq: int) -> bool:
+        later = Stream(journal_of(log), session).read(seq, topic="import")
+        return any(is_from_a_file(record.event) for record in later)
+
+    # Those have lists of their own, for as long as they need anyone.
+    if group.kind in ("crashed", "unanswered_call") or not (group.new or group.trend == "up"):
+        return False
+    return not all(is_imported(example.session, example.seq) for example in group.examples)
