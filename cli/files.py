@@ -61,6 +61,9 @@ def import_(
     strict: Annotated[
         bool, typer.Option("--strict", help="Import nothing if anything would be skipped.")
     ] = False,
+    erased: Annotated[
+        bool, typer.Option("--erased", help="Also import what has been erased from the log.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Import chat histories, run logs, event logs, notes and exports.
@@ -83,6 +86,7 @@ def import_(
                 date=date and date.date(),
                 encoding=encoding,
                 strict=strict,
+                erased=erased,
                 progress=advance,
             )
     except kernel.InvalidInput as error:

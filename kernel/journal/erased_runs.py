@@ -4,6 +4,7 @@ from ..errors import Conflict
 from ..events import (
     Child,
     Erased,
+    Event,
     Failure,
     Import,
     Late,
@@ -30,7 +31,11 @@ def require_not_erased(view: View, encoded: Encoded) -> None:
     by_model = any(type(event) is Note and event.by == "model" for event in events)
     if not (kinds & _STEPS or by_model) or kinds & _BEGINNINGS:
         return
-    if not (erased_at := last_erasure(view)) or erased_at < view.state.turn:
+    if not (erased_at := last_erasure(view)):
+        return
+    if any(_is_overtaken(view, event, erased_at) for event in events):
+        raise erased_meanwhile(view)
+    if erased_at < view.state.turn:
         return
     if any(type(e) is Reply and e.receipt and e.receipt.seen >= erased_at for e in events):
         return
@@ -40,6 +45,15 @@ def require_not_erased(view: View, encoded: Encoded) -> None:
     left = [record.event for record in view.current_run(nested=True)]
     if any(type(e) is Erased for e in left) and not any(isinstance(e, _SAID) for e in left):
         raise erased_meanwhile(view)
+
+
+def _is_overtaken(view: View, event: Event, erased_at: int) -> bool:
+    """Whether it comes from a tool that outlasted the erasure of its run, and the run."""
+    if not (type(event) is ToolResult and event.call and event.duration is not None):
+        return False
+    since = view.read(event.call - 1, erased_at)
+    is_earlier = event.call < min(erased_at, view.state.turn)
+    return is_earlier and not any(isinstance(r.event, _SAID) for r in since)
 
 
 def last_erasure(view: View) -> int:
@@ -53,7 +67,7 @@ def last_erasure(view: View) -> int:
 
 def erased_meanwhile(view: View) -> Conflict:
     return Conflict(
-        f'The current run of session "{view.id}" has been erased, so nothing more of it is stored. '
+        f'This run of session "{view.id}" has been erased, so nothing more of it is stored. '
         "Begin a new run.",
         session=view.id,
         expected=last_erasure(view),

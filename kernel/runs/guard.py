@@ -343,6 +343,9 @@ class Attempt:
         ref = awaited or CallRef(self.stream.id, call.seq)
         if (ref.session, ref.seq) in self._checked:
             return None
+        was_claimed = call.attempts or awaited
+        if was_claimed and not self.stream.store.stays_unmarked(ref.session, ref.seq):
+            return "wait"
         with ExitStack() as marks:
             if not marks.enter_context(self.stream.store.mark(ref.session, ref.seq)):
                 return "wait"

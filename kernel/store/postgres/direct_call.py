@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakSet
 
 from psycopg import errors, generators
-from psycopg.pq import ExecStatus, Format
+from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from .connections import Connection
@@ -25,7 +25,9 @@ class DirectCall:
     def __call__(self, connection: Connection, arguments: Sequence[Any]) -> int | None:
         values = [v if v is None or type(v) is bytes else str(v).encode() for v in arguments]
         libpq = connection.pgconn
-        if connection.prepare_threshold is None:
+        # Inside a transaction, a statement that turned out to be gone could not be sent again.
+        in_transaction = libpq.transaction_status != TransactionStatus.IDLE
+        if connection.prepare_threshold is None or in_transaction:
             libpq.send_query_params(self._sql, values, None, self._formats)
         else:
             if connection not in self._prepared:
@@ -36,7 +38,7 @@ class DirectCall:
         try:
             answer = _result(connection).get_value(0, 0)
         except errors.InvalidSqlStatementName:
-            # psycopg drops every prepared statement when it rolls back to a savepoint.
+            # psycopg drops every prepared statement after a DROP, or a rollback to a savepoint.
             self._prepared.remove(connection)
             return self(connection, arguments)
         return None if answer is None else int(answer)

@@ -112,7 +112,8 @@ class SQLiteUpkeep(Upkeep):
                     written.update(page_numbers(wal, size))
                 emptied = self._empty_wal(writer)
                 reader.executescript("BEGIN; SELECT count(*) FROM sqlite_master")
-                if emptied:
+                # Only a reader that began with an empty WAL keeps every checkpoint out.
+                if emptied and not beside(path, "-wal").stat().st_size:
                     then(written)
                     # Or it would write its own copies back. Other connections drop theirs anyway.
                     writer.execute("PRAGMA shrink_memory")

@@ -379,6 +379,9 @@ def test_pages_that_agents_write_during_the_clean_up_are_cleaned_too(path, monke
     def sweep_after_writes(file, size, numbers):
         if isinstance(numbers, range):
             write(["lee"])
+            with closing(sqlite3.connect(path)) as outsider:
+                _, waiting, moved = outsider.execute("PRAGMA wal_checkpoint").fetchone()
+            assert (waiting > 0, moved) == (True, 0)
         sweep(file, size, numbers)
 
     with kernel.open(path) as log, kernel.open(path, durability="normal", timeout=1) as other:

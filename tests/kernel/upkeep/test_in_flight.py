@@ -1,5 +1,7 @@
 """A worker that is in the middle of a run does not bring back what is erased meanwhile."""
 
+from contextvars import Context
+
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
@@ -74,6 +76,18 @@ def test_an_erased_user_stays_erased_and_can_begin_again(path, serve, during):
         assert MARK not in stored(log)
         serve(chat := log.session("chat", user="lee"), ["Hello again"], save, "Hi")
         assert "Hello again" in projections.history(chat).transcript()
+
+
+@pytest.mark.parametrize("brings", ["a reply", "a result"])
+def test_nor_does_a_worker_whose_run_has_been_replaced_since(log, chat, brings):
+    def overtaken():
+        log.erase(session="chat")
+        Context().run(log.session("chat").user, "Hi")
+        return MARK
+
+    with pytest.raises(kernel.Conflict), chat.run(MARK):
+        chat.reply(overtaken()) if brings == "a reply" else chat.call(overtaken)
+    assert MARK not in stored(log)
 
 
 def test_a_run_that_has_lost_one_event_goes_on(log, chat):

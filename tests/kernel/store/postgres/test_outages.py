@@ -1,6 +1,7 @@
 import select
 import socket
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
@@ -214,3 +215,33 @@ def test_a_live_worker_takes_its_marks_again_by_itself(postgres, postgres_url):
             assert ended.fetchall() == [(True,)]
             assert not theirs.stays_unmarked("chat", 2)
         assert not theirs.is_marked("chat", 2)
+
+
+def test_a_call_is_not_checked_while_its_worker_is_only_cut_off(postgres, postgres_url):
+    started, cut_off, checks, runs = threading.Event(), threading.Event(), [], []
+
+    def check(call):
+        checks.append(call)
+        raise kernel.NotFound("The bank has not heard of it yet.")
+
+    @kernel.tool(check=check)
+    def pay():
+        runs.append(1)
+        started.set()
+        cut_off.wait(30)
+        time.sleep(0.3)
+        return "paid"
+
+    with kernel.open(postgres_url) as log, kernel.open(postgres_url) as other:
+        log.session().append(kernel.UserTurn("Pay"), kernel.ToolCall("pay", {}))
+        worker = threading.Thread(target=log.session().run_tools, args=[[pay]])
+        worker.start()
+        assert started.wait(30)
+        with postgres.connect() as admin:
+            admin.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'"
+            )
+        cut_off.set()
+        other.session().run_tools([pay])
+        worker.join()
+        assert (checks, runs, other.session().pending()) == ([], [1], [])
