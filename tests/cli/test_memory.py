@@ -1,4 +1,5 @@
 import asyncio
+import re
 import sys
 
 import pytest
@@ -130,7 +131,8 @@ def test_a_real_mcp_client_uses_one_users_memory_over_stdio(run, path):
             assert "Held" in (await call("append_memory", scope="user", text="Likes tea"))[1]
             assert await call("read_memory", scope="user") == (False, "No user notes.")
             run("notes", "approve", run("notes", "--json").json[0]["id"])
-            assert await call("read_memory", scope="user") == (False, "- Likes tea")
+            failed, listed = await call("read_memory", scope="user")
+            assert not failed and re.fullmatch(r"- [\d-]{10} Likes tea", listed)
             failed, why = await call("append_memory", scope="user", text="password: hunter2")
             assert failed and "secret" in why and "hunter2" not in why
 
