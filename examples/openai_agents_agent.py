@@ -13,7 +13,7 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 
 import kernel
 import projections
-from kernel.adapters.openai_agents import KernelHooks, KernelSession
+from kernel.adapters.openai_agents import KernelSession
 
 
 @function_tool
@@ -39,10 +39,8 @@ def main():
         session = KernelSession(chat)
         budget = session.model_input(partial(projections.context, budget=8000))
         config = RunConfig(call_model_input_filter=budget, tracing_disabled=True)
-        with KernelHooks(session) as hooks:
-            result = Runner.run_sync(
-                agent, "How many bolts are left?", session=session, hooks=hooks, run_config=config
-            )
+        question = "How many bolts are left?"
+        result = Runner.run_sync(agent, question, session=session, run_config=config)
         print(result.final_output)
 
 

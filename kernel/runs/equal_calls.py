@@ -239,8 +239,9 @@ def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:
     for _, taken in _undos(view, completed) if undo else ():
         records = list(view.read(taken.first - 1, taken.last))
         turns = [record for record in records if tag_of(record.event) == "user"]
-        # A run that is undone alone is being asked again, even if its turn was edited.
-        numbers |= {r.run for r in turns if len(turns) == 1 or same_turn(r.event, turn)}
+        # A run that is undone alone is being asked again, even if edited, unless it is erased.
+        alone = len(turns) == 1 and isinstance(turns[0].event, UserTurn)
+        numbers |= {r.run for r in turns if alone or same_turn(r.event, turn)}
         for number, run_of in groupby(records, lambda record: record.run):
             seqs = [record.seq for record in run_of]
             tries += [range(seqs[0], seqs[-1] + 1)] * (number in numbers)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
 from agents import (
@@ -83,7 +83,12 @@ async def around_run(
     outer_link, outer_calls = in_run.set(None), tool_calls.in_run.set(None)
     try:
         if options is None:
-            return await run(hooks)
+            # An `EncryptedSession` may store nothing in plain text, but can wait for its turn.
+            async with AsyncExitStack() as stack:
+                if isinstance(inner := getattr(session, "underlying_session", None), KernelSession):
+                    turn = turns.Turn(link_of(inner).stream, "wait")
+                    await stack.enter_async_context(turn.aheld())
+                return await run(hooks)
         own, uncertain, busy, model = options._options  # noqa: SLF001
         link = Link(await lifecycle.session_for_run(link_of(own).chat))
         in_run.set((own, link))

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import agents
 from agents import Agent, FunctionTool, RunState, agent_tool_state, function_tool
 from agents import run as runner
 from agents.memory import OpenAIResponsesCompactionSession
@@ -18,6 +19,12 @@ from ..lifecycle import unsupported
 Invoke = Callable[..., Any]
 # Is given the SDK's own run as a function of its hooks, then its agent, input and options.
 Around = Callable[[Callable[[Any], Awaitable[Any]], Any, Any, dict[str, Any]], Awaitable[Any]]
+_BUILT_IN = {
+    "shell_call": agents.ShellTool,
+    "local_shell_call": agents.LocalShellTool,
+    "apply_patch_call": agents.ApplyPatchTool,
+    "computer_call": agents.ComputerTool,
+}
 
 
 def check() -> None:
@@ -110,10 +117,11 @@ def rebind_shells(input: object) -> None:
             object.__setattr__(binding, "handler", executor)
 
 
-def executed(context: Any) -> set[str]:
-    """The ids of the calls that this run has begun and not finished."""
-    calls = context._tool_invocations  # noqa: SLF001
-    return {id for id, call in calls.items() if call.executed and not call.completed}
+def begun(context: Any, tool: object) -> set[str]:
+    """The ids of the calls of a built-in tool that this run has begun and not finished."""
+    kind = next((name for name, made in _BUILT_IN.items() if isinstance(tool, made)), None)
+    calls = context._tool_invocations.items()  # noqa: SLF001
+    return {id for id, c in calls if c.invocation_type == kind and c.executed and not c.completed}
 
 
 def forget_pause(context: Any) -> None:

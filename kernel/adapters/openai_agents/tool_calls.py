@@ -29,7 +29,7 @@ from ...runs import equal_calls, guard, outcomes
 from ...runs.guard import Attempt
 from .. import lifecycle, spending
 from . import facts, private
-from .items import is_built_in, to_events, to_items
+from .items import to_events, to_items
 from .recorder import WITHHELD, Recorder
 
 # The calls of the run that this code is in.
@@ -270,13 +270,10 @@ class ToolCalls:
 
         The SDK runs those of one kind in turn, and has just marked this one as begun.
         """
-        begun = private.executed(context) - self.open.keys()
+        begun = private.begun(context, tool) - self.open.keys()
         for record in self.stream.now().backward():
-            made = record.event
-            if isinstance(made, ToolCall) and made.id in begun and is_built_in(record):
-                (item,) = to_items([record])
-                if tool.name.startswith(item["type"].removesuffix("_call")):
-                    return made
+            if isinstance(made := record.event, ToolCall) and made.id in begun:
+                return made
         raise UncertainCall(
             f'The {tool.name} call to be resumed is not in session "{self.stream.id}", so nobody '
             "knows whether it ran. Find out, then send a new message instead.",

@@ -1,14 +1,19 @@
 import asyncio
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 from agents import (
     AgentHooks,
+    ApplyPatchTool,
+    Computer,
+    ComputerTool,
     CustomTool,
     FunctionTool,
     GuardrailFunctionOutput,
     InputGuardrail,
     InputGuardrailTripwireTriggered,
+    LocalShellTool,
     OutputGuardrail,
     OutputGuardrailTripwireTriggered,
     RunConfig,
@@ -25,8 +30,12 @@ from agents import (
     handoff,
 )
 from agents.testing import assistant_message
-from openai.types.responses import ResponseCustomToolCall, ResponseFunctionShellToolCall
-from pydantic import BaseModel
+from openai.types.responses import (
+    ResponseCustomToolCall,
+    ResponseFunctionShellToolCall,
+    ResponseOutputItem,
+)
+from pydantic import BaseModel, TypeAdapter
 
 import kernel
 import projections
@@ -451,3 +460,52 @@ def test_a_knowing_repeat_runs_after_the_sdk_has_restated_a_step(chat):
     say(helper, chat, "Go")
     assert not any(result.repeats for result in events(chat, kernel.ToolResult))
     assert len(events(chat, kernel.ToolStarted)) == 2
+
+
+@pytest.mark.parametrize("kind", ["shell", "local shell", "patch", "computer"])
+def test_a_built_in_call_that_is_regenerated_runs_once(chat, kind):
+    ran = []
+
+    def act(*_):
+        ran.append([call.running for call in chat.pending()])
+        return "ok"
+
+    acts = dict.fromkeys([*Computer.__abstractmethods__, "delete_file"], act)
+    machine = type("Machine", (Computer,), acts)()
+    tool, made, fields = {
+        "shell": (
+            ShellTool(executor=act, name="bash"),
+            "shell_call",
+            {"action": {"commands": ["pay"]}},
+        ),
+        "local shell": (
+            LocalShellTool(act),
+            "local_shell_call",
+            {"action": {"type": "exec", "command": ["pay"], "env": {}}},
+        ),
+        "patch": (
+            ApplyPatchTool(machine),
+            "apply_patch_call",
+            {"operation": {"type": "delete_file", "path": "a"}},
+        ),
+        "computer": (
+            ComputerTool(machine),
+            "computer_call",
+            {"action": {"type": "screenshot"}, "pending_safety_checks": []},
+        ),
+    }[kind]
+
+    def go(id):
+        call = {"type": made, "id": id, "call_id": id, "status": "completed", **fields}
+        helper = agent([])
+        helper.tools.append(tool)
+        item = TypeAdapter(ResponseOutputItem).validate_python(call)
+        helper.model.extend([[item], [assistant_message("Done")]])
+        say(helper, chat, "Go")
+
+    go("a")
+    assert status(chat) == "completed"
+    chat.undo()
+    with nullcontext() if "shell" in kind else pytest.raises(kernel.Conflict):
+        go("b")
+    assert ran == [[True]]

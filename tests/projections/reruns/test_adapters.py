@@ -143,3 +143,24 @@ def test_a_framework_reruns_through_its_guard(framework, provider, tmp_path):
         shelf["nut"] = 345
         assert "345" in diverged({"live_tools": ["stock"]}).diff
     assert len(provider.requests) == 4
+
+
+def test_an_output_function_is_answered_from_the_record(provider):
+    paid = []
+
+    def refund(order: str) -> int:
+        paid.append(order)
+        return 30
+
+    async def ask(chat):
+        async with openai.AsyncOpenAI(base_url=provider.url + "/v1", api_key="none") as client:
+            model = OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client))
+            agent = pydantic_ai.Agent(model, output_type=refund)
+            return (await agent.run("Refund A", capabilities=[KernelCapability(chat)])).output
+
+    provider.will(body(None, ("final_result", {"order": "A"})))
+    with kernel.open(":memory:") as log:
+        asyncio.run(ask(chat := log.session("shop")))
+        with projections.rerun(chat) as rerun:
+            assert asyncio.run(ask(rerun.chat)) == 30
+    assert paid == ["A"]
