@@ -14,6 +14,7 @@ from langgraph.types import Command
 from ...errors import InvalidInput
 from ...events import Decision, Event, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import OpenCall, pending, uncertain_error
+from ...folds.rewrites import restated_run
 from ...journal.view import View
 from ...polling import to_its_end
 from ...runs.busy import OnBusy, Turn
@@ -69,6 +70,7 @@ class GraphRun:
     def _resume(self) -> None:
         """A node that runs tools by itself starts over, so its calls are claimed on its behalf."""
         stream = self._root.stream
+        self._allow_calls_of_update()
 
         def claims(view: View) -> list[Event]:
             calls = self._unguarded(view)
@@ -80,6 +82,18 @@ class GraphRun:
         if self._unguarded(stream.now()):
             stream.transact(claims, sync=True)
         self._require_no_settled_call()
+
+    def _allow_calls_of_update(self) -> None:
+        """No graph has run since `update_state` made these, or it would have claimed them."""
+        with (root := self._root).lock:
+            root.catch_up()
+            _, latest = root.checkpoint("", root.latest.get("")) or (0, {})
+            if latest.get("metadata", {}).get("source") != "update":
+                return
+            since = root.checkpoints[""].get(latest["parent"], 0)
+        calls = (call for call in root.stream.now().state.unanswered if call.doubt == "unguarded")
+        new = (c for c in calls if c.seq > since and c.made and restated_run(c.made) is None)
+        root.stream.append(*(Decision(call.seq, True) for call in new))
 
     def _require_no_settled_call(self) -> None:
         """Only a guard gives the graph a result that a person has recorded."""

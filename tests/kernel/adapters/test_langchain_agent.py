@@ -576,3 +576,15 @@ def test_no_way_of_stopping_a_graph_leaves_its_thread_busy(memory):
     assert not is_free()
     del steps
     assert is_free()
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_a_call_that_update_state_makes_runs_once(memory, guarded):
+    refund = bank(paid := [], dies=True)
+    graph = make(memory, [], [refund]) if guarded else by_hand(KernelSaver(memory), [], refund)
+    graph.update_state(thread(), {"messages": ["Go", reply(REFUND)]}, as_node="model")
+    with pytest.raises(Killed):
+        graph.invoke(None, thread())
+    with pytest.raises(kernel.UncertainCall):
+        graph.invoke(None, thread())
+    assert paid == ["A"]

@@ -347,3 +347,34 @@ def test_an_mcp_tool_that_only_reads_is_repeatable(chat, run, read_only):
     with nullcontext() if read_only else pytest.raises(kernel.UncertainCall):
         asyncio.run(run(chat, "Refund A", [line, line], bank.tools))
     assert len(bank.keys) == 1 + read_only
+
+
+@pytest.mark.parametrize("left", ["agents", "pydantic", "langgraph"])
+def test_a_stream_that_its_reader_leaves_frees_its_session(chat, left):
+    async def leave():
+        if left == "agents":
+            options = {
+                "session": KernelSession(chat),
+                "run_config": RunConfig(tracing_disabled=True),
+            }
+            run = Runner.run_streamed(agents_agent.agent(["Hi"]), "One", **options)
+            async for _ in run.stream_events():
+                run.cancel()
+        elif left == "pydantic":
+            capabilities = [KernelCapability(chat)]
+            async with pydantic_agent.agent(["Hi"]).run_stream("One", capabilities=capabilities):
+                pass
+        else:
+            graph, turn = (
+                langgraph_agent.agent(KernelSaver(chat.log), ["Hi"]),
+                {"messages": ["One"]},
+            )
+            await anext(graph.astream(turn, langgraph_agent.thread(), stream_mode="values"))
+
+    async def story():
+        await asyncio.create_task(leave())
+        async with chat.run("Two"):
+            chat.reply("Fine")
+
+    asyncio.run(story())
+    assert projections.history(chat).transcript().endswith("User: Two\nAssistant: Fine")
