@@ -29,6 +29,7 @@ from ...journal.stream import Stream
 from ...log import Log, journal_of
 from ...polling import apoll, poll
 from ...runs.busy import OnBusy, check_policy
+from ...runs.crashes import record_leaving
 from ...runs.terms import OnUncertain
 from ..lifecycle import Projection, check_projection
 from . import budgeting, checkpoints, internals, state, subagents, waiting
@@ -269,6 +270,8 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         about = get_checkpoint_metadata(config, metadata)
         thread = subagents.home(root, ns, checkpoint["channel_values"], about)
         write(thread, lambda batch: checkpoints.put(batch, ns, parent, checkpoint, about, changed))
+        if metadata.get("source") == "update":  # An edit is no step of a worker that has died.
+            record_leaving(thread.stream)
         return checkpoints.address(root.chat.id, ns, checkpoint["id"])
 
     def _put_writes(
