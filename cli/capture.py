@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,10 @@ def capture(
         str | None,
         typer.Option(metavar="ID", help="Record in this session, not one for each conversation."),
     ] = None,
+    user: Annotated[
+        str | None,
+        typer.Option(metavar="USER", help="Whose sessions they are. Else each request may say."),
+    ] = None,
     tag: Annotated[
         list[str] | None,
         typer.Option("--tag", metavar="NAME=VALUE", help="Tag its runs. May be repeated."),
@@ -41,8 +46,8 @@ def capture(
 
     tags = parse_tags(tag)
     with kernel.open(target, redact=redact or None) as log:
-        root = None if session is None else stream_of(log.session(session))
-        recording = Capture(journal_of(log), root, tags, every_thread=True)
+        root = None if session is None else stream_of(log.session(session, user=user))
+        recording = Capture(journal_of(log), root, tags, user=user, every_thread=True)
         store = journal_of(log).store
         start = store.last_position()
         try:
@@ -72,8 +77,16 @@ def _run(script: Path, arguments: list[str]) -> None:
         _report(error, script)
         raise
     finally:
-        while started := [t for t in set(threading.enumerate()) - earlier if _is_waited_for(t)]:
-            started[0].join()
+        _wait_for_its_work(earlier)
+
+
+def _wait_for_its_work(earlier: set[threading.Thread]) -> None:
+    from kernel.capture.http import pool_jobs
+
+    while (started := [*filter(_is_waited_for, {*threading.enumerate()} - earlier)]) or pool_jobs:
+        for thread in started:
+            thread.join()
+        wait(pool_jobs.copy())
 
 
 def _is_waited_for(thread: threading.Thread) -> bool:
@@ -92,7 +105,7 @@ def _report(error: BaseException, script: Path) -> None:
 
 def _say_where(sessions: list[str], target: str | None, *, grew: bool) -> None:
     if not sessions:
-        message = "No call through the openai, anthropic or google-genai SDK was recorded"
+        message = "No call through the openai, anthropic, google-genai or ollama SDK was recorded"
         message += " here. The script may record its own: the log has new events." if grew else "."
     else:
         # A URL may hold a password.

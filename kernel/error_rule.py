@@ -17,10 +17,14 @@ EXIT_LINE = re.compile(
 COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 _PROCESS = "CompletedProcess(args="
+_RETRY_PROMPT = "\n\nFix the errors and try again."  # Pydantic AI's.
 _OPENING = re.compile(
     r"[\s❌]*(?:(?:Error|ERROR)(?![\w-])(?!(?: count)?: 0\s*$)"
     r"|(?:error|fatal|FATAL|Exception)\s*:|Traceback\b"
     r"|[\w.]*[a-zA-Z](?:Error|Exception):|\[(?i:error|fatal|오류|에러|错误|錯誤|エラー)\]"
+    # The fixed words of the Agents SDK and of LangChain's retries.
+    r"|An error occurred while (?:running the tool|parsing tool arguments)"
+    r"|Tool '[^']+' failed after \d+ attempts? with "
     r"|(?:오류|에러)가 발생(?:했|하였)|エラーが発生しました"
     # "오류: 0건" and "오류: 없음" count the errors, and find none. "오류: 0으로 나눔" is one.
     r"|(?:(?:오류|에러)(?: ?발생)?|실패|(?:发生|發生)?(?:错误|錯誤)|失败|失敗|エラー)\s*[:：]"
@@ -40,7 +44,7 @@ _LABEL = re.compile(
 def plainly_an_error(output: object) -> bool:
     if isinstance(output, str):
         output = COLOUR.sub("", output) if "\x1b" in output else output
-        if _OPENING.match(output):
+        if _OPENING.match(output) or output.endswith(_RETRY_PROMPT):
             return True
         if not output.lstrip().startswith(("{", "[{", _PROCESS)):
             return _exited_badly(output)

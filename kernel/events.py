@@ -305,12 +305,14 @@ class Request(Event, frozen=True, tag="request"):
 
     An item is the seq of an event, or a `Resent`. A negative seq adds that event's text to the
     message before. A pair is a slice of the items of the session's last request. `follows` is
-    the id of the response that the provider was asked to continue.
+    the id of the response that the provider was asked to continue. `settings` are those in which
+    it differs from the session's, such as `max_tokens`.
     """
 
     format: str
     items: tuple[Item | tuple[int, int], ...]
     follows: str | None = None
+    settings: dict[str, Any] | None = None
 
 
 class Extra(Event, frozen=True, tag="extra"):

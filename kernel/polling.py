@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 _R = TypeVar("_R")
 _SHORTEST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.02
+_MOST_THREADS = 32
+_pools: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 # Its own generator, so that waiting does not disturb a program's seeded one.
 _jitter = random.SystemRandom().uniform
 
@@ -49,9 +52,13 @@ async def apoll(ready: Callable[[], bool], seconds: float) -> bool:
 async def to_its_end(step: Callable[..., _R], *arguments: Any) -> _R:
     """Run a step on a thread. Cancelling waits for it, since it may yet write or take a mark."""
     import asyncio
+    from concurrent.futures import ThreadPoolExecutor
 
+    # Not the loop's default pool: while the log is locked, the program still needs that one.
+    if not (pool := _pools.get(loop := asyncio.get_running_loop())):
+        pool = _pools[loop] = ThreadPoolExecutor(_MOST_THREADS, "asyncio_kernel")
     # Not a task, which `asyncio.run` would cancel as it ends.
-    work = asyncio.get_running_loop().run_in_executor(None, copy_context().run, step, *arguments)
+    work = loop.run_in_executor(pool, copy_context().run, step, *arguments)
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:

@@ -7,12 +7,15 @@ import sys
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cached_property, wraps
 from importlib import import_module
 from importlib.util import find_spec
+from types import FrameType
 from typing import Any, Protocol, cast
 from weakref import WeakSet
 
@@ -23,13 +26,20 @@ from ..polling import to_its_end
 from ..runs import stand_ins
 from ..runs.terms import Tool
 
-# The end of each format's path, and the key of its messages.
+# The end of each path, the format of its messages, their key, and what else its body must have.
 _ROUTES = (
-    ("openai", re.compile(r"/chat/completions$"), "messages"),
-    ("openai-responses", re.compile(r"/responses(?:/compact)?$"), "input"),
-    ("anthropic", re.compile(r"/v1/messages$"), "messages"),
-    ("anthropic", re.compile(r"/([^/]+):(?:streamR|r)awPredict$"), "messages"),
-    ("gemini", re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "contents"),
+    (re.compile(r"/chat/completions$"), "openai", "messages", ()),
+    (re.compile(r"/api/chat$"), "openai", "messages", ("model",)),
+    (re.compile(r"/responses(?:/compact)?$"), "openai-responses", "input", ()),
+    (re.compile(r"/v1/messages$"), "anthropic", "messages", ()),
+    (re.compile(r"/(?!count-tokens:)([^/]+):(?:streamR|r)awPredict$"), "anthropic", "messages", ()),
+    (re.compile(r"/model/(.+)/invoke(?:-with-response-stream)?$"), "anthropic", "messages", ()),
+    (re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "gemini", "contents", ()),
+)
+# The other ways in which the same SDKs ask a model.
+_UNREAD = re.compile(
+    r"/completions$|/v1/(?:complete|messages|messages/batches|batches|responses)$"
+    r"|/v1\w*/(?:.+/)?interactions$|/api/generate$|[gG]enerateContent$"
 )
 _POLL = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -40,6 +50,11 @@ class ModelCall:
 
     # The id of an earlier response, if this only asks how that is getting on, or cancels it.
     polls: str | None = None
+    # Whose it is, if whoever saw the request knows that.
+    session: str | None = None
+    user: str | None = None
+    # The path of its URL. Ollama and Bedrock frame their responses in their own ways.
+    path = ""
 
     def __init__(
         self, format: str, key: str, members: dict[str, Raw], model: str | None, streamed: bool
@@ -55,18 +70,21 @@ class ModelCall:
 
 def recognised(path: str, content: bytes) -> ModelCall | None:
     """The call that a POST of `content` to `path` makes, if it is one to a model."""
-    for format, route, key in _ROUTES:
+    for route, format, key, needed in _ROUTES:
         if found := route.search(path):
             try:
                 members = _members(content)
-            except ValueError:
+            except (ValueError, RecursionError):
                 return None
-            model = found[1] if found.groups() else None
             # A Responses request may lean wholly on what the server has stored.
-            stored = key == "input" and members.keys() & {"previous_response_id", "prompt"}
-            if key in members or stored:
-                streamed = ":stream" in path or bytes(members.get("stream", b"")) == b"true"
-                return ModelCall(format, key, members, model, streamed)
+            stored = members.keys() & {"previous_response_id", "prompt", "conversation"}
+            if (key in members or (key == "input" and stored)) and members.keys() >= {*needed}:
+                usual = b"true" if path.endswith("/api/chat") else b""
+                by_path = ":stream" in path or path.endswith("-stream")
+                streamed = by_path or bytes(members.get("stream", usual)) == b"true"
+                call = ModelCall(format, key, members, next(iter(found.groups()), None), streamed)
+                call.path = path
+                return call
     return None
 
 
@@ -128,18 +146,42 @@ class Handler(Protocol):
         """`tool` for an async function."""
 
 
-in_context: ContextVar[Handler | None] = ContextVar("kernel_handler", default=None)
-# Every handler that is open, in any context.
-listening: list[Handler] = []
-# For threads that were started without the context.
-in_process: list[Handler] = []
+class _Scope:
+    """A block that a handler listens to. Once it has ended, the `outer` one has its stragglers."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler: Handler | None = handler
+        self.outer = _scope()
+
+
+# A context's scope, and the one that the stack had when it was set.
+_in_context: ContextVar[tuple[_Scope | None, _Scope | None]]
+_in_context = ContextVar("kernel_scope", default=(None, None))
+# A generator has no context of its own, and shares whichever resumes it. So a scope that it opens
+# holds only while its frame is on the stack.
+_in_frame: dict[FrameType, _Scope] = {}
+# Every handler that is open, and those that also take the calls which are in no scope.
+_listening: list[Handler] = []
+_in_process: list[Handler] = []
 # The names of the functions that carry `@kernel.tool`.
 tool_names: set[str] = set()
+# Each says whether its adapter will record the model call that this context is making.
+adapters: list[Callable[[], bool]] = []
+# What was given to thread pools while a whole process was being listened to, until it is done.
+pool_jobs: set["Future[Any]"] = set()
+
+_lock = threading.RLock()
+_installed = ExitStack()
+_collecting = threading.local()
+_collected: deque["_Tap"] = deque()
+_loops = WeakSet[asyncio.AbstractEventLoop]()
 
 
 def active() -> Handler | None:
     """A rerun comes first, so that a capture inside it sends nothing."""
-    return cast(Handler, stand_ins.rerun()) or in_context.get() or next(reversed(in_process), None)
+    if rerun := stand_ins.rerun():
+        return cast(Handler, rerun)
+    return ((scope := _scope()) and scope.handler) or next(reversed(_in_process), None)
 
 
 def warn(message: str) -> None:
@@ -150,42 +192,35 @@ def warn(message: str) -> None:
 
 def warn_if_missed(what: str) -> None:
     """For a call with no handler, which a capture on another thread may have been meant for."""
-    if listening and threading.current_thread() is not threading.main_thread():
-        warn(
-            f"{what} was not recorded, because its thread is outside the capture. Start "
-            "the thread's work with contextvars.copy_context().run, or with asyncio.to_thread."
-        )
-
-
-_lock = threading.Lock()
-_installed = ExitStack()
-_collecting = threading.local()
-_loops = WeakSet[asyncio.AbstractEventLoop]()
+    if _listening and threading.current_thread() is not threading.main_thread():
+        warn(f"{what} was not recorded, because its thread was not started inside a capture.")
 
 
 @contextmanager
-def handled_by(handler: Handler, *, every_thread: bool = False) -> Iterator[None]:
-    """Give `handler` this context's model calls and tools. The last to leave removes the hook.
+def handled_by(
+    handler: Handler, *, every_thread: bool = False, generator: FrameType | None = None
+) -> Iterator[None]:
+    """Give `handler` the model calls and tools of this block, and of the work that it starts.
 
-    With `every_thread` it also gets those of threads that have no handler of their own.
+    `generator` is the block's frame, if that may yield. With `every_thread` the handler also gets
+    the calls that have no other. The last to leave removes the hook.
     """
+    lists = [_listening, _in_process] if every_thread else [_listening]
     with _lock:
-        if not listening:
+        if not _listening:
             _install()
-        listening.append(handler)
-    outer = in_context.get()
-    in_context.set(handler)
-    if every_thread:
-        in_process.append(handler)
+        for listed in lists:
+            listed.append(handler)
+    scope = _Scope(handler)
     try:
-        yield
+        with _within(scope, generator):
+            yield
     finally:
-        in_context.set(outer)
-        if every_thread:
-            in_process.remove(handler)
+        scope.handler = None
         with _lock:
-            listening.remove(handler)
-            if not listening:
+            for listed in lists:
+                listed.remove(handler)
+            if not _listening:
                 _installed.close()
 
 
@@ -205,18 +240,116 @@ def pending_tasks() -> "set[asyncio.Task[Any]]":
         return {task for loop in _loops if not loop.is_closed() for task in asyncio.all_tasks(loop)}
 
 
-def gemini_may_bypass() -> bool:
-    """Whether google-genai sends its async requests through aiohttp, which has no hook."""
-    return bool(getattr(sys.modules.get("google.genai._api_client"), "has_aiohttp", False))
+def _scope() -> _Scope | None:
+    (scope, beneath), on_stack = _in_context.get(), _on_stack()
+    if on_stack and on_stack is not beneath:
+        scope = on_stack
+    while scope and scope.handler is None:
+        scope = scope.outer
+    return scope
+
+
+def _on_stack() -> _Scope | None:
+    frame: FrameType | None = sys._getframe() if _in_frame else None  # noqa: SLF001
+    while frame:
+        if scope := _in_frame.get(frame):
+            return scope
+        frame = frame.f_back
+    return None
+
+
+@contextmanager
+def _within(scope: _Scope | None, frame: FrameType | None = None) -> Iterator[None]:
+    with ExitStack() as leaving:
+        if scope and frame:
+            if outer := _in_frame.get(frame):
+                leaving.callback(_in_frame.__setitem__, frame, outer)
+            leaving.callback(_in_frame.pop, frame)
+            _in_frame[frame] = scope
+        else:
+            leaving.callback(_in_context.set, _in_context.get())
+            _in_context.set((scope, _on_stack()))
+        yield
+
+
+def _carried(work: Callable[..., Any], *, one_job: bool) -> Callable[..., Any]:
+    """`work`, to be done on another thread in the scope that hands it over.
+
+    A job may run in a copy of this context, which a generator's scope is not in. A whole thread
+    may run the contexts of others, which must keep their own scopes.
+    """
+    scope = _scope()
+    by_frame = one_job and scope is _on_stack()
+
+    def carried(*given: Any, **named: Any) -> Any:
+        with _within(scope, sys._getframe() if by_frame else None):  # noqa: SLF001
+            return work(*given, **named)
+
+    return carried
+
+
+def _start_thread(start: Callable[..., None], thread: Any) -> None:
+    if _scope():
+        thread.run = _carried(thread.run, one_job=False)
+    start(thread)
+
+
+def _submit(submit: Any, pool: object, work: Any, /, *given: Any, **named: Any) -> Any:
+    job = _carried(work, one_job=True)
+    # The pool may start a thread now, which belongs to no scope.
+    with _within(None):
+        future = submit(pool, job, *given, **named)
+    if _in_process:
+        pool_jobs.add(future)
+        future.add_done_callback(pool_jobs.discard)
+    return future
+
+
+def _run_sync(run_sync: Any, func: Any, *given: Any, **named: Any) -> Any:
+    return run_sync(_carried(func, one_job=True) if _on_stack() else func, *given, **named)
+
+
+def _create_task(create_task: Any, *given: Any, **named: Any) -> Any:
+    if on_stack := _on_stack():
+        named["context"] = context = (named.get("context") or copy_context()).copy()
+        context.run(_in_context.set, (_scope(), on_stack))
+    return create_task(*given, **named)
+
+
+def _new_gemini_client(init: Any, client: Any, *given: Any, **named: Any) -> None:
+    # One that is made now is not set up for aiohttp, so it must not turn to it later.
+    client._use_aiohttp = lambda: False  # noqa: SLF001
+    init(client, *given, **named)
 
 
 def _install() -> None:
     for http in (import_module(name) for name in ("httpx2", "httpx") if find_spec(name)):
         for client, hooked in ((http.Client, _send), (http.AsyncClient, _asend)):
-            _installed.callback(setattr, client, "send", client.send)
-            client.send = wraps(client.send)(hooked(http, client.send))
+            _replace(client, "send", wraps(client.send)(hooked(http, client.send)))
+        _around(import_module("anyio.to_thread"), "run_sync", _run_sync)
+    _around(threading.Thread, "start", _start_thread)
+    _around(ThreadPoolExecutor, "submit", _submit)
+    _around(asyncio.BaseEventLoop, "create_task", _create_task)
+    if uvloop := sys.modules.get("uvloop"):
+        _around(uvloop.Loop, "create_task", _create_task)
+    # Gemini's async client would go round the hook, through aiohttp, if that is installed.
+    if all(map(find_spec, ("aiohttp", "google", "google.genai"))):
+        gemini = import_module("google.genai._api_client")
+        _replace(gemini, "has_aiohttp", False)
+        _around(gemini.BaseApiClient, "__init__", _new_gemini_client)
     gc.callbacks.append(_note_collection)
     _installed.callback(gc.callbacks.remove, _note_collection)
+
+
+def _replace(holder: object, name: str, value: object) -> None:
+    _installed.callback(setattr, holder, name, getattr(holder, name))
+    setattr(holder, name, value)
+
+
+def _around(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is given the original, and then its arguments."""
+    original = getattr(holder, name)
+    _replace(holder, name, wraps(original)(lambda *a, **named: wrapper(original, *a, **named)))
 
 
 def _note_collection(phase: str, info: object) -> None:
@@ -230,9 +363,18 @@ def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
         call = recognised(url.path, request.read())
     if call and not handler:
         warn_if_missed("A model call")
+    elif handler and not call and request.method == "POST" and _UNREAD.search(url.path):
+        warn(f"A model call to {url.path} was not recorded: capture cannot read such a request.")
     with suppress(RuntimeError), _lock:
         _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None
+
+
+def _ask(handler: Handler, call: ModelCall) -> MadeResponse | Watcher | None:
+    with suppress(IndexError):
+        while _collected:
+            _collected.popleft().end()
+    return handler.model(call)
 
 
 def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
@@ -253,7 +395,7 @@ def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
 
     def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
         found = _model_call(http, request)
-        if not found or (watcher := found[0].model(found[1])) is None:
+        if not found or (watcher := _ask(*found)) is None:
             return send(client, request, stream=stream, **options)
         if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
@@ -289,7 +431,7 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
 
     async def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
         found = _model_call(http, request)
-        if not found or (watcher := await to_its_end(found[0].model, found[1])) is None:
+        if not found or (watcher := await to_its_end(_ask, *found)) is None:
             return await send(client, request, stream=stream, **options)
         if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
@@ -364,8 +506,9 @@ class _Tap:
         return chunk
 
     def end(self, error: BaseException | None = None) -> None:
-        # The collector may close a stream in the middle of a write to the log. It is cut later.
+        # The collector may close a stream in the middle of a write to the log. It is ended later.
         if getattr(_collecting, "now", False):
+            _collected.append(self)
             return
         try:
             watcher = self.unended.pop()
@@ -375,9 +518,11 @@ class _Tap:
 
     def so_far(self, error: BaseException | None = None) -> Ending:
         duration = (not error and self._last) or time.perf_counter() - self._start
-        content = b"".join(self._chunks)
+        chunks = self._chunks.copy()
         if self._encoding:
+            headers = {"content-encoding": self._encoding}
+            packed, chunks = self._http.Response(200, headers=headers, content=iter(chunks)), []
+            # A stream that was left early lacks its trailer, which is an error only at the end.
             with suppress(self._http.DecodingError):
-                headers = {"content-encoding": self._encoding}
-                content = self._http.Response(200, headers=headers, content=content).content
-        return Ending(self._status, content, round(duration, 6), self._first, error)
+                chunks.extend(packed.iter_bytes())
+        return Ending(self._status, b"".join(chunks), round(duration, 6), self._first, error)

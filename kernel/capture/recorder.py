@@ -1,17 +1,23 @@
 """A capture: the handler that writes a program's model calls and tools to the log."""
 
+import inspect
 import re
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import FrameType
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from ..errors import Conflict, InvalidInput
 from ..events import (
+    CallRef,
+    Done,
     Event,
     Extra,
     Instructions,
@@ -20,33 +26,55 @@ from ..events import (
     Request,
     Resent,
     Settings,
+    ToolCall,
     ToolResult,
     UserTurn,
+    Wire,
 )
 from ..folds.history import outdates
-from ..folds.requests import as_sent, changes
-from ..formats import parse
+from ..folds.requests import LOST, as_sent, changes
+from ..folds.rewrites import RESTATES
+from ..formats import flat, parse
+from ..formats.flat import Extent
+from ..inputs import check_name, check_session_id
 from ..journal import blocks
+from ..journal.family import parent_of
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import seconds_since, to_its_end
-from ..runs import replies
+from ..redaction.masking import redact_data
+from ..runs import guard, replies
+from ..runs.guard import Attempt
 from ..runs.replies import new_settings
 from ..runs.run import fail
 from ..runs.terms import Tool
-from .http import Ending, ModelCall, gemini_may_bypass, handled_by, never_raising, warn
+from ..values import plain
+from .http import Ending, ModelCall, adapters, handled_by, never_raising, tool_names
 from .requests import (
-    Extent,
     LastRequest,
+    Match,
     Reading,
+    clipped,
+    content,
+    exact,
     failure_of,
-    is_only_labels,
     is_queued,
     response_events,
 )
-from .sessions import Match, Sessions, content, exact
-from .tools import ToolRecorder
+from .sessions import Family, directory_of, place_unnamed, trail_of
+from .tools import Claims, Unasked, is_alike
+
+_MOST_FAMILIES = 1024
+# The calls by which smolagents, Pydantic AI and Google's ADK take a run's answer.
+_ANSWER = re.compile(r"final_answer|final_result(?:_\w+)?|set_model_response")
+# The settings that programs change from one request to the next.
+_VARYING = {"max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig"}
+_VARYING |= {"temperature", "top_p", "seed", "tool_choice", "thinking", "reasoning", "options"}
+# In a wire, the keys whose values are a provider's words and not anybody's text.
+_FORMAL = {"role", "type", "status", "phase", "ttl", "id", "private", "detail"}
+_FORMAL |= {"media_type", "mime_type", "mimeType", "format"}
+_HOLE = re.compile(r"\$(?:json:(?:spaced|[^\w]*)|[a-z]+(?::\d+)*)")
 
 
 class Capture:
@@ -58,20 +86,23 @@ class Capture:
         stream: Stream | None,
         tags: Mapping[str, object] | None = None,
         *,
+        user: str | None = None,
         every_thread: bool = False,
     ) -> None:
         if not isinstance(tags, Mapping | None):
             raise InvalidInput('Give tags as a dict, such as {"prompt": "v7"}.')
-        self._recorder = Recorder(journal, stream, tags)
+        self._recorder = Recorder(journal, stream, tags, user)
         self._every_thread, self._hooked = every_thread, ExitStack()
 
     @property
     def sessions(self) -> list[str]:
         """The ids of the conversations that it has written to, without their children."""
-        return list(self._recorder.sessions.written)
+        return list(self._recorder.written)
 
     def __enter__(self) -> Self:
-        self._hooked.enter_context(handled_by(self._recorder, every_thread=self._every_thread))
+        generator = _generator_around(sys._getframe())  # noqa: SLF001
+        hook = handled_by(self._recorder, every_thread=self._every_thread, generator=generator)
+        self._hooked.enter_context(hook)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -86,45 +117,81 @@ class Capture:
         await to_its_end(self._recorder.finish, error)
 
 
+def _generator_around(frame: FrameType) -> FrameType | None:
+    """The frame that has the `with`, if it may yield to code that is not inside the block."""
+
+    def module(frame: FrameType | None) -> str:
+        return str(frame and frame.f_globals.get("__name__"))
+
+    # A context manager, like a pytest fixture, yields to the very code that it is there for.
+    while frame.f_back and (
+        frame.f_code.co_name in ("__enter__", "__aenter__")
+        or "contextlib" in (module(frame), module(frame.f_back))
+    ):
+        frame = frame.f_back
+    yields = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
+    is_fixture = module(frame.f_back).startswith(("_pytest.", "pytest_", "anyio.pytest"))
+    return frame if yields and not is_fixture else None
+
+
 class Watch:
     """A call in flight. `request` is the seq of its `Request`, or 0 if it sent a `context`.
 
     A response that is `queued` in the background, under that id, stays in flight until a poll
-    brings the real reply. `cut` stores what has come so far.
+    brings the real reply. `cut` stores what has come so far. `early` has, by their place in the
+    reply, the calls whose tools the program ran before it had all come.
     """
 
     def __init__(
-        self, stream: Stream, reading: Reading, request: int, context: replies.HasBasis | None
+        self,
+        stream: Stream,
+        reading: Reading,
+        request: int,
+        context: replies.HasBasis | None,
+        in_flight: dict["Watch", None],
     ) -> None:
-        self.stream, self.over = stream, False
+        self.stream, self.reading, self._in_flight = stream, reading, in_flight
         self.cut: Callable[[], None] | None = None
         self._so_far: Callable[[], Ending] | None = None
         self.queued: str | None = None
-        self._reading, self._request, self._context = reading, request, context
+        self.early: dict[int, Attempt] = {}
+        self._request, self._context = request, context
         self._start, self._once = time.perf_counter(), threading.Lock()
+        in_flight[self] = None
 
     def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
         self.cut, self._so_far = self.cut or cut, so_far
 
-    def has_whole_reply(self) -> bool:
-        """Whether the stream has come to the end of its reply, although it is still open."""
-        if self._so_far and not self.queued:
+    def so_far(self, holding: str = "") -> list[Any]:
+        """The reply and the calls that a stream has brought, if this text is in them."""
+        if (so_far := self._so_far) and not self.queued:
             with suppress(Exception):  # `ended` warns of what cannot be read.
-                reply = response_events(self._reading.format, self._so_far())[0]
-                return isinstance(reply, Reply) and reply.stop != "interrupted"
-        return False
+                if holding.encode() in (ending := so_far()).content or ending.content[0] == 0:
+                    events = response_events(self.reading.format, ending)
+                    return events if type(events[0]) is Reply else []
+        return []
+
+    def is_at(self, exchange: int) -> bool:
+        """Whether the stream has brought just the reply that this exchange ends with."""
+        if not (events := self.so_far()):
+            return False
+        return trail_of(self.reading, events)[0].exchange == exchange
 
     def ended(self, ending: Ending) -> None:
         events: list[Event] = []
         with never_raising("A model's response"):
-            events = response_events(self._reading.format, ending)
+            events = response_events(self.reading.format, ending)
+        reply = events[0] if events and isinstance(events[0], Reply) else None
+        left_running = (
+            reply and reply.stop == "interrupted" and self.reading.settings.get("background")
+        )
+        goes_on = reply and (is_queued(reply) or left_running)
         if self.queued:
             # A poll that fails, or finds no reply yet, says nothing about the call.
-            if events and isinstance(events[0], Reply) and not is_queued(events[0]):
+            if reply and not goes_on:
                 self._store(events, replace(ending, duration=seconds_since(self._start)))
-        elif events and is_queued(events[0]) and not self._reading.streamed:
-            self.queued = getattr(events[0], "id", None)
-            self.cut = partial(self._store, events, ending)
+        elif reply and reply.id and goes_on:
+            self.queued, self.cut = reply.id, partial(self._store, events, ending)
         else:
             self._store(events, ending)
 
@@ -134,69 +201,123 @@ class Watch:
             # After a conflict, `chat.record` raises it to the loop that can act on it.
             with never_raising("A model's response"), suppress(Conflict):
                 self._write(events, ending)
-        self.over, self.cut, self._so_far = True, None, None
+        self.cut = self._so_far = None
+        self._in_flight.pop(self, None)
 
-    def _write(self, events: list[Event], ending: Ending) -> None:
-        reading, request, (reply, *calls) = self._reading, self._request, events
-        if not isinstance(reply, Reply):
-            self.stream.append(replace(reply, request=request or None))
-        elif not (self._context and blocks.replaced(self.stream.now())):
-            first = ending.first_token if reading.streamed else None
-            reply = replace(reply, duration=ending.duration, first_token=first, request=request)
-            settings = reading.settings if self._context else None
-            replies.answer(self.stream, [reply, *calls], self._context, settings)
-            if request and reply.stop == "interrupted" and isinstance(ending.error, Exception):
-                # The connection broke. A stream that the program left is no failure.
-                self.stream.append(replace(failure_of(ending), request=request, overrules=True))
+    def _write(self, events: list[Any], ending: Ending) -> None:
+        stream, request = self.stream, self._request
+        if not isinstance(events[0], Reply):
+            stream.transact(
+                partial(self._unless_erased, [replace(events[0], request=request or None)])
+            )
+            return
+        if len(ending.content) > stream.journal.policy.max_event_bytes // 4:
+            events = [clipped(stream.journal.policy, event) for event in events]
+        first = ending.first_token if self.reading.streamed else None
+        reply = replace(events[0], duration=ending.duration, first_token=first, request=request)
+        # The connection broke. A stream that the program left is no failure.
+        broke = request and reply.stop == "interrupted" and isinstance(ending.error, Exception)
+        failure = [replace(failure_of(ending), request=request, overrules=True)] if broke else []
+        if self._context:
+            if not blocks.replaced(stream.now()):
+                replies.answer(stream, [reply, *events[1:]], self._context, self.reading.settings)
+        elif blocks.around(stream.journal, stream.id):
+            if kept := self._unless_erased([reply, *events[1:], *failure], stream.now()):
+                replies.answer(stream, kept)
+        else:
+            stream.transact(
+                lambda view: self._unless_erased(
+                    [reply, *self._calls(events[1:], view), *failure], view
+                )
+            )
+
+    def _unless_erased(self, events: list[Any], view: View) -> list[Event]:
+        """A response may repeat what was erased while the model wrote it. Only its cost is kept."""
+        if view.seq == self._request or not any(view.read(self._request, topic="erasure")):
+            return events
+        asked, reply = view.record(self._request), events[0]
+        if not (asked and type(asked.event) is Request and type(reply) is Reply):
+            return []
+        return [replace(reply, text="", reasoning=None, media=(), wire=None, stop="interrupted")]
+
+    def _calls(self, calls: list[ToolCall], view: View) -> list[Event]:
+        """The calls of a reply that is to follow `view`, and what is known of their ends."""
+        made: list[Event] = []
+        ends: list[Event] = []
+        for at, call in enumerate(calls):
+            seq, is_marked = view.seq + 2 + at, call.name in tool_names
+            if early := self.early.get(at):
+                # It is stored already, as the program's own call, and must not count twice.
+                wire = call.wire or Wire("capture", {})
+                call = replace(call, wire=Wire(wire.format, wire.data | {RESTATES: view.state.run}))
+                if is_marked := early.result is not None:
+                    said = Wire("capture", {RESTATES: view.state.run})
+                    ran = CallRef(view.id, early.seq)
+                    result: Any = early.result and early.result.event
+                    ends.append(replace(result, call=seq, duration=None, repeats=ran, wire=said))
+            elif len(calls) == 1 and _ANSWER.fullmatch(call.name) and not is_marked:
+                ends = [ToolResult("", call=seq, name=call.name), Done()]
+            made.append(call if is_marked else replace(call, guarded=False))
+        return made + ends
 
 
 class Recorder:
-    """With no `root`, each conversation gets a session of its own."""
+    """Writes model calls to `root`, or to the session that each names, or else to unnamed ones.
+
+    It needs no hook: give `model` each call, and the watch that it returns the response's end.
+    `written` has the ids of the conversations, in order.
+    """
 
     def __init__(
-        self, journal: Journal, root: Stream | None, tags: Mapping[str, object] | None
+        self,
+        journal: Journal,
+        root: Stream | None,
+        tags: Mapping[str, object] | None,
+        user: str | None = None,
     ) -> None:
-        self.sessions = Sessions(journal, root)
-        self._journal = journal
-        self._tools = ToolRecorder(
-            self.sessions, partial(self._cut, Watch.has_whole_reply), self._streaming
-        )
+        if user is not None:
+            check_name("user", user)
+        self.written: dict[str, None] = {}
+        self._journal, self._root, self._user = journal, root, user
         self._tags = {name: str(value) for name, value in tags.items()} if tags else None
-        self._lock = threading.RLock()
-        self._watches: list[Watch] = []
+        self._claims, self._lock = Claims(), threading.Lock()
+        self._families: OrderedDict[str, Family] = OrderedDict()
+        self._in_flight: dict[Watch, None] = {}
 
     def model(self, call: ModelCall) -> Watch | None:
         if call.polls:
-            return next((w for w in self._watches if w.queued == call.polls and not w.over), None)
-        with never_raising("A model call"), self._lock:
+            return next((w for w in self._in_flight.copy() if w.queued == call.polls), None)
+        with never_raising("A model call"):
+            if any(records() for records in adapters):
+                return None
+            call.user = self._user or call.user
             reading = Reading(call, self._journal.policy)
             if reading.follows:
                 self._cut(lambda watch: watch.queued == reading.follows)
-            self._watches = [watch for watch in self._watches if not watch.over]
-            self._watches.append(watch := self._of_context(call, reading) or self._record(reading))
-            self.sessions.use(watch.stream)
-            return watch
+            return self._of_context(call, reading) or self._record(call, reading)
         return None
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        return self._tools.call(function, arguments, run)
+        attempt = self._attempt(function, arguments)
+        return attempt.run(run).give() if attempt else run()
 
     async def atool(
         self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
     ) -> Any:
-        return await self._tools.acall(function, arguments, run)
+        async def tool() -> Any:
+            return await run()
+
+        attempt = await to_its_end(self._attempt, function, arguments)
+        return (await attempt.arun(tool)).give() if attempt else await run()
 
     def finish(self, error: BaseException | None) -> None:
         self._cut(lambda _: True)
-        if gemini_may_bypass():
-            warn(
-                "Async Gemini calls are not recorded while aiohttp is installed, unless the client "
-                "is given HttpOptions(httpx_async_client=httpx2.AsyncClient())."
-            )
         if isinstance(error, SystemExit) and not error.code:
             return
-        if error and self.sessions.written and (stream := self.sessions.latest()):
+        # Among several conversations, nothing says whose the exception is.
+        if error and len(self.written) == 1:
             with never_raising("An exception"):
+                stream = self._stream(*self.written)
                 state = stream.now().state
                 # A run's own block records what escapes it.
                 if state.status == "unfinished" and not blocks.around(self._journal, stream.id):
@@ -204,56 +325,149 @@ class Recorder:
 
     def _cut(self, which: Callable[[Watch], bool]) -> bool:
         """Store what has come of the responses that the program has left. False if none has."""
-        cuts = [cut for w in self._watches if which(w) and (cut := w.cut)]
+        cuts = [cut for watch in self._in_flight.copy() if (cut := watch.cut) and which(watch)]
         for cut in cuts:
             cut()
         return bool(cuts)
 
-    def _streaming(self) -> set[str]:
-        return {watch.stream.id for watch in self._watches if watch.cut and not watch.queued}
+    def _stream(self, id: str) -> Stream:
+        if self._root and self._root.id == id:
+            return self._root
+        return family.root if (family := self._families.get(id)) else Stream(self._journal, id)
+
+    def _running(self, root: Stream | None) -> Attempt | None:
+        """The tool that this code is inside, unless a capture inside it names another session."""
+        running = guard.current.get()
+        if not (running and blocks.same_log(running.stream.journal, self._journal)):
+            return None
+        return running if not root or f"{running.stream.id}/".startswith(f"{root.id}/") else None
+
+    def _family(self, root: Stream) -> Family:
+        with self._lock:
+            family = self._families.setdefault(root.id, Family(root))
+            self._families.move_to_end(root.id)
+            if len(self._families) > _MOST_FAMILIES:
+                self._families.popitem(last=False)
+        return family
 
     def _of_context(self, call: ModelCall, reading: Reading) -> Watch | None:
         """If the request is the kernel's own context, the receipt says all there is to say."""
         if not ((context := replies.offered()) and (basis := replies.basis_of(context))):
             return None
-        stream = self.sessions.named(basis.session)
+        stream = self._stream(basis.session)
         view, seen = stream.now(), basis.receipt.seen
         if not 0 < seen <= view.seq or any(outdates(record.event) for record in view.read(seen)):
             return None
         sent, built = parse(call.body, call.format), parse(context.to(call.format), call.format)
-        same = list(map(content, sent)) == list(map(content, built))
-        return Watch(stream, reading, 0, context) if same else None
+        if list(map(content, sent)) != list(map(content, built)):
+            return None
+        return self._watch(stream, reading, 0, context)
 
-    def _record(self, reading: Reading) -> Watch:
-        stream, match = self.sessions.place(reading, {watch.stream.id for watch in self._watches})
-        if match.index.doubled:
-            warn(
-                f'Session "{stream.id}" is getting each reply twice. If an adapter records it, '
-                "take the capture away."
-            )
-        if match.new:
-            self._cut(lambda watch: watch.stream.id == stream.id)
+    def _named(self, call: ModelCall, reading: Reading) -> Stream | None:
+        root, basis = self._root, replies.basis_of(replies.offered())
+        if call.session is not None:
+            check_session_id(call.session)
+            root = Stream(self._journal, call.session, call.user)
+            root.now()  # Raises if it is another user's.
+        elif not root and basis and blocks.around(self._journal, basis.session):
+            root = Stream(self._journal, basis.session)
+        if root and reading.user and not (root.user or root.head()):
+            root.user = reading.user
+        return root
+
+    def _record(self, call: ModelCall, reading: Reading) -> Watch:
+        root = self._named(call, reading)
+        running, watch = self._running(root), None
+        while not watch:
+            if home := root or (running and running.stream):
+                family = self._family(home)
+                with family.lock:
+                    watch = self._in_family(family, reading, running)
+            else:
+                watch = self._write(place_unnamed(self._journal, reading, self._tags, self._cut_at))
+        return watch
+
+    def _cut_at(self, exchange: int) -> bool:
+        return self._cut(lambda watch: watch.is_at(exchange))
+
+    def _in_family(self, family: Family, reading: Reading, running: Attempt | None) -> Watch | None:
+        own = {family.root.id, *(child.id for child, _ in family.children)}
+        self._cut(lambda w: w.stream.id in own and w.is_at(trail_of(reading)[0].exchange))
+        match = family.place(reading, running, {w.stream.id for w in self._in_flight.copy()})
+        stream, seq = match.stream, match.view.seq
+        if match.new and self._cut(lambda watch: watch.stream.id == stream.id):
+            return None
+        if back := match.went_back_to(restarted=family.is_restarted):
+            # As after any undo, a call that equals one of those gets its result, and does not run.
+            stream.transact(lambda view: [view.undo_of(back, seq)] * (view.seq == seq))
+            return None
+        family.is_restarted &= stream is not family.root
+        return self._write(match)
+
+    def _write(self, match: Match) -> Watch | None:
+        """None if the session has moved on since it was matched."""
+        stream, basis = match.stream, replies.basis_of(replies.offered())
         # A prompt that the program has added to the kernel's own context is not the session's.
-        basis = replies.basis_of(replies.offered())
-        instructs = not (basis and basis.session == stream.id)
-        tried: list[Writing] = []
+        writing = Writing(match, self._tags, instructs=not (basis and basis.session == stream.id))
+        records = stream.transact(lambda view: writing.events * (view.seq == match.view.seq))
+        if not records:
+            return None
+        match.index.parsed = writing.parsed
+        return self._watch(stream, match.reading, records[-1].seq, None)
 
-        def decide(view: View) -> list[Any]:
-            match.index.catch_up(view)
-            moved = view.seq != match.view.seq or match.index.seq != view.seq
-            now = Match(view, match.index, reading, adopts=match.adopts) if moved else match
-            tried.append(Writing(now, self._tags, instructs=instructs))
-            return tried[-1].events
+    def _watch(
+        self, stream: Stream, reading: Reading, request: int, context: replies.HasBasis | None
+    ) -> Watch:
+        if stream is self._root or not parent_of(stream):
+            self.written[stream.id] = None
+        return Watch(stream, reading, request, context, self._in_flight)
 
-        with match.index.lock:
-            request = stream.transact(decide)[-1]
-            match.index.parsed = tried[-1].parsed
-        return Watch(stream, reading, request.seq, None)
+    def _attempt(self, function: Tool, arguments: dict[str, Any]) -> Attempt | None:
+        """At the model's call, or else at a direct call. None if nothing says whose it is."""
+        if (outer := guard.current.get()) and outer.name == function.__name__:
+            return None  # The kernel's own loop, or an adapter, has claimed it.
+        given = ToolCall(function.__name__, plain(arguments, lenient=True))
+        wanted: Any = (
+            self._journal.policy.encode([given])[0][0] if self._journal.policy.redact else given
+        )
+        running = self._running(self._root)
+        if not (home := self._root or (running and running.stream)):
+            return self._unnamed_attempt(function, wanted)
+        streams = [*([] if running else [home]), *self._family(home).members(running)]
+        if attempt := self._claims.fresh(streams, function, wanted):
+            return attempt
+        for watch, at, made, is_whole in self._streamed(wanted):
+            if watch.stream.id not in (stream.id for stream in streams) or at in watch.early:
+                continue
+            if is_whole and self._cut(watch.__eq__):
+                return self._attempt(function, arguments)
+            return watch.early.setdefault(at, Unasked(watch.stream, function, arguments, made.id))
+        # A reply that is still coming has taken the place of the last one.
+        coming = {watch.stream.id for watch in self._in_flight.copy() if watch.cut}
+        idle = (stream for stream in streams if stream.id not in coming)
+        attempt = self._claims.other(idle, function, wanted, restarted=not self.written)
+        return attempt or Unasked(running.stream if running else home, function, arguments)
 
+    def _unnamed_attempt(self, function: Tool, wanted: ToolCall) -> Attempt | None:
+        streamed = list(self._streamed(wanted))
+        owners = {watch.stream.id for watch, *_ in streamed}
+        owners |= directory_of(self._journal).callers(wanted, self.written)
+        if len(owners) != 1 or not owners <= self.written.keys():
+            return None
+        for watch, _, _, is_whole in streamed[:1]:
+            if not (is_whole and self._cut(watch.__eq__)):
+                return None
+        return self._claims.only(Stream(self._journal, *owners), function, wanted)
 
-# In a wire, the keys whose values are a provider's words and not anybody's text.
-_FORMAL = {"role", "type", "status", "phase", "ttl", "id", "private", "detail"}
-_HOLE = re.compile(r"\$(?:json:(?:spaced|[^\w]*)|[a-z]+(?::\d+)*)")
+    def _streamed(self, wanted: ToolCall) -> Iterator[tuple[Watch, int, ToolCall, bool]]:
+        """The like calls in open streams, each with its place and whether its reply is whole."""
+        for watch in self._in_flight.copy():
+            reply, *calls = watch.so_far(wanted.name) or [None]
+            for at, made in enumerate(calls):
+                # Chat Completions gives its count of tokens after the end of the reply.
+                is_counted = reply.usage or watch.reading.format != "openai"
+                if is_alike(made, wanted):
+                    yield watch, at, made, reply.stop != "interrupted" and bool(is_counted)
 
 
 class Writing:
@@ -269,21 +483,33 @@ class Writing:
         stated = view.journal.policy.encode([Settings(reading.settings)])[0][0]
         self.events: list[Event] = []
         opening = [self._opening(reading.opening, instructs)] if reading.opening else []
-        self.events += new_settings(view, stated)
+        varied = _varied(match.held, getattr(stated, "data", {}))
+        self.events += [] if varied else new_settings(view, stated)
         items = last.items[: last.stops[match.start]] if match.start else []
         lengths = [len(items)]
         for at in range(len(match.events)):
             items += self._items(at)
             lengths.append(len(items))
+        if (last_sent := len(match.events) - 1) in match.observed:
+            for call in view.state.unanswered:
+                self._add_result(ToolResult(match.observed[last_sent]), call.seq)
         stops = {n: last.stops[n] for n in list(last.stops)[-4:] if n < match.start}
         stops |= {n: lengths[count] for n, count in reading.after(match.start).stops.items()}
         self.parsed = LastRequest(reading.messages, items, stops)
         parts = changes(self._index.items, [*opening, *items])
-        self.events.append(Request(reading.format, parts, reading.follows))
+        self.events.append(Request(reading.format, parts, reading.follows, varied))
 
     def _add(self, event: Event) -> int:
         self.events.append(event)
         return self._match.view.seq + len(self.events)
+
+    def _add_result(self, result: ToolResult, seq: int | None) -> int:
+        call = self._match.view.call(seq) if seq else None
+        # Its tool was started and never came back, so this is the program's own word for that.
+        is_unknown = call and (call.attempts or call.doubt == "equal")
+        return self._add(
+            replace(result, call=seq, error_type="UncertainCall" if is_unknown else None)
+        )
 
     def _opening(self, prompt: Instructions, instructs: bool) -> Item:
         held = self._match.view.instructions()
@@ -303,11 +529,11 @@ class Writing:
             if isinstance(event, UserTurn):
                 event = replace(event, tags=self._tags)
             elif isinstance(event, ToolResult):
-                event = replace(event, call=match.calls.get(at))
+                return [self._add_result(event, match.calls.get(at))]
             return [self._add(event)]
         if (seq := match.twins.get(at)) is None:
-            return [self._extra(event)]
-        if seq in self._index.erased:
+            return [LOST if at < match.withheld else self._extra(event)]
+        if self._index.is_erased(seq):
             return [seq]
         return [self._repeat(event, seq, self._index.hashes[seq])]
 
@@ -331,12 +557,21 @@ class Writing:
         text, done = message.text, 0
         for span in (*spans, Extent(len(text), len(text))):
             if gap := text[done : span.start]:
-                unsafe = erased and not is_only_labels(gap)
+                unsafe = (erased or self._match.is_wary) and not flat.is_only_labels(gap)
                 items.append(-(erased if unsafe else self._extra(UserTurn(gap))))
             if piece := text[span.start : span.end]:
                 items.append(-(span.seq or self._extra(UserTurn(piece))))
             done = span.end
         return items
+
+
+def _varied(held: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any] | None:
+    """The settings that differ, if they can go with the request and spare storing the schemas."""
+    changed = {name: value for name, value in stated.items() if held.get(name, ()) != value}
+    if not (changed and held.get("tools") and held.keys() <= stated.keys()):
+        return None
+    has_no_secret = changed.keys() <= _VARYING and redact_data(changed) == changed
+    return changed if has_no_secret else None
 
 
 def _is_bare(form: Any, key: str = "") -> bool:

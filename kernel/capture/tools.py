@@ -1,26 +1,28 @@
 """`@kernel.tool`, and tying its run to the call that the model made."""
 
 import inspect
-import json
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
+from msgspec.structs import replace
+
 from ..errors import InvalidInput, KernelError
 from ..events import Record, ToolCall, tag_of
-from ..folds.effects import comparable
+from ..folds.alignment import fingerprint
+from ..folds.calls import OpenCall
+from ..folds.effects import Effect, comparable
 from ..journal.stream import Stream
-from ..polling import to_its_end
-from ..runs import guard
+from ..journal.view import View
 from ..runs.direct_calls import DirectCall
 from ..runs.guard import Attempt
 from ..runs.terms import Check, Terms, Tool, declare, is_async, is_repeatable
-from ..values import plain
 from .http import active, tool_names, warn, warn_if_missed
-from .sessions import Sessions
 
 _T = TypeVar("_T", bound=Tool)
+_MOST_REMEMBERED = 4096
 
 
 @overload
@@ -78,9 +80,6 @@ def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> d
     return {name: value for name, value in bound.items() if name not in ("self", "cls")} | named
 
 
-_MOST_REMEMBERED = 4096
-
-
 class _Forgiving(Attempt):
     """Once the program's function has run, a fault in recording cannot change how it ended."""
 
@@ -91,8 +90,25 @@ class _Forgiving(Attempt):
         return _or_warn(super().raised, error, duration)
 
 
-class _Unasked(_Forgiving, DirectCall):
-    """A tool that the program runs although the model did not ask for it."""
+class Unasked(_Forgiving, DirectCall):
+    """A tool that the program runs although no stored reply has asked for it.
+
+    It has the `id` of the model's call, if that is in a reply which is still streaming.
+    """
+
+    def __init__(
+        self, stream: Stream, function: Tool, given: dict[str, Any], id: str | None = None
+    ) -> None:
+        super().__init__(stream, function, given)
+        self._wanted = replace(self._wanted, id=id)
+
+
+class _Unnamed(_Forgiving):
+    """Nobody has said whose session this is, so the program is given nothing out of it."""
+
+    def precedent(self, view: View, call: OpenCall) -> Effect | None:
+        earlier = super().precedent(view, call)
+        return None if earlier and earlier.state == "succeeded" else earlier
 
 
 def _or_warn(store: Callable[..., Record | None], *arguments: Any) -> Record | None:
@@ -103,104 +119,87 @@ def _or_warn(store: Callable[..., Record | None], *arguments: Any) -> Record | N
         return None
 
 
-class ToolRecorder:
-    """`cut` stores each whole reply that is still in an open stream, so that its calls are known.
+def is_alike(made: ToolCall, wanted: ToolCall) -> bool:
+    """Whether the program's call can be the model's. It may have added arguments of its own."""
+    if made.name != wanted.name or not isinstance(made.arguments, dict):
+        return False
+    given = comparable(wanted.arguments)
+    return all(given.get(name) == value for name, value in comparable(made.arguments).items())
 
-    A tool that runs before the reply has all come is a direct call. `streaming` gives the ids of
-    the sessions whose next reply is coming.
-    """
 
-    def __init__(
-        self, sessions: Sessions, cut: Callable[[], bool], streaming: Callable[[], set[str]]
-    ) -> None:
-        self._streaming = streaming
-        self._sessions, self._cut, self._lock = sessions, cut, threading.Lock()
-        # By session and seq, a hash of the arguments with which each claimed call was really run.
-        self._ran_with: dict[tuple[str, int], int] = {}
-        self._given: set[tuple[str, int]] = set()
+class Claims:
+    """Pairs the runs of marked tools with the calls of the model, each call with one run."""
 
-    def call(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        attempt = self._attempt(function, arguments)
-        return attempt.run(run).give() if attempt else run()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # By session and seq, the arguments with which each call was really run.
+        self._ran_with: OrderedDict[tuple[str, int], int] = OrderedDict()
 
-    async def acall(
-        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
-    ) -> Any:
-        async def tool() -> Any:
-            return await run()
+    def fresh(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Attempt | None:
+        """At a call with these arguments that nothing has run yet."""
+        for stream, seq, made, call in _last_calls(streams, wanted.name, "reply"):
+            is_untried = call and not call.attempts
+            if is_untried and is_alike(made, wanted) and self._take(stream, seq, wanted):
+                return _Forgiving(stream, _terms(function), seq)
+        return None
 
-        attempt = await to_its_end(self._attempt, function, arguments)
-        return (await attempt.arun(tool)).give() if attempt else await run()
+    def other(
+        self, streams: Iterable[Stream], function: Tool, wanted: ToolCall, *, restarted: bool
+    ) -> Attempt | None:
+        """At a call that this one repeats, or else at an open one with other arguments.
 
-    def _attempt(self, function: Tool, arguments: dict[str, Any]) -> Attempt | None:
-        """At the model's call, or else at a direct call. None if no session is known."""
-        running = guard.current.get()
-        if running and running.name == function.__name__:
-            return None  # The kernel's own loop has claimed it.
-        wanted = ToolCall(function.__name__, plain(arguments, lenient=True))
-        digest = hash(json.dumps(comparable(wanted.arguments), sort_keys=True))
-        repeatable = is_repeatable(function)
-        with self._lock:
-            asked = self._asked(wanted, digest, repeatable, running)
-            if not asked and self._cut():
-                asked = self._asked(wanted, digest, repeatable, running)
-            if not asked:
-                home = running.stream if running else self._sessions.latest()
-                return _Unasked(home, function, arguments) if home else None
-            stream, seq = asked
-            self._sessions.resume(stream)
-            if stream.now().call(seq):
-                self._ran_with[stream.id, seq] = digest
-                self._given.add((stream.id, seq))
-            if len(self._ran_with) > _MOST_REMEMBERED:
-                self._given.discard(oldest := next(iter(self._ran_with)))
-                del self._ran_with[oldest]
-            return _Forgiving(stream, Terms(function, how_to_report="an error result"), seq)
-
-    def _asked(
-        self, wanted: ToolCall, digest: int, repeatable: bool, running: Attempt | None
-    ) -> tuple[Stream, int] | None:
-        """Which call the model made for this one.
-
-        Best is an unclaimed call with these arguments, then one that this repeats, then any open
-        call to the tool. Of a session that the last process left, only the first two count.
+        A program that has `restarted` may have lost the later replies of its run.
         """
-        best, found, recent = 0, None, self._sessions.recent()
-        for one in recent or self._sessions.left_by_last_process():
-            if running and not one.began_in(running):
-                continue
-            view = one.stream.now()
-            given = getattr(one.stream.encode([wanted])[0][0], "arguments", {})
-            # A program that has only just started may have lost the run's later replies.
-            ends = ("user", "reply") if self._sessions.written else ("user",)
-            for seq, made in _last_calls(view.backward(), wanted.name, ends):
-                # The program may add arguments of its own, or convert the model's.
-                alike = isinstance(made.arguments, dict) and all(
-                    name in given and given[name] == value for name, value in made.arguments.items()
-                )
-                if self._ran_with.get((one.stream.id, seq), digest) != digest:
-                    continue  # Such as the same message, which the program sends to another user.
-                if not (alike or recent):
-                    continue
-                call = view.call(seq)
-                untouched = call and not call.attempts and (one.stream.id, seq) not in self._given
-                if untouched and alike:
-                    return one.stream, seq
-                if not untouched and one.stream.id in self._streaming():
-                    continue  # The reply that is coming may ask for the same again.
-                repeats = alike and (call or not repeatable)
-                if (rank := 3 if repeats else 2 if untouched else 1 if call else 0) > best:
-                    best, found = rank, (one.stream, seq)
-        return found
+        key = fingerprint(wanted)
+        calls = [
+            (stream, seq, is_alike(made, wanted), call)
+            for stream, seq, made, call in _last_calls(
+                streams, wanted.name, "user" if restarted else "reply"
+            )
+            # With other arguments it is another call, such as the same message to another person.
+            if self._ran_with.get((stream.id, seq), key) == key
+        ]
+        once = not is_repeatable(function)
+        repeated = ((s, seq) for s, seq, alike, call in calls if alike and (call or once))
+        untried = ((s, seq) for s, seq, _, call in calls if call and not call.attempts)
+        tried = ((s, seq) for s, seq, _, call in calls if call)
+        converted = (pair for pair in untried if self._take(*pair, wanted))
+        found = next(repeated, None) or next(converted, None) or next(tried, None)
+        return _Forgiving(found[0], _terms(function), found[1]) if found else None
+
+    def only(self, stream: Stream, function: Tool, wanted: ToolCall) -> Attempt | None:
+        """In an unnamed session, at a call that has no result and that nothing is running."""
+        doubted = None
+        for _, seq, made, call in _last_calls([stream], wanted.name, "reply"):
+            if call and is_alike(made, wanted):
+                if not call.attempts and self._take(stream, seq, wanted):
+                    return _Unnamed(stream, _terms(function), seq)
+                doubted = doubted if stream.store.is_marked(stream.id, seq) else seq
+        return _Unnamed(stream, _terms(function), doubted) if doubted else None
+
+    def _take(self, stream: Stream, seq: int, wanted: ToolCall) -> bool:
+        with self._lock:
+            if (stream.id, seq) in self._ran_with:
+                return False
+            self._ran_with[stream.id, seq] = fingerprint(wanted)
+            if len(self._ran_with) > _MOST_REMEMBERED:
+                self._ran_with.popitem(last=False)
+            return True
+
+
+def _terms(function: Tool) -> Terms:
+    return Terms(function, how_to_report="an error result")
 
 
 def _last_calls(
-    newest_first: Iterable[Record], name: str, ends: tuple[str, ...]
-) -> list[tuple[int, ToolCall]]:
-    calls: list[tuple[int, ToolCall]] = []
-    for record in newest_first:
-        if tag_of(event := record.event) in ends:
-            break
-        if isinstance(event, ToolCall) and event.name == name and not event.direct:
-            calls.insert(0, (record.seq, event))
-    return calls
+    streams: Iterable[Stream], name: str, since: str
+) -> Iterator[tuple[Stream, int, ToolCall, OpenCall | None]]:
+    """The model's calls to a tool since the last user turn, or the last event tagged `since`."""
+    for stream in streams:
+        view, calls = stream.now(), []
+        for record in view.backward():
+            if tag_of(event := record.event) in ("user", since):
+                break
+            if isinstance(event, ToolCall) and event.name == name and not event.direct:
+                calls.append((stream, record.seq, event, view.call(record.seq)))
+        yield from reversed(calls)

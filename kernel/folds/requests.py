@@ -6,12 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..events import Item, Record, Reply, Request, Resent, ToolCall, ToolResult, UserTurn
+from .alignment import as_ranges
 from .pairing import link
 
 # The tags of the events that a model is sent.
 SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
-# Stands for a part of a request whose record is erased or damaged.
+# Stands for a part of a request whose record is erased or damaged, or was never stored.
 LOST = 0
+# Ends a message that was too large for the log.
+CLIPPED = "\n[clipped: too large for the log]"
 
 
 def seq_of(item: Item) -> int:
@@ -42,19 +45,11 @@ def items_of(requests: Iterable[Record]) -> list[Item]:
 
 def changes(before: Sequence[Item], items: Sequence[Item]) -> tuple[Item | tuple[int, int], ...]:
     """`items`, with a range in place of each stretch that `before` has too."""
-    places = {seq_of(item): at for at, item in enumerate(before)}
-    parts: list[Item | tuple[int, int]] = []
-    at = 0
-    while at < len(items):
-        start = end = places.get(seq_of(items[at]), len(before))
-        while at < len(items) and end < len(before) and before[end] == items[at]:
-            at, end = at + 1, end + 1
-        if start == end:
-            parts.append(items[at])
-            at += 1
-        else:
-            parts.append((start, end))
-    return tuple(parts)
+    # A `Resent` may hold a dict, so it goes by its `repr`.
+    old, new = ([i if type(i) is int else repr(i) for i in each] for each in (before, items))
+    by_key = dict(zip(new, items, strict=True))
+    parts = as_ranges(old, new)
+    return tuple((p.start, p.stop) if isinstance(p, range) else by_key[p] for p in parts)
 
 
 def renumbered(records: Sequence[Record]) -> list[Record]:

@@ -107,3 +107,19 @@ def _joined_base64(held: Any, more: Any) -> str:
         return f"{held[:-4]}{b64encode(b64decode(held[-4:]) + b64decode(more)).decode()}"
     except (ValueError, TypeError, LookupError):
         raise unreadable(NAME, "the audio is not base64") from None
+
+
+def ollama_response(pieces: list[Json]) -> Json:
+    """A response of Ollama's own `/api/chat`, whole or streamed, as Chat Completions has it."""
+    parts, last = [obj(piece.get("message")) for piece in pieces], pieces[-1]
+    texts = {k: "".join(string(p.get(k)) or "" for p in parts) for k in ("content", "thinking")}
+    calls = [call for part in parts for call in objs(part.get("tool_calls"))]
+    message = {key: value for key, value in {**texts, "tool_calls": calls}.items() if value}
+    reason = last.get("done_reason") or "stop" if last.get("done") else None
+    counts = {"prompt_tokens": "prompt_eval_count", "completion_tokens": "eval_count"}
+    return {
+        "model": pieces[0]["model"],
+        "choices": [{"message": {"content": "", **message}, "finish_reason": reason}],
+        "usage": {ours: last[theirs] for ours, theirs in counts.items() if last.get(theirs)},
+        "error": last.get("error"),
+    }

@@ -1,15 +1,46 @@
 """Whole responses out of the pieces that a stream delivered, also when it ended early."""
 
+import re
+from base64 import b64decode
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from ..errors import InvalidInput
 from .arguments import read_arguments
-from .chat_stream_reader import chat_response
+from .chat_stream_reader import chat_response, ollama_response
 from .payloads import Json, kind_of, obj, objs, string, without_nulls
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # The kinds of Responses item that are worth keeping when they are half written.
 _READABLE_ITEMS = ("message", "reasoning", "function_call", "custom_tool_call")
+# Bedrock's frames are binary, and each holds one of Anthropic's events in base64.
+_BEDROCK_EVENT = re.compile(rb'\{"bytes": ?"([\w+/=]+)"')
+
+
+def pieces_in(body: bytes) -> list[Any]:
+    """The JSON values in an HTTP body: one, or a stream's. What is cut short is left out."""
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    if body.lstrip()[:1] in (b"{", b"["):
+        with suppress(ValueError):
+            whole = msgspec.json.decode(body)
+            return whole if isinstance(whole, list) else [whole]
+        texts = body.splitlines()
+    elif body[:1] == b"\0":
+        texts = list(map(b64decode, _BEDROCK_EVENT.findall(body)))
+    else:
+        texts = [b""]
+        for line in body.splitlines():
+            if line.startswith(b"data:"):
+                texts[-1] += line[5:] + b"\n"
+            elif not line:
+                texts.append(b"")
+    pieces = []
+    for text in texts:
+        with suppress(ValueError):
+            pieces.append(msgspec.json.decode(text))
+    return pieces
 
 
 def assembled(data: Any) -> Any:
@@ -20,6 +51,8 @@ def assembled(data: Any) -> Any:
     if kind_of(data) in _LAST_EVENTS:
         return data.get("response")
     pieces = objs(data)
+    if (first := obj(pieces[0] if pieces else data)).keys() >= {"done", "message", "model"}:
+        return ollama_response(pieces or [first])
     if not pieces or pieces != data or any("role" in piece for piece in pieces):
         return data
     kinds = set(map(kind_of, pieces))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kernel.errors import NotFound
 from kernel.events import Erased, Extra, Item, Record, Request, Resent, UserTurn, tag_of
-from kernel.folds.requests import SENT, as_sent, items_of, renumbered, seq_of
+from kernel.folds.requests import CLIPPED, SENT, as_sent, items_of, renumbered, seq_of
 from kernel.formats.turns import ERASED
 from kernel.journal.stream import Stream
 from kernel.runs.replies import settings_at
@@ -40,8 +40,9 @@ class Captured(Context):
         ]
         self._records, self._parts, self.format = tuple(records), tuple(parts), sent.format
         self.tokens, self.budget = sum(part.tokens for part in parts), None
-        self.exact = all(part.fate != "dropped" for part in parts)
-        self.settings = settings_at(stream.at(seq))
+        whole = not any(_is_clipped(record.event) for record in records)
+        self.exact = whole and all(part.fate != "dropped" for part in parts)
+        self.settings = settings_at(stream.at(seq)) | (sent.settings or {})
         if sent.follows:
             self.settings["previous_response_id"] = sent.follows
 
@@ -85,6 +86,11 @@ def requested(
         records.append(replace(record, event=event))
         parts.append(part)
     return records, parts
+
+
+def _is_clipped(event: Any) -> bool:
+    said = getattr(event, "text", None) or str(getattr(event, "arguments", ""))
+    return getattr(event, "clipped", False) or said.endswith(CLIPPED)
 
 
 def _read(stream: Stream, seqs: set[int]) -> Iterator[Record]:

@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+import kernel
 from tests.provider import Provider
 
 
@@ -21,3 +22,9 @@ def provider(_server):
 @pytest.fixture(scope="module")
 def client(_server):
     return openai.OpenAI(base_url=_server.url + "/v1", api_key="header-only-key")
+
+
+@pytest.fixture
+def memory():
+    with kernel.open(":memory:") as log:
+        yield log.session()

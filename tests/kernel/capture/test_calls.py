@@ -1,6 +1,5 @@
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx2
@@ -185,10 +184,14 @@ def test_a_fault_in_recording_or_a_way_round_only_warns(path, provider, client):
         return "found"
 
     provider.will(says(None, ("find", {})))
-    with kernel.open(path) as log, log.session().capture(), ThreadPoolExecutor() as pool:
+    outsider = threading.Thread(target=lambda: (asked.wait(), ask(client, "Hi")))
+    asked = threading.Event()
+    outsider.start()
+    with kernel.open(path) as log, log.session().capture():
         ask(client, "Hi")
-        with pytest.warns(RuntimeWarning, match="its thread is outside"):
-            pool.submit(ask, client, "Hi").result()
+        with pytest.warns(RuntimeWarning, match="its thread was not started inside"):
+            asked.set()
+            outsider.join()
         with pytest.warns(RuntimeWarning, match="A tool's result was not recorded"):
             assert find() == "found"
         with pytest.warns(RuntimeWarning, match="A model call was not recorded"):

@@ -100,6 +100,15 @@ def test_a_log_capture_tells_conversations_apart(log, provider, client):
     assert explained(chats[1]) == provider.requests[1::2]
 
 
+@pytest.mark.parametrize("style", ["growing", "window", "answers", "clock", "flat"])
+def test_a_conversation_with_no_name_stays_in_one_session(log, provider, client, style):
+    with log.capture() as capture:
+        play(provider, client, transcript(), style)
+    (chat,) = map(log.session, capture.sessions)
+    assert list(counts([chat]).values()) == [6, 4, 4, 2]
+    assert explained(chat) == provider.requests
+
+
 def lines(file):
     # All of them take minutes. KERNEL_EVERY=1 asks for that.
     found = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
@@ -136,7 +145,8 @@ def post(chat, format, body, **response):
 
 
 def bare(events):
-    return [replace(events[0], duration=None, first_token=None, request=None), *events[1:]]
+    calls = [replace(e, guarded=None) for e in events if type(e) is kernel.ToolCall]
+    return [replace(events[0], duration=None, first_token=None, request=None), *calls]
 
 
 @pytest.mark.filterwarnings("error")
