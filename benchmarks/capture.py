@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,8 @@ def turn(number: int, history: list[Any]) -> Callable[[], object]:
     history.append({"role": "user", "content": words(number, 12)})
     body, answer = {"model": "gpt-5", "messages": history}, json.dumps(response(number))
     request = httpx2.Request("POST", "http://127.0.0.1/v1/chat/completions", json=body)
-    client = httpx2.Client(
-        transport=httpx2.MockTransport(lambda _: httpx2.Response(200, text=answer))
-    )
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, text=answer))
+    client = httpx2.Client(transport=transport, trust_env=False)
     history.append(response(number)["choices"][0]["message"])
     return lambda: client.send(request)
 
@@ -93,9 +93,33 @@ def added(path: Path, messages: int, rounds: int) -> tuple[float, float]:
     return whole, committing
 
 
+def among(folder: Path, many: int, rounds: int) -> None:
+    """A first and a second request, in logs of 10 and of `many` conversations with no name."""
+    seconds: dict[int, list[float]] = {10: [], many: []}
+    with ExitStack() as logs:
+        captures = {}
+        for live in seconds:
+            log = logs.enter_context(kernel.open(folder / f"{live}.db", durability="normal"))
+            captures[live] = log.capture()
+            with captures[live]:
+                for number in range(live):
+                    turn(1000 + number, [])()
+        for round in range(rounds):
+            for live, capture in captures.items():
+                history: list[Any] = []
+                calls = [turn(100_000 + 2 * round + step, history) for step in range(2)]
+                with capture:
+                    seconds[live].append(sum(map(harness.timed, calls)) / 2)
+        assert len(captures[many].sessions) == many + rounds
+    few, crowded = map(statistics.median, seconds.values())
+    print(f"A request takes {few * 1e3:.2f} ms among 10, and {crowded * 1e3:.2f} among {many:,}")
+    harness.verdict(f"A request among {many:,} conversations over 10", crowded / few, at_most=1.5)
+
+
 def main(quick: bool) -> None:
     with harness.scratch() as folder:
         disk(folder, 100 if quick else 500)
+        among(folder, 500 if quick else 10_000, 21)
         whole, commits = added(folder / "short.db", 20, 15 if quick else 101)
         harness.verdict("Added time over its commits', 20 messages", whole / commits, at_most=3)
         whole, commits = added(folder / "long.db", 1000, 3 if quick else 15)

@@ -492,7 +492,7 @@ class Writing:
             lengths.append(len(items))
         if (last_sent := len(match.events) - 1) in match.observed:
             for call in view.state.unanswered:
-                self._add_result(ToolResult(match.observed[last_sent]), call.seq)
+                self._add_result(ToolResult(match.observed[last_sent][1]), call.seq)
         stops = {n: last.stops[n] for n in list(last.stops)[-4:] if n < match.start}
         stops |= {n: lengths[count] for n, count in reading.after(match.start).stops.items()}
         self.parsed = LastRequest(reading.messages, items, stops)

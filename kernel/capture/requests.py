@@ -53,9 +53,11 @@ _MOST_OF_AN_ERROR = 4000
 # call of its own asks for a tool.
 _OBSERVATION = re.compile(
     r"\s*(?:Observation:|Call id: .*\n|Tool (?:result|output|response)s?:|(?=<returncode>)"
-    r"|<(?:tool_response|tool_result|function_results)>|(?=Error:\n(?s:.*)Now let's retry))\s*",
+    r"|<(?:tool_response|tool_result|function_results)>)\s*",
     re.IGNORECASE,
 )
+# smolagents joins a failed step, as it does the next task, to the user message before it.
+_FAILED_STEP, _NEXT_TASK = "try a completely different approach.", "\nNew task:\n"
 _ACTION = re.compile(r"Action|Calling tools:|```|<code>|<tool_|<function_|\A\Z")
 _decode, _entries = msgspec.json.decode, msgspec.json.Decoder(list[Raw]).decode
 _BYTES_PER_EVENT = 250
@@ -153,15 +155,20 @@ class Reading:
         )
 
 
-def observations(events: Sequence[Any]) -> dict[int, str]:
-    """By index, the results of tools that are sent as the user's text."""
+def observations(events: Sequence[Any]) -> dict[int, tuple[UserTurn | None, str]]:
+    """By index, the results that are sent as user text, each with any turn joined to it."""
     found = {}
-    for at, (before, event) in enumerate(pairwise(events), 1):
+    for at, (before, event) in enumerate(pairwise([None, *events])):
+        if type(event) is not UserTurn:
+            continue
         acted = type(before) is ToolCall or (type(before) is Reply and _ACTION.search(before.text))
-        label = acted and type(event) is UserTurn and _OBSERVATION.match(event.text)
-        # smolagents joins the next task to the last result.
-        if label and "\nNew task:\n" not in event.text:
-            found[at] = event.text[label.end() :]
+        label = acted and _NEXT_TASK not in event.text and _OBSERVATION.match(event.text)
+        if event.text.rstrip().endswith(_FAILED_STEP):
+            turn, *_, error = f"\n{event.text}".split("\nError:\n") * 2
+            asked = UserTurn(turn) if turn and not label else None
+            found[at] = asked, f"Error:\n{error}"
+        elif label:
+            found[at] = None, event.text[label.end() :]
     return found
 
 
@@ -368,7 +375,7 @@ class Match:
         same_prompt = (held and content(held.event)) == (
             self.reading.opening and content(self.reading.opening)
         )
-        if not (index.claimed and (restarted or same_prompt)) or self.follows:
+        if not (index.claimed and (restarted or same_prompt)) or self.follows or self.observed:
             return 0
         if len(events) - 1 in self.twins and not self.new:
             quoted = (span.seq for found in self.flats.values() for span in found.quoted)
@@ -389,7 +396,7 @@ class Match:
         self.start = reading.known(self.last)
         self.events = events = reading.after(self.start).events
         self.observed = observations(events)
-        spoken = (at for at, event in enumerate(events) if type(event) in (UserTurn, Reply))
+        spoken = [at for at, event in enumerate(events) if type(event) in (UserTurn, Reply)]
         said = [at for at in spoken if at not in self.observed]
         given = [None if type(event) is Instructions else event for event in events]
         # A reply that came back in chunks is matched whole, at its first.
@@ -397,13 +404,17 @@ class Match:
         for row in rows:
             for at in row:
                 given[at] = whole(events, row) if at == row[0] else None
-        if said and type(events[-1]) is Reply:
+        if len(events) - 1 in self.observed:
+            said = [at for at in said if type(events[at]) is Reply]
+        elif said and type(events[-1]) is Reply:
             last = next(at for at in reversed(said) if given[at])
             if self._is_prefill(given[last]):
                 given[last], said = None, said[: said.index(last)]
         self.question = said[-1] if said and type(events[said[-1]]) is UserTurn else None
-        for at in (*self.observed, *said[-1:] * (self.question is not None)):
-            given[at] = None
+        for at, (turn_inside, _) in self.observed.items():
+            given[at] = turn_inside
+        if self.question is not None:
+            given[self.question] = None
         found = align(index, given)
         self.twins = {at: seq for at, seq in enumerate(found.seqs) if seq}
         self.twins |= {at: self.twins[row[0]] for row in rows if row[0] in self.twins for at in row}
@@ -419,7 +430,7 @@ class Match:
             self._adopt(max(anchors, default=-1), said)
         self.calls = found.answers
         self.new.update(self.calls)
-        self.shared = self.start + sum(self.twins.get(at, 0) in index.keys for at in said)
+        self.shared = self.start + sum(self.twins.get(at, 0) in index.keys for at in spoken)
         self.shared += sum(len(found.quoted) for found in self.flats.values())
         self.follows = reading.continues in index.reply_ids
         if self.follows or self.calls:

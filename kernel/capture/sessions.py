@@ -47,6 +47,7 @@ _SHORTEST_QUESTION, _SHORTEST_ID = 10, 16
 # For so long, the program may yet run a tool that another process's model asked for.
 _CALLS_LAST = timedelta(hours=1)
 _MOST_CHILDREN = 32
+_ANSWERS = (Reply, ToolCall, ToolResult)
 _WORD = re.compile(r"[^\W\d]+")
 _ALIKE = 0.6
 
@@ -108,14 +109,14 @@ class Trail:
 
 
 def trail_of(reading: Reading, answer: Iterable[Any] = ()) -> tuple[Trail, int]:
-    """A request's trail through its last reply, and the key that it has if it is a retry."""
+    """A request's trail through its last reply or result, and its key as a retry."""
     events = [*reading.after(0).events, *answer]
-    for at in observations(events):
-        events[at] = ToolResult()
+    for at, (turn, _) in reversed(observations(events).items()):
+        events[at : at + 1] = turn, ToolResult()
     if events and type(events[0]) is UserTurn:
         events[:1] = flat.turns_in(events[0].text) or events[:1]
     asked = [at for at, event in enumerate(events) if type(event) is UserTurn]
-    answered = [at for at, event in enumerate(events) if type(event) in (Reply, ToolCall)]
+    answered = [at for at, event in enumerate(events) if type(event) in _ANSWERS]
     trail = Trail(reading.user, [reading.opening, *events[: max(answered, default=-1) + 1]])
     whole = Trail(reading.user, [reading.opening, *(events[at] for at in asked[-1:])])
     return trail, whole.run_key("retry")

@@ -136,12 +136,15 @@ def _steps(stream: Stream, after: int) -> tuple[dict[int, list[Record]], dict[in
     before = next(stream.read(upto=after, backward=True, topic="settings", page=1), None)
     if before and isinstance(before.event, e.Settings):
         stated = redact(before.event)
+    varied: dict[int | None, dict[str, object]] = {}
     first_in: dict[int, int] = {}
     run_of_call: dict[int | None, int] = {}
     for record in undamaged(stream.read(after)):
         event = first_release.as_meant(record.event)
         if isinstance(event, e.Settings):
             stated = redact(event)
+        elif isinstance(event, e.Request):
+            varied[record.seq] = event.settings or {}
         elif again := restated_run(event):
             if isinstance(event, e.UserTurn):
                 first_in[record.run] = again
@@ -152,7 +155,8 @@ def _steps(stream: Stream, after: int) -> tuple[dict[int, list[Record]], dict[in
             if isinstance(event, e.ToolCall):
                 run_of_call[record.seq] = run
             elif _outcome(event):
-                settings[record.seq] = stated
+                own = varied.get(getattr(event, "request", None), {})
+                settings[record.seq] = e.Settings(stated.data | own)
     return steps, settings
 
 

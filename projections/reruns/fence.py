@@ -155,7 +155,6 @@ def _patched(fence: Fence) -> Iterator[None]:
     with _lock:
         if not _fences:
             _install()
-        _avoid_aiohttp()
         _fences[fence.player] = fence
     try:
         yield
@@ -328,22 +327,6 @@ def _judged(module: Any, fence: Fence, request: Any) -> Any:
         return module.Response(200, json=fence.player.token_count(), request=request)
     fence.check_host(f"{request.method} {url.scheme}://{url.host}{url.path}", url.host, port)
     return None
-
-
-def _avoid_aiohttp() -> None:
-    """Gemini's async client would go round the hook, through aiohttp, if that is installed."""
-    both = find_spec("aiohttp") and find_spec("google") and find_spec("google.genai")
-    gemini: Any = both and import_module("google.genai._api_client")
-    if gemini and gemini.has_aiohttp:
-        original = gemini.BaseApiClient.__init__
-
-        def init(client: Any, *given: Any, **named: Any) -> None:
-            # One that is made now is not set up for aiohttp, so it must not turn to it later.
-            vars(client)["_use_aiohttp"] = lambda: False
-            original(client, *given, **named)
-
-        _patches.enter_context(patch.object(gemini, "has_aiohttp", False))
-        _patches.enter_context(patch.object(gemini.BaseApiClient, "__init__", init))
 
 
 @contextmanager

@@ -291,7 +291,10 @@ def _requests(records: list[Record]) -> Iterator[tuple[int | None, CapturedReque
         if tag_of(record.event) == "settings":
             settings = getattr(record.event, "data", {})
         elif isinstance(record.event, Request):
-            yield record.seq, CapturedRequest(record, among, settings)
+            yield (
+                record.seq,
+                CapturedRequest(record, among, settings | (record.event.settings or {})),
+            )
 
 
 def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, int]:

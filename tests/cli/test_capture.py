@@ -125,3 +125,18 @@ def test_a_script_knows_its_whole_path_and_its_threads_outlast_its_exit(
         cli("capture", "--log", path, "--session", "s", "late.py")
     with kernel.open(path) as log:
         assert of(log.session("s"), kernel.Reply)
+
+
+def test_it_names_the_user_and_waits_for_a_pools_jobs(cli, path, provider, tmp_path):
+    (script := tmp_path / "agent.py").write_text(
+        "import time, openai, concurrent.futures as f\n"
+        "create = openai.OpenAI().chat.completions.create\n"
+        "turn = {'role': 'user', 'content': 'Harbour Lane'}\n"
+        "pool = f.ThreadPoolExecutor(1)\n"
+        "pool.submit(time.sleep, 0.1)\n"
+        "pool.submit(create, model='m', messages=[turn], user='another')\n"
+    )
+    assert "Recorded 1 conversation" in cli("capture", "--log", path, "--user", "kim", script).err
+    with kernel.open(path) as log:
+        log.erase(user="kim")
+        assert "Harbour Lane" not in repr(list(log.read()))

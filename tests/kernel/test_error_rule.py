@@ -11,6 +11,9 @@ from projections.reports.patterns import result_message
 MCP = {"content": [{"type": "text", "text": "The shed is shut"}]}
 # Each with the message that the reports give for it.
 ERRORS = [
+    ("An error occurred while running the tool.", None),
+    ("Tool 'find' failed after 2 attempts with ValueError: no B8. Please try again.", None),
+    ("No such order\n\nFix the errors and try again.", "No such order"),
     ({**MCP, "isError": True}, "The shed is shut"),
     ({**MCP, "is_error": True}, "The shed is shut"),
     ({"success": False, "message": "No seat"}, "No seat"),

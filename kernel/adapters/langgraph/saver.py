@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
@@ -22,12 +23,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.prebuilt import ToolNode
 
+from ...capture.http import adapters
 from ...errors import InvalidInput, missing_extra
 from ...inputs import RESERVED
 from ...journal.family import parent_of
 from ...journal.stream import Stream
 from ...log import Log, journal_of
 from ...polling import apoll, poll
+from ...runs import guard
 from ...runs.busy import OnBusy, check_policy
 from ...runs.crashes import record_leaving
 from ...runs.terms import OnUncertain
@@ -48,6 +51,15 @@ _RUNNING_KEPT = 20_000
 # LangGraph saves on several threads at once. Each save waits this long for the one that it
 # follows, so that messages are stored in order. If it gives up, the next checkpoint mends that.
 _PATIENCE = 2.0
+
+
+def _is_in_a_node() -> bool:
+    """Whether a graph that is saved here makes this model call, which a capture then leaves."""
+    saver = internals.checkpointer(var_child_runnable_config.get() or {})
+    return isinstance(saver, KernelSaver) and not guard.current.get()
+
+
+adapters.append(_is_in_a_node)
 
 
 class KernelSaver(BaseCheckpointSaver[Any]):

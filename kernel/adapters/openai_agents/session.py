@@ -2,18 +2,34 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
-from agents import SessionSettings, TResponseInputItem
+from agents import SessionSettings, TResponseInputItem, get_current_span, get_current_trace
 from agents.memory import SessionABC
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 from agents.run_config import CallModelData, ModelInputData
 
+from ...capture.http import adapters
 from ...log import Session
 from ...polling import to_its_end
 from .. import lifecycle
 from . import history, private
 from .link import Link, in_run
+
+# The trace of the run that last used a session here. A run reads its history before it has one.
+_trace: ContextVar[list[object] | None] = ContextVar("kernel_agents_trace", default=None)
+
+
+def _is_asking() -> bool:
+    """Whether a run with a session is calling its model, so that a capture need not record that."""
+    if not ((held := _trace.get()) and (span := get_current_span())):
+        return False
+    held[0] = held[0] or get_current_trace()
+    return held[0] is get_current_trace() and span.span_data.type in ("generation", "response")
+
+
+adapters.append(_is_asking)
 
 
 class KernelSession(SessionABC, private.Replaceable):
@@ -41,6 +57,7 @@ class KernelSession(SessionABC, private.Replaceable):
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The latest `limit` items, oldest first. The default limit is that of the settings."""
         self._link.used()
+        _trace.set([get_current_trace()])
         limit = resolve_session_limit(limit, self.session_settings)
         self._link.read = await asyncio.to_thread(history.latest, self._link.stream, limit)
         self._link.early = []
@@ -49,6 +66,7 @@ class KernelSession(SessionABC, private.Replaceable):
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Store the items, apart from those that `KernelHooks` has already recorded."""
         self._link.used()
+        _trace.set([get_current_trace()])
         if items:
             await to_its_end(self._link.add, items)
 

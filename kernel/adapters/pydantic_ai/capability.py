@@ -27,6 +27,7 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
+from ...capture.http import adapters
 from ...errors import KernelError
 from ...log import Session, stream_of
 from ...polling import seconds_since, to_its_end
@@ -216,6 +217,17 @@ class KernelCapability(AbstractCapability[Any]):
         account.leave()
         if self._recorder.begun:
             fail(self._stream, error)
+
+
+def _is_asking() -> bool:
+    """Whether a run that is recorded here makes this model call, which a capture then leaves."""
+    ctx = private.current_run()
+    if ctx is None or ctx.tool_call_id:
+        return False
+    return any(isinstance(one, KernelCapability) for one in ctx.capabilities.values())
+
+
+adapters.append(_is_asking)
 
 
 def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:

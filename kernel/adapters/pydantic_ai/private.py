@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
-from pydantic_ai import RunContext, messages
+from pydantic_ai import RunContext, _run_context, messages
 from pydantic_ai.messages import ModelRequest
 
 from ..lifecycle import unsupported
@@ -15,6 +15,10 @@ def check() -> None:
     """Fail before a run, rather than fail to resume it."""
     if getattr(messages, "_DEFERRED_PAUSE_KEY", None) != _PAUSE:
         raise unsupported("pydantic-ai", "pydantic-ai-slim", "2.82", f"the {_PAUSE} mark")
+
+
+def current_run() -> RunContext[Any] | None:
+    return _run_context.get_current_run_context()
 
 
 def mark_paused(request: ModelRequest) -> None:

@@ -155,6 +155,14 @@ def test_results_as_user_text_and_a_final_call_make_one_completed_run(captured, 
     assert explained(chat) == provider.requests
 
 
+def test_a_failed_step_that_is_joined_to_the_task_is_no_new_turn(captured, provider, client):
+    provider.will(says(None, ("find", {})), says(None, ("final_answer", {"answer": "No."})))
+    ask(client, task := "New task:\nFind order 8")
+    ask(client, f"{task}\nError:\nno 8\nNow let's retry, or try a completely different approach.\n")
+    assert texts(captured(), kernel.UserTurn) == [task] and not captured().pending()
+    assert projections.failures(captured().log).total == 1
+
+
 def test_a_person_may_begin_with_the_word_observation(captured, provider, client):
     ask(client, *HI)
     ask(client, *HI, says("ok"), "Observation: it rains.")
@@ -208,14 +216,16 @@ def test_what_is_too_large_is_clipped_and_the_recording_goes_on(provider, client
         assert not projections.explain(chat, of(chat, kernel.Reply)[-1].seq).exact
 
 
-@pytest.mark.parametrize("erases", [{"user": "kim"}, {"session": "s", "seq": 2}])
+@pytest.mark.parametrize("erases", [{"user": "kim"}, {"session": "s", "seq": 1}])
 def test_a_reply_in_flight_does_not_bring_back_what_was_erased(log, erases):
     def respond(request):
         log.erase(**erases)
         return httpx2.Response(200, json=message("Your card is 4242-4242."))
 
-    with log.session("s").capture(), httpx2.Client(transport=httpx2.MockTransport(respond)) as http:
-        body = {"messages": [user("Save 4242-4242")], "metadata": {"user_id": "kim"}}
+    (chat := log.session("s", user="kim")).user("Save 4242-4242")
+    chat.reply("Saved.")
+    with chat.capture(), httpx2.Client(transport=httpx2.MockTransport(respond)) as http:
+        body = {"messages": [user("Save 4242-4242"), says("Saved."), user("Which card?")]}
         http.post("http://model.invalid/v1/messages", json=body)
     assert "4242-4242" not in repr(list(log.read()))
     assert projections.usage(log).input == 9 * ("seq" in erases)
