@@ -280,7 +280,7 @@ class Recorder:
         self.written: dict[str, None] = {}
         self._journal, self._root, self._user = journal, root, user
         self._tags = {name: str(value) for name, value in tags.items()} if tags else None
-        self._claims, self._lock = Claims(), threading.Lock()
+        self._claims, self._lock = Claims(self.written), threading.Lock()
         self._families: OrderedDict[str, Family] = OrderedDict()
         self._in_flight: dict[Watch, None] = {}
 
@@ -445,7 +445,7 @@ class Recorder:
         # A reply that is still coming has taken the place of the last one.
         coming = {watch.stream.id for watch in self._in_flight.copy() if watch.cut}
         idle = (stream for stream in streams if stream.id not in coming)
-        attempt = self._claims.other(idle, function, wanted, restarted=not self.written)
+        attempt = self._claims.other(idle, function, wanted)
         return attempt or Unasked(running.stream if running else home, function, arguments)
 
     def _unnamed_attempt(self, function: Tool, wanted: ToolCall) -> Attempt | None:

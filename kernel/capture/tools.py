@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
@@ -103,7 +103,18 @@ class Unasked(_Forgiving, DirectCall):
         self._wanted = replace(self._wanted, id=id)
 
 
-class _Unnamed(_Forgiving):
+class _Asked(_Forgiving):
+    """At a call of the model. If it `was_watched`, nothing has run since its reply came."""
+
+    was_watched = False
+
+    def _verdict(self, call: OpenCall) -> str:
+        # The function may have been marked only after the reply was stored.
+        is_clear = self.was_watched and call.doubt == "unguarded"
+        return super()._verdict(replace(call, doubt=None) if is_clear else call)
+
+
+class _Unnamed(_Asked):
     """Nobody has said whose session this is, so the program is given nothing out of it."""
 
     def precedent(self, view: View, call: OpenCall) -> Effect | None:
@@ -130,7 +141,9 @@ def is_alike(made: ToolCall, wanted: ToolCall) -> bool:
 class Claims:
     """Pairs the runs of marked tools with the calls of the model, each call with one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, written: Sized) -> None:
+        # The sessions that the capture has recorded in. With none, it has only just begun.
+        self._written = written
         self._lock = threading.Lock()
         # By session and seq, the arguments with which each call was really run.
         self._ran_with: OrderedDict[tuple[str, int], int] = OrderedDict()
@@ -140,21 +153,19 @@ class Claims:
         for stream, seq, made, call in _last_calls(streams, wanted.name, "reply"):
             is_untried = call and not call.attempts
             if is_untried and is_alike(made, wanted) and self._take(stream, seq, wanted):
-                return _Forgiving(stream, _terms(function), seq)
+                return self._at(_Asked, function, stream, seq)
         return None
 
-    def other(
-        self, streams: Iterable[Stream], function: Tool, wanted: ToolCall, *, restarted: bool
-    ) -> Attempt | None:
+    def other(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Attempt | None:
         """At a call that this one repeats, or else at an open one with other arguments.
 
-        A program that has `restarted` may have lost the later replies of its run.
+        A program that has just restarted may have lost the later replies of its run.
         """
         key = fingerprint(wanted)
         calls = [
             (stream, seq, is_alike(made, wanted), call)
             for stream, seq, made, call in _last_calls(
-                streams, wanted.name, "user" if restarted else "reply"
+                streams, wanted.name, "reply" if self._written else "user"
             )
             # With other arguments it is another call, such as the same message to another person.
             if self._ran_with.get((stream.id, seq), key) == key
@@ -165,7 +176,7 @@ class Claims:
         tried = ((s, seq) for s, seq, _, call in calls if call)
         converted = (pair for pair in untried if self._take(*pair, wanted))
         found = next(repeated, None) or next(converted, None) or next(tried, None)
-        return _Forgiving(found[0], _terms(function), found[1]) if found else None
+        return self._at(_Asked, function, *found) if found else None
 
     def only(self, stream: Stream, function: Tool, wanted: ToolCall) -> Attempt | None:
         """In an unnamed session, at a call that has no result and that nothing is running."""
@@ -173,9 +184,14 @@ class Claims:
         for _, seq, made, call in _last_calls([stream], wanted.name, "reply"):
             if call and is_alike(made, wanted):
                 if not call.attempts and self._take(stream, seq, wanted):
-                    return _Unnamed(stream, _terms(function), seq)
+                    return self._at(_Unnamed, function, stream, seq)
                 doubted = doubted if stream.store.is_marked(stream.id, seq) else seq
-        return _Unnamed(stream, _terms(function), doubted) if doubted else None
+        return self._at(_Unnamed, function, stream, doubted) if doubted else None
+
+    def _at(self, kind: type[_Asked], function: Tool, stream: Stream, seq: int) -> Attempt:
+        attempt = kind(stream, Terms(function, how_to_report="an error result"), seq)
+        attempt.was_watched = bool(self._written)
+        return attempt
 
     def _take(self, stream: Stream, seq: int, wanted: ToolCall) -> bool:
         with self._lock:
@@ -185,10 +201,6 @@ class Claims:
             if len(self._ran_with) > _MOST_REMEMBERED:
                 self._ran_with.popitem(last=False)
             return True
-
-
-def _terms(function: Tool) -> Terms:
-    return Terms(function, how_to_report="an error result")
 
 
 def _last_calls(

@@ -157,3 +157,15 @@ def test_other_arguments_are_another_call(chat, provider, client, pay, paid):
         given = [pay("A", to=name) for name in ("kim", "lee", "kim")]
     assert given == ["A to kim", "A to lee", "A to kim"]
     assert len(paid) == len(of(chat, kernel.ToolResult)) == 2
+
+
+def test_a_tool_that_is_marked_after_the_reply_still_runs(chat, provider, client):
+    def defined_late():
+        return "ran"
+
+    defined_late.__name__ = name = f"late_{id(chat)}"
+    provider.will(says(None, (name, {})))
+    with chat.capture():
+        ask(client, "Go")
+        assert kernel.tool(defined_late)() == "ran"
+    assert not chat.pending()
