@@ -326,6 +326,7 @@ def _install() -> None:
     for http in (import_module(name) for name in ("httpx2", "httpx") if find_spec(name)):
         for client, hooked in ((http.Client, _send), (http.AsyncClient, _asend)):
             _replace(client, "send", wraps(client.send)(hooked(http, client.send)))
+    if find_spec("anyio"):
         _around(import_module("anyio.to_thread"), "run_sync", _run_sync)
     _around(threading.Thread, "start", _start_thread)
     _around(ThreadPoolExecutor, "submit", _submit)
@@ -474,7 +475,7 @@ class _Tap:
 
     def __init__(self, http: Any, watcher: Watcher) -> None:
         self.inner: Any = None
-        self.unended = [watcher]
+        self.unended, self._ending = [watcher], threading.RLock()
         self._http, self._start = http, time.perf_counter()
         self._status: int | None = None
         self._encoding = ""
@@ -510,11 +511,10 @@ class _Tap:
         if getattr(_collecting, "now", False):
             _collected.append(self)
             return
-        try:
-            watcher = self.unended.pop()
-        except IndexError:
-            return
-        watcher.ended(self.so_far(error))
+        # Whoever cuts the stream while it is ending must find it stored.
+        with self._ending:
+            if self.unended:
+                self.unended.pop().ended(self.so_far(error))
 
     def so_far(self, error: BaseException | None = None) -> Ending:
         duration = (not error and self._last) or time.perf_counter() - self._start

@@ -312,6 +312,8 @@ class Recorder:
 
     def finish(self, error: BaseException | None) -> None:
         self._cut(lambda _: True)
+        # A background response outlives its stream.
+        self._cut(lambda watch: bool(watch.queued))
         if isinstance(error, SystemExit) and not error.code:
             return
         # Among several conversations, nothing says whose the exception is.

@@ -1,9 +1,13 @@
 """What SDKs and frameworks really send."""
 
+import asyncio
 import base64
 import json
+import sqlite3
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anthropic
 import httpx2
@@ -229,3 +233,46 @@ def test_a_reply_in_flight_does_not_bring_back_what_was_erased(log, erases):
         http.post("http://model.invalid/v1/messages", json=body)
     assert "4242-4242" not in repr(list(log.read()))
     assert projections.usage(log).input == 9 * ("seq" in erases)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_background_stream_is_stored_once_resumed_or_not(memory, provider, client, resumes):
+    head = {"id": "resp_1", "object": "response", "status": "queued", "output": []}
+    said = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": "Hi"}],
+    }
+    ended = {
+        "type": "response.completed",
+        "response": head | {"status": "completed", "output": [said]},
+    }
+    provider.will([{"type": "response.created", "response": head}], [ended])
+    with memory.capture():
+        stream = client.responses.create(model="m", input="Hi?", background=True, stream=True)
+        next(stream)
+        if resumes:
+            stream.close()
+            list(client.responses.retrieve("resp_1", stream=True, starting_after=0))
+    assert texts(memory, kernel.Reply) == ["Hi" * resumes]
+
+
+def test_waiting_for_the_log_leaves_the_programs_own_pool_free(path):
+    async def post(name):
+        transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=message("Hi")))
+        async with log.session(name).capture(), httpx2.AsyncClient(transport=transport) as http:
+            await http.post("http://model.invalid/v1/messages", json={"messages": HI})
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        other.execute("BEGIN IMMEDIATE")
+        calls = asyncio.gather(post("ann"), post("bob"))
+        for _ in range(50):
+            await asyncio.sleep(0)
+        await asyncio.to_thread(other.rollback)
+        await calls
+
+    with kernel.open(path, timeout=5) as log:
+        with closing(sqlite3.connect(path, check_same_thread=False)) as other:
+            asyncio.run(main())
+        assert projections.runs(log).completed == 2
