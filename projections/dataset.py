@@ -13,10 +13,11 @@ from kernel.folds.requests import renumbered
 from kernel.folds.rewrites import restated_run
 from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.rendering import encodable
-from kernel.formats.settings import tools_of
+from kernel.formats.settings import reply_continued, tools_of
 from kernel.log import Log, Session, stream_of
 from kernel.redaction.masking import MASK, redact, redact_record
 
+from .compaction.captured import Captured
 from .compaction.explaining import explain
 from .conversation import Conversation, history
 from .reports.run_counts import RunInfo
@@ -44,6 +45,9 @@ def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
     try:
         seen = context = explain(chat, seq)
         exact = context.exact
+        # The provider held the conversation, so the request has only its end.
+        if isinstance(context, Captured) and reply_continued(context.settings):
+            seen = history(chat, upto=seq - 1)
     except NotFound:
         seen, exact = history(chat, upto=seq - 1), True
     whole = exact and not any(isinstance(record.event, Erased | Damaged) for record in seen)

@@ -15,7 +15,7 @@ _PIECE = 1 << 18
 # Enough to judge by. In more, one broken byte of UTF-8 would likelier pass for another encoding.
 _SAMPLE = 512
 # Taken in pairs and never right after a lead byte, so that no character of any encoding is split.
-_LONG_ASCII = re.compile(rb"(?<![\x80-\xff])(?:[\t\r\n -~]{2}){12,}")
+_LONG_ASCII = re.compile(rb"(?<![\x80-\xff])(?:[\t\r\n -~]{2}){12,}+")
 _SPACED_BY_ZEROS = re.compile(rb"\0[^\0]\0")
 # A noncharacter marks unreadable bytes, to tell them from a U+FFFD that the file really holds.
 _UNREADABLE, _MARKING = "\ufdd0", "kernel-import"

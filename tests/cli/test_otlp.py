@@ -285,7 +285,9 @@ def test_a_failed_model_call_has_a_span_with_what_it_was_sent(chat, send):
     (span,) = (span for span in send("--content") if span.name == "chat gpt-5")
     assert (span.status.message, said(span)["error.type"]) == ("Slow down", "TooManyRequests")
     result = {"type": "tool_call_response", "id": "c1", "response": "paid"}
-    assert json.loads(said(span)["gen_ai.input.messages"]) == [{"role": "tool", "parts": [result]}]
+    seen = json.loads(said(span)["gen_ai.input.messages"])
+    assert [message["role"] for message in seen] == ["user", "assistant", "tool"]
+    assert seen[-1]["parts"] == [result]
 
 
 def test_following_reads_only_the_runs_that_changed(chat, follow):

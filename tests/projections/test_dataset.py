@@ -4,7 +4,7 @@ import pytest
 
 import projections
 from kernel import Reply, ToolCall, ToolResult
-from kernel.events import Settings
+from kernel.events import Request, Settings
 
 KEY = "sk-proj-" + "a1B2c3D4e5" * 4
 SCHEMA = {"type": "object", "properties": {"order_id": {"type": "string"}}}
@@ -33,6 +33,14 @@ def talk(chat, *turns):
     for turn in turns:
         chat.user(turn)
         chat.reply(turn.upper())
+
+
+def test_a_request_that_continues_a_stored_response_is_written_whole(chat, export):
+    chat.user("go")
+    chat.append(Reply(""), ToolCall("pay", {}, "c1"), ToolResult("paid", id="c1"))
+    chat.append(Request("openai-responses", (4,), "resp_1"), Reply("Done.", request=5))
+    (line,) = export()
+    assert [m["role"] for m in line["messages"]] == ["user", "assistant", "tool", "assistant"]
 
 
 def test_a_run_is_what_the_model_saw_and_its_last_reply(chat, export):
