@@ -18,7 +18,7 @@ from .output import STATUS_STYLES, console, one_line
 _LABEL = 10
 # How many lines and characters are shown before the rest is folded.
 _DIALOGUE, _OTHER = (14, 1200), (4, 300)
-_STYLES = STATUS_STYLES | {"undone": "yellow"}
+_STYLES = STATUS_STYLES | {"undone": "yellow", "crashed": "bold red"}
 
 
 class Timeline:

@@ -19,11 +19,11 @@ from kernel.folds.stops import meaning
 from kernel.journal.stream import Stream
 from kernel.journal.view import View
 from kernel.redaction.masking import redact
+from kernel.runs import crashes
 from kernel.runs.pending import listed
 
 from .wording import duration
 
-_BOOKKEEPING = (e.State, e.Request, e.Extra)
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 
@@ -68,11 +68,16 @@ def laid_out(view: View, shown: list[e.Record]) -> Iterator[Stretch]:
     kept, said = {record.seq for record in visible}, history(visible, nested=True)
     calls = calls_in(said).values()
     # Whether a worker has a call can only be told of the present.
-    is_present = view.head and view.head.seq <= view.seq
-    unanswered = listed(Stream(view.journal, view.id), calls) if is_present else pending(calls)
+    stream, is_present = Stream(view.journal, view.id), view.head and view.head.seq <= view.seq
+    unanswered = listed(stream, calls) if is_present else pending(calls)
     waiting = {call.seq: call for call in unanswered}
     rewritten = _rewrites(view.read(known[0].seq, topic="retraction"))
     statuses = _statuses(known, said, rewritten)
+    if is_present and statuses.get(turn := stream.now().state.turn) == "unfinished":
+        if crashes.crash_of(stream):
+            statuses[turn] = "crashed"
+        elif crashes.is_live(stream):
+            statuses[turn] = "running"
     kept |= {record.seq for record in known if any(record.seq in gone for gone in rewritten)}
 
     for start, records in _regrouped(known, view.read(known[-1].seq, topic="child"), shown):
@@ -165,7 +170,7 @@ def _in_order(records: list[e.Record], shown: set[int], run: int) -> Iterator[Pl
         came_later = of_this_run and is_drawn and record.run != run
         if drawn := record.seq in shown or beside_call or came_later:
             drawn_elsewhere = is_child and not (beside_call or of_this_run)
-            quiet = attempt == 1 or isinstance(event, _BOOKKEEPING) or drawn_elsewhere
+            quiet = attempt == 1 or _is_bookkeeping(event) or drawn_elsewhere
             notes = _notes(record, beside_call, run)
             yield Placed(record, depth, beside_call, attempt, quiet, notes=notes)
         for inner in reversed(under[record.seq]):
@@ -186,6 +191,13 @@ def _notes(record: e.Record, beside_call: bool, run: int) -> list[str]:
     elif record.run != run:
         notes.append(f"came during run {record.run}")
     return notes
+
+
+def _is_bookkeeping(event: e.Event) -> bool:
+    match event:
+        case e.State("kernel", "crashed" | "resumed"):
+            return False
+    return isinstance(event, e.State | e.Request | e.Extra)
 
 
 def _is_turn(record: e.Record) -> bool:

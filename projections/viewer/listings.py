@@ -1,17 +1,18 @@
 """The pages about many sessions: the reports, each with a way to its runs."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, Table, select, tuple_, union
 
-from kernel.events import UserTurn
+from kernel.events import PendingCall, UserTurn
 from kernel.folds.state import Status
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
+from kernel.runs.pending import listed
 
 from ..memory.excerpts import searchable_text
 from ..memory.recall import Hit, search
@@ -30,7 +31,9 @@ from ..reports.state import Run, cause_of
 from ..reports.token_usage import dearest_first, usage
 from ..reports.versions import MOST_VERSIONS, by_version, samples, ways_to_compare
 from ..stored import escape, unescape
+from ..unattended.status import WaitingCall, status
 from .links import Asked, key
+from .steps import Step, step_of
 
 _ROWS = 50
 _SEARCHED = 1000
@@ -44,6 +47,32 @@ class Narrowed(NamedTuple):
 
     rows: list[Run]
     chips: dict[str, str]
+
+
+def status_lists(asked: Asked) -> dict[str, Any]:
+    limit, found = asked.number("limit") or _ROWS, status(asked.log)
+    longest = max(map(len, (found.held, found.uncertain, found.crashed, found.running)))
+    return {
+        "status": found,
+        "most": limit,
+        "now": datetime.now(UTC),
+        "held": list(_still_open(asked.journal, found.held[:limit])),
+        "uncertain": list(_still_open(asked.journal, found.uncertain[:limit])),
+        "more": longest > limit and 2 * limit,
+        "empty": why_empty(ReportScope(asked.journal)),
+    }
+
+
+def _still_open(
+    journal: Journal, calls: list[WaitingCall]
+) -> Iterator[tuple[WaitingCall, PendingCall, Step]]:
+    for waiting in calls:
+        view = (stream := Stream(journal, waiting.session)).now()
+        call, record = view.call(waiting.seq), view.record(waiting.seq)
+        if call and call.made and record:
+            # As it will run, which a reviewer may have edited.
+            step = step_of(replace(record, event=call.made))
+            yield from ((waiting, pending, step) for pending in listed(stream, [call]))
 
 
 def session_list(asked: Asked) -> dict[str, Any]:
@@ -66,12 +95,12 @@ def session_list(asked: Asked) -> dict[str, Any]:
 
 def run_list(asked: Asked) -> dict[str, Any]:
     limit, scope = asked.number("limit") or _ROWS, asked.scope()
-    status = cast(Status | None, asked.text("status"))
+    only = cast(Status | None, asked.text("status"))
     narrowed = _of_version(asked, scope) if asked.text("version") else _of_events(asked, scope)
     if narrowed:
-        found = runs_among(scope, narrowed.rows, status, limit)
+        found = runs_among(scope, narrowed.rows, only, limit)
     else:
-        found = runs(asked.log, **asked.filters(), status=status, limit=limit)
+        found = runs(asked.log, **asked.filters(), status=only, limit=limit)
     return {
         "runs": found,
         "chips": narrowed.chips if narrowed else {},

@@ -13,6 +13,7 @@ from socket import socket
 from typing import Any
 
 from markupsafe import escape
+from msgspec.structs import astuple
 
 from kernel.errors import (
     Conflict,
@@ -42,6 +43,7 @@ except ImportError as error:
 
 from ..reports.page import environment
 from ..reports.page_words import minute
+from ..unattended.status import status
 from . import actions, listings, session_page, steps
 from .links import Asked, key
 
@@ -62,7 +64,8 @@ _NO_TOKEN = (
 )
 # Each gives what its template needs.
 _PAGES: dict[str, tuple[str, Callable[[Asked], dict[str, Any]]]] = {
-    "/": ("sessions", listings.session_list),
+    "/status": ("status", listings.status_lists),
+    "/sessions": ("sessions", listings.session_list),
     "/runs": ("runs", listings.run_list),
     "/failures": ("failures", listings.failure_list),
     "/compare": ("compare", listings.comparison),
@@ -131,15 +134,20 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
 
         return endpoint
 
-    def render(name: str, asked: Asked, content: dict[str, Any], status: int = 200) -> Response:
+    def render(name: str, asked: Asked, content: dict[str, Any], code: int = 200) -> Response:
         template = templates.get_template(f"viewer/{name}.html")
-        return HTMLResponse(template.render(content, asked=asked, link=asked.link), status)
+        return HTMLResponse(template.render(content, asked=asked, link=asked.link), code)
 
     def page(asked: Asked) -> Response:
         # An open page asks every second, and says which state of the log it has `seen`.
         stamp = f"{asked.journal.store.last_position()}-{time.monotonic() // _SECONDS_FRESH:.0f}"
         if asked.text("seen") == stamp:
             return Response(status_code=204)
+        if asked.path == "/":
+            # Status knows no filters, so whoever gives one has come for something else.
+            is_plain = set(asked.query) <= {"token", "tz"}
+            has_news = is_plain and any(astuple(status(log)))
+            asked.path = "/status" if has_news else "/sessions"
         name, content = _PAGES[asked.path]
         tz = zone(asked.trimmed("tz"))
 
@@ -161,7 +169,8 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
         except KernelError as error:
             return PlainTextResponse(mask(str(error)), _status_of(error))
 
-    routes = {**dict.fromkeys(_PAGES, page), **dict.fromkeys(_FILES, _file), "/picture": _picture}
+    routes = dict.fromkeys(["/", *_PAGES], page) | dict.fromkeys(_FILES, _file)
+    routes["/picture"] = _picture
     hosts = ["127.0.0.1", "localhost"]
     return Starlette(
         routes=[
@@ -176,7 +185,7 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
 
 
 def _status_of(error: KernelError) -> int:
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
+    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 503)
 
 
 def _file(asked: Asked) -> Response:

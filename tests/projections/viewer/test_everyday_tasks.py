@@ -78,7 +78,7 @@ def test_a_page_says_that_its_link_is_old_after_a_restart(path, tabs):
 
 def test_an_empty_answer_says_why_and_search_finds_what_is_there(log, writer, tabs):
     tab = tabs(writer.url)
-    for name in "Runs", "Failures", "Compare", "Usage", "Sessions":
+    for name in "Status", "Runs", "Failures", "Compare", "Usage", "Sessions":
         tab.get_by_role("link", name=name, exact=True).click()
         shows(tab, "kernel import")
     call = ToolCall("find", {"padding": "x " * 600, "order": 1018})
@@ -128,19 +128,20 @@ def test_a_person_finishes_the_job_on_the_page(log, writer, tabs):
     chat = log.session("shop")
     chat.append(UserTurn("go"), *(ToolCall(name, {}) for name in ("pay", "mail", "ship")))
     chat.append(Decision(2, None), Decision(3, None), ToolStarted(4), UserTurn("one more turn"))
-    tab = tabs(writer.at("/session", id="shop"))
+    tab = tabs(writer.url)
     tab.get_by_label("What it returned").fill("송장 77")
     tab.get_by_role("button", name="Allow", exact=True).first.click()
-    shows(tab, "Allowed: it runs when")
-    tab.get_by_role("button", name="Deny").nth(1).click()
+    shows(tab, "Waiting for approval (1)")
+    tab.get_by_role("button", name="Deny").first.click()
     shows(tab, "Waiting for approval", present=False)
     tab.get_by_role("button", name="It ran").click()
-    shows(tab, "Call 4 is answered")
+    shows(tab, "Nothing needs a person")
     assert [(call.name, call.allowed) for call in chat.pending()] == [("pay", True)]
     results = [r.event for r in chat.events() if isinstance(r.event, kernel.ToolResult)]
     assert [result.error_type or result.output for result in results] == ["Denied", "송장 77"]
 
     tab.goto(writer.at("/session", id="shop"))
+    shows(tab, "Allowed: it runs when")
     tab.get_by_text("Rate this run").first.click()
     tab.get_by_role("button", name="Bad").click()
     shows(tab, "thumbs=-1 for run 1")

@@ -15,11 +15,12 @@ from kernel.events import Request
 from kernel.log import journal_of
 from tests.pictures import png
 from tests.projections.reports.stories import anything, used
-from tests.projections.viewer.serving import answer, viewing, words
+from tests.projections.unattended.stories import killed
+from tests.projections.viewer.serving import answer, in_a_thread, viewing, words
 from tests.provider import Provider
 
 KEY = "sk-proj-" + "a1B2c3D4" * 5
-LISTS = ["/", "/runs", "/failures", "/compare", "/usage"]
+LISTS = ["/sessions", "/status", "/runs", "/failures", "/compare", "/usage"]
 
 
 def seqs(page):
@@ -133,12 +134,12 @@ def test_undo_fork_and_erasure_are_drawn_where_they_happened(shared, viewer):
     chat.append(UserTurn("my address"), Reply("noted"), UserTurn("oops"))
     chat.undo()
     chat.fork(2, "twig")
-    assert "my address" in viewer.get("/")
+    assert "my address" in viewer.get("/sessions")
     shared.erase(session="branching", seq=1)
     page = viewer.get("/session", id="branching")
     order = "erased.*noted.*twig branches off.*Run 2 undone.*took back event 3.*erasure event 1"
     assert re.search(order, words(page))
-    assert "my address" not in page + viewer.get("/")
+    assert "my address" not in page + viewer.get("/sessions")
     assert "of branching, after event 2" in viewer.follow(page, "twig")
 
 
@@ -408,3 +409,19 @@ def test_every_count_that_is_a_link_has_that_many_runs_behind_it(log, writer, se
                 assert behind.count('<li id="r') == int(count) > 0
                 followed += 1
     assert followed > 20
+
+
+@pytest.mark.posix("fork")
+def test_it_opens_on_the_status_when_there_is_any(target, log):
+    killed(target, "dead", "tool")
+    log.session("failing").append(UserTurn("hi"), Failure("brand new"))
+    with in_a_thread(target) as viewer:
+        page = viewer.get("/")
+        assert re.search(
+            r"May have run \(1\) dead.*비밀-7.*Crashed \(1\).*New brand new", words(page)
+        )
+        assert "1 run ·" in words(viewer.follow(page, "1 run"))
+        assert "Run 1 crashed" in words(viewer.follow(page, "dead , run 1"))
+        assert "<h1>Sessions" in viewer.get("/", since="1d")
+        with log.session("dead").run():
+            assert re.search("Run 1 running.*its worker died", viewer.words("/session", id="dead"))
