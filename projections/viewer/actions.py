@@ -17,7 +17,7 @@ def state_of(call: PendingCall) -> str:
 def settle(asked: Asked, form: Mapping[str, str]) -> str:
     chat, seq = asked.session(), asked.number("event") or 0
     # An Allow that was meant for a held call must not allow a second try of one that has run since.
-    if any(call.seq == seq and state_of(call) != form.get("state") for call in chat.pending()):
+    if not any(call.seq == seq and state_of(call) == form.get("state") for call in chat.pending()):
         raise InvalidInput(f"Call {seq} has changed since it was shown. Look at it again.")
     # A form sends every line break as CR LF.
     way, text = form.get("way"), form.get("text", "").replace("\r\n", "\n").strip()

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from sqlalchemy import ColumnElement, Connection, Table, select, tuple_, union
 
 from kernel.events import PendingCall, UserTurn
@@ -51,7 +51,7 @@ class Narrowed(NamedTuple):
 
 def status_lists(asked: Asked) -> dict[str, Any]:
     limit, found = asked.number("limit") or _ROWS, status(asked.log)
-    longest = max(map(len, (found.held, found.uncertain, found.crashed, found.running)))
+    longest = max(map(len, astuple(found)))
     return {
         "status": found,
         "most": limit,

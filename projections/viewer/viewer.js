@@ -99,7 +99,7 @@ addEventListener("submit", async event => {
   if (form.method !== "post") return;
   event.preventDefault();
   const body = new URLSearchParams(new FormData(form, event.submitter));
-  form.inert = true;
+  main.inert = true;
   try {
     const response = await fetch(form.action, { method: "POST", body });
     say(await response.text(), !response.ok);
@@ -108,7 +108,8 @@ addEventListener("submit", async event => {
   } catch {
     say("The viewer did not answer, so this may not have been stored.", true);
   }
-  form.inert = false;
+  // The next call's button may have slid under the pointer, where a double click would press it.
+  setTimeout(() => main.inert = false, 500);
 });
 
 addEventListener("keydown", event => {

@@ -130,7 +130,7 @@ def test_a_person_finishes_the_job_on_the_page(log, writer, tabs):
     chat.append(Decision(2, None), Decision(3, None), ToolStarted(4), UserTurn("one more turn"))
     tab = tabs(writer.url)
     tab.get_by_label("What it returned").fill("송장 77")
-    tab.get_by_role("button", name="Allow", exact=True).first.click()
+    tab.get_by_role("button", name="Allow", exact=True).first.dblclick(delay=100)
     shows(tab, "Waiting for approval (1)")
     tab.get_by_role("button", name="Deny").first.click()
     shows(tab, "Waiting for approval", present=False)

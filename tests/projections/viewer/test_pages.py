@@ -383,6 +383,8 @@ def test_only_its_own_page_as_it_was_seen_can_allow_a_call(log, writer):
     chat.append(ToolStarted(2))
     assert post(Origin=own) == 400
     assert chat.pending()[0].uncertain
+    chat.run_tools({"pay": lambda: "paid"}, uncertain="report")
+    assert post(Origin=own) == 400
 
 
 @pytest.mark.parametrize("seed", [1, 2])
