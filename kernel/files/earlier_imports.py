@@ -52,7 +52,10 @@ def opening_key(items: Iterable[Item]) -> str | None:
 def is_erased(stream: Stream) -> bool:
     """Whether imports added to the session, and none of that is left."""
     kinds = (type(event) for _, event, _ in imported(stream, END))
-    return next(kinds, None) is Erased and all(kind is Erased for kind in kinds)
+    if (first := next(kinds, None)) is None:
+        # Of a session that came and went after a backup, a restore keeps only the erasure.
+        return (record := stream.record(1)) is not None and tag_of(record.event) == "erasure"
+    return first is Erased and all(kind is Erased for kind in kinds)
 
 
 def held_before_erasure(stream: Stream, conversation: Transcript) -> bool:

@@ -370,8 +370,8 @@ def test_appends_forks_and_erasures_in_any_order_leave_no_byte(path, seed, monke
 def test_pages_that_agents_write_during_the_clean_up_are_cleaned_too(path, monkeypatch):
     chance, sweep = random.Random(1), sqlite_upkeep.zero_unused
 
-    def write(users):
-        for _ in range(300):
+    def write(users, sessions=100):
+        for _ in range(sessions):
             user = chance.choice(users)
             chat = other.session(str(chance.random()), user=user)
             chat.append(UserTurn(user), key=user + "k" * chance.randrange(100))
@@ -385,7 +385,7 @@ def test_pages_that_agents_write_during_the_clean_up_are_cleaned_too(path, monke
         sweep(file, size, numbers)
 
     with kernel.open(path) as log, kernel.open(path, durability="normal", timeout=1) as other:
-        write([MARK, MARK, "lee"])
+        write([MARK, "lee"], 1000)
         monkeypatch.setattr(sqlite_upkeep, "zero_unused", sweep_after_writes)
         log.erase(user=MARK)
         assert holding(path.parent, MARK) == []

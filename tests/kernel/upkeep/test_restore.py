@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -99,6 +100,17 @@ def test_a_call_that_was_claimed_since_holds_back_an_equal_one(path, backup):
     assert restore(backup, path).uncertain == 2
     with kernel.open(path) as log, pytest.raises(kernel.UncertainCall):
         ask(log.session("lee-1"), never)
+
+
+def test_what_was_imported_and_erased_since_is_still_left_out(path, backup, tmp_path, cli):
+    said = [{"role": "user", "content": MARK}, {"role": "assistant", "content": "Noted"}]
+    (file := tmp_path / "history.json").write_text(json.dumps(said))
+    with kernel.open(path) as log:
+        kernel.import_files(log, file)
+        log.erase(session="history")
+    restore(backup, path)
+    assert cli("import", file, "--log", path, "--json").json["events"] == 0
+    assert cli("import", file, "--log", path, "--json", "--erased").json["events"] == 3
 
 
 def test_with_no_old_log_it_says_what_it_could_not_know(backup, target, path, cli):
