@@ -1,10 +1,15 @@
-"""A whole response as the pieces of a stream, the reverse of `stream_reader`. No text is split."""
+"""A whole response as an HTTP body, the reverse of `stream_reader`. A stream splits no text."""
 
+import json
+import struct
+from base64 import b64encode
 from collections.abc import Iterator
+from zlib import crc32
 
-from .arguments import as_text
-from .payloads import Json, kind_of, objs, string, without
+from .arguments import as_object, as_text, read_arguments
+from .payloads import Json, kind_of, obj, objs, string, without
 
+EVENT_STREAM, JSON = "text/event-stream", "application/json"
 # The type of a Responses part or item, with the key of its text and the name of its events.
 _TEXTS = {
     "output_text": ("text", "output_text"),
@@ -14,13 +19,67 @@ _TEXTS = {
 }
 
 
-def pieces(format: str, response: Json, *, usage_apart: bool = False) -> list[Json]:
+def body(
+    format: str, path: str, response: Json, request: Json | None, *, ends: bool = True
+) -> tuple[bytes, str]:
+    """The body and content type that `path` gives. With a streamed `request`, it is a stream.
+
+    Unless it `ends`, a stream lacks its closing mark.
+    """
+    if path.endswith("/api/chat"):
+        kind = JSON if request is None else "application/x-ndjson"
+        return json.dumps(_ollama(response)).encode() + b"\n", kind
+    if request is None:
+        return json.dumps(response).encode(), JSON
+    pieces = _pieces(format, response, bool(obj(request.get("stream_options")).get("include_usage")))
+    if path.endswith("/invoke-with-response-stream"):
+        return b"".join(map(_bedrock_frame, pieces)), "application/vnd.amazon.eventstream"
+    lines = [
+        (f"event: {piece['type']}\n" if "type" in piece else "") + f"data: {json.dumps(piece)}\n\n"
+        for piece in pieces
+    ]
+    lines += ["data: [DONE]\n\n"] if format == "openai" and ends else []
+    return "".join(lines).encode(), EVENT_STREAM
+
+
+def _pieces(format: str, response: Json, usage_apart: bool) -> list[Json]:
     """With `usage_apart`, a chat stream ends with a chunk that has no choice."""
     if format == "openai":
         return list(_chat(response, usage_apart))
     if format == "openai-responses":
         return [{**piece, "sequence_number": n} for n, piece in enumerate(_responses(response))]
     return list(_anthropic(response)) if format == "anthropic" else [response]
+
+
+def _ollama(response: Json) -> Json:
+    """Ollama's own shape of a chat response. Its streams are lines of the same shape."""
+    (choice,), usage = response["choices"], obj(response["usage"])
+    message, reason = choice["message"], choice["finish_reason"]
+    calls = objs(message.get("tool_calls"))
+    for function in (call["function"] for call in calls):
+        if isinstance(text := function.get("arguments"), str):
+            function["arguments"] = as_object(read_arguments(text)[0])
+    return {
+        "model": response["model"],
+        "message": {**message, "content": message["content"] or ""},
+        "done": reason is not None,
+        "done_reason": "stop" if reason == "tool_calls" else reason,
+        "prompt_eval_count": usage.get("prompt_tokens"),
+        "eval_count": usage.get("completion_tokens"),
+    } | ({"error": choice["error"]} if "error" in choice else {})
+
+
+def _bedrock_frame(piece: Json) -> bytes:
+    """One message of an AWS event stream: two lengths, headers and payload, with checksums."""
+    fields = {":event-type": "chunk", ":content-type": JSON, ":message-type": "event"}
+    headers = b"".join(
+        bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+        for name, value in fields.items()
+    )
+    payload = json.dumps({"bytes": b64encode(json.dumps(piece).encode()).decode()}).encode()
+    lengths = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
+    frame = lengths + crc32(lengths).to_bytes(4) + headers + payload
+    return frame + crc32(frame).to_bytes(4)
 
 
 def _chat(response: Json, usage_apart: bool) -> Iterator[Json]:

@@ -15,7 +15,7 @@ from kernel.events import Event, Failure, Reply
 from kernel.formats.payloads import Json, kind_of, obj
 from kernel.formats.responding import response
 from kernel.formats.responses import FUNCTION_CALLS
-from kernel.formats.stream_writer import pieces
+from kernel.formats.stream_writer import EVENT_STREAM, JSON, body
 from kernel.journal.stream import Stream
 from kernel.runs import guard
 from kernel.runs.outcomes import Outcome
@@ -31,7 +31,6 @@ from .tools import RecordedTools, last_step, message_of
 COUNTS_TOKENS = re.compile(
     r"(?:/count_tokens|/count-tokens:rawPredict|:countTokens|/input_tokens)$"
 )
-_STREAM = "text/event-stream"
 _NO_RETRY, _RETRY_AT_ONCE = {"x-should-retry": "false"}, {"retry-after-ms": "1"}
 
 
@@ -273,23 +272,17 @@ def _reply(step: RecordedStep, reply: Reply, call: ModelCall) -> MadeResponse:
     calls = [(each.seq, each.made) for each in step.calls]
     whole = response(call.format, step.record.seq, reply, calls)
     error = _lost_connection(step.broke) if step.broke else None
-    if not call.streamed:
-        if error:
-            raise error
-        return MadeResponse(json.dumps(whole).encode())
-    apart = bool(obj(call.body.get("stream_options")).get("include_usage"))
-    lines = [
-        (f"event: {piece['type']}\n" if "type" in piece else "") + f"data: {json.dumps(piece)}\n\n"
-        for piece in pieces(call.format, whole, usage_apart=apart)
-    ]
-    lines += ["data: [DONE]\n\n"] * (call.format == "openai" and not error)
-    return MadeResponse("".join(lines).encode(), content_type=_STREAM, error=error)
+    if error and not call.streamed:
+        raise error
+    request = call.body if call.streamed else None
+    content, kind = body(call.format, call.path, whole, request, ends=not error)
+    return MadeResponse(content, content_type=kind, error=error)
 
 
 def _refusal(message: str, status: int) -> MadeResponse:
     """An error that no SDK tries again."""
-    body = {"type": "error", "error": {"code": status, "message": message}}
-    return MadeResponse(json.dumps(body).encode(), status, headers=_NO_RETRY)
+    error = {"type": "error", "error": {"code": status, "message": message}}
+    return MadeResponse(json.dumps(error).encode(), status, headers=_NO_RETRY)
 
 
 def _failure(failure: Failure, *, retried: bool) -> MadeResponse:
@@ -299,7 +292,7 @@ def _failure(failure: Failure, *, retried: bool) -> MadeResponse:
     if failure.traceback is None:
         return _refusal(failure.error, failure.status)
     streamed = failure.traceback.lstrip().startswith(("data:", "event:"))
-    kind = _STREAM if streamed else "application/json"
+    kind = EVENT_STREAM if streamed else JSON
     headers = _RETRY_AT_ONCE if retried else _NO_RETRY
     if found := re.search(r'"request_id": ?"([\w-]+)"', failure.traceback, re.ASCII):
         headers = {**headers, "request-id": found[1]}
