@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from datetime import timedelta
 from functools import cached_property, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -160,6 +161,9 @@ _in_context = ContextVar("kernel_scope", default=(None, None))
 # A generator has no context of its own, and shares whichever resumes it. So a scope that it opens
 # holds only while its frame is on the stack.
 _in_frame: dict[FrameType, _Scope] = {}
+# Where the last model call of this thread or task went, which tells the equal tool calls of
+# concurrent agents apart. A handler adds to the list, since it may be in a copy of the context.
+last_place: ContextVar[list[object]] = ContextVar("kernel_last_place")
 # Every handler that is open, and those that also take the calls which are in no scope.
 _listening: list[Handler] = []
 _in_process: list[Handler] = []
@@ -366,6 +370,8 @@ def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
         warn_if_missed("A model call")
     elif handler and not call and request.method == "POST" and _UNREAD.search(url.path):
         warn(f"A model call to {url.path} was not recorded: capture cannot read such a request.")
+    if call:
+        last_place.set([])
     with suppress(RuntimeError), _lock:
         _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None
@@ -452,9 +458,11 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
 def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
     headers = {"content-type": answer.content_type, **answer.headers}
     body = {"stream": _broken(http, answer.content, answer.error)} if answer.error else {}
-    return http.Response(
+    response = http.Response(
         answer.status, headers=headers, content=answer.content, request=request, **body
     )
+    response.elapsed = timedelta()
+    return response
 
 
 def _broken(http: Any, content: bytes, error: Exception) -> Any:

@@ -50,7 +50,7 @@ from ..runs.replies import new_settings
 from ..runs.run import fail
 from ..runs.terms import Tool
 from ..values import plain
-from .http import Ending, ModelCall, adapters, handled_by, never_raising, tool_names
+from .http import Ending, ModelCall, adapters, handled_by, last_place, never_raising, tool_names
 from .requests import (
     LastRequest,
     Match,
@@ -294,7 +294,9 @@ class Recorder:
             reading = Reading(call, self._journal.policy)
             if reading.follows:
                 self._cut(lambda watch: watch.queued == reading.follows)
-            return self._of_context(call, reading) or self._record(call, reading)
+            watch = self._of_context(call, reading) or self._record(call, reading)
+            last_place.get([]).append(watch.stream.id)
+            return watch
         return None
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -436,6 +438,7 @@ class Recorder:
         if not (home := self._root or (running and running.stream)):
             return self._unnamed_attempt(function, wanted)
         streams = [*([] if running else [home]), *self._family(home).members(running)]
+        streams.sort(key=lambda stream: stream.id not in last_place.get(()))
         if attempt := self._claims.fresh(streams, function, wanted):
             return attempt
         for watch, at, made, is_whole in self._streamed(wanted):

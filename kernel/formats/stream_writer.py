@@ -31,7 +31,9 @@ def body(
         return json.dumps(_ollama(response)).encode() + b"\n", kind
     if request is None:
         return json.dumps(response).encode(), JSON
-    pieces = _pieces(format, response, bool(obj(request.get("stream_options")).get("include_usage")))
+    pieces = _pieces(
+        format, response, bool(obj(request.get("stream_options")).get("include_usage"))
+    )
     if path.endswith("/invoke-with-response-stream"):
         return b"".join(map(_bedrock_frame, pieces)), "application/vnd.amazon.eventstream"
     lines = [

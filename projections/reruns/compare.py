@@ -94,7 +94,7 @@ class SentRequest:
     def of_capture(cls, asked: CapturedRequest) -> "SentRequest":
         held, _ = requested(asked.request, asked.among.items_of(asked.request), asked.among.stored)
         follows = getattr(asked.request.event, "follows", None)
-        return cls((record.event for record in held), asked.settings, follows)
+        return cls((record.event for record in held), asked.settings | asked.own, follows)
 
     @cached_property
     def tools(self) -> dict[str, Json]:

@@ -38,7 +38,6 @@ from kernel.runs import stand_ins
 
 from .compare import Mismatch, diff
 from .player import COUNTS_TOKENS, Player
-from .tools import last_step
 
 _POLL_SECONDS = 0.05
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
@@ -183,8 +182,6 @@ def _install() -> None:
         # It comes after the hook that answers model calls, and again for each redirect.
         _around(client.Client, "_send_single_request", partial(_send, client))
         _around(client.AsyncClient, "_send_single_request", partial(_asend, client))
-        _around(client.Client, "build_request", _build_request)
-        _around(client.AsyncClient, "build_request", _build_request)
 
 
 def _around(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -288,11 +285,6 @@ def _write(fence: Fence, write: Any, connection: Any, *given: Any, **named: Any)
 def _connect_on_windows(fence: Fence, connect: Any, loop: object, sock: object, to: object) -> Any:
     fence.check_address(to)
     return connect(loop, sock, to)
-
-
-def _build_request(fence: Fence, build: Any, *given: Any, **named: Any) -> Any:
-    last_step.set([])
-    return build(*given, **named)
 
 
 def _send(module: Any, fence: Fence, send: Any, client: object, request: Any) -> Any:

@@ -138,15 +138,23 @@ class Fixture:
         held = {(r.session, _content(r.event)) for r in self._records}
         renewed: dict[tuple[str, object], Any] = {}
         setups = dict(self._setups)
+
+        def renew(session: str, old: Any, new: Any) -> Any:
+            key = session, _comparable(old)
+            return renewed.setdefault(key, new if old and new and key in held else old)
+
         for step, (stored, wanted) in steps.items():
+            # What a captured request has of its own stays there, out of the session's settings.
+            shared, own = (
+                (asked.settings, asked.own) if (asked := step.asked) else (stored.settings, {})
+            )
+            new = {k: v for k, v in wanted.settings.items() if k not in own or k in shared}
+            new |= {name: shared[name] for name in own.keys() & shared.keys()}
+            pairs = zip(stored.prompts, wanted.prompts, strict=False)
+            prompts = [renew(step.chat.id, *pair) for pair in pairs]
             setups.pop(step.place, None)
-            olds: list[Any] = [stored.settings, *stored.prompts]
-            news: list[Any] = [wanted.settings, *wanted.prompts]
-            for old, new in zip(olds, news, strict=False):
-                key = step.chat.id, _comparable(old)
-                can_hold = old and new and key in held
-                if renewed.setdefault(key, new if can_hold else old) != new:
-                    setups[step.place] = wanted
+            if Setup(prompts, renew(step.chat.id, shared, new) | own) != wanted:
+                setups[step.place] = wanted
         overrides: dict[bytes, Override] = {}
         for place, setup in setups.items():
             overrides.setdefault(codec.dump(setup), Override([], _masked(setup))).places += [place]

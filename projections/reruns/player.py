@@ -25,7 +25,7 @@ from .compare import Comparison, Mismatch, SentRequest, described, diff
 from .progress import Progress
 from .recording import RecordedCall, RecordedStep
 from .scratch import Scratch
-from .tools import RecordedTools, last_step, message_of
+from .tools import RecordedTools, message_of
 
 # The ends of the paths at which the providers count a request's tokens.
 COUNTS_TOKENS = re.compile(
@@ -113,8 +113,7 @@ class Player:
                 step.used = True
                 progress.taken.append(step)
                 progress.events += [step.event, *(each.made for each in step.calls)]
-            if (asker := last_step.get()) is not None:
-                asker[:] = [step.place]
+            http.last_place.get([]).append(step.place)
             if isinstance(step.event, Failure):
                 made = _failure(step.event, retried=self._was_retried(step))
             else:

@@ -108,11 +108,15 @@ class Requests:
 
 
 class CapturedRequest(NamedTuple):
-    """A captured `request`, one `among` those of its session, and the `settings` in force."""
+    """A captured `request`, one `among` those of its session, and the `settings` in force.
+
+    It differs from those in its `own`.
+    """
 
     request: Record
     among: Requests
     settings: dict[str, Any]
+    own: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -291,10 +295,7 @@ def _requests(records: list[Record]) -> Iterator[tuple[int | None, CapturedReque
         if tag_of(record.event) == "settings":
             settings = getattr(record.event, "data", {})
         elif isinstance(record.event, Request):
-            yield (
-                record.seq,
-                CapturedRequest(record, among, settings | (record.event.settings or {})),
-            )
+            yield record.seq, CapturedRequest(record, among, settings, record.event.settings or {})
 
 
 def _bounds(session: str, records: list[Record], run: int | None) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
+from kernel.capture.http import last_place
 from kernel.errors import ToolFailed
 from kernel.events import Failure, ToolCall, ToolResult
 from kernel.formats.payloads import obj
@@ -29,9 +30,6 @@ from .recording import RecordedCall
 _NOT_RUN = ToolResult(error="This call was never recorded, so it was not run.", error_type="NotRun")
 # The `@kernel.tool` that the running code is inside.
 _marked: ContextVar[Tool | None] = ContextVar("kernel_marked_tool", default=None)
-# The place of the step that this thread or task was last answered from. It is in a list, since an
-# async client's request is answered in a copy of the context.
-last_step: ContextVar[list[tuple[str, int]] | None] = ContextVar("kernel_step", default=None)
 
 
 class RecordedTools:
@@ -129,7 +127,7 @@ class RecordedTools:
 
         Concurrent agents may make equal calls with different results, so a task's own come first.
         """
-        own = last_step.get() or ()
+        own = last_place.get(())
         steps = sorted(self._progress.taken, key=lambda step: step.place in own)
         asked = (call for step in reversed(steps) for call in (*step.early, *step.calls))
         direct = (call for call in self._calls if call.made.direct)

@@ -119,6 +119,17 @@ def test_an_agent_that_stops_early_leaves_the_file_alone(file, client):
     assert file.read_bytes() == before
 
 
+def test_settings_that_vary_by_request_do_not_widen_the_diff(memory, provider, client, tmp_path):
+    class Counting(Desk):
+        def send(self, body):
+            return super().send({**body, "max_tokens": 99 - len(body["messages"])})
+
+    Counting(client, TRANSCRIPT).record(memory, provider)
+    projections.export(memory, "fixture", file=(file := tmp_path / "f"))
+    renew(file, lambda **how: again(file, Counting(client, TRANSCRIPT, description="New."), **how))
+    assert "overrides" not in file.read_text("utf-8")
+
+
 def test_a_secret_in_the_new_prompt_is_masked(file, client):
     change = {"prompt": lambda _: "Use sk-" + "a1" * 24}
     renew(file, lambda **how: again(file, Desk(client, TRANSCRIPT, **change), **how))
