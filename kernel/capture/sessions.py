@@ -348,6 +348,8 @@ class Family:
 
     def place(self, reading: Reading, running: guard.Attempt | None, busy: set[str]) -> Match:
         """The `busy` sessions are waiting for a response."""
+        # Concurrent conversations may make equal calls, so one that shares no more comes second.
+        fitting = []
         if not running:
             match = Match(self.root, reading, adopts=True)
             is_free = self.root.id not in busy
@@ -357,13 +359,19 @@ class Family:
             if (is_free or not is_twin) and (
                 _continues(match) or (starts_over and _same_prompt(match))
             ):
-                return match
+                if _shares_a_turn(match):
+                    return match
+                fitting.append(match)
         sides = []
         for side in (Match(child, reading) for child in self.members(running)):
             sides += [side] * (is_idle := side.stream.id not in busy)
             same = side.follows or (_same_prompt(side) and not side.contradicts)
             if is_idle and same and _continues(side):
-                return side
+                if _shares_a_turn(side):
+                    return side
+                fitting.append(side)
+        if fitting:
+            return fitting[0]
         if not running:
             if is_free and not match.shared and _follows_on(match):
                 return match
@@ -386,6 +394,11 @@ def _child(parent: Stream, call: int | None, reading: Reading) -> Match:
     if any(parent.read(topic="erasure")):
         match.withhold_the_past()
     return match
+
+
+def _shares_a_turn(match: Match) -> bool:
+    turns = (at for at in match.twins if type(match.events[at]) is UserTurn)
+    return bool(match.start or match.follows or [*turns])
 
 
 def _continues(match: Match) -> bool:

@@ -152,8 +152,8 @@ def test_concurrent_agents_rerun_under_other_delays(twice, seed, threads):
             return [job.result() for job in jobs]
 
     answers = twice(pooled if threads else lambda: asyncio.run(gathered()))
-    assert sorted(answer[-2:] for answer in answers) == ["T1", "T2", "T3", "T4", "T5"]
-    assert next(tickets) == 6
+    # The tool ran only while it was recorded. Calls that overlapped then share a ticket.
+    assert {answer[-2:] for answer in answers} == {f"T{n}" for n in range(1, next(tickets))}
 
 
 @pytest.mark.parametrize("streamed", [False, True])
