@@ -242,8 +242,9 @@ KINDS: dict[str, Callable[[JobTable], Work]] = {
 
 
 def own_function(settings: JobTable) -> Work:
-    settings.allow()
+    # First, since a mistyped built-in job would otherwise be blamed on its keys.
     function = settings.function("job")
+    settings.allow()
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise settings.wrong("job", "calling a generator runs nothing. Give a plain function.")
     takes_log = _takes_log(function, settings)

@@ -43,6 +43,7 @@ async def later(text):
         ("compact", {**HOURLY, "over": 100, "keep": 100}, ".keep"),
         ("compact", {**HOURLY, "summarize": later}, ".summarize"),
         ("report", {**HOURLY, "out": "."}, ".out"),
+        ("weekly", {**HOURLY, "job": "report.", "out": "week.html"}, ".job"),
         ("report", {**HOURLY, "since": "lately"}, ".since"),
         ("report", {**HOURLY, "user": 7}, ".user"),
         ("report", {**HOURLY, "tags": "v7"}, ".tags"),
