@@ -32,6 +32,7 @@ _STOPS: dict[str, dict[str, str | None]] = {
         "interrupted": "in_progress",
     },
 }
+_MODALITIES = ("audio", "image", "video")
 _STATUSES = ("completed", "failed", "in_progress", "cancelled", "queued")
 
 
@@ -70,22 +71,38 @@ def _chat(head: Json, said: list[Json], stop: str | None, reply: Reply, aside: A
         "created": 1,
         "choices": [choice | ({"error": aside} if isinstance(aside, dict) else {})],
         "usage": _openai_usage(reply.usage, "prompt", "completion"),
+        "service_tier": reply.usage and reply.usage.tier,
     }
 
 
 def _openai_usage(usage: Usage | None, sent: str, received: str) -> Json | None:
     if usage is None:
         return None
+    units = usage.units or {}
     return {
-        f"{sent}_tokens": usage.input,
-        f"{received}_tokens": usage.output,
+        **_counts(usage, {f"{sent}_tokens": usage.input, f"{received}_tokens": usage.output}),
         "total_tokens": usage.input + usage.output,
         f"{sent}_tokens_details": {
             "cached_tokens": usage.cached,
             "cache_write_tokens": usage.cache_write,
+            "audio_tokens": units.get("input_audio_tokens", 0),
         },
-        f"{received}_tokens_details": {"reasoning_tokens": usage.reasoning},
+        f"{received}_tokens_details": {
+            "reasoning_tokens": usage.reasoning,
+            "audio_tokens": units.get("output_audio_tokens", 0),
+            "image_tokens": units.get("output_image_tokens", 0),
+        },
     }
+
+
+def _counts(usage: Usage, counts: dict[str, int]) -> dict[str, int]:
+    """A count that the provider left out is stored as 0."""
+    return {name: count for name, count in counts.items() if count or not usage.partial}
+
+
+def _by_modality(usage: Usage, unit: str) -> list[Json]:
+    counts = ((kind, (usage.units or {}).get(unit.format(kind))) for kind in _MODALITIES)
+    return [{"modality": kind.upper(), "tokenCount": count} for kind, count in counts if count]
 
 
 def _responses(head: Json, said: list[Json], stop: str | None, reply: Reply, aside: Any) -> Json:
@@ -104,6 +121,7 @@ def _responses(head: Json, said: list[Json], stop: str | None, reply: Reply, asi
         "tool_choice": "auto",
         "tools": [],
         "usage": _openai_usage(reply.usage, "input", "output"),
+        "service_tier": reply.usage and reply.usage.tier,
     }
 
 
@@ -117,6 +135,7 @@ def _output_item(item: Json, id: str) -> Json:
 
 def _anthropic(head: Json, said: list[Json], stop: str | None, reply: Reply, aside: Any) -> Json:
     content, usage = said[0]["content"] if said else [], reply.usage or Usage()
+    searches = (usage.units or {}).get("web_searches")
     return {
         **head,
         "type": "message",
@@ -135,6 +154,8 @@ def _anthropic(head: Json, said: list[Json], stop: str | None, reply: Reply, asi
                 "ephemeral_1h_input_tokens": usage.cache_write_1h,
             },
             "output_tokens_details": {"thinking_tokens": usage.reasoning},
+            "speed" if usage.tier == "fast" else "service_tier": usage.tier,
+            "server_tool_use": searches and {"web_search_requests": searches},
         },
     }
 
@@ -150,6 +171,10 @@ def _gemini(head: Json, said: list[Json], stop: str | None, reply: Reply, aside:
             "thoughtsTokenCount": usage.reasoning,
             "cachedContentTokenCount": usage.cached,
             "totalTokenCount": usage.input + usage.output,
+            "promptTokensDetails": _by_modality(usage, "input_{}_tokens"),
+            "cacheTokensDetails": _by_modality(usage, "cache_{}_read_tokens"),
+            "candidatesTokensDetails": _by_modality(usage, "output_{}_tokens"),
+            "serviceTier": usage.tier,
         },
     }
     if "promptFeedback" in aside:
