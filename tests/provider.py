@@ -21,6 +21,14 @@ def says(text=None, *calls):
 _ids = count(1)
 
 
+def send_all_to(url, monkeypatch):
+    """Point every provider's variables at a server, so that no request can go to a real one."""
+    for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE"):
+        monkeypatch.setenv(name, f"{url}/v1")
+    for name in ("ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL", "OLLAMA_HOST"):
+        monkeypatch.setenv(name, url)
+
+
 def _calls(message):
     for call in message.get("tool_calls") or ():
         yield call["id"], call["function"]["name"], json.loads(call["function"]["arguments"])

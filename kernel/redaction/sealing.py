@@ -78,6 +78,12 @@ def lacks_key(salt: bytes) -> bool:
     return len(salt) == SALT_BYTES + _NAME_CHARACTERS
 
 
+def token_for(purpose: str) -> str:
+    """A secret that stays the same for as long as the key does, and tells nothing of it."""
+    key = (_keys() or _new_key())[0]
+    return hmac.digest(key.for_salts, f"token for {purpose}".encode(), "sha256")[:16].hex()
+
+
 def key_file() -> Path:
     from platformdirs import user_data_path
 

@@ -43,9 +43,9 @@ _POLL_SECONDS = 0.05
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 # Code that reaches no further than it seems to: the SDKs ask `platform` and `distro` which system
 # this is, which may run `uname`; on Windows an event loop wakes itself through a loopback
-# connection; and a recording may be in PostgreSQL.
+# connection; a recording may be in PostgreSQL; and the agent itself may be a command.
 _HARMLESS = re.compile(
-    r"(?:platform|distro|uuid|ctypes\.util|kernel\.store)[.:]"
+    r"(?:platform|distro|uuid|ctypes\.util|kernel\.store|kernel\.capture\.command)[.:]"
     r"|socket:\w*socketpair|asyncio\.\w+:_write_to_self"
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -255,7 +255,8 @@ def _submit(fence: Fence, submit: Any, pool: object, job: Any, /, *given: Any, *
             del stand_ins.of_thread[thread]
             _free_threads.discard(thread)
 
-    if not _is_own():
+    # A request that was let out looks up its host in a pool, whichever thread sent it.
+    if not (_is_own() or _let_out.get()):
         return submit(pool, job, *given, **named)
     is_open = fence.is_open()
     fence.jobs.add(future := submit(pool, owned))
