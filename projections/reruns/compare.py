@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kernel.capture.http import ModelCall
-from kernel.capture.requests import Reading, chunked, joined
+from kernel.capture.requests import LastRequest, Reading, chunked, joined
 from kernel.errors import InvalidInput, NotFound
 from kernel.events import (
     Custom,
@@ -31,7 +31,7 @@ from kernel.events import (
 )
 from kernel.formats import parse
 from kernel.formats.payloads import Json, kind_of, obj, objs
-from kernel.formats.settings import tools_of
+from kernel.formats.settings import PROMPT, tools_of
 from kernel.formats.turns import ERASED
 from kernel.journal.policy import Policy
 from kernel.log import Session, stream_of
@@ -85,12 +85,6 @@ class SentRequest:
         self.settings, self.follows = settings, follows
 
     @classmethod
-    def of_call(cls, call: ModelCall) -> "SentRequest":
-        reading = Reading(call, Policy(redact=False))
-        events = [*filter(None, [reading.opening]), *reading.after(0).events]
-        return cls(events, reading.settings, reading.follows)
-
-    @classmethod
     def of_capture(cls, asked: CapturedRequest) -> "SentRequest":
         held, _ = requested(asked.request, asked.among.items_of(asked.request), asked.among.stored)
         follows = getattr(asked.request.event, "follows", None)
@@ -100,6 +94,32 @@ class SentRequest:
     def tools(self) -> dict[str, Json]:
         """The schemas of the tools that the program runs, by name."""
         return {n: s for n, s in _schemas(self.settings).items() if not _is_hosted(s)}
+
+
+class RequestReader:
+    """Reads an agent's requests. What one shares with the one before is not parsed again."""
+
+    def __init__(self) -> None:
+        self._last, self._events = LastRequest(), list[Any]()
+        # The last request's other members as they came, and what was read from them.
+        self._stated: object = None
+        self._settings: Json = {}
+        self._follows: str | None = None
+
+    def read(self, call: ModelCall) -> SentRequest:
+        said = {name: raw for name, raw in call.members.items() if name in (call.key, *PROMPT)}
+        stated = call.model, [(n, bytes(raw)) for n, raw in call.members.items() if n not in said]
+        known = stated == self._stated
+        unread = ModelCall(call.format, call.key, said, None, False) if known else call
+        reading = Reading(unread, Policy(redact=False))
+        if not known:
+            self._stated, self._settings, self._follows = stated, reading.settings, reading.follows
+        start = reading.known(self._last)
+        kept, rest = self._events[: self._last.stops[start]] if start else [], reading.after(start)
+        stops = {at: len(kept) + count for at, count in rest.stops.items()}
+        self._last, self._events = LastRequest(reading.messages, [], stops), kept + rest.events
+        events = [*filter(None, [reading.opening]), *self._events]
+        return SentRequest(events, self._settings, self._follows)
 
 
 class Comparison(NamedTuple):

@@ -21,7 +21,7 @@ from kernel.runs import guard
 from kernel.runs.outcomes import Outcome
 from kernel.runs.terms import Tool
 
-from .compare import Comparison, Mismatch, SentRequest, described, diff
+from .compare import Comparison, Mismatch, RequestReader, SentRequest, described, diff
 from .progress import Progress
 from .recording import RecordedCall, RecordedStep
 from .scratch import Scratch
@@ -39,6 +39,7 @@ class Player:
 
     def __init__(self, progress: Progress, scratch: Scratch) -> None:
         self.progress, self._scratch, self.tools = progress, scratch, RecordedTools(progress)
+        self._reader = RequestReader()
         # Whether the agent has set up the kernel's guard, and whether through a framework.
         self._guarded = self._framework = False
         # Anthropic keeps a thread's tools, so only its first request lists them.
@@ -145,7 +146,7 @@ class Player:
 
     def _read(self, call: ModelCall) -> SentRequest:
         try:
-            return SentRequest.of_call(call)
+            return self._reader.read(call)
         except InvalidInput as error:
             self.progress.extra(diff("", str(error)))
             return SentRequest((), call.body)

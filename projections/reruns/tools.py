@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -110,7 +110,7 @@ class RecordedTools:
                 named = [c for c in self._calls if c.made.name == made.name]
                 call = self._like(made, sorted(named, key=lambda c: c.used), exact)
             elif call is None and not (live and self.is_inside_live()):
-                self._report(made, due, exact)
+                self._report(made, list(self._due(made.name)), exact)
             if made.direct and (call.made.direct if call else exact):
                 progress.events.append(made)
             if call:
@@ -122,16 +122,17 @@ class RecordedTools:
                 progress.events.append((call and call.result) or _NOT_RUN)
             return call or RecordedCall(*progress.end, made)
 
-    def _due(self, name: str) -> list[RecordedCall]:
+    def _due(self, name: str) -> Iterator[RecordedCall]:
         """The calls that the model has asked for, the latest reply's first; then the program's.
 
         Concurrent agents may make equal calls with different results, so a task's own come first.
         """
-        own = last_place.get(())
-        steps = sorted(self._progress.taken, key=lambda step: step.place in own)
-        asked = (call for step in reversed(steps) for call in (*step.early, *step.calls))
+        taken, places = self._progress.taken, last_place.get(())
+        own = (step for step in reversed(taken) if step.place in places)
+        others = (step for step in reversed(taken) if step.place not in places)
+        asked = (call for step in chain(own, others) for call in (*step.early, *step.calls))
         direct = (call for call in self._calls if call.made.direct)
-        return [call for call in (*asked, *direct) if call.made.name == name]
+        return (call for call in chain(asked, direct) if call.made.name == name)
 
     def _like(self, made: ToolCall, calls: list[RecordedCall], exact: bool) -> RecordedCall | None:
         def alike(call: RecordedCall, loosely: bool) -> bool:

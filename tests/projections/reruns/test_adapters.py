@@ -164,3 +164,23 @@ def test_an_output_function_is_answered_from_the_record(provider):
         with projections.rerun(chat) as rerun:
             assert asyncio.run(ask(rerun.chat)) == 30
     assert paid == ["A"]
+
+
+def test_an_output_function_answers_from_the_record(memory, provider):
+    paid = []
+
+    def refund(order: str) -> str:
+        paid.append(order)
+        return f"Paid {order}."
+
+    async def ask(chat):
+        async with openai.AsyncOpenAI(base_url=provider.url + "/v1", api_key="none") as client:
+            model = OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client))
+            agent = pydantic_ai.Agent(model, output_type=refund)
+            return (await agent.run("Refund A7", capabilities=[KernelCapability(chat)])).output
+
+    provider.will(body(None, ("final_result", {"order": "A7"})))
+    first = asyncio.run(ask(memory))
+    with projections.rerun(memory) as rerun:
+        assert asyncio.run(ask(rerun.chat)) == first == "Paid A7."
+    assert (paid, len(provider.requests)) == (["A7"], 1)

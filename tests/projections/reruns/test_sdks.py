@@ -75,8 +75,12 @@ async def aask(format, streamed):
     return [piece async for piece in got] if streamed else got
 
 
+def calls_in(events):
+    return [event for event in events if isinstance(event, kernel.ToolCall)]
+
+
 def facts(events):
-    reply, *calls = events
+    reply, calls = events[0], calls_in(events)
     usage = reply.usage and replace(reply.usage, inner=())
     usage = None if usage == kernel.Usage() else usage
     made = [(call.name, call.arguments) for call in calls]
@@ -84,7 +88,7 @@ def facts(events):
 
 
 def check(chat, format, expected):
-    names = [call.name for call in expected[1:]]
+    names = [call.name for call in calls_in(expected)]
     # A background response is queued only when it is not streamed: no stream ends so.
     for streamed in (False,) if expected[0].stop == "queued" else (False, True):
         for way in (ask, lambda *given: asyncio.run(aask(*given))):
@@ -130,7 +134,7 @@ def test_public_exchanges_rerun(corpus, format):
             _, events = post(
                 chat := log.session(str(at)), format, line["request"], json=line["response"]
             )
-            with projections.rerun(chat, live_tools=[call.name for call in events[1:]]):
+            with projections.rerun(chat, live_tools=[call.name for call in calls_in(events)]):
                 got = http.post("http://127.0.0.1" + PATHS[format], json=line["request"])
             assert facts(parse(got.json(), format)) == facts(events), line["id"]
             post(chat := log.session(f"{at}b"), format, REQUESTS[format], json=line["response"])
