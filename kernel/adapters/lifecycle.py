@@ -27,7 +27,7 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..log import Session, stream_of
 from ..polling import to_its_end
-from ..runs import outcomes, replies
+from ..runs import limits, outcomes, replies
 from ..runs.arguments import Refusal
 from ..runs.guard import Attempt, running_in
 from ..runs.pending import is_running
@@ -74,6 +74,11 @@ def repeats(stream: Stream, turn: UserTurn) -> bool:
         return False
     stored = masked(turn) if stream.journal.policy.redact else turn
     return isinstance(stored, UserTurn) and (first.text, first.media) == (stored.text, turn.media)
+
+
+async def require_within_limits(stream: Stream, model: str | None) -> None:
+    if limits.are_set(stream.journal):
+        await to_its_end(lambda: limits.require_within(stream.now(), model))
 
 
 def framework_terms(tool: object, uncertain: OnUncertain, refusal: Refusal | None = None) -> Terms:

@@ -1,5 +1,6 @@
 """Limits on what one run may spend. They are counted from the log, so a restart renews none."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import takewhile
 
@@ -10,6 +11,7 @@ from ..errors import LimitExceeded
 from ..events import Child, Late, Record, Reply, Summary, Usage, tag_of
 from ..folds.rewrites import restated_run
 from ..journal import blocks, family
+from ..journal.journal import Journal
 from ..journal.policy import Limits
 from ..journal.view import View
 
@@ -26,28 +28,38 @@ class _Spent(Struct, frozen=True):
     unpriced: str | None = None
 
 
-def require_within(view: View, model: str | None = None) -> None:
+def are_set(journal: Journal) -> bool:
+    return bool(journal.policy.limits or blocks.any_has_limits())
+
+
+def require_within(
+    view: View, model: str | None = None, *, unsaved: Sequence[Reply] = (), after: int = 0
+) -> None:
     """Raise unless the current run, and each that it works for, may call a model again.
 
     Name that `model` if it is known, so that one with no price is refused before its first call.
+    A framework that saves late gives its `unsaved` replies, and the seq that the run began `after`.
     """
-    journal = view.journal
-    if not (journal.policy.limits or blocks.any_has_limits()):
+    if not are_set(journal := view.journal):
         return
     while True:
         block = blocks.find(journal, view.id, limited=True)
         if limits := block.limits if block else journal.policy.limits:
-            _require_within(view, limits, model)
+            _require_within(view, limits, model, unsaved, after)
         if (link := family.origin(view)) is None:
             return
-        view = View.of_present(journal, link.session)
+        view, after = View.of_present(journal, link.session), 0
         if link.seq < _start_of_run(view):
             return
 
 
-def _require_within(view: View, limits: Limits, model: str | None) -> None:
+def _require_within(
+    view: View, limits: Limits, model: str | None, unsaved: Sequence[Reply], after: int
+) -> None:
     priced = limits.cost is not None
-    own = _spent(view, _start_of_run(view), priced)
+    own = _spent(view, max(_start_of_run(view), after), priced)
+    for reply in unsaved:
+        own = _with(view, own, Record(0, view.id, own.seq, datetime.now(UTC), reply), priced)
     parts = [own, *(part for id in own.children for part in _of_child(view, id, priced))]
     unpriced = next((part.unpriced for part in parts if part.unpriced), None)
     if priced and model and _cost(view, Reply("", model=model, usage=Usage(1, 1)), None) is None:
@@ -121,6 +133,8 @@ def _with(view: View, spent: _Spent, record: Record, priced: bool) -> _Spent:
     reply = event.reply if isinstance(event, Late | Summary) else event
     if tag_of(reply or event) != "reply" or restated_run(event) is not None:
         return spent
+    if isinstance(reply, Reply) and is_a_nodes_own(reply):
+        return spent
     spent = replace(spent, steps=spent.steps + 1)
     if not isinstance(reply, Reply):
         return spent
@@ -134,6 +148,13 @@ def _with(view: View, spent: _Spent, record: Record, priced: bool) -> _Spent:
         tokens=spent.tokens + reply.usage.input + reply.usage.output,
         cost=spent.cost + (cost or 0.0),
         unpriced=model if cost is None else spent.unpriced,
+    )
+
+
+def is_a_nodes_own(reply: Reply) -> bool:
+    """Whether it is a LangChain message that shows no sign of a model call."""
+    return bool(
+        reply.wire and reply.wire.format == "langchain" and not (reply.model or reply.usage)
     )
 
 

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from kernel.errors import InvalidInput
 from kernel.events import Decision, Failure, Record, State, ToolResult, ToolStarted, call_of, tag_of
+from kernel.folds.calls import OpenCall
 from kernel.folds.history import is_from_a_file
 from kernel.folds.state import Status as RunStatus
 from kernel.inputs import When, check_count, moment
@@ -177,7 +178,7 @@ def _reason(stream: Stream, view: View) -> Reason | None:
     if step is None or state.status == "completed" or not _is_the_handlers(view, step):
         return None
     calls = state.calls.open.values()
-    can_go_on = view.due() or any(call.allowed and not call.doubt for call in calls)
+    can_go_on = view.due() or any(_a_person_allowed(view, call) for call in calls)
     if can_go_on:
         return "settled"
     if any(call.held for call in calls) or _is_stopped_by_a_limit(step):
@@ -191,6 +192,15 @@ def _reason(stream: Stream, view: View) -> Reason | None:
     # A result after a failure is that of a tool which went on when its client had left.
     ended_late = tag_of(step.event) == "failure" and state.status == "unfinished"
     return "settled" if not calls and (ended_late or _last_settled(view) > step.seq) else None
+
+
+def _a_person_allowed(view: View, call: OpenCall) -> bool:
+    """An adapter also allows a call, when its framework pauses for an answer. That is not `due`."""
+    if not call.allowed or call.doubt:
+        return False
+    events = (record.event for record in view.visible(call.seq))
+    decisions = [e for e in events if isinstance(e, Decision) and e.target == call.seq]
+    return bool(call.made and call.made.direct) or any(last.due for last in decisions[-1:])
 
 
 def _is_the_handlers(view: View, step: Record) -> bool:

@@ -14,6 +14,7 @@ from ...formats.payloads import Json
 from ...journal.policy import Encoded
 from ...journal.view import View
 from ...polling import seconds_since
+from ...runs.limits import is_a_nodes_own
 from ...values import too_deep
 from . import messages, rewriting, state
 from .ledger import FRAMEWORK, Stored
@@ -40,7 +41,8 @@ def write(thread: Thread, fill: Callable[["Batch"], _T]) -> _T:
         thread.catch_up()
         try:
             # Locked, since a plan changes the thread and so cannot be made twice.
-            thread.stream.write(plan, locked=True)
+            with thread.outermost.lock:
+                thread.stream.write(plan, locked=True)
         except BaseException as error:
             thread.forget()
             if isinstance(error, RecursionError):
@@ -105,6 +107,8 @@ class Batch:
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, **{"call": self._call_for(head, earlier), **facts})
         elif isinstance(head, e.Reply):
+            if not is_a_nodes_own(head):
+                self.thread.outermost.unsaved.pop(messages.identity(value)[0], None)
             asked = self._asked(value) if main and not earlier else Asked()
             events = [self._with_receipt(head, asked), *self._calls(events[1:], asked, earlier)]
         paid_for = getattr(head, "usage", None)
@@ -138,7 +142,7 @@ class Batch:
 
     def _calls(self, calls: list[Event], asked: Asked, earlier: Stored | None) -> list[Event]:
         """The calls, each saying if a guard will claim it. An edit leaves that as it was."""
-        names = self.thread.guarded_tools
+        names = self.thread.outermost.guarded
         before = earlier.calls[0].event if earlier and earlier.calls else None
         guarded = getattr(before, "guarded", asked.guarded)
         return [replace(c, guarded=getattr(c, "name", "") in names or guarded) for c in calls]

@@ -11,14 +11,15 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from ...errors import InvalidInput
-from ...events import Decision, Event, ToolCall, ToolResult, ToolStarted
+from ...errors import InvalidInput, LimitExceeded
+from ...events import Decision, Event, Late, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import OpenCall, pending, uncertain_error
 from ...folds.rewrites import restated_run
 from ...journal.view import View
 from ...polling import to_its_end
 from ...runs.busy import OnBusy, Turn
-from . import internals
+from ...runs.run import fail
+from . import internals, model_calls
 from .thread import Thread
 from .tool_calls import MIDDLEWARE_CHANNEL, Guard
 
@@ -43,14 +44,20 @@ class GraphRun:
     def around(self) -> Iterator[None]:
         with nullcontext() if self._is_subgraph else self._turn.held():
             self._begin()
-            yield
+            try:
+                yield
+            except model_calls.LimitExceeded as error:
+                raise self._stopped(error) from None
             self._end()
 
     @asynccontextmanager
     async def aaround(self) -> AsyncIterator[None]:
         async with nullcontext() if self._is_subgraph else self._turn.aheld():
             await to_its_end(self._begin)
-            yield
+            try:
+                yield
+            except model_calls.LimitExceeded as error:
+                raise await to_its_end(self._stopped, error) from None
             await to_its_end(self._end)
 
     def _begin(self) -> None:
@@ -64,8 +71,27 @@ class GraphRun:
             return
         running.turn, running.guarded, running.claimed = self._turn, set(self._guarded), set()
         self._began = self._root.stream.now().seq
-        if loop.input is None or isinstance(loop.input, Command):
+        resumes = loop.input is None or isinstance(loop.input, Command)
+        running.after, running.stopped = 0 if resumes else self._began, None
+        if resumes:
             self._resume()
+        else:
+            running.unsaved = {}
+
+    def _stopped(self, error: LimitExceeded) -> LimitExceeded:
+        """LangGraph saves no error that it lets through. The program gets a plain one."""
+        if self._is_subgraph:
+            return error
+        self._count_unsaved()
+        fail(self._root.stream, plain := LimitExceeded(str(error), limit=error.limit))
+        return error if self._loop.is_nested else plain
+
+    def _count_unsaved(self) -> None:
+        """Store the model calls whose replies no node kept, so that a restart renews no limit."""
+        stream, running = self._root.stream, self._root.running
+        if running.unsaved and not self._is_subgraph:
+            replies, running.unsaved = running.unsaved.values(), {}
+            stream.append(*(Late(stream.now().state.run, reply) for reply in replies))
 
     def _resume(self) -> None:
         """A node that runs tools by itself starts over, so its calls are claimed on its behalf."""
@@ -113,6 +139,7 @@ class GraphRun:
 
     def _end(self) -> None:
         """A graph that has paused in good order is known not to have finished its open calls."""
+        self._count_unsaved()
         asks = self._loop.status == "pending"  # A node has called `interrupt`.
         if self._is_subgraph or not (asks or self._loop.status in _PAUSED):
             return

@@ -27,7 +27,6 @@ from ...capture.http import adapters
 from ...errors import InvalidInput, missing_extra
 from ...inputs import RESERVED
 from ...journal.family import parent_of
-from ...journal.stream import Stream
 from ...log import Log, journal_of
 from ...polling import apoll, poll
 from ...runs import guard
@@ -35,10 +34,9 @@ from ...runs.busy import OnBusy, check_policy
 from ...runs.crashes import record_leaving
 from ...runs.terms import OnUncertain
 from ..lifecycle import Projection, check_projection
-from . import budgeting, checkpoints, internals, state, subagents, waiting
+from . import budgeting, checkpoints, internals, model_calls, state, subagents
 from .batch import write
 from .running import GraphRun
-from .side_calls import count_side_calls
 from .thread import Running, Thread
 from .tool_calls import Guard
 
@@ -342,16 +340,12 @@ class KernelSaver(BaseCheckpointSaver[Any]):
         return thread
 
 
-def _stream_of_node(config: RunnableConfig) -> Stream | None:
+def _root_of_node(config: RunnableConfig) -> Thread | None:
     saver = internals.checkpointer(config)
-    if not isinstance(saver, KernelSaver):
-        return None
-    root = saver._thread(config)  # noqa: SLF001
-    # Until the step before is saved, the session may not have begun this run.
-    return (waiting.until_saved(root, config) if internals.saves_each_step(config) else root).stream
+    return saver._thread(config) if isinstance(saver, KernelSaver) else None  # noqa: SLF001
 
 
-count_side_calls(_stream_of_node)
+model_calls.watch(_root_of_node)
 internals.wrap_runs(
     KernelSaver,
     lambda loop: loop.checkpointer._run(loop).around(),  # noqa: SLF001

@@ -4,9 +4,10 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from ...events import Erasure, Record, State
+from ...errors import LimitExceeded
+from ...events import Erasure, Record, Reply, State
 from ...formats.payloads import Json
 from ...journal.erased_runs import erased_meanwhile, last_erasure
 from ...log import Log, stream_of
@@ -34,6 +35,10 @@ class Running(Struct):
     model calls whose replies are not stored yet, by the reply's id if that is known. `erased` is
     the `loaded` of a graph that has lost its thread to an erasure. `guarded` names the graph's
     tools that pass a guard, and `claimed` has the seqs of the other calls that it has resumed.
+
+    The rest is for limits. A new input came `after` that seq. `unsaved` has the model calls that
+    are not in the log, by the reply's id, and one moves from there to the log under the `lock`.
+    `stopped` says that a limit has been reached.
     """
 
     loaded: int = 0
@@ -42,6 +47,10 @@ class Running(Struct):
     turn: Turn | None = None
     guarded: set[str] = set()
     claimed: set[int] = set()
+    after: int = 0
+    unsaved: dict[Hashable, Reply] = {}
+    stopped: LimitExceeded | None = None
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 class Thread:
@@ -71,8 +80,8 @@ class Thread:
         return self._running_on(self.chat.id)
 
     @property
-    def guarded_tools(self) -> set[str]:
-        return self._running_on(self._root).guarded
+    def outermost(self) -> Running:
+        return self._running_on(self._root)
 
     def of_session(self, id: str, ns: str = "") -> "Thread":
         """A new index of another session of the family."""

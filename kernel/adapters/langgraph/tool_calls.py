@@ -14,7 +14,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from msgspec.structs import replace
 
-from ...errors import InvalidInput, UncertainCall
+from ...errors import InvalidInput, LimitExceeded, UncertainCall
 from ...events import CallRef, Decision, Record, State, ToolResult, ToolStarted
 from ...formats.payloads import obj
 from ...runs import outcomes
@@ -26,6 +26,7 @@ from .. import lifecycle
 from . import internals, messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
+from .model_calls import calling_node
 from .thread import Thread
 from .watching import ToolWatch, watched
 
@@ -73,7 +74,7 @@ class Guard:
             call = _Call(self, waiting.until_saved(self.thread_of(config), config), request)
 
             def tool() -> Any:
-                with watched(call.watch):
+                with call.watched():
                     return execute(pictures.passed_on(request))
 
             return call.given(call.run(tool))
@@ -101,7 +102,7 @@ class Guard:
             call = _Call(self, await waiting.auntil_saved(self.thread_of(config), config), request)
 
             async def tool() -> Any:
-                with watched(call.watch):
+                with call.watched():
                     return await execute(pictures.passed_on(request))
 
             return await asyncio.to_thread(call.given, await call.arun(tool))
@@ -124,6 +125,15 @@ class _Call(Attempt):
         ns = request.runtime.config["configurable"]["checkpoint_ns"]
         self.was_crowded_out = False
         self.watch = ToolWatch(self.call["id"], ns, self._starting)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        token = calling_node.set(self.request.runtime.config)
+        try:
+            with watched(self.watch):
+                yield
+        finally:
+            calling_node.reset(token)
 
     def find(self) -> None:
         with self.thread.lock:
@@ -196,7 +206,8 @@ class _Call(Attempt):
         return None
 
     def raised(self, error: Exception, duration: float) -> Record | None:
-        if not (isinstance(error, GraphBubbleUp) or is_invalid_resume(error)):
+        pauses = isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
+        if not pauses or isinstance(error, LimitExceeded):
             return super().raised(error, duration)
         # The tool has paused for an answer. Allow the call, so that a resume runs it again.
         if self.stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 from agents import (
@@ -20,10 +21,11 @@ from agents import (
 )
 from agents.memory import OpenAIResponsesCompactionSession
 
-from ...errors import InvalidInput, KernelError
+from ...errors import InvalidInput, KernelError, LimitExceeded
 from ...events import Reply, State
 from ...polling import seconds_since, to_its_end
 from ...runs import busy as turns
+from ...runs import guard, limits
 from ...runs.children import join_caller
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
@@ -80,7 +82,9 @@ async def around_run(
     if not isinstance(hooks, KernelHooks):
         options = KernelHooks(session) if isinstance(session, KernelSession) else None
     # A run inside one of our tools must not be taken for the run around it.
+    caller = tool_calls.in_run.get()
     outer_link, outer_calls = in_run.set(None), tool_calls.in_run.set(None)
+    config = RunConfig(**config) if isinstance(config, dict) else config
     try:
         if options is None:
             # An `EncryptedSession` may store nothing in plain text, but can wait for its turn.
@@ -88,20 +92,48 @@ async def around_run(
                 if isinstance(inner := getattr(session, "underlying_session", None), KernelSession):
                     turn = turns.Turn(link_of(inner).stream, "wait")
                     await stack.enter_async_context(turn.aheld())
+                if (attempt := guard.current.get()) and limits.are_set(attempt.stream.journal):
+                    hooks = _Delegate(attempt, hooks, config)
                 return await run(hooks)
         own, uncertain, busy, model = options._options  # noqa: SLF001
         link = Link(await lifecycle.session_for_run(link_of(own).chat))
         in_run.set((own, link))
         link.recorder = Recorder(turn := turns.Turn(link.stream, busy), link.sent, uncertain)
         async with turn.aheld():
-            config = RunConfig(**config) if isinstance(config, dict) else config
             ours = _Run(link, link.recorder, hooks, config, model)
             return await ours.carry_out(run, agent, input)
+    except LimitExceeded as error:
+        if caller:  # The SDK would tell the caller's model of it, and go on.
+            caller.refusal = error
+        raise
     finally:
         # A coroutine that is dropped unfinished is closed in another context.
         with suppress(ValueError):
             in_run.reset(outer_link)
             tool_calls.in_run.reset(outer_calls)
+
+
+class _Delegate(RunHooks[Any]):
+    """Counts each model call of a run that has no session, against the limits of its caller."""
+
+    def __init__(self, call: guard.Attempt, own: RunHooks[Any], config: RunConfig | None) -> None:
+        self._call, self._own, self._config = call, own, config
+        for name in dir(self):
+            if name.startswith("on_") and name not in vars(_Delegate):
+                setattr(self, name, getattr(own, name))
+
+    async def on_llm_start(self, context: Any, agent: Agent[Any], *sent: Any) -> None:
+        model = facts.model_name(agent, self._config)
+        await lifecycle.require_within_limits(self._call.stream, model)
+        await self._own.on_llm_start(context, agent, *sent)
+
+    async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
+        usage, model = facts.usage(response.usage), facts.model_name(agent, self._config)
+        account = spending.Account(context.usage, facts.usage)
+        account.recorded(usage)
+        account.leave()
+        await to_its_end(spending.record_delegate, self._call, usage, model)
+        await self._own.on_llm_end(context, agent, response)
 
 
 class _Run(RunHooks[Any]):
@@ -131,6 +163,7 @@ class _Run(RunHooks[Any]):
             tool_calls.watch(*each.tools)
         private.rebind_shells(input)
         await to_its_end(self._begin)
+        self._recorder.begun = self._recorder.continues = input == []
         if not isinstance(input, RunState):
             await self._recorder.catch_up(input, self._tools)
         try:
@@ -178,7 +211,9 @@ class _Run(RunHooks[Any]):
         system_prompt: str | None,
         input_items: list[TResponseInputItem],
     ) -> None:
-        """Record the instructions, if they have changed."""
+        """Record the instructions, if they have changed, and check the limits."""
+        if self._calls.refusal:
+            raise self._calls.refusal
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
         self._join(context)
         await to_its_end(self._calls.close_built_in)
@@ -188,6 +223,12 @@ class _Run(RunHooks[Any]):
             self._recorder.mend()
             await to_its_end(lifecycle.instruct, self._stream, system_prompt)
         self._recorder.begun |= self._link.read is None
+        model = self._model or facts.model_name(agent, self._config)
+        check = partial(lifecycle.require_within_limits, self._stream, model)
+        if self._recorder.begun:
+            await check()
+        else:
+            self._link.once_begun = check
         self._asked = time.perf_counter()
 
     async def on_llm_end(
@@ -208,7 +249,7 @@ class _Run(RunHooks[Any]):
             duration=seconds_since(self._asked),
         )
         self._recorder.response = Response(items, reply, facts.settings(agent, model))
-        self._recorder.input, self._recorder.begun = [], True
+        self._recorder.input, self._recorder.begun, self._link.once_begun = [], True, None
         if self._account:
             self._account.recorded(usage)
         await self._own.on_llm_end(context, agent, response)

@@ -1,5 +1,6 @@
 """The way from the SDK's items into the log. Each run has one of its own."""
 
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,6 +25,8 @@ class Link:
         self.read: list[Any] | None = None
         # What `add_input` has stored, so that it is not stored again when the SDK saves it.
         self.early: list[Any] = []
+        # A streamed run saves its input after the last hook before its model call. This follows.
+        self.once_begun: Callable[[], Awaitable[None]] | None = None
 
     def used(self) -> None:
         """The SDK is reading or writing the session. Call this on the caller's own stack."""

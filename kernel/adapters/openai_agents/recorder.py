@@ -50,6 +50,8 @@ class Recorder:
         # Whether the run uses the session. If not, the hooks are all that there is to go by.
         self.saves = False
         self.begun = self.answered = False
+        # Whether it has no input, and so goes on with the current run.
+        self.continues = False
         # The SDK's own list of what it is about to send the model, which `mend` changes in place.
         self.input: list[Any] = []
         # The user's item, if it is a retry of the current run's turn.
@@ -185,7 +187,7 @@ class Recorder:
         """The SDK read the history before the run began. Bring its input in line with the log."""
         sent = self.input
         turns = [at for at, item in enumerate(sent) if item.get("role") == "user"]
-        place = turns[-1] if turns else len(sent)
+        place = turns[-1] if turns and not self.continues else len(sent)
         if len(turns) > 1 and all(_same_turn(sent[at], self._repeated) for at in turns[-2:]):
             del sent[place]
         present = {item.get("call_id") for item in sent}

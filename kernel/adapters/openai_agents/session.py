@@ -69,6 +69,9 @@ class KernelSession(SessionABC, private.Replaceable):
         _trace.set([get_current_trace()])
         if items:
             await to_its_end(self._link.add, items)
+        check, self._link.once_begun = self._link.once_begun, None
+        if check:
+            await check()
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Take the latest item out of the history and return it. The timeline keeps it."""

@@ -24,6 +24,7 @@ from pydantic_ai.messages import (
     ToolCallPart,
 )
 from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import ToolDefinition
 
@@ -132,9 +133,13 @@ class KernelCapability(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
-        """Record the request before any history processor changes it, and time the call."""
+        """Record the request before a processor changes it, check the limits, and time it."""
         recorder = self._recorder
         await self._catch_up(ctx)
+        # Which of a fallback's models will answer is not known yet.
+        model = request_context.model
+        name = None if isinstance(model, FallbackModel) else model.model_name
+        await lifecycle.require_within_limits(self._stream, name)
         if recorder.opening is None:
             recorder.opening = [part.content for part in _system_prompt(ctx.messages)]
         recorder.processing, recorder.asked = True, time.perf_counter()
