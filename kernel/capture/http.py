@@ -23,6 +23,7 @@ from weakref import WeakSet
 import msgspec
 from msgspec import Raw, Struct
 
+from ..errors import KernelError
 from ..polling import to_its_end
 from ..runs import stand_ins
 from ..runs.terms import Tool
@@ -136,7 +137,10 @@ class Watcher(Protocol):
 
 class Handler(Protocol):
     def model(self, call: ModelCall) -> MadeResponse | Watcher | None:
-        """Answer the call, or let it be sent. For an async client this runs on a thread."""
+        """Answer the call, let it be sent, or refuse it with a `KernelError`.
+
+        For an async client this runs on a thread.
+        """
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
         """What a `@kernel.tool` gives. `run` calls it with the `arguments`, named here."""
@@ -402,7 +406,11 @@ def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
 
     def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
         found = _model_call(http, request)
-        if not found or (watcher := _ask(*found)) is None:
+        try:
+            watcher = _ask(*found) if found else None
+        except KernelError as error:
+            return _refused(http, request, error)
+        if watcher is None:
             return send(client, request, stream=stream, **options)
         if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
@@ -438,7 +446,11 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
 
     async def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
         found = _model_call(http, request)
-        if not found or (watcher := await to_its_end(_ask, *found)) is None:
+        try:
+            watcher = await to_its_end(_ask, *found) if found else None
+        except KernelError as error:
+            return _refused(http, request, error)
+        if watcher is None:
             return await send(client, request, stream=stream, **options)
         if isinstance(watcher, MadeResponse):
             return _response(http, request, watcher)
@@ -462,6 +474,22 @@ def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
         answer.status, headers=headers, content=answer.content, request=request, **body
     )
     response.elapsed = timedelta()
+    return response
+
+
+def _refused(http: Any, request: Any, error: KernelError) -> Any:
+    """The SDKs that send this header may take an exception for a lost connection, and try again.
+
+    They get it from the response instead, where they catch only their HTTP client's own.
+    """
+
+    def raise_it() -> None:
+        raise error
+
+    if "x-stainless-retry-count" not in request.headers:
+        raise error
+    response = http.Response(400, request=request)
+    response.raise_for_status = raise_it
     return response
 
 

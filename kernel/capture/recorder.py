@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from ..errors import Conflict, InvalidInput
+from ..errors import Conflict, InvalidInput, LimitExceeded
 from ..events import (
     CallRef,
     Done,
@@ -38,19 +38,20 @@ from ..formats import flat, parse
 from ..formats.flat import Extent
 from ..inputs import check_name, check_session_id
 from ..journal import blocks
-from ..journal.family import parent_of
+from ..journal.family import origin, parent_of
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import seconds_since, to_its_end
 from ..redaction.masking import redact_data
-from ..runs import guard, replies
+from ..runs import guard, limits, replies
 from ..runs.guard import Attempt
 from ..runs.replies import new_settings
 from ..runs.run import fail
 from ..runs.terms import Tool
 from ..values import plain
 from .http import Ending, ModelCall, adapters, handled_by, last_place, never_raising, tool_names
+from .presence import Presence
 from .requests import (
     LastRequest,
     Match,
@@ -108,6 +109,7 @@ class Capture:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._hooked.close()
         self._recorder.finish(error)
+        self._recorder.raise_any_limit(error)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -115,6 +117,7 @@ class Capture:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._hooked.close()
         await to_its_end(self._recorder.finish, error)
+        self._recorder.raise_any_limit(error)
 
 
 def _generator_around(frame: FrameType) -> FrameType | None:
@@ -152,6 +155,7 @@ class Watch:
     ) -> None:
         self.stream, self.reading, self._in_flight = stream, reading, in_flight
         self.cut: Callable[[], None] | None = None
+        self.afterwards = ExitStack()
         self._so_far: Callable[[], Ending] | None = None
         self.queued: str | None = None
         self.early: dict[int, Attempt] = {}
@@ -201,8 +205,13 @@ class Watch:
             # After a conflict, `chat.record` raises it to the loop that can act on it.
             with never_raising("A model's response"), suppress(Conflict):
                 self._write(events, ending)
+        self.close()
+
+    def close(self) -> None:
         self.cut = self._so_far = None
         self._in_flight.pop(self, None)
+        with never_raising("The end of a model call"):
+            self.afterwards.close()
 
     def _write(self, events: list[Any], ending: Ending) -> None:
         stream, request = self.stream, self._request
@@ -283,10 +292,14 @@ class Recorder:
         self._claims, self._lock = Claims(self.written), threading.Lock()
         self._families: OrderedDict[str, Family] = OrderedDict()
         self._in_flight: dict[Watch, None] = {}
+        self.presence = Presence()
+        self._exceeded: LimitExceeded | None = None
 
     def model(self, call: ModelCall) -> Watch | None:
+        """Raises `LimitExceeded` if the call is not to be sent."""
         if call.polls:
             return next((w for w in self._in_flight.copy() if w.queued == call.polls), None)
+        exceeded = None
         with never_raising("A model call"):
             if any(records() for records in adapters):
                 return None
@@ -296,7 +309,10 @@ class Recorder:
                 self._cut(lambda watch: watch.queued == reading.follows)
             watch = self._of_context(call, reading) or self._record(call, reading)
             last_place.get([]).append(watch.stream.id)
-            return watch
+            if not (exceeded := self._stop_at_limit(watch)):
+                return watch
+        if exceeded:
+            raise exceeded
         return None
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -316,8 +332,8 @@ class Recorder:
         self._cut(lambda _: True)
         # A background response outlives its stream.
         self._cut(lambda watch: bool(watch.queued))
-        if isinstance(error, SystemExit) and not error.code:
-            return
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        error = self._exceeded or (None if is_clean else error)
         # Among several conversations, nothing says whose the exception is.
         if error and len(self.written) == 1:
             with never_raising("An exception"):
@@ -326,6 +342,27 @@ class Recorder:
                 # A run's own block records what escapes it.
                 if state.status == "unfinished" and not blocks.around(self._journal, stream.id):
                     fail(stream, error, state.run)
+        with never_raising("The end of a capture"):
+            self.presence.end()
+
+    def raise_any_limit(self, leaving_with: BaseException | None) -> None:
+        """A framework may have swallowed the error, or put its own in its place."""
+        may_replace = isinstance(leaving_with, Exception | SystemExit | None)
+        if self._exceeded and may_replace and not isinstance(leaving_with, LimitExceeded):
+            raise self._exceeded
+
+    def _stop_at_limit(self, watch: Watch) -> LimitExceeded | None:
+        """After the request is stored, since only that tells which run it belongs to."""
+        stream = watch.stream
+        try:
+            limits.require_within(stream.now(), watch.reading.settings.get("model"))
+        except LimitExceeded as error:
+            if not blocks.around(self._journal, stream.id):
+                self._exceeded = error
+                fail(stream, error)
+            watch.close()
+            return error
+        return None
 
     def _cut(self, which: Callable[[Watch], bool]) -> bool:
         """Store what has come of the responses that the program has left. False if none has."""
@@ -413,11 +450,18 @@ class Recorder:
         stream, basis = match.stream, replies.basis_of(replies.offered())
         # A prompt that the program has added to the kernel's own context is not the session's.
         writing = Writing(match, self._tags, instructs=not (basis and basis.session == stream.id))
-        records = stream.transact(lambda view: writing.events * (view.seq == match.view.seq))
-        if not records:
-            return None
-        match.index.parsed = writing.parsed
-        return self._watch(stream, match.reading, records[-1].seq, None)
+        with ExitStack() as marked:
+            # A sub-agent dies with its parent, and a run's own block has its own mark.
+            if not (origin(match.view) or blocks.around(self._journal, stream.id)):
+                self.presence.enter(stream)
+                marked.callback(self.presence.leave, stream)
+            records = stream.transact(lambda view: writing.events * (view.seq == match.view.seq))
+            if not records:
+                return None
+            match.index.parsed = writing.parsed
+            watch = self._watch(stream, match.reading, records[-1].seq, None)
+            watch.afterwards = marked.pop_all()
+        return watch
 
     def _watch(
         self, stream: Stream, reading: Reading, request: int, context: replies.HasBasis | None

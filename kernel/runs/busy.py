@@ -40,6 +40,8 @@ def check_policy(busy: object) -> None:
 class Turn:
     """One worker's place inside a run of a session, from `take` or `atake` until `release`."""
 
+    place = crashes.INSIDE
+
     def __init__(self, stream: Stream, busy: OnBusy) -> None:
         check_policy(busy)
         self.stream, self._busy = stream, busy
@@ -71,7 +73,7 @@ class Turn:
 
     def take(self) -> None:
         waits = pauses()
-        while not self._try():
+        while not self.join():
             if any(self._is_behind(other) for other in _on_this_thread()):
                 raise self._refusal(
                     "It is on this very thread, so waiting would never end. In async code, write "
@@ -84,7 +86,7 @@ class Turn:
         import asyncio
 
         waits = pauses()
-        while not await to_its_end(self._try):
+        while not await to_its_end(self.join):
             await asyncio.sleep(next(waits))
         _on_this_thread().add(self)
 
@@ -108,7 +110,8 @@ class Turn:
         before = view.record(view.state.turn)
         return replace(turn, again=True) if before and same_turn(before.event, stored) else turn
 
-    def _try(self) -> bool:
+    def join(self) -> bool:
+        """One try at taking it. False if it has to wait for another worker."""
         stream = self.stream
         if stream.store.options.read_only:
             return True
@@ -122,7 +125,7 @@ class Turn:
                     if not alone:
                         self.waited = True
                         return False
-            self._hold(crashes.INSIDE, self._marks, shared=True)
+            self._hold(self.place, self._marks, shared=True)
         self.holder = os.getpid()
         stream.journal.workers.setdefault(stream.id, WeakSet()).add(self)
         return True

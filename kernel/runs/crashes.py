@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # Every worker in a run holds a share of the first mark. Whoever tries to take that whole, to be
 # alone or to see whether anyone is there, holds the second meanwhile. Calls are marked from 1.
 INSIDE, GATE = 0, -1
+# A capture that is following the run holds a share of this one instead.
+WATCHED = -4
 # What the next worker appends to a run that it finds crashed.
 CRASHED = State("kernel", "crashed")
 
@@ -41,8 +43,8 @@ def is_live(stream: Stream) -> bool:
     for _ in tries(1):
         with store.mark(stream.id, GATE) as ours:
             if ours:
-                with store.mark(stream.id, INSIDE) as alone:
-                    return not alone
+                with store.mark(stream.id, INSIDE) as alone, store.mark(stream.id, WATCHED) as free:
+                    return not (alone and free)
     return True
 
 

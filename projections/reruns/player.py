@@ -10,7 +10,7 @@ from typing import Any
 from kernel.capture import http
 from kernel.capture.http import Ending, MadeResponse, ModelCall, Watcher, never_raising
 from kernel.capture.requests import is_queued, response_events
-from kernel.errors import Diverged, InvalidInput
+from kernel.errors import InvalidInput
 from kernel.events import Event, Failure, Reply
 from kernel.formats.payloads import Json, kind_of, obj
 from kernel.formats.responding import response
@@ -80,15 +80,6 @@ class Player:
         return value
 
     def model(self, call: ModelCall) -> MadeResponse | Watcher:
-        try:
-            return self.answer(call)
-        except Diverged as error:
-            if call.format != "anthropic":
-                raise
-            # That SDK would take an exception for a lost connection, wait, and try again.
-            return _refusal(str(error), 400)
-
-    def answer(self, call: ModelCall) -> MadeResponse | Watcher:
         progress = self.progress
         with progress.lock:
             progress.require_going()

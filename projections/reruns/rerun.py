@@ -73,7 +73,7 @@ class Rerun:
         call = http.recognised(_PATHS[self._format(body)], dump(body))
         if call is None:
             raise InvalidInput('Give rerun.model a request, such as **context.to("openai").')
-        answer = self._player.answer(ModelCall(call.format, call.key, call.members, None, False))
+        answer = self._player.model(ModelCall(call.format, call.key, call.members, None, False))
         if not isinstance(answer, MadeResponse):
             assert self._progress.first is not None
             raise self._progress.first  # There is no real model to go on with.

@@ -1,0 +1,179 @@
+"""The user's Python program, run in this process with the functions that `--tool` names marked."""
+
+import ast
+import os
+import re
+import runpy
+import site
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Annotated, Any
+
+import typer
+
+ModuleOption = Annotated[bool, typer.Option("-m", help="The program is a module, as for python.")]
+ToolOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tool",
+        metavar="NAME",
+        help="Treat the program's function of this name as a @kernel.tool. May be repeated.",
+    ),
+]
+
+_OURS = [Path(__file__).parents[1] / name for name in ("kernel", "projections", "cli")]
+_PACKAGES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+_LIBRARIES = tuple(os.path.join(folder, "") for folder in (*_OURS, *_PACKAGES))
+
+
+class Program:
+    """A script or a module, with its arguments. `command` tells it from other programs."""
+
+    def __init__(
+        self, name: str, arguments: Sequence[str], *, is_module: bool, tools: Sequence[str]
+    ) -> None:
+        self._module = name if is_module else None
+        self._arguments, self._tools = list(arguments), set(tools)
+        # As under Python, `__file__` still names the script after a change of folder.
+        self._script = Path(name).absolute()
+        self._folder = os.getcwd() if is_module else str(self._script.resolve().parent)
+        self.command = [str(self._script), *arguments]
+        if not (is_module or self._script.is_file()):
+            raise typer.BadParameter(f"File {name!r} does not exist.")
+        # A module's own package is the program's code, even if it is installed.
+        self._package: list[str] = []
+        sys.path.insert(0, self._folder)
+        if is_module:
+            top = name.partition(".")[0]
+            if not (spec := top.isidentifier() and find_spec(top)):
+                raise typer.BadParameter(f"No module named {name!r} can be imported from here.")
+            self._package = [*(spec.submodule_search_locations or [spec.origin or top])]
+        self._require_tools()
+
+    def run(self) -> None:
+        """In this process, so that its input, output and signals need no passing on."""
+        sys.argv = [str(self._script), *self._arguments]
+        earlier = set(threading.enumerate())
+        with self._marking(), ExitStack() as ending:
+            ending.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+            ending.callback(_wait_for_its_work, earlier)
+            if self._module:
+                runpy.run_module(self._module, run_name="__main__", alter_sys=True)
+            else:
+                main = sys.modules["__main__"] = ModuleType("__main__")
+                main.__file__ = path = str(self._script)
+                exec(_compiled(self._script.read_bytes(), path, self._tools), vars(main))
+
+    def run_afresh(self) -> None:
+        """`run`, leaving nothing in its modules or its folder for the next time to find."""
+        imported, folder = set(sys.modules), os.getcwd()
+        try:
+            self.run()
+        finally:
+            os.chdir(folder)
+            for name in sys.modules.keys() - imported:
+                if self._is_own(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
+                    del sys.modules[name]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """As the first of `sys.meta_path`, it has the program's own modules compiled anew."""
+        finders = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (one.find_spec(name, path, target) for one in finders)), None)
+        if spec and type(spec.loader) is SourceFileLoader and self._is_own(spec.origin):
+            spec.loader = _Marking(name, spec.loader.path, self._tools)
+        return spec
+
+    @contextmanager
+    def _marking(self) -> Iterator[None]:
+        from kernel.capture.http import tool_names
+
+        with ExitStack() as ending:
+            if self._tools:
+                # A reply may ask for one before its module is imported.
+                ending.callback(tool_names.difference_update, self._tools - tool_names)
+                tool_names.update(self._tools)
+                sys.meta_path.insert(0, self)
+                ending.callback(sys.meta_path.remove, self)
+            yield
+
+    def _is_own(self, path: str | None) -> bool:
+        if not isinstance(path, str):
+            return False
+        return path.startswith(tuple(self._package)) or not path.startswith(_LIBRARIES)
+
+    def _require_tools(self) -> None:
+        """Before it starts, since a mistyped name would leave the real tool unguarded."""
+        missing, files = set(self._tools), self._files()
+        while missing and (file := next(files, None)):
+            source = file.read_text("utf-8", "replace")
+            missing -= {*re.findall(r"(?m)^\s*(?:async\s+)?def\s+(\w+)", source)}
+        if missing:
+            raise typer.BadParameter(
+                f"the program's own code has no function named {', '.join(sorted(missing))}.",
+                param_hint="--tool",
+            )
+
+    def _files(self) -> Iterator[Path]:
+        """Its own source, the likeliest first."""
+        yield from filter(Path.is_file, [self._script, *map(Path, self._package)])
+        for root in dict.fromkeys([*self._package, *map(os.path.abspath, (*sys.path, "."))]):
+            for folder, inside, names in os.walk(root):
+                is_own = self._is_own(os.path.join(folder, "")) and "pyvenv.cfg" not in names
+                inside[:] = [name for name in inside if is_own and name.isidentifier()]
+                sources = (Path(folder, name) for name in names if is_own and name.endswith(".py"))
+                yield from filter(Path.is_file, sources)
+
+
+class _Marking(SourceFileLoader):
+    def __init__(self, name: str, path: str, tools: set[str]) -> None:
+        super().__init__(name, path)
+        self._tools = tools
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Python's cache is neither read nor written, so a plain start finds nothing marked."""
+        return _compiled(self.get_data(self.path), self.path, self._tools)
+
+
+def _compiled(source: bytes, path: str, tools: set[str]) -> CodeType:
+    tree = ast.parse(source, path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name in tools:
+            if "kernel.tool" in (ast.unparse(d).partition("(")[0] for d in node.decorator_list):
+                continue
+            mark = ast.parse("__import__('kernel').tool", mode="eval").body
+            for part in ast.walk(mark):
+                ast.copy_location(part, node)
+            node.decorator_list.append(mark)
+    return compile(tree, path, "exec", dont_inherit=True)
+
+
+def report(error: BaseException) -> None:
+    """Print the program's exception as Python would, without the frames that started it."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__name__") != "__main__":
+        trace = trace.tb_next
+    traceback.print_exception(type(error), error, trace)
+
+
+def _wait_for_its_work(earlier: set[threading.Thread]) -> None:
+    from kernel.capture.http import pool_jobs
+
+    while (started := [*filter(_is_waited_for, {*threading.enumerate()} - earlier)]) or pool_jobs:
+        for thread in started:
+            thread.join()
+        wait(pool_jobs.copy())
+
+
+def _is_waited_for(thread: threading.Thread) -> bool:
+    """Python waits for threads before it exits. A pool's idle ones would wait for that exit."""
+    module = getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__)
+    return thread.is_alive() and not (thread.daemon or module.startswith(("concurrent.", "anyio.")))
