@@ -32,7 +32,7 @@ ToolOption = Annotated[
 
 _OURS = [Path(__file__).parents[1] / name for name in ("kernel", "projections", "cli")]
 _PACKAGES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-_LIBRARIES = tuple(os.path.join(folder, "") for folder in (*_OURS, *_PACKAGES))
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_OURS, *_PACKAGES))
 
 
 class Program:

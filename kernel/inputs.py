@@ -17,6 +17,8 @@ MAX_NAME = 256
 MAX_SCORE = 10**15
 # Sessions whose id starts so are the kernel's own, such as the one that holds job outcomes.
 RESERVED = "kernel:"
+# The sessions that say only how workers and captures ended. A reader of the log is spared them.
+LEFT, CAPTURES = f"{RESERVED}left", f"{RESERVED}captures:"
 
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}

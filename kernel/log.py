@@ -10,7 +10,7 @@ import msgspec
 
 from .errors import InvalidInput
 from .events import Event, Note, PendingCall, Record, Reply, Scope, Usage, UserTurn
-from .inputs import When, check_count, check_name, check_session_id, moment
+from .inputs import CAPTURES, LEFT, When, check_count, check_name, check_session_id, moment
 from .journal.journal import Journal
 from .journal.pages import log_records
 from .journal.policy import Limits, Policy, check_limits
@@ -55,12 +55,12 @@ class Log:
     def read(self, after: int = 0) -> Iterator[Record]:
         """Every record after position `after`, in order, streamed."""
         check_count("after", after)
-        return log_records(self._journal.store, after)
+        return (r for r in log_records(self._journal.store, after) if _is_for_readers(r))
 
     def follow(self, after: int = 0) -> Iterator[Record]:
         """As `read`, then each new record as it comes, until the log is closed."""
         check_count("after", after)
-        return self._journal.follow(after)
+        return (record for record in self._journal.follow(after) if _is_for_readers(record))
 
     def capture(self, tags: Mapping[str, object] | None = None) -> "Capture":
         """As `Session.capture`, but each conversation is given a new session of its own."""
@@ -382,3 +382,7 @@ def open(
         from .upkeep.recovery import open_recovered
     store = (open_recovered if recover else open_store)(target, options)
     return Log(Journal(store, Policy(redact, max_event_bytes, max_note_chars, limits)))
+
+
+def _is_for_readers(record: Record) -> bool:
+    return not record.session.startswith((LEFT, CAPTURES))

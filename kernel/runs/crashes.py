@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import StorageError
 from ..events import Event, Record, State, tag_of
-from ..inputs import RESERVED
+from ..inputs import LEFT
 from ..journal import family
 from ..journal.stream import Stream
 from ..journal.view import View
@@ -28,8 +28,6 @@ WATCHED = -4
 # What the next worker appends to a run that it finds crashed.
 CRASHED = State("kernel", "crashed")
 
-# Its keys say which runs were left on purpose, and after which step.
-_LEFT = f"{RESERVED}left"
 _STEPS = ("user", "reply", "tool_started", "failure", "import", "fork")
 
 
@@ -59,7 +57,7 @@ def crash_of(stream: Stream) -> Record | None:
     if (step := _unfinished_step(view)) is None or is_live(stream):
         return None
     # A worker writes before it lets go, and may have done both just now.
-    left = stream.now().seq != view.seq or stream.store.keyed(_LEFT, _key(view, step))
+    left = stream.now().seq != view.seq or stream.store.keyed(LEFT, _key(view, step))
     return None if left else step
 
 
@@ -81,7 +79,7 @@ def record_leaving(stream: Stream) -> None:
     with suppress(StorageError):
         view = View.of_present(stream.journal, stream.id)
         if step := _unfinished_step(view):
-            Stream(stream.journal, _LEFT).append(State("kernel", "left"), key=_key(view, step))
+            Stream(stream.journal, LEFT).append(State("kernel", "left"), key=_key(view, step))
 
 
 def is_recorded(view: View, step: Record) -> bool:
@@ -115,4 +113,5 @@ def _unfinished_step(view: View) -> Record | None:
 
 
 def _key(view: View, step: Record) -> str:
+    """In the session `LEFT`, it says that the run was left on purpose after this step."""
     return sha256(f"{view.id} {step.seq}".encode()).hexdigest()[:32]

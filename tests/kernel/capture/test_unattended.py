@@ -34,10 +34,13 @@ def test_a_runaway_stops_at_its_limit_even_if_the_error_is_swallowed(path, provi
     provider.will(*(says(None, ("find", {"try": n})) for n in range(9)))
     with kernel.open(path, limits=kernel.Limits(steps=3)) as log:
         capture, messages = (log.session() if named else log).capture(), question()
-        with pytest.raises(kernel.LimitExceeded, match="3 model calls"), capture:
-            with suppress(kernel.LimitExceeded):
-                while True:
-                    ask(client, messages)
+        with (
+            pytest.raises(kernel.LimitExceeded, match="3 model calls"),
+            capture,
+            suppress(Exception),
+        ):
+            while True:
+                ask(client, messages)
         assert len(provider.requests) == 3
         assert ("limit_exceeded", 1) in kinds(log)
         assert [run.status for run in projections.runs(log).latest] == ["failed"]
@@ -64,8 +67,7 @@ def test_every_sdk_passes_the_error_on_without_trying_again(path, provider, sdk)
     }[sdk]
     with kernel.open(path, limits=kernel.Limits(cost=1)) as log:
         with pytest.raises(kernel.LimitExceeded), log.capture():
-            with pytest.raises(kernel.LimitExceeded, match="priceless"):
-                send()
+            assert "priceless" in str(pytest.raises(kernel.LimitExceeded, send).value)
         assert (provider.requests, kinds(log)) == ([], [("limit_exceeded", 1)])
 
 
@@ -84,13 +86,14 @@ def test_a_killed_capture_has_crashed_until_its_run_completes(path, provider, cl
             ask(own, question())
             processes.kill()
 
-    provider.will(says(None, ("find", {})))
+    provider.will(asking := says(None, ("find", {})))
+    result = {"role": "tool", "tool_call_id": asking["tool_calls"][0]["id"], "content": "Here."}
     assert processes.wait(processes.start(die)) == processes.KILLED
     with kernel.open(path) as log:
         assert len(projections.status(log).crashed) == 1
         assert ("crashed", 1) in kinds(log)
         with log.session().capture():
-            ask(client, question())
+            ask(client, [*question(), asking, result])
         assert projections.status(log).crashed == []
         (crash,) = (group for group in projections.failures(log) if group.kind == "crashed")
         assert (crash.count, crash.recovered) == (1, 1)
