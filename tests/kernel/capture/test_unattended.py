@@ -66,8 +66,10 @@ def test_every_sdk_passes_the_error_on_without_trying_again(path, provider, sdk)
         "gemini": lambda: gemini.models.generate_content(model="priceless", contents="Hi"),
     }[sdk]
     with kernel.open(path, limits=kernel.Limits(cost=1)) as log:
-        with pytest.raises(kernel.LimitExceeded), log.capture():
-            assert "priceless" in str(pytest.raises(kernel.LimitExceeded, send).value)
+        swallowed = pytest.raises(kernel.LimitExceeded, match="priceless")
+        with pytest.raises(kernel.LimitExceeded), log.capture(), swallowed as caught:
+            send()
+        assert caught.value.limit == 1
         assert (provider.requests, kinds(log)) == ([], [("limit_exceeded", 1)])
 
 
