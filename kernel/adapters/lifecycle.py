@@ -22,13 +22,13 @@ from ..events import (
     tag_of,
 )
 from ..folds.calls import OpenCall, pending, require_none_open, uncertain_error, verdict
-from ..journal.policy import masked
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..log import Session, stream_of
 from ..polling import to_its_end
 from ..runs import limits, outcomes, replies
 from ..runs.arguments import Refusal
+from ..runs.equal_calls import is_current_turn
 from ..runs.guard import Attempt, running_in
 from ..runs.pending import is_running
 from ..runs.terms import FRAMEWORK_REPORTS, MASKED, OnUncertain, Terms
@@ -68,12 +68,7 @@ async def session_for_run(chat: Session) -> Session:
 
 def repeats(stream: Stream, turn: UserTurn) -> bool:
     """Whether this turn is a retry: the same as that of the current run, which did not complete."""
-    state = stream.now().state
-    record = None if state.status == "completed" else stream.record(state.turn)
-    if not (record and isinstance(first := record.event, UserTurn)):
-        return False
-    stored = masked(turn) if stream.journal.policy.redact else turn
-    return isinstance(stored, UserTurn) and (first.text, first.media) == (stored.text, turn.media)
+    return stream.now().state.status != "completed" and is_current_turn(stream, turn)
 
 
 async def require_within_limits(stream: Stream, model: str | None) -> None:

@@ -27,6 +27,7 @@ from ..folds.effects import Effect, Ledger, Place
 from ..folds.state import fold
 from ..journal import family
 from ..journal.journal import Journal
+from ..journal.stream import Stream
 from ..journal.view import View
 from ..store.chain import END
 
@@ -171,8 +172,15 @@ def ledger_of(view: View) -> Ledger:
     return ledger
 
 
+def is_current_turn(stream: Stream, turn: UserTurn) -> bool:
+    """Whether a turn that is not stored yet says the same as that of the current run."""
+    view = stream.now()
+    record = view.record(view.state.turn)
+    return record is not None and same_turn(record.event, stream.encode([turn])[0][0])
+
+
 def same_turn(one: object, other: object) -> bool:
-    """Whether two user turns say the same."""
+    """Unlike `fingerprint`, this tells apart "Refund this" with two different pictures."""
     if not (isinstance(one, UserTurn) and isinstance(other, UserTurn)):
         return False
     return (one.text, one.media) == (other.text, other.media)

@@ -22,6 +22,7 @@ from ..events import (
     ToolCall,
     tag_of,
 )
+from ..folds.alignment import fingerprint
 from ..folds.history import outdates
 from ..journal import blocks
 from ..journal.erased_runs import last_erasure
@@ -99,13 +100,9 @@ def _captured(view: View, events: Sequence[Event]) -> list[Record]:
     found = list(view.visible(spoken - 1)[: len(events)]) if spoken else []
     if not found or getattr(found[0].event, "request", None) is None:
         return []
-
-    def facts(event: Event) -> list[object]:
-        return [getattr(event, name, None) for name in ("text", "name", "arguments")]
-
     given = [event for event, _ in view.journal.policy.encode(events)]
     same_id = getattr(given[0], "id", None) in (None, getattr(found[0].event, "id", None))
-    same = same_id and list(map(facts, given)) == [facts(record.event) for record in found]
+    same = same_id and [*map(fingerprint, given)] == [fingerprint(record.event) for record in found]
     return list(map(unshared, found)) if same else []
 
 

@@ -23,11 +23,10 @@ from ...polling import seconds_since
 from ...runs import guard, limits
 from . import internals, messages, waiting
 from .thread import Thread
+from .tool_calls import calling_node
 
 # The nodes that `create_agent` makes of a middleware's hooks.
 _HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
-# The config of the node that runs a guarded tool, for a graph in there that has no saver.
-calling_node: ContextVar[RunnableConfig | None] = ContextVar("kernel_node", default=None)
 
 
 class LimitExceeded(errors.LimitExceeded, GraphBubbleUp):
@@ -52,7 +51,7 @@ class _ModelCalls(BaseCallbackHandler):
         self, serialized: Any, messages: Any, *, run_id: UUID, **about: Any
     ) -> None:
         metadata, config = about.get("metadata") or {}, var_child_runnable_config.get() or {}
-        root = self._root_of(config) or self._root_of(config := calling_node.get() or {})
+        root = self._root_of(config) or self._root_of(config := calling_node())
         # Middleware makes these for itself, as a summariser does.
         in_a_hook = str(metadata.get("langgraph_node")).endswith(_HOOKS)
         is_aside = in_a_hook or "lc_internal_call" in metadata

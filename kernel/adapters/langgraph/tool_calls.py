@@ -18,7 +18,7 @@ from ...errors import InvalidInput, LimitExceeded, UncertainCall
 from ...events import CallRef, Decision, Record, State, ToolResult, ToolStarted
 from ...formats.payloads import obj
 from ...runs import outcomes
-from ...runs.guard import Attempt, pass_on_doubt
+from ...runs.guard import Attempt, current, pass_on_doubt
 from ...runs.outcomes import Outcome
 from ...runs.terms import OnUncertain, check_policy
 from ...values import plain
@@ -26,7 +26,6 @@ from .. import lifecycle
 from . import internals, messages, pictures, waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
-from .model_calls import calling_node
 from .thread import Thread
 from .watching import ToolWatch, watched
 
@@ -74,7 +73,7 @@ class Guard:
             call = _Call(self, waiting.until_saved(self.thread_of(config), config), request)
 
             def tool() -> Any:
-                with call.watched():
+                with watched(call.watch):
                     return execute(pictures.passed_on(request))
 
             return call.given(call.run(tool))
@@ -102,7 +101,7 @@ class Guard:
             call = _Call(self, await waiting.auntil_saved(self.thread_of(config), config), request)
 
             async def tool() -> Any:
-                with call.watched():
+                with watched(call.watch):
                     return await execute(pictures.passed_on(request))
 
             return await asyncio.to_thread(call.given, await call.arun(tool))
@@ -125,15 +124,6 @@ class _Call(Attempt):
         ns = request.runtime.config["configurable"]["checkpoint_ns"]
         self.was_crowded_out = False
         self.watch = ToolWatch(self.call["id"], ns, self._starting)
-
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        token = calling_node.set(self.request.runtime.config)
-        try:
-            with watched(self.watch):
-                yield
-        finally:
-            calling_node.reset(token)
 
     def find(self) -> None:
         with self.thread.lock:
@@ -275,6 +265,11 @@ class _Call(Attempt):
 
     def _is(self, call: Any) -> bool:
         return all(call[key] == self.call[key] for key in ("id", "name", "args"))
+
+
+def calling_node() -> RunnableConfig:
+    """The config of the node whose tool is running, for a graph in there that has no saver."""
+    return call.request.runtime.config if isinstance(call := current.get(), _Call) else {}
 
 
 def _with_hints(tool: Any) -> object:

@@ -54,8 +54,8 @@ class Recorder:
         self.continues = False
         # The SDK's own list of what it is about to send the model, which `mend` changes in place.
         self.input: list[Any] = []
-        # The user's item, if it is a retry of the current run's turn.
-        self._repeated: Any = None
+        # The content of the user's item, twice, if it is a retry of the current run's turn.
+        self._repeated: list[Any] | None = None
         # The items of the calls that `catch_up` answered, and of those answers.
         self._abandoned: list[Any] = []
 
@@ -82,7 +82,7 @@ class Recorder:
             and lifecycle.repeats(self.stream, turn)
             and not self._tripped
         ):
-            self._repeated = items[-1]
+            self._repeated = [items[-1].get("content")] * 2
             # A streamed run saves its input after `on_llm_start`, and before it sends it.
             self.mend()
         else:
@@ -188,7 +188,7 @@ class Recorder:
         sent = self.input
         turns = [at for at, item in enumerate(sent) if item.get("role") == "user"]
         place = turns[-1] if turns and not self.continues else len(sent)
-        if len(turns) > 1 and all(_same_turn(sent[at], self._repeated) for at in turns[-2:]):
+        if [sent[at].get("content") for at in turns[-2:]] == self._repeated:
             del sent[place]
         present = {item.get("call_id") for item in sent}
         # An item's id ties it to reasoning that the SDK has dropped, so it is left out.
@@ -201,7 +201,3 @@ class Recorder:
 
 def is_trip(error_type: str | None) -> bool:
     return (error_type or "").endswith("GuardrailTripwireTriggered")
-
-
-def _same_turn(item: dict[str, Any], turn: dict[str, Any] | None) -> bool:
-    return turn is not None and item.get("content") == turn.get("content")

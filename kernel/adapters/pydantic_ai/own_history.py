@@ -13,6 +13,7 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
 
 from ...errors import LimitExceeded
 from ...events import State, tag_of
+from ...folds.alignment import as_ranges
 from ...folds.history import history
 from ...folds.rewrites import OWN_HISTORY, is_own_history
 from ...formats.arguments import read_arguments
@@ -93,12 +94,9 @@ def _keys(stream: Stream, pieces: list[Json]) -> list[str]:
 
 def _entries(old: list[str], new: list[str], pieces: list[Json]) -> list[Any]:
     """The new `pieces`, with a range in place of each stretch that is also among the old."""
-    places = {key: at for at, key in reversed(list(enumerate(old)))}
     entries: list[Any] = []
-    for key, piece in zip(new, pieces, strict=True):
-        last = entries[-1] if entries else None
-        if isinstance(last, list) and old[last[1] : last[1] + 1] == [key]:
-            last[1] += 1
-        else:
-            entries.append([places[key], places[key] + 1] if key in places else piece)
+    at = 0
+    for part in as_ranges(old, new):
+        entries.append([part.start, part.stop] if isinstance(part, range) else pieces[at])
+        at += len(part) if isinstance(part, range) else 1
     return entries
