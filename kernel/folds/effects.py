@@ -33,7 +33,8 @@ class Effect(Struct, frozen=True):
     seq when it made them. The result is at seq `ended`, and is `late` if the history lacks it.
     A call that was given another's result has that one as its `origin`. A `reported` call has been
     answered with "unknown". A `lost` one is uncertain only because of an erasure.
-    Its latest attempt was `claimed` at that seq.
+    Its latest attempt was `claimed` at that seq. One that was closed as not run after a claim
+    keeps its key for the run whose turn is at seq `next_turn`, which is 0 until that comes.
     """
 
     place: Place
@@ -49,6 +50,7 @@ class Effect(Struct, frozen=True):
     origin: Place | None = None
     reported: bool = False
     lost: bool = False
+    next_turn: int | None = None
 
     @property
     def ref(self) -> CallRef:
@@ -121,6 +123,9 @@ class Ledger(Struct):
         match e.tag_of(event):
             case "user":
                 self._spoken = self._heard = self._seen = record.seq
+                for seq, effect in self.effects.items():
+                    if effect.next_turn == 0:
+                        self.effects[seq] = replace(effect, next_turn=record.seq)
             case "reply":
                 receipt, request = getattr(event, "receipt", None), getattr(event, "request", None)
                 self._seen = receipt.seen if receipt else request or self._heard
@@ -200,7 +205,8 @@ class Ledger(Struct):
                 overtaken = call.seq < self._spoken
                 return effect.late or (in_this_run and (overtaken or effect.origin is not None))
             case "failed":
-                return in_this_run and call.key is not None
+                handed_on = effect.next_turn in (0, self.turn)
+                return (in_this_run or handed_on) and call.key is not None
         return in_this_run
 
     def _prune(self) -> None:
@@ -234,7 +240,8 @@ def _ended(effect: Effect, record: Record) -> Effect:
     if result.error_type == "UncertainCall":
         return replace(effect, state="refused", reported=True)
     if result.failed:
-        return replace(effect, state="failed")
+        not_run = result.error_type == "NotRun" and effect.call.key
+        return replace(effect, state="failed", next_turn=0 if not_run else None)
     if effect.arguments is None and not result.late:
         return replace(effect, state="uncertain")  # Nobody can tell which calls it equals.
     origin = (result.repeats.session, result.repeats.seq) if result.repeats else effect.origin

@@ -16,6 +16,7 @@ from ..events import (
     Event,
     Record,
     Retraction,
+    State,
     ToolStarted,
     UserTurn,
     call_of,
@@ -32,6 +33,8 @@ from ..journal.view import View
 from ..store.chain import END
 
 _EVERYTHING = (range(END),)
+# The last event that an undo covers, if that ends the conversation rather than asks it again.
+CLEARED = State("kernel", "cleared")
 
 
 class Search(Struct, frozen=True):
@@ -247,8 +250,9 @@ def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:
     for _, taken in _undos(view, completed) if undo else ():
         records = list(view.read(taken.first - 1, taken.last))
         turns = [record for record in records if tag_of(record.event) == "user"]
-        # A run that is undone alone is being asked again, even if edited, unless it is erased.
+        # A run that is undone alone is asked again, even if edited, unless erased or cleared.
         alone = len(turns) == 1 and isinstance(turns[0].event, UserTurn)
+        alone = alone and records[-1].event != CLEARED
         numbers |= {r.run for r in turns if alone or same_turn(r.event, turn)}
         for number, run_of in groupby(records, lambda record: record.run):
             seqs = [record.seq for record in run_of]

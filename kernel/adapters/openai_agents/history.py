@@ -18,6 +18,7 @@ from ...folds.rewrites import OWN_HISTORY, RESTATES, is_own_history
 from ...formats.responses import NAME
 from ...journal.stream import Stream
 from ...journal.view import View
+from ...runs.equal_calls import CLEARED
 from .items import FRAMEWORK, grouped, marked, to_events, to_items
 
 
@@ -67,7 +68,10 @@ def pop(stream: Stream) -> Any:
 
 
 def clear(stream: Stream) -> None:
-    stream.transact(lambda view: [view.undo_of(1, view.seq)] if latest(stream, 1) else [])
+    def decide(view: View) -> list[Event]:
+        return [CLEARED, view.undo_of(1, view.seq + 1)] if latest(stream, 1) else []
+
+    stream.transact(decide)
 
 
 def _tail(stream: Stream, count: int | None) -> tuple[list[Any], list[Record]]:

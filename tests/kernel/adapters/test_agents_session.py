@@ -70,7 +70,7 @@ def test_pop_and_clear_leave_the_timeline_whole(chat):
     assert projections.history(chat).transcript() == "User: Hi"
     asyncio.run(KernelSession(chat).clear_session())
     kinds = [type(record.event).__name__ for record in chat.events()]
-    assert kinds == ["UserTurn", "Settings", "Reply", "Retraction", "Retraction"]
+    assert kinds == ["UserTurn", "Settings", "Reply", "Retraction", "State", "Retraction"]
 
 
 @pytest.mark.parametrize("cleared", [False, True])

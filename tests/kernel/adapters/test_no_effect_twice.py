@@ -171,6 +171,14 @@ def test_an_undone_request_that_comes_again_gets_its_result(chat, run):
     assert projections.history(chat).transcript().count("refund 1") == 1
 
 
+@pytest.mark.parametrize(("text", "payments"), [("Refund A", 1), ("Refund my next order", 2)])
+def test_after_a_clear_only_the_same_turn_is_another_try(chat, text, payments):
+    again(agents_sdk, chat, bank := Bank())
+    asyncio.run(KernelSession(chat).clear_session())
+    again(agents_sdk, chat, bank, text)
+    assert len(set(bank.keys)) == payments and results(chat)[-1] == f"refund {payments}"
+
+
 @pytest.mark.parametrize("text", ["Refund A", "Well?"])
 @every
 def test_a_request_after_a_crash_pays_nothing_again(chat, run, text):
@@ -196,7 +204,7 @@ def test_a_check_settles_a_crash_with_nobody_watching(chat, run, text, happened)
     line = lambda sent: "Done" if "'refund " in str(sent) else asks(reason="late")  # noqa: E731
     asyncio.run(run(chat, text, [line, line], bank.tools))
     assert len(bank.keys) == (1 if happened else 2)
-    assert text == "Well?" or len(set(bank.keys)) == 1
+    assert len(set(bank.keys)) == 1
     assert projections.history(chat).transcript().endswith("Done")
 
 
