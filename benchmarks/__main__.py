@@ -14,6 +14,7 @@ NAMES = [
     "context",
     "capture",
     "rerun",
+    "relay",
     "reports",
     "status",
     "view",

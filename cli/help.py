@@ -5,7 +5,7 @@ from typing import Any
 from typer.core import TyperGroup
 
 JOBS = {
-    "Record": "capture import",
+    "Record": "capture proxy import",
     "See what happened": "view replay tail sessions search context explain",
     "Ask how it is going": "status runs failures usage compare score report",
     "Resume and steer": "pending settle fork compact notes mcp",

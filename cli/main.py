@@ -18,7 +18,8 @@ from .help import ByJob
 from .output import one_line, warn
 
 _MODULES = (
-    "capture replay view rerun reports compare files context calls status memory jobs upkeep otlp"
+    "capture proxy replay view rerun reports compare files context calls status memory jobs "
+    "upkeep otlp"
 )
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 

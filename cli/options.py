@@ -108,6 +108,26 @@ StatusOption = Annotated[
     Literal["completed", "failed", "unfinished"] | None,
     typer.Option("--status", help="Only runs with this status."),
 ]
+RunTagOption = Annotated[
+    list[str] | None,
+    typer.Option("--tag", metavar="NAME=VALUE", help="Tag its runs. May be repeated."),
+]
+RedactOption = Annotated[
+    bool, typer.Option("--redact", help="Mask secrets for good, instead of sealing them.")
+]
+MaxStepsOption = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="The most model calls of a run.")
+]
+MaxTokensOption = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="The most tokens of a run.")
+]
+MaxCostOption = Annotated[
+    float | None, typer.Option(metavar="USD", help="The most that a run may cost.")
+]
+
+
+def limits_of(steps: int | None, tokens: int | None, cost: float | None) -> "kernel.Limits | None":
+    return None if (steps, tokens, cost) == (None,) * 3 else kernel.Limits(steps, tokens, cost)
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:

@@ -44,6 +44,8 @@ _UNREAD = re.compile(
     r"|/v1\w*/(?:.+/)?interactions$|/api/generate$|[gG]enerateContent$"
 )
 _POLL = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
+# The extension of a request in which the relay gives its session and user.
+NAMES = "kernel_names"
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -376,6 +378,8 @@ def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
         warn(f"A model call to {url.path} was not recorded: capture cannot read such a request.")
     if call:
         last_place.set([])
+    if call and not stand_ins.rerun():
+        call.session, call.user = request.extensions.get(NAMES, (None, None))
     with suppress(RuntimeError), _lock:
         _loops.add(asyncio.get_running_loop())
     return (handler, call) if handler and call else None
@@ -444,10 +448,21 @@ def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
                 if self.unended:
                     await to_its_end(self.end)
 
+    async def ask(handler: Handler, call: ModelCall) -> MadeResponse | Watcher | None:
+        answers: list[MadeResponse | Watcher | None] = [None]
+        try:
+            await to_its_end(lambda: answers.append(_ask(handler, call)))
+        except asyncio.CancelledError as error:
+            # Its request has been stored all the same, and would stay in flight for ever.
+            if not isinstance(watcher := answers[-1], MadeResponse | None):
+                await to_its_end(Tap(http, watcher).end, error)
+            raise
+        return answers[-1]
+
     async def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
         found = _model_call(http, request)
         try:
-            watcher = await to_its_end(_ask, *found) if found else None
+            watcher = await ask(*found) if found else None
         except KernelError as error:
             return _refused(http, request, error)
         if watcher is None:
@@ -486,7 +501,7 @@ def _refused(http: Any, request: Any, error: KernelError) -> Any:
     def raise_it() -> None:
         raise error
 
-    if "x-stainless-retry-count" not in request.headers:
+    if NAMES in request.extensions or "x-stainless-retry-count" not in request.headers:
         raise error
     response = http.Response(400, request=request)
     response.raise_for_status = raise_it
