@@ -11,7 +11,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from ..events import Reply, Usage
 from ..journal.stream import Stream
-from ..runs import children
+from ..runs import children, guard, limits
 from ..runs.guard import Attempt
 from . import lifecycle
 
@@ -55,11 +55,23 @@ class Account:
     def leave(self) -> None:
         self._tally.runs.discard(self)
 
+    def delegated(self, call: Attempt, usage: Usage, model: str | None) -> None:
+        """Record one model call of a sub-agent at once, so that the next check of limits has it."""
+        self.recorded(usage)
+        self.leave()
+        record_delegate(call, usage, model)
+
     def close(self, stream: Stream) -> None:
         """Record the rest as the run's own: a summariser's calls, or attempts that failed."""
         if rest := self.take():
             lifecycle.cost_only(stream, Reply("", usage=rest))
         self.leave()
+
+
+def limited_caller() -> Attempt | None:
+    """The call that this code is inside, if a sub-agent with no session has limits to keep to."""
+    call = guard.current.get()
+    return call if call and limits.are_set(call.stream.journal) else None
 
 
 def record_delegate(attempt: Attempt, usage: Usage | None, model: str | None = None) -> None:

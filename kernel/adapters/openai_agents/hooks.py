@@ -25,7 +25,7 @@ from ...errors import InvalidInput, KernelError, LimitExceeded
 from ...events import Reply, State
 from ...polling import seconds_since, to_its_end
 from ...runs import busy as turns
-from ...runs import guard, limits
+from ...runs import guard
 from ...runs.children import join_caller
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
@@ -92,8 +92,8 @@ async def around_run(
                 if isinstance(inner := getattr(session, "underlying_session", None), KernelSession):
                     turn = turns.Turn(link_of(inner).stream, "wait")
                     await stack.enter_async_context(turn.aheld())
-                if (attempt := guard.current.get()) and limits.are_set(attempt.stream.journal):
-                    hooks = _Delegate(attempt, hooks, config)
+                if call := spending.limited_caller():
+                    hooks = _Delegate(call, hooks, config)
                 return await run(hooks)
         own, uncertain, busy, model = options._options  # noqa: SLF001
         link = Link(await lifecycle.session_for_run(link_of(own).chat))
@@ -130,9 +130,7 @@ class _Delegate(RunHooks[Any]):
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         usage, model = facts.usage(response.usage), facts.model_name(agent, self._config)
         account = spending.Account(context.usage, facts.usage)
-        account.recorded(usage)
-        account.leave()
-        await to_its_end(spending.record_delegate, self._call, usage, model)
+        await to_its_end(account.delegated, self._call, usage, model)
         await self._own.on_llm_end(context, agent, response)
 
 

@@ -33,6 +33,7 @@ from ...errors import KernelError
 from ...log import Session, stream_of
 from ...polling import seconds_since, to_its_end
 from ...runs.busy import OnBusy, Turn
+from ...runs.guard import Attempt
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
 from .. import lifecycle, spending
@@ -136,10 +137,7 @@ class KernelCapability(AbstractCapability[Any]):
         """Record the request before a processor changes it, check the limits, and time it."""
         recorder = self._recorder
         await self._catch_up(ctx)
-        # Which of a fallback's models will answer is not known yet.
-        model = request_context.model
-        name = None if isinstance(model, FallbackModel) else model.model_name
-        await lifecycle.require_within_limits(self._stream, name)
+        await lifecycle.require_within_limits(self._stream, _model_name(request_context))
         if recorder.opening is None:
             recorder.opening = [part.content for part in _system_prompt(ctx.messages)]
         recorder.processing, recorder.asked = True, time.perf_counter()
@@ -224,15 +222,43 @@ class KernelCapability(AbstractCapability[Any]):
             fail(self._stream, error)
 
 
-def _is_asking() -> bool:
-    """Whether a run that is recorded here makes this model call, which a capture then leaves."""
-    ctx = private.current_run()
-    if ctx is None or ctx.tool_call_id:
-        return False
+class _Delegate(AbstractCapability[Any]):
+    """Counts each model call of a run that has no session, against the limits of its caller."""
+
+    def __init__(self, call: Attempt) -> None:
+        self._call = call
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> Any:
+        if _is_recorded(ctx):
+            return await handler(request_context)
+        await lifecycle.require_within_limits(self._call.stream, _model_name(request_context))
+        response = await handler(request_context)
+        account, usage = spending.Account(ctx.usage, writing.usage_of), response.usage
+        await to_its_end(
+            account.delegated, self._call, writing.usage_of(usage), response.model_name
+        )
+        return response
+
+
+def _model_name(request: ModelRequestContext) -> str | None:
+    """None for a fallback, since nobody knows yet which of its models will answer."""
+    return None if isinstance(request.model, FallbackModel) else request.model.model_name
+
+
+def _is_recorded(ctx: RunContext[Any]) -> bool:
     return any(isinstance(one, KernelCapability) for one in ctx.capabilities.values())
 
 
+def _is_asking() -> bool:
+    """Whether a run that is recorded here makes this model call, which a capture then leaves."""
+    ctx = private.current_run()
+    return ctx is not None and not ctx.tool_call_id and _is_recorded(ctx)
+
+
 adapters.append(_is_asking)
+private.add_to_runs(lambda: (call := spending.limited_caller()) and _Delegate(call))
 
 
 def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:

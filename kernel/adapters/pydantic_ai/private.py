@@ -1,9 +1,11 @@
 """All that is used of Pydantic AI beyond its public API. pyproject.toml caps the version."""
 
+import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from pydantic_ai import RunContext, _run_context, messages
+from pydantic_ai import Agent, RunContext, _run_context, messages
 from pydantic_ai.messages import ModelRequest
 
 from ..lifecycle import unsupported
@@ -15,6 +17,19 @@ def check() -> None:
     """Fail before a run, rather than fail to resume it."""
     if getattr(messages, "_DEFERRED_PAUSE_KEY", None) != _PAUSE:
         raise unsupported("pydantic-ai", "pydantic-ai-slim", "2.82", f"the {_PAUSE} mark")
+
+
+def add_to_runs(capability: Callable[[], object]) -> None:
+    """Give every run of every agent one more capability, unless this function gives None."""
+    begin = Agent.iter
+
+    @functools.wraps(begin)
+    def with_it(*args: Any, **given: Any) -> Any:
+        if added := capability():
+            given["capabilities"] = [*(given.get("capabilities") or ()), added]
+        return begin(*args, **given)
+
+    Agent.iter = with_it  # type: ignore[method-assign]
 
 
 def current_run() -> RunContext[Any] | None:

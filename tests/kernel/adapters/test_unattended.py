@@ -12,7 +12,7 @@ from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddl
 from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import RetryPolicy, interrupt
-from pydantic_ai import DeferredToolRequests, Tool
+from pydantic_ai import DeferredToolRequests, RunContext, Tool
 
 import kernel
 import projections
@@ -118,6 +118,10 @@ async def with_no_session(run, chat, script):
     await Runner.run(agents_agent.agent(script, [refund]), "Please", run_config=QUIET)
 
 
+async def with_no_capability(run, chat, script):
+    await pydantic_agent.agent(script, [refund]).run("Please")
+
+
 async def as_a_subgraph(run, chat, script, checkpointer=None):
     clerk = create_agent(Scripted(script=script), [refund], checkpointer=checkpointer)
     await clerk.ainvoke({"messages": ["Please"]})
@@ -134,6 +138,7 @@ async def with_no_saver(run, chat, script):
         (agents_sdk, with_no_session),
         (agents_sdk, "as_tool"),
         (agents_sdk_streamed, "as_tool"),
+        (pydantic_ai, with_no_capability),
         (langchain, as_a_subgraph),
         (langchain, with_no_saver),
     ],
@@ -152,6 +157,17 @@ def test_a_sub_agent_is_stopped_by_its_callers_limit_and_stops_it(run, clerk):
         assert projections.usage(log).input == 30
         assert [*chat.events()][-1].event.error_type == "LimitExceeded"
         assert chat.pending() == []
+
+
+def test_a_delegate_on_its_callers_counter_is_counted_once():
+    async def ask(ctx: RunContext):
+        """Have a clerk do it."""
+        clerk = pydantic_agent.agent([asks(), "Paid"], [refund])
+        return (await clerk.run("Please", usage=ctx.usage)).output
+
+    with limited(steps=4) as log:
+        asyncio.run(pydantic_ai(log.session(), "Go", [[("c", "ask", {})], "Done"], [ask]))
+        assert (projections.usage(log).replies, projections.usage(log).input) == (4, 40)
 
 
 @pytest.mark.parametrize("form", langgraph_agent.FORMS)
