@@ -21,7 +21,7 @@ from ..journal import blocks
 from ..journal.stream import Stream
 from ..polling import pauses, to_its_end, tries
 from . import crashes
-from .equal_calls import same_turn
+from .equal_calls import is_current_turn
 from .guard import running_in
 
 OnBusy: TypeAlias = Literal["replace", "wait", "reject"]
@@ -104,11 +104,8 @@ class Turn:
 
     def marked(self, turn: UserTurn) -> UserTurn:
         """The user turn as it is to be stored. It came `again` if it has waited for its twin."""
-        if not self.waited:
-            return turn
-        view, ((stored, _),) = self.stream.now(), self.stream.encode([turn])
-        before = view.record(view.state.turn)
-        return replace(turn, again=True) if before and same_turn(before.event, stored) else turn
+        is_twin = self.waited and is_current_turn(self.stream, turn)
+        return replace(turn, again=True) if is_twin else turn
 
     def join(self) -> bool:
         """One try at taking it. False if it has to wait for another worker."""
