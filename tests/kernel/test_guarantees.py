@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import contextvars
 import json
+import linecache
 import os
 import random
 import re
@@ -30,6 +31,7 @@ from kernel.runs import busy
 from kernel.upkeep.recovery import recover
 from projections.compaction import window
 
+WITH_A_LOCK = re.compile(r" *with [\w.]*(_using|_reading|held_off|lock):")
 SOURCE = tuple(str(Path(package.__file__).parent) for package in (kernel, projections))
 PAUSES = (kernel.Conflict, kernel.OpenCalls, kernel.UncertainCall, kernel.ToolFailed)
 REFUSALS = (kernel.NotFound, kernel.InvalidInput, kernel.CorruptLog, kernel.ConnectionLost)
@@ -46,8 +48,12 @@ def stopping_at(line, before=lambda: None):
     """Interrupt our own code at that line, counted from here."""
     lines = count(1)
 
+    def is_at_a_lock(frame):
+        # A tracer can raise just before `with` releases a built-in lock. A signal cannot.
+        return WITH_A_LOCK.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+
     def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
+        if event == "line" and not is_at_a_lock(frame) and next(lines) == line:
             before()
             raise Stopped
         return trace if frame.f_code.co_filename.startswith(SOURCE) else None
