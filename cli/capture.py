@@ -2,16 +2,28 @@
 
 import signal
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import kernel
-from kernel.log import journal_of, stream_of
+from kernel.log import journal_of
 from projections.wording import command_line, counted
 
-from .options import LogOption, parse_tags
+from .options import (
+    LogOption,
+    MaxCostOption,
+    MaxStepsOption,
+    MaxTokensOption,
+    RedactOption,
+    RunTagOption,
+    limits_of,
+    parse_tags,
+)
 from .program import ModuleOption, Program, ToolOption, report
+
+if TYPE_CHECKING:
+    from projections.reruns.supervision import Supervised
 
 app = typer.Typer()
 
@@ -22,6 +34,19 @@ def capture(
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
     module: ModuleOption = False,
     tool: ToolOption = None,
+    resume: Annotated[
+        bool | None,
+        typer.Option(
+            "--resume/--fresh",
+            help="If this command last died, go on from where it was, or start over.",
+        ),
+    ] = None,
+    live_tool: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--live-tool", metavar="NAME", help="On resuming, let this unmarked tool run again."
+        ),
+    ] = None,
     session: Annotated[
         str | None,
         typer.Option(metavar="ID", help="Record in this session, not one for each conversation."),
@@ -30,57 +55,69 @@ def capture(
         str | None,
         typer.Option(metavar="USER", help="Whose sessions they are. Else each request may say."),
     ] = None,
-    tag: Annotated[
-        list[str] | None,
-        typer.Option("--tag", metavar="NAME=VALUE", help="Tag its runs. May be repeated."),
-    ] = None,
-    redact: Annotated[
-        bool, typer.Option("--redact", help="Mask secrets for good, instead of sealing them.")
-    ] = False,
-    max_steps: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The most model calls of a run.")
-    ] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The most tokens of a run.")
-    ] = None,
-    max_cost: Annotated[
-        float | None, typer.Option(metavar="USD", help="The most that a run may cost.")
-    ] = None,
+    tag: RunTagOption = None,
+    redact: RedactOption = False,
+    max_steps: MaxStepsOption = None,
+    max_tokens: MaxTokensOption = None,
+    max_cost: MaxCostOption = None,
     target: LogOption = None,
 ) -> None:
     """Run a Python program, recording its model calls. Options go before the program."""
-    from kernel.capture.recorder import Capture
+    from projections.reruns.supervision import Supervised
 
-    tags = parse_tags(tag)
-    most = max_steps, max_tokens, max_cost
-    limits = None if most == (None, None, None) else kernel.Limits(*most)
+    tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
     python = Program(program, arguments or [], is_module=module, tools=tool or [])
     with kernel.open(target, redact=redact or None, limits=limits) as log:
-        root = None if session is None else stream_of(log.session(session, user=user))
-        recording = Capture(journal_of(log), root, tags, user=user, every_thread=True)
-        store = journal_of(log).store
-        start = store.last_position()
-        try:
-            with recording:
-                python.run()
-        except (SystemExit, kernel.LimitExceeded):
+        capturing = Supervised(
+            log,
+            python.command,
+            session=session,
+            user=user,
+            tags=tags,
+            resume=resume,
+            live_tools=live_tool or (),
+            say=lambda line: print(line, file=sys.stderr),
+        )
+        # A URL may hold a password.
+        _run(python, capturing, log, "URL" if "://" in (target or "") else target)
+
+
+def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str | None) -> None:
+    start, has_begun = journal_of(log).store.last_position(), False
+    try:
+        with capturing:
+            has_begun = True
+            program.run()
+    except BaseException as error:
+        if isinstance(error, kernel.UncertainCall) and error is capturing.stopped:
+            raise kernel.KernelError(_how_to_settle(error, name)) from None
+        if isinstance(error, SystemExit) or error is capturing.stopped or not has_begun:
             raise
-        except BaseException as error:
-            report(error)
-            if isinstance(error, KeyboardInterrupt):
-                raise typer.Exit(128 + signal.SIGINT) from None
-            raise typer.Exit(1) from None
-        finally:
-            _say_where(recording.sessions, target, grew=store.last_position() > start)
+        report(error)
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        raise typer.Exit(128 + signal.SIGINT if is_interrupt else 1) from None
+    finally:
+        if has_begun and not capturing.stopped:
+            _say_where([*capturing.recorder.written], name, grew=any(log.read(start)))
 
 
-def _say_where(sessions: list[str], target: str | None, *, grew: bool) -> None:
+def _how_to_settle(error: kernel.UncertainCall, log: str | None) -> str:
+    call = error.calls[0]
+    ran, did_not = (
+        command_line("settle", error.session, call.seq, *words, log=log)
+        for words in (["--output", "RESULT"], ["--allow"])
+    )
+    return (
+        f"{call.name} may have run before the program died. Find out. If it did, run `{ran}`, and "
+        f"if not, `{did_not}`. Then resume."
+    )
+
+
+def _say_where(sessions: list[str], log: str | None, *, grew: bool) -> None:
     if not sessions:
         message = "No call through the openai, anthropic, google-genai or ollama SDK was recorded"
         message += " here. The script may record its own: the log has new events." if grew else "."
     else:
-        # A URL may hold a password.
-        log = "URL" if "://" in (target or "") else target
         commands = [(name, sessions[-1]) for name in ("replay", "explain")]
         commands += [(name, "") for name in ("failures", "usage", "view")]
         message = f"Recorded {counted(len(sessions), 'conversation')}. To look:"

@@ -4,7 +4,6 @@ import ast
 import os
 import re
 import runpy
-import site
 import sys
 import sysconfig
 import threading
@@ -31,8 +30,8 @@ ToolOption = Annotated[
 ]
 
 _OURS = [Path(__file__).parents[1] / name for name in ("kernel", "projections", "cli")]
-_PACKAGES = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_OURS, *_PACKAGES))
+_INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_OURS, sysconfig.get_path("stdlib")))
 
 
 class Program:
@@ -108,7 +107,8 @@ class Program:
     def _is_own(self, path: str | None) -> bool:
         if not isinstance(path, str):
             return False
-        return path.startswith(tuple(self._package)) or not path.startswith(_LIBRARIES)
+        is_library = path.startswith(_LIBRARIES) or _INSTALLED.search(path)
+        return path.startswith(tuple(self._package)) or not is_library
 
     def _require_tools(self) -> None:
         """Before it starts, since a mistyped name would leave the real tool unguarded."""

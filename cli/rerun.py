@@ -1,14 +1,17 @@
 """`kernel rerun`."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import kernel
 import projections
@@ -16,7 +19,6 @@ from projections.reports.filters import Filters
 from projections.wording import counted
 
 from .options import (
-    EverySessionArgument,
     JsonOption,
     LogOption,
     StatusOption,
@@ -25,6 +27,7 @@ from .options import (
     reading,
 )
 from .output import one_line, print_json, progress, say, warn
+from .program import ModuleOption, Program, ToolOption
 
 if TYPE_CHECKING:
     from projections.reruns.batch import Reruns
@@ -34,16 +37,33 @@ app = typer.Typer()
 _EXAMPLES = 3
 
 
-@app.command()
+class _ProgramLast(TyperCommand):
+    """What follows a program is that program's. Options may follow MODULE:FUNCTION."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        given, _, _ = self.make_parser(ctx).parse_args(list(args))
+        ctx.allow_interspersed_args = not _is_program(given.get("agent"), given.get("module"))
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_ProgramLast)
 @filtered
 def rerun(
     agent: Annotated[
         str,
         typer.Argument(
-            metavar="module:function", help="A function that takes a rerun and runs your agent."
+            metavar="program",
+            help="A Python file, with -m a module, or MODULE:FUNCTION for a function that takes a "
+            "rerun and runs your agent.",
         ),
     ],
-    session: EverySessionArgument = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(help="Passed on to the program. After MODULE:FUNCTION, a session."),
+    ] = None,
+    module: ModuleOption = False,
+    tool: ToolOption = None,
     recording: Annotated[
         list[str] | None,
         typer.Option(
@@ -88,11 +108,24 @@ def rerun(
 ) -> None:
     """Run your agent again, offline, against what was recorded.
 
-    With no recording named, it takes each session that has one of the chosen runs. It exits with 1
-    if any diverges and was not updated.
+    With no recording named, it takes the last capture of the same program and arguments, or else
+    each session that has one of the chosen runs. It exits with 1 if any diverges and was not
+    updated. Options go before a program.
     """
     from projections.reruns import batch
+    from projections.reruns.rerun import rerun_of_program
 
+    program, session = None, None
+    if _is_program(agent, module):
+        program = Program(agent, arguments or [], is_module=module, tools=tool or [])
+    elif tool or len(arguments or ()) > 1:
+        raise typer.BadParameter(
+            f"{agent!r} is no Python file, so it takes no --tool or arguments."
+        )
+    elif arguments:
+        (session,) = arguments
+    options: dict[str, Any] = {"live": live, "live_tools": live_tool or ()}
+    options |= {"ignore": ignore or (), "allow": allow or ()}
     # After --recording, a file or folder comes before a session of the same name.
     paths = {name: Path(name).expanduser() for name in recording or () if _is_path(name)}
     names = [name for name in recording or () if name not in paths] + [*filter(None, [session])]
@@ -110,25 +143,22 @@ def rerun(
     # The agent's own printing is no part of the report.
     with ExitStack() as opened, redirect_stdout(sys.stderr):
         sources: list[kernel.Session | Path] = [*files]
+        last_capture = None
         if names or not files:
             log = opened.enter_context(_log(target, names))
-            for name in dict.fromkeys(names) or [None]:
+            if program and not (names or filters or status):
+                last_capture = rerun_of_program(log, program.command, **options)
+            for name in () if last_capture else dict.fromkeys(names) or [None]:
                 sources += batch.chosen(find_source(log, name), status, filters)
-        reruns = batch.Batch(_function(agent), live=live)
+        reruns = batch.Batch(_as_function(program) if program else _function(agent), live=live)
+        if last_capture:
+            reruns.run(last_capture, None)
         with progress("Rerunning") as advance:
             for done, each in enumerate(sources):
                 advance(done, len(sources))
-                again = projections.rerun(
-                    each,
-                    run=run,
-                    live=live,
-                    live_tools=live_tool or (),
-                    ignore=ignore or (),
-                    allow=allow or (),
-                    update=update,
-                )
+                again = projections.rerun(each, run=run, update=update, **options)
                 reruns.run(again, str(each) if isinstance(each, Path) else None)
-    for name in sorted({*(live_tool or ())} - reruns.called) if sources else ():
+    for name in sorted({*(live_tool or ())} - reruns.called) if sources or last_capture else ():
         warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
     found = reruns.summary()
     print_json(found) if as_json else _show(found)
@@ -148,10 +178,50 @@ def _is_path(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name)) or name.endswith((".jsonl", "/", os.sep))
 
 
+def _is_program(name: object, is_module: object) -> bool:
+    return is_module is True or (isinstance(name, str) and os.path.isfile(name))
+
+
+def _as_function(program: Program) -> Callable[[Any], object]:
+    """It reads what is piped to the command or, with none, the recorded user's turns as lines."""
+    stdin = sys.stdin
+    piped = cache(lambda: b"" if stdin is None or stdin.isatty() else stdin.buffer.read())
+
+    def again(rerun: projections.Rerun) -> None:
+        typed = "".join(f"{text}\n" for text in rerun.inputs).encode(errors="replace")
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(_Input(lambda: piped() or typed)), "utf-8")
+        try:
+            program.run_afresh()
+        except EOFError:
+            pass  # The word that ended a chat was never sent to the model.
+        except SystemExit as error:
+            if error.code:
+                raise
+        finally:
+            sys.stdin = stdin
+
+    return again
+
+
+class _Input(io.RawIOBase):
+    """Made at the first read, so that a program with no input does not wait for an open pipe."""
+
+    def __init__(self, make: Callable[[], bytes]) -> None:
+        self._content = cache(lambda: io.BytesIO(make()))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._content().readinto(buffer)
+
+
 def _function(name: str) -> Callable[[Any], object]:
     module, _, function = name.rpartition(":")
     if not (module and function):
-        raise typer.BadParameter(f"{name!r} is not MODULE:FUNCTION, such as my_agent:again.")
+        raise typer.BadParameter(
+            f"{name!r} is no file, and not MODULE:FUNCTION such as my_agent:again."
+        )
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:

@@ -39,7 +39,8 @@ def _response(path, message):
     if path.endswith("/completions"):
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         usage = {"prompt_tokens": 10, "completion_tokens": 2, "total_tokens": 12}
-        return {"id": id, "model": "m", "choices": [choice], "usage": usage}
+        return {"id": id, "object": "chat.completion", "created": 1, "model": "m",
+                "choices": [choice], "usage": usage}  # fmt: skip
     usage = {"input_tokens": 10, "output_tokens": 2}
     if path.endswith("/responses"):
         parts = [{"type": "output_text", "text": text, "annotations": []}]

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from msgspec.structs import replace
 
@@ -64,11 +64,11 @@ from .requests import (
     response_events,
 )
 from .sessions import Family, directory_of, place_unnamed, trail_of
-from .tools import Claims, Unasked, is_alike
+from .tools import Captured, Claims, Unasked, is_alike
 
 _MOST_FAMILIES = 1024
 # The calls by which smolagents, Pydantic AI and Google's ADK take a run's answer.
-_ANSWER = re.compile(r"final_answer|final_result(?:_\w+)?|set_model_response")
+ANSWER = re.compile(r"final_answer|final_result(?:_\w+)?|set_model_response")
 # The settings that programs change from one request to the next.
 _VARYING = {"max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig"}
 _VARYING |= {"temperature", "top_p", "seed", "tool_choice", "thinking", "reasoning", "options"}
@@ -158,7 +158,7 @@ class Watch:
         self.afterwards = ExitStack()
         self._so_far: Callable[[], Ending] | None = None
         self.queued: str | None = None
-        self.early: dict[int, Attempt] = {}
+        self.early: dict[int, Captured] = {}
         self._request, self._context = request, context
         self._start, self._once = time.perf_counter(), threading.Lock()
         in_flight[self] = None
@@ -264,10 +264,20 @@ class Watch:
                     ran = CallRef(view.id, early.seq)
                     result: Any = early.result and early.result.event
                     ends.append(replace(result, call=seq, duration=None, repeats=ran, wire=said))
-            elif len(calls) == 1 and _ANSWER.fullmatch(call.name) and not is_marked:
+            elif len(calls) == 1 and ANSWER.fullmatch(call.name) and not is_marked:
                 ends = [ToolResult("", call=seq, name=call.name), Done()]
             made.append(call if is_marked else replace(call, guarded=False))
         return made + ends
+
+
+class Supervisor(Protocol):
+    """Keeps what it takes to resume a whole program. See projections/reruns."""
+
+    def writes_to(self, stream: Stream, after: int) -> None:
+        """Called before anything is written to a conversation, which is at seq `after`."""
+
+    def home_of_unowned(self, *, mixes_users: bool) -> Stream | None:
+        """The session for a marked tool's call that no one conversation owns."""
 
 
 class Recorder:
@@ -283,6 +293,8 @@ class Recorder:
         root: Stream | None,
         tags: Mapping[str, object] | None,
         user: str | None = None,
+        *,
+        supervisor: Supervisor | None = None,
     ) -> None:
         if user is not None:
             check_name("user", user)
@@ -292,8 +304,9 @@ class Recorder:
         self._claims, self._lock = Claims(self.written), threading.Lock()
         self._families: OrderedDict[str, Family] = OrderedDict()
         self._in_flight: dict[Watch, None] = {}
-        self.presence = Presence()
-        self._exceeded: LimitExceeded | None = None
+        self.presence, self.is_named = Presence(), root is not None
+        self._supervisor, self._mixes_users = supervisor, False
+        self.exceeded: LimitExceeded | None = None
 
     def model(self, call: ModelCall) -> Watch | None:
         """Raises `LimitExceeded` if the call is not to be sent."""
@@ -305,6 +318,7 @@ class Recorder:
                 return None
             call.user = self._user or call.user
             reading = Reading(call, self._journal.policy)
+            self._mixes_users |= reading.user != self._user
             if reading.follows:
                 self._cut(lambda watch: watch.queued == reading.follows)
             watch = self._of_context(call, reading) or self._record(call, reading)
@@ -316,7 +330,7 @@ class Recorder:
         return None
 
     def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        attempt = self._attempt(function, arguments)
+        attempt = self.attempt(function, arguments)
         return attempt.run(run).give() if attempt else run()
 
     async def atool(
@@ -325,15 +339,26 @@ class Recorder:
         async def tool() -> Any:
             return await run()
 
-        attempt = await to_its_end(self._attempt, function, arguments)
+        attempt = await to_its_end(self.attempt, function, arguments)
         return (await attempt.arun(tool)).give() if attempt else await run()
+
+    def go_on_with(self, id: str, children: list[str]) -> None:
+        """Take over a conversation that the program is being brought back into."""
+        family = self._family(root := self._stream(id))
+        family.is_restarted, self.written[id] = False, None
+        family.children = [(self._stream(child), None) for child in reversed(children)]
+        self.presence.enter(root)
+        self.presence.leave(root)
+
+    def attempt_at(self, stream: Stream, seq: int, function: Tool, made: ToolCall) -> Captured:
+        return self._claims.known(stream, seq, function, made)
 
     def finish(self, error: BaseException | None) -> None:
         self._cut(lambda _: True)
         # A background response outlives its stream.
         self._cut(lambda watch: bool(watch.queued))
         is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        error = self._exceeded or (None if is_clean else error)
+        error = self.exceeded or (None if is_clean else error)
         # Among several conversations, nothing says whose the exception is.
         if error and len(self.written) == 1:
             with never_raising("An exception"):
@@ -348,8 +373,8 @@ class Recorder:
     def raise_any_limit(self, leaving_with: BaseException | None) -> None:
         """A framework may have swallowed the error, or put its own in its place."""
         may_replace = isinstance(leaving_with, Exception | SystemExit | None)
-        if self._exceeded and may_replace and not isinstance(leaving_with, LimitExceeded):
-            raise self._exceeded
+        if self.exceeded and may_replace and not isinstance(leaving_with, LimitExceeded):
+            raise self.exceeded
 
     def _stop_at_limit(self, watch: Watch) -> LimitExceeded | None:
         """After the request is stored, since only that tells which run it belongs to."""
@@ -358,7 +383,7 @@ class Recorder:
             limits.require_within(stream.now(), watch.reading.settings.get("model"))
         except LimitExceeded as error:
             if not blocks.around(self._journal, stream.id):
-                self._exceeded = error
+                self.exceeded = error
                 fail(stream, error)
             watch.close()
             return error
@@ -453,6 +478,8 @@ class Recorder:
         with ExitStack() as marked:
             # A sub-agent dies with its parent, and a run's own block has its own mark.
             if not (origin(match.view) or blocks.around(self._journal, stream.id)):
+                if self._supervisor and not self._root:
+                    self._supervisor.writes_to(stream, match.view.seq)
                 self.presence.enter(stream)
                 marked.callback(self.presence.leave, stream)
             records = stream.transact(lambda view: writing.events * (view.seq == match.view.seq))
@@ -470,7 +497,7 @@ class Recorder:
             self.written[stream.id] = None
         return Watch(stream, reading, request, context, self._in_flight)
 
-    def _attempt(self, function: Tool, arguments: dict[str, Any]) -> Attempt | None:
+    def attempt(self, function: Tool, arguments: dict[str, Any]) -> Captured | None:
         """At the model's call, or else at a direct call. None if nothing says whose it is."""
         if (outer := guard.current.get()) and outer.name == function.__name__:
             return None  # The kernel's own loop, or an adapter, has claimed it.
@@ -480,7 +507,10 @@ class Recorder:
         )
         running = self._running(self._root)
         if not (home := self._root or (running and running.stream)):
-            return self._unnamed_attempt(function, wanted)
+            if (claimed := self._unnamed_attempt(function, wanted)) or not self._supervisor:
+                return claimed
+            unowned = self._supervisor.home_of_unowned(mixes_users=self._mixes_users)
+            return Unasked(unowned, function, arguments) if unowned else None
         streams = [*([] if running else [home]), *self._family(home).members(running)]
         streams.sort(key=lambda stream: stream.id not in last_place.get(()))
         if attempt := self._claims.fresh(streams, function, wanted):
@@ -489,7 +519,7 @@ class Recorder:
             if watch.stream.id not in (stream.id for stream in streams) or at in watch.early:
                 continue
             if is_whole and self._cut(watch.__eq__):
-                return self._attempt(function, arguments)
+                return self.attempt(function, arguments)
             return watch.early.setdefault(at, Unasked(watch.stream, function, arguments, made.id))
         # A reply that is still coming has taken the place of the last one.
         coming = {watch.stream.id for watch in self._in_flight.copy() if watch.cut}
@@ -497,7 +527,7 @@ class Recorder:
         attempt = self._claims.other(idle, function, wanted)
         return attempt or Unasked(running.stream if running else home, function, arguments)
 
-    def _unnamed_attempt(self, function: Tool, wanted: ToolCall) -> Attempt | None:
+    def _unnamed_attempt(self, function: Tool, wanted: ToolCall) -> Captured | None:
         streamed = list(self._streamed(wanted))
         owners = {watch.stream.id for watch, *_ in streamed}
         owners |= directory_of(self._journal).callers(wanted, self.written)

@@ -22,6 +22,7 @@ from ..events import (
     Record,
     Reply,
     Request,
+    Retraction,
     ToolCall,
     ToolResult,
     UserTurn,
@@ -208,6 +209,10 @@ class Directory:
                 keys = [*keys, trail.run_key("retry")]
             case Request():
                 calls = []
+            case Retraction():
+                left = Stream(journal, id).at(record.seq).visible()
+                one.trail = Trail(trail.user, (each.event for each in left))
+                keys, calls = [*one.trail.keys()], []
             case Erasure():
                 self.has_erasures = True
         if kept := _kept_as(getattr(event, "data", None)):

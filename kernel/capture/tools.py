@@ -10,13 +10,14 @@ from typing import Any, TypeVar, overload
 from msgspec.structs import replace
 
 from ..errors import InvalidInput, KernelError
-from ..events import Record, ToolCall, tag_of
+from ..events import CallRef, Record, ToolCall, tag_of
 from ..folds.alignment import fingerprint
 from ..folds.calls import OpenCall
 from ..folds.effects import Effect, comparable
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..runs.direct_calls import DirectCall
+from ..runs.equal_calls import effect_at
 from ..runs.guard import Attempt
 from ..runs.terms import Check, Terms, Tool, declare, is_async, is_repeatable
 from .http import active, tool_names, warn, warn_if_missed
@@ -80,8 +81,15 @@ def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> d
     return {name: value for name, value in bound.items() if name not in ("self", "cls")} | named
 
 
-class _Forgiving(Attempt):
+class Captured(Attempt):
     """Once the program's function has run, a fault in recording cannot change how it ended."""
+
+    # An equal call, if the caller knows of one that the program has lost the result of.
+    repeats: CallRef | None = None
+
+    def precedent(self, view: View, call: OpenCall) -> Effect | None:
+        earlier = self.repeats and effect_at(view.journal, self.repeats)
+        return earlier or super().precedent(view, call)
 
     def returned(self, value: Any, duration: float) -> Record | None:
         return _or_warn(super().returned, value, duration)
@@ -90,7 +98,7 @@ class _Forgiving(Attempt):
         return _or_warn(super().raised, error, duration)
 
 
-class Unasked(_Forgiving, DirectCall):
+class Unasked(Captured, DirectCall):
     """A tool that the program runs although no stored reply has asked for it.
 
     It has the `id` of the model's call, if that is in a reply which is still streaming.
@@ -103,7 +111,7 @@ class Unasked(_Forgiving, DirectCall):
         self._wanted = replace(self._wanted, id=id)
 
 
-class _Asked(_Forgiving):
+class _Asked(Captured):
     """At a call of the model. If it `was_watched`, nothing has run since its reply came."""
 
     was_watched = False
@@ -119,7 +127,7 @@ class _Unnamed(_Asked):
 
     def precedent(self, view: View, call: OpenCall) -> Effect | None:
         earlier = super().precedent(view, call)
-        return None if earlier and earlier.state == "succeeded" else earlier
+        return None if earlier and earlier.state == "succeeded" and not self.repeats else earlier
 
 
 def _or_warn(store: Callable[..., Record | None], *arguments: Any) -> Record | None:
@@ -148,7 +156,7 @@ class Claims:
         # By session and seq, the arguments with which each call was really run.
         self._ran_with: OrderedDict[tuple[str, int], int] = OrderedDict()
 
-    def fresh(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Attempt | None:
+    def fresh(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Captured | None:
         """At a call with these arguments that nothing has run yet."""
         for stream, seq, made, call in _last_calls(streams, wanted.name, "reply"):
             is_untried = call and not call.attempts
@@ -156,7 +164,7 @@ class Claims:
                 return self._at(_Asked, function, stream, seq)
         return None
 
-    def other(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Attempt | None:
+    def other(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Captured | None:
         """At a call that this one repeats, or else at an open one with other arguments.
 
         A program that has just restarted may have lost the later replies of its run.
@@ -178,7 +186,7 @@ class Claims:
         found = next(repeated, None) or next(converted, None) or next(tried, None)
         return self._at(_Asked, function, *found) if found else None
 
-    def only(self, stream: Stream, function: Tool, wanted: ToolCall) -> Attempt | None:
+    def only(self, stream: Stream, function: Tool, wanted: ToolCall) -> Captured | None:
         """In an unnamed session, at a call that has no result and that nothing is running."""
         doubted = None
         for _, seq, made, call in _last_calls([stream], wanted.name, "reply"):
@@ -188,7 +196,12 @@ class Claims:
                 doubted = doubted if stream.store.is_marked(stream.id, seq) else seq
         return self._at(_Unnamed, function, stream, doubted) if doubted else None
 
-    def _at(self, kind: type[_Asked], function: Tool, stream: Stream, seq: int) -> Attempt:
+    def known(self, stream: Stream, seq: int, function: Tool, wanted: ToolCall) -> Captured:
+        """At the call that the caller has paired it with."""
+        self._take(stream, seq, wanted)
+        return self._at(_Asked, function, stream, seq)
+
+    def _at(self, kind: type[_Asked], function: Tool, stream: Stream, seq: int) -> Captured:
         attempt = kind(stream, Terms(function, how_to_report="an error result"), seq)
         attempt.was_watched = bool(self._written)
         return attempt

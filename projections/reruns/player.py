@@ -9,6 +9,7 @@ from typing import Any
 
 from kernel.capture import http
 from kernel.capture.http import Ending, MadeResponse, ModelCall, Watcher, never_raising
+from kernel.capture.recorder import ANSWER
 from kernel.capture.requests import is_queued, response_events
 from kernel.errors import InvalidInput
 from kernel.events import Event, Failure, Reply
@@ -21,7 +22,7 @@ from kernel.runs import guard
 from kernel.runs.outcomes import Outcome
 from kernel.runs.terms import Tool
 
-from .compare import Comparison, Mismatch, RequestReader, SentRequest, described, diff
+from .compare import Comparer, Comparison, Mismatch, RequestReader, SentRequest, described, diff
 from .progress import Progress
 from .recording import RecordedCall, RecordedStep
 from .scratch import Scratch
@@ -105,13 +106,14 @@ class Player:
                 step.used = True
                 progress.taken.append(step)
                 progress.events += [step.event, *(each.made for each in step.calls)]
-            http.last_place.get([]).append(step.place)
-            if isinstance(step.event, Failure):
-                made = _failure(step.event, retried=self._was_retried(step))
-            else:
-                made = _reply(step, step.event, call)
-            self._scratch.took(step, call, made)
+            self._scratch.took(step, call, made := self.hand_over(step, call))
             return made
+
+    def hand_over(self, step: RecordedStep, call: ModelCall) -> MadeResponse:
+        http.last_place.get([]).append(step.place)
+        if isinstance(step.event, Failure):
+            return _failure(step.event, retried=self._was_retried(step))
+        return _reply(step, step.event, call)
 
     def token_count(self) -> Json:
         """A count is not recorded. Most are of the request that comes next, whose tokens are."""
@@ -192,10 +194,13 @@ class Player:
 
     @cached_property
     def _by_outline(self) -> dict[int, list[RecordedStep]]:
+        return self.by_outline(self.progress.comparer)
+
+    def by_outline(self, comparer: Comparer) -> dict[int, list[RecordedStep]]:
         found: dict[int, list[RecordedStep]] = {}
         for step in self.progress.unused():
             if step.asked:
-                outline = self.progress.comparer.outline(SentRequest.of_capture(step.asked))
+                outline = comparer.outline(SentRequest.of_capture(step.asked))
                 found.setdefault(outline, []).append(step)
         return found
 
@@ -210,7 +215,7 @@ class Player:
 
     def _intercepts(self, name: str, schema: Json) -> bool:
         """Whether a call that the real model may make would be kept from running."""
-        if name in self.progress.live_tools:
+        if name in self.progress.live_tools or ANSWER.fullmatch(name):
             return True
         if self._framework and "name" not in schema:
             return False
@@ -226,7 +231,7 @@ class Player:
         form = obj(wire.data).get("form") if wire and wire.format == "openai-responses" else None
         if self._framework and form and kind_of(form) not in FUNCTION_CALLS:
             return False  # It runs a shell or a computer by itself, whatever the guard says.
-        if name in http.tool_names:
+        if name in http.tool_names or (step.asked and ANSWER.fullmatch(name) and not was_guarded):
             return True
         if sent.tools and name not in sent.tools and call.result and call.result.failed:
             return not was_guarded or self._guarded  # The model made the name up.

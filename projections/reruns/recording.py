@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -39,7 +39,7 @@ from kernel.folds.requests import items_after
 from kernel.folds.rewrites import is_rewritten
 from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream
-from kernel.log import Session, stream_of
+from kernel.log import Log, Session, stream_of
 from kernel.redaction.masking import mask
 from kernel.runs import notes
 from kernel.runs.outcomes import describe_error
@@ -150,20 +150,26 @@ class Recording:
 
     What happened inside a tool is left out, unless that tool is one of the `live_tools`.
     `before` has the records that lead up to it, and `lost` those that cannot be read.
+    `unanswered` has a step for each session's last request, if nothing came of that.
     """
 
-    def __init__(self, chat: Session, run: int | None, live_tools: Collection[str]) -> None:
+    def __init__(
+        self, chat: Session, run: int | None, live_tools: Collection[str], after: int = 0
+    ) -> None:
         self.chat, self._live_tools = chat, live_tools
         self.steps: list[RecordedStep] = []
         self.calls: list[RecordedCall] = []
         self.lost: list[Record] = []
+        self.unanswered: list[RecordedStep] = []
         stream = stream_of(chat)
         if not (records := whole(stream)):
             raise NotFound(f'Session "{chat.id}" has no events. `kernel sessions` lists others.')
-        opening, last = _bounds(chat.id, records, run)
+        opening, last = (after + 1, len(records)) if after else _bounds(chat.id, records, run)
         # A program may use a tool to make its first request, such as a search.
         own = (
-            r.seq for r in records[:opening] if run is None and getattr(r.event, "direct", False)
+            r.seq
+            for r in records[after:opening]
+            if run is None and getattr(r.event, "direct", False)
         )
         first = next(own, opening)
         self.before, self.last = records[: first - 1], last
@@ -172,8 +178,7 @@ class Recording:
         self._notes: list[Record] | None = None
         self.records = records[:last]
         taken = self._take(chat, self.records, first)
-        # As they were sent: of equal requests, the first gets the reply that the first got.
-        self.steps.sort(key=lambda s: (s.asked.request if s.asked else s.record).position)
+        self.steps.sort(key=_as_sent)
         acted = {r.run for r in taken if tag_of(r.event) in ("reply", "tool_call", "failure")}
         said = (record for record in taken if record.seq >= opening)
         turns = [(r.run, r.event.text) for r in said if isinstance(r.event, UserTurn)]
@@ -181,6 +186,20 @@ class Recording:
         while turns and turns[-1][0] not in acted:
             turns.pop()
         self.inputs = [text for _, text in turns]
+
+    @classmethod
+    def of_sessions(
+        cls, log: Log, sessions: Mapping[str, int], live_tools: Collection[str]
+    ) -> "Recording | None":
+        """What one program did in these sessions, each after the seq that is given."""
+        chats = ((log.session(id), after) for id, after in sessions.items())
+        parts = [cls(c, None, live_tools, at) for c, at in chats if stream_of(c).now().seq > at]
+        for part in parts[1:]:
+            for name in ("steps", "calls", "lost", "unanswered", "inputs", "records"):
+                getattr(parts[0], name).extend(getattr(part, name))
+        for joined in parts[:1]:
+            joined.steps.sort(key=_as_sent)
+        return next(iter(parts), None)
 
     def raised_too(self, error: BaseException) -> bool:
         """Whether the recorded agent ended a run with this exception."""
@@ -262,6 +281,10 @@ class Recording:
                     call.spared |= record.event.repeats is not None
             elif outer in calls and isinstance(record.event, Decision):
                 calls[outer].spared |= record.event.equals is not None
+        last = next((r for r in reversed(taken) if type(r.event) is Request), None)
+        if last and not (step and step.event.request == last.seq):
+            nothing = Failure("No response came.", request=last.seq)
+            self.unanswered.append(RecordedStep(chat, last, nothing, requests[last.seq]))
         for record in shown:
             if isinstance(link := record.event, Child) and (
                 link.call is None or self._runs(calls.get(link.call))
@@ -273,6 +296,11 @@ class Recording:
 
     def _runs(self, call: RecordedCall | None) -> bool:
         return call is not None and call.made.name in self._live_tools
+
+
+def _as_sent(step: RecordedStep) -> int:
+    """In this order, the first of equal requests gets the reply that the first got."""
+    return (step.asked.request if step.asked else step.record).position
 
 
 def whole(stream: Stream) -> list[Record]:

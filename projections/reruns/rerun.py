@@ -14,7 +14,7 @@ from kernel.events import Event, tag_of
 from kernel.formats import detect
 from kernel.formats.payloads import as_data
 from kernel.inputs import check_count
-from kernel.log import Session
+from kernel.log import Log, Session, journal_of
 from kernel.runs.terms import Tool
 from kernel.store.codec import dump
 from kernel.values import plain
@@ -22,6 +22,7 @@ from kernel.values import plain
 from .compare import Comparer, Mismatch
 from .fence import Fence, in_charge
 from .fixtures import Fixture, fixture_of
+from .launches import Launches
 from .player import Player
 from .progress import Changes, Progress, tally
 from .recording import Recording
@@ -145,6 +146,23 @@ class Rerun:
             assert self._progress.first is not None
             raise self._progress.first
         fixture.write(fixture_of(self.chat))
+
+
+def rerun_of_program(
+    log: Log,
+    command: list[str],
+    *,
+    live: bool,
+    live_tools: Collection[str],
+    ignore: Iterable[str],
+    allow: Iterable[str],
+) -> Rerun | None:
+    """Of all the conversations of a command's last capture, if it has had one with no name."""
+    launch = Launches(journal_of(log), command).latest()
+    if not (recording := launch and Recording.of_sessions(log, launch.sessions, live_tools)):
+        return None
+    progress = Progress(recording, Comparer(ignore), live_tools, live=live, renews=False)
+    return Rerun(progress, allow, None, ExitStack())
 
 
 def recording_of(rerun: Rerun) -> Recording:

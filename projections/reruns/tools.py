@@ -74,7 +74,7 @@ class RecordedTools:
         if call.wrote:
             stream.append(*call.wrote)
         written = unshared(outcomes.finish(stream, answered))
-        outcome = replace(_outcome(call, tool), record=written)
+        outcome = replace(outcome_of(call, tool), record=written)
         if outcome.error and tool is None and call.fatal:
             raise outcome.error  # A framework would show the model an error that had ended the run.
         return outcome
@@ -88,7 +88,7 @@ class RecordedTools:
         name, events = tool.__name__, self._progress.events
         made = ToolCall(name, plain(arguments, lenient=True), direct=True)
         call, live = self._take(made, exact=False), name in self._progress.live_tools
-        ended = [] if live else [_outcome(call, tool)]
+        ended = [] if live else [outcome_of(call, tool)]
         token = _marked.set(tool)
         try:
             yield ended
@@ -105,10 +105,10 @@ class RecordedTools:
         with progress.lock:
             progress.require_going()
             live, due = made.name in progress.live_tools, self._due(made.name)
-            call = self._like(made, [c for c in due if not c.used], exact)
+            call = self.like(made, [c for c in due if not c.used], exact)
             if call is None and progress.first:
                 named = [c for c in self._calls if c.made.name == made.name]
-                call = self._like(made, sorted(named, key=lambda c: c.used), exact)
+                call = self.like(made, sorted(named, key=lambda c: c.used), exact)
             elif call is None and not (live and self.is_inside_live()):
                 self._report(made, list(self._due(made.name)), exact)
             if made.direct and (call.made.direct if call else exact):
@@ -134,7 +134,7 @@ class RecordedTools:
         direct = (call for call in self._calls if call.made.direct)
         return (call for call in chain(asked, direct) if call.made.name == name)
 
-    def _like(self, made: ToolCall, calls: list[RecordedCall], exact: bool) -> RecordedCall | None:
+    def like(self, made: ToolCall, calls: list[RecordedCall], exact: bool) -> RecordedCall | None:
         def alike(call: RecordedCall, loosely: bool) -> bool:
             was = call.made.arguments or {}
             now = _as_asked(was, made.arguments) if loosely else made.arguments or {}
@@ -146,7 +146,7 @@ class RecordedTools:
 
     def _report(self, made: ToolCall, due: list[RecordedCall], exact: bool) -> None:
         progress = self._progress
-        again = self._like(made, due[:1], exact)
+        again = self.like(made, due[:1], exact)
         if again and not again.made.direct and again.result and again.result.error is not None:
             # A capture, too, tells a program that tries again that the call has ended.
             raise ToolFailed(again.result.error, session=again.session, seq=again.seq)
@@ -168,7 +168,7 @@ def _as_asked(asked: Any, given: Any) -> Any:
     return asked if str(asked) == str(given) else given
 
 
-def _outcome(call: RecordedCall, tool: Tool | None) -> Outcome:
+def outcome_of(call: RecordedCall, tool: Tool | None) -> Outcome:
     result = call.result or _NOT_RUN
     if result.error is None:
         return Outcome(None, _value(result, tool))
