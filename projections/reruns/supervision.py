@@ -49,8 +49,11 @@ class Supervised:
         return (self._resumer and self._resumer.stopped) or self.recorder.exceeded
 
     def __enter__(self) -> Self:
+        if self._root:
+            self._root.now()  # Raises if it is another user's.
         # A named session has one user, whether or not the command says who that is.
         with self._launches.dead(None if self._root else self._user) as dead:
+            dead.sort(key=lambda launch: not launch.sessions)
             if dead and self._is_to_resume(dead):
                 self._resumer = self._resumer_of(dead[0])
             if self._resumer:

@@ -83,11 +83,11 @@ def command(folder, arguments, at_write=None):
     os._exit(run([str(word) for word in arguments]))
 
 
-def inspect_and_settle(folder):
+def inspect_and_settle(folder, target):
     """As a person would: by asking the shop whether each uncertain call took effect."""
-    with kernel.open(folder / "log.db") as log:
+    with kernel.open(target) as log:
         calls = projections.status(log).uncertain
-        assert calls, (folder / "err").read_text()
+        assert calls, folder
         for call in calls:
             effect, chat = f"{call.name} {call.arguments['order']}", log.session(call.session)
             if effect in processes.noted(folder / "effects"):
@@ -146,7 +146,7 @@ def survive(agent, folder):
                 if has_ended(here):
                     break
             elif code:
-                inspect_and_settle(here)
+                inspect_and_settle(here, here / "log.db")
             else:
                 break
         assert ending(here) == expected, here

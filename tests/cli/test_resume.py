@@ -15,7 +15,7 @@ import projections
 from cli.main import app
 from projections.reruns import rerun, resuming  # noqa: F401
 from tests import processes
-from tests.cli.test_kills import AGENTS, TOOLS, Model
+from tests.cli.test_kills import AGENTS, TOOLS, Model, inspect_and_settle
 from tests.provider import Provider, says
 
 SCRIPT = AGENTS / "on_the_sdk.py"
@@ -114,6 +114,43 @@ def test_other_arguments_or_another_user_resume_nothing(desk):
     for words in (["--user", "lee", SCRIPT], ["--user", "kim", SCRIPT, "other"]):
         assert desk("--resume", *TOOLS, *words) == 0
         assert "Resumed" not in desk.err
+
+
+def test_a_named_session_is_not_handed_to_another_user(desk):
+    desk.die(("8", 0), "--session", "desk", "--user", "kim", *TOOLS, SCRIPT)
+    assert desk("--resume", "--session", "desk", "--user", "lee", *TOOLS, SCRIPT) == 1
+    assert "another user" in desk.err and not desk.out
+
+
+def test_concurrent_conversations_resume_on_each_backend(desk, target):
+    desk.path, script = (
+        target,
+        desk.write("tickets.py", TICKETS.replace("Executor(1)", "Executor(4)")),
+    )
+    words = ["--resume", *TOOLS, script, *"123456"]
+    desk.die(("3", 1), *words)
+    while desk(*words) == 1:
+        inspect_and_settle(desk.folder, target)
+    assert sorted(desk.effects) == sorted(e[:-1] + n for e in EFFECTS[:3] for n in "123456")
+    assert [status for _, status in desk.runs] == ["completed"] * 6
+
+
+def test_a_tools_own_check_settles_it_with_nobody_watching(desk):
+    script = desk.write(
+        "checked.py",
+        """
+        import asyncio, kernel, shop
+
+        @kernel.tool(check=lambda call: "found at the bank")
+        async def pay(order):
+            return shop.refund(order)
+
+        print(asyncio.run(pay("7")))
+        """,
+    )
+    desk.die("after refund 7", script)
+    assert desk("--resume", "--tool", "pay", script) == 0
+    assert (desk.out, desk.effects) == ("found at the bank\n", ["refund 7"])
 
 
 def test_it_stops_at_an_uncertain_call_with_the_command_that_settles_it(desk, cli):
