@@ -1,7 +1,8 @@
-"""`kernel capture`: run a Python program as it is, and record its model calls."""
+"""`kernel capture`: run a program as it is, and record its model calls."""
 
 import signal
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,17 +21,27 @@ from .options import (
     limits_of,
     parse_tags,
 )
-from .program import ModuleOption, Program, ToolOption, report
+from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, report
 
 if TYPE_CHECKING:
+    from kernel.capture.command import Command
     from projections.reruns.supervision import Supervised
 
 app = typer.Typer()
 
+_NONE_HOOKED = "No call through the openai, anthropic, google-genai or ollama SDK was recorded"
+_NONE_RELAYED = (
+    "No call to the URL in OPENAI_BASE_URL, ANTHROPIC_BASE_URL, GOOGLE_GEMINI_BASE_URL or "
+    "OLLAMA_HOST was recorded"
+)
 
-@app.command(context_settings={"allow_interspersed_args": False})
+
+@app.command(cls=ProgramLast)
 def capture(
-    program: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
+    ctx: typer.Context,
+    program: Annotated[
+        str, typer.Argument(help="A Python file, with -m a module, or after -- any command.")
+    ],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
     module: ModuleOption = False,
     tool: ToolOption = None,
@@ -62,24 +73,29 @@ def capture(
     max_cost: MaxCostOption = None,
     target: LogOption = None,
 ) -> None:
-    """Run a Python program, recording its model calls. Options go before the program."""
+    """Run a program, recording its model calls. Options go before the program."""
     from projections.reruns.supervision import Supervised
 
     tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
-    python = Program(program, arguments or [], is_module=module, tools=tool or [])
+    command = command_given(ctx, module, tool, resume)
+    agent = command or Program(program, arguments or [], is_module=module, tools=tool or [])
     with kernel.open(target, redact=redact or None, limits=limits) as log:
         capturing = Supervised(
             log,
-            python.command,
+            agent.command,
             session=session,
             user=user,
             tags=tags,
-            resume=resume,
+            resume=False if command else resume,
             live_tools=live_tool or (),
             say=lambda line: print(line, file=sys.stderr),
         )
         # A URL may hold a password.
-        _run(python, capturing, log, "URL" if "://" in (target or "") else target)
+        name = "URL" if "://" in (target or "") else target
+        if isinstance(agent, Program):
+            _run(agent, capturing, log, name)
+        else:
+            _relay(agent, capturing, name)
 
 
 def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str | None) -> None:
@@ -98,7 +114,20 @@ def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str |
         raise typer.Exit(128 + signal.SIGINT if is_interrupt else 1) from None
     finally:
         if has_begun and not capturing.stopped:
-            _say_where([*capturing.recorder.written], name, grew=any(log.read(start)))
+            grew = any(log.read(start))
+            _say_where([*capturing.recorder.written], name, _NONE_HOOKED, grew=grew)
+
+
+def _relay(command: "Command", capturing: "Supervised", name: str | None) -> None:
+    with suppress(SystemExit), capturing:
+        code = command.run()
+        if code < 0 and -code != signal.SIGINT:
+            # It was killed and we were not, so its runs must be left as a kill would leave them.
+            capturing.recorder.presence.end(on_purpose=False)
+        elif code:
+            raise SystemExit(code)  # As a script would, so that its unfinished run fails.
+    _say_where([*capturing.recorder.written], name, _NONE_RELAYED, grew=False)
+    raise typer.Exit(128 - code if code < 0 else code)
 
 
 def _how_to_settle(error: kernel.UncertainCall, log: str | None) -> str:
@@ -113,9 +142,9 @@ def _how_to_settle(error: kernel.UncertainCall, log: str | None) -> str:
     )
 
 
-def _say_where(sessions: list[str], log: str | None, *, grew: bool) -> None:
+def _say_where(sessions: list[str], log: str | None, missed: str, *, grew: bool) -> None:
     if not sessions:
-        message = "No call through the openai, anthropic, google-genai or ollama SDK was recorded"
+        message = missed
         message += " here. The script may record its own: the log has new events." if grew else "."
     else:
         commands = [(name, sessions[-1]) for name in ("replay", "explain")]

@@ -1,4 +1,8 @@
-"""The user's Python program, run in this process with the functions that `--tool` names marked."""
+"""The user's program, as the command line names it.
+
+One in Python runs in this process, with the functions that `--tool` names marked. A command that
+follows `--` runs behind the relay.
+"""
 
 import ast
 import os
@@ -15,9 +19,13 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+if TYPE_CHECKING:
+    from kernel.capture.command import Command
 
 ModuleOption = Annotated[bool, typer.Option("-m", help="The program is a module, as for python.")]
 ToolOption = Annotated[
@@ -34,6 +42,40 @@ _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_OURS, sysconfig.get_path("stdlib")))
 
 
+class ProgramLast(TyperCommand):
+    """What follows a program is that program's. Options may follow MODULE:FUNCTION."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        given, _, _ = self.make_parser(ctx).parse_args(list(args))
+        # The parser drops a `--`, so look for it just before the program's own words.
+        words = given.get("arguments")
+        own = 1 + (len(words) if isinstance(words, tuple | list) else 0)
+        ctx.meta["relayed"] = args[:-own][-1:] == ["--"]
+        name = given.get("program")
+        is_function = isinstance(name, str) and ":" in name
+        ctx.allow_interspersed_args = is_function and not is_python(name, given.get("module"))
+        return super().parse_args(ctx, args)
+
+
+def is_python(name: Any, is_module: object) -> bool:
+    return is_module is True or os.path.isfile(name)
+
+
+def command_given(ctx: typer.Context, *only_for_python: object) -> "Command | None":
+    """The command after `--`, if there is one. With it, none of the other options may be set."""
+    if not ctx.meta["relayed"]:
+        return None
+    if any(only_for_python):
+        raise typer.BadParameter(
+            "the relay cannot guard a command's tools, so -m, --tool and --resume are for Python "
+            "programs. Name one without `--`."
+        )
+    from kernel.capture.command import Command
+
+    return Command([ctx.params["program"], *(ctx.params["arguments"] or ())])
+
+
 class Program:
     """A script or a module, with its arguments. `command` tells it from other programs."""
 
@@ -47,7 +89,7 @@ class Program:
         self._folder = os.getcwd() if is_module else str(self._script.resolve().parent)
         self.command = [str(self._script), *arguments]
         if not (is_module or self._script.is_file()):
-            raise typer.BadParameter(f"File {name!r} does not exist.")
+            raise typer.BadParameter(f"File {name!r} does not exist. A command goes after `--`.")
         # A module's own package is the program's code, even if it is installed.
         self._package: list[str] = []
         sys.path.insert(0, self._folder)

@@ -2,16 +2,17 @@
 
 import io
 import os
+import stat
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 import kernel
 import projections
@@ -27,9 +28,10 @@ from .options import (
     reading,
 )
 from .output import one_line, print_json, progress, say, warn
-from .program import ModuleOption, Program, ToolOption
+from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, is_python
 
 if TYPE_CHECKING:
+    from kernel.capture.command import Command
     from projections.reruns.batch import Reruns
 
 app = typer.Typer()
@@ -37,25 +39,15 @@ app = typer.Typer()
 _EXAMPLES = 3
 
 
-class _ProgramLast(TyperCommand):
-    """What follows a program is that program's. Options may follow MODULE:FUNCTION."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.allow_interspersed_args = False
-        given, _, _ = self.make_parser(ctx).parse_args(list(args))
-        ctx.allow_interspersed_args = not _is_program(given.get("agent"), given.get("module"))
-        return super().parse_args(ctx, args)
-
-
-@app.command(cls=_ProgramLast)
+@app.command(cls=ProgramLast)
 @filtered
 def rerun(
-    agent: Annotated[
+    ctx: typer.Context,
+    program: Annotated[
         str,
         typer.Argument(
-            metavar="program",
-            help="A Python file, with -m a module, or MODULE:FUNCTION for a function that takes a "
-            "rerun and runs your agent.",
+            help="A Python file, with -m a module, after -- any command, or MODULE:FUNCTION for a "
+            "function that takes a rerun and runs your agent.",
         ),
     ],
     arguments: Annotated[
@@ -115,12 +107,17 @@ def rerun(
     from projections.reruns import batch
     from projections.reruns.rerun import rerun_of_program
 
-    program, session = None, None
-    if _is_program(agent, module):
-        program = Program(agent, arguments or [], is_module=module, tools=tool or [])
+    agent: Program | Command | None = None
+    session = None
+    if command := command_given(ctx, module, tool):
+        agent, again = command, _behind_the_relay(command)
+    elif is_python(program, module):
+        agent = Program(program, arguments or [], is_module=module, tools=tool or [])
+        again = _as_function(agent)
     elif tool or len(arguments or ()) > 1:
         raise typer.BadParameter(
-            f"{agent!r} is no Python file, so it takes no --tool or arguments."
+            f"{program!r} is no Python file, so it takes no --tool or arguments. A command goes "
+            "after `--`."
         )
     elif arguments:
         (session,) = arguments
@@ -146,22 +143,24 @@ def rerun(
         last_capture = None
         if names or not files:
             log = opened.enter_context(_log(target, names))
-            if program and not (names or filters or status):
-                last_capture = rerun_of_program(log, program.command, **options)
+            if agent and not (names or filters or status):
+                last_capture = rerun_of_program(log, agent.command, **options)
             for name in () if last_capture else dict.fromkeys(names) or [None]:
                 sources += batch.chosen(find_source(log, name), status, filters)
-        reruns = batch.Batch(_as_function(program) if program else _function(agent), live=live)
+        reruns = batch.Batch(again if agent else _function(program), live=live)
         if last_capture:
             reruns.run(last_capture, None)
         with progress("Rerunning") as advance:
             for done, each in enumerate(sources):
                 advance(done, len(sources))
-                again = projections.rerun(each, run=run, update=update, **options)
-                reruns.run(again, str(each) if isinstance(each, Path) else None)
+                one = projections.rerun(each, run=run, update=update, **options)
+                reruns.run(one, str(each) if isinstance(each, Path) else None)
     for name in sorted({*(live_tool or ())} - reruns.called) if sources or last_capture else ():
         warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
     found = reruns.summary()
     print_json(found) if as_json else _show(found)
+    if command and any(group.field == "unguarded" for group in found.groups):
+        warn("The relay cannot keep a tool from running. Name each that may in --live-tool.")
     raise typer.Exit(1 if found.groups else 0)
 
 
@@ -178,17 +177,13 @@ def _is_path(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name)) or name.endswith((".jsonl", "/", os.sep))
 
 
-def _is_program(name: object, is_module: object) -> bool:
-    return is_module is True or (isinstance(name, str) and os.path.isfile(name))
-
-
 def _as_function(program: Program) -> Callable[[Any], object]:
     """It reads what is piped to the command or, with none, the recorded user's turns as lines."""
     stdin = sys.stdin
     piped = cache(lambda: b"" if stdin is None or stdin.isatty() else stdin.buffer.read())
 
     def again(rerun: projections.Rerun) -> None:
-        typed = "".join(f"{text}\n" for text in rerun.inputs).encode(errors="replace")
+        typed = _typed(rerun)
         sys.stdin = io.TextIOWrapper(io.BufferedReader(_Input(lambda: piped() or typed)), "utf-8")
         try:
             program.run_afresh()
@@ -201,6 +196,27 @@ def _as_function(program: Program) -> Callable[[Any], object]:
             sys.stdin = stdin
 
     return again
+
+
+def _behind_the_relay(command: "Command") -> Callable[[Any], object]:
+    """It reads what is piped to us or, from a terminal or the null device, the recorded turns."""
+
+    def again(rerun: projections.Rerun) -> None:
+        # A server ends only when it is told to. That rerun is judged, and no other begins.
+        if command.interrupted:
+            raise KeyboardInterrupt
+        with TemporaryFile() as typed:
+            typed.write(_typed(rerun))
+            typed.seek(0)
+            code = command.run(typed if stat.S_ISCHR(os.fstat(0).st_mode) else None, stdout=2)
+        if code and not command.interrupted:
+            raise SystemExit(code)
+
+    return again
+
+
+def _typed(rerun: projections.Rerun) -> bytes:
+    return "".join(f"{text}\n" for text in rerun.inputs).encode(errors="replace")
 
 
 class _Input(io.RawIOBase):

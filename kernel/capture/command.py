@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import IO
 
 from ..errors import NotFound
 from .relay import Relay, upstreams
@@ -16,21 +17,26 @@ _SIGNALS = (*_TYPED, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class Command:
-    """Making one checks that it can be run. It was `interrupted` if it was told to stop."""
+    """Making one checks that it can be run. `command` tells it from other programs.
+
+    It was `interrupted` if a signal has told it to stop.
+    """
 
     def __init__(self, words: Sequence[str]) -> None:
         # Windows finds `npx.cmd` only by its whole name.
         if not (program := shutil.which(words[0])):
             raise NotFound(f"{words[0]} is not a program that can be run. Check its name and PATH.")
         self._words, self._upstreams = [program, *words[1:]], upstreams()
-        self.interrupted = False
+        self.command, self.interrupted = [os.getcwd(), *words], False
 
-    def run(self, stdout: int | None = None) -> int:
+    def run(self, stdin: IO[bytes] | None = None, stdout: int | None = None) -> int:
         """Inside a capture or a rerun. Gives its exit code, or minus the signal that ended it."""
-        with Relay(self._upstreams) as relay, ExitStack() as running:
+        with Relay(self._upstreams) as relay:
             environment = os.environ | relay.variables | _past_any_proxy()
             # It inherits what we inherited. The files that Python opens are never passed on.
-            child = subprocess.Popen(self._words, stdout=stdout, env=environment, close_fds=False)
+            child = subprocess.Popen(
+                self._words, stdin=stdin, stdout=stdout, env=environment, close_fds=False
+            )
 
             def pass_on(number: int) -> None:
                 name = signal.Signals(number).name
@@ -38,8 +44,8 @@ class Command:
                 if not (name in _TYPED and _shares_the_keyboard()):
                     child.send_signal(number)
 
-            running.enter_context(handling(_SIGNALS, pass_on))
-            return child.wait()
+            with handling(_SIGNALS, pass_on):
+                return child.wait()
 
 
 @contextmanager

@@ -104,7 +104,8 @@ class Rerun:
         progress = self._progress
         with self._open, progress.lock, ExitStack() as ending:
             ending.callback(progress.end_now)
-            if error is not None and not isinstance(error, Exception):
+            # A program that has diverged may well exit, which must not hide the difference.
+            if not isinstance(error, Exception | SystemExit | None):
                 return
             if not progress.first:
                 self._scratch.check_settings()
