@@ -245,6 +245,30 @@ def test_an_error_that_ended_the_program_is_not_given_to_it_again(desk):
     assert [status for _, status in desk.runs] == ["completed"] * 2
 
 
+def test_a_streamed_reply_is_streamed_again_from_the_log(desk):
+    script = desk.write(
+        "streaming.py",
+        """
+        import openai, shop
+        turn = {"role": "user", "content": "Refund order 7, please."}
+        create = openai.OpenAI().chat.completions.create
+        for chunk in create(model="m", messages=[turn], stream=True):
+            for call in chunk.choices[0].delta.tool_calls or ():
+                if call.function.arguments:
+                    print(shop.refund("7"))
+        shop.moment("the end")
+        """,
+    )
+    (call,) = says(None, ("refund", {"order": "7"}))["tool_calls"]
+    choices = [{"delta": {"tool_calls": [{"index": 0, **call}]}}]
+    choices += [{"delta": {}, "finish_reason": "tool_calls"}]
+    desk.model.script = deque([[{"id": "r", "choices": [{"index": 0, **c}]} for c in choices]])
+    words = ["--session", "desk", *TOOLS, script]
+    desk.die("the end", *words)
+    assert (desk(*words), desk.out) == (0, "refund 7 is done\n")
+    assert (desk.effects, len(desk.model.requests)) == (["refund 7"], 1)
+
+
 def test_a_run_stops_at_its_limit_and_goes_on_under_a_higher_one(desk):
     assert desk("--max-steps", 2, *TOOLS, SCRIPT) == 1
     assert desk.err.startswith("error: Run 1 ") and desk.model.answered == 2
