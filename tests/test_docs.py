@@ -96,7 +96,7 @@ def test_the_readmes_questions_can_be_asked_of_its_loop(follow, cli):
     follow(PAGES[0])
     readme = PAGES[0].read_text("utf-8")
     questions = re.findall(r"\? \| `kernel ((?!erase).*)` \|", readme)
-    assert [cli(*shlex.split(question)).code for question in questions] == [0] * 7
+    assert [cli(*shlex.split(question)).code for question in questions] == [0] * 8
 
 
 def test_a_history_json_moves_over_and_back_with_its_new_turn(follow):
