@@ -155,11 +155,15 @@ def crowd(url: str, pid: int, waves: int) -> None:
             held.append(megabytes(pid))
     print(f"{_STREAMS} streams at once take {seconds:.1f} s. MB after each of {waves} waves:")
     print(" ".join(f"{one:.0f}" for one in held))
-    harness.verdict("Memory at the end over that halfway", held[-1] / held[waves // 2], at_most=1.1)
+    # Each stream is a new conversation, and the recorder remembers the last 20,000 of those.
+    settled = held[waves * 3 // 4]
+    harness.verdict(
+        "Memory at the end over that at three quarters", held[-1] / settled, at_most=1.1
+    )
 
 
 def main(quick: bool) -> None:
-    rounds, waves = (7, 3) if quick else (101, 60)
+    rounds, waves = (7, 3) if quick else (101, 150)
     with harness.scratch() as folder, started("-m", __spec__.name, "serve") as (_, direct):
         variables = {key: direct for provider in PROVIDERS.values() for key in provider.variables}
         variables["KERNEL_KEY"] = "the key of the benchmark"
