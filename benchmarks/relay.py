@@ -163,7 +163,7 @@ def crowd(url: str, pid: int, waves: int) -> None:
 
 
 def main(quick: bool) -> None:
-    rounds, waves = (7, 3) if quick else (101, 150)
+    rounds, waves = (7, 5) if quick else (101, 150)
     with harness.scratch() as folder, started("-m", __spec__.name, "serve") as (_, direct):
         variables = {key: direct for provider in PROVIDERS.values() for key in provider.variables}
         variables["KERNEL_KEY"] = "the key of the benchmark"
