@@ -495,17 +495,18 @@ def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
 def _refused(http: Any, request: Any, error: KernelError) -> Any:
     """The SDKs that send this header may take an exception for a lost connection, and try again.
 
-    They get it from the response instead, where they catch only their HTTP client's own.
+    They get a 400 instead, which raises the error when they turn it into one of their own.
     """
 
-    def raise_it() -> None:
-        raise error
+    class Refused(http.Response):  # type: ignore[misc]
+        def raise_for_status(self) -> None:
+            raise error
+
+        text = property(raise_for_status)
 
     if NAMES in request.extensions or "x-stainless-retry-count" not in request.headers:
         raise error
-    response = http.Response(400, request=request)
-    response.raise_for_status = raise_it
-    return response
+    return Refused(400, json={"error": {"message": str(error)}}, request=request)
 
 
 def _broken(http: Any, content: bytes, error: Exception) -> Any:
