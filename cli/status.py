@@ -22,6 +22,7 @@ app = typer.Typer()
 
 _T = TypeVar("_T")
 _HELD = ("--allow", "--deny")
+_CRASHED = "Crashed: go on by the resume job, chat.run() or kernel capture --resume"
 _MOST_LINES = 5
 _LONGEST_CALL = 70
 
@@ -58,7 +59,7 @@ def status(target: LogOption = None, as_json: JsonOption = False) -> None:
     else:
         _section("Waiting for approval", found.held, held, "yellow")
         _section("May have run: find out, then settle", found.uncertain, uncertain, "bold red")
-        _section("Crashed: the resume job or chat.run() goes on", found.crashed, run, "bold red")
+        _section(_CRASHED, found.crashed, run, "bold red")
         _section("Running", found.running, run, "bold")
         _section("Failures that are new or rising in the last day", found.failures, failure, "red")
         if not found.needs_a_person:

@@ -82,6 +82,13 @@ def record_leaving(stream: Stream) -> None:
             Stream(stream.journal, LEFT).append(State("kernel", "left"), key=_key(view, step))
 
 
+def give_up(stream: Stream) -> None:
+    """If the run has crashed, keep that in the reports, and say that nobody will go on with it."""
+    if crash_of(stream):
+        record_crash(stream)
+        record_leaving(stream)
+
+
 def is_recorded(view: View, step: Record) -> bool:
     """Whether the log says that the worker died after this step."""
     return any(record.event == CRASHED for record in view.visible(step.seq))

@@ -12,6 +12,7 @@ from kernel.events import ToolStarted
 from kernel.journal import family
 from kernel.journal.stream import Stream
 from kernel.log import Log, journal_of, stream_of
+from kernel.runs import crashes
 
 from .launches import Launch, Launches, is_unowned, new_unowned
 
@@ -98,6 +99,9 @@ class Supervised:
 
     def _begin(self, dead: list[Launch]) -> None:
         for launch in dead:
+            # A named session may be a loop's or an adapter's, which can still be resumed.
+            for id in () if self._root else launch.sessions:
+                crashes.give_up(Stream(self._journal, id))
             self._launches.note(launch, ended=True)
         self._launch = self._launches.begin(None if self._root else self._user, self._marks)
         if self._root:

@@ -109,6 +109,16 @@ def test_it_does_not_begin_after_a_tool_has_started_unless_told_how(desk):
     assert desk(*TOOLS, SCRIPT) == 0
 
 
+def test_a_run_that_is_started_over_waits_for_nobody_and_still_counts_as_a_crash(desk):
+    desk.die(("7", 2), *TOOLS, SCRIPT)
+    assert desk(command="status") == 1
+    assert desk("--fresh", *TOOLS, SCRIPT) == 0
+    assert desk(command="status") == 0
+    with kernel.open(desk.path) as log:
+        (crash,) = projections.failures(log)
+        assert (crash.kind, crash.count, crash.recovered) == ("crashed", 1, 0)
+
+
 def test_other_arguments_or_another_user_resume_nothing(desk):
     desk.die(("8", 0), "--user", "kim", *TOOLS, SCRIPT)
     for words in (["--user", "lee", SCRIPT], ["--user", "kim", SCRIPT, "other"]):
