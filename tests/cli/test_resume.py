@@ -110,7 +110,7 @@ def test_it_does_not_begin_after_a_tool_has_started_unless_told_how(desk):
 
 
 def test_a_run_that_is_started_over_waits_for_nobody_and_still_counts_as_a_crash(desk):
-    desk.die(("7", 2), *TOOLS, SCRIPT)
+    desk.die(("8", 3), *TOOLS, SCRIPT)
     assert desk(command="status") == 1
     assert desk("--fresh", *TOOLS, SCRIPT) == 0
     assert desk(command="status") == 0
