@@ -85,6 +85,7 @@ class _Arranger:
         self.erasures: list[tuple[int, int]] = []
         self.due: set[int] = set()
         self.latest: ModelTurn | None = None
+        self.last_damaged = 0
         for at, record in enumerate(records):
             event = record.event
             if isinstance(event, ToolCall):
@@ -112,10 +113,14 @@ class _Arranger:
         elif isinstance(event, Damaged) and self.repair and self.version != first_release.VERSION:
             self._note("damaged", seq, "it cannot be read, so a notice is sent in its place")
             self.done.turns.append(Said(seq, UserTurn(MISSING)))
+            self.last_damaged = seq
 
     def _last_model_turn(self) -> ModelTurn | None:
         last = self.done.turns[-1] if self.done.turns else None
         return last if isinstance(last, ModelTurn) else None
+
+    def _ends_on_a_reply(self) -> bool:
+        return self._last_model_turn() is not None and self.awaited is None
 
     def _new_model_turn(self) -> ModelTurn:
         self.done.turns.append(turn := ModelTurn([], []))
@@ -153,6 +158,9 @@ class _Arranger:
                 self._note("moved_result", seq, f"sent next to its call, event {target}")
             if target in self.due and turn is not self.latest:
                 self.done.turns.append(Said(seq, notice(result)))
+            elif target < self.last_damaged and self._ends_on_a_reply():
+                # The model went on from a result that is lost, and is asked again with this one.
+                self.done.turns.append(Said(seq, UserTurn(MISSING)))
         elif turn is None and target in self.call_seqs and target not in self.early:
             self.early[target] = (seq, result)
         else:

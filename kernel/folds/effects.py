@@ -187,6 +187,11 @@ class Ledger(Struct):
             given = self.effects.get(effect.origin[1])
             if given and given.late:  # The history has it now.
                 self.effects[effect.origin[1]] = replace(given, late=False)
+        if effect.reported and (equal := effect.call.equals) and equal.session == self.session:
+            # An erased call equals any, also those that do not equal this one.
+            awaited = self.effects.get(equal.seq)
+            if awaited and awaited.arguments is None:
+                self.effects[equal.seq] = replace(awaited, reported=True)
         if not self._matters(effect):
             self._forget([seq])
         if self._nested and seq not in self.effects and not effect.call.parent:

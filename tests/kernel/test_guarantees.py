@@ -6,6 +6,7 @@ $KERNEL_SEQUENCES sets how many sequences are played, as COUNT or FIRST-LAST.
 import asyncio
 import contextlib
 import contextvars
+import gc
 import json
 import linecache
 import os
@@ -46,7 +47,7 @@ class Stopped(KeyboardInterrupt):
 @contextlib.contextmanager
 def stopping_at(line, before=lambda: None):
     """Interrupt our own code at that line, counted from here."""
-    lines = count(1)
+    lines, stopped_in = count(1), []
 
     def is_at_a_lock(frame):
         # A tracer can raise just before `with` releases a built-in lock. A signal cannot.
@@ -55,6 +56,7 @@ def stopping_at(line, before=lambda: None):
     def trace(frame, event, _):
         if event == "line" and not is_at_a_lock(frame) and next(lines) == line:
             before()
+            stopped_in.append(frame.f_code.co_name)
             raise Stopped
         return trace if frame.f_code.co_filename.startswith(SOURCE) else None
 
@@ -64,6 +66,8 @@ def stopping_at(line, before=lambda: None):
             yield
     finally:
         sys.settrace(None)
+    if "release" in stopped_in:
+        gc.collect()  # A mark whose release is itself cut short goes with its holder.
 
 
 class World:

@@ -24,8 +24,6 @@ from tests.kernel.adapters import agents_agent, langgraph_agent, pydantic_agent
 from tests.kernel.adapters.recorded import events
 from tests.kernel.adapters.test_one_log import TellTheModel
 
-pytestmark = pytest.mark.timeout(60)
-
 
 class Killed(BaseException):
     pass

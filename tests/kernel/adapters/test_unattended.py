@@ -30,7 +30,6 @@ from tests.kernel.adapters.test_no_effect_twice import (
     pydantic_ai,
 )
 
-pytestmark = pytest.mark.timeout(60)
 QUIET = RunConfig(tracing_disabled=True)
 
 

@@ -323,6 +323,16 @@ def test_a_thread_does_not_wait_for_itself(log, chat):
         asyncio.run(main())
 
 
+def test_the_model_is_told_once_of_an_erased_call_however_it_words_the_next(log, chat):
+    bank = crashed(chat)
+    log.erase(session=chat.id, seq=3)
+    (told,) = bank.ask(chat, {"order": "7", "reason": "late"}, uncertain="report")
+    assert "unknown" in told
+    with pytest.raises(kernel.UncertainCall):
+        bank.ask(chat, {"order": "7", "reason": "delayed"}, uncertain="report")
+    assert len(bank.keys) == 1
+
+
 def test_a_key_is_refused_for_other_content_and_after_an_erasure(log, chat):
     for tags in ({"prompt": "v1"}, {"prompt": "v2"}):
         with chat.run("Refund 7", key="ticket", tags=tags) as run:

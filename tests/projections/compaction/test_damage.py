@@ -39,6 +39,18 @@ def test_the_model_is_told_where_an_event_is_missing(path, seq):
         assert ("tool_calls" in message) == (following.get("role") == "tool")
 
 
+def test_settling_a_call_whose_result_is_lost_leaves_no_request_that_ends_on_a_reply(path):
+    with kernel.open(path) as log:
+        steps = Reply("Paying."), ToolCall("pay", {}, "c"), ToolResult("Paid.", id="c")
+        log.session().append(UserTurn("Pay."), *steps, Reply("Done."))
+    tamper(path, "UPDATE events SET crc = 0 WHERE seq = 4")
+    with kernel.open(path) as log:
+        (chat := log.session()).settle(3, output="Paid.")
+        messages = projections.context(chat).to("openai")["messages"]
+    assert [m["content"] for m in messages if m["role"] == "tool"] == ["Paid."]
+    assert messages[-1]["role"] == "user"
+
+
 def test_a_summary_says_so_too(path):
     with damaged(path, 11) as log:
         assert "missing" in projections.compact(log.session(), over=300).event.text
