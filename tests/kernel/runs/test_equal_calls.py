@@ -324,13 +324,19 @@ def test_a_thread_does_not_wait_for_itself(log, chat):
 
 
 def test_the_model_is_told_once_of_an_erased_call_however_it_words_the_next(log, chat):
-    bank = crashed(chat)
+    chat.append(kernel.UserTurn("Refund 7"), Reply(""), ToolCall("refund", A))
     log.erase(session=chat.id, seq=3)
+    chat, bank = chat.fork(), Bank()
+    chat.user("Any news?")
+    with pytest.raises(kernel.UncertainCall):
+        bank.ask(chat)
+    chat.undo()
+    chat.user("Did that work?")
     (told,) = bank.ask(chat, {"order": "7", "reason": "late"}, uncertain="report")
     assert "unknown" in told
     with pytest.raises(kernel.UncertainCall):
         bank.ask(chat, {"order": "7", "reason": "delayed"}, uncertain="report")
-    assert len(bank.keys) == 1
+    assert not bank.keys
 
 
 def test_a_key_is_refused_for_other_content_and_after_an_erasure(log, chat):
