@@ -1,7 +1,7 @@
 """What fails, how often, since when and where."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Literal, get_args
 
@@ -124,7 +124,8 @@ def failures(
 
     def ask(connection: Connection) -> tuple[list[FailureGroup], Counter[str], dict[str, set[int]]]:
         to_check = runs_to_check(connection, scope) if unbacked else {}
-        return _stored_groups(connection, scope), _calls(connection, scope), to_check
+        rated = _with_rates(connection, scope, _stored_groups(connection, scope))
+        return list(rated), _calls(connection, scope), to_check
 
     groups, calls, to_check = scope.answer(ask, is_error)
     groups += _unbacked_groups(scope, to_check)
@@ -132,13 +133,30 @@ def failures(
     groups = [
         group for group in groups if tool in (None, group.tool) and kind in (None, group.kind)
     ]
-    groups.sort(key=lambda g: (g.kind == "hung_up", -g.count, g.kind, g.tool or "", g.pattern))
+    groups.sort(key=_most_often_first)
     by_kind = {each: 0 for each in get_args(Kind) if each not in _LISTED_IF_ANY}
     if unbacked:
         by_kind["unbacked_number"] = 0
     for group in groups:
         by_kind[group.kind] = by_kind.get(group.kind, 0) + group.count
     return Failures(sum(by_kind.values()), by_kind, groups, tools)
+
+
+def new_or_rising(scope: ReportScope, but: Container[Kind]) -> list[FailureGroup]:
+    """Rates need a count of the period's runs, so they are left out if every group is new."""
+
+    def ask(connection: Connection) -> list[FailureGroup]:
+        stored = _stored_groups(connection, scope)
+        groups = {cause: group for cause, group in stored.items() if group.kind not in but}
+        if all(group.new for group in groups.values()):
+            return list(groups.values())
+        return [g for g in _with_rates(connection, scope, groups) if g.new or g.trend == "up"]
+
+    return sorted(scope.answer(ask), key=_most_often_first)
+
+
+def _most_often_first(group: FailureGroup) -> tuple[bool, int, str, str, str]:
+    return group.kind == "hung_up", -group.count, group.kind, group.tool or "", group.pattern
 
 
 class _Tally:
@@ -179,7 +197,7 @@ def _example(scope: ReportScope, fault: Fault, recovered: bool) -> Example:
     return Example(fault.session, fault.seq, fault.run, at, message, recovered, origin)
 
 
-def _stored_groups(connection: Connection, scope: ReportScope) -> list[FailureGroup]:
+def _stored_groups(connection: Connection, scope: ReportScope) -> dict[int, FailureGroup]:
     table, runs = tables.failures, tables.runs
     its_run = (runs.c.session == table.c.session) & (runs.c.run == table.c.run)
     found = (
@@ -198,18 +216,19 @@ def _stored_groups(connection: Connection, scope: ReportScope) -> list[FailureGr
         .order_by(table.c.at)
         .limit(1)
     )
-    groups = {
+    return {
         cause: tally.group(
             scope, connection.execute(earliest, {"of": cause}).scalar_one(), scope.since
         )
         for cause, tally in tallies.items()
     }
-    return list(_with_rates(connection, scope, groups)) if groups else []
 
 
 def _with_rates(
     connection: Connection, scope: ReportScope, groups: dict[int, FailureGroup]
 ) -> Iterator[FailureGroup]:
+    if not groups:
+        return
     now, before = _Period(connection, scope), None
     if scope.since is not None:
         end = tables.micros(datetime.now(UTC)) if scope.until is None else scope.until

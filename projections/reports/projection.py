@@ -50,7 +50,7 @@ def apply(
 
 REPORTS = Stored(
     "reports",
-    8,
+    9,
     reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),

@@ -107,7 +107,8 @@ runs = Table(
     Column("tags", Text),
     *_numbers("shared", "undone", "tool_calls", "tool_errors", "answer", "hung_up"),
     *(Column(name, Double) for name in ("model_time", "tool_time")),
-    Index("report_runs_by_time", "at", "position"),
+    # With `shared`, a period's runs are counted from the index alone.
+    Index("report_runs_by_time", "at", "position", "shared"),
     sqlite_with_rowid=False,
 )
 

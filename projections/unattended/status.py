@@ -14,7 +14,8 @@ from kernel.runs import crashes
 from kernel.runs.pending import in_session
 
 from ..reports.attention import flagged
-from ..reports.failure_groups import FailureGroup, failures
+from ..reports.failure_groups import FailureGroup, new_or_rising
+from ..reports.scope import ReportScope
 from ..reports.state import Attention
 
 
@@ -68,7 +69,9 @@ def status(log: Log) -> Status:
         calls.sort(key=lambda call: call.since)
     for runs in (found.crashed, found.running):
         runs.sort(key=lambda run: run.since)
-    found.failures.extend(group for group in failures(log, since="1d") if _is_news(log, group))
+    # Those two kinds have lists of their own, for as long as they need anyone.
+    news = new_or_rising(ReportScope.of(log, "1d"), but=("crashed", "unanswered_call"))
+    found.failures.extend(group for group in news if not _is_imported(log, group))
     return found
 
 
@@ -95,12 +98,9 @@ def _turn_in_progress(stream: Stream) -> Record | None:
     return view.record(view.state.turn) if is_open and crashes.is_live(stream) else None
 
 
-def _is_news(log: Log, group: FailureGroup) -> bool:
-    def is_imported(session: str, seq: int) -> bool:
+def _is_imported(log: Log, group: FailureGroup) -> bool:
+    def was_imported(session: str, seq: int) -> bool:
         later = Stream(journal_of(log), session).read(seq, topic="import")
         return any(is_from_a_file(record.event) for record in later)
 
-    # Those have lists of their own, for as long as they need anyone.
-    if group.kind in ("crashed", "unanswered_call") or not (group.new or group.trend == "up"):
-        return False
-    return not all(is_imported(example.session, example.seq) for example in group.examples)
+    return all(was_imported(example.session, example.seq) for example in group.examples)

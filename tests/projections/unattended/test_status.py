@@ -53,6 +53,16 @@ def test_a_crash_is_a_failure_until_and_after_its_run_completes(target, log):
     assert (crashes(), sessions(projections.status(log))) == ([(2, 1)], {})
 
 
+def test_a_failure_from_before_is_news_only_if_it_is_rising(log):
+    for at, failing in ("30h", {"rising": 1, "steady": 9}), ("1h", {"rising": 30, "steady": 9}):
+        errors = [error for error, count in failing.items() for _ in range(count)]
+        ends = [*map(kernel.Failure, errors), *[kernel.Reply("Hi.")] * (60 - len(errors))]
+        for end in ends:
+            log.session().append(kernel.UserTurn("Hello"), end, at=at)
+    (group,) = projections.status(log).failures
+    assert (group.pattern, group.new, group.trend) == ("rising", False, "up")
+
+
 def test_a_held_call_stays_whatever_follows_until_it_is_undone_or_erased(log):
     for id in ("undone", "erased"):
         serve(chat := log.session(id), "Refund", hold=["refund"])
