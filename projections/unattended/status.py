@@ -61,7 +61,9 @@ def status(log: Log) -> Status:
         for call in in_session(stream) if flags & Attention.CALLS else ():
             if call.held or _is_in_doubt(stream, call):
                 (found.held if call.held else found.uncertain).append(_waiting(stream, call))
-        if step := crashes.crash_of(stream):
+        # A run that waits for approval lacks no worker, whether or not its last one died.
+        waits = any(call.held for call in stream.now().state.calls.open.values())
+        if not waits and (step := crashes.crash_of(stream)):
             found.crashed.append(OpenRun(id, step.run, step.at))
         elif turn := _turn_in_progress(stream):
             found.running.append(OpenRun(id, turn.run, turn.at))

@@ -63,6 +63,14 @@ def test_a_failure_from_before_is_news_only_if_it_is_rising(log):
     assert (group.pattern, group.new, group.trend) == ("rising", False, "up")
 
 
+def test_a_run_whose_worker_died_after_holding_a_call_only_waits_for_approval(target, log):
+    killed(target, "a", "model")
+    (chat := log.session("a")).append(kernel.Reply(""), kernel.ToolCall("refund", {}))
+    assert sessions(projections.status(log)) == {"crashed": ["a"]}
+    chat.run_tools({"refund": print}, hold=["refund"])
+    assert sessions(projections.status(log)) == {"held": ["a"]}
+
+
 def test_a_held_call_stays_whatever_follows_until_it_is_undone_or_erased(log):
     for id in ("undone", "erased"):
         serve(chat := log.session(id), "Refund", hold=["refund"])
