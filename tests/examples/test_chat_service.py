@@ -32,7 +32,7 @@ class Outside(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.paid, self.receipts, self.alerts = Counter(), {}, []
-        self.on_step = lambda: None
+        self.on_step, self.takes_alerts = lambda: None, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, request, address):
@@ -63,6 +63,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.body()
         if "messages" not in body:
+            if not self.server.takes_alerts:
+                return self.reply(503, "{}")
             self.server.alerts += body["message"].splitlines()
             return self.reply(200, "{}")
         self.server.on_step()
@@ -176,6 +178,8 @@ def test_every_run_ends_and_every_refund_is_paid_once(log, outside, workers):
         with ThreadPoolExecutor(USERS) as users:
             list(users.map(user, range(USERS)))
         processes.until(lambda: projections.runs(log).completed == USERS - 5 and calm(), 120)
+        # Not before: a worker that is killed just after a delivery has to send it again.
+        outside.takes_alerts = True
         held = projections.status(log).held
         expected = {f"Waits for approval: refund, event {c.seq} of {c.session}" for c in held}
         processes.until(lambda: expected <= {*outside.alerts})
