@@ -259,7 +259,9 @@ def place_unnamed(
     """
     directory, (trail, retry) = directory_of(journal), trail_of(reading)
     keys = trail.keys()
-    if keys and not directory.knows(trail.key(trail.exchange)) and cut(trail.exchange):
+    if keys and not directory.knows(trail.key(trail.exchange)):
+        cut(trail.exchange)
+        # Also if there was nothing to cut: the stream may have been stored a moment ago.
         directory.catch_up(journal)
     kept = directory.kept_as(trail.key("conversation", _kept_as(reading.settings)))
     if kept and (match := Match(Stream(journal, kept), reading)).owner == reading.user:
