@@ -1,4 +1,4 @@
-"""A whole turn, beside the same turn in two frameworks on their own SQLite stores.
+"""A whole turn, beside the same turn in two frameworks and in DBOS, each on its own SQLite store.
 
 Each framework is also timed with its store in memory, which leaves its own share of the turn.
 """
@@ -8,12 +8,13 @@ import json
 import sqlite3
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from agents import Agent, FunctionTool, RunConfig, Runner, SessionSettings, SQLiteSession
 from agents.testing import ScriptedModel, assistant_message, function_call
+from dbos import DBOS
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -81,6 +82,47 @@ def langgraph(path: Path | str, window: int) -> Iterator[Play]:
         yield one
 
 
+@contextmanager
+def dbos(path: Path, window: int) -> Iterator[Play]:
+    """A workflow of three steps. It keeps no history and builds no context, which flatters it."""
+    script: list[object] = []
+    DBOS(
+        config={
+            "name": "support",
+            "system_database_url": f"sqlite:///{path}",
+            "log_level": "ERROR",
+            "enable_otlp": False,
+        }
+    )
+
+    @DBOS.step()
+    def step() -> object:
+        return script.pop(0)
+
+    @DBOS.workflow()
+    def workflow(question: str) -> None:
+        for _ in ("model", "tool", "model"):
+            step()
+
+    def one(turn: Turn) -> None:
+        script[:] = [turn.call, turn.output, turn.answer]
+        workflow(turn.question)
+        assert not script
+
+    DBOS.launch()
+    try:
+        yield one
+    finally:
+        DBOS.destroy(destroy_registry=True)
+
+
+def dbos_with_wal(path: Path, window: int) -> AbstractContextManager[Play]:
+    """DBOS leaves a new file in SQLite's slower journal mode, but keeps WAL if the file has it."""
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA journal_mode=WAL")
+    return dbos(path, window)
+
+
 def our_window(turns: list[Turn]) -> int:
     """The mean number of messages that fit our budget."""
     sizes = []
@@ -110,7 +152,7 @@ def main(quick: bool) -> None:
         )
         for contender in (ours, agents_sdk, langgraph)
         for on_disk in (True, False)
-    }
+    } | {each.__name__: partial(mean_ms, each, True) for each in (dbos, dbos_with_wal)}
     print(f"Mean of {len(turns) - WARM_UP} turns, with a window of {window} messages")
     figures = interleave(contenders, 1 if quick else 5)
     for name, f in figures.items():
