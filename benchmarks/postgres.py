@@ -14,7 +14,7 @@ from typing import Any
 import psycopg
 
 import kernel
-from kernel.files.copying import copy_log
+from kernel.files.whole_log import copy_log
 from kernel.log import journal_of
 from tests import postgres_server
 

@@ -193,7 +193,7 @@ def _export_dataset(
     filters: Filters,
     as_json: bool,
 ) -> None:
-    from kernel.files.writing import replacing
+    from kernel.files.output import replacing
     from projections import dataset, runs
 
     chosen = runs(find_source(log, session), **filters, status=status, limit=None).latest

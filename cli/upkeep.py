@@ -189,7 +189,7 @@ def copy(
     Agents may go on writing to the source. Run it again to resume, or to bring later events and
     erasures. A target with events of its own is refused.
     """
-    from kernel.files.copying import copy_log
+    from kernel.files.whole_log import copy_log
 
     with progress("Copying") as advance:
         done = copy_log(source, target, progress=advance)

@@ -60,7 +60,7 @@ from .events import (
     UserTurn,
 )
 from .files import Imported, Skipped, export_log, import_files
-from .files.copying import copy_log
+from .files.whole_log import copy_log
 from .journal.policy import Limits
 from .log import Log, Session, open
 from .notes import approve_note, correct_note, withdraw_note

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kernel.characters import escape_json
 from kernel.errors import InvalidInput
 from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
-from kernel.files.writing import replacing
+from kernel.files.output import replacing
 from kernel.formats import FORMATS as PROVIDERS
 from kernel.formats.arguments import as_text
 from kernel.formats.media import mention

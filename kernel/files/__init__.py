@@ -1,7 +1,7 @@
 """Import and export of files as people have them."""
 
-from .archive import export_log
 from .findings import Imported, Skipped
-from .importing import import_files
+from .imports import import_files
+from .whole_log import export_log
 
 __all__ = ["Imported", "Skipped", "export_log", "import_files"]

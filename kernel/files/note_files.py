@@ -14,7 +14,7 @@ from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..runs import keys, notes
-from .writing import replacing
+from .output import replacing
 
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
 _NO_NOTE = re.compile(r"#{1,6}(?: .*)?|[-*_=]{3,}|<!--.*-->")

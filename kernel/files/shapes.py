@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from . import langchain
+from ..formats import langchain
 
 ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
 PARENT_KEYS = (

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from msgspec import Struct
 
-from kernel.files.writing import replacing
+from kernel.files.output import replacing
 from kernel.inputs import When, Zone
 from kernel.log import Session
 from kernel.redaction.masking import mask

@@ -32,7 +32,7 @@ from kernel.events import (
     Settings,
     Unknown,
 )
-from kernel.files.writing import replacing
+from kernel.files.output import replacing
 from kernel.folds.notes import note_of
 from kernel.inputs import stamp
 from kernel.journal.family import descendants

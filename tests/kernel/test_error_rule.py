@@ -5,7 +5,7 @@ import pytest
 import kernel
 import projections
 from kernel import ToolResult
-from kernel.files.importing import import_files
+from kernel.files.imports import import_files
 from projections.reports.patterns import result_message
 
 MCP = {"content": [{"type": "text", "text": "The shed is shut"}]}

@@ -5,7 +5,7 @@ import pytest
 
 import kernel
 import projections
-from kernel.files.copying import copy_log
+from kernel.files.whole_log import copy_log
 from kernel.log import journal_of
 from kernel.upkeep import copying
 

@@ -8,7 +8,7 @@ from sqlalchemy import inspect
 import kernel
 import projections
 from kernel import Reply, ToolCall, ToolResult, UserTurn
-from kernel.files.copying import copy_log
+from kernel.files.whole_log import copy_log
 from kernel.log import journal_of
 from kernel.store.sqlite.derived import SQLiteDerived
 from kernel.upkeep import erasing

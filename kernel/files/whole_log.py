@@ -1,26 +1,144 @@
-"""Putting the rows of an export back, into a log that may hold some of them already.
-
-A row is known by its salted digest, which erasure keeps. Hashes are made anew from the log's own
-chain, and so come out the same unless a line was lost or a session had to be renamed.
-"""
+"""A whole log: its export as JSON Lines, the import of that, and a direct copy."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import IO, Annotated, Any
 
+import msgspec
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from ..errors import Conflict, InvalidInput
+from ..characters import escape_json_bytes
+from ..errors import Conflict, DamageWarning, InvalidInput, LimitExceeded
 from ..events import Child, Fork, Parent
+from ..inputs import check_name
+from ..log import Log, journal_of
+from ..log import open as open_log
 from ..store import codec
 from ..store.base import Store
-from ..store.chain import GENESIS, Head, Row, digest_of, hash_after
+from ..store.chain import GENESIS, Head, Row, digest_of, hash_after, is_readable
 from ..store.checking import LOST
+from ..upkeep.copying import Copied, copy
 from ..upkeep.rows import lost_row, rechained, row_at
-from .archive import VERSION, ExportLine, read_line
 from .findings import Findings
 from .naming import alternatives
+from .output import replacing
+
+VERSION = 1
+
+_Number = Annotated[int, Meta(ge=0, lt=2**62)]
+_Small = Annotated[int, Meta(ge=0, lt=2**31)]
+_Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,100}\Z")]
+_PAGE_BYTES = 1 << 22
+
+
+class ExportLine(Struct, omit_defaults=True, kw_only=True):
+    """`until` is the export's last position, by which one that was cut off is noticed.
+
+    `body` is there when writing `event` out again would not give the stored bytes.
+    """
+
+    kernel_export: int
+    position: _Number
+    session: str
+    seq: _Number
+    at: _Word
+    event: Any = None
+    run: _Number
+    user: str | None = None
+    parent: str | None = None
+    base: _Number = 0
+    tag: _Word
+    version: _Small
+    link: Annotated[int, Meta(gt=-(2**62), lt=2**62)] | None = None
+    topic: _Word | None = None
+    batch: _Small | None = None
+    key: str | None = None
+    salt: bytes | None = None
+    digest: bytes | None = None
+    hash: bytes
+    crc: _Number
+    body: str | None = None
+    until: _Number
+
+    def row(self) -> Row:
+        fields = {name: getattr(self, name) for name in Row._fields[:-1]}
+        if self.body is not None:
+            return Row(**fields, body=self.body.encode())
+        return Row(**fields, body=None if self.event is None else codec.dump(self.event))
+
+
+def export_log(log: Log, file: str | os.PathLike[str] | IO[bytes]) -> int:
+    """Write the whole log as JSON Lines, which `import_files` restores without loss.
+
+    `file` is open for bytes, or is a path, replaced atomically. Gives the number of events.
+    """
+    count, journal = 0, journal_of(log)
+    with (
+        replacing(journal, file)
+        if isinstance(file, str | os.PathLike)
+        else nullcontext(file) as out
+    ):
+        for line in _lines(journal.store):
+            out.write(escape_json_bytes(codec.dump(line).lstrip()) + b"\n")
+            count += 1
+    return count
+
+
+def read_line(value: object) -> tuple[ExportLine, Row] | None:
+    """A line and its row, if it is whole and as it was written."""
+    try:
+        line = msgspec.convert(value, ExportLine)
+        row = line.row()
+        for name in (line.session, line.user, line.parent, line.key):
+            check_name("name", name or "none")
+    except (msgspec.MsgspecError, ValueError, RecursionError, LimitExceeded):
+        return None
+    whole = line.session and line.base < line.seq and (line.parent is None) == (line.base == 0)
+    return (line, row) if whole and is_readable(row) else None
+
+
+def _lines(store: Store) -> Iterator[ExportLine]:
+    until, after, limit = store.last_position(), 0, 16
+    # Where writers interleave, a batch that began before `until` may end after it.
+    unfinished: set[str] = set()
+    while (after < until or unfinished) and (page := store.rows_after(after, limit)):
+        names = list({row.session for _, row in page if isinstance(row.session, str)})
+        heads = {head.id: head for head in store.heads(names)}
+        for position, row in page:
+            if position > until and row.session not in unfinished:
+                continue
+            if row.session in heads and is_readable(row):
+                (unfinished.discard if row.batch else unfinished.add)(row.session)
+                yield _line(position, row, heads[row.session], until)
+            else:
+                problem = f'Event {row.seq} of session "{row.session}" is damaged, and left out.'
+                warnings.warn(f"{problem} Run `kernel verify`.", DamageWarning, stacklevel=3)
+        size = sum(len(row.body or b"") for _, row in page)
+        after = max(page[-1][0], after + 1)
+        limit = max(1, min(limit * 4, 1024, limit * _PAGE_BYTES // (size or 1)))
+
+
+def _line(position: int, row: Row, head: Head, until: int) -> ExportLine:
+    line = ExportLine(
+        kernel_export=VERSION,
+        position=position,
+        user=head.user,
+        parent=head.parent,
+        base=head.base,
+        until=until,
+        **row._replace(body=None)._asdict(),
+    )
+    if row.body:
+        line.event = json.loads(row.body)
+        if codec.dump(line.event) != row.body:
+            line.body = row.body.decode()
+    return line
+
 
 _ROWS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 1 << 22
@@ -45,7 +163,11 @@ class _Target:
 def restore(
     store: Store, lines: Iterable[tuple[int, str]], findings: Findings, write: bool
 ) -> Iterator[tuple[str, int]]:
-    """Gives each session's id and the number of events that it gained."""
+    """Gives each session's id and the number of events that it gained.
+
+    A row is known by its salted digest, which erasure keeps. Hashes are made anew from the log's
+    own chain, and so come out the same unless a line was lost or a session had to be renamed.
+    """
     restorer = _Restorer(store, findings, write)
     number, awaited = 0, set[int]()
     for number, text in lines:
@@ -239,3 +361,20 @@ class _Restorer:
                 self.store.create_session(head)
             if not free or self.store.insert(rows) is None:
                 raise Conflict("A session was written to while it was restored. Import again.")
+
+
+def copy_log(
+    source: Log | str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    progress: Callable[[int, int], object] | None = None,
+) -> Copied:
+    """Copy a log to a new path or URL, and verify that their chains are equal.
+
+    Agents may go on writing to the source. Copying again resumes, and brings later events and
+    erasures; a target with events of its own is refused. `progress` is given (done, total).
+    """
+    if not isinstance(source, Log):
+        with open_log(source or "", read_only=True) as log:
+            return copy_log(log, target, progress=progress)
+    return copy(journal_of(source).store, target, progress)

@@ -11,7 +11,7 @@ from ..inputs import RESERVED, check_name, check_session_id, moment
 from ..journal.journal import Journal
 from ..log import Log, journal_of
 from ..log import open as open_log
-from . import agents_database, decoding, merging, naming, note_files, restoring, sources
+from . import agents_database, decoding, merging, naming, note_files, sources, whole_log
 from .findings import Findings, Imported, Skipped
 from .reader import FileReader, from_database
 from .sources import Source
@@ -194,7 +194,7 @@ class _Pass:
                 "Import it without a user, a session or redaction"
             )
         lines = decoding.lines(reader.text(), reader.findings, 3 * reader.limit)
-        for name, added in restoring.restore(
+        for name, added in whole_log.restore(
             self.journal.store, lines, reader.findings, self.write
         ):
             self.readable = True
