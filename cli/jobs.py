@@ -21,8 +21,7 @@ from .options import JsonOption, LogOption, reading
 from .output import Styled, one_line, print_json, say, table, warn
 
 if TYPE_CHECKING:
-    from projections.jobs.listing import JobInfo
-    from projections.jobs.runner import Runner
+    from projections.jobs.scheduler import JobInfo, Runner
 
 app = typer.Typer(name="jobs", help="Run or list scheduled jobs.")
 
@@ -58,7 +57,7 @@ def run_jobs(
 
     with _until_signalled() as stopping:
         from projections.jobs.config import read_specs
-        from projections.jobs.runner import Runner
+        from projections.jobs.scheduler import Runner
 
         specs = read_specs(config)
         try:
@@ -91,7 +90,7 @@ def list_jobs(
     as_json: JsonOption = False,
 ) -> None:
     """Show each job's last outcome and next time."""
-    from projections.jobs import listing
+    from projections.jobs import scheduler as listing
     from projections.jobs.config import read_specs
 
     specs = read_specs(config or _CONFIG) if config or _CONFIG.exists() else None

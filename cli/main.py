@@ -1,4 +1,7 @@
-"""The entry point: every error is one line, and the exit status says what kind it was."""
+"""`kernel --help`, with the commands grouped by job.
+
+The entry point: every error is one line, and the exit status says what kind it was.
+"""
 
 import errno
 import io
@@ -8,14 +11,37 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import kernel
 
-from .help import ByJob
 from .output import one_line, warn
+
+JOBS = {
+    "Record": "capture proxy import",
+    "See what happened": "view replay tail sessions search context explain",
+    "Ask how it is going": "status runs failures usage compare score report",
+    "Resume and steer": "pending settle fork compact notes mcp",
+    "Test, and send elsewhere": "rerun export otlp",
+    "Look after the log": "verify backup restore recover erase copy jobs",
+}
+
+
+class ByJob(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return " ".join(JOBS.values()).split()
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        room = formatter.width - width - 4
+        for job, names in JOBS.items():
+            rows = [(name, self.commands[name]) for name in names.split()]
+            with formatter.section(job):
+                formatter.write_dl([(n.ljust(width), c.get_short_help_str(room)) for n, c in rows])
+
 
 _MODULES = (
     "capture proxy replay view rerun reports compare files context calls status memory jobs "

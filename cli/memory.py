@@ -18,8 +18,8 @@ from .output import console, print_json, progress, say, table
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from projections.memory.note_list import ListedNote
-    from projections.memory.recall import Hit
+    from projections.memory.notes import ListedNote
+    from projections.memory.search import Hit
 
 app = typer.Typer()
 notes_app = typer.Typer()
@@ -63,7 +63,7 @@ def list_(
     as_json: JsonOption = False,
 ) -> None:
     """List the notes, in force and held."""
-    from projections.memory.note_list import for_review
+    from projections.memory.notes import for_review
 
     with reading(target) as log:
         listed = [n for n in for_review(log, user) if scope in (None, n.scope) and n.held >= held]
@@ -161,7 +161,7 @@ def search(
     as_json: JsonOption = False,
 ) -> None:
     """Find past turns, calls, results, failures and notes, best first."""
-    from projections.memory.recall import find
+    from projections.memory.search import find
 
     with reading(target) as log, progress("Indexing") as advance:
         hits = find(find_source(log, session), " ".join(query), user, limit, advance)

@@ -4,13 +4,12 @@ from .compaction.result_reading import ResultTools, result_tools
 from .compaction.summary import SUMMARY_PROMPT, compact
 from .compaction.window import Context, context
 from .conversation import Conversation, Repair, history
-from .custom import Projection
+from .derived import Totals, refresh
 from .exports import export
 from .jobs.scheduler import schedule
-from .memory.model_tools import MemoryTools, memory_tools
-from .memory.note_list import ListedNote, notes
-from .memory.recall import Hit, search
-from .refreshing import Totals, refresh
+from .memory.notes import ListedNote, notes
+from .memory.search import Hit, search
+from .memory.tools import MemoryTools, memory_tools
 from .reports.comparison import Comparison, compare
 from .reports.failure_groups import FailureGroup, Failures, failures
 from .reports.page import report
@@ -19,6 +18,7 @@ from .reports.session_list import SessionInfo, sessions
 from .reports.token_usage import UsageReport, usage
 from .reruns.progress import Changes
 from .reruns.rerun import Rerun, rerun
+from .stored import Projection
 from .unattended.resume import Resumed, aresume, resume
 from .unattended.status import Status, status
 

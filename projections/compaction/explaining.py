@@ -19,7 +19,7 @@ from kernel.log import Session, stream_of
 from kernel.redaction.sealing import lacks_key
 from kernel.runs.replies import settings_at
 
-from ..memory.excerpts import searchable_text
+from ..memory.terms import searchable_text
 from ..wording import command_line
 from . import earlier
 from .assembly import Contents, Context, assemble

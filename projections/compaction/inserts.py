@@ -17,7 +17,7 @@ from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.runs import notes as saved
 
-from ..memory.excerpts import excerpt
+from ..memory.terms import excerpt
 from .costs import cost, counter
 from .digest import salts_of
 from .tokens import Count
@@ -112,7 +112,7 @@ def recalled_within(
     stream: Stream, question: str, before: int, pin: Record | None, room: int, count: Count
 ) -> list[Recalled]:
     """The most relevant turns that fit, read from the log so that `explain` finds the same."""
-    from ..memory.recall import recall
+    from ..memory.search import recall
 
     found = [
         (record, hit.span)

@@ -12,7 +12,7 @@ from kernel.log import Session, stream_of
 from kernel.redaction.masking import mask, redact
 from kernel.runs.terms import repeatable
 
-from ..memory import tool_schemas
+from ..memory.tools import schemas
 from .tokens import estimate
 
 _MOST_TOKENS = 1500
@@ -34,7 +34,7 @@ class ResultTools:
 
     def schemas(self, format: str) -> list[dict[str, Any]]:
         """The tool's declaration, as entries for the `tools` of a request in this format."""
-        return tool_schemas.schemas(format, list(self))
+        return schemas(format, list(self))
 
     @repeatable
     def read_result(self, seq: int, start: int = 1, match: str = "") -> str:

@@ -12,7 +12,7 @@ from kernel.errors import InvalidInput, NotFound
 
 from .job_table import JobTable, choices
 from .kinds import KINDS, Work, own_function
-from .timing import Timing
+from .ledger import Timing
 
 _LONGEST_NAME = 100
 _LARGEST_FILE = 1 << 20

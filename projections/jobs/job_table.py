@@ -14,7 +14,7 @@ from cronsim import CronSimError
 from kernel.errors import InvalidInput, LimitExceeded
 from kernel.inputs import seconds_in, zone
 
-from .timing import Cron, Every, Timing
+from .ledger import Cron, Every, Timing
 
 _SHORTEST, _LONGEST = 0.01, 3650 * 86_400
 _NICKNAMES = {

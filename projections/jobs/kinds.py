@@ -18,12 +18,12 @@ from kernel.upkeep.erasing import expire
 from kernel.upkeep.verification import require_sound
 
 from ..compaction.summary import compact
-from ..refreshing import refresh
+from ..derived import refresh
 from ..reports.filters import Filters
 from ..reports.page import write_page
 from ..reports.patterns import message
-from ..unattended.alerts import Alerts
 from ..unattended.resume import aresume
+from ..unattended.status import Alerts
 from .job_table import JobTable
 
 

@@ -1,4 +1,6 @@
-"""What the log knows of jobs: their schedules, claims and outcomes.
+"""When a job is due: by interval, or by crontab line.
+
+What the log knows of jobs: their schedules, claims and outcomes.
 
 A job's runs are numbered, and each claim is appended under its number as the key. So only one
 scheduler can make a claim, and the latest is found by bisection, however many came before.
@@ -6,9 +8,12 @@ scheduler can make a claim, and the latest is found by bisection, however many c
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
+from zoneinfo import ZoneInfo
 
 import msgspec
+from cronsim import CronSim
 from msgspec import Struct
 
 from kernel.events import Custom, Event, Job
@@ -18,7 +23,57 @@ from kernel.journal.view import View
 from kernel.log import Log, journal_of
 from kernel.store.series import first_free
 
-from .timing import Timing
+_EARLIEST = timedelta(minutes=1)
+
+
+class Every(Struct, frozen=True, tag="every"):
+    """An interval, as it was written and in seconds."""
+
+    text: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"every {self.text}"
+
+    def first(self, scheduled: datetime) -> datetime:
+        return scheduled
+
+    def following(self, due: datetime, started: datetime) -> datetime:
+        """Counted from when it was due, so that it does not drift, unless it was far too late."""
+        interval = timedelta(seconds=self.seconds)
+        return (due if started - due < interval / 2 else started) + interval
+
+    @property
+    def slack(self) -> timedelta:
+        """System cron, on the same interval, comes a moment too soon every other time."""
+        return min(timedelta(seconds=self.seconds / 20), _EARLIEST)
+
+
+class Cron(Struct, frozen=True, tag="cron"):
+    """A crontab line. APScheduler's own reading differs in weekdays and when clocks change."""
+
+    line: str
+    timezone: str
+
+    def __str__(self) -> str:
+        return f"{self.line} ({self.timezone})"
+
+    def first(self, scheduled: datetime) -> datetime:
+        zone = UTC if self.timezone == "UTC" else ZoneInfo(self.timezone)
+        times = (at.astimezone(UTC) for at in CronSim(self.line, scheduled.astimezone(zone)))
+        # In the hour that is repeated, the next time on the clock may have passed already.
+        return next(at for at in times if at > scheduled)
+
+    def following(self, due: datetime, started: datetime) -> datetime:
+        return self.first(max(due, started))
+
+    @property
+    def slack(self) -> timedelta:
+        return timedelta(0)
+
+
+Timing: TypeAlias = Every | Cron
+
 
 SESSION = f"{RESERVED}jobs"
 _SCHEDULES = "schedules"

@@ -45,9 +45,8 @@ from kernel.store.schema import NUMBER
 from kernel.upkeep.traces import SEARCH, SEARCH_VERSION, remove_entries
 
 from ..stored import Stored, delete_rows, insert_rows
-from .excerpts import searchable_text
 from .ranking import APART
-from .terms import text_terms, topic_term
+from .terms import searchable_text, text_terms, topic_term
 
 _metadata = MetaData()
 sessions = Table(

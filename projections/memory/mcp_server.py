@@ -8,7 +8,7 @@ from kernel.events import Scope
 from kernel.log import Log, Session, journal_of
 from kernel.runs.notes import notebook
 
-from .model_tools import REFUSED, MemoryTools
+from .tools import REFUSED, MemoryTools
 
 try:
     from mcp.server import MCPServer

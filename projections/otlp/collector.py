@@ -16,8 +16,7 @@ from kernel.redaction.masking import mask, redact
 from ..reports.run_counts import shown
 from ..reports.tables import micros
 from ..wording import counted
-from .attributes import Attributes
-from .spans import Span
+from .spans import Attributes, Span
 
 try:
     import requests

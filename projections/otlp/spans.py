@@ -1,29 +1,147 @@
-"""From a session to spans: one for each run, and under it one for each model call and tool call."""
+"""What spans say, by version 1.41.1 of the GenAI conventions. Events come here masked.
 
-from collections.abc import Callable, Iterator
+From a session to spans: one for each run, and under it one for each model call and tool call.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel import events as e
 from kernel import first_release
-from kernel.events import Event, Record, call_of, tag_of
+from kernel.events import (
+    Event,
+    Instructions,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    call_of,
+    tag_of,
+)
 from kernel.folds.rewrites import restated_run
 from kernel.folds.stops import meaning
+from kernel.formats.media import mention
+from kernel.formats.payloads import Json, obj
 from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream, undamaged
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import mask, redact
 from kernel.store.chain import END
 
-from ..dataset import calls_after, prompt_of
+from ..conversation import Conversation, events_of
+from ..dataset import calls_after, prompt_of, tools_in
 from ..reports.run_counts import RunInfo
 from ..reports.tables import micros
-from . import attributes
-from .attributes import Attributes
+
+# A value of None is not sent.
+Attributes: TypeAlias = dict[str, Any]
+
+_BY_FORMAT = {"openai-responses": "openai", "gemini": "gcp.gemini"}
+_BY_MODEL = {"claude": "anthropic", "gemini": "gcp.gemini", "gpt": "openai"}
+_SAMPLING = {
+    "temperature": ("temperature",),
+    "top_p": ("top_p", "topP"),
+    "top_k": ("top_k", "topK"),
+    "seed": ("seed",),
+    "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens"),
+}
+_FINISH = {"end": "stop", "tool_calls": "tool_call", "refusal": "content_filter"}
+_ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
+
+
+def provider(reply: Reply | None, settings: Json) -> str:
+    """By the model's name or, failing that, by the format in which it answered."""
+    model = (reply and reply.model) or str(settings.get("model"))
+    format = reply.wire.format if reply and reply.wire else ""
+    named = (name for word, name in _BY_MODEL.items() if word in model)
+    spoken = format if format in ("openai", "anthropic") else _BY_FORMAT.get(format, "unknown")
+    return next(named, spoken)
+
+
+def of_model_call(reply: Reply, settings: Json) -> Attributes:
+    asked = settings.get("model")
+    found: Attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": provider(reply, settings),
+        "gen_ai.request.model": asked if isinstance(asked, str) else reply.model,
+        "gen_ai.response.model": reply.model,
+        "gen_ai.response.id": reply.id,
+        "gen_ai.response.finish_reasons": reply.stop and [_FINISH.get(reply.stop, reply.stop)],
+    }
+    given = settings | obj(settings.get("config")) | obj(settings.get("generationConfig"))
+    for name, keys in _SAMPLING.items():
+        numbers = (given[key] for key in keys if type(given.get(key)) in (int, float))
+        found[f"gen_ai.request.{name}"] = next(numbers, None)
+    if usage := reply.usage:
+        found |= {
+            "gen_ai.usage.input_tokens": usage.input,
+            "gen_ai.usage.output_tokens": usage.output,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached or None,
+            "gen_ai.usage.reasoning.output_tokens": usage.reasoning or None,
+            # Later conventions renamed it, and collectors know one name or the other.
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write or None,
+            "gen_ai.usage.cache_write.input_tokens": usage.cache_write or None,
+        }
+    return found
+
+
+def as_sent(prompt: Conversation, captured: bool) -> Iterator[Event]:
+    """Its events, in which each result has the id of its call. Nothing mended a captured one."""
+    ids = {record.seq: record.event.id for record in prompt if isinstance(record.event, ToolCall)}
+    for event in (record.event for record in prompt) if captured else events_of(prompt):
+        if isinstance(event, ToolResult):
+            event = replace(event, id=ids.get(call_of(event) or 0, event.id))
+        yield event
+
+
+def of_content(seen: Iterable[Event], answer: list[Event], settings: Json) -> Attributes:
+    """`answer` is a reply and its calls, or nothing."""
+    given, said = _messages(seen), _messages(answer)
+    system = given.pop(0)["parts"] if given and given[0]["role"] == "system" else None
+    if said and isinstance(reply := answer[0], Reply):
+        stop = reply.stop or ("tool_calls" if answer[1:] else "end")
+        said[0]["finish_reason"] = "error" if meaning(stop).failed else _FINISH.get(stop, stop)
+    found = {
+        "gen_ai.system_instructions": system,
+        "gen_ai.input.messages": given,
+        "gen_ai.output.messages": said,
+        "gen_ai.tool.definitions": [{"type": "function", **tool} for tool in tools_in(settings)],
+    }
+    return {name: as_json(value) for name, value in found.items() if value}
+
+
+def as_json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def result_text(result: ToolResult) -> str:
+    return "\n".join(filter(None, [result.text, *map(mention, result.media)]))
+
+
+def _messages(events: Iterable[Event]) -> list[Json]:
+    messages: list[Json] = []
+    for event in events:
+        if isinstance(event, Instructions | UserTurn | Reply):
+            texts = [("reasoning", getattr(event, "reasoning", None)), ("text", event.text)]
+            texts += [("text", mention(media)) for media in getattr(event, "media", ())]
+            parts = [{"type": kind, "content": text} for kind, text in texts if text]
+            messages.append({"role": _ROLES[type(event)], "parts": parts})
+        elif isinstance(event, ToolCall) and messages:
+            call = {"id": event.id, "name": event.name, "arguments": event.arguments}
+            messages[-1]["parts"].append({"type": "tool_call", **call})
+        elif isinstance(event, ToolResult):
+            result = {"type": "tool_call_response", "id": event.id, "response": result_text(event)}
+            messages.append({"role": "tool", "parts": [result]})
+    return messages
+
 
 RunKey = tuple[str, int]
 _STEPS = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "late", "score"}
@@ -198,7 +316,7 @@ def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
     reply = next((event for event in reversed(events) if isinstance(event, e.Reply)), None)
     found: Attributes = {
         "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.provider.name": attributes.provider(reply, {}),
+        "gen_ai.provider.name": provider(reply, {}),
         "gen_ai.agent.name": place.agent,
         "kernel.run": run.run,
         "kernel.run.status": run.status,
@@ -214,7 +332,7 @@ def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
 
     def content() -> Attributes:
         answer: list[Event] = [redact(reply)] if reply and run.status == "completed" else []
-        return attributes.of_content([redact(events[0])], answer, {})
+        return of_content([redact(events[0])], answer, {})
 
     start = micros(records[0].at)
     return Span(
@@ -239,7 +357,7 @@ def _model_call(
     outcome = _outcome(record.event)
     assert outcome
     reply = outcome if isinstance(outcome, e.Reply) else e.Reply("")
-    found, error = attributes.of_model_call(reply, settings.data), None
+    found, error = of_model_call(reply, settings.data), None
     end = micros(record.at)
     if isinstance(outcome, e.Failure):
         found["error.type"], error = outcome.error_type or "_OTHER", outcome.error
@@ -250,9 +368,9 @@ def _model_call(
     def content() -> Attributes:
         # The log does not say what a worker that was replaced had sent.
         prompt = None if late else prompt_of(chat, record.seq)[0]
-        seen = attributes.as_sent(prompt, bool(outcome.request)) if prompt else ()
+        seen = as_sent(prompt, bool(outcome.request)) if prompt else ()
         answer = [] if error else [reply, *(late.calls if late else calls)]
-        return attributes.of_content(seen, [*map(redact, answer)], settings.data)
+        return of_content(seen, [*map(redact, answer)], settings.data)
 
     name = f"chat {found['gen_ai.request.model'] or ''}".strip()
     return Span(
@@ -288,9 +406,9 @@ def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: Spa
 
 
 def _tool_content(call: e.ToolCall, result: e.ToolResult | None) -> Attributes:
-    answer = attributes.result_text(redact(result)) if result and not result.failed else None
+    answer = result_text(redact(result)) if result and not result.failed else None
     return {
-        "gen_ai.tool.call.arguments": attributes.as_json(redact(call).arguments),
+        "gen_ai.tool.call.arguments": as_json(redact(call).arguments),
         "gen_ai.tool.call.result": answer,
     }
 

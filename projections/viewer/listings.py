@@ -14,8 +14,8 @@ from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.runs.pending import listed
 
-from ..memory.excerpts import searchable_text
-from ..memory.recall import Hit, search
+from ..memory.search import Hit, search
+from ..memory.terms import searchable_text
 from ..reports import page_charts, tables, trends
 from ..reports.comparison import Difference, compare
 from ..reports.comparison_words import name

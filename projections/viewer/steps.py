@@ -15,8 +15,7 @@ from kernel.redaction.masking import redact
 
 from .. import timeline
 from ..captions import RETRY, Caption, caption, model_time, no_result
-from ..memory.excerpts import best_span
-from ..memory.terms import matches, query_terms
+from ..memory.terms import best_span, matches, query_terms
 from ..wording import command_line
 
 # Never SVG, which can hold a script or name another file.

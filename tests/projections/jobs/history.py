@@ -6,7 +6,7 @@ from pathlib import Path
 from kernel.events import Job
 from projections.jobs.config import specs_of
 from projections.jobs.ledger import Ledger
-from projections.jobs.runner import Runner
+from projections.jobs.scheduler import Runner
 
 
 def once(log, jobs, folder=Path()):

@@ -15,7 +15,7 @@ from kernel.log import journal_of
 from projections.jobs import scheduler
 from projections.jobs.config import specs_of
 from projections.jobs.ledger import Ledger
-from projections.jobs.listing import list_jobs
+from projections.jobs.scheduler import list_jobs
 from tests import processes
 from tests.processes import note, noted, until
 from tests.projections.jobs.history import ago, once, ran, recorded

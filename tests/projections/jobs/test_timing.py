@@ -6,7 +6,7 @@ import pytest
 
 from projections.jobs.config import specs_of
 from projections.jobs.ledger import JobRun, Schedule
-from projections.jobs.runner import next_due
+from projections.jobs.scheduler import next_due
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)  # a Monday
 

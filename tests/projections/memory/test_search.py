@@ -21,7 +21,7 @@ from kernel import (
 )
 from kernel.log import journal_of
 from projections import memory_tools, search
-from projections.memory.periods import named_period
+from projections.memory.ranking import named_period
 
 
 def texts(source, query, **options):

@@ -2,7 +2,7 @@ import pytest
 
 import kernel
 import projections
-from projections.unattended.alerts import Alerts
+from projections.unattended.status import Alerts
 from tests.projections.unattended.stories import failed, killed, serve
 from tests.provider import Provider
 

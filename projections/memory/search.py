@@ -1,26 +1,99 @@
-"""Search: the past turns, calls, results, failures and notes that bear on a query, best first."""
+"""Which texts a search may see. What keeps one user from another's text is all here.
 
-from collections.abc import Iterator, Mapping
+Search: the past turns, calls, results, failures and notes that bear on a query, best first.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import chain, islice, takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, case, func, not_, or_, select, true
 
 from kernel.errors import InvalidInput
-from kernel.events import Event, Failure, Note, Record, Reply, ToolCall, ToolResult, UserTurn
+from kernel.events import (
+    Event,
+    Failure,
+    Note,
+    Record,
+    Reply,
+    Retraction,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
+from kernel.folds.history import hides_at, is_undo
 from kernel.inputs import check_count, check_name
 from kernel.journal.journal import Journal
+from kernel.journal.pages import lineage
 from kernel.journal.stream import Stream
 from kernel.log import Log, Session, journal_of
+from kernel.store.chain import END, Head
 
 from .. import stored
-from . import ranking, reach
-from .excerpts import best_span, excerpt, searchable_text
-from .index import INDEX, entries, sessions
-from .periods import named_period
-from .terms import matches, query_terms
+from . import ranking
+from .index import INDEX, entries, owner, sessions
+from .ranking import named_period
+from .terms import best_span, excerpt, matches, query_terms, searchable_text
+
+_SHOWN = not_(entries.c.hidden)
+
+
+class Reach(NamedTuple):
+    """A search looks at the terms of `owners` (None: anyone), in these `sessions` and `entries`.
+
+    `admits` checks each hit's session against the log too, in case the index is wrong.
+    In the sessions whose past a fork `shares`, only the fork's own undos hide a text: `undone`.
+    """
+
+    owners: list[str | None]
+    sessions: ColumnElement[bool]
+    admits: Callable[[Stream], bool]
+    entries: ColumnElement[bool] = _SHOWN
+    shares: frozenset[str] = frozenset()
+    undone: tuple[Retraction, ...] = ()
+
+    def is_undone(self, session: str, seq: int, call: int | None) -> bool:
+        return session in self.shares and any(hides_at(undo, seq, call) for undo in self.undone)
+
+
+def of_log(user: str | None) -> Reach:
+    if user is None:
+        return Reach([None], true(), lambda _: True)
+    return Reach([owner(user)], sessions.c.user_id == user, lambda stream: stream.user_id() == user)
+
+
+def of_session(stream: Stream, upto: int = END) -> Reach:
+    """The session through seq `upto`, with the past that it shares."""
+    parts = lineage(stream.store, stream.head() or Head(stream.id), 0, END)
+    last = {session: min(high, upto) for session, _, high in parts}
+    shares = frozenset(last) - {stream.id}
+    undos = (record.event for record in stream.read(topic="retraction")) if shares else ()
+    return Reach(
+        list({owner(Stream(stream.journal, session).user_id() or session) for session in last}),
+        sessions.c.id.in_(last),
+        lambda other: other.id in last,
+        (entries.c.seq <= case(last, value=sessions.c.id, else_=0))
+        & or_(_SHOWN, sessions.c.id.in_(shares) & not_(entries.c.note)),
+        shares,
+        tuple(undo for undo in undos if is_undo(undo)),
+    )
+
+
+def of_past(stream: Stream, before_seq: int) -> Reach:
+    """The turns and results of this session before a seq, and of its user's other sessions."""
+    own, user = of_session(stream, before_seq - 1), stream.user_id()
+    if user is not None:
+        others, is_own = of_log(user), own.admits
+        own = own._replace(
+            owners=list({*own.owners, *others.owners}),
+            sessions=or_(own.sessions, others.sessions),
+            admits=lambda other: is_own(other) or others.admits(other),
+            entries=or_(own.entries, not_(own.sessions) & others.entries),
+        )
+    return own._replace(entries=own.entries & not_(entries.c.note) & not_(entries.c.aside))
+
 
 HitKind: TypeAlias = Literal["user", "reply", "call", "result", "failure", "note"]
 
@@ -88,9 +161,9 @@ def find(
         check_name("user", user)
     if isinstance(source, Session):
         journal = journal_of(source.log)
-        within = reach.of_session(Stream(journal, source.id, user))
+        within = of_session(Stream(journal, source.id, user))
     elif isinstance(source, Log):
-        journal, within = journal_of(source), reach.of_log(user)
+        journal, within = journal_of(source), of_log(user)
     else:
         raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
     terms = query_terms(query) or query_terms(query, stop_words=True)
@@ -100,7 +173,7 @@ def find(
 
 def recall(stream: Stream, question: str, before_seq: int) -> list[Hit]:
     """What was said before that bears on `question`. A user's turn brings its answer along."""
-    journal, within = stream.journal, reach.of_past(stream, before_seq)
+    journal, within = stream.journal, of_past(stream, before_seq)
     ranked, rarity = _ranked(journal, within, question, query_terms(question), _SHORTLIST)
     relevant = [found for found in ranked if found.score >= ranked[0].score * _RECALL_FLOOR]
     hits: dict[tuple[str, int], Hit] = {}
@@ -119,7 +192,7 @@ def recall(stream: Stream, question: str, before_seq: int) -> list[Hit]:
 
 def _ranked(
     journal: Journal,
-    within: reach.Reach,
+    within: Reach,
     query: str,
     terms: list[str],
     size: int,
@@ -141,7 +214,7 @@ def _ranked(
     return stored.query(journal, INDEX, ask, progress) if terms else ([], {})
 
 
-def _having(journal: Journal, connection: Connection, within: reach.Reach, term: str) -> list[int]:
+def _having(journal: Journal, connection: Connection, within: Reach, term: str) -> list[int]:
     def keep(position: ColumnElement[int]) -> ColumnElement[bool]:
         # As a join, a planner could start from the entries, and walk through everyone's.
         entry = select(entries.c.position).select_from(_WITH_SESSION)
@@ -154,7 +227,7 @@ def _having(journal: Journal, connection: Connection, within: reach.Reach, term:
 
 
 def _entries(
-    connection: Connection, within: reach.Reach, positions: list[int]
+    connection: Connection, within: Reach, positions: list[int]
 ) -> tuple[list[ranking.Candidate], dict[int, str]]:
     """What ranking needs of these positions, and the ids of their sessions."""
     columns = select(
@@ -174,7 +247,7 @@ def _entries(
 
 
 def _hits(
-    journal: Journal, within: reach.Reach, ranked: list[_Found], rarity: Mapping[str, float]
+    journal: Journal, within: Reach, ranked: list[_Found], rarity: Mapping[str, float]
 ) -> Iterator[Hit]:
     for score, session, seq in ranked:
         stream = Stream(journal, session)
@@ -198,7 +271,7 @@ def _hit(record: Record, score: float, rarity: Mapping[str, float]) -> Hit:
     )
 
 
-def _answer(stream: Stream, turn: Hit, within: reach.Reach, before_seq: int) -> Record | None:
+def _answer(stream: Stream, turn: Hit, within: Reach, before_seq: int) -> Record | None:
     """The last reply in the run of a user's turn, unless it was taken back."""
     upto = turn.seq + _REPLY_WITHIN
     if turn.session == stream.id or turn.session in within.shares:

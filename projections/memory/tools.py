@@ -1,5 +1,9 @@
-"""The three tools through which a model reads, writes and searches memory."""
+"""The three tools through which a model reads, writes and searches memory.
 
+The tools that we offer a model, declared in each provider's format.
+"""
+
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,13 +13,13 @@ from msgspec.structs import replace
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Note, Record, Scope
 from kernel.folds.notes import SCOPES, gist, note_of
+from kernel.formats import FORMATS
 from kernel.log import Session, stream_of
 from kernel.runs import notes
 from kernel.runs.terms import repeatable
 from kernel.store.chain import END
 
-from . import suspicion, tool_schemas
-from .recall import recall
+from .notes import is_suspect, require_visible
 from .terms import query_terms, text_terms
 
 REFUSED = "Error: "
@@ -50,7 +54,7 @@ class MemoryTools:
 
     def schemas(self, format: str) -> list[dict[str, Any]]:
         """The tools' declarations, as entries for the `tools` of a request in this format."""
-        return tool_schemas.schemas(format, list(self))
+        return schemas(format, list(self))
 
     @repeatable
     def read_memory(self, scope: Scope) -> str:
@@ -66,11 +70,11 @@ class MemoryTools:
         stream, note = self._stream, Note(text, scope, by="model")
         try:
             stream.journal.policy.check_note(note, stream.user_id())
-            suspicion.require_visible(text)
+            require_visible(text)
             old = self._replaced(note, replaces) if replaces else None
         except (NoteRefused, InvalidInput) as refusal:
             return f"{REFUSED}not saved. {refusal}"
-        held = scope == "project" or suspicion.is_suspect(
+        held = scope == "project" or is_suspect(
             stream.now(), text, note_of(old).text if old else None
         )
         note = replace(note, held=held, replaces=old and (old.session, old.seq))
@@ -84,6 +88,8 @@ class MemoryTools:
     @repeatable
     def search_memory(self, query: str) -> str:
         """Search the notes and earlier conversations, by keywords or with a question."""
+        from .search import recall
+
         stream, terms = self._stream, set(query_terms(query))
         saved = notes.in_force(stream.journal, stream.user_id())
         shared = {r: len(terms.intersection(text_terms(note_of(r).text))) for r in saved}
@@ -143,3 +149,47 @@ def _verdict(answer: object) -> bool:
 def _line(label: str, text: str) -> str:
     """Later lines are indented, so that none can pose as an entry."""
     return f"{label} " + "\n  ".join(text.splitlines())
+
+
+_DESCRIPTIONS = {
+    "scope": "user: about this user, seen only with them. project: seen with every user.",
+    "text": "One short fact that will still matter in later conversations.",
+    "replaces": "The exact text of a saved note that this one makes untrue, if there is one.",
+    "query": "Keywords or a question, in the words that were probably used.",
+    "seq": "The number in the mark at the end of the shortened result.",
+    "start": "The line to begin at: 1 if left out, and -20 for the last twenty.",
+    "match": "Give only the lines that hold this text, in any case. Put | between alternatives.",
+}
+
+
+def schemas(format: str, tools: list[Callable[..., str]]) -> list[dict[str, Any]]:
+    declared = [
+        ({"name": tool.__name__, "description": tool.__doc__}, _parameters(tool)) for tool in tools
+    ]
+    match format:
+        case "openai":
+            return [{"type": "function", "function": {**t, "parameters": p}} for t, p in declared]
+        case "openai-responses":
+            return [
+                {"type": "function", **t, "parameters": p, "strict": False} for t, p in declared
+            ]
+        case "anthropic":
+            return [{**t, "input_schema": p} for t, p in declared]
+        case "gemini":
+            return [{"function_declarations": [{**t, "parameters": p} for t, p in declared]}]
+    raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
+
+
+def _parameters(tool: Callable[..., str]) -> dict[str, Any]:
+    given = inspect.signature(tool).parameters
+    properties: dict[str, dict[str, Any]] = {
+        name: {
+            "type": "integer" if p.annotation is int else "string",
+            "description": _DESCRIPTIONS[name],
+        }
+        for name, p in given.items()
+    }
+    if "scope" in properties:
+        properties["scope"]["enum"] = list(SCOPES)
+    required = [name for name, p in given.items() if p.default is p.empty]
+    return {"type": "object", "properties": properties, "required": required}
