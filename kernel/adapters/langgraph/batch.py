@@ -1,23 +1,27 @@
-"""One transaction on a thread: each message that it meets is found, or stored once."""
+"""One transaction on a thread: each message that it meets is found, or stored once.
 
-from collections.abc import Callable, Hashable, Sequence
+Finding the copies and summaries that a rewrite makes, and marking them for the reports.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event, Record
 from ...folds.history import outdates
+from ...folds.rewrites import RESTATES, REWRITES, SUMMARY, restated_run
 from ...formats.payloads import Json
 from ...journal.policy import Encoded
 from ...journal.view import View
 from ...polling import seconds_since
 from ...runs.limits import is_a_nodes_own
 from ...values import too_deep
-from . import messages, rewriting, state
-from .ledger import FRAMEWORK, Stored
+from . import messages, state
+from .ledger import FRAMEWORK, Ledger, Stored
 from .thread import Asked, Thread
 
 _T = TypeVar("_T")
@@ -61,7 +65,7 @@ class Batch:
         self._found: dict[int, tuple[Any, Stored]] = {}
         # Whether the graph has gone back to an earlier checkpoint, which undoes what came after.
         self.travels = False
-        self.made_up: rewriting.MadeUp = {}
+        self.made_up: MadeUp = {}
 
     def add(self, *events: Event) -> int:
         """Add events to the transaction, and give the seq of the first."""
@@ -113,12 +117,12 @@ class Batch:
             events = [self._with_receipt(head, asked), *self._calls(events[1:], asked, earlier)]
         paid_for = getattr(head, "usage", None)
         if earlier := earlier or self.made_up.get(id(value)):
-            events = rewriting.as_repeat(events, earlier, rewrite=not self.travels)
+            events = as_repeat(events, earlier, rewrite=not self.travels)
         elif id(value) in self.made_up and self.thread.runs and not paid_for:
             # Time travel may have left no run current. The summary then stands for the first.
-            events = rewriting.as_summary(events, self.ledger.run or 1)
+            events = as_summary(events, self.ledger.run or 1)
         elif self.thread.child_said(messages.identity(value)[0] or object()):
-            events = rewriting.uncounted(events, self.ledger.run, rewrite=False)
+            events = uncounted(events, self.ledger.run, rewrite=False)
         elif paid_for and self.thread.ns and not self.thread.checkpoints:
             # A sub-agent's input was paid for by whoever wrote it.
             events[0] = replace(events[0], usage=None)
@@ -136,9 +140,7 @@ class Batch:
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, call=self._call_for(head, None), duration=None)
         told = source if source.records else self._first_in_history(source)
-        self._append(
-            rewriting.as_repeat(events, told, rewrite=not self.travels) if told else events
-        )
+        self._append(as_repeat(events, told, rewrite=not self.travels) if told else events)
 
     def _calls(self, calls: list[Event], asked: Asked, earlier: Stored | None) -> list[Event]:
         """The calls, each saying if a guard will claim it. An edit leaves that as it was."""
@@ -266,3 +268,83 @@ class Batch:
             self.add(basis.summary)
         duration = asked.duration or seconds_since(basis.built)
         return replace(reply, receipt=basis.receipt, duration=duration)
+
+
+# By the `id` of a message that a rewrite made: the one that it copies, or None for a summary.
+MadeUp: TypeAlias = dict[int, Stored | None]
+
+
+def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = False) -> MadeUp:
+    """The messages that a rewrite put among `given`, and that nobody said.
+
+    People and models speak at the end. So these are the messages before one that was stored by
+    seq `since`, and a user's turns that a node adds as it `removes` others.
+    """
+    said = [value for value in given if state.is_message(value, "messages")]
+    for at in reversed(range(len(said))):
+        known = ledger.by_identity.get(messages.identity(said[at])[0])
+        if known and known[0].seq < since and known[0].records:
+            return _copies(ledger, said[:at], [])
+        if removes and _is_turn(messages.neutral(said[at])):
+            return _copies(ledger, said[: at + 1], said[at + 1 :])
+    return {}
+
+
+def _copies(ledger: Ledger, made: list[Any], after: list[Any]) -> MadeUp:
+    """Pair each new message with an equal one in the history, working back from the end.
+
+    One of `made` with no equal is a summary. One of `after` with no equal was really said.
+    """
+    found: MadeUp = {}
+    ids = [messages.identity(value)[0] for value in made]
+    made = [v for v, id in zip(made, ids, strict=True) if id not in ledger.by_identity]
+    if not (made or after):
+        return found
+    shown = [ledger.by_seq[place] for place in ledger.shown]
+    shown = [s for s in shown if not (s.records and SUMMARY in (messages.marks(s.event) or {}))]
+    theirs = [messages.neutral(entry.value) for entry in shown]
+    turn = max((at for at, its in enumerate(theirs) if _is_turn(its)), default=0)
+    for values, start in ((after, turn), (made, 0)):
+        for value in reversed(values):
+            events = messages.neutral(value)
+            at = next((n for n in reversed(range(start, len(theirs))) if theirs[n] == events), None)
+            if at is not None:
+                found[id(value)] = ledger.shown[shown[at].place]
+                del theirs[at:]
+            elif values is made:
+                found[id(value)] = None
+    return found
+
+
+def _is_turn(events: list[Event]) -> bool:
+    return bool(events) and isinstance(events[0], e.UserTurn)
+
+
+def as_summary(events: list[Event], run: int) -> list[Event]:
+    head, *calls = uncounted(events, run, rewrite=True)
+    return [messages.marked(head, {**(messages.marks(head) or {}), SUMMARY: True}), *calls]
+
+
+def as_repeat(events: list[Event], earlier: Stored, *, rewrite: bool) -> list[Event]:
+    """The events marked so that reports count nothing twice. A call that is new still counts."""
+    known = {getattr(record.event, "id", None) for record in earlier.calls}
+    run = restated_run(earlier.event) or earlier.records[0].run
+    return uncounted(events, run, rewrite=rewrite, calls=known)
+
+
+def uncounted(
+    events: list[Event], run: int, *, rewrite: bool, calls: Collection[str | None] | None = None
+) -> list[Event]:
+    """Mark the events as restated from `run`, so that reports pass over them.
+
+    If `calls` is given, only the calls with those ids are marked.
+    """
+    marks = {RESTATES: run, REWRITES: True} if rewrite else {RESTATES: run}
+    repeats = []
+    for event in events:
+        if isinstance(event, e.Reply):
+            event = replace(event, usage=None, receipt=None, duration=None, first_token=None)
+        if not isinstance(event, e.ToolCall) or calls is None or event.id in calls:
+            event = messages.marked(event, {**(messages.marks(event) or {}), **marks})
+        repeats.append(event)
+    return repeats

@@ -14,7 +14,8 @@ from ...events import Done, ToolResult, UserTurn
 from ...formats.payloads import Json
 from ...runs.run import failure, is_pause
 from ...store import codec
-from . import branch, internals, rewriting
+from . import batch as rewriting
+from . import branch, internals
 from .batch import Batch
 from .thread import Thread
 

@@ -19,10 +19,10 @@ from ...formats.settings import settings_of
 from ...runs import replies
 from ...runs.replies import Basis
 from ..lifecycle import Projection
-from . import budgeting, waiting
+from . import model_calls as budgeting
+from . import thread as waiting
 from .thread import Asked, Thread
-from .tool_calls import Guard
-from .watching import ModelWatch, watched
+from .tools import Guard, ModelWatch, watched
 
 _Request = ModelRequest[Any]
 _Response = ModelResponse[Any]

@@ -1,11 +1,15 @@
-"""The checkpointer."""
+"""The checkpointer.
+
+A subgraph that is given messages of its own is a sub-agent, and has a child session.
+"""
 
 import asyncio
 import builtins
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from hashlib import sha256
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -21,24 +25,29 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
     get_checkpoint_metadata,
 )
+from langgraph.constants import START
 from langgraph.prebuilt import ToolNode
 
 from ...capture.http import adapters
 from ...errors import InvalidInput, missing_extra
-from ...inputs import RESERVED
+from ...events import Child, State
+from ...inputs import MAX_NAME, RESERVED
 from ...journal.family import parent_of
 from ...log import Log, journal_of
 from ...polling import apoll, poll
 from ...runs import guard
 from ...runs.busy import OnBusy, check_policy
+from ...runs.children import adopt, join_caller
 from ...runs.crashes import record_leaving
 from ...runs.terms import OnUncertain
 from ..lifecycle import Projection, check_projection
-from . import budgeting, checkpoints, internals, model_calls, state, subagents
+from . import checkpoints, internals, messages, model_calls, state
+from . import model_calls as budgeting
 from .batch import write
-from .running import GraphRun
+from .ledger import FRAMEWORK
+from .runs import GraphRun
 from .thread import Running, Thread
-from .tool_calls import Guard
+from .tools import Guard
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -278,7 +287,7 @@ class KernelSaver(BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         root, (ns, parent) = self._thread(config), _where(config)
         about = get_checkpoint_metadata(config, metadata)
-        thread = subagents.home(root, ns, checkpoint["channel_values"], about)
+        thread = home(root, ns, checkpoint["channel_values"], about)
         write(thread, lambda batch: checkpoints.put(batch, ns, parent, checkpoint, about, changed))
         if metadata.get("source") == "update":  # An edit is no step of a worker that has died.
             record_leaving(thread.stream)
@@ -356,3 +365,44 @@ internals.wrap_runs(
 def _where(config: RunnableConfig) -> tuple[str, str | None]:
     settings = config.get("configurable", {})
     return settings.get("checkpoint_ns") or "", settings.get("checkpoint_id")
+
+
+def home(root: Thread, ns: str, values: Mapping[str, Any], about: Mapping[str, Any]) -> Thread:
+    """The thread that is to hold a checkpoint. A sub-agent's first one begins its session."""
+    thread, name = root.holder(ns), about.get("lc_agent_name")
+    if START not in values:
+        return thread
+    with thread.lock:
+        thread.catch_up()
+        if not ns and not thread.seq:
+            join_caller(thread.stream, (name or "agent")[:40])
+        elif ns != thread.ns and not thread.holds(ns) and _is_its_own(thread, values[START]):
+            _begin(thread, ns, name or internals.node_of(ns))
+    return root.holder(ns)
+
+
+def _is_its_own(parent: Thread, given: Any) -> bool:
+    """Whether a subgraph's input has messages, and none of them is its parent's."""
+    said = given.get("messages") if isinstance(given, dict) else getattr(given, "messages", given)
+    said = said if isinstance(said, list) else [said] if isinstance(given, dict) else []
+    said = [m for m in said if isinstance(m, str) or state.is_message(m, "messages")]
+    known = [m for m in said if not isinstance(m, str) and _is_known(parent, m)]
+    return bool(said) and not known
+
+
+def _is_known(parent: Thread, message: Any) -> bool:
+    id, text = messages.identity(message)
+    found = parent.ledger.by_identity.get(id or (text,), ())
+    # Where the parent's messages have ids, one without is new even if its words are the same.
+    return any(
+        entry.records and (id or entry.place not in parent.ledger.reworded) for entry in found
+    )
+
+
+def _begin(parent: Thread, ns: str, name: str) -> None:
+    stream, name = parent.stream, name[:40]
+    attempt = guard.running_in(stream)
+    mark = sha256(f"{stream.id} {ns} {parent.seq}".encode()).hexdigest()[:8]
+    id = f"{stream.id[: MAX_NAME - 50]}/{name}-{mark}"
+    if adopt(stream, Child(id, name, stream.now().state.run, attempt.seq if attempt else None)):
+        stream.append(State(FRAMEWORK, "child", {"ns": ns, "session": id}))

@@ -1,19 +1,27 @@
-"""What a saver remembers of one session, so that a step reads only what is new."""
+"""What a saver remembers of one session, so that a step reads only what is new.
 
+Waiting for a checkpoint that LangGraph is still saving in the background.
+"""
+
+import asyncio
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
+from langchain_core.runnables import RunnableConfig
 from msgspec import Struct, field
 
-from ...errors import LimitExceeded
+from ...errors import LimitExceeded, LockTimeout
 from ...events import Erasure, Record, Reply, State
 from ...formats.payloads import Json
 from ...journal.erased_runs import erased_meanwhile, last_erasure
 from ...log import Log, stream_of
+from ...polling import apoll, poll
 from ...runs.busy import Turn
 from ...runs.replies import Basis
 from . import internals, messages, state
+from .internals import current
 from .ledger import FRAMEWORK, Ledger
 
 _CHILDREN_KEPT = 32
@@ -210,3 +218,28 @@ class Thread:
             self.lists[seq] = data
         elif kind == "child" and record.session == self.chat.id:  # Not those of a fork's parent.
             self.children[data["ns"]] = data["session"]
+
+
+def until_saved(root: Thread, config: RunnableConfig) -> Thread:
+    """Inside a node: give its graph's thread, once a restart would come back to this very step."""
+    if not poll(partial(root.reached, current(config)), _timeout(root)):
+        raise _not_saved(root)
+    return root.holder(max(current(config), key=len))
+
+
+async def auntil_saved(root: Thread, config: RunnableConfig) -> Thread:
+    if not await apoll(partial(root.reached, current(config)), _timeout(root)):
+        raise _not_saved(root)
+    return await asyncio.to_thread(root.holder, max(current(config), key=len))
+
+
+def _timeout(thread: Thread) -> float:
+    return max(thread.stream.store.options.timeout, 1)
+
+
+def _not_saved(thread: Thread) -> LockTimeout:
+    return LockTimeout(
+        f'The last step of thread "{thread.chat.id}" was not saved in {_timeout(thread):g} '
+        "seconds, so the next did not run. Is it in a subgraph with checkpointer=False? If not, "
+        'invoke it with durability="sync" to see why.'
+    )

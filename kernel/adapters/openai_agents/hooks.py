@@ -30,11 +30,12 @@ from ...runs.children import join_caller
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
 from .. import lifecycle, spending
-from . import facts, history, private, tool_calls
+from . import facts, private
+from . import session as history
+from . import tools as tool_calls
 from .items import FRAMEWORK
-from .link import Link, in_run
 from .recorder import Recorder, Response, is_trip
-from .session import KernelSession, link_of
+from .session import KernelSession, Link, in_run, link_of
 
 
 class KernelHooks(RunHooks[Any]):

@@ -27,8 +27,7 @@ from ...formats.responses_writer import ResponsesWriter
 from ...formats.template import stored_form
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
 from ...store.checking import NO_TIME
-from ..grouping import call_ids, messages_of
-from ..lifecycle import NOT_RUN
+from ..lifecycle import NOT_RUN, call_ids, messages_of
 
 E = TypeVar("E", bound=Event)
 FRAMEWORK = "openai-agents"

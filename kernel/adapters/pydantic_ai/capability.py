@@ -40,7 +40,7 @@ from .. import lifecycle, spending
 from . import own_history, private, writing
 from .reading import to_messages, unanswered
 from .recorder import Recorder, keys_of
-from .tool_calls import guarded
+from .tools import guarded
 
 
 class KernelCapability(AbstractCapability[Any]):

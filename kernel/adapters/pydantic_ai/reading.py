@@ -31,7 +31,7 @@ from ...formats.rendering import encodable
 from ...formats.returned import text_and_media
 from ...formats.template import fill, splice
 from ...formats.turns import ERASED
-from ..grouping import call_ids, messages_of
+from ..lifecycle import call_ids, messages_of
 from .writing import FORMAT
 
 

@@ -21,7 +21,7 @@ from ...runs.busy import OnBusy, Turn
 from ...runs.run import fail
 from . import internals, model_calls
 from .thread import Thread
-from .tool_calls import MIDDLEWARE_CHANNEL, Guard
+from .tools import MIDDLEWARE_CHANNEL, Guard
 
 _PAUSED = ("interrupt_before", "interrupt_after", "draining")
 

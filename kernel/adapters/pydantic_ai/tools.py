@@ -25,7 +25,7 @@ from ...runs.pending import listed
 from ...runs.terms import FRAMEWORK_REPORTS, Terms
 from ...values import plain
 from .. import lifecycle, spending
-from ..grouping import call_ids
+from ..lifecycle import call_ids
 from . import private
 from .reading import to_part, with_pictures
 from .recorder import FINAL, Recorder

@@ -1,33 +1,48 @@
-"""The wrapper that claims each tool call before it runs, and records its result at once."""
+"""The wrapper that claims each tool call before it runs, and records its result at once.
+
+Attachments that LangChain would turn into text, handed to it as content blocks.
+
+Callbacks that see what a model or a tool is really given, past any inner middleware.
+"""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.runnables import RunnableConfig
+from langchain_core.tools.base import TOOL_MESSAGE_BLOCK_TYPES
+from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from msgspec.structs import replace
 
 from ...errors import InvalidInput, LimitExceeded, UncertainCall
-from ...events import CallRef, Decision, Record, State, ToolResult, ToolStarted
-from ...formats.payloads import obj
+from ...events import CallRef, Decision, Media, Record, State, ToolResult, ToolStarted
+from ...formats.media import address, as_words, is_image, is_pdf, padded
+from ...formats.payloads import kind_of, obj
+from ...formats.returned import text_and_media
+from ...polling import seconds_since
 from ...runs import outcomes
 from ...runs.guard import Attempt, current, pass_on_doubt
 from ...runs.outcomes import Outcome
 from ...runs.terms import OnUncertain, check_policy
 from ...values import plain
 from .. import lifecycle
-from . import internals, messages, pictures, waiting
+from . import internals, messages
+from . import thread as waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
 from .thread import Thread
-from .watching import ToolWatch, watched
 
 _Execute = Callable[[ToolCallRequest], Awaitable[Any]]
 # A graph with this channel has `saver.middleware`, which its tool node does not show.
@@ -74,7 +89,7 @@ class Guard:
 
             def tool() -> Any:
                 with watched(call.watch):
-                    return execute(pictures.passed_on(request))
+                    return execute(passed_on(request))
 
             return call.given(call.run(tool))
 
@@ -102,7 +117,7 @@ class Guard:
 
             async def tool() -> Any:
                 with watched(call.watch):
-                    return await execute(pictures.passed_on(request))
+                    return await execute(passed_on(request))
 
             return await asyncio.to_thread(call.given, await call.arun(tool))
 
@@ -298,3 +313,107 @@ def _past_the_error_handler() -> Iterator[None]:
         raise _UncertainCall(str(error), **vars(error)) from None
     except InvalidInput as error:
         raise _InvalidInput(str(error)) from error
+
+
+def passed_on(request: ToolCallRequest) -> ToolCallRequest:
+    """The request with a copy of its tool, whose output is converted before LangChain sees it."""
+    tool: Any = request.tool
+    func: Any = getattr(tool, "func", None)
+    coroutine: Any = getattr(tool, "coroutine", None)
+
+    def converted(output: Any) -> Any:
+        if tool.response_format == "content_and_artifact" and isinstance(output, tuple) and output:
+            return _content(output[0]), *output[1:]
+        return _content(output)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return converted(func(*args, **kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return converted(await coroutine(*args, **kwargs))
+
+    if not (func or coroutine):
+        return request
+    update = {
+        "func": func and wraps(func)(call),
+        "coroutine": coroutine and wraps(coroutine)(acall),
+    }
+    return request.override(tool=tool.model_copy(update=update))
+
+
+def _content(output: Any) -> Any:
+    items = output if isinstance(output, list | tuple) else [output]
+    known = (isinstance(i, str) or kind_of(i) in TOOL_MESSAGE_BLOCK_TYPES for i in items)
+    if (items is output and all(known)) or any(isinstance(i, ToolOutputMixin) for i in items):
+        return output
+    return [_block(part) for part in text_and_media(output)] or output
+
+
+def _block(part: str | Media) -> dict[str, Any]:
+    if isinstance(part, Media) and is_image(part):
+        return {"type": "image_url", "image_url": {"url": address(part)}}
+    if isinstance(part, Media) and is_pdf(part):
+        source = {"base64": padded(part)} if part.data else {"url": part.url}
+        name = part.name or "document.pdf"
+        return {"type": "file", "mime_type": "application/pdf", "filename": name, **source}
+    return {"type": "text", "text": part if isinstance(part, str) else as_words(part)}
+
+
+_watch: ContextVar[BaseCallbackHandler | None] = ContextVar("kernel_watch", default=None)
+register_configure_hook(_watch, inheritable=False)
+
+
+@contextmanager
+def watched(watch: BaseCallbackHandler) -> Iterator[None]:
+    token = _watch.set(watch)
+    try:
+        yield
+    finally:
+        _watch.reset(token)
+
+
+class ModelWatch(BaseCallbackHandler):
+    """The last call of a model, which after a retry or a fallback is the one that answered."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self.sent: list[BaseMessage] | None = None
+        self.settings: dict[str, Any] = {}
+        self.duration: float | None = None
+        self.first_token: float | None = None
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
+        self.sent, self.settings = messages[0], about.get("invocation_params") or {}
+        self.first_token, self._start = None, time.perf_counter()
+
+    def on_llm_new_token(self, token: Any, **about: Any) -> None:
+        self.first_token = self.first_token or self._elapsed()
+
+    def on_llm_end(self, response: Any, **about: Any) -> None:
+        self.duration = self._elapsed()
+
+    def _elapsed(self) -> float | None:
+        return None if self.sent is None else seconds_since(self._start)
+
+
+class ToolWatch(BaseCallbackHandler):
+    """Tells `starting` the name and arguments of the tool that is about to run for one call.
+
+    `error` is what its last try raised.
+    """
+
+    raise_error = True
+
+    def __init__(self, id: str | None, ns: str, starting: Callable[[str, Any], None]) -> None:
+        self._call, self._starting = (id, ns), starting
+        self.error: BaseException | None = None
+
+    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **about: Any) -> None:
+        ns = (about.get("metadata") or {}).get("langgraph_checkpoint_ns")
+        if (about.get("tool_call_id"), ns) == self._call and about.get("inputs") is not None:
+            self.error = None
+            self._starting(serialized["name"], about["inputs"])
+
+    def on_tool_error(self, error: BaseException, **about: Any) -> None:
+        self.error = error
