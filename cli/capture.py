@@ -1,7 +1,8 @@
-"""`kernel capture`: run a program as it is, and record its model calls."""
+"""`kernel capture` and `kernel proxy`: record the model calls of a program as it is."""
 
 import signal
 import sys
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from kernel.log import journal_of
 from projections.wording import command_line, counted
 
 from .options import (
+    JsonOption,
     LogOption,
     MaxCostOption,
     MaxStepsOption,
@@ -21,11 +23,12 @@ from .options import (
     limits_of,
     parse_tags,
 )
+from .output import print_json
 from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, report
 
 if TYPE_CHECKING:
-    from kernel.capture.command import Command
-    from projections.reruns.supervision import Supervised
+    from kernel.capture.relay import Command
+    from projections.reruns.launches import Supervised
 
 app = typer.Typer()
 
@@ -74,7 +77,7 @@ def capture(
     target: LogOption = None,
 ) -> None:
     """Run a program, recording its model calls. Options go before the program."""
-    from projections.reruns.supervision import Supervised
+    from projections.reruns.launches import Supervised
 
     tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
     command = command_given(ctx, module, tool, resume)
@@ -120,7 +123,7 @@ def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str |
 
 def _relay(command: "Command", capturing: "Supervised", name: str | None) -> None:
     with suppress(SystemExit), capturing:
-        code = command.run()
+        code = command.run_relayed()
         if code < 0 and -code != signal.SIGINT:
             # It was killed and we were not, so its runs must be left as a kill would leave them.
             capturing.recorder.presence.end(on_purpose=False)
@@ -152,3 +155,41 @@ def _say_where(sessions: list[str], log: str | None, missed: str, *, grew: bool)
         message = f"Recorded {counted(len(sessions), 'conversation')}. To look:"
         message += "".join(f"\n  {command_line(*command, log=log)}" for command in commands)
     print(f"\n{message}", file=sys.stderr)
+
+
+@app.command()
+def proxy(
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")
+    ] = 8431,
+    tag: RunTagOption = None,
+    redact: RedactOption = False,
+    max_steps: MaxStepsOption = None,
+    max_tokens: MaxTokensOption = None,
+    max_cost: MaxCostOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Record any program that is given these base URLs."""
+    from kernel.capture.recorder import Capture
+    from kernel.capture.relay import Relay, handling, upstreams
+    from kernel.redaction.sealing import token_for
+
+    tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
+    relay, stops = Relay(upstreams(), port, token_for("the relay")), list[int]()
+    with (
+        kernel.open(target, redact=redact or None, limits=limits) as log,
+        handling(["SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"], stops.append),
+        # A capture raises it again as it ends. Here it was a client's, which has been told.
+        suppress(kernel.LimitExceeded),
+        Capture(journal_of(log), None, tags, every_thread=True),
+        relay,
+    ):
+        if as_json:
+            print_json({"urls": relay.urls}, secrets=True)
+        else:
+            print(*(f"{key}={url}" for key, url in relay.variables.items()), sep="\n", flush=True)
+            typer.echo("Give these to your program. Press Ctrl+C to stop.", err=True)
+        # On Windows a signal would not end a wait for a lock.
+        while not stops:
+            time.sleep(0.1)

@@ -44,8 +44,7 @@ class ByJob(TyperGroup):
 
 
 _MODULES = (
-    "capture proxy replay view rerun reports compare files context calls status memory jobs "
-    "upkeep otlp"
+    "capture replay view rerun reports compare files context calls status memory jobs upkeep otlp"
 )
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 

@@ -25,7 +25,7 @@ import typer
 from typer.core import TyperCommand
 
 if TYPE_CHECKING:
-    from kernel.capture.command import Command
+    from kernel.capture.relay import Command
 
 ModuleOption = Annotated[bool, typer.Option("-m", help="The program is a module, as for python.")]
 ToolOption = Annotated[
@@ -71,7 +71,7 @@ def command_given(ctx: typer.Context, *only_for_python: object) -> "Command | No
             "the relay cannot guard a command's tools, so -m, --tool and --resume are for Python "
             "programs. Name one without `--`."
         )
-    from kernel.capture.command import Command
+    from kernel.capture.relay import Command
 
     return Command([ctx.params["program"], *(ctx.params["arguments"] or ())])
 

@@ -31,7 +31,7 @@ from .output import one_line, print_json, progress, say, warn
 from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, is_python
 
 if TYPE_CHECKING:
-    from kernel.capture.command import Command
+    from kernel.capture.relay import Command
     from projections.reruns.batch import Reruns
 
 app = typer.Typer()
@@ -208,7 +208,9 @@ def _behind_the_relay(command: "Command") -> Callable[[Any], object]:
         with TemporaryFile() as typed:
             typed.write(_typed(rerun))
             typed.seek(0)
-            code = command.run(typed if stat.S_ISCHR(os.fstat(0).st_mode) else None, stdout=2)
+            code = command.run_relayed(
+                typed if stat.S_ISCHR(os.fstat(0).st_mode) else None, stdout=2
+            )
         if code and not command.interrupted:
             raise SystemExit(code)
 

@@ -1,11 +1,14 @@
-"""A capture: the handler that writes a program's model calls and tools to the log."""
+"""A capture: the handler that writes a program's model calls and tools to the log.
+
+A capture's marks on its unfinished runs, by which others tell whether it has died.
+"""
 
 import inspect
 import re
 import sys
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -44,14 +47,14 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import seconds_since, to_its_end
 from ..redaction.masking import redact_data
-from ..runs import guard, limits, replies
+from ..runs import crashes, guard, limits, replies
+from ..runs.busy import Turn
 from ..runs.guard import Attempt
 from ..runs.replies import new_settings
 from ..runs.run import fail
 from ..runs.terms import Tool
 from ..values import plain
 from .http import Ending, ModelCall, adapters, handled_by, last_place, never_raising, tool_names
-from .presence import Presence
 from .requests import (
     LastRequest,
     Match,
@@ -662,3 +665,47 @@ def _is_bare(form: Any, key: str = "") -> bool:
     if isinstance(form, str):
         return not form or key in _FORMAL or bool(_HOLE.fullmatch(form))
     return form is None or isinstance(form, bool) or key == "index"
+
+
+# A server's clients may leave any number of runs unfinished, and each mark is a lock.
+_MOST_WAITING = 256
+
+
+class _Watching(Turn):
+    """It has a mark of its own, so that a loop which goes on with the run need not wait for it."""
+
+    place = crashes.WATCHED
+
+
+class Presence:
+    """A session is marked from `enter` to `leave`, and then for as long as its run is open."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._turns: dict[str, Turn] = {}
+        self._inside = Counter[str]()
+
+    def enter(self, stream: Stream) -> None:
+        with self._lock:
+            if not (turn := self._turns.pop(stream.id, None)):
+                (turn := _Watching(stream, "replace")).join()
+            self._turns[stream.id] = turn
+            self._inside[stream.id] += 1
+
+    def leave(self, stream: Stream) -> None:
+        with self._lock:
+            self._inside[stream.id] -= 1
+            if self._inside[stream.id] > 0:
+                return
+            del self._inside[stream.id]
+            if stream.id in self._turns and stream.now().state.status != "unfinished":
+                self._turns.pop(stream.id).release(on_purpose=False)
+            if len(self._turns) - len(self._inside) > _MOST_WAITING:
+                oldest = next(id for id in self._turns if id not in self._inside)
+                self._turns.pop(oldest).release()
+
+    def end(self, *, on_purpose: bool = True) -> None:
+        """Unless it is `on_purpose`, the unfinished runs look crashed."""
+        with self._lock:
+            while self._turns:
+                self._turns.popitem()[1].release(on_purpose=on_purpose)

@@ -45,7 +45,7 @@ _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 # this is, which may run `uname`; on Windows an event loop wakes itself through a loopback
 # connection; a recording may be in PostgreSQL; and the agent itself may be a command.
 _HARMLESS = re.compile(
-    r"(?:platform|distro|uuid|ctypes\.util|kernel\.store|kernel\.capture\.command)[.:]"
+    r"(?:platform|distro|uuid|ctypes\.util|kernel\.store)[.:]|kernel\.capture\.relay:run_relayed"
     r"|socket:\w*socketpair|asyncio\.\w+:_write_to_self"
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -27,7 +27,7 @@ from cli.main import run
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream
 from kernel.log import journal_of
-from projections.reruns import resuming  # noqa: F401
+from projections.reruns import resume  # noqa: F401
 from tests import processes
 from tests.provider import Provider, says
 

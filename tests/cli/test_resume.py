@@ -13,7 +13,7 @@ import typer
 import kernel
 import projections
 from cli.main import app
-from projections.reruns import rerun, resuming  # noqa: F401
+from projections.reruns import rerun, resume  # noqa: F401
 from tests import processes
 from tests.cli.test_kills import AGENTS, TOOLS, Model, inspect_and_settle
 from tests.provider import Provider, says

@@ -8,7 +8,7 @@ from google import genai
 
 import kernel
 import projections
-from kernel.capture import presence
+from kernel.capture import recorder
 from kernel.log import journal_of
 from tests import processes
 from tests.provider import says
@@ -104,7 +104,7 @@ def test_a_killed_capture_has_crashed_until_its_run_completes(path, provider, cl
 def test_idle_conversations_hold_no_mark_and_abandoned_ones_few(
     path, provider, client, monkeypatch
 ):
-    monkeypatch.setattr(presence, "_MOST_WAITING", 2)
+    monkeypatch.setattr(recorder, "_MOST_WAITING", 2)
     with kernel.open(path) as log, log.capture():
         for number in range(5):
             ask(client, question(f"Where is order {number}?"))
