@@ -13,7 +13,8 @@ from .options import JsonOption, LogOption, check_time, find_session, reading, w
 from .output import one_line, print_json, progress, say
 
 if TYPE_CHECKING:
-    from kernel.upkeep.results import ErasureReport, Problem
+    from kernel.upkeep.erase import ErasureReport
+    from kernel.upkeep.verify import Problem
 
 app = typer.Typer()
 
@@ -30,7 +31,7 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check the database and every hash chain. It prints a digest to keep elsewhere."""
-    from kernel.upkeep.verification import unopenable
+    from kernel.upkeep.verify import unopenable
 
     try:
         with reading(target) as log:
@@ -109,9 +110,9 @@ def restore(
 @app.command()
 def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
     """Carry what a damaged file still holds into a fresh log. The old file is kept."""
-    from kernel.upkeep import recovery
+    from kernel.upkeep.recover import recover
 
-    done = recovery.recover(target)
+    done = recover(target)
     if as_json:
         print_json(done)
     elif done.kept is None:

@@ -67,8 +67,10 @@ from .notes import approve_note, correct_note, withdraw_note
 from .runs.guard import idempotency_key
 from .runs.run import Run
 from .runs.terms import repeatable
-from .upkeep.copying import Copied
-from .upkeep.results import Backup, ErasureReport, Problem, Verification
+from .upkeep.backup import Backup
+from .upkeep.copy import Copied
+from .upkeep.erase import ErasureReport
+from .upkeep.verify import Problem, Verification
 
 __all__ = [
     "Backup",

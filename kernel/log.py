@@ -25,7 +25,9 @@ from .store import open_store
 
 if TYPE_CHECKING:
     from .capture.recorder import Capture
-    from .upkeep.results import Backup, ErasureReport, Verification
+    from .upkeep.backup import Backup
+    from .upkeep.erase import ErasureReport
+    from .upkeep.verify import Verification
 
 
 class Log:
@@ -73,7 +75,7 @@ class Log:
 
         `against` is the `digest` of an earlier check: the log must still begin with those events.
         """
-        from .upkeep.verification import verify
+        from .upkeep.verify import verify
 
         return verify(self._journal.store, against)
 
@@ -82,7 +84,7 @@ class Log:
 
         `path` is a new file, or a folder in which one is named after the time.
         """
-        from .upkeep.backups import backup
+        from .upkeep.backup import backup
 
         return backup(self._journal.store, path)
 
@@ -101,8 +103,8 @@ class Log:
         on. Given several, a session must match them all. Backups keep their copies. After
         `ErasureIncomplete` or a crash, the same call finishes the job.
         """
-        from .upkeep.erasing import erase
-        from .upkeep.selecting import selection
+        from .upkeep.erase import erase
+        from .upkeep.plan import selection
 
         return erase(self._journal, selection(session, seq, user, before), dry_run)
 
@@ -379,7 +381,7 @@ def open(
     check_limits(limits)
     options = Options(durability == "full", read_only, timeout)
     if recover:
-        from .upkeep.recovery import open_recovered
+        from .upkeep.recover import open_recovered
     store = (open_recovered if recover else open_store)(target, options)
     return Log(Journal(store, Policy(redact, max_event_bytes, max_note_chars, limits)))
 

@@ -38,7 +38,7 @@ from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
 from kernel.log import Log, journal_of
 from kernel.redaction.masking import redact_record
-from kernel.store.checking import RECOVERED_GAP, records
+from kernel.store.codec import RECOVERED_GAP, records
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]

@@ -20,8 +20,8 @@ from ..folds.alignment import fingerprint
 from ..folds.requests import SENT
 from ..journal.stream import Stream
 from ..runs import keys
+from ..store.base import row_at
 from ..store.chain import END
-from ..upkeep.rows import row_at
 from .transcripts import Item, Transcript
 
 _OPENINGS = [f"import {number}" for number in range(256)]

@@ -10,7 +10,7 @@ from typing import IO
 
 from ..errors import InvalidInput, StorageError
 from ..journal.journal import Journal
-from ..store.sqlite.layout import create_folders, sync
+from ..store.disk import create_folders, sync
 from .agents_database import is_database
 from .sources import is_part_of
 

@@ -19,11 +19,10 @@ from ..inputs import check_name
 from ..log import Log, journal_of
 from ..log import open as open_log
 from ..store import codec
-from ..store.base import Store
-from ..store.chain import GENESIS, Head, Row, digest_of, hash_after, is_readable
-from ..store.checking import LOST
-from ..upkeep.copying import Copied, copy
-from ..upkeep.rows import lost_row, rechained, row_at
+from ..store.base import Store, row_at
+from ..store.chain import GENESIS, Head, Row, digest_of, hash_after, is_readable, rechained
+from ..store.codec import LOST, lost_row
+from ..upkeep.copy import Copied, copy
 from .findings import Findings
 from .naming import alternatives
 from .output import replacing

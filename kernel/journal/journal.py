@@ -9,7 +9,7 @@ from weakref import WeakSet
 from ..errors import LockTimeout, StorageError
 from ..events import Record
 from ..redaction.sealing import unsealer
-from ..store import checking
+from ..store import codec as checking
 from . import pages
 from .cache import Cache
 from .policy import Policy

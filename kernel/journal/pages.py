@@ -10,7 +10,7 @@ from ..errors import CorruptLog, DamageWarning
 from ..events import Damaged, Record
 from ..redaction.sealing import unsealer
 from ..store.chain import END, Head, hash_after, head_checksum, is_readable
-from ..store.checking import NO_TIME, RECOVERED_GAP, records, unbroken
+from ..store.codec import NO_TIME, RECOVERED_GAP, records, unbroken
 
 if TYPE_CHECKING:
     from ..store.base import Checked, Store

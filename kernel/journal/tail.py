@@ -18,7 +18,7 @@ from ..events import (
 )
 from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
-from ..store.checking import RECOVERED_GAP
+from ..store.codec import RECOVERED_GAP
 from .cache import LARGEST, size_of
 
 _SPARE_RECORDS = 128

@@ -164,8 +164,7 @@ def _derived(text: str) -> _Key:
 
 def _new_key() -> list[_Key]:
     """Make the key file, unless another process has just done so. It is durable before any use."""
-    from ..store.sqlite.layout import create_private, sync
-    from ..store.sqlite.locks import beside, holding
+    from ..store.disk import beside, create_private, holding, sync
 
     path = key_file()
     draft = beside(path, "-new")

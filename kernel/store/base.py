@@ -1,7 +1,10 @@
-"""What a backend must do, and everything that follows from it."""
+"""What a backend must do, and everything that follows from it.
+
+The part of looking after a log that differs by backend.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import zip_longest
 from pathlib import Path
@@ -10,17 +13,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Dialect
 
-from .chain import Head, Row, checksum, digest_of, head_checksum, header
+from ..errors import CorruptLog
+from .chain import END, Head, Row, checksum, digest_of, head_checksum, header
 from .derived import Derived
-from .statements import IDS, STATEMENTS
+from .schema import IDS, STATEMENTS
 
 if TYPE_CHECKING:
-    from .upkeep import Upkeep
+    pass
 
 # Position, the first nine fields of `Row`, crc and body: all that a read needs.
 Checked: TypeAlias = tuple[Any, ...]
 # How many events a topic has, how many of them are erased, and the last one's position.
 Stamp: TypeAlias = tuple[int, int, int | None]
+
+PAGE = 256
+
 
 _T = TypeVar("_T")
 
@@ -253,3 +260,69 @@ class Store(ABC):
 
     def _change(self, name: str, parameters: Sequence[dict[str, Any]]) -> None:
         self.execute(self._statement(name)[0], parameters)
+
+
+class Upkeep(ABC):
+    """Chains are checked, and erasures planned, in `kernel.upkeep`, the same way everywhere."""
+
+    positions_skip: bool
+    """Whether a sound log can have gaps in its positions. If not, a gap means events are gone."""
+
+    @abstractmethod
+    def faults(self) -> list[str]:
+        """What is wrong with the database itself, such as a missing guard, a sentence each."""
+
+    @abstractmethod
+    def scrub(self) -> None:
+        """Remove what the database still keeps of the rows that were blanked or changed.
+
+        Called outside any transaction, by one caller at a time, and safe to repeat. Writers go on
+        meanwhile. Raises `ErasureIncomplete`, with the cause, if a reader or the like prevents it.
+        """
+
+    @abstractmethod
+    def beyond_reach(self) -> list[str]:
+        """Where erased content may outlive `scrub`, backups apart, a sentence each."""
+
+    @abstractmethod
+    def snapshot(self, path: Path) -> None:
+        """Write the log as it is at one moment to a new, closed, private SQLite log at `path`.
+
+        Writers go on meanwhile. The folder is the caller's own, who verifies and syncs the file.
+        """
+
+
+def own_rows(
+    store: Store, session: str, after: int = 0, upto: int = END, written: int = 0
+) -> Iterator[tuple[int, Row]]:
+    """A session's readable rows by seq. Past damage, it looks as far as seq `written`."""
+    while after < upto:
+        try:
+            page = store.rows_of(session, after, upto, PAGE)
+        except CorruptLog:
+            yield from _one_by_one(store, session, after, min(after + PAGE, upto))
+            after += PAGE
+            if after >= written:
+                return
+            continue
+        reached = after
+        for position, row in page:
+            if type(row.seq) is type(position) is int and reached < row.seq <= upto:
+                reached = row.seq
+                yield position, row
+        if len(page) < PAGE or reached == after:
+            return
+        after = reached
+
+
+def row_at(store: Store, session: str, seq: int) -> Row | None:
+    return next((row for _, row in store.rows_of(session, seq - 1, seq, 1)), None)
+
+
+def _one_by_one(store: Store, session: str, after: int, upto: int) -> Iterator[tuple[int, Row]]:
+    for seq in range(after + 1, upto + 1):
+        try:
+            found = store.rows_of(session, seq - 1, seq, 1)
+        except CorruptLog:
+            continue
+        yield from (pair for pair in found if pair[1].seq == seq and type(pair[0]) is int)

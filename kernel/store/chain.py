@@ -4,8 +4,6 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import Struct
-
-# The standard CRC-32, several times as fast as zlib's. Every read computes it.
 from zlib_ng.zlib_ng import crc32 as crc32
 
 from .. import events as e
@@ -90,6 +88,12 @@ def hash_after(previous: bytes, row: Row) -> bytes:
 def checksum(header: bytes, body: bytes) -> int:
     """Lets a read check one row without its neighbours."""
     return crc32(body, crc32(header))
+
+
+def rechained(previous: bytes, row: Row) -> Row:
+    """The row with its checksum made anew, and the hash that follows `previous`."""
+    crc = checksum(header(*row[:9]), row.body or b"")
+    return row._replace(hash=hash_after(previous, row), crc=crc)
 
 
 def is_readable(row: Row) -> bool:

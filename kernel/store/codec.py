@@ -1,17 +1,23 @@
-"""An event to and from its stored JSON body."""
+"""An event to and from its stored JSON body.
+
+Rows to records, each checked against its checksum.
+"""
 
 import json
 import math
 import re
-from typing import Any, Union
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import msgspec
 from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import InvalidInput, LimitExceeded
+from ..events import Damaged, Erased, Erasure, Record
 from ..values import MAX_DEPTH, copied, is_too_deep, plain, too_deep, unfolded
-from .chain import END
+from .chain import END, GENESIS, Row, crc32, header
 
 VERSION = 1
 STORED: tuple[type[e.Event], ...] = (
@@ -166,3 +172,90 @@ def _too_large(limit: int) -> LimitExceeded:
         "reference to it, or raise max_event_bytes.",
         limit=limit,
     )
+
+
+if TYPE_CHECKING:
+    from .base import Checked
+
+# The tag of a row that stands where a recovery found no event, and what is read in its place.
+# That loss has been reported, so it gives no warning.
+LOST = "lost"
+RECOVERED_GAP = Damaged()
+
+NO_TIME = datetime.fromtimestamp(0, UTC)
+
+_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, IndexError, RecursionError)
+# The third byte of an ordinary body, which begins `{"type"`. A sealed or escaped one has another.
+_ORDINARY = ord("t")
+
+# From a body that may be sealed to the one that is to be read.
+Unseal: TypeAlias = Callable[[bytes], bytes]
+
+
+def records(rows: "Iterable[Checked]", unseal: Unseal = bytes) -> list[Record]:
+    """One record for each row, holding `Damaged` where the row is not what was written.
+
+    Without `unseal`, a sealed event is read as it is stored: masked.
+    """
+    found = []
+    time = datetime.fromisoformat
+    for position, session, seq, run, at, tag, version, link, topic, batch, crc, body in rows:
+        label = header(session, seq, run, at, tag, version, link, topic, batch)
+        try:
+            if crc32(body or b"", crc32(label)) != crc:
+                raise ValueError
+            try:
+                if version != VERSION or body[2] != _ORDINARY:
+                    raise ValueError
+                event = from_json(body)
+            except _UNREADABLE:
+                if body:
+                    event = decode(tag, version, unseal(body))
+                else:
+                    event = RECOVERED_GAP if tag == LOST else Erased(tag, link)
+            found.append(Record(position, session, seq, time(at), event, run))
+        except _UNREADABLE:
+            found.append(Record(position, session, seq, NO_TIME, Damaged()))
+    return found
+
+
+def unbroken(session: str, seqs: range, rows: Sequence[tuple[Any, ...]]) -> list[Record] | None:
+    """The records of brief rows, if they are exactly these seqs, whole and ordinary.
+
+    Each column costs time to fetch, so the session and seq are taken as expected. The checksum
+    then shows whether they were.
+    """
+    found = []
+    time = datetime.fromisoformat
+    # Spelling out the usual `header` saves a call for each row.
+    usual = f" {VERSION} 0 - "
+    try:
+        for seq, row in zip(seqs, rows, strict=True):
+            position, run, at, tag, link, topic, batch, crc, body = row
+            if link is topic is None:
+                label = f"{seq} {run} {at} {tag}{usual}{batch or 0} {session}".encode()
+            else:
+                label = header(session, seq, run, at, tag, VERSION, link, topic, batch)
+            if crc32(body, crc32(label)) != crc or body[2] != _ORDINARY:
+                return None
+            found.append(Record(position, session, seq, time(at), from_json(body), run))
+    except _UNREADABLE:
+        return None
+    return found
+
+
+def lost_row(session: str, seq: int, run: int, at: str, batch: int | None) -> Row:
+    """Keeps the place of an event that is gone, since later ones name others by seq."""
+    fields = session, seq, run, at, LOST, VERSION, None, None, batch
+    return Row(*fields, None, None, GENESIS, b"", 0, None)
+
+
+def erased_by(row: Row) -> tuple[tuple[int, int], ...]:
+    """The ranges of seq that a row says were erased, if it is an `Erasure`."""
+    if row.tag != "erasure" or row.body is None:
+        return ()
+    try:
+        event = from_json(row.body)
+    except msgspec.MsgspecError:
+        return ()
+    return event.ranges if isinstance(event, Erasure) else ()

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import CorruptLog, InvalidInput, NotFound, UnsupportedLog
@@ -20,21 +21,33 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..runs import outcomes, pending
 from ..store import open_store
-from ..store.base import Options, Store
+from ..store.base import Options, Store, own_rows, row_at
 from ..store.chain import END, Head, Row, digest_of
-from ..store.checking import LOST
+from ..store.codec import LOST, erased_by
+from ..store.disk import beside, create_folders
 from ..store.sqlite import swapping
-from ..store.sqlite.layout import create_folders, is_backup, mark_as_backup
-from ..store.sqlite.locks import beside
-from .copying import copy
-from .erasing import carry_out
-from .recovery import Target, file_of, in_charge_of, recover
-from .results import Recovery, Restored
-from .rows import erased_by, own_rows, row_at
-from .selecting import Targets
-from .verification import RECOVERIES, require_sound
+from ..store.sqlite.layout import is_backup, mark_as_backup
+from .copy import copy
+from .erase import carry_out
+from .plan import Targets
+from .recover import Recovery, Target, file_of, in_charge_of, recover
+from .verify import RECOVERIES, require_sound
 
 _READING = Options(read_only=True)
+
+
+class Restored(Struct, frozen=True):
+    """The backup had `events`, of which some were `erased_again`. `uncertain` counts open calls.
+
+    Unless the `old_log_read` was whole, erasures and calls that came after the backup may have been
+    missed. `kept` is the old log's new name, if there was one.
+    """
+
+    events: int
+    erased_again: int
+    uncertain: int
+    old_log_read: bool
+    kept: str | None = None
 
 
 def restore(backup: str | os.PathLike[str], target: Target = None) -> Restored:

@@ -20,8 +20,7 @@ from kernel.folds.history import last_run
 from kernel.folds.requests import SENT
 from kernel.journal.view import View
 from kernel.runs.replies import Basis, offer
-from kernel.store.checking import NO_TIME
-from kernel.store.codec import unshared
+from kernel.store.codec import NO_TIME, unshared
 
 from ..conversation import Conversation
 from .costs import cost, costs

@@ -13,9 +13,9 @@ from msgspec import Struct
 from kernel.errors import InvalidInput, KernelError
 from kernel.inputs import RESERVED, check_name, check_score, moment, seconds_in, zone
 from kernel.log import Log, journal_of
-from kernel.upkeep.backups import rotate
-from kernel.upkeep.erasing import expire
-from kernel.upkeep.verification import require_sound
+from kernel.upkeep.backup import rotate
+from kernel.upkeep.erase import expire
+from kernel.upkeep.verify import require_sound
 
 from ..compaction.summary import compact
 from ..derived import refresh

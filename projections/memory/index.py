@@ -42,7 +42,7 @@ from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.store.schema import NUMBER
-from kernel.upkeep.traces import SEARCH, SEARCH_VERSION, remove_entries
+from kernel.upkeep.erase import SEARCH, SEARCH_VERSION, remove_entries
 
 from ..stored import Stored, delete_rows, insert_rows
 from .ranking import APART

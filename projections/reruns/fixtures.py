@@ -43,9 +43,8 @@ from kernel.log import open as open_log
 from kernel.redaction.masking import mask, redact
 from kernel.runs.notes import NOTEBOOK
 from kernel.store import codec
-from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic
-from kernel.store.checking import LOST, NO_TIME
-from kernel.upkeep.rows import rechained
+from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic, rechained
+from kernel.store.codec import LOST, NO_TIME
 
 from .recording import RecordedStep, Recording, Setup, whole
 

@@ -29,7 +29,7 @@ from kernel.journal.family import descendants
 from kernel.log import journal_of, stream_of
 from kernel.polling import poll
 from kernel.runs import busy
-from kernel.upkeep.recovery import recover
+from kernel.upkeep.recover import recover
 from projections.compaction import window
 
 WITH_A_LOCK = re.compile(r" *with [\w.]*(_using|_reading|held_off|lock):")

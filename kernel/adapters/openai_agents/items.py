@@ -26,7 +26,7 @@ from ...formats.responses import FUNCTION_CALLS, NAME, read_messages
 from ...formats.responses_writer import ResponsesWriter
 from ...formats.template import stored_form
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
-from ...store.checking import NO_TIME
+from ...store.codec import NO_TIME
 from ..lifecycle import NOT_RUN, call_ids, messages_of
 
 E = TypeVar("E", bound=Event)

@@ -20,8 +20,8 @@ from .connections import Connection, Connections, begin
 from .failures import MISSING, cause, timed_out, translate
 
 if TYPE_CHECKING:
+    from ..derived import TextIndex
     from ..sqlite.derived import SQLiteDerived
-    from ..text_index import TextIndex
 
 _POOL_SIZE = 4
 _DAMAGE = (*MISSING, psycopg.errors.DataCorrupted, psycopg.errors.IndexCorrupted)

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import BigInteger, Connection, Select, cast, column, select, table
 from sqlalchemy.dialects.postgresql import TSQUERY
 
-from ..text_index import Keep
+from ..derived import Keep
 
 _TERMS = table("search_terms", column("id", BigInteger), column("terms"))
 # A tsvector holds at most 1 MB, so a long text takes several rows.

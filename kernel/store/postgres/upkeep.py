@@ -6,10 +6,9 @@ from pathlib import Path
 
 from ...errors import CorruptLog, ErasureIncomplete, StorageError
 from ...polling import tries
-from ..base import Options, Store
+from ..base import Options, Store, Upkeep
 from ..chain import head_checksum
 from ..schema import metadata
-from ..upkeep import Upkeep
 from .connections import Connections
 from .layout import TRIGGERS
 from .rewrite import Rewrite

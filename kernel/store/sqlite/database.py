@@ -15,9 +15,9 @@ from ...polling import tries
 from .. import process_forks
 from ..base import Options
 from ..chain import is_readable
+from ..disk import FileLock, beside, create_private, timed_out
 from . import layout
 from .failures import FAILURES, corrupt, foreign_wal, orphaned_wal, translate
-from .locks import FileLock, beside, timed_out
 from .salvage import Pages
 from .swapping import marker
 from .wal import Bytes, commits, mapped
@@ -209,9 +209,9 @@ class Database:
         if size and layout.is_backup(path):
             raise layout.backup_error(path)
         if self._live is None:
-            layout.create_private(beside(path, "-live"))
+            create_private(beside(path, "-live"))
             self._join(path)
-        layout.create_private(path)
+        create_private(path)
         with self.locked() as writer:
             if not layout.has_tables(writer, path):
                 layout.make_private(path)

@@ -15,13 +15,12 @@ from sqlalchemy.exc import DBAPIError
 from ...errors import CorruptLog, KernelError, ReadOnlyLog
 from .. import process_forks
 from ..derived import PATIENCE, Derived
+from ..disk import beside, create_private, holding
 from .failures import translate
-from .layout import create_private
-from .locks import beside, holding
 from .outside_writes import watching
 
 if TYPE_CHECKING:
-    from ..text_index import TextIndex
+    from ..derived import TextIndex
 
 
 class SQLiteDerived(Derived):

@@ -5,7 +5,7 @@ import re
 import sqlite3
 
 from ...errors import CorruptLog, DiskFull, KernelError, ReadOnlyLog, StorageError
-from .locks import timed_out
+from ..disk import timed_out
 
 # For `VACUUM INTO`.
 _LEAST_VERSION = (3, 27)

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -42,50 +41,6 @@ END""",
 def uri(path: Path, options: str) -> str:
     """Not `Path.as_uri`, whose form of a UNC or long Windows path SQLite refuses."""
     return f"file:{quote(os.fsencode(path), safe='')}?{options}"
-
-
-def create_folders(path: Path, *, gitignore: bool = True) -> None:
-    """Make the folders that a file needs: on POSIX, for their owner alone."""
-    for folder in reversed(path.parents):
-        if not folder.exists():
-            folder.mkdir(mode=0o700, exist_ok=True)
-            if gitignore and folder == path.parent:
-                (folder / ".gitignore").touch(0o600)
-                (folder / ".gitignore").write_text("*\n")
-
-
-def sync(path: Path) -> None:
-    """Make a closed file, or the names in a folder, durable."""
-    if not path.is_dir():
-        # In the text mode of `os.open`, Windows would cut off a last byte of 0x1A.
-        with path.open("r+b") as file:
-            flush(file.fileno())
-    elif sys.platform != "win32":
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            flush(fd)
-        finally:
-            os.close(fd)
-
-
-def flush(fd: int) -> None:
-    if sys.platform == "darwin":
-        import fcntl
-
-        # There, fsync leaves the data in the drive's cache. Not every file system can do better.
-        with suppress(OSError):
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(fd)
-
-
-def create_private(path: Path) -> None:
-    """Make the file, if there is none, and its folders: on POSIX, for their owner alone."""
-    create_folders(path)
-    try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    except FileExistsError:
-        return
 
 
 def make_private(path: Path) -> None:

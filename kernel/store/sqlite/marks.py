@@ -5,9 +5,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from .. import process_forks
+from ..disk import lock_bytes, unlock_bytes
 from ..marks import Marks
 from .failures import translate
-from .locks import lock_bytes, unlock_bytes
 
 
 class FileMarks(Marks):

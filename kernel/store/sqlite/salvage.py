@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..chain import Head, Row
-from .locks import beside
+from ..disk import beside
 from .wal import USUAL_PAGE_SIZE, Bytes, commits, mapped
 
 _OTHER_SIZES = {1: 65536} | {2**n: 2**n for n in range(9, 16) if 2**n != USUAL_PAGE_SIZE}

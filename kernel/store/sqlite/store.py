@@ -16,17 +16,17 @@ from sqlalchemy.dialects import sqlite
 from ...errors import InvalidInput
 from ..base import Options, Store
 from ..chain import Row
+from ..disk import beside
 from ..marks import Marks
 from ..schema import events
 from .database import Database
 from .derived import SQLiteDerived
 from .failures import FAILURES
 from .layout import DIALECT, TRIGGERS
-from .locks import beside
 from .marks import marks_in
 
 if TYPE_CHECKING:
-    from ..upkeep import Upkeep
+    from ..base import Upkeep
 
 _T = TypeVar("_T")
 _SUFFIXES = (

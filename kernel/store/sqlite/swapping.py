@@ -14,8 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ...errors import LockTimeout
-from .layout import sync
-from .locks import FileLock, beside, lock_bytes
+from ..disk import FileLock, beside, lock_bytes, sync
 
 # What a recovery, and a restore, add to the name of the file that they keep.
 DAMAGED, REPLACED = ".damaged-", ".replaced-"

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Integer, Select, column, func, select, table
 
-from ..text_index import Keep
+from ..derived import Keep
 
 _TERMS = table("search_terms", column("rowid", Integer), column("terms"), column("search_terms"))
 _OLD = table("old_entries", column("doc"), column("term"))

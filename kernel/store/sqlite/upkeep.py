@@ -12,13 +12,12 @@ from sqlalchemy import Text, bindparam, cast
 
 from ...errors import CorruptLog, DiskFull, ErasureIncomplete
 from ...polling import tries
-from ..base import Store
+from ..base import Store, Upkeep
 from ..chain import Row
+from ..disk import beside, create_private, flush
 from ..schema import events
-from ..upkeep import Upkeep
 from . import layout
 from .database import Database
-from .locks import beside
 from .swapping import DAMAGED, REPLACED
 from .unused_space import MOST_PAGES, zero_unused
 from .wal import mapped, page_numbers
@@ -77,7 +76,7 @@ class SQLiteUpkeep(Upkeep):
             sweep(range(1, path.stat().st_size // size + 1))
             # Writers have gone on, and the pages that they put in the WAL were not yet clean.
             self._freeze_file(reader, path, sweep)
-        layout.flush(file.fileno())
+        flush(file.fileno())
 
     def beyond_reach(self) -> list[str]:
         path = self._database.path
@@ -89,7 +88,7 @@ class SQLiteUpkeep(Upkeep):
         ]
 
     def snapshot(self, path: Path) -> None:
-        layout.create_private(path)
+        create_private(path)
         try:
             with self._database.aside() as connection:
                 connection.execute("VACUUM INTO ?", [str(path)])

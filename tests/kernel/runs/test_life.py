@@ -11,7 +11,7 @@ import kernel
 import projections
 from kernel import Late, Reply, ToolCall, ToolResult, UserTurn
 from kernel.log import journal_of
-from kernel.upkeep.recovery import recover
+from kernel.upkeep.recover import recover
 from tests import processes
 
 

@@ -13,8 +13,8 @@ import pytest
 import kernel
 from kernel import Custom
 from kernel.log import journal_of
+from kernel.store.disk import holding
 from kernel.store.sqlite.database import has_wal_reset_bug
-from kernel.store.sqlite.locks import holding
 from tests import processes
 
 

@@ -15,10 +15,9 @@ import kernel
 import projections
 from kernel.files import export_log
 from kernel.log import journal_of
-from kernel.store.sqlite.layout import sync
-from kernel.store.sqlite.locks import FileLock
-from kernel.upkeep.backups import rotate
-from kernel.upkeep.recovery import recover
+from kernel.store.disk import FileLock, sync
+from kernel.upkeep.backup import rotate
+from kernel.upkeep.recover import recover
 from tests.kernel.upkeep.samples import PAGE, overwrite
 
 windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")

@@ -7,7 +7,7 @@ import pytest
 import kernel
 import projections
 from kernel.log import journal_of
-from kernel.upkeep.backups import rotate
+from kernel.upkeep.backup import rotate
 from tests.kernel.upkeep.samples import converse, is_private, tamper, varied
 
 

@@ -7,7 +7,7 @@ import pytest
 import kernel
 import projections
 from kernel import ToolCall
-from kernel.upkeep.recovery import recover
+from kernel.upkeep.recover import recover
 from tests.kernel.upkeep.samples import PAGE, converse, heard, overwrite, varied
 
 SESSIONS = ("kim-1", "lee-1", "branch")

@@ -22,8 +22,8 @@ from kernel.log import journal_of
 from kernel.notes import withdraw_note
 from kernel.runs.notes import notebook
 from kernel.store.sqlite import upkeep as sqlite_upkeep
-from kernel.upkeep import erasing
-from kernel.upkeep.erasing import expire
+from kernel.upkeep import erase
+from kernel.upkeep.erase import expire
 from tests import processes
 from tests.kernel.upkeep.samples import converse, found_in, heard, holding, tamper
 
@@ -330,7 +330,7 @@ def test_no_trace_stays_in_pages_that_were_split(path):
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_appends_forks_and_erasures_in_any_order_leave_no_byte(path, seed, monkeypatch):
-    monkeypatch.setattr(erasing, "_ROWS", 40)
+    monkeypatch.setattr(erase, "_ROWS", 40)
     chance, numbers = random.Random(seed), count()
     users, chats, texts = [], [], {}
 
@@ -411,9 +411,9 @@ def test_an_erasure_leaves_this_process_its_locks_on_the_file(path):
 def between_batches(monkeypatch):
     """Erasures take two rows at a time. Each function in this list is called in one pause."""
     steps = []
-    monkeypatch.setattr(erasing, "_ROWS", 2)
+    monkeypatch.setattr(erase, "_ROWS", 2)
     pause = SimpleNamespace(sleep=lambda _: steps and steps.pop(0)())
-    monkeypatch.setattr(erasing, "time", pause)
+    monkeypatch.setattr(erase, "time", pause)
     return steps
 
 
@@ -524,7 +524,7 @@ def test_a_reader_in_the_way_is_reported_and_erasing_again_finishes(path):
 @pytest.mark.parametrize("step", ["_record", "_clean_up"])
 def test_an_erasure_that_is_killed_is_finished_by_the_next(path, step):
     def die():
-        setattr(kernel.upkeep.erasing, step, lambda *_: processes.kill())
+        setattr(kernel.upkeep.erase, step, lambda *_: processes.kill())
         kernel.open(path).erase(user=MARK)
 
     with kernel.open(path) as log:

@@ -9,7 +9,7 @@ import kernel
 import projections
 from kernel import Custom, Import, ToolCall, UserTurn
 from kernel.log import journal_of
-from kernel.upkeep.recovery import recover
+from kernel.upkeep.recover import recover
 from tests import processes
 from tests.kernel.upkeep.samples import PAGE, heard, holding, is_private, overwrite, tamper, varied
 

@@ -11,8 +11,8 @@ from kernel import Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.whole_log import copy_log
 from kernel.log import journal_of
 from kernel.store.sqlite.derived import SQLiteDerived
-from kernel.upkeep import erasing
-from kernel.upkeep.recovery import recover
+from kernel.upkeep import erase
+from kernel.upkeep.recover import recover
 from projections.memory import index
 from tests import processes
 from tests.kernel.upkeep.samples import converse, holding, tamper
@@ -115,8 +115,8 @@ def test_erasure_after_erasure_leaves_no_term_behind(log, chat):
 def test_a_search_between_the_commit_and_the_clean_up_leaves_no_trace(log, monkeypatch, indexed):
     fill(log)
     indexed.clear()
-    clear = erasing.clear_derived
-    monkeypatch.setattr(erasing, "clear_derived", lambda *stores: (hits(log), clear(*stores)))
+    clear = erase.clear_derived
+    monkeypatch.setattr(erase, "clear_derived", lambda *stores: (hits(log), clear(*stores)))
     log.erase(user=MARK)
     assert (traces(log), indexed) == ([], [])
     assert_as_rebuilt(log)

@@ -1,20 +1,34 @@
-"""Making whole sessions of the rows that were salvaged.
+"""Carrying every readable event of a damaged file into a fresh log. Nothing is deleted.
+
+Making whole sessions of the rows that were salvaged.
 
 Each event keeps its seq and, unless that is damaged, its position. A `LOST` row fills each seq
 that is gone, and the hashes are made anew from there on.
 """
 
+import os
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from heapq import heappop, heappush, merge
 from itertools import islice, repeat
+from pathlib import Path
 
+import msgspec
 from msgspec import Struct, structs
 
 from ..characters import UNSTORABLE
-from ..events import Fork
+from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
+from ..events import Erasure, Fork, Import, State
+from ..folds.history import RECOVERY
 from ..inputs import stamp
-from ..store import codec
+from ..journal.journal import Journal
+from ..journal.stream import Stream
+from ..runs import pending
+from ..runs.keys import LOST_KEY
+from ..store import codec, locate, open_store
+from ..store.base import PAGE, Options, Store
 from ..store.chain import (
     GENESIS,
     RELEASED,
@@ -24,12 +38,138 @@ from ..store.chain import (
     hash_after,
     head_checksum,
     is_readable,
+    rechained,
 )
-from ..store.checking import LOST, NO_TIME
-from ..store.sqlite.salvage import Cell, Pages
+from ..store.codec import LOST, NO_TIME, erased_by, lost_row
+from ..store.disk import beside, create_private, holding
+from ..store.sqlite import swapping
+from ..store.sqlite.failures import FAILURES, translate
+from ..store.sqlite.salvage import Cell, Pages, pages_of
 from ..store.sqlite.store import SQLiteStore
 from ..store.sqlite.upkeep import restore
-from .rows import PAGE, erased_by, lost_row, rechained
+from .verify import RECOVERIES, Problem, first_problem, ranges, verify
+
+# Whoever holds the lock is doing the work that the waiter came to do.
+_PATIENCE = 3600.0
+
+Target = str | os.PathLike[str] | None
+
+
+class Recovery(Struct, frozen=True):
+    """`kept` is the damaged file's new name, or None if the log was sound and left alone.
+
+    `ownerless` sessions lost the record of their user: the next to write to one takes it over.
+    """
+
+    kept: str | None
+    events: int
+    lost: list[Problem]
+    ownerless: list[str]
+
+
+def recover(target: Target = None) -> Recovery:
+    """Rebuild a damaged log file, and leave a sound one alone."""
+    path = file_of(target)
+    if path is None:
+        raise InvalidInput(
+            "Only a log in a file can be recovered. Restore a server from its own backups, or "
+            "with `kernel restore` from one of ours."
+        )
+    # Refuses what is not a log before anything is made beside it.
+    with suppress(CorruptLog, LockTimeout):
+        _reader(path).close()
+    with in_charge_of(path):
+        return _recover(path)
+
+
+@contextmanager
+def in_charge_of(path: Path) -> Iterator[None]:
+    """Around a recovery or a restore: one at a time, and with the system's errors as ours."""
+    try:
+        with holding(lock := beside(path, "-recovery-lock"), _PATIENCE):
+            swapping.hand_over(lock, path)
+            yield
+    except FAILURES as error:
+        raise translate(error, path, _PATIENCE) from error
+
+
+def open_recovered(target: Target, options: Options) -> Store:
+    """Where recovery has to wait for other processes, a file that still opens is used as it is."""
+    try:
+        done = recover(target) if file_of(target) else None
+    except NotFound:
+        done = None
+    except LockTimeout as refusal:
+        try:
+            store = open_store(target, options)
+        except CorruptLog:
+            raise CorruptLog(str(refusal)) from None
+        warnings.warn(str(refusal), DamageWarning, stacklevel=3)
+        return store
+    if done and done.kept:
+        lost = " ".join(problem.message for problem in done.lost[:3])
+        warnings.warn(
+            f"The log was damaged, and {done.events:,} events were recovered. {lost} The old file "
+            f"is kept as {done.kept}, and `kernel verify` lists all that is known to be lost.",
+            DamageWarning,
+            stacklevel=3,
+        )
+    return open_store(target, options)
+
+
+def file_of(target: Target) -> Path | None:
+    backend, name = locate(target)
+    return Path(name).expanduser().resolve() if backend == "sqlite" and name != ":memory:" else None
+
+
+def _reader(path: Path) -> SQLiteStore:
+    return SQLiteStore(str(path), Options(read_only=True))
+
+
+def _recover(path: Path) -> Recovery:
+    with suppress(CorruptLog), closing(_reader(path)) as store:
+        if found := verify(store):
+            return Recovery(None, found.events, found.lost, [])
+    with swapping.alone(path):
+        if not swapping.marker(path).exists():
+            swapping.clear(path)
+            try:
+                note = msgspec.json.encode(_rebuild(path))
+            except BaseException:
+                swapping.clear(path)
+                raise
+            swapping.begin(path, note)
+        done = msgspec.json.decode(swapping.marker(path).read_bytes(), type=Recovery)
+        swapping.finish(path, path.with_name(Path(done.kept or "").name))
+    return done
+
+
+def _rebuild(path: Path) -> Recovery:
+    kept = swapping.kept_name(path, swapping.DAMAGED)
+    # Where only a WAL is left, an empty file is kept with it.
+    create_private(path)
+    with closing(SQLiteStore(str(swapping.fresh_file(path)), Options(durable=False))) as store:
+        journal = Journal(store)
+        with pages_of(path) as pages:
+            mended = Mended(pages)
+            mended.write_to(store)
+        for session, seqs in mended.unrecorded.items():
+            Stream(journal, session).append(Erasure(ranges(seqs)))
+        for (session, seq), key in mended.lost_keys.items():
+            # Or a retry would be taken for new, and its side effects would happen again.
+            with suppress(WrongUser):
+                Stream(journal, session).append(State("kernel", LOST_KEY, {"seq": seq}), key=key)
+        # What was lost may have been a claim or a result, so any open call may have run.
+        doubt = Import(kept.name, RECOVERY)
+        for head in store.sessions():
+            if pending.in_session(stream := Stream(journal, head.id)):
+                stream.append(doubt)
+        Stream(journal, RECOVERIES).append(doubt)
+        found = verify(store)
+    if not found:
+        raise CorruptLog(f"Recovery failed, and {path} is unchanged. {first_problem(found)}")
+    return Recovery(str(kept), mended.events, found.lost, mended.ownerless)
+
 
 # No checksum covers a head's seq. One that claims more lost events than this is itself damaged.
 _MOST_LOST = 1_000_000

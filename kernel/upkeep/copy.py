@@ -12,12 +12,10 @@ from msgspec import Struct
 
 from ..errors import CorruptLog, InvalidInput
 from ..store import locate, open_store
-from ..store.base import Options, Store
+from ..store.base import PAGE, Options, Store
 from ..store.chain import Row
-from .erasing import one_at_a_time
-from .rows import PAGE
-from .traces import clear_derived
-from .verification import first_problem, require_sound, verify
+from .erase import clear_derived, one_at_a_time
+from .verify import first_problem, require_sound, verify
 
 _ROWS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 1 << 22

@@ -30,10 +30,9 @@ from ..journal.journal import Journal
 from ..journal.pages import lineage, log_records, owner_of
 from ..journal.stream import Stream
 from ..runs import notes
+from ..store.base import own_rows
 from ..store.chain import END, Head, Row, head_checksum
 from .quotes import Echoes
-from .results import Place
-from .rows import own_rows
 
 # These hold only numbers and session ids. Without them, what was undone would come back.
 _STRUCTURE = {"fork", "retraction", "decision", "erasure", "child", "parent"}
@@ -71,6 +70,13 @@ def selection(
             "date, or an age such as 90d."
         )
     return Selection(session, seq, user, time)
+
+
+class Place(Struct, frozen=True):
+    """An event, by its session and seq."""
+
+    session: str
+    seq: int
 
 
 class _Trail(Struct):

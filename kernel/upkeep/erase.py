@@ -1,15 +1,22 @@
-"""Erasure: blank the rows and record it, a batch at a time, then remove every trace."""
+"""Erasure: blank the rows and record it, a batch at a time, then remove every trace.
+
+Taking what was erased out of derived data.
+
+All of it is dropped but the search index, which is slow to rebuild and so only loses the erased
+entries. Its tables are made in `projections/memory/index.py`, which mends its counts afterwards.
+"""
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from msgspec import Struct, structs
+from sqlalchemy import Connection, column, inspect, select, table, text
 
 from ..errors import ErasureIncomplete, LockTimeout, StorageError
-from ..events import Erasure, Spent
+from ..events import Erasure, Record, Spent
 from ..folds.spending import METERED, is_from_codex, spent_on
 from ..inputs import RESERVED, When
 from ..journal.journal import Journal
@@ -17,19 +24,36 @@ from ..journal.stream import Stream
 from ..polling import tries
 from ..runs import keys
 from ..store import codec
-from ..store.base import Store
+from ..store.base import Store, own_rows, row_at
 from ..store.chain import RELEASED, Row
-from .results import ErasureReport, ranges
-from .rows import row_at
-from .selecting import Selection, Targets, selection
-from .traces import clear_derived
+from ..store.codec import records
+from .plan import Place, Selection, Targets, selection
+from .verify import RECOVERIES, ranges
 
 _BACKUPS = "Backups and exports keep their copies."
 # What one transaction takes at most, since agents wait for it.
 _ROWS, _SESSIONS, _BYTES = 500, 100, 1 << 23
 # Longer than a waiting writer sleeps between its tries.
 _PAUSE = 0.005
-_PATIENCE = 3600.0
+_WAIT_FOR_ERASURE = 3600.0
+
+
+class ErasureReport(Struct, frozen=True):
+    """What `Log.erase` removed or, in a dry run, would remove.
+
+    `events` includes `summaries` and `notes`. `sessions` includes forks that share the events.
+    `spared` counts the events of idle sessions that are still needed. `quoted` are events that
+    stay and seem to repeat erased text. `remains` says where else that text may be.
+    """
+
+    events: int
+    summaries: int
+    notes: int
+    sessions: list[str]
+    spared: int
+    quoted: list[Place]
+    remains: list[str]
+    dry_run: bool
 
 
 class _Batch(Struct):
@@ -62,7 +86,7 @@ def expire(journal: Journal, before: When, unfinished: bool = False) -> ErasureR
 @contextmanager
 def one_at_a_time(store: Store) -> Iterator[None]:
     """Around an erasure. Each would stand in the way of another's clean-up."""
-    for _ in tries(_PATIENCE, longest_pause=0.2):
+    for _ in tries(_WAIT_FOR_ERASURE, longest_pause=0.2):
         with store.mark(f"{RESERVED}erasure", 0) as ours:
             if ours:
                 yield
@@ -161,3 +185,64 @@ def _report(journal: Journal, wanted: Selection, targets: Targets) -> ErasureRep
         remains=remains,
         dry_run=False,
     )
+
+
+# The index that this module knows how to clear. Any other version of it is dropped.
+SEARCH, SEARCH_VERSION = "search", 3
+
+_ENTRIES = table("search_entries", column("position"))
+_NUMBER = "(SELECT number FROM search_sessions WHERE id = :id)"
+_DELETE_ENTRIES = text(
+    f"DELETE FROM search_entries WHERE session = {_NUMBER} AND seq BETWEEN :first AND :last"
+)
+# A session's row names its user, who is erased only together with all of its entries.
+_DELETE_EMPTY_SESSIONS = text(
+    "DELETE FROM search_sessions "
+    "WHERE NOT EXISTS (SELECT 1 FROM search_entries WHERE session = number)"
+)
+_CHECKPOINT = text(
+    "SELECT * FROM checkpoints WHERE name = :name AND version = :version"
+).bindparams(name=SEARCH, version=SEARCH_VERSION)
+_DELETE_OTHER_CHECKPOINTS = text("DELETE FROM checkpoints WHERE name <> :name").bindparams(
+    name=SEARCH
+)
+
+
+def clear_derived(store: Store, source: Store) -> None:
+    """Leave `store` no trace of any erasure that `source` records: itself, or what it copies.
+
+    Call it after the rows are blanked. It waits for a catch-up that read them before.
+    """
+    derived = store.derived()
+    # Whatever stands in the way, such as damage or a full disk, dropping everything is safe.
+    with suppress(StorageError), derived.writing() as connection:
+        erasures = records(source.read_topic("erasure", None))
+        if _has_index(store, connection) and all(type(r.event) is Erasure for r in erasures):
+            remove_entries(store, connection, erasures)
+            connection.execute(_DELETE_OTHER_CHECKPOINTS)
+            derived.keep_only(connection, ("search_", "checkpoints"))
+            return
+    derived.drop()
+
+
+def remove_entries(store: Store, connection: Connection, erasures: Sequence[Record]) -> None:
+    """Delete from the search index whatever it still has of the events that these erased."""
+    spans = [
+        {"id": record.session, "first": first, "last": last}
+        for record in erasures
+        if isinstance(record.event, Erasure)
+        for first, last in record.event.ranges
+        # Anyone can append an `Erasure`. It counts only if the events have lost their salts.
+        if 0 < first <= last < record.seq and not store.salts(record.session, first - 1, last)
+    ]
+    if spans and connection.execute(_DELETE_ENTRIES, spans).rowcount:
+        connection.execute(_DELETE_EMPTY_SESSIONS)
+        store.derived().text_index().retain(connection, select(_ENTRIES.c.position))
+
+
+def _has_index(store: Store, connection: Connection) -> bool:
+    """An index from before a restore or a recovery does not count: its events may be gone."""
+    found = inspect(connection).has_table("checkpoints") and connection.execute(_CHECKPOINT).first()
+    if not found or found.fingerprint != store.fingerprint(found.position):
+        return False
+    return all(position <= found.begun for position, _ in own_rows(store, RECOVERIES))

@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-from ...errors import LockTimeout
-from ...polling import tries
+from ..errors import LockTimeout
+from ..polling import tries
 
 if sys.platform == "win32":
     from .windows_locks import lock_bytes as lock_bytes
@@ -92,3 +92,47 @@ def timed_out(name: object, timeout: float) -> LockTimeout:
         f"{name} was locked by another writer for more than {timeout:g} s, and nothing was "
         "written. Retry, or open the log with a longer timeout."
     )
+
+
+def create_folders(path: Path, *, gitignore: bool = True) -> None:
+    """Make the folders that a file needs: on POSIX, for their owner alone."""
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if gitignore and folder == path.parent:
+                (folder / ".gitignore").touch(0o600)
+                (folder / ".gitignore").write_text("*\n")
+
+
+def sync(path: Path) -> None:
+    """Make a closed file, or the names in a folder, durable."""
+    if not path.is_dir():
+        # In the text mode of `os.open`, Windows would cut off a last byte of 0x1A.
+        with path.open("r+b") as file:
+            flush(file.fileno())
+    elif sys.platform != "win32":
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            flush(fd)
+        finally:
+            os.close(fd)
+
+
+def flush(fd: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There, fsync leaves the data in the drive's cache. Not every file system can do better.
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
+
+
+def create_private(path: Path) -> None:
+    """Make the file, if there is none, and its folders: on POSIX, for their owner alone."""
+    create_folders(path)
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    except FileExistsError:
+        return

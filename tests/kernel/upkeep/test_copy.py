@@ -7,7 +7,7 @@ import kernel
 import projections
 from kernel.files.whole_log import copy_log
 from kernel.log import journal_of
-from kernel.upkeep import copying
+from kernel.upkeep import copy as copying
 
 
 @pytest.fixture

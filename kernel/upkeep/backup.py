@@ -8,14 +8,23 @@ from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from msgspec import Struct
+
 from ..errors import CorruptLog, InvalidInput, StorageError
 from ..inputs import check_count
 from ..store import open_store
 from ..store.base import Options, Store
-from ..store.sqlite.layout import create_folders, mark_as_backup, sync
-from ..store.sqlite.locks import beside
-from .results import Backup
-from .verification import first_problem, verify
+from ..store.disk import beside, create_folders, sync
+from ..store.sqlite.layout import mark_as_backup
+from .verify import first_problem, verify
+
+
+class Backup(Struct, frozen=True):
+    """A verified copy of a log."""
+
+    path: str
+    events: int
+    digest: str
 
 
 def backup(store: Store, path: str | os.PathLike[str]) -> Backup:
