@@ -1,7 +1,8 @@
-"""The options that commands share, and finding what they name."""
+"""What commands take: the options that they share, and the log and session that those name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import wraps
 from typing import Annotated, Any, Literal
@@ -17,15 +18,35 @@ from projections.reports.filters import Filters, pairs, scores_in
 from .output import warn
 
 
+def argument(help: str, **settings: Any) -> Any:
+    return typer.Argument(help=help, **settings)
+
+
+def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    """An option that takes a value. With no `names`, it has its parameter's."""
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+@contextmanager
+def usage_errors(name: str | None = None) -> Iterator[None]:
+    """Turn the library's refusal of an option's value into a usage error."""
+    try:
+        yield
+    except kernel.InvalidInput as error:
+        raise typer.BadParameter(str(error), param_hint=name) from None
+
+
 def checked_by(parse: Callable[[str], object]) -> Callable[[str | None], str | None]:
-    """An option's callback, which turns the library's refusal of a value into a usage error."""
+    """An option's callback, which refuses a value that `parse` refuses."""
 
     def check(value: str | None) -> str | None:
-        try:
-            if value is not None:
+        if value is not None:
+            with usage_errors():
                 parse(value)
-        except kernel.InvalidInput as error:
-            raise typer.BadParameter(str(error)) from None
         return value
 
     return check
@@ -40,68 +61,32 @@ def _check_format(name: str) -> None:
 
 check_time = checked_by(moment)
 
-
-SessionArgument = Annotated[str, typer.Argument(help="The session's id.")]
-EverySessionArgument = Annotated[str | None, typer.Argument(help="By default, every session.")]
-LatestSessionArgument = Annotated[
-    str | None, typer.Argument(help="The session's id. By default, the latest.")
-]
+SessionArgument = Annotated[str, argument("The session's id.")]
+EverySessionArgument = Annotated[str | None, argument("By default, every session.")]
+LatestSessionArgument = Annotated[str | None, argument("The session's id. By default, the latest.")]
 LogOption = Annotated[
     str | None,
-    typer.Option(
-        "--log",
-        metavar="PATH|URL",
-        help="The log. By default $KERNEL_LOG, then agent_data/log.db.",
-    ),
+    option("PATH|URL", "The log. By default $KERNEL_LOG, then agent_data/log.db.", "--log"),
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-SecretsOption = Annotated[
-    bool, typer.Option("--secrets", help="Show secrets instead of masking them.")
-]
-SinceOption = Annotated[
-    str | None,
-    typer.Option(
-        "--since",
-        metavar="TIME",
-        callback=check_time,
-        help="From this date or time (in --tz or UTC, unless it has a zone), or age such as 7d.",
-    ),
-]
-UntilOption = Annotated[
-    str | None,
-    typer.Option(
-        "--until", metavar="TIME", callback=check_time, help="Through this date, time or age."
-    ),
-]
-UserOption = Annotated[
-    str | None, typer.Option("--user", metavar="USER", help="Only this user's sessions.")
-]
-TagOption = Annotated[
-    list[str] | None,
-    typer.Option("--tag", metavar="NAME=VALUE", help="Only runs with this tag. May be repeated."),
-]
-ScoreOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--score", metavar="NAME=VALUE", help="Only runs with this score. May be repeated."
-    ),
-]
+JsonOption = Annotated[bool, flag("--json", "Print JSON.")]
+SecretsOption = Annotated[bool, flag("--secrets", "Show secrets instead of masking them.")]
+UserOption = Annotated[str | None, option("USER", "Only this user's sessions.", "--user")]
 TzOption = Annotated[
     str | None,
-    typer.Option(
+    option(
+        "ZONE",
+        "The zone of days and times, such as Asia/Seoul. By default UTC.",
         "--tz",
-        metavar="ZONE",
         callback=checked_by(zone),
-        help="The zone of days and times, such as Asia/Seoul. By default UTC.",
     ),
 ]
 ToOption = Annotated[
     str | None,
-    typer.Option(
+    option(
+        "FORMAT",
+        "Print it as a request instead: openai, openai-responses, anthropic or gemini.",
         "--to",
-        metavar="FORMAT",
         callback=checked_by(_check_format),
-        help="Print it as a request instead: openai, openai-responses, anthropic or gemini.",
     ),
 ]
 StatusOption = Annotated[
@@ -109,21 +94,12 @@ StatusOption = Annotated[
     typer.Option("--status", help="Only runs with this status."),
 ]
 RunTagOption = Annotated[
-    list[str] | None,
-    typer.Option("--tag", metavar="NAME=VALUE", help="Tag its runs. May be repeated."),
+    list[str] | None, option("NAME=VALUE", "Tag its runs. May be repeated.", "--tag")
 ]
-RedactOption = Annotated[
-    bool, typer.Option("--redact", help="Mask secrets for good, instead of sealing them.")
-]
-MaxStepsOption = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="The most model calls of a run.")
-]
-MaxTokensOption = Annotated[
-    int | None, typer.Option(metavar="N", min=1, help="The most tokens of a run.")
-]
-MaxCostOption = Annotated[
-    float | None, typer.Option(metavar="USD", help="The most that a run may cost.")
-]
+RedactOption = Annotated[bool, flag("--redact", "Mask secrets for good, instead of sealing them.")]
+MaxStepsOption = Annotated[int | None, option("N", "The most model calls of a run.", min=1)]
+MaxTokensOption = Annotated[int | None, option("N", "The most tokens of a run.", min=1)]
+MaxCostOption = Annotated[float | None, option("USD", "The most that a run may cost.")]
 
 
 def limits_of(steps: int | None, tokens: int | None, cost: float | None) -> "kernel.Limits | None":
@@ -161,11 +137,24 @@ def filtered(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _filters(
-    since: SinceOption = None,
-    until: UntilOption = None,
+    since: Annotated[
+        str | None,
+        option(
+            "TIME",
+            "From this date or time (in --tz or UTC, unless it has a zone), or age such as 7d.",
+            callback=check_time,
+        ),
+    ] = None,
+    until: Annotated[
+        str | None, option("TIME", "Through this date, time or age.", callback=check_time)
+    ] = None,
     user: UserOption = None,
-    tag: TagOption = None,
-    score: ScoreOption = None,
+    tag: Annotated[
+        list[str] | None, option("NAME=VALUE", "Only runs with this tag. May be repeated.")
+    ] = None,
+    score: Annotated[
+        list[str] | None, option("NAME=VALUE", "Only runs with this score. May be repeated.")
+    ] = None,
     tz: TzOption = None,
 ) -> Filters:
     tags, scores = parse_tags(tag), scores_in(parse_tags(score, "--score"))
@@ -186,11 +175,9 @@ def _check_against(log: kernel.Log, filters: Filters, for_a_program: bool) -> No
         warn(why)
 
 
-def parse_tags(texts: list[str] | None, option: str = "--tag") -> dict[str, str] | None:
-    try:
+def parse_tags(texts: list[str] | None, name: str = "--tag") -> dict[str, str] | None:
+    with usage_errors(name):
         return pairs(texts or ())
-    except kernel.InvalidInput as error:
-        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
 def reading(target: str | None) -> kernel.Log:
@@ -201,6 +188,11 @@ def writing(target: str | None) -> kernel.Log:
     """Unlike `kernel.open`, it refuses to create a log, since the path may be mistyped."""
     reading(target).close()
     return kernel.open(target)
+
+
+def log_name(log: kernel.Log, target: str | None) -> str | None:
+    """What a command that we print must pass as --log. It has no password in it."""
+    return target and journal_of(log).store.name
 
 
 def find_source(log: kernel.Log, name: str | None) -> kernel.Log | kernel.Session:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import to_builtins
 
@@ -16,6 +16,8 @@ from projections.wording import safe
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
+
+T = TypeVar("T")
 
 STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yellow"}
 
@@ -43,6 +45,16 @@ def console(stderr: bool = False) -> "Console":
     return made
 
 
+def show(found: T, as_json: bool, text: str | Callable[[T], object]) -> None:
+    """Print a command's answer: as JSON, or else as this text, or by this function of it."""
+    if as_json:
+        print_json(found)
+    elif isinstance(text, str):
+        say(text)
+    else:
+        text(found)
+
+
 def print_json(value: object, *, secrets: bool = False) -> None:
     """One line of JSON, with its `secrets` masked unless they are wanted."""
     if not secrets:
@@ -56,8 +68,13 @@ def say(text: "str | Text" = "", style: str = "") -> None:
     console().print(safe(text) if isinstance(text, str) else text, style=style, soft_wrap=True)
 
 
+def tell(text: str) -> None:
+    """Tell the person something that is no part of the answer."""
+    print(text, file=sys.stderr, flush=True)
+
+
 def warn(text: str) -> None:
-    print(f"warning: {one_line(mask(text))}", file=sys.stderr)
+    tell(f"warning: {one_line(mask(text))}")
 
 
 def table(

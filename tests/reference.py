@@ -61,7 +61,9 @@ def fields(kind):
 
 def constructed(name, kind):
     """Whether users make it themselves, rather than get it from us."""
-    made = kind.__module__ in ("kernel.events", "projections.custom") or ".adapters." in name
+    made = (
+        kind.__module__ == "kernel.events" or kind.__name__ == "Projection" or ".adapters." in name
+    )
     return made and kind not in (kernel.Event, kernel.PendingCall)
 
 
