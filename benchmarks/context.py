@@ -20,7 +20,7 @@ import kernel
 import projections
 from kernel.formats import FORMATS, parse
 from kernel.log import journal_of
-from projections.compaction.tokens import estimate
+from projections.contexts.tokens import estimate
 
 from . import harness
 from .harness import interleave, scratch, timed, verdict

@@ -25,7 +25,7 @@ from .options import (
 from .output import one_line, print_json, say, table, warn
 
 if TYPE_CHECKING:
-    from projections.compaction.assembly import Context
+    from projections.contexts.assembly import Context
 
 app = typer.Typer()
 
@@ -83,7 +83,7 @@ def explain(
     as_json: JsonOption = False,
 ) -> None:
     """Show what the model was sent for a past reply, and why."""
-    from projections.compaction.explaining import last_reply
+    from projections.contexts.explain import last_reply
 
     with reading(target) as log:
         chat = find_session(log, session)

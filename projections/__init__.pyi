@@ -1,8 +1,8 @@
-from .compaction.awaiting import acompact, acontext
-from .compaction.explaining import explain
-from .compaction.result_reading import ResultTools, result_tools
-from .compaction.summary import SUMMARY_PROMPT, compact
-from .compaction.window import Context, context
+from .contexts.assembly import Context
+from .contexts.compact import SUMMARY_PROMPT, acompact, acontext, compact
+from .contexts.context import context
+from .contexts.explain import explain
+from .contexts.read_result import ResultTools, result_tools
 from .conversation import Conversation, Repair, history
 from .derived import Totals, refresh
 from .exports import export

@@ -12,13 +12,12 @@ from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, To
 from kernel.folds.requests import renumbered
 from kernel.folds.rewrites import restated_run
 from kernel.formats.payloads import Json, obj, without_nulls
-from kernel.formats.rendering import encodable
+from kernel.formats.providers import encodable
 from kernel.formats.settings import reply_continued, tools_of
 from kernel.log import Log, Session, stream_of
 from kernel.redaction.masking import MASK, redact, redact_record
 
-from .compaction.captured import Captured
-from .compaction.explaining import explain
+from .contexts.explain import Captured, explain
 from .conversation import Conversation, history
 from .reports.run_counts import RunInfo
 

@@ -12,8 +12,8 @@ from kernel.errors import InvalidInput
 from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.output import replacing
 from kernel.formats import FORMATS as PROVIDERS
-from kernel.formats.arguments import as_text
 from kernel.formats.media import mention
+from kernel.formats.payloads import as_text
 from kernel.log import Session, journal_of
 
 from .conversation import Conversation, events_of, history, masked

@@ -37,7 +37,7 @@ from ..formats import flat, parse
 from ..formats.flat import Extent, Flat
 from ..formats.payloads import kind_of, obj, objs, string
 from ..formats.settings import PROMPT, reply_continued, settings_of
-from ..formats.stream_reader import pieces_in
+from ..formats.streams import pieces_in
 from ..inputs import MAX_NAME
 from ..journal.policy import Policy, masked
 from ..journal.stream import Stream

@@ -12,10 +12,10 @@ from ..error_rule import plainly_an_error
 from ..errors import InvalidInput, LimitExceeded
 from ..events import Event, Instructions, Reply, ToolResult, Usage, Wire
 from ..formats import anthropic, langchain
-from ..formats.chat import read_usage
-from ..formats.detection import certain_format
+from ..formats.openai import read_usage
 from ..formats.payloads import Json, kind_of, obj, string
-from ..formats.template import stored_form
+from ..formats.providers import certain_format
+from ..formats.wire import stored_form
 from . import branches, shapes, spellings
 from .findings import Findings
 from .transcripts import Entry, Holder, Item

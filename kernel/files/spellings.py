@@ -5,9 +5,8 @@ import re
 from typing import Any
 
 from ..errors import InvalidInput
-from ..formats.arguments import as_text
-from ..formats.detection import certain_format, response_format
-from ..formats.payloads import Json, kind_of, obj, objs, without
+from ..formats.payloads import Json, as_text, kind_of, obj, objs, without
+from ..formats.providers import certain_format, response_format
 from . import shapes
 from .times import time_of
 

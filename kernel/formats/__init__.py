@@ -1,7 +1,6 @@
 """Providers' wire formats, to and from events. Nothing here does any I/O."""
 
-from .detection import detect
-from .editing import map_text, unseen_text, without_reasoning
-from .parsing import FORMATS, parse
+from .providers import FORMATS, detect, parse
+from .wire import map_text, unseen_text, without_reasoning
 
 __all__ = ["FORMATS", "detect", "map_text", "parse", "unseen_text", "without_reasoning"]

@@ -8,8 +8,7 @@ from msgspec import ValidationError, convert
 
 from ..errors import InvalidInput
 from ..events import Event, Instructions, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
-from .arguments import as_text, read_arguments
-from .payloads import lacks, obj, string, tier, tokens, units
+from .payloads import as_text, lacks, obj, read_arguments, string, tier, tokens, units
 
 _KINDS = {"human", "ai", "system", "tool", "function", "chat"}
 _CHAT_ROLES = {"user": "human", "assistant": "ai", "developer": "system"}

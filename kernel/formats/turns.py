@@ -9,10 +9,9 @@ from .. import first_release
 from ..error_rule import plainly_an_error
 from ..events import RECEIPT_VERSION, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from ..values import copied
-from .arguments import as_object
 from .media import as_words, mention
-from .payloads import Json, obj
-from .template import fill
+from .payloads import Json, as_object, obj
+from .wire import fill
 
 Content: TypeAlias = Instructions | UserTurn | Reply | ToolCall | ToolResult
 

@@ -82,8 +82,8 @@ def record(
     stream: Stream, payload: object, format: str | None, context: HasBasis | None, request: object
 ) -> list[Record]:
     from ..formats import parse
-    from ..formats.detection import is_request
     from ..formats.payloads import as_data
+    from ..formats.providers import is_request
     from ..formats.settings import settings_of
 
     events = parse(payload, format)

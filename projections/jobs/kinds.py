@@ -17,7 +17,7 @@ from kernel.upkeep.backup import rotate
 from kernel.upkeep.erase import expire
 from kernel.upkeep.verify import require_sound
 
-from ..compaction.summary import compact
+from ..contexts.compact import compact
 from ..derived import refresh
 from ..reports.filters import Filters
 from ..reports.page import write_page

@@ -14,9 +14,9 @@ from kernel.capture.requests import is_queued, response_events
 from kernel.errors import InvalidInput
 from kernel.events import Event, Failure, Reply
 from kernel.formats.payloads import Json, kind_of, obj
-from kernel.formats.responding import response
+from kernel.formats.providers import response
 from kernel.formats.responses import FUNCTION_CALLS
-from kernel.formats.stream_writer import EVENT_STREAM, JSON, body
+from kernel.formats.streams import EVENT_STREAM, JSON, body
 from kernel.journal.stream import Stream
 from kernel.runs import guard
 from kernel.runs.outcomes import Outcome

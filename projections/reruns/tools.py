@@ -14,7 +14,7 @@ from kernel.capture.http import last_place
 from kernel.errors import ToolFailed
 from kernel.events import Failure, ToolCall, ToolResult
 from kernel.formats.payloads import obj
-from kernel.formats.returned import value_of
+from kernel.formats.tool_media import value_of
 from kernel.journal.stream import Stream
 from kernel.runs import guard, outcomes
 from kernel.runs.arguments import as_returned

@@ -16,9 +16,8 @@ from kernel.formats.settings import reply_continued
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import redact_data
 
-from ..compaction.assembly import Context, Part
-from ..compaction.captured import Captured
-from ..compaction.explaining import explain
+from ..contexts.assembly import Context, Part
+from ..contexts.explain import Captured, explain
 from .steps import Step, as_json, step_of
 
 _SEARCHED = 2000

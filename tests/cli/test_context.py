@@ -1,7 +1,7 @@
 import pytest
 
 import kernel
-from tests.projections.compaction.sessions import FILLER, ask, fill
+from tests.projections.contexts.sessions import FILLER, ask, fill
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from kernel.log import journal_of, stream_of
 from kernel.polling import poll
 from kernel.runs import busy
 from kernel.upkeep.recover import recover
-from projections.compaction import window
+from projections.contexts import context as window
 
 WITH_A_LOCK = re.compile(r" *with [\w.]*(_using|_reading|held_off|lock):")
 SOURCE = tuple(str(Path(package.__file__).parent) for package in (kernel, projections))

@@ -12,10 +12,9 @@ from langchain_core.messages import BaseMessage, convert_to_messages
 from msgspec.structs import replace
 
 from ...events import Event, ToolCall, Wire
-from ...formats.arguments import read_arguments
 from ...formats.langchain import message_events
-from ...formats.payloads import Json
-from ...formats.template import Hole, fill, stored_form
+from ...formats.payloads import Json, read_arguments
+from ...formats.wire import Hole, fill, stored_form
 from . import state
 
 FORMAT = "langchain"

@@ -30,7 +30,7 @@ from ...errors import InvalidInput, LimitExceeded, UncertainCall
 from ...events import CallRef, Decision, Media, Record, State, ToolResult, ToolStarted
 from ...formats.media import address, as_words, is_image, is_pdf, padded
 from ...formats.payloads import kind_of, obj
-from ...formats.returned import text_and_media
+from ...formats.tool_media import text_and_media
 from ...polling import seconds_since
 from ...runs import outcomes
 from ...runs.guard import Attempt, current, pass_on_doubt

@@ -22,10 +22,9 @@ from ...events import (
 )
 from ...folds.rewrites import mark_of
 from ...formats.payloads import obj
-from ...formats.responses import FUNCTION_CALLS, NAME, read_messages
-from ...formats.responses_writer import ResponsesWriter
-from ...formats.template import stored_form
+from ...formats.responses import FUNCTION_CALLS, NAME, ResponsesWriter, read_messages
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
+from ...formats.wire import stored_form
 from ...store.codec import NO_TIME
 from ..lifecycle import NOT_RUN, call_ids, messages_of
 

@@ -16,8 +16,7 @@ from ...events import State, tag_of
 from ...folds.alignment import as_ranges
 from ...folds.history import history
 from ...folds.rewrites import OWN_HISTORY, is_own_history
-from ...formats.arguments import read_arguments
-from ...formats.payloads import Json, without
+from ...formats.payloads import Json, read_arguments, without
 from ...journal.stream import Stream
 from .reading import from_pieces, pieces_of, unanswered
 from .writing import FORMAT, dumped

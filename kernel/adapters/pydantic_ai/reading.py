@@ -27,10 +27,10 @@ from ...events import (
 )
 from ...formats.media import as_words
 from ...formats.payloads import Json
-from ...formats.rendering import encodable
-from ...formats.returned import text_and_media
-from ...formats.template import fill, splice
+from ...formats.providers import encodable
+from ...formats.tool_media import text_and_media
 from ...formats.turns import ERASED
+from ...formats.wire import fill, splice
 from ..lifecycle import call_ids, messages_of
 from .writing import FORMAT
 

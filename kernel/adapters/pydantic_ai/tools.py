@@ -14,8 +14,8 @@ from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from ...events import Decision, Event, Record, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import OpenCall, uncertain_error, verdict
-from ...formats.arguments import read_arguments
-from ...formats.template import stored_form
+from ...formats.payloads import read_arguments
+from ...formats.wire import stored_form
 from ...journal.stream import Stream
 from ...journal.view import View
 from ...polling import to_its_end

@@ -16,10 +16,9 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.usage import RequestUsage, RunUsage
 
 from ...events import Event, ToolResult, Usage
-from ...formats.draft import Draft, holed, with_arguments
 from ...formats.payloads import Json, obj, tier, tokens, units, without
 from ...formats.settings import settings_of
-from ...formats.template import Hole
+from ...formats.wire import Draft, Hole, holed, with_arguments
 
 FORMAT = "pydantic-ai"
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...formats.arguments import as_text
-from ...formats.payloads import Json, obj, objs
+from ...formats.payloads import Json, as_text, obj, objs
 from .. import spellings
 from ..findings import Findings
 from ..messages import unknown_part

@@ -8,9 +8,8 @@ from typing import Any
 from ... import formats
 from ...errors import InvalidInput, LimitExceeded
 from ...events import Event, Media, Reply, ToolCall, ToolResult, UserTurn
-from ...formats.arguments import as_text, read_arguments
-from ...formats.draft import identifier
-from ...formats.payloads import string
+from ...formats.payloads import as_text, read_arguments, string
+from ...formats.wire import identifier
 from ..findings import Findings
 from ..messages import cause, unknown_part
 from ..transcripts import Entry

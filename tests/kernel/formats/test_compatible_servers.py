@@ -7,9 +7,9 @@ import kernel
 from kernel import ToolCall, ToolResult, Usage
 from kernel.events import RECEIPT_VERSION
 from kernel.formats import parse, without_reasoning
-from kernel.formats.rendering import render
+from kernel.formats.providers import render
 from projections import history
-from projections.arrangement import arrange
+from projections.conversation import arrange
 from tests.kernel.formats import samples
 from tests.kernel.formats.test_streams import chunk
 

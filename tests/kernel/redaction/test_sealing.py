@@ -12,7 +12,7 @@ import projections
 from kernel import Custom, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.redaction import sealing
 from kernel.store.chain import SALT_BYTES
-from projections.compaction import digest
+from projections.contexts import digest
 from tests import processes
 from tests.kernel.upkeep.samples import overwrite
 

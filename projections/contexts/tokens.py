@@ -1,0 +1,246 @@
+"""Count tokens without a tokenizer.
+
+What events cost once they are rendered, in whichever format.
+
+What an attachment costs: an image by its size, and a PDF by the page.
+"""
+
+import base64
+import re
+import string
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from io import BytesIO
+from math import ceil, isfinite
+from numbers import Real
+from typing import TypeAlias, TypeVar
+
+from kernel import events as e
+from kernel import first_release
+from kernel.errors import InvalidInput
+from kernel.events import Media, tag_of
+from kernel.formats import unseen_text
+from kernel.formats.media import PDF, as_words, mime_of, padded
+from kernel.formats.payloads import as_text
+from kernel.formats.turns import ERASED, NO_MESSAGE
+
+from ..conversation import MAY_HAVE_RUN, MISSING, notice
+
+Count: TypeAlias = Callable[[str], int]
+
+# Hundredths of a token for each byte of UTF-8; a longer character is charged at its first byte.
+# Fitted to o200k, then raised by a quarter so that Claude's tokenizer is covered too. Newer
+# Claude models need still more for code and lists, which line breaks and brackets give away.
+_WEIGHTS_BY_KIND: list[tuple[bytes | range, int]] = [
+    (range(0x80), 100),
+    (string.ascii_letters.encode(), 31),
+    (string.digits.encode(), 122),
+    (string.punctuation.encode(), 53),
+    (b" ", 10),
+    (b"\r\t", 40),
+    (b"`()[]<>#+", 140),
+    (b"\n", 150),
+    (range(0xC0, 0xF0), 120),  # Hangul costs 1.17 in cl100k.
+    (range(0xF0, 0x100), 250),  # Emoji.
+]
+
+
+def _table(kinds: list[tuple[bytes | range, int]]) -> bytes:
+    weights = {byte: weight for kind, weight in kinds for byte in kind}
+    return bytes(weights.get(byte, 0) for byte in range(256))
+
+
+_WEIGHTS, _FIRST_WEIGHTS = _table(_WEIGHTS_BY_KIND), _table(first_release.WEIGHTS)
+_in_use = ContextVar("kernel_weights", default=_WEIGHTS)
+
+
+@contextmanager
+def weights_of(version: int) -> Iterator[None]:
+    """Weigh text as for a receipt of this version, whose lengths are in those weights."""
+    token = _in_use.set(_FIRST_WEIGHTS if version == first_release.VERSION else _WEIGHTS)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+def weight(text: str) -> float:
+    """The estimate before rounding, which adds up over the parts of a text."""
+    return sum(text.encode("utf-8", "surrogatepass").translate(_in_use.get())) / 100
+
+
+def estimate(text: str) -> int:
+    """The tokens of `text`, by kind of character. It errs on the high side."""
+    return int(weight(text) + 0.995)
+
+
+def start_of(text: str, tokens: float) -> str:
+    """The longest start of `text` that is estimated at no more than `tokens`."""
+    low, high = 0, min(len(text), int(tokens * 10))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if weight(text[:middle]) <= tokens:
+            low = middle
+        else:
+            high = middle - 1
+    return text[:low]
+
+
+def end_of(text: str, tokens: float) -> str:
+    """The longest end of `text` that is estimated at no more than `tokens`."""
+    return start_of(text[::-1], tokens)[::-1]
+
+
+MESSAGE = 4
+_AS_TEXT = "[Result from an earlier tool call of ]\n"
+
+T = TypeVar("T")
+
+
+class _Counted(dict[str, int]):
+    """`functools.cache` takes longer to set up than a small context takes to count."""
+
+    def __init__(self, count: Count) -> None:
+        self.count = count
+
+    def __missing__(self, text: str) -> int:
+        tokens = self[text] = self.count(text)
+        return tokens
+
+
+def counter(count: Count | None) -> Count:
+    """`count` for one context: checked, and asked about each text once."""
+    if count is None:
+        return _Counted(estimate).__getitem__
+    if not callable(count):
+        raise InvalidInput("count must be a function from text to its number of tokens.")
+
+    def checked(text: str) -> int:
+        tokens: object = count(text)
+        if not isinstance(tokens, Real) or not isfinite(tokens) or tokens < 0:
+            raise InvalidInput(
+                f"count must return a number of tokens, 0 or more, not {tokens!r:.40}. "
+                "For a tokenizer, pass lambda text: len(tokenizer.encode(text))."
+            )
+        return ceil(float(tokens))
+
+    return _Counted(checked).__getitem__
+
+
+def costs(records: Sequence[e.Record], count: Count) -> list[int]:
+    """Each record's cost, with that of the repair that it will need among these."""
+    calls = {record.seq for record in records if type(record.event) is e.ToolCall}
+    answered = {answered_by(record.event) for record in records}
+    due = due_in(records)
+    found = []
+    for record in records:
+        event = record.event
+        tokens = cost(event, count)
+        if type(event) is e.ToolCall and record.seq not in answered:
+            tokens += cost(e.ToolResult(error=MAY_HAVE_RUN), count)
+        elif tag_of(event) == "tool_result" and answered_by(event) not in calls:
+            tokens += count(_AS_TEXT + (getattr(event, "name", None) or ""))
+        elif due and answered_by(event) in due:
+            erased = e.ToolResult(ERASED)
+            tokens += cost(notice(event if type(event) is e.ToolResult else erased), count)
+        found.append(tokens)
+    return found
+
+
+def due_in(records: Sequence[e.Record]) -> set[int]:
+    """The seqs of the calls that a person has allowed the loop to run."""
+    return {r.event.target for r in records if type(r.event) is e.Decision and r.event.due}
+
+
+def answered_by(event: e.Event) -> int | None:
+    """The seq of the call that `event` answers, if it is a result."""
+    return getattr(event, "call", None) if tag_of(event) == "tool_result" else None
+
+
+def cost(event: e.Event, count: Count) -> int:
+    match event:
+        case e.UserTurn():
+            tokens = count(event.text if event.text.strip() else event.text + NO_MESSAGE)
+        case e.Reply():
+            tokens = count(event.text) + _reasoning(event, count)
+        case e.ToolCall():
+            tokens = MESSAGE + count(event.name) + count(as_text(event.arguments, "spaced"))
+        case e.ToolResult():
+            tokens = count(event.text if event.error is None else f"Error: {event.error}")
+        case e.Instructions():
+            tokens = count(f"<system>\n{event.text}\n</system>" if event.inline else event.text)
+        case e.Erased("user" | "reply" | "tool_result"):
+            return MESSAGE + count(ERASED)
+        case e.Damaged():
+            return MESSAGE + count(MISSING)
+        case _:
+            return 0
+    if event.wire and (unseen := unseen_text(event)):
+        tokens += count(unseen)
+    return MESSAGE + tokens + sum(attachment_cost(m, count) for m in getattr(event, "media", ()))
+
+
+def fitted(
+    make: Callable[[int], T], price: Callable[[T], int], room: int, overhead: int = MESSAGE
+) -> tuple[int, T]:
+    """A length at which what `make` gives is priced within `room`, else 0, and what it gives."""
+    length = max(room - overhead, 0)
+    while (tokens := price(made := make(length))) > room and length:
+        scale = (room - overhead) / max(tokens - overhead, 1)
+        length = max(0, int(length * min(scale, 1) * 0.98) - 1)
+    return length, made
+
+
+def _reasoning(reply: e.Reply, count: Count) -> int:
+    written = count(reply.reasoning) if reply.reasoning else 0
+    data = reply.wire.data if reply.wire else None
+    # Encrypted reasoning goes back whole, and only the provider's own figure says how long it is.
+    if reply.usage and isinstance(data, dict) and "reasoning" in data.get("private", ()):
+        return max(written, reply.usage.reasoning)
+    return written
+
+
+_UNKNOWN_SIZE = 1600
+_BASE64_PER_TOKEN = 64
+# Claude's rate, and the most that its newer models take. OpenAI charges more for a small image.
+_PIXELS_PER_TOKEN, _LARGEST_IMAGE, _PER_IMAGE = 750, 4784, 300
+_PER_PAGE = 2500
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_OBJECT_STREAM = re.compile(rb"/Type\s*/ObjStm\b.{0,500}?stream\r?\n", re.DOTALL)
+_MOST_UNPACKED = 1 << 22
+
+
+def attachment_cost(media: Media, count: Count) -> int:
+    if media.kind == "image":
+        return _image(_content(media)) if media.data else _UNKNOWN_SIZE
+    if mime_of(media) == PDF and (pages := _pages(_content(media))):
+        return pages * _PER_PAGE
+    return max(_UNKNOWN_SIZE, len(media.data or "") // _BASE64_PER_TOKEN, count(as_words(media)))
+
+
+def _content(media: Media) -> bytes:
+    try:
+        return base64.b64decode(padded(media))
+    except ValueError:
+        return b""
+
+
+def _image(content: bytes) -> int:
+    import imagesize  # type: ignore[import-untyped]
+
+    width, height = imagesize.get(BytesIO(content))
+    if min(width, height) <= 0:
+        return _UNKNOWN_SIZE
+    return min(_PER_IMAGE + int(width * height) // _PIXELS_PER_TOKEN, _LARGEST_IMAGE)
+
+
+def _pages(pdf: bytes) -> int:
+    """Since PDF 1.5, the objects that describe pages may be inside compressed streams."""
+    pages = len(_PAGE.findall(pdf))
+    for found in _OBJECT_STREAM.finditer(pdf):
+        packed = pdf[found.end() : pdf.find(b"endstream", found.end())]
+        with suppress(zlib.error):
+            pages += len(_PAGE.findall(zlib.decompressobj().decompress(packed, _MOST_UNPACKED)))
+    return pages
