@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import kernel
-from kernel.journal.chaining import Tip, chained
+from kernel.journal.stream import Tip, chained
 from kernel.log import journal_of
 from kernel.store import codec
 from kernel.store.chain import GENESIS, SALT_BYTES, Head

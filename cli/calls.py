@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import kernel
 from kernel.log import journal_of
 from kernel.redaction.masking import redact_data
-from kernel.runs.pending import in_log
+from kernel.runs.outcomes import in_log
 from projections.captions import caption, signature
 from projections.wording import command_line
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import to_builtins
 
-from kernel.characters import escape_json
 from kernel.events import Record
 from kernel.redaction.masking import mask, redact_data, redact_record
 from kernel.store.codec import dump
+from kernel.values import escape_json
 from projections.wording import safe
 
 if TYPE_CHECKING:

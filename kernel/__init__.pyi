@@ -61,9 +61,8 @@ from .events import (
 )
 from .files import Imported, Skipped, export_log, import_files
 from .files.whole_log import copy_log
-from .journal.policy import Limits
-from .log import Log, Session, open
-from .notes import approve_note, correct_note, withdraw_note
+from .journal.journal import Limits
+from .log import Log, Session, approve_note, correct_note, open, withdraw_note
 from .runs.guard import idempotency_key
 from .runs.run import Run
 from .runs.terms import repeatable

@@ -1,6 +1,10 @@
-"""Every error that the kernel raises on purpose. Each says its cause and the next step."""
+"""Every error that the kernel raises on purpose, and its logger.
 
-from typing import TYPE_CHECKING
+An error says its cause and the next step. A log line never holds message text.
+"""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .events import PendingCall
@@ -134,4 +138,23 @@ def missing_extra(extra: str, feature: str) -> MissingExtra:
         f'{feature} needs the "{extra}" extra. In a clone of agent-event-kernel, run: '
         f'pip install ".[{extra}]"',
         extra=extra,
+    )
+
+
+@cache
+def logger() -> Any:
+    # Importing structlog takes longer than opening a log, and most programs never need it.
+    import logging
+
+    import structlog
+
+    standard = logging.getLogger("kernel")
+    standard.addHandler(logging.NullHandler())
+    return structlog.wrap_logger(
+        standard,
+        processors=[
+            structlog.stdlib.filter_by_level,
+            structlog.processors.KeyValueRenderer(key_order=["event"]),
+        ],
+        wrapper_class=structlog.stdlib.BoundLogger,
     )

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from msgspec import to_builtins
 
-from .characters import UNSTORABLE
 from .errors import InvalidInput, LimitExceeded
+from .values import UNSTORABLE
 
 When: TypeAlias = datetime | date | str
 Zone: TypeAlias = tzinfo | str

@@ -11,16 +11,15 @@ import msgspec
 from .errors import InvalidInput
 from .events import Event, Note, PendingCall, Record, Reply, Scope, Usage, UserTurn
 from .inputs import CAPTURES, LEFT, When, check_count, check_name, check_session_id, moment
-from .journal.journal import Journal
+from .journal.journal import Journal, Limits, Policy, check_limits
 from .journal.pages import log_records
-from .journal.policy import Limits, Policy, check_limits
 from .journal.stream import Stream, undamaged
 from .polling import to_its_end
-from .runs import children, direct_calls, forks, keys, notes, pending, replies, scores
-from .runs.busy import OnBusy
-from .runs.run import Run
+from .runs import branches, notes, outcomes, replies
+from .runs.run import Run, append_once, score
 from .runs.terms import OnUncertain
-from .runs.tools import Hold, Tools, arun_tools, run_tools
+from .runs.tools import Hold, Tools, arun_tools, call, run_tools
+from .runs.workers import OnBusy
 from .store import open_store
 
 if TYPE_CHECKING:
@@ -151,7 +150,7 @@ class Session:
             return replies.answer(self._stream, events)
         when = None if at is None else moment(at)
         if key is not None:
-            return keys.append(self._stream, events, key, expect, when)
+            return append_once(self._stream, events, key, expect, when)
         return self._stream.append(*events, expect=expect, at=when)
 
     async def aappend(
@@ -257,7 +256,7 @@ class Session:
 
         Asking again from the same call or run gives the same session.
         """
-        return Session(self.log, children.child(self._stream, name))
+        return Session(self.log, branches.child(self._stream, name))
 
     def call(self, function: Callable[..., Any], arguments: Mapping[str, Any] | None = None) -> Any:
         """Record a call, run it, record the outcome, and return or raise as the function did.
@@ -265,7 +264,7 @@ class Session:
         In a continued run, a call that had finished gives its recorded output instead.
         Await the result if the function is async.
         """
-        return direct_calls.call(self._stream, function, arguments)
+        return call(self._stream, function, arguments)
 
     def run_tools(
         self,
@@ -294,7 +293,7 @@ class Session:
 
     def pending(self) -> list[PendingCall]:
         """The calls that have no result, in any run of the history."""
-        return pending.in_session(self._stream)
+        return outcomes.in_session(self._stream)
 
     def settle(
         self,
@@ -308,7 +307,7 @@ class Session:
 
         Raises `Busy` while a live worker runs it.
         """
-        return pending.settle(self._stream, seq, output, error, allow)
+        return outcomes.settle(self._stream, seq, output, error, allow)
 
     def score(
         self, name: str, value: float | str, *, run: int | None = None, comment: str | None = None
@@ -317,17 +316,17 @@ class Session:
 
         The latest score of a name holds. The model never sees it, and no status changes.
         """
-        return scores.score(self._stream, name, value, run, comment)
+        return score(self._stream, name, value, run, comment)
 
     def undo(self, runs: int = 1) -> Record:
         """Take the last runs out of the history. The timeline and the reports keep them."""
-        return forks.undo(self._stream, runs)
+        return branches.undo(self._stream, runs)
 
     def fork(self, upto: int | None = None, id: str | None = None) -> "Session":
         """Start a session of the same user that shares this one's events through seq `upto`."""
         if id is not None:
             check_session_id(id)
-        return Session(self.log, forks.fork(self._stream, upto, id))
+        return Session(self.log, branches.fork(self._stream, upto, id))
 
 
 def journal_of(log: Log) -> Journal:
@@ -388,3 +387,18 @@ def open(
 
 def _is_for_readers(record: Record) -> bool:
     return not record.session.startswith((LEFT, CAPTURES))
+
+
+def approve_note(log: Log, id: int) -> None:
+    """Put a held note in force. `id` is from `projections.notes`, or the note's `position`."""
+    notes.approve(journal_of(log), id)
+
+
+def withdraw_note(log: Log, id: int) -> None:
+    """Take back a note, in force or held. Its text stays in the log until that is erased."""
+    notes.withdraw(journal_of(log), id)
+
+
+def correct_note(log: Log, id: int, text: str) -> Record:
+    """Replace a note, in force or held, with `text`, which is in force at once."""
+    return notes.correct(journal_of(log), id, text)

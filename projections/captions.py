@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from kernel import events as e
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.formats.settings import tools_of
 
 from .wording import duration

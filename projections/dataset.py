@@ -6,16 +6,16 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import IO, Any
 
-from kernel.characters import escape_json
 from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
-from kernel.folds.requests import renumbered
-from kernel.folds.rewrites import restated_run
+from kernel.folds.alignment import renumbered
+from kernel.folds.history import restated_run
 from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.providers import encodable
 from kernel.formats.settings import reply_continued, tools_of
 from kernel.log import Log, Session, stream_of
 from kernel.redaction.masking import MASK, redact, redact_record
+from kernel.values import escape_json
 
 from .contexts.explain import Captured, explain
 from .conversation import Conversation, history

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from kernel.characters import escape_json
 from kernel.errors import InvalidInput
 from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.output import replacing
@@ -15,6 +14,7 @@ from kernel.formats import FORMATS as PROVIDERS
 from kernel.formats.media import mention
 from kernel.formats.payloads import as_text
 from kernel.log import Session, journal_of
+from kernel.values import escape_json
 
 from .conversation import Conversation, events_of, history, masked
 from .wording import safe

@@ -30,8 +30,7 @@ from sqlalchemy import (
     select,
 )
 
-from kernel.diagnostics import logger
-from kernel.errors import CorruptLog, DamageWarning, InvalidInput, StorageError
+from kernel.errors import CorruptLog, DamageWarning, InvalidInput, StorageError, logger
 from kernel.events import Damaged, Erasure, Record
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal

@@ -11,16 +11,14 @@ from textwrap import indent
 from msgspec import Struct
 
 from kernel import events as e
-from kernel.folds.calls import calls_in, pending
-from kernel.folds.history import history, is_undo
-from kernel.folds.rewrites import restated_run
+from kernel.folds.calls import calls_in, meaning, pending
+from kernel.folds.history import history, is_undo, restated_run
 from kernel.folds.state import Status, fold, status_after
-from kernel.folds.stops import meaning
 from kernel.journal.stream import Stream
 from kernel.journal.view import View
 from kernel.redaction.masking import redact
-from kernel.runs import crashes
-from kernel.runs.pending import listed
+from kernel.runs import workers as crashes
+from kernel.runs.outcomes import listed
 
 from .wording import duration
 

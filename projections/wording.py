@@ -5,7 +5,7 @@
 
 import shlex
 
-from kernel.characters import escape
+from kernel.values import escape
 
 
 def safe(text: str) -> str:

@@ -31,11 +31,10 @@ from ..journal.view import View
 from ..log import Session, stream_of
 from ..polling import to_its_end
 from ..runs import limits, outcomes, replies
-from ..runs.arguments import Refusal
 from ..runs.equal_calls import is_current_turn
 from ..runs.guard import Attempt, running_in
-from ..runs.pending import is_running
-from ..runs.terms import FRAMEWORK_REPORTS, MASKED, OnUncertain, Terms
+from ..runs.outcomes import is_running
+from ..runs.terms import FRAMEWORK_REPORTS, MASKED, OnUncertain, Refusal, Terms
 
 # A function of the session that gives a `projections.Conversation`, which the kernel cannot name.
 Projection: TypeAlias = Callable[[Session], Any]

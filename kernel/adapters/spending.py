@@ -11,7 +11,8 @@ from weakref import WeakSet, WeakValueDictionary
 
 from ..events import Reply, Usage
 from ..journal.stream import Stream
-from ..runs import children, guard, limits
+from ..runs import branches as children
+from ..runs import guard, limits
 from ..runs.guard import Attempt
 from . import lifecycle
 

@@ -25,7 +25,7 @@ from msgspec import Raw, Struct
 
 from ..errors import KernelError
 from ..polling import to_its_end
-from ..runs import stand_ins
+from ..runs import terms as stand_ins
 from ..runs.terms import Tool
 
 # The end of each path, the format of its messages, their key, and what else its body must have.

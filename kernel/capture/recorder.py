@@ -34,9 +34,8 @@ from ..events import (
     UserTurn,
     Wire,
 )
-from ..folds.history import outdates
-from ..folds.requests import LOST, as_sent, changes
-from ..folds.rewrites import RESTATES
+from ..folds.alignment import LOST, as_sent, changes
+from ..folds.history import RESTATES, outdates
 from ..formats import flat, parse
 from ..formats.flat import Extent
 from ..inputs import check_name, check_session_id

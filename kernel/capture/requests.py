@@ -30,16 +30,25 @@ from ..events import (
     call_of,
     tag_of,
 )
-from ..folds.alignment import Index, align, fingerprint
+from ..folds.alignment import (
+    CLIPPED,
+    LOST,
+    SENT,
+    Index,
+    align,
+    as_sent,
+    fingerprint,
+    items_after,
+    seq_of,
+)
 from ..folds.history import is_history, is_undo, visible
-from ..folds.requests import CLIPPED, LOST, SENT, as_sent, items_after, seq_of
 from ..formats import flat, parse
 from ..formats.flat import Extent, Flat
 from ..formats.payloads import kind_of, obj, objs, string
 from ..formats.settings import PROMPT, reply_continued, settings_of
 from ..formats.streams import pieces_in
 from ..inputs import MAX_NAME
-from ..journal.policy import Policy, masked
+from ..journal.journal import Policy, masked
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..runs.outcomes import describe_error, fitted

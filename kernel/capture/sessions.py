@@ -27,15 +27,15 @@ from ..events import (
     ToolResult,
     UserTurn,
 )
-from ..folds.alignment import fingerprint
+from ..folds.alignment import fingerprint, seq_of
 from ..folds.effects import comparable
-from ..folds.requests import seq_of
 from ..formats import flat
 from ..formats.payloads import obj
 from ..journal.journal import Journal
 from ..journal.pages import log_records
 from ..journal.stream import Stream
-from ..runs import children, guard
+from ..runs import branches as children
+from ..runs import guard
 from .requests import Match, Reading, observations
 
 _UNNAMED = re.compile(r"capture-\d{8}-\d{6}-[0-9a-f]+")

@@ -16,10 +16,10 @@ from ..folds.calls import OpenCall
 from ..folds.effects import Effect, comparable
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..runs.direct_calls import DirectCall
 from ..runs.equal_calls import effect_at
 from ..runs.guard import Attempt
 from ..runs.terms import Check, Terms, Tool, declare, is_async, is_repeatable
+from ..runs.tools import DirectCall
 from .http import active, tool_names, warn, warn_if_missed
 
 _T = TypeVar("_T", bound=Tool)

@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..events import Event, tag_of
-from ..folds.alignment import fingerprint
-from ..folds.requests import SENT
+from ..folds.alignment import SENT, fingerprint
 from ..journal.stream import Stream
 from ..prices import COUNTS
 from ..redaction.masking import redact

@@ -13,7 +13,7 @@ from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..redaction.masking import mask
-from ..runs.children import adopt
+from ..runs.branches import adopt
 from ..store.chain import RELEASED
 from .comparing import as_stored, compare
 from .earlier_imports import held_before_erasure, is_erased, opening_key

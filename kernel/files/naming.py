@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 
-from ..characters import UNSTORABLE
 from ..events import Damaged, Erased, Event, Reply, ToolCall, UserTurn
 from ..inputs import MAX_NAME, RESERVED
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..redaction.masking import mask
 from ..store.chain import END, RELEASED
+from ..values import UNSTORABLE
 from .earlier_imports import imported
 from .sources import Source
 from .transcripts import Transcript

@@ -2,22 +2,32 @@
 
 A caller turns its messages into events, aligns them with an `Index` of the session, and decides
 for itself what to do with those that are new, changed or dropped.
+
+Finding the call that a result answers, when it comes with a provider's id and no seq.
+
+What a captured request held: a `Request` lists it as the changes from the one before.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
 from math import inf
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
+from msgspec.structs import replace
 
 from ..events import (
     Erased,
     Event,
     Instructions,
+    Item,
+    Record,
     Reply,
+    Request,
+    Resent,
     Summary,
     ToolCall,
     ToolResult,
@@ -26,7 +36,7 @@ from ..events import (
     tag_of,
 )
 
-_T = TypeVar("_T", bound=Hashable)
+_Item = TypeVar("_Item", bound=Hashable)
 
 
 def _canonical(value: object) -> str:
@@ -135,10 +145,10 @@ def align(index: Index, given: Sequence[Event | None]) -> Alignment:
     return Alignment(seqs, answers)
 
 
-def as_ranges(before: Sequence[_T], after: Sequence[_T]) -> list[_T | range]:
+def as_ranges(before: Sequence[_Item], after: Sequence[_Item]) -> list[_Item | range]:
     """`after`, with a range of indexes into `before` in place of each stretch that it has too."""
     places = {item: at for at, item in reversed(list(enumerate(before)))}
-    parts: list[_T | range] = []
+    parts: list[_Item | range] = []
     at = 0
     while at < len(after):
         start = end = places.get(after[at], len(before))
@@ -200,3 +210,162 @@ def _answers(result: ToolResult, call: ToolCall) -> bool:
 def _last_before(seqs: list[int], before: float) -> int:
     at = bisect_left(seqs, before)
     return seqs[at - 1] if at else 0
+
+
+# A result whose call is nowhere must not cost a read of the whole session.
+_LOOK_BACK = 5000
+
+
+def link(events: Sequence[Event], last: int, stored: Iterator[Record]) -> list[Event]:
+    """`events`, about to follow seq `last`, with each result's `call` filled in, if any.
+
+    `stored` gives the visible records before them, newest first, and is read only as needed.
+    """
+    linked = list(events)
+    answered = {event.call for event in events if isinstance(event, ToolResult)}
+    past: list[tuple[int, Event]] = []
+
+    def earlier(index: int) -> Iterator[tuple[int, Event]]:
+        for before in range(index - 1, max(index - _LOOK_BACK, 0) - 1, -1):
+            yield last + 1 + before, linked[before]
+        yield from past
+        for record in islice(stored, _LOOK_BACK - len(past)):
+            event = record.event
+            if isinstance(event, ToolResult) or (
+                isinstance(event, Erased) and event.tag == "tool_result"
+            ):
+                answered.add(event.call)
+            past.append((record.seq, event))
+            yield past[-1]
+
+    for index, result in enumerate(linked):
+        if isinstance(result, ToolResult) and result.call is None:
+            call = _latest_round(result, earlier(index), answered) or _first(
+                result, _next_round(linked, index, last), answered
+            )
+            if call:
+                answered.add(call)
+                linked[index] = structs.replace(result, call=call)
+    return linked
+
+
+def _latest_round(
+    result: ToolResult, newest_first: Iterable[tuple[int, Event]], answered: set[int | None]
+) -> int | None:
+    """Calls made together may share an id, or have none: those are answered in order."""
+    calls: list[tuple[int, ToolCall]] = []
+    for seq, event in newest_first:
+        if isinstance(event, ToolCall):
+            calls.append((seq, event))
+        elif calls:
+            if found := _first(result, calls[::-1], answered):
+                return found
+            calls.clear()
+    return _first(result, calls[::-1], answered)
+
+
+def _next_round(events: list[Event], index: int, last: int) -> list[tuple[int, ToolCall]]:
+    """The calls just after a result, which an export in no fixed order can put there."""
+    calls: list[tuple[int, ToolCall]] = []
+    for after in range(index + 1, min(len(events), index + _LOOK_BACK)):
+        event = events[after]
+        if isinstance(event, ToolCall):
+            calls.append((last + 1 + after, event))
+        elif calls or isinstance(event, UserTurn):
+            break
+    # If a call has a result of its own behind it, the earlier one belongs to a call that is gone.
+    own = set()
+    for event in islice(events, calls[-1][0] - last if calls else len(events), None):
+        if isinstance(event, Reply | UserTurn | ToolCall):
+            break
+        if isinstance(event, ToolResult) and event.id:
+            own.add(event.id)
+    return [(seq, call) for seq, call in calls if call.id not in own]
+
+
+def _first(
+    result: ToolResult, calls: list[tuple[int, ToolCall]], answered: set[int | None]
+) -> int | None:
+    fitting = [
+        (call.name != result.name, seq)
+        for seq, call in calls
+        if seq not in answered and _fits(result, call)
+    ]
+    return min(fitting)[1] if fitting else None
+
+
+def _fits(result: ToolResult, call: ToolCall) -> bool:
+    if result.id and call.id:
+        return result.id == call.id
+    if result.name:
+        return result.name == call.name
+    return not result.id
+
+
+# The tags of the events that a model is sent.
+SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
+# Stands for a part of a request whose record is erased or damaged, or was never stored.
+LOST = 0
+# Ends a message that was too large for the log.
+CLIPPED = "\n[clipped: too large for the log]"
+
+
+def seq_of(item: Item) -> int:
+    return item.seq if isinstance(item, Resent) else abs(item)
+
+
+def items_after(before: Sequence[Item], record: Record) -> list[Item]:
+    """The items of the request in `record`, given those of the session's request before it."""
+    if not isinstance(record.event, Request):
+        return [LOST]
+    items: list[Item] = []
+    for part in record.event.items:
+        if isinstance(part, tuple):
+            copied = before[part[0] : part[1]]
+            items += [*copied, *[LOST] * (part[1] - part[0] - len(copied))]
+        else:
+            items.append(part)
+    return items
+
+
+def items_of(requests: Iterable[Record]) -> list[Item]:
+    """The items of the last of a session's requests."""
+    items: list[Item] = []
+    for record in requests:
+        items = items_after(items, record)
+    return items
+
+
+def changes(before: Sequence[Item], items: Sequence[Item]) -> tuple[Item | tuple[int, int], ...]:
+    """`items`, with a range in place of each stretch that `before` has too."""
+    # A `Resent` may hold a dict, so it goes by its `repr`.
+    old, new = ([i if type(i) is int else repr(i) for i in each] for each in (before, items))
+    by_key = dict(zip(new, items, strict=True))
+    parts = as_ranges(old, new)
+    return tuple((p.start, p.stop) if isinstance(p, range) else by_key[p] for p in parts)
+
+
+def renumbered(records: Sequence[Record]) -> list[Record]:
+    """A request's records numbered from 1, with each result tied to its call by id and order."""
+    events = link([record.event for record in records], 0, iter(()))
+    pairs = enumerate(zip(records, events, strict=True), 1)
+    return [replace(record, seq=at, event=event) for at, (record, event) in pairs]
+
+
+def as_sent(event: Any, resent: Resent | None = None) -> Any:
+    """An event with only what a request can hold of it, or with its content in another form."""
+    match event:
+        case ToolResult() if resent:
+            return ToolResult(
+                event.text, id=resent.id, name=resent.name, media=event.media, wire=resent.wire
+            )
+        case ToolResult():
+            return replace(event, call=None, duration=None, error_type=None, traceback=None)
+        case ToolCall():
+            event = ToolCall(event.name, event.arguments, (resent or event).id, wire=event.wire)
+        case Reply():
+            reasoning = None if resent else event.reasoning
+            event = Reply(event.text, reasoning, media=event.media, wire=event.wire)
+        case UserTurn():
+            event = replace(event, tags=None)
+    return replace(event, wire=resent.wire) if resent else event

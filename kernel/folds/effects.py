@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from .. import events as e
 from ..events import CallRef, Record
 from .calls import Calls, OpenCall
-from .history import is_history, is_undo
-from .rewrites import restated_run
+from .history import is_history, is_undo, restated_run
 
 # A call is "refused" when it did not run, and the model was told that an equal one may have.
 State: TypeAlias = Literal["unstarted", "uncertain", "refused", "failed", "succeeded"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from hashlib import blake2b
 
 from ..events import Erasure, Import, Late, Record, Reply, Spent, Summary
-from .rewrites import mark_of, restated_run
+from .history import mark_of, restated_run
 
 # The events that may hold a model call.
 METERED = ("reply", "late", "summary")

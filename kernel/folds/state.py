@@ -10,9 +10,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..events import Damaged, Decision, Event, Record, call_of, tag_of
-from .calls import Calls, OpenCall
+from .calls import Calls, OpenCall, meaning
 from .history import is_history
-from .stops import meaning
 
 Status: TypeAlias = Literal["completed", "failed", "unfinished"]
 

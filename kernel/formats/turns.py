@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from .. import first_release
+from .. import receipts_v1 as first_release
 from ..error_rule import plainly_an_error
 from ..events import RECEIPT_VERSION, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
 from ..values import copied

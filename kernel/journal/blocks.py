@@ -12,8 +12,7 @@ from msgspec import Struct
 
 from ..errors import Conflict
 from ..events import Record, Reply, Retraction, UserTurn
-from .journal import Journal
-from .policy import Limits
+from .journal import Journal, Limits
 from .view import View
 
 # The seqs of the calls that are taken. The value stands for the `chat.call` that took one, which

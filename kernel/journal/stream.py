@@ -4,25 +4,63 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import Conflict, CorruptLog, WrongUser
-from ..events import Damaged, Event, Note, Record, Score, Summary, ToolCall, ToolResult, UserTurn
-from ..folds.pairing import link
-from ..store.chain import END, RELEASED, SALT_BYTES, Head
+from ..events import (
+    Child,
+    Damaged,
+    Erased,
+    Event,
+    Failure,
+    Import,
+    Late,
+    Note,
+    Record,
+    Reply,
+    Request,
+    Retraction,
+    Score,
+    Summary,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
+from ..folds.alignment import link
+from ..inputs import stamp
+from ..redaction.sealing import key_name
+from ..store.chain import (
+    END,
+    RELEASED,
+    SALT_BYTES,
+    Head,
+    content_digest,
+    crc32,
+    header,
+    link_and_topic,
+    next_hash,
+)
+from ..store.codec import TAGS, VERSION
 from ..values import plain
 from . import blocks
-from .chaining import Tip, chained
-from .erased_runs import require_not_erased
-from .journal import Journal
-from .policy import Encoded, masked
+from .journal import Encoded, Journal, masked
 from .view import View, keep_written, runs_begun
 
 _T = TypeVar("_T")
 # One time for the whole batch, or one for each event. None is now.
 Times: TypeAlias = datetime | Sequence[datetime | None] | None
+
+
+class Tip(Struct, frozen=True):
+    """The end of a session's chain. `runs`, if known, is how many runs it has begun."""
+
+    seq: int
+    hash: bytes
+    run: int
+    runs: int | None = None
 
 
 class Stream:
@@ -260,5 +298,108 @@ def _expecting(expect: int | None, value: _T, view: View) -> _T:
         f'Session "{view.id}" is at event {view.seq}, not {expect}. Read it again, then retry.',
         session=view.id,
         expected=expect,
+        actual=view.seq,
+    )
+
+
+# Plain tuples in the order of `chain.Row`, which are quicker to make.
+Rows: TypeAlias = list[tuple[Any, ...]]
+
+
+def chained(
+    session: str,
+    tip: Tip,
+    encoded: Encoded,
+    times: Sequence[datetime],
+    salts: bytes,
+    key: str | None,
+    in_a_run: bool = False,
+) -> tuple[Rows, Tip]:
+    """The rows that follow `tip`, and the tip after them. A user turn needs `tip.runs`.
+
+    One that a worker writes from `in_a_run` gets a topic, by which its crash can be told.
+    """
+    seq, hash, run, runs = tip.seq, tip.hash, tip.run, tip.runs
+    last, start = seq + len(encoded), 0
+    rows: Rows = []
+    batch = row_key = stamped = None
+    time = ""
+    for index, (event, body) in enumerate(encoded):
+        seq += 1
+        if times[index] is not stamped:
+            time = stamp(stamped := times[index])
+        kind = type(event)
+        call = topic = None
+        if kind is UserTurn:
+            assert runs is not None
+            run = runs = runs + 1
+            topic = "run" if in_a_run else None
+        elif kind is not Reply:
+            call, topic = link_and_topic(event)
+            if isinstance(event, Retraction) and event.run is not None:
+                run = event.run
+        if seq == last:
+            batch, row_key = len(encoded), key
+        salt = salts[start : (start := start + SALT_BYTES)] + key_name(body)
+        fields = (session, seq, run, time, TAGS[kind], VERSION, call, topic, batch)
+        label = header(*fields)
+        hash = next_hash(hash, content_digest(salt, body, row_key), label)
+        rows.append(fields + (row_key, salt, None, hash, crc32(body, crc32(label)), body))  # noqa: RUF005
+    return rows, Tip(seq, hash, run, runs)
+
+
+_STEPS = {Reply, ToolCall, ToolResult, Failure, Late, Child}
+_SAID = (UserTurn, Reply, ToolCall, ToolResult)
+# A batch with one of these brings its own beginning.
+_BEGINNINGS = {UserTurn, Request, Import}
+
+
+def require_not_erased(view: View, encoded: Encoded) -> None:
+    """Raise `Conflict` if these events would go on with a run of which nothing is left."""
+    events = [event for event, _ in encoded]
+    kinds = {type(event) for event in events}
+    by_model = any(type(event) is Note and event.by == "model" for event in events)
+    if not (kinds & _STEPS or by_model) or kinds & _BEGINNINGS:
+        return
+    if not (erased_at := last_erasure(view)):
+        return
+    if any(_is_overtaken(view, event, erased_at) for event in events):
+        raise erased_meanwhile(view)
+    if erased_at < view.state.turn:
+        return
+    if any(type(e) is Reply and e.receipt and e.receipt.seen >= erased_at for e in events):
+        return
+    # A session with no user turns has no runs, so there only a result belongs to what came before.
+    if not view.state.turn and kinds != {ToolResult}:
+        return
+    left = [record.event for record in view.current_run(nested=True)]
+    if any(type(e) is Erased for e in left) and not any(isinstance(e, _SAID) for e in left):
+        raise erased_meanwhile(view)
+
+
+def _is_overtaken(view: View, event: Event, erased_at: int) -> bool:
+    """Whether it comes from a tool that outlasted the erasure of its run, and the run."""
+    if not (type(event) is ToolResult and event.call and event.duration is not None):
+        return False
+    since = view.read(event.call - 1, erased_at)
+    is_earlier = event.call < min(erased_at, view.state.turn)
+    return is_earlier and not any(isinstance(r.event, _SAID) for r in since)
+
+
+def last_erasure(view: View) -> int:
+    """The seq of the session's latest `Erasure`, or 0. An erasure empties all that is kept."""
+
+    def find() -> int:
+        return next((record.seq for record in view.read(backward=True, topic="erasure")), 0)
+
+    return view.keep("last erasure", None, find)
+
+
+def erased_meanwhile(view: View) -> Conflict:
+    return Conflict(
+        f'This run of session "{view.id}" has been erased, so nothing more of it is stored. '
+        "Begin a new run.",
+        session=view.id,
+        expected=last_erasure(view),
         actual=view.seq,
     )

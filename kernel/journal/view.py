@@ -1,26 +1,62 @@
-"""A session as it stands at one seq: its history and working state, read as they are asked for."""
+"""A session as it stands at one seq, and the tail of it that is kept between uses."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from ..events import Erasure, Instructions, Record, Retraction, Summary, tag_of
+from ..events import (
+    Damaged,
+    Decision,
+    Erasure,
+    Instructions,
+    Record,
+    Retraction,
+    Settings,
+    Summary,
+    UserTurn,
+    tag_of,
+)
 from ..folds import history as rules
 from ..folds.calls import OpenCall, calls_in
+from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
 from ..store.chain import END, Head
+from ..store.checking import RECOVERED_GAP
 from ..store.codec import unshared
-from . import pages, tail
-from .chaining import Tip
-from .journal import Journal
-from .tail import Tail
+from . import pages
+from .journal import LARGEST, Journal, size_of
+from .stream import Tip
 
 _T = TypeVar("_T")
 # Further behind than this, reading the end afresh is quicker than catching up.
 _MOST_BEHIND = 1024
+
+
+class Tail(Struct, frozen=True):
+    """The visible `records` with a seq in (after, seq], where the chain ends in `hash`.
+
+    `state` is None until it is asked for. `runs` is how many runs the session has begun, and is
+    None until a user turn comes. `revised` changes with each of the rare events in `_REVISING`.
+    `derived` holds what readers have worked out, and is passed on from one tail to the next.
+    `size` is the bytes of the records, or None if the tail is not to be kept. The last context
+    needed `wanted` records, and left `extra` bytes in `derived`.
+    """
+
+    seq: int
+    hash: bytes
+    after: int
+    revised: int
+    size: int | None
+    derived: dict[str, Any]
+    records: tuple[Record, ...] = ()
+    state: SessionState | None = None
+    runs: int | None = None
+    wanted: int = 0
+    extra: int = 0
 
 
 class View:
@@ -44,7 +80,7 @@ class View:
         end = head or Head(id)
         if kept and (kept.seq, kept.hash) == (end.seq, end.hash):
             return cls(journal, id, head, kept)
-        view = cls(journal, id, head, tail.empty(end.seq, end.hash, kept=head is not None))
+        view = cls(journal, id, head, empty(end.seq, end.hash, kept=head is not None))
         if kept:
             view._catch_up(kept, end)
         return view
@@ -52,13 +88,13 @@ class View:
     @classmethod
     def of_past(cls, view: "View", upto: int) -> "View":
         """The same session as it stood at seq `upto`. Nothing of it is kept."""
-        return cls(view.journal, view.id, view.head, tail.empty(upto, b"", kept=False))
+        return cls(view.journal, view.id, view.head, empty(upto, b"", kept=False))
 
     def moved_to(self, upto: int) -> "View":
         """`of_past`, for a view of the past that has read much of what the new one needs."""
         if not 0 <= upto - self.seq <= _MOST_BEHIND:
             return View.of_past(self, upto)
-        end = tail.with_newer(self._tail, list(self.read(self.seq, upto)), upto, b"")
+        end = with_newer(self._tail, list(self.read(self.seq, upto)), upto, b"")
         return View(self.journal, self.id, self.head, end)
 
     def read(
@@ -93,7 +129,7 @@ class View:
         """The records after seq `after` that no undo hides."""
         if after < self._tail.after:
             older = list(self._before(self._tail, after))[::-1]
-            self._hold(tail.with_older(self._tail, older, after))
+            self._hold(with_older(self._tail, older, after))
         return rules.since(self._tail.records, after)
 
     def since(self, after: int) -> Iterable[Record]:
@@ -122,7 +158,7 @@ class View:
                     break
             state = fold(reversed(run))
             if (after := max(state.turn - 1, 0)) < end.after:
-                end = tail.with_older(end, run[len(end.records) :][::-1], after)
+                end = with_older(end, run[len(end.records) :][::-1], after)
             self._hold(replace(end, state=state))
         return state
 
@@ -195,11 +231,11 @@ class View:
         if any(type(record.event) is Erasure for record in since):
             journal.cache.clear()
         elif new:
-            self._hold(tail.with_newer(kept, new, head.seq, head.hash))
+            self._hold(with_newer(kept, new, head.seq, head.hash))
 
     def _hold(self, end: Tail) -> None:
         self._tail = end
-        _keep(self.journal, self.id, end)
+        _cache(self.journal, self.id, end)
 
     def _before(self, end: Tail, after: int = 0) -> Iterator[Record]:
         """The visible records that a tail lacks, newest first."""
@@ -242,10 +278,73 @@ def keep_written(
     if kept and kept.hash == before and len(records) <= _MOST_BEHIND:
         own = [unshared(record) for record in records]
         if not any(type(record.event) is Erasure for record in own):
-            _keep(journal, id, tail.with_newer(kept, own, own[-1].seq, after))
+            _cache(journal, id, with_newer(kept, own, own[-1].seq, after))
 
 
-def _keep(journal: Journal, id: str, end: Tail) -> None:
+def _cache(journal: Journal, id: str, end: Tail) -> None:
     if end.size is not None:
-        end = tail.trimmed(end)
+        end = trimmed(end)
         journal.cache.put(id, end, (end.size or 0) + end.extra)
+
+
+_SPARE_RECORDS = 128
+_REVISING = {Decision, Instructions, Retraction, Settings, Summary}
+
+
+def empty(seq: int, hash: bytes, *, kept: bool) -> Tail:
+    return Tail(seq, hash, seq, seq, 0 if kept else None, {})
+
+
+def with_newer(tail: Tail, new: Sequence[Record], seq: int, hash: bytes) -> Tail:
+    """The tail after the `new` records, which follow it and hold no erasure."""
+    revised, runs, undos = tail.revised, tail.runs, []
+    for record in new:
+        if type(event := record.event) in _REVISING:
+            revised = seq
+            undos += [event] if is_undo(event) else []
+        elif type(event) is UserTurn:
+            runs = record.run
+    if undos:
+        touched = since(tail.records, min(undo.first for undo in undos) - 1)
+        new = list(visible(reversed((*touched, *new))))[::-1]
+        tail = _without(tail, slice(0, len(tail.records) - len(touched)), touched)
+    return replace(
+        tail,
+        seq=seq,
+        hash=hash,
+        revised=revised,
+        runs=runs,
+        size=_grown(tail, new),
+        records=tail.records + tuple(new),
+        state=fold(new, tail.state) if tail.state and not undos else None,
+    )
+
+
+def with_older(tail: Tail, old: Sequence[Record], after: int) -> Tail:
+    """The tail with the visible records from seq `after` up to its start."""
+    return replace(tail, after=after, size=_grown(tail, old), records=(*old, *tail.records))
+
+
+def trimmed(tail: Tail) -> Tail:
+    """Without old records that nobody is likely to ask for, or that would not fit the cache."""
+    if (tail.size or 0) + tail.extra > LARGEST:
+        return replace(empty(tail.seq, tail.hash, kept=True), state=tail.state)
+    keep = tail.wanted + _SPARE_RECORDS
+    if len(tail.records) <= 2 * keep:
+        return tail
+    dropped = tail.records[:-keep]
+    return replace(_without(tail, slice(-keep, None), dropped), after=dropped[-1].seq)
+
+
+def _without(tail: Tail, rest: slice, dropped: Sequence[Record]) -> Tail:
+    size = None if tail.size is None else tail.size - size_of(dropped)
+    return replace(tail, records=tail.records[rest], size=size)
+
+
+def _grown(tail: Tail, added: Sequence[Record]) -> int | None:
+    # Damage is not kept, so that each read warns of it and sees when it has been mended.
+    if tail.size is None or any(
+        type(r.event) is Damaged and r.event is not RECOVERED_GAP for r in added
+    ):
+        return None
+    return tail.size + size_of(added)

@@ -32,11 +32,10 @@ from ..journal.view import View
 from ..polling import pauses, seconds_since, to_its_end
 from ..redaction.masking import stands_for_a_secret
 from ..store.codec import unshared
-from . import equal_calls, outcomes, stand_ins
-from .arguments import Refusal
-from .outcomes import Outcome
-from .pending import conclude, is_running, places_of
-from .terms import MASKED, Terms, is_async
+from . import equal_calls, outcomes
+from . import terms as stand_ins
+from .outcomes import Outcome, conclude, is_running, places_of
+from .terms import MASKED, Refusal, Terms, is_async
 
 if TYPE_CHECKING:
     import asyncio

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from ..errors import LimitExceeded
 from ..events import Child, Late, Record, Reply, Summary, Usage, tag_of
-from ..folds.rewrites import restated_run
+from ..folds.history import restated_run
 from ..journal import blocks, family
-from ..journal.journal import Journal
-from ..journal.policy import Limits
+from ..journal.journal import Journal, Limits
 from ..journal.view import View
 
 

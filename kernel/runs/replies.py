@@ -25,8 +25,7 @@ from ..events import (
 from ..folds.alignment import fingerprint
 from ..folds.history import outdates
 from ..journal import blocks
-from ..journal.erased_runs import last_erasure
-from ..journal.stream import Stream
+from ..journal.stream import Stream, last_erasure
 from ..journal.view import View
 from ..polling import seconds_since
 from ..store.codec import unshared

@@ -1,8 +1,10 @@
-"""Beginning, continuing and ending a run."""
+"""Beginning, continuing, ending and scoring a run, and the key that makes a retry safe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
+from datetime import datetime
 from functools import partial
+from hashlib import sha256
 from itertools import takewhile
 from types import TracebackType
 from typing import Self
@@ -12,29 +14,33 @@ from msgspec.structs import replace
 from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
 from ..events import (
     Damaged,
+    Erased,
+    Erasure,
     Event,
     Failure,
     Late,
     PendingCall,
     Record,
     Reply,
+    Score,
     State,
+    ToolResult,
     UserTurn,
     tag_of,
 )
 from ..folds.calls import pending, require_none_open
 from ..folds.state import fold
+from ..inputs import check_count, check_score
 from ..journal import blocks
 from ..journal.blocks import Block
-from ..journal.policy import Limits, Policy, check_limits
+from ..journal.journal import Limits, Policy, check_limits, masked
+from ..journal.pages import runs_begun
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import to_its_end
-from . import keys
-from .busy import OnBusy, Turn
 from .limits import require_within
-from .outcomes import describe_error
-from .pending import so_far
+from .outcomes import describe_error, so_far
+from .workers import OnBusy, Turn
 
 _PAUSES = (Conflict, OpenCalls, UncertainCall)
 
@@ -142,7 +148,7 @@ class Run:
     def _begin(self) -> Block:
         stream, key = self._stream, self._key
         block = partial(Block, stream.journal, stream.id, stream, limits=self._limits)
-        if self._turn is not None and (key is None or not keys.is_known(stream, key)):
+        if self._turn is not None and (key is None or not is_known(stream, key)):
             token = blocks.beginning.set(stream)
             try:
                 first = stream.append(self._turn_taking.marked(self._turn), key=key)
@@ -156,7 +162,7 @@ class Run:
         state = view.state
         turn, run = (state.turn, state.run) if key is None else _run_with(stream, key)
         if key is not None and self._turn is not None:
-            keys.require_same_turn(stream, key, turn, self._turn)
+            require_same_turn(stream, key, turn, self._turn)
         if not turn:
             raise NotFound(f'Session "{stream.id}" has no such run to continue. Give its text.')
         past = not state.turn or state.run != run
@@ -235,14 +241,14 @@ def is_pause(error: BaseException) -> bool:
 def _run_with(stream: Stream, key: str) -> tuple[int, int]:
     """The seq of the user turn that has this key, and its run's number. Zeros if there is none."""
     if (found := stream.store.keyed(stream.id, key)) is None:
-        keys.require_not_erased(stream, key)
+        require_not_erased(stream, key)
         return 0, 0
     batch = list(stream.read(found[0] - found[1], found[0]))
     for record in batch:
         match record.event:
             case UserTurn():
                 return record.seq, record.run
-            case State("kernel", kind, {"seq": int(seq)}) if kind == keys.LOST_KEY:
+            case State("kernel", kind, {"seq": int(seq)}) if kind == LOST_KEY:
                 return seq, _run_after(stream, seq)
     if lost := [record.seq for record in batch if type(record.event) is Damaged]:
         return lost[0], _run_after(stream, lost[0])
@@ -257,3 +263,111 @@ def _run_after(stream: Stream, lost: int) -> int:
     readable = (record for record in stream.read(lost) if type(record.event) is not Damaged)
     following: Record | None = next(readable, None)
     return following.run - (tag_of(following.event) == "user") if following else -1
+
+
+# The kind of `State` that recovery appends under the key of a lost event, with its seq.
+LOST_KEY = "lost key"
+
+
+def append_once(
+    stream: Stream, events: Sequence[Event], key: str, expect: int | None, at: datetime | None
+) -> list[Record]:
+    require_not_erased(stream, key)
+    records = stream.append(*events, key=key, expect=expect, at=at)
+    if events and [record.event for record in records] != list(events):
+        last, size = stream.store.keyed(stream.id, key) or (0, 0)
+        _require_same(stream, key, [r.event for r in stream.read(last - size, last)], events)
+    return records
+
+
+def is_known(stream: Stream, key: str) -> bool:
+    """Whether something is stored under the key. Raises if that has been erased."""
+    if stream.store.keyed(stream.id, key):
+        return True
+    require_not_erased(stream, key)
+    return False
+
+
+def require_not_erased(stream: Stream, key: str) -> None:
+    view = stream.now()
+    if digest(stream.id, key) in erased(view):
+        raise Conflict(
+            f'What was stored under the key {key!r} in session "{stream.id}" has been erased, and '
+            "is not done again. If this is a new request, give it a new key.",
+            session=stream.id,
+            expected=view.seq,
+            actual=view.seq,
+        )
+
+
+def erased(view: View) -> set[str]:
+    """The digests of the session's erased keys. An erasure empties all that is kept."""
+
+    def read() -> set[str]:
+        events = (record.event for record in view.read(topic="erasure"))
+        return {key for event in events if isinstance(event, Erasure) for key in event.keys}
+
+    return view.keep("erased keys", None, read)
+
+
+def require_same_turn(stream: Stream, key: str, seq: int, turn: UserTurn) -> None:
+    """The turn at `seq` has this key. It is not compared if it can no longer be read."""
+    if record := stream.record(seq):
+        _require_same(stream, key, [record.event], [turn])
+
+
+def digest(session: str, key: str) -> str:
+    """What an erasure keeps of a key."""
+    return sha256(f"{session}\0{key}".encode()).hexdigest()[:16]
+
+
+def _require_same(
+    stream: Stream, key: str, stored: Sequence[Event], given: Sequence[Event]
+) -> None:
+    if any(map(_is_unreadable, stored)):
+        return
+    first, again = list(map(_content, stored)), [_content(e) for e, _ in stream.encode(given)]
+    # The first may have come through a log that was opened with another `redact`.
+    if first != again and list(map(masked, first)) != again and first != list(map(masked, again)):
+        raise InvalidInput(
+            f'The key {key!r} is already used in session "{stream.id}", for other content, so '
+            "nothing was written. Give each request a key of its own."
+        )
+
+
+def _is_unreadable(event: Event) -> bool:
+    lost = isinstance(event, State) and (event.framework, event.kind) == ("kernel", LOST_KEY)
+    return lost or type(event) in (Damaged, Erased)
+
+
+def _content(event: Event) -> Event:
+    """An event, less what may differ between two tries at the same thing."""
+    match event:
+        case UserTurn():
+            return UserTurn(event.text, media=event.media)
+        case Reply():
+            return replace(event, duration=None, first_token=None)
+        case ToolResult():
+            return replace(event, call=None, duration=None)
+    return event
+
+
+def score(
+    stream: Stream, name: str, value: float | str, run: int | None, comment: str | None
+) -> Record:
+    value = check_score(name, value)
+    if run is not None:
+        check_count("run", run, least=1)
+    if not isinstance(comment, str | None):
+        raise InvalidInput(f"A comment must be a str, not {comment!r}.")
+
+    def decide(view: View) -> list[Score]:
+        number = run or (view.head.run if view.head else 0)
+        if not 0 < number <= runs_begun(stream.store, stream.id, view.seq):
+            which = f"run {run}" if run else "current run"
+            raise NotFound(
+                f'Session "{stream.id}" has no {which} to score. `kernel runs` lists its runs.'
+            )
+        return [Score(name, value, number, comment)]
+
+    return stream.transact(decide)[0]

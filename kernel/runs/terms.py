@@ -1,18 +1,32 @@
-"""The terms on which a call may run: what its tool declares, and what its caller asks for."""
+"""The terms on which a call may run: what its tool declares, and what its caller asks for.
+
+Fitting the arguments that a model wrote to a Python function.
+
+How a rerun takes the place of every tool, in every log and on every thread of the process.
+"""
 
 import inspect
+import typing
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar
+from pathlib import PurePath
+from threading import Thread, current_thread
+from types import SimpleNamespace
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
+import msgspec
 from msgspec import Struct
 
 from ..errors import InvalidInput
 from ..events import PendingCall
 from ..folds.calls import HOW_TO_REPORT
 from ..folds.effects import comparable
-from . import stand_ins
-from .arguments import Refusal
+from ..journal.stream import Stream
+from ..values import copied
+from .outcomes import Outcome, describe_error
 
 Tool: TypeAlias = Callable[..., Any]
 Check: TypeAlias = Callable[[PendingCall], Any]
@@ -20,6 +34,15 @@ OnUncertain: TypeAlias = Literal["raise", "report"]
 _T = TypeVar("_T", bound=Tool)
 
 FRAMEWORK_REPORTS = 'uncertain="report"'
+
+
+class Refusal(Struct, frozen=True):
+    """Why a call cannot be run: an error type, and a text for the model."""
+
+    kind: str
+    text: str
+
+
 MASKED = Refusal(
     "MaskedArguments",
     "The arguments have [REDACTED] in place of a secret, so the call was not run. "
@@ -69,8 +92,8 @@ class Terms(Struct, frozen=True):
 
 def check_policy(uncertain: object, *, framework: bool = True) -> None:
     """Check `uncertain`. Every user of the guard begins here, so a rerun learns of it here too."""
-    if rerun := stand_ins.rerun():
-        rerun.guarded(framework=framework)
+    if stand_in := rerun():
+        stand_in.guarded(framework=framework)
     if uncertain not in ("raise", "report"):
         raise InvalidInput(f'uncertain must be "raise" or "report", not {uncertain!r}.')
 
@@ -144,3 +167,105 @@ def _parameters(tool: object) -> dict[str, inspect.Parameter] | None:
         return dict(inspect.signature(next(functions, tool)).parameters)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return None
+
+
+def fit(
+    tool: Callable[..., Any], name: str, arguments: dict[str, Any] | str
+) -> dict[str, Any] | Refusal:
+    """Keyword arguments for `tool`, checked against its signature and converted to its types."""
+    try:
+        return _fit(tool, copied(arguments))
+    except ValueError as error:
+        return Refusal("InvalidArguments", f"The arguments do not fit {name}: {error}.")
+
+
+def as_returned(tool: Callable[..., Any], value: Any) -> Any:
+    """A stored result as the type that `tool` says it returns. Raises `ValueError` if it is not."""
+    hint = inspect.signature(tool).return_annotation
+    result = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=hint)
+    if isinstance(value, dict) and value.keys() == {"base64"} and _hint(result, tool) is bytes:
+        value = value["base64"]
+    return _converted(value, result, tool)
+
+
+def _fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str, Any]:
+    if isinstance(arguments, str):
+        if arguments.strip():
+            raise ValueError("they are not a JSON object")
+        arguments = {}
+    try:
+        signature = inspect.signature(tool)
+    except (TypeError, ValueError):
+        return arguments
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"{error}; it takes ({', '.join(signature.parameters)})") from None
+    parameters = signature.parameters
+    return {
+        name: _converted(value, parameters[name], tool) if name in parameters else value
+        for name, value in arguments.items()
+    }
+
+
+def _converted(value: Any, parameter: inspect.Parameter, tool: Callable[..., Any]) -> Any:
+    hint = _hint(parameter, tool)
+    if value is parameter.default or (hint is float and type(value) is int):
+        return value
+    try:
+        return msgspec.convert(value, hint, strict=False, dec_hook=_custom)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ValueError(f"{parameter.name}: {error}") from None
+    except (TypeError, NameError):
+        # A type that msgspec cannot check.
+        return value
+    except Exception as error:
+        # The type's own validation. If this escaped, no resume could get past the call.
+        raise ValueError(f"{parameter.name}: {describe_error(error)[0]}") from None
+
+
+def _hint(parameter: inspect.Parameter, tool: Callable[..., Any]) -> Any:
+    """Resolved alone, so that an annotation that cannot be leaves the others checked."""
+    while isinstance(tool, partial):
+        tool = tool.func
+    variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    if parameter.annotation is not parameter.empty and not variadic:
+        with suppress(Exception):
+            tool = inspect.unwrap(tool)
+            names = getattr(tool, "__globals__", None) or vars(inspect.getmodule(tool))
+            alone = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+            return typing.get_type_hints(alone, names)["hint"]
+    return Any
+
+
+def _custom(kind: Any, value: Any) -> Any:
+    if hasattr(kind, "model_validate"):
+        # A result is stored by its fields' names, not their aliases. Pydantic 2.11 can read those.
+        by_name = "by_name" in inspect.signature(kind.model_validate).parameters
+        return kind.model_validate(value, by_name=True) if by_name else kind.model_validate(value)
+    return kind(value) if isinstance(kind, type) and issubclass(kind, PurePath) else value
+
+
+class StandIn(Protocol):
+    """What the guard asks of a rerun. See projections/reruns."""
+
+    def guarded(self, *, framework: bool) -> None:
+        """The program has set up the guard."""
+
+    def answers(self, name: str) -> bool:
+        """Whether this tool is answered from the record, and so cannot repeat a side effect."""
+
+    def claimed(self, stream: Stream, seq: int, tool: Callable[..., Any] | None) -> Outcome | None:
+        """Store the recorded outcome of the call at `seq`. None if its tool is really to run."""
+
+
+in_context: ContextVar[StandIn | None] = ContextVar("kernel_rerun", default=None)
+in_process: list[StandIn] = []
+# The rerun in which each thread began. It goes on refusing that thread after it has ended.
+of_thread: WeakKeyDictionary[Thread, StandIn] = WeakKeyDictionary()
+
+
+def rerun() -> StandIn | None:
+    """The rerun of this context or, for a thread that was started without it, the latest."""
+    found = in_context.get() or next(reversed(in_process), None)
+    return found or of_thread.get(current_thread())

@@ -22,7 +22,7 @@ from ..inputs import RESERVED, When
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..polling import tries
-from ..runs import keys
+from ..runs import run as keys
 from ..store import codec
 from ..store.base import Store, own_rows, row_at
 from ..store.chain import RELEASED, Row

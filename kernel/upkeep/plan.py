@@ -22,8 +22,7 @@ from ..events import (
     ToolStarted,
     tag_of,
 )
-from ..folds.history import RECOVERY
-from ..folds.rewrites import SUMMARY, is_own_history, mark_of, restated_run
+from ..folds.history import RECOVERY, SUMMARY, is_own_history, mark_of, restated_run
 from ..inputs import RESERVED, When, check_count, check_name, moment
 from ..journal.family import children
 from ..journal.journal import Journal

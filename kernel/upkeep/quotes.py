@@ -21,11 +21,11 @@ from ..events import (
     call_of,
     tag_of,
 )
-from ..folds.notes import MEMORY_TOOLS
 from ..journal.journal import Journal
 from ..journal.pages import lineage, log_records
 from ..journal.stream import Stream
 from ..redaction.masking import mask
+from ..runs.notes import MEMORY_TOOLS
 from ..store.chain import END, Head
 
 # Latin runs apart from others, so that a number is found under a Korean particle.

@@ -19,7 +19,8 @@ from ..journal.family import root_of
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..runs import outcomes, pending
+from ..runs import outcomes
+from ..runs import outcomes as pending
 from ..store import open_store
 from ..store.base import Options, Store, own_rows, row_at
 from ..store.chain import END, Head, Row, digest_of

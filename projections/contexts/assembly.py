@@ -16,8 +16,8 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
+from kernel.folds.alignment import SENT
 from kernel.folds.history import last_run
-from kernel.folds.requests import SENT
 from kernel.journal.view import View
 from kernel.runs.replies import Basis, offer
 from kernel.store.codec import NO_TIME, unshared

@@ -17,12 +17,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from kernel.capture.http import active
-from kernel.diagnostics import logger
 from kernel.error_rule import plainly_an_error
-from kernel.errors import InvalidInput
+from kernel.errors import InvalidInput, logger
 from kernel.events import Event, Late, Record, Reply, Summary, Usage, tag_of
+from kernel.folds.calls import meaning
 from kernel.folds.history import voids
-from kernel.folds.stops import meaning
 from kernel.formats import parse
 from kernel.inputs import check_count
 from kernel.journal.view import View

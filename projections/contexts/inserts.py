@@ -11,11 +11,10 @@ from typing import TypeAlias, TypeVar, cast
 from msgspec import Struct
 
 from kernel.events import Record, UserTurn, tag_of
-from kernel.folds.notes import note_of
-from kernel.journal.cache import size_of
-from kernel.journal.journal import Journal
+from kernel.journal.journal import Journal, size_of
 from kernel.journal.stream import Stream
 from kernel.runs import notes as saved
+from kernel.runs.notes import note_of
 
 from ..memory.terms import excerpt
 from .digest import salts_of

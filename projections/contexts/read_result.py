@@ -7,9 +7,9 @@ from typing import Any
 
 from kernel.error_rule import structured
 from kernel.events import ToolResult
-from kernel.folds.notes import MEMORY_TOOLS
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import mask, redact
+from kernel.runs.notes import MEMORY_TOOLS
 from kernel.runs.terms import repeatable
 
 from ..memory.tools import schemas

@@ -18,8 +18,7 @@ from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 from msgspec import Struct
 
-from kernel.diagnostics import logger
-from kernel.errors import InvalidInput, KernelError, ReadOnlyLog, StorageError
+from kernel.errors import InvalidInput, KernelError, ReadOnlyLog, StorageError, logger
 from kernel.events import Job
 from kernel.log import Log, journal_of
 from kernel.polling import seconds_since

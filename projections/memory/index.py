@@ -37,10 +37,10 @@ from kernel.events import (
     call_of,
 )
 from kernel.folds.history import hides_at, is_history, is_undo
-from kernel.folds.notes import MEMORY_TOOLS
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
+from kernel.runs.notes import MEMORY_TOOLS
 from kernel.store.schema import NUMBER
 from kernel.upkeep.erase import SEARCH, SEARCH_VERSION, remove_entries
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel import events as e
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.events import (
     Event,
     Instructions,
@@ -26,8 +26,8 @@ from kernel.events import (
     call_of,
     tag_of,
 )
-from kernel.folds.rewrites import restated_run
-from kernel.folds.stops import meaning
+from kernel.folds.calls import meaning
+from kernel.folds.history import restated_run
 from kernel.formats.media import mention
 from kernel.formats.payloads import Json, obj
 from kernel.journal.family import parent_of

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, inspect, select
 from kernel.events import Record
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
-from kernel.runs import crashes
+from kernel.runs import workers as crashes
 
 from ..stored import insert_rows, query
 from . import tables

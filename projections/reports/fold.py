@@ -6,15 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from kernel import events as e
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.events import Record, tag_of
-from kernel.folds.history import is_from_a_file, is_history
-from kernel.folds.rewrites import restated_run
+from kernel.folds.calls import meaning
+from kernel.folds.history import is_from_a_file, is_history, restated_run
 from kernel.folds.state import reopens, status_after
-from kernel.folds.stops import meaning
 from kernel.inputs import MAX_NAME, MAX_SCORE
 from kernel.journal.stream import Stream
-from kernel.runs.crashes import CRASHED
+from kernel.runs.workers import CRASHED
 
 from ..stored import escape
 from . import rewinding

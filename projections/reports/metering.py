@@ -8,7 +8,7 @@ from zlib import crc32
 from msgspec import to_builtins
 
 from kernel.events import Erased, Erasure, Record, Reply, Spent, Usage
-from kernel.folds.rewrites import mark_of
+from kernel.folds.history import mark_of
 from kernel.folds.spending import THREAD, is_from_codex, spent_on
 from kernel.journal.stream import Stream
 from kernel.prices import requests

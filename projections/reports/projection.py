@@ -12,7 +12,7 @@ from sqlalchemy.exc import InvalidRequestError
 from kernel.events import Record
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
-from kernel.runs.crashes import has_a_worker
+from kernel.runs.workers import has_a_worker
 from kernel.store.chain import RELEASED
 
 from ..stored import Stored, delete_rows, insert_rows

@@ -6,8 +6,7 @@ They count nothing, since all of it was counted when it first happened.
 from kernel import events as e
 from kernel.events import Record, tag_of
 from kernel.folds.calls import open_calls
-from kernel.folds.history import is_undo
-from kernel.folds.rewrites import is_rewritten, restated_run
+from kernel.folds.history import is_rewritten, is_undo, restated_run
 from kernel.folds.state import fold as fold_state
 from kernel.journal.stream import Stream
 from kernel.redaction.masking import redact_record

@@ -10,9 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from kernel.events import Done, Event, Record, Reply, Spent, ToolCall, ToolResult
-from kernel.folds.calls import is_aside
+from kernel.folds.calls import is_aside, meaning
 from kernel.folds.state import Status, status_after
-from kernel.folds.stops import meaning
 from kernel.journal.journal import Journal
 from kernel.journal.view import View
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from kernel import events as e
-from kernel.folds.rewrites import restated_run
+from kernel.folds.history import restated_run
 from kernel.journal.stream import Stream
 from kernel.redaction.masking import mask
 

@@ -33,7 +33,7 @@ from kernel.formats import parse
 from kernel.formats.payloads import Json, kind_of, obj, objs
 from kernel.formats.settings import PROMPT, tools_of
 from kernel.formats.turns import ERASED
-from kernel.journal.policy import Policy
+from kernel.journal.journal import Policy
 from kernel.log import Session, stream_of
 from kernel.redaction.masking import redact
 from kernel.runs.replies import basis_of, offered, settings_at

@@ -34,7 +34,7 @@ from weakref import WeakSet
 from kernel.capture import http
 from kernel.errors import InvalidInput
 from kernel.redaction.masking import mask
-from kernel.runs import stand_ins
+from kernel.runs import terms as stand_ins
 
 from .compare import Mismatch, diff
 from .player import COUNTS_TOKENS, Player

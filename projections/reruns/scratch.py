@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from kernel.capture.http import Ending, MadeResponse, ModelCall, Watcher
 from kernel.capture.recorder import Recorder
 from kernel.events import Note, Record, Reply, Retraction
-from kernel.folds.notes import note_of
 from kernel.journal import blocks
 from kernel.log import Session, journal_of, stream_of
-from kernel.runs.notes import notebook
+from kernel.runs.notes import note_of, notebook
 from kernel.runs.replies import basis_of, offered, settings_at
 
 from .fixtures import by_age, log_of, without_notes

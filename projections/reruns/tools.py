@@ -17,9 +17,8 @@ from kernel.formats.payloads import obj
 from kernel.formats.tool_media import value_of
 from kernel.journal.stream import Stream
 from kernel.runs import guard, outcomes
-from kernel.runs.arguments import as_returned
 from kernel.runs.outcomes import Outcome
-from kernel.runs.terms import Tool
+from kernel.runs.terms import Tool, as_returned
 from kernel.store.codec import unshared
 from kernel.values import copied, plain
 

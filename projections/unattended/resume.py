@@ -24,7 +24,7 @@ from kernel.journal.stream import Stream
 from kernel.journal.view import View
 from kernel.log import Log, Session, journal_of
 from kernel.polling import to_its_end
-from kernel.runs import crashes
+from kernel.runs import workers as crashes
 from kernel.runs.terms import is_async
 
 from ..reports.attention import flagged

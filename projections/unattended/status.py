@@ -17,8 +17,8 @@ from kernel.inputs import RESERVED
 from kernel.journal import family
 from kernel.journal.stream import Stream
 from kernel.log import Log, journal_of
-from kernel.runs import crashes
-from kernel.runs.pending import in_session
+from kernel.runs import workers as crashes
+from kernel.runs.outcomes import in_session
 
 from ..reports.attention import flagged
 from ..reports.failure_groups import FailureGroup, new_or_rising

@@ -12,7 +12,7 @@ from kernel.events import PendingCall, UserTurn
 from kernel.folds.state import Status
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
-from kernel.runs.pending import listed
+from kernel.runs.outcomes import listed
 
 from ..memory.search import Hit, search
 from ..memory.terms import searchable_text

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, to_builtins
 
 from kernel import events as e
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.journal.view import View
 from kernel.redaction.masking import redact
 

@@ -15,7 +15,7 @@ from ...events import Event, Record
 from ...folds.history import outdates
 from ...folds.rewrites import RESTATES, REWRITES, SUMMARY, restated_run
 from ...formats.payloads import Json
-from ...journal.policy import Encoded
+from ...journal.journal import Encoded
 from ...journal.view import View
 from ...polling import seconds_since
 from ...runs.limits import is_a_nodes_own

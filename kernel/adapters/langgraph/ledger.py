@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event, Record, call_of, tag_of
-from ...folds.history import hides, is_undo
-from ...folds.rewrites import RESTATES, restated_run
+from ...folds.history import RESTATES, hides, is_undo, restated_run
 from ...formats.payloads import Json
 from ...formats.turns import ERASED
 from . import messages, state

@@ -14,11 +14,11 @@ from langgraph.types import Command
 from ...errors import InvalidInput, LimitExceeded
 from ...events import Decision, Event, Late, ToolCall, ToolResult, ToolStarted
 from ...folds.calls import OpenCall, pending, uncertain_error
-from ...folds.rewrites import restated_run
+from ...folds.history import restated_run
 from ...journal.view import View
 from ...polling import to_its_end
-from ...runs.busy import OnBusy, Turn
 from ...runs.run import fail
+from ...runs.workers import OnBusy, Turn
 from . import internals, model_calls
 from .thread import Thread
 from .tools import MIDDLEWARE_CHANNEL, Guard

@@ -24,9 +24,9 @@ from agents.memory import OpenAIResponsesCompactionSession
 from ...errors import InvalidInput, KernelError, LimitExceeded
 from ...events import Reply, State
 from ...polling import seconds_since, to_its_end
-from ...runs import busy as turns
 from ...runs import guard
-from ...runs.children import join_caller
+from ...runs import workers as turns
+from ...runs.branches import join_caller
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
 from .. import lifecycle, spending

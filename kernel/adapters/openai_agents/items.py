@@ -20,7 +20,7 @@ from ...events import (
     call_of,
     tag_of,
 )
-from ...folds.rewrites import mark_of
+from ...folds.history import mark_of
 from ...formats.payloads import obj
 from ...formats.responses import FUNCTION_CALLS, NAME, ResponsesWriter, read_messages
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn

@@ -32,8 +32,8 @@ from ...journal.policy import Policy
 from ...journal.view import View
 from ...polling import to_its_end
 from ...runs import outcomes
-from ...runs.busy import Turn
 from ...runs.terms import OnUncertain
+from ...runs.workers import Turn
 from .. import lifecycle
 from ..lifecycle import messages_of
 from .items import (

@@ -32,10 +32,10 @@ from ...capture.http import adapters
 from ...errors import KernelError
 from ...log import Session, stream_of
 from ...polling import seconds_since, to_its_end
-from ...runs.busy import OnBusy, Turn
 from ...runs.guard import Attempt
 from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
+from ...runs.workers import OnBusy, Turn
 from .. import lifecycle, spending
 from . import own_history, private, writing
 from .reading import to_messages, unanswered

@@ -30,9 +30,9 @@ from ...events import (
 )
 from ...folds.calls import OpenCall, open_calls
 from ...formats.payloads import Json
-from ...runs.busy import Turn
-from ...runs.children import join_caller
+from ...runs.branches import join_caller
 from ...runs.terms import OnUncertain
+from ...runs.workers import Turn
 from .. import lifecycle, spending
 from . import own_history
 from .reading import to_messages, unanswered

@@ -21,7 +21,7 @@ from ...journal.view import View
 from ...polling import to_its_end
 from ...runs import guard, outcomes
 from ...runs.guard import Attempt
-from ...runs.pending import listed
+from ...runs.outcomes import listed
 from ...runs.terms import FRAMEWORK_REPORTS, Terms
 from ...values import plain
 from .. import lifecycle, spending

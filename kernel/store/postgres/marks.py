@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import psycopg
 
-from ...diagnostics import logger
-from ...errors import StorageError
+from ...errors import StorageError, logger
 from ..marks import Marks
 from .connections import Connection, Connections, begin
 

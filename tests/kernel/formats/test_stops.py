@@ -5,7 +5,7 @@ import pytest
 
 import projections
 from kernel import ToolCall
-from kernel.folds.stops import STOPS, meaning
+from kernel.folds.calls import STOPS, meaning
 from kernel.formats import parse
 from tests.kernel.formats import samples
 from tests.kernel.formats.test_streams import paid

@@ -16,10 +16,9 @@ import kernel
 import projections
 from kernel import Custom, Erased, Erasure, Note, Reply, Summary, ToolCall, UserTurn
 from kernel.events import Wire
-from kernel.folds.rewrites import RESTATES
+from kernel.folds.history import RESTATES
 from kernel.formats import FORMATS
-from kernel.log import journal_of
-from kernel.notes import withdraw_note
+from kernel.log import journal_of, withdraw_note
 from kernel.runs.notes import notebook
 from kernel.store.sqlite import upkeep as sqlite_upkeep
 from kernel.upkeep import erase

@@ -7,7 +7,7 @@ import kernel
 import projections
 from kernel import Custom, Failure, Reply, ToolCall, ToolResult, UserTurn
 from kernel.events import Wire
-from kernel.folds.rewrites import RESTATES
+from kernel.folds.history import RESTATES
 from kernel.journal.stream import Stream
 from kernel.log import journal_of, stream_of
 from tests.projections.reports.stories import day, kinds, outcomes, used

@@ -36,7 +36,7 @@ from pydantic import BaseModel, SecretStr
 import kernel
 import projections
 from kernel.adapters.langgraph import KernelSaver
-from kernel.folds.rewrites import restated_run
+from kernel.folds.history import restated_run
 from kernel.log import journal_of
 from kernel.store import codec
 from tests.kernel.adapters.langgraph_agent import Scripted, agent, builder, reply, say, thread

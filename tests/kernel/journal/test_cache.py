@@ -10,7 +10,7 @@ import kernel
 import projections
 from kernel import Custom, Done, Failure, Instructions, Reply, ToolCall, ToolResult, UserTurn
 from kernel.formats import FORMATS
-from kernel.journal import cache
+from kernel.journal import journal as cache
 from kernel.log import journal_of, stream_of
 
 OPTIONS = [
