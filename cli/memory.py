@@ -7,9 +7,9 @@ import typer
 
 import kernel
 from kernel.events import Scope
+from kernel.inputs import SCOPES
 from kernel.log import journal_of
 from kernel.runs import notes
-from kernel.runs.notes import SCOPES
 from projections.wording import counted, safe
 
 from .options import JsonOption, LogOption, UserOption, find_source, reading, writing

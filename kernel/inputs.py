@@ -7,11 +7,13 @@ from typing import TypeAlias
 from msgspec import to_builtins
 
 from .errors import InvalidInput, LimitExceeded
+from .events import Scope
 from .values import UNSTORABLE
 
 When: TypeAlias = datetime | date | str
 Zone: TypeAlias = tzinfo | str
 
+SCOPES: tuple[Scope, ...] = ("project", "user")
 MAX_NAME = 256
 # A float holds every whole number up to here.
 MAX_SCORE = 10**15
@@ -46,6 +48,11 @@ def check_session_id(id: str) -> None:
 def check_count(what: str, number: object, least: int = 0) -> None:
     if type(number) is not int or not least <= number < 2**63:
         raise InvalidInput(f"{what} must be a whole number from {least} up, not {number!r}.")
+
+
+def check_scope(scope: object) -> None:
+    if scope not in SCOPES:
+        raise InvalidInput('A note\'s scope is "project" or "user". Pass one of those.')
 
 
 def check_score(name: str, value: object) -> float | str:

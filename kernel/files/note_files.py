@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ..errors import InvalidInput, NoteRefused
 from ..events import Erased, Note, Scope
-from ..inputs import check_name
+from ..inputs import SCOPES, check_name
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..runs import notes
 from ..runs import run as keys
-from ..runs.notes import SCOPES, gist, note_of
+from ..runs.notes import gist, note_of
 from .output import replacing
 
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")

@@ -19,12 +19,12 @@ from ..events import call_of
 from ..events import tag_of
 from ..folds.history import hides_at
 from ..folds.history import is_undo
+from ..inputs import check_scope
 from ..redaction.masking import find_secret
 from ..redaction.masking import redact
 from ..redaction.sealing import seal
 from ..redaction.sealing import unsealer
 from ..redaction.secrets import may_hold_secret
-from ..runs.notes import check_scope
 from ..store import codec
 from ..store import codec as checking
 from collections.abc import Callable

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ..errors import InvalidInput, NotFound
+from ..errors import NotFound
 from ..events import Decision, Event, Note, Record, Retraction, Scope
 from ..inputs import RESERVED, check_name
 from ..journal.journal import Journal, size_of
@@ -172,14 +172,8 @@ def _withdrawal(record: Record) -> Retraction:
     return Retraction(record.seq, record.seq, note_of(record).scope)
 
 
-SCOPES: tuple[Scope, ...] = ("project", "user")
 # The model's tools, whose calls and results repeat notes and turns.
 MEMORY_TOOLS = ("read_memory", "append_memory", "search_memory")
-
-
-def check_scope(scope: object) -> None:
-    if scope not in SCOPES:
-        raise InvalidInput('A note\'s scope is "project" or "user". Pass one of those.')
 
 
 def note_of(record: Record) -> Note:

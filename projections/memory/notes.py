@@ -14,19 +14,12 @@ from msgspec import Struct
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Damaged, Erased, Event, Reply, Scope, ToolCall, ToolResult, UserTurn
 from kernel.folds.history import SUMMARY, mark_of
-from kernel.inputs import check_name
+from kernel.inputs import check_name, check_scope
 from kernel.journal.family import origin
 from kernel.journal.view import View
 from kernel.log import Log, journal_of
 from kernel.redaction.masking import mask
-from kernel.runs.notes import (
-    MEMORY_TOOLS,
-    check_scope,
-    current,
-    note_of,
-    replaced_by,
-    users_with_notes,
-)
+from kernel.runs.notes import MEMORY_TOOLS, current, note_of, replaced_by, users_with_notes
 
 from .terms import query_terms, text_terms
 

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Note, Record, Scope
 from kernel.formats import FORMATS
+from kernel.inputs import SCOPES
 from kernel.log import Session, stream_of
 from kernel.runs import notes
-from kernel.runs.notes import SCOPES, gist, note_of
+from kernel.runs.notes import gist, note_of
 from kernel.runs.terms import repeatable
 from kernel.store.chain import END
 

@@ -35,12 +35,13 @@ from kernel.events import (
 )
 from kernel.folds.alignment import items_after
 from kernel.folds.history import is_rewritten, is_undo, visible
+from kernel.inputs import SCOPES
 from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream
 from kernel.log import Log, Session, stream_of
 from kernel.redaction.masking import mask
 from kernel.runs import notes
-from kernel.runs.notes import SCOPES, distinct, not_withdrawn, note_of
+from kernel.runs.notes import distinct, not_withdrawn, note_of
 from kernel.runs.outcomes import describe_error
 
 # How the SDKs of OpenAI, Google and Anthropic word a call that the provider has refused.
