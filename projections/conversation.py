@@ -3,45 +3,37 @@
 Records put in the order that every provider wants: each call followed by one result.
 """
 
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from kernel import first_release
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from kernel import receipts_v1 as first_release
 from kernel.errors import InvalidInput
-from kernel.events import Damaged
-from kernel.events import Decision
-from kernel.events import Erased
-from kernel.events import Erasure
-from kernel.events import Event
-from kernel.events import Instructions
-from kernel.events import Media
-from kernel.events import RECEIPT_VERSION
-from kernel.events import Record
-from kernel.events import Reply
-from kernel.events import ToolCall
-from kernel.events import ToolResult
-from kernel.events import UserTurn
-from kernel.folds.calls import OpenCall
-from kernel.folds.calls import calls_in
-from kernel.folds.calls import meaning
+from kernel.events import (
+    RECEIPT_VERSION,
+    Damaged,
+    Decision,
+    Erased,
+    Erasure,
+    Event,
+    Instructions,
+    Media,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
+from kernel.folds.calls import OpenCall, calls_in, meaning
 from kernel.formats.media import mention
 from kernel.formats.payloads import as_text
 from kernel.formats.providers import render
-from kernel.formats.turns import Answer
-from kernel.formats.turns import Call
-from kernel.formats.turns import ERASED
-from kernel.formats.turns import ModelTurn
+from kernel.formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
 from kernel.formats.turns import Repair as Repair
-from kernel.formats.turns import Said
-from kernel.formats.turns import Spoken
-from kernel.formats.turns import Turn
-from kernel.log import Session
-from kernel.log import stream_of
+from kernel.log import Session, stream_of
 from kernel.redaction.masking import redact_record
-from msgspec import Struct
-from typing import Any
-from typing import TypeVar
 
 _C = TypeVar("_C", bound="Conversation")
 

@@ -46,12 +46,13 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import seconds_since, to_its_end
 from ..redaction.masking import redact_data
-from ..runs import crashes, guard, limits, replies
-from ..runs.busy import Turn
+from ..runs import guard, limits, replies
+from ..runs import workers as crashes
 from ..runs.guard import Attempt
 from ..runs.replies import new_settings
 from ..runs.run import fail
 from ..runs.terms import Tool
+from ..runs.workers import Turn
 from ..values import plain
 from .http import Ending, ModelCall, adapters, handled_by, last_place, never_raising, tool_names
 from .requests import (

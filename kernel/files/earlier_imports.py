@@ -1,27 +1,27 @@
 """Which of a session's events came from imports, and which it recorded itself."""
 
-from ..events import Damaged
-from ..events import Erased
-from ..events import Event
-from ..events import Import
-from ..events import Record
-from ..events import Reply
-from ..events import ToolCall
-from ..events import ToolResult
-from ..events import UserTurn
-from ..events import tag_of
-from ..folds.alignment import SENT
-from ..folds.alignment import fingerprint
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import islice
+
+from ..events import (
+    Damaged,
+    Erased,
+    Event,
+    Import,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    tag_of,
+)
+from ..folds.alignment import SENT, fingerprint
 from ..journal.stream import Stream
 from ..runs import run as keys
 from ..store.base import row_at
 from ..store.chain import END
-from .transcripts import Item
-from .transcripts import Transcript
-from collections.abc import Iterable
-from collections.abc import Iterator
-from hashlib import sha256
-from itertools import islice
+from .transcripts import Item, Transcript
 
 _OPENINGS = [f"import {number}" for number in range(256)]
 

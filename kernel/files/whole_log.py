@@ -1,51 +1,31 @@
 """A whole log: its export as JSON Lines, the import of that, and a direct copy."""
 
-from ..errors import Conflict
-from ..errors import DamageWarning
-from ..errors import InvalidInput
-from ..errors import LimitExceeded
-from ..events import Child
-from ..events import Fork
-from ..events import Parent
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import IO, Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ..errors import Conflict, DamageWarning, InvalidInput, LimitExceeded
+from ..events import Child, Fork, Parent
 from ..inputs import check_name
-from ..log import Log
-from ..log import journal_of
+from ..log import Log, journal_of
 from ..log import open as open_log
 from ..store import codec
-from ..store.base import Store
-from ..store.base import row_at
-from ..store.chain import GENESIS
-from ..store.chain import Head
-from ..store.chain import Row
-from ..store.chain import digest_of
-from ..store.chain import hash_after
-from ..store.chain import is_readable
-from ..store.chain import rechained
-from ..store.codec import LOST
-from ..store.codec import lost_row
-from ..upkeep.copy import Copied
-from ..upkeep.copy import copy
+from ..store.base import Store, row_at
+from ..store.chain import GENESIS, Head, Row, digest_of, hash_after, is_readable, rechained
+from ..store.codec import LOST, lost_row
+from ..upkeep.copy import Copied, copy
 from ..values import escape_json_bytes
 from .findings import Findings
 from .naming import alternatives
 from .output import replacing
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from contextlib import nullcontext
-from contextlib import suppress
-from dataclasses import dataclass
-from dataclasses import field
-from msgspec import Meta
-from msgspec import Struct
-from msgspec.structs import replace
-from typing import Annotated
-from typing import Any
-from typing import IO
-import json
-import msgspec
-import os
-import warnings
 
 VERSION = 1
 

@@ -1,46 +1,38 @@
 """An open log below `Log`: its store, what it accepts, and what it keeps in memory."""
 
-from . import pages
-from ..errors import InvalidInput
-from ..errors import LockTimeout
-from ..errors import NoteRefused
-from ..errors import StorageError
-from ..errors import missing_extra
-from ..events import Erasure
-from ..events import Event
-from ..events import Note
-from ..events import Record
-from ..events import Reply
-from ..events import ToolCall
-from ..events import ToolResult
-from ..events import ToolStarted
-from ..events import UserTurn
-from ..events import call_of
-from ..events import tag_of
-from ..folds.history import hides_at
-from ..folds.history import is_undo
+import time
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakSet
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..errors import InvalidInput, LockTimeout, NoteRefused, StorageError, missing_extra
+from ..events import (
+    Erasure,
+    Event,
+    Note,
+    Record,
+    Reply,
+    ToolCall,
+    ToolResult,
+    ToolStarted,
+    UserTurn,
+    call_of,
+    tag_of,
+)
+from ..folds.history import hides_at, is_undo
 from ..inputs import check_scope
-from ..redaction.masking import find_secret
-from ..redaction.masking import redact
-from ..redaction.sealing import seal
-from ..redaction.sealing import unsealer
+from ..redaction.masking import find_secret, redact
+from ..redaction.sealing import seal, unsealer
 from ..redaction.secrets import may_hold_secret
 from ..store import codec
 from ..store import codec as checking
-from collections.abc import Callable
-from collections.abc import Hashable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from contextlib import suppress
-from importlib.util import find_spec
-from msgspec import Struct
-from msgspec.structs import replace
-from typing import Any
-from typing import TYPE_CHECKING
-from typing import TypeAlias
-from weakref import WeakSet
-import time
-import unicodedata
+from . import pages
 
 if TYPE_CHECKING:
     from ..store.base import Store

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import Conflict, CorruptLog, WrongUser
@@ -47,20 +46,11 @@ from ..store.codec import TAGS, VERSION
 from ..values import plain
 from . import blocks
 from .journal import Encoded, Journal, masked
-from .view import View, keep_written, runs_begun
+from .view import Tip, View, keep_written, runs_begun
 
 _T = TypeVar("_T")
 # One time for the whole batch, or one for each event. None is now.
 Times: TypeAlias = datetime | Sequence[datetime | None] | None
-
-
-class Tip(Struct, frozen=True):
-    """The end of a session's chain. `runs`, if known, is how many runs it has begun."""
-
-    seq: int
-    hash: bytes
-    run: int
-    runs: int | None = None
 
 
 class Stream:

@@ -25,15 +25,22 @@ from ..folds.calls import OpenCall, calls_in
 from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
 from ..store.chain import END, Head
-from ..store.checking import RECOVERED_GAP
-from ..store.codec import unshared
+from ..store.codec import RECOVERED_GAP, unshared
 from . import pages
 from .journal import LARGEST, Journal, size_of
-from .stream import Tip
 
 _T = TypeVar("_T")
 # Further behind than this, reading the end afresh is quicker than catching up.
 _MOST_BEHIND = 1024
+
+
+class Tip(Struct, frozen=True):
+    """The end of a session's chain. `runs`, if known, is how many runs it has begun."""
+
+    seq: int
+    hash: bytes
+    run: int
+    runs: int | None = None
 
 
 class Tail(Struct, frozen=True):

@@ -6,74 +6,48 @@ Each event keeps its seq and, unless that is damaged, its position. A `LOST` row
 that is gone, and the hashes are made anew from there on.
 """
 
-from ..errors import CorruptLog
-from ..errors import DamageWarning
-from ..errors import InvalidInput
-from ..errors import LockTimeout
-from ..errors import NotFound
-from ..errors import WrongUser
-from ..events import Erasure
-from ..events import Fork
-from ..events import Import
-from ..events import State
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from heapq import heappop, heappush, merge
+from itertools import islice, repeat
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, structs
+
+from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
+from ..events import Erasure, Fork, Import, State
 from ..folds.history import RECOVERY
 from ..inputs import stamp
 from ..journal.journal import Journal
 from ..journal.stream import Stream
-from ..runs import pending
-from ..runs.keys import LOST_KEY
-from ..store import codec
-from ..store import locate
-from ..store import open_store
-from ..store.base import Options
-from ..store.base import PAGE
-from ..store.base import Store
-from ..store.chain import GENESIS
-from ..store.chain import Head
-from ..store.chain import RELEASED
-from ..store.chain import Row
-from ..store.chain import digest_of
-from ..store.chain import hash_after
-from ..store.chain import head_checksum
-from ..store.chain import is_readable
-from ..store.chain import rechained
-from ..store.codec import LOST
-from ..store.codec import NO_TIME
-from ..store.codec import erased_by
-from ..store.codec import lost_row
-from ..store.disk import beside
-from ..store.disk import create_private
-from ..store.disk import holding
+from ..runs import outcomes as pending
+from ..runs.run import LOST_KEY
+from ..store import codec, locate, open_store
+from ..store.base import PAGE, Options, Store
+from ..store.chain import (
+    GENESIS,
+    RELEASED,
+    Head,
+    Row,
+    digest_of,
+    hash_after,
+    head_checksum,
+    is_readable,
+    rechained,
+)
+from ..store.codec import LOST, NO_TIME, erased_by, lost_row
+from ..store.disk import beside, create_private, holding
 from ..store.sqlite import swapping
-from ..store.sqlite.failures import FAILURES
-from ..store.sqlite.failures import translate
-from ..store.sqlite.salvage import Cell
-from ..store.sqlite.salvage import Pages
-from ..store.sqlite.salvage import pages_of
+from ..store.sqlite.failures import FAILURES, translate
+from ..store.sqlite.salvage import Cell, Pages, pages_of
 from ..store.sqlite.store import SQLiteStore
 from ..store.sqlite.upkeep import restore
 from ..values import UNSTORABLE
-from .verify import Problem
-from .verify import RECOVERIES
-from .verify import first_problem
-from .verify import ranges
-from .verify import verify
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
-from contextlib import contextmanager
-from contextlib import suppress
-from heapq import heappop
-from heapq import heappush
-from heapq import merge
-from itertools import islice
-from itertools import repeat
-from msgspec import Struct
-from msgspec import structs
-from pathlib import Path
-import msgspec
-import os
-import warnings
+from .verify import RECOVERIES, Problem, first_problem, ranges, verify
 
 # Whoever holds the lock is doing the work that the waiter came to do.
 _PATIENCE = 3600.0

@@ -16,7 +16,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.events import (
     RECEIPT_VERSION,
     Damaged,

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.errors import NotFound
 from kernel.events import (
     Erased,
@@ -26,7 +26,7 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.folds.requests import CLIPPED, SENT, as_sent, items_of, renumbered, seq_of
+from kernel.folds.alignment import CLIPPED, SENT, as_sent, items_of, renumbered, seq_of
 from kernel.formats.turns import ERASED
 from kernel.inputs import check_count
 from kernel.journal.stream import Stream

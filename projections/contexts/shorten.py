@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.error_rule import COLOUR, EXIT_KEYS, EXIT_LINE, structured
 from kernel.events import Receipt, ToolResult, UserTurn
-from kernel.folds.notes import MEMORY_TOOLS
+from kernel.runs.notes import MEMORY_TOOLS
 
 from .outline import DATE, Line, Piece, facts_in, outline, sentences, shape
 from .summary import appraise_call, data_pieces

@@ -18,7 +18,7 @@ from numbers import Real
 from typing import TypeAlias, TypeVar
 
 from kernel import events as e
-from kernel import first_release
+from kernel import receipts_v1 as first_release
 from kernel.errors import InvalidInput
 from kernel.events import Media, tag_of
 from kernel.formats import unseen_text

@@ -12,10 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.events import Instructions, Record, Summary, ToolCall, ToolResult, UserTurn, tag_of
+from kernel.folds.alignment import SENT
 from kernel.folds.history import History, since
-from kernel.folds.notes import MEMORY_TOOLS
-from kernel.folds.requests import SENT
 from kernel.journal.view import View
+from kernel.runs.notes import MEMORY_TOOLS
 
 from .shorten import Bulky, without_pictures
 from .tokens import Count, answered_by, cost, costs, counter, due_in

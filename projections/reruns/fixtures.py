@@ -1,62 +1,51 @@
 """A fixture: one session with all that its rerun needs, masked, as one event to a line."""
 
-from .recording import RecordedStep
-from .recording import Recording
-from .recording import Setup
-from .recording import whole
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from hashlib import sha256
 from itertools import count
-from kernel.errors import InvalidInput
-from kernel.errors import NotFound
-from kernel.events import Child
-from kernel.events import Custom
-from kernel.events import Damaged
-from kernel.events import Erased
-from kernel.events import Event
-from kernel.events import Extra
-from kernel.events import Instructions
-from kernel.events import Note
-from kernel.events import Parent
-from kernel.events import Record
-from kernel.events import Reply
-from kernel.events import Request
-from kernel.events import Settings
-from kernel.events import Unknown
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kernel.errors import InvalidInput, NotFound
+from kernel.events import (
+    Child,
+    Custom,
+    Damaged,
+    Erased,
+    Event,
+    Extra,
+    Instructions,
+    Note,
+    Parent,
+    Record,
+    Reply,
+    Request,
+    Settings,
+    Unknown,
+)
 from kernel.files.output import replacing
 from kernel.inputs import stamp
 from kernel.journal.family import descendants
 from kernel.journal.journal import masked
 from kernel.journal.stream import Stream
-from kernel.log import Log
-from kernel.log import Session
-from kernel.log import journal_of
+from kernel.log import Log, Session, journal_of
 from kernel.log import open as open_log
-from kernel.redaction.masking import mask
-from kernel.redaction.masking import redact
-from kernel.runs.notes import NOTEBOOK
-from kernel.runs.notes import note_of
+from kernel.redaction.masking import mask, redact
+from kernel.runs.notes import NOTEBOOK, note_of
 from kernel.store import codec
-from kernel.store.chain import GENESIS
-from kernel.store.chain import Head
-from kernel.store.chain import Row
-from kernel.store.chain import SALT_BYTES
-from kernel.store.chain import link_and_topic
-from kernel.store.chain import rechained
-from kernel.store.codec import LOST
-from kernel.store.codec import NO_TIME
+from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic, rechained
+from kernel.store.codec import LOST, NO_TIME
 from kernel.values import escape_json_bytes
-from msgspec import Struct
-from msgspec.structs import replace
-from pathlib import Path
-from typing import Any
-import json
-import msgspec
-import os
-import re
+
+from .recording import RecordedStep, Recording, Setup, whole
 
 VERSION = 1
 SUFFIX = ".jsonl"

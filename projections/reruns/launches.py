@@ -27,7 +27,7 @@ from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.log import Log, journal_of, stream_of
 from kernel.polling import tries
-from kernel.runs import crashes
+from kernel.runs import workers as crashes
 
 if TYPE_CHECKING:
     from .resume import Resumer

@@ -3,34 +3,34 @@
 $KERNEL_SEQUENCES sets how many sequences are played, as COUNT or FIRST-LAST.
 """
 
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from itertools import count
-from kernel.folds import calls
-from kernel.folds import effects
-from kernel.journal.family import descendants
-from kernel.log import journal_of
-from kernel.log import stream_of
-from kernel.polling import poll
-from kernel.runs import workers as busy
-from kernel.upkeep.recover import recover
-from pathlib import Path
-from projections.contexts import context as window
 import asyncio
 import contextlib
 import contextvars
 import gc
 import json
-import kernel
 import linecache
 import os
-import projections
-import psycopg
-import pytest
 import random
 import re
 import sys
 import warnings
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import psycopg
+import pytest
+
+import kernel
+import projections
+from kernel.folds import calls, effects
+from kernel.journal.family import descendants
+from kernel.log import journal_of, stream_of
+from kernel.polling import poll
+from kernel.runs import workers as busy
+from kernel.upkeep.recover import recover
+from projections.contexts import context as window
 
 WITH_A_LOCK = re.compile(r" *with [\w.]*(_using|_reading|held_off|lock):")
 SOURCE = tuple(str(Path(package.__file__).parent) for package in (kernel, projections))

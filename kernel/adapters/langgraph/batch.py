@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from ... import events as e
 from ...events import Event, Record
-from ...folds.history import outdates
-from ...folds.rewrites import RESTATES, REWRITES, SUMMARY, restated_run
+from ...folds.history import RESTATES, REWRITES, SUMMARY, outdates, restated_run
 from ...formats.payloads import Json
 from ...journal.journal import Encoded
 from ...journal.view import View

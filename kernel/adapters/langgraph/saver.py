@@ -3,67 +3,50 @@
 A subgraph that is given messages of its own is a sub-agent, and has a child session.
 """
 
-from . import checkpoints
-from . import internals
-from . import messages
-from . import model_calls
-from . import model_calls as budgeting
-from . import state
-from ...capture.http import adapters
-from ...errors import InvalidInput
-from ...errors import missing_extra
-from ...events import Child
-from ...events import State
-from ...inputs import MAX_NAME
-from ...inputs import RESERVED
-from ...journal.family import parent_of
-from ...log import Log
-from ...log import journal_of
-from ...polling import apoll
-from ...polling import poll
-from ...runs import guard
-from ...runs.children import adopt
-from ...runs.children import join_caller
-from ...runs.terms import OnUncertain
-from ...runs.workers import OnBusy
-from ...runs.workers import check_policy
-from ...runs.workers import record_leaving
-from ..lifecycle import Projection
-from ..lifecycle import check_projection
-from .batch import write
-from .ledger import FRAMEWORK
-from .runs import GraphRun
-from .thread import Running
-from .thread import Thread
-from .tools import Guard
-from collections import OrderedDict
-from collections.abc import AsyncIterator
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from functools import lru_cache
-from functools import partial
-from hashlib import sha256
-from itertools import islice
-from langchain_core.messages import BaseMessage
-from langchain_core.runnables import Runnable
-from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import var_child_runnable_config
-from langchain_core.tools import BaseTool
-from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.checkpoint.base import ChannelVersions
-from langgraph.checkpoint.base import Checkpoint
-from langgraph.checkpoint.base import CheckpointMetadata
-from langgraph.checkpoint.base import CheckpointTuple
-from langgraph.checkpoint.base import get_checkpoint_metadata
-from langgraph.constants import START
-from langgraph.prebuilt import ToolNode
-from typing import Any
-from typing import TYPE_CHECKING
 import asyncio
 import builtins
 import threading
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from hashlib import sha256
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tools import BaseTool
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_metadata,
+)
+from langgraph.constants import START
+from langgraph.prebuilt import ToolNode
+
+from ...capture.http import adapters
+from ...errors import InvalidInput, missing_extra
+from ...events import Child, State
+from ...inputs import MAX_NAME, RESERVED
+from ...journal.family import parent_of
+from ...log import Log, journal_of
+from ...polling import apoll, poll
+from ...runs import guard
+from ...runs.branches import adopt, join_caller
+from ...runs.terms import OnUncertain
+from ...runs.workers import OnBusy, check_policy, record_leaving
+from ..lifecycle import Projection, check_projection
+from . import checkpoints, internals, messages, model_calls, state
+from . import model_calls as budgeting
+from .batch import write
+from .ledger import FRAMEWORK
+from .runs import GraphRun
+from .thread import Running, Thread
+from .tools import Guard
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware

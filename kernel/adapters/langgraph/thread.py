@@ -3,37 +3,26 @@
 Waiting for a checkpoint that LangGraph is still saving in the background.
 """
 
-from . import internals
-from . import messages
-from . import state
-from ...errors import LimitExceeded
-from ...errors import LockTimeout
-from ...events import Erasure
-from ...events import Record
-from ...events import Reply
-from ...events import State
-from ...formats.payloads import Json
-from ...journal.stream import erased_meanwhile
-from ...journal.stream import last_erasure
-from ...log import Log
-from ...log import stream_of
-from ...polling import apoll
-from ...polling import poll
-from ...runs.replies import Basis
-from ...runs.workers import Turn
-from .internals import current
-from .ledger import FRAMEWORK
-from .ledger import Ledger
-from collections.abc import Callable
-from collections.abc import Hashable
-from collections.abc import Iterable
-from functools import partial
-from langchain_core.runnables import RunnableConfig
-from msgspec import Struct
-from msgspec import field
-from typing import Any
 import asyncio
 import threading
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from msgspec import Struct, field
+
+from ...errors import LimitExceeded, LockTimeout
+from ...events import Erasure, Record, Reply, State
+from ...formats.payloads import Json
+from ...journal.stream import erased_meanwhile, last_erasure
+from ...log import Log, stream_of
+from ...polling import apoll, poll
+from ...runs.replies import Basis
+from ...runs.workers import Turn
+from . import internals, messages, state
+from .internals import current
+from .ledger import FRAMEWORK, Ledger
 
 _CHILDREN_KEPT = 32
 

@@ -25,10 +25,10 @@ from ...events import (
     UserTurn,
     call_of,
 )
-from ...folds.pairing import link
-from ...folds.rewrites import RESTATES
+from ...folds.alignment import link
+from ...folds.history import RESTATES
 from ...formats.payloads import obj
-from ...journal.policy import Policy
+from ...journal.journal import Policy
 from ...journal.view import View
 from ...polling import to_its_end
 from ...runs import outcomes

@@ -18,14 +18,13 @@ from agents.run_config import CallModelData, ModelInputData
 from ...capture.http import adapters
 from ...errors import LimitExceeded
 from ...events import Event, Instructions, Record, Retraction, State, ToolCall, ToolResult, tag_of
-from ...folds.history import history, is_undo, visible
-from ...folds.rewrites import OWN_HISTORY, RESTATES, is_own_history
+from ...folds.history import OWN_HISTORY, RESTATES, history, is_own_history, is_undo, visible
 from ...formats.responses import NAME
 from ...journal.stream import Stream
 from ...journal.view import View
 from ...log import Session, stream_of
 from ...polling import to_its_end
-from ...runs.children import join_caller
+from ...runs.branches import join_caller
 from ...runs.equal_calls import CLEARED
 from .. import lifecycle
 from . import private

@@ -5,28 +5,20 @@ change has the number `of` pieces before it, and the `pieces` after it. Each of 
 `[start, end]` of the old ones, or a new piece in full.
 """
 
-from ...errors import LimitExceeded
-from ...events import State
-from ...events import tag_of
-from ...folds.alignment import as_ranges
-from ...folds.history import OWN_HISTORY
-from ...folds.history import history
-from ...folds.history import is_own_history
-from ...formats.payloads import Json
-from ...formats.payloads import read_arguments
-from ...formats.payloads import without
-from ...journal.stream import Stream
-from .reading import from_pieces
-from .reading import pieces_of
-from .reading import unanswered
-from .writing import FORMAT
-from .writing import dumped
 from collections.abc import Iterable
 from contextlib import suppress
-from pydantic_ai.messages import ModelMessage
-from pydantic_ai.messages import ModelRequest
-from pydantic_ai.messages import SystemPromptPart
 from typing import Any
+
+from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
+
+from ...errors import LimitExceeded
+from ...events import State, tag_of
+from ...folds.alignment import as_ranges
+from ...folds.history import OWN_HISTORY, history, is_own_history
+from ...formats.payloads import Json, read_arguments, without
+from ...journal.stream import Stream
+from .reading import from_pieces, pieces_of, unanswered
+from .writing import FORMAT, dumped
 
 # Each run works the system prompt out anew, so only its place is kept.
 _PROMPT: Json = {"prompt": True}
