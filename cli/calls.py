@@ -10,7 +10,7 @@ import kernel
 from kernel.log import journal_of
 from kernel.redaction.masking import redact_data
 from kernel.runs.outcomes import in_log
-from projections.captions import caption, signature
+from projections.timeline import caption, signature
 from projections.wording import command_line
 
 from .options import (

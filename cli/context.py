@@ -9,8 +9,8 @@ import typer
 import kernel
 import projections
 from kernel.redaction.masking import redact_data
-from projections.captions import settings
 from projections.conversation import masked
+from projections.timeline import settings
 
 from .options import (
     JsonOption,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from projections import FailureGroup, Failures, Runs, SessionInfo, UsageReport
-    from projections.reports.token_usage import UsageRow
+    from projections.reports.usage import UsageRow
 
 _TREND_STYLES = {"up": "bold yellow", "down": "green"}
 _TEXT_CELLS = 60

@@ -1,29 +1,43 @@
-"""`kernel sessions`, `runs`, `failures`, `usage` and `report`."""
+"""`kernel sessions`, `runs`, `failures`, `usage` and `report`.
 
+`kernel compare` and `kernel score`.
+
+CSV in which no stored text can act as a formula.
+"""
+
+import csv
 import re
-from collections.abc import Callable
-from typing import Annotated, Literal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import date
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import kernel
 import projections
 from kernel.log import journal_of
-from projections.reports.filters import Filters, Kind
-from projections.wording import counted
+from projections.reports.filters import Filters, Kind, check_by, score_value
+from projections.wording import counted, percent
 
 from .options import (
     EverySessionArgument,
     JsonOption,
     LogOption,
+    SessionArgument,
     StatusOption,
+    checked_by,
     filtered,
+    find_session,
     find_source,
     reading,
+    writing,
 )
-from .output import one_line, print_json, say
+from .output import Styled, one_line, print_columns, print_json, say
 from .report_text import show_failures, show_runs, show_sessions, show_usage
-from .spreadsheet import print_csv
+
+if TYPE_CHECKING:
+    from projections import Comparison
 
 app = typer.Typer()
 
@@ -154,7 +168,7 @@ def usage(
     as_csv: _Csv = False,
 ) -> None:
     """Show tokens, tool calls and cost."""
-    from projections.reports.token_usage import MEASURES, dearest_first, keys_of
+    from projections.reports.usage import MEASURES, dearest_first, keys_of
 
     _one_format(as_json, as_csv)
     try:
@@ -189,7 +203,7 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write runs, failures, tools and tokens as one HTML page. It needs no other file."""
-    from projections.reports import page
+    from projections.web import report as page
 
     if out == "-" and as_json:
         raise typer.BadParameter("stdout cannot take both the page and --json.", param_hint="--out")
@@ -217,3 +231,157 @@ def _error_rule(text: str) -> Callable[[kernel.ToolResult], object]:
     except (re.error, OverflowError, RecursionError) as error:
         raise typer.BadParameter(f"{error}.", param_hint="--error-pattern") from None
     return lambda result: result.failed or pattern.search(result.text)
+
+
+# What fits a terminal. With more versions than this, each gets a line instead of a column.
+_COLUMNS = 4
+_VERDICT_STYLES = {"worse": "bold red", "better": "green"}
+
+
+@app.command()
+@filtered
+def compare(
+    session: EverySessionArgument = None,
+    by: Annotated[
+        str,
+        typer.Option(
+            metavar="tag:NAME|model|day",
+            callback=checked_by(check_by),
+            help="What tells the versions apart.",
+        ),
+    ] = "model",
+    *,
+    filters: Filters,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Set versions of the agent side by side. It marks what differs by more than chance."""
+    from projections.reports.compare import ways_to_compare
+    from projections.reports.scope import ReportScope
+
+    with reading(target) as log:
+        source = find_source(log, session)
+        found = projections.compare(source, by=by, **filters)
+        choices = ways_to_compare(ReportScope.of(source, **filters)) if len(found.rows) == 1 else []
+    if as_json:
+        print_json(found)
+    elif not found.rows:
+        say("No runs.")
+    else:
+        _show_versions(found, choices)
+        _show_differences(found)
+
+
+# A negative score would otherwise be taken for an option.
+@app.command(context_settings={"ignore_unknown_options": True})
+def score(
+    session: SessionArgument,
+    name: Annotated[str, typer.Argument(help="What is rated, such as thumbs. Or NAME=VALUE.")],
+    value: Annotated[str | None, typer.Argument(help="A number or a word.")] = None,
+    run: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The run. By default, the current one.")
+    ] = None,
+    comment: Annotated[str | None, typer.Option(metavar="TEXT", help="The reason for it.")] = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Rate a run. The latest score of a name holds."""
+    if value is None:
+        name, _, value = name.partition("=")
+    if mistyped := [word for word in (name, value) if word.startswith("--")]:
+        raise typer.BadParameter(f"there is no option {mistyped[0]}.")
+    if not (name and value):
+        raise typer.BadParameter("give a name and a value, such as: thumbs -1.")
+    with writing(target) as log:
+        record = find_session(log, session).score(
+            name, score_value(value), run=run, comment=comment
+        )
+    if as_json:
+        print_json(record)
+    elif isinstance(given := record.event, kernel.Score):
+        say(one_line(f"Scored run {given.run} of {record.session}: {given.name}={given.value}."))
+
+
+def _show_versions(found: "Comparison", choices: list[str]) -> None:
+    from projections.reports.compare import lines, name
+
+    names = [one_line(name(row.value)) for row in found]
+    table = {
+        one_line(label): [
+            Styled(f"{verdict} {one_line(text)} *", _VERDICT_STYLES.get(verdict, "bold yellow"))
+            if verdict
+            else Styled(f"{one_line(text)}  ")
+            for text, verdict in cells
+        ]
+        for label, cells in lines(found)
+    }
+    first, headers, figures = names, list(table), list(table.values())
+    if len(set(names)) == len(names) <= _COLUMNS:
+        first, headers, figures = headers, names, [*map(list, zip(*figures, strict=True))]
+    # The headers leave room for the mark, as the figures do.
+    columns = [(f"{header}  ", cells) for header, cells in zip(headers, figures, strict=True)]
+    for start in range(0, len(columns), _COLUMNS):
+        some = dict(columns[start : start + _COLUMNS])
+        print_columns({one_line(found.by): first, **some}, right=some)
+        say()
+    if any(row.differs for row in found):
+        say("* differs from the version before by more than chance. The rest may be noise.", "dim")
+    elif len(names) == 1:
+        why = "have no" if found.rows[0].value is None else "do not differ by"
+        others = ", ".join(by for by in choices if by != found.by)
+        say(one_line(f"These runs {why} {found.by}. Choose another --by: {others}."))
+    else:
+        say("None of these differs by more than chance explains, with this many runs.")
+
+
+def _show_differences(found: "Comparison") -> None:
+    from projections.reports.compare import name
+
+    if not (listed := found.differences):
+        return
+    say()
+    print_columns(
+        {
+            "versions": [f"{name(d.before)} → {name(d.value)}" for d in listed],
+            "share of runs": [f"{percent(d.rate_before)} → {percent(d.rate)}" for d in listed],
+            "verdict": [
+                Styled("may be noise", "dim")
+                if not d.supported
+                else Styled(
+                    word := "worse" if d.rate > d.rate_before else "better", _VERDICT_STYLES[word]
+                )
+                for d in listed
+            ],
+            "kind": [d.kind for d in listed],
+            "tool": [d.tool for d in listed],
+            "failure": [d.pattern for d in listed],
+        },
+        right=["share of runs"],
+    )
+
+
+_FORMULA = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+
+
+def print_csv(fields: Sequence[str], rows: Iterable[object]) -> None:
+    """A header, then these attributes of each row."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(fields)
+    writer.writerows([_cell(getattr(row, field)) for field in fields] for row in rows)
+
+
+def _cell(value: object) -> object:
+    match value:
+        case bool():
+            return str(value).lower()
+        case date():
+            return value.isoformat()
+        case dict():
+            return _cell(" ".join(f"{name}={item}" for name, item in value.items()))
+        case list():
+            return _cell(" ".join(item.origin or f"{item.session}:{item.seq}" for item in value))
+        case str():
+            # Where the separator is a semicolon, a spreadsheet begins a new cell after one.
+            parts = one_line(value).split(";")
+            return ";".join("'" * part.lstrip(' "').startswith(_FORMULA) + part for part in parts)
+    return value

@@ -8,14 +8,14 @@ import typer
 
 import projections
 from kernel.log import journal_of
-from projections.captions import signature
+from projections.timeline import signature
 from projections.wording import command_line, counted, duration
 
 from .options import JsonOption, LogOption, reading
 from .output import one_line, print_json, say
 
 if TYPE_CHECKING:
-    from projections.reports.failure_groups import FailureGroup
+    from projections.reports.failures import FailureGroup
     from projections.unattended.status import OpenRun, WaitingCall
 
 app = typer.Typer()

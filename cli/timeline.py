@@ -10,7 +10,7 @@ from kernel import events as e
 from kernel.inputs import in_zone
 from kernel.log import stream_of
 from projections import timeline
-from projections.captions import RETRY, Caption, caption, model_time, no_result
+from projections.timeline import RETRY, Caption, caption, model_time, no_result
 from projections.wording import safe
 
 from .output import STATUS_STYLES, console, one_line

@@ -10,17 +10,16 @@ from .jobs.scheduler import schedule
 from .memory.notes import ListedNote, notes
 from .memory.search import Hit, search
 from .memory.tools import MemoryTools, memory_tools
-from .reports.comparison import Comparison, compare
-from .reports.failure_groups import FailureGroup, Failures, failures
-from .reports.page import report
-from .reports.run_counts import RunInfo, Runs, runs
-from .reports.session_list import SessionInfo, sessions
-from .reports.token_usage import UsageReport, usage
+from .reports.compare import Comparison, compare
+from .reports.failures import FailureGroup, Failures, failures
+from .reports.runs import RunInfo, Runs, SessionInfo, runs, sessions
+from .reports.usage import UsageReport, usage
 from .reruns.progress import Changes
 from .reruns.rerun import Rerun, rerun
 from .stored import Projection
 from .unattended.resume import Resumed, aresume, resume
 from .unattended.status import Status, status
+from .web.report import report
 
 __all__ = [
     "SUMMARY_PROMPT",

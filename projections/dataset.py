@@ -19,7 +19,7 @@ from kernel.values import escape_json
 
 from .contexts.explain import Captured, explain
 from .conversation import Conversation, history
-from .reports.run_counts import RunInfo
+from .reports.runs import RunInfo
 
 _JSON_SCHEMAS = ("input_schema", "parameters_json_schema", "parametersJsonSchema")
 

@@ -20,10 +20,10 @@ from kernel.upkeep.verify import require_sound
 from ..contexts.compact import compact
 from ..derived import refresh
 from ..reports.filters import Filters
-from ..reports.page import write_page
 from ..reports.patterns import message
 from ..unattended.resume import aresume
 from ..unattended.status import Alerts
+from ..web.report import write_page
 from .job_table import JobTable
 
 

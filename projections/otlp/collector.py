@@ -13,7 +13,7 @@ from kernel.events import Record, Score
 from kernel.formats.providers import encodable
 from kernel.redaction.masking import mask, redact
 
-from ..reports.run_counts import shown
+from ..reports.runs import shown
 from ..reports.tables import micros
 from ..wording import counted
 from .spans import Attributes, Span

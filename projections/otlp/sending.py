@@ -20,7 +20,7 @@ from kernel.log import Log, Session, journal_of, stream_of
 from kernel.store.series import first_free
 
 from ..reports.filters import Filters
-from ..reports.run_counts import RunInfo, runs
+from ..reports.runs import RunInfo, runs
 from .collector import Collector
 from .spans import RunKey, Span, Touched, spans_of, turn_of
 

@@ -38,7 +38,7 @@ from kernel.store.chain import END
 
 from ..conversation import Conversation, events_of
 from ..dataset import calls_after, prompt_of, tools_in
-from ..reports.run_counts import RunInfo
+from ..reports.runs import RunInfo
 from ..reports.tables import micros
 
 # A value of None is not sent.

@@ -12,9 +12,9 @@ from kernel.redaction.masking import mask
 
 from ..stored import escape, unescape
 from . import tables
-from .run_counts import shown
+from .compare import tag_counts
+from .runs import shown
 from .scope import ReportScope
-from .versions import tag_counts
 
 _NAMED = 8
 

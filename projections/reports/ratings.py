@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from . import tables
 from .filters import Scores
-from .run_counts import scores_of
+from .runs import scores_of
 from .scope import ReportScope
 
 

@@ -16,7 +16,7 @@ from kernel.redaction.masking import mask
 from kernel.runs.outcomes import describe_error
 
 from ..reports.filters import Filters
-from ..reports.run_counts import runs
+from ..reports.runs import runs
 from .fixtures import SUFFIX
 from .progress import Tally
 from .rerun import Rerun, recording_of

@@ -21,7 +21,7 @@ from kernel.runs import workers as crashes
 from kernel.runs.outcomes import in_session
 
 from ..reports.attention import flagged
-from ..reports.failure_groups import FailureGroup, new_or_rising
+from ..reports.failures import FailureGroup, new_or_rising
 from ..reports.scope import ReportScope
 from ..reports.state import Attention
 

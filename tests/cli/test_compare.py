@@ -5,7 +5,7 @@ import pytest
 import kernel
 from kernel import Failure, Reply, ToolCall, UserTurn
 from tests.projections.reports.stories import day, used
-from tests.projections.reports.test_comparison import play
+from tests.projections.reports.test_compare import play
 
 
 @pytest.fixture

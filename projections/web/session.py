@@ -1,0 +1,391 @@
+"""The pages about one session. Each reads only the stretch of it that it shows.
+
+A part of a session as it is drawn: runs, their steps, and where their time went.
+
+What the model saw for a reply, and how that differs from the request before.
+"""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from msgspec import Struct, to_builtins
+
+from kernel import events as e
+from kernel import receipts_v1 as first_release
+from kernel.errors import NotFound
+from kernel.events import Record, tag_of
+from kernel.formats import FORMATS
+from kernel.formats.settings import reply_continued
+from kernel.journal.pages import runs_begun
+from kernel.journal.view import View
+from kernel.log import Session, stream_of
+from kernel.redaction.masking import redact, redact_data
+
+from .. import timeline
+from ..contexts.assembly import Context, Part
+from ..contexts.explain import Captured, explain
+from ..memory.terms import best_span, matches, query_terms
+from ..timeline import RETRY, Caption, caption, model_time, no_result
+from ..wording import command_line
+from .links import Asked
+
+# A page holds this many runs, unless they have more events than this.
+_RUNS, _EVENTS = 12, 500
+# While it is open, it grows to this many.
+_GROWN = 2 * _EVENTS
+
+
+def conversation(asked: Asked) -> dict[str, Any]:
+    """The end of a session, or the part `before` a seq, or that from a `run` or an `event` on."""
+    chat = asked.session()
+    now = stream_of(chat).now()
+    view = View.of_past(now, now.seq)
+    target = record_of(asked).seq if asked.text("event") else _turn_of(view, asked.number("run"))
+    if first := asked.number("first"):
+        records = _still_open(view, first, asked.number("last"), bool(asked.text("follow")))
+    elif target:
+        start = _back(view, target, runs=2, most=_EVENTS // 2)[0].seq
+        records = list(_forward(view, start))
+    else:
+        before = min(asked.number("before") or view.seq + 1, view.seq + 1)
+        records = _back(view, before - 1, runs=_RUNS, most=_EVENTS)
+    if not records:
+        raise NotFound(f'Session "{chat.id}" has no events there. Open it from Sessions.')
+    first, last = records[0].seq, records[-1].seq
+    return {
+        "id": chat.id,
+        "user": chat.user_id,
+        "runs": list(runs_of(view, records)),
+        "forks": view.journal.store.forks(chat.id),
+        "first": first,
+        "last": last,
+        "end": view.seq,
+        "target": target,
+        "pinned": {"first": first, "last": last if last < view.seq else None},
+    }
+
+
+def _still_open(view: View, first: int, last: int | None, follows: bool) -> list[Record]:
+    """What an open page has, and what is new. It loses its start only if its reader `follows`."""
+    if follows and view.seq - first >= _GROWN:
+        return _back(view, view.seq, runs=_EVENTS, most=_EVENTS)
+    return list(view.read(first - 1, min(last or view.seq, view.seq, first + _GROWN - 1)))
+
+
+def with_request(asked: Asked) -> dict[str, Any]:
+    record, page = record_of(asked), conversation(asked)
+    try:
+        saw = seen_for(asked.session(), record, asked.text("to"))
+        return {**page, "saw": saw, "formats": list(FORMATS)}
+    except NotFound as error:
+        return {**page, "saw": None, "unknown": str(error)}
+
+
+def whole_event(asked: Asked) -> dict[str, Any]:
+    record = record_of(asked)
+    step = step_of(record)
+    return {"id": asked.session().id, "step": step, "stored": as_json(step.event)}
+
+
+def record_of(asked: Asked) -> Record:
+    view, seq = stream_of(asked.session()).now(), asked.number("event") or 0
+    if (record := view.record(seq)) is None:
+        raise NotFound(f'Session "{view.id}" has events 1 to {view.seq}. Ask for one of those.')
+    return record
+
+
+def _turn_of(view: View, run: int | None) -> int | None:
+    if run is None:
+        return None
+    store = view.journal.store
+    seq = bisect_left(range(view.seq + 1), run, key=lambda upto: runs_begun(store, view.id, upto))
+    if seq > view.seq:
+        raise NotFound(f'Session "{view.id}" has no run {run}. Leave it out to see the latest.')
+    return seq
+
+
+def _back(view: View, upto: int, runs: int, most: int) -> list[Record]:
+    records = []
+    for record in islice(view.read(upto=upto, backward=True, page=32), most):
+        runs -= tag_of(record.event) == "user"
+        records.append(record)
+        if not runs:
+            break
+    # The instructions and the like before the first run belong on its page.
+    if records and records[-1].run == 1 and records[-1].seq < 20 and not runs:
+        records += view.read(upto=records[-1].seq - 1, backward=True)
+    return records[::-1]
+
+
+def _forward(view: View, start: int) -> Iterator[Record]:
+    runs = 0
+    for record in islice(view.read(start - 1, page=32), _EVENTS):
+        runs += tag_of(record.event) == "user"
+        if runs > _RUNS:
+            return
+        yield record
+
+
+# Never SVG, which can hold a script or name another file.
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1000,}={0,2}")
+# With more, a slice of the time bar would be too thin to point at.
+_MOST_SLICES = 200
+_MOST_SEARCHED = 1_000_000
+
+
+class Step(Struct):
+    """A record with its `event` masked, and its `place` in the conversation."""
+
+    record: e.Record
+    event: e.Event
+    tag: str
+    caption: Caption
+    place: timeline.Placed
+
+
+class Slice(NamedTuple):
+    """A part of a run's time bar. `x` and `width` are percentages."""
+
+    kind: str
+    label: str
+    seconds: float
+    x: float
+    width: float
+
+
+class DrawnRun(NamedTuple):
+    stretch: timeline.Stretch
+    facts: list[str]
+    steps: list[Step]
+    slices: list[Slice]
+
+
+def step_of(record: e.Record, place: timeline.Placed | None = None) -> Step:
+    # Masked as an event, since some secrets are known only by the name of their field.
+    event, place = redact(first_release.as_meant(record.event)), place or timeline.Placed(record)
+    tag = "erased" if isinstance(event, e.Erased) else e.tag_of(event)
+    shown = RETRY if place.attempt > 1 else caption(event)
+    if isinstance(event, e.ToolCall) and isinstance(event.arguments, dict):
+        shown = shown._replace(text=timeline.with_line_breaks(shown.text))
+    return Step(record, event, tag, shown, place)
+
+
+def runs_of(view: View, records: list[e.Record]) -> Iterator[DrawnRun]:
+    for run in timeline.laid_out(view, records):
+        steps = [step_of(place.record, place) for place in run.steps]
+        slices = [] if run.status == "continued" else _slices(run)
+        yield DrawnRun(run, timeline.facts(run, times=False), steps, slices)
+
+
+def _slices(run: timeline.Stretch) -> list[Slice]:
+    """Each timed model call and tool, in order, and then the rest of the run's time."""
+    calls = {r.seq: r.event for r in run.records if isinstance(r.event, e.ToolCall)}
+    names = {seq: call.name for seq, call in calls.items() if not call.parent}
+    spent, end = [], run.start.at
+    for record in run.records:
+        if isinstance(event := record.event, e.Reply) and event.duration:
+            spent.append(("model", event.model or "model", event.duration))
+        elif isinstance(event, e.ToolResult) and event.duration and event.call in names:
+            spent.append(("tools", names[event.call], event.duration))
+        if isinstance(event, e.Reply | e.ToolResult) and record.run == run.start.run:
+            end = max(end, record.at)
+    timed = sum(seconds for *_, seconds in spent)
+    if timed <= 0:
+        return []
+    if len(spent) > _MOST_SLICES:
+        spent = [(k, k, sum(s for kind, _, s in spent if kind == k)) for k in ("model", "tools")]
+    rest = (end - run.start.at).total_seconds() - timed
+    if rest > timed / 20:
+        spent.append(("rest", "neither model nor tools", rest))
+    slices, x, total = [], 0.0, sum(seconds for *_, seconds in spent)
+    for kind, label, seconds in spent:
+        slices.append(Slice(kind, label, seconds, round(x, 2), round(100 * seconds / total, 2)))
+        x += 100 * seconds / total
+    return slices
+
+
+def marked(text: str, query: str, length: int) -> list[tuple[str, bool]]:
+    """So much of a masked text, around its best match, in pieces that say whether they match."""
+    terms = dict.fromkeys(query_terms(query) or query_terms(query, stop_words=True), 1.0)
+    done = 0
+    if len(text) > length:
+        low, high = best_span(text[:_MOST_SEARCHED], terms)
+        first = low + next(matches(text[low:high], terms), (0,))[0]
+        done = max(0, min(first - length // 4, len(text) - length))
+    pieces, shown, at = [("…" * bool(done), False)], text[done : done + length], 0
+    for start, end, _ in matches(shown, terms):
+        if end > at:
+            pieces += [(shown[at:start], False), (shown[max(at, start) : end], True)]
+            at = end
+    return [*pieces, (shown[at:] + "…" * (len(text) > done + length), False)]
+
+
+def is_picture(item: e.Media) -> bool:
+    return bool(item.data) and item.mime in _PICTURES
+
+
+def as_json(value: object, indent: int | None = 2) -> str:
+    text = json.dumps(to_builtins(value), ensure_ascii=False, indent=indent)
+    return _BASE64.sub(lambda found: f"[{len(found[0]):,} characters of base64]", text)
+
+
+def _readable(text: str) -> str:
+    """JSON is laid out if it is long, and Korean that was written as escapes is shown as itself."""
+    long = len(text) > 200
+    if text.startswith(("[", "{")) and (long or "\\" in text):
+        with suppress(ValueError, RecursionError):
+            laid_out = json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
+            return timeline.with_line_breaks(laid_out)
+    return text
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "command_line": command_line,
+    "is_picture": is_picture,
+    "marked": marked,
+    "model_time": model_time,
+    "no_result": no_result,
+    "readable": _readable,
+}
+
+
+_SEARCHED = 2000
+# Settings that name the reply before, and so differ in every request.
+_POINTERS = ("previous_response_id", "thread")
+# Characters shown ahead of the first one that differs, and from that one on.
+_LEAD, _SHOWN = 60, 220
+
+
+class Change(NamedTuple):
+    """Two texts from a little ahead of where they part. `same` is the start that they share."""
+
+    name: str
+    same: str
+    before: str
+    now: str
+
+
+class SinceBefore(Struct):
+    """How a request differs from the one before, which was made for the event at `seq`.
+
+    Their first `shared` messages are equal, and `broken` is the first of the old ones that changed.
+    `causes` are the parts that are newly cut or added. A request that `follows` a response which
+    the provider keeps repeats no message, and so breaks nothing.
+    """
+
+    seq: int
+    exact: bool
+    settings: list[Change]
+    shared: int
+    added: int
+    broken: Change | None
+    causes: list[Part]
+    follows: bool
+
+
+class Seen(Struct):
+    """`request` is masked JSON. Each of the `parts` has the step that was sent for it, if any."""
+
+    reply: Step
+    context: Context
+    format: str
+    settings: dict[str, str]
+    request: str
+    parts: list[tuple[Part, Step | None]]
+    changes: SinceBefore | None
+
+
+def seen_for(chat: Session, record: Record, format: str | None) -> Seen:
+    """With no `format`, the request is written in the one that the log points to."""
+    context = explain(chat, record.seq)
+    wire = getattr(record.event, "wire", None)
+    own = getattr(context, "format", wire.format if wire and wire.format in FORMATS else "openai")
+    format = format or own
+    return Seen(
+        step_of(record),
+        context,
+        format,
+        _settings(context),
+        as_json(redact_data(context.settings | context.to(format))),
+        list(_parts(context)),
+        _changes(chat, record.seq, context, own),
+    )
+
+
+def _settings(context: Context) -> dict[str, str]:
+    return {name: as_json(value, None) for name, value in redact_data(context.settings).items()}
+
+
+def _parts(context: Context) -> Iterator[tuple[Part, Step | None]]:
+    steps = [step_of(record) for record in context]
+    if isinstance(context, Captured):
+        yield from zip(context.parts, steps, strict=True)
+        return
+    by_seq = {step.record.seq: step for step in steps}
+    # Notes, the summary and what was recalled are no events, and come in this order.
+    inserted = (step for step in steps if not step.record.seq)
+    for part in context.parts:
+        if part.fate == "dropped":
+            yield part, None
+        elif part.fate in ("added", "summarised"):
+            yield part, next(inserted, None)
+        else:
+            yield part, by_seq.get(part.first or 0)
+
+
+def _changes(chat: Session, seq: int, now: Context, format: str) -> SinceBefore | None:
+    for record in islice(stream_of(chat).read(upto=seq - 1, backward=True), _SEARCHED):
+        if getattr(record.event, "receipt", None) or getattr(record.event, "request", None):
+            with suppress(NotFound):
+                return _compared(record.seq, explain(chat, record.seq), now, format)
+    return None
+
+
+def _compared(seq: int, before: Context, now: Context, format: str) -> SinceBefore:
+    was, has = _settings(before), _settings(now)
+    settings = [
+        _change(name, was.get(name, "(not set)"), has.get(name, "(not set)"))
+        for name in was | has
+        if name not in _POINTERS and before.settings.get(name) != now.settings.get(name)
+    ]
+    old, new = _messages(before, format), _messages(now, format)
+    written = [[json.dumps(each, sort_keys=True) for each in one] for one in (old, new)]
+    shared, broken = len(commonprefix(written)), None  # noqa: RUF071
+    if shared < len(old):
+        texts = [
+            as_json(redact_data(one[shared]), None) if one[shared:] else "" for one in (old, new)
+        ]
+        broken = _change(f"message {shared + 1}", *texts)
+    causes = [part for part in now.parts if part.fate != "kept" and part not in before.parts]
+    exact, follows = before.exact and now.exact, bool(reply_continued(now.settings))
+    return SinceBefore(seq, exact, settings, shared, len(new) - shared, broken, causes, follows)
+
+
+def _messages(context: Context, format: str) -> list[Any]:
+    """In the order in which a provider reads them: the system prompt first."""
+    request = _without_cache_marks(context.to(format))
+    listed = next((key for key in ("messages", "input", "contents") if key in request), "")
+    messages = request.pop(listed, [])
+    return [*([request] if request else []), *(messages if type(messages) is list else [messages])]
+
+
+def _without_cache_marks(value: Any) -> Any:
+    """Programs move Anthropic's mark to the last message each time, which breaks nothing."""
+    if isinstance(value, dict):
+        return {k: _without_cache_marks(v) for k, v in value.items() if k != "cache_control"}
+    return [_without_cache_marks(item) for item in value] if isinstance(value, list) else value
+
+
+def _change(name: str, before: str, now: str) -> Change:
+    # Short values read best whole.
+    short = max(len(before), len(now)) <= _LEAD
+    at = 0 if short else len(commonprefix([before, now]))  # noqa: RUF071
+    rests = (text[at : at + _SHOWN] + "…" * (len(text) > at + _SHOWN) for text in (before, now))
+    return Change(name, "…" * (at > _LEAD) + now[max(0, at - _LEAD) : at], *rests)
