@@ -21,7 +21,8 @@ from .options import JsonOption, LogOption, reading
 from .output import Styled, one_line, print_json, say, table, warn
 
 if TYPE_CHECKING:
-    from projections.jobs.scheduler import JobInfo, Runner
+    from projections.jobs.ledger import JobInfo
+    from projections.jobs.scheduler import Runner
 
 app = typer.Typer(name="jobs", help="Run or list scheduled jobs.")
 

@@ -1,16 +1,18 @@
-"""What a job can do. Each kind checks its settings, and gives the work to be run."""
+"""What a job can do: a struct for each kind, whose fields are the keys of its table."""
 
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import wraps
-from typing import TypeAlias
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from kernel.errors import InvalidInput, KernelError
+from kernel.errors import InvalidInput, KernelError, LimitExceeded
 from kernel.inputs import RESERVED, check_name, check_score, moment, seconds_in, zone
 from kernel.log import Log, journal_of
 from kernel.upkeep.backup import rotate
@@ -24,70 +26,92 @@ from ..reports.patterns import message
 from ..unattended.resume import aresume
 from ..unattended.status import Alerts
 from ..web.report import write_page
-from .job_table import JobTable
+
+Function: TypeAlias = Callable[..., Any]
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+
+# An erasure cannot clean up while a backup or a check is reading.
+_upkeep = threading.Lock()
 
 
 class Occasion(Struct, frozen=True):
-    """`after_failure` says that the job's previous run did not end well."""
+    """One run of a job. `after_failure` says that the one before did not end well."""
 
     log: Log
     after_failure: bool
     stopping: threading.Event
 
 
-# Returns a line about what it did.
-Work: TypeAlias = Callable[[Occasion], str | None]
+class Kind(Struct, forbid_unknown_fields=True, dict=True):
+    """A job's own keys. Those that say when it runs are the same for all, and are read apart."""
 
-# An erasure cannot clean up while a backup or a check is reading.
-_upkeep = threading.Lock()
+    def prepare(self, folder: Path) -> None:
+        """Check what the fields' types cannot say. Relative paths start from `folder`."""
+
+    def run(self, occasion: Occasion) -> str | None:
+        """Do the work, and give a line about it."""
+        raise NotImplementedError
 
 
-def _refresh(settings: JobTable) -> Work:
-    settings.allow()
-    return lambda occasion: f"caught up with {refresh(occasion.log).events:,} event(s)"
+def wrong(key: str, problem: str) -> InvalidInput:
+    """The refusal of one key. Whoever reads the table puts the job's name before it."""
+    return InvalidInput(f"{key}: {problem}")
 
 
-def _compact(settings: JobTable) -> Work:
-    settings.allow("over", "keep", "summarize")
-    over = settings.count("over", 8000, least=1)
-    keep = settings.count("keep", over // 4, least=0)
-    if keep >= over:
-        raise settings.wrong("keep", f"it must be less than over ({over}).")
-    summarize = settings.function("summarize") if "summarize" in settings.table else None
-    if inspect.iscoroutinefunction(summarize):
-        raise settings.wrong("summarize", "it must be a plain function, not an async one.")
-    # Where each session ended when it was last looked at: an idle one is not read again.
-    seen: dict[str, int] = {}
+@contextmanager
+def checking(key: str) -> Iterator[None]:
+    """Names the key in the refusal of a check that is made elsewhere."""
+    try:
+        yield
+    except (InvalidInput, LimitExceeded) as error:
+        raise wrong(key, str(error)) from None
 
-    def work(occasion: Occasion) -> str:
-        log, made = occasion.log, 0
-        errors: list[Exception] = []
-        watched = None if summarize is None else _watched(summarize, errors)
-        for head in journal_of(log).store.sessions():
+
+class Refresh(Kind):
+    def run(self, occasion: Occasion) -> str:
+        return f"caught up with {refresh(occasion.log).events:,} event(s)"
+
+
+class Compact(Kind):
+    over: Count = 8000
+    keep: Annotated[int, Meta(ge=0)] | None = None
+    summarize: Function | None = None
+
+    def prepare(self, folder: Path) -> None:
+        if self.keep is not None and self.keep >= self.over:
+            raise wrong("keep", f"it must be less than over ({self.over}).")
+        if inspect.iscoroutinefunction(self.summarize):
+            raise wrong("summarize", "it must be a plain function, not an async one.")
+        # Where each session ended when it was last looked at: an idle one is not read again.
+        self._seen: dict[str, int] = {}
+
+    def run(self, occasion: Occasion) -> str:
+        made, errors = 0, list[Exception]()
+        summarize = None if self.summarize is None else _watched(self.summarize, errors)
+        for head in journal_of(occasion.log).store.sessions():
             if occasion.stopping.is_set():
                 return f"stopped after compacting {made:,} session(s)"
-            if head.id.startswith(RESERVED) or seen.get(head.id) == head.seq:
+            if head.id.startswith(RESERVED) or self._seen.get(head.id) == head.seq:
                 continue
             before = len(errors)
             try:
-                made += bool(compact(log.session(head.id), over=over, keep=keep, summarize=watched))
+                chat = occasion.log.session(head.id)
+                made += bool(compact(chat, over=self.over, keep=self.keep, summarize=summarize))
             except KernelError as error:
                 errors.append(error)
             if len(errors) == before:
-                seen[head.id] = head.seq
+                self._seen[head.id] = head.seq
         if errors:
             cause = message(str(errors[0]), type(errors[0]).__name__)
             raise KernelError(f"Compacted {made:,} session(s); {len(errors):,} failed: {cause}")
         return f"compacted {made:,} session(s)"
 
-    return work
 
-
-def _watched(summarize: Callable[[str], str], errors: list[Exception]) -> Callable[[str], str]:
+def _watched(summarize: Function, errors: list[Exception]) -> Function:
     """`compact` keeps quiet about a summariser that raises, and a job must not."""
 
     @wraps(summarize)
-    def watched(text: str) -> str:
+    def watched(text: str) -> Any:
         try:
             return summarize(text)
         except Exception as error:
@@ -97,168 +121,155 @@ def _watched(summarize: Callable[[str], str], errors: list[Exception]) -> Callab
     return watched
 
 
-def _report(settings: JobTable) -> Work:
-    settings.allow("out", "content", "since", "user", "tags", "scores", "tz")
-    out = settings.path("out", "report.html")
-    if out.is_dir():
-        raise settings.wrong("out", f"{out} is a folder. Name a file in it.")
-    if not isinstance(content := settings.table.get("content", False), bool):
-        raise settings.wrong("content", f"{content!r} is neither true nor false.")
-    filters = _filters(settings)
+class _OfChosenRuns(Kind):
+    content: bool = False
+    since: Any = None
+    user: str | None = None
+    tags: dict[Any, Any] | None = None
+    scores: dict[str, Any] | None = None
+    tz: Any = None
 
-    def work(occasion: Occasion) -> str:
-        return f"wrote {write_page(occasion.log, out, content, **filters).out}"
-
-    return work
-
-
-def _filters(settings: JobTable) -> Filters:
-    given = settings.table.get
-    since, user, tags, scores = map(given, ("since", "user", "tags", "scores"))
-    with settings.checking("tz"):
-        zone(tz := given("tz"))
-    if since is not None:
-        with settings.checking("since"):
-            moment(since)
-    if user is not None:
-        with settings.checking("user"):
-            check_name("user", user)
-    if not isinstance(tags, Mapping | None):
-        raise settings.wrong("tags", 'it must be a table, such as { prompt = "v7" }.')
-    if not isinstance(scores, Mapping | None):
-        raise settings.wrong("scores", "it must be a table, such as { thumbs = -1 }.")
-    with settings.checking("scores"):
-        for name, value in (scores or {}).items():
-            check_score(name, value)
-    return Filters(since=since, user=user, tags=tags, scores=scores, tz=tz)
+    def prepare(self, folder: Path) -> None:
+        with checking("tz"):
+            zone(self.tz)
+        if self.since is not None:
+            with checking("since"):
+                moment(self.since)
+        if self.user is not None:
+            with checking("user"):
+                check_name("user", self.user)
+        with checking("scores"):
+            for name, value in (self.scores or {}).items():
+                check_score(name, value)
+        self._filters = Filters(
+            since=self.since, user=self.user, tags=self.tags, scores=self.scores, tz=self.tz
+        )
 
 
-def _otlp(settings: JobTable) -> Work:
-    from ..otlp.collector import Collector
-    from ..otlp.sending import Follower
+class Report(_OfChosenRuns):
+    out: Path = Path("report.html")
 
-    settings.allow("endpoint", "content", "since", "user", "tags", "scores", "tz")
-    endpoint, content = settings.table.get("endpoint"), settings.table.get("content", False)
-    if not isinstance(content, bool):
-        raise settings.wrong("content", "it must be true or false.")
-    with settings.checking("endpoint"):
-        collector = Collector(None if endpoint is None else str(endpoint), content)
-    filters = _filters(settings)
+    def prepare(self, folder: Path) -> None:
+        super().prepare(folder)
+        self.out = folder / self.out
+        if self.out.is_dir():
+            raise wrong("out", f"{self.out} is a folder. Name a file in it.")
 
-    def work(occasion: Occasion) -> str:
-        follower = Follower(occasion.log, collector, filters)
+    def run(self, occasion: Occasion) -> str:
+        return f"wrote {write_page(occasion.log, self.out, self.content, **self._filters).out}"
+
+
+class Otlp(_OfChosenRuns):
+    endpoint: Any = None
+
+    def prepare(self, folder: Path) -> None:
+        from ..otlp.collector import Collector
+
+        super().prepare(folder)
+        with checking("endpoint"):
+            endpoint = None if self.endpoint is None else str(self.endpoint)
+            self._collector = Collector(endpoint, self.content)
+
+    def run(self, occasion: Occasion) -> str:
+        from ..otlp.sending import Follower
+
+        follower = Follower(occasion.log, self._collector, self._filters)
         follower.catch_up(occasion.stopping)
         return f"sent {follower.spans:,} span(s)"
 
-    return work
 
+class Backup(Kind):
+    path: Path | None = None
+    keep: Count = 7
 
-def _backup(settings: JobTable) -> Work:
-    settings.allow("path", "keep")
-    folder, keep = settings.path("path", "backups"), settings.count("keep", 7, least=1)
-    if folder.is_file():
-        raise settings.wrong("path", f"{folder} is a file. Name a folder.")
+    def prepare(self, folder: Path) -> None:
+        self._folder = folder / (self.path or "backups")
+        if self._folder.is_file():
+            raise wrong("path", f"{self._folder} is a file. Name a folder.")
 
-    def work(occasion: Occasion) -> str:
+    def run(self, occasion: Occasion) -> str:
         store = journal_of(occasion.log).store
         files = store.files()
-        beside_log = files and "path" not in settings.table
+        folder = files[0].parent / "backups" if files and self.path is None else self._folder
         with _upkeep:
-            made = rotate(store, files[0].parent / "backups" if beside_log else folder, keep)
+            made = rotate(store, folder, self.keep)
         return f"copied {made.events:,} event(s) to {made.path}"
 
-    return work
 
-
-def _verify(settings: JobTable) -> Work:
-    settings.allow()
-
-    def work(occasion: Occasion) -> str:
+class Verify(Kind):
+    def run(self, occasion: Occasion) -> str:
         with _upkeep:
             found = require_sound(journal_of(occasion.log).store)
         return f"{found.events:,} event(s) are as written, digest {found.digest}"
 
-    return work
 
+class Retention(Kind):
+    before: Any
 
-def _retention(settings: JobTable) -> Work:
-    settings.allow("before")
-    with settings.checking("before"):
-        if "before" not in settings.table:
-            raise InvalidInput('it is required. before = "90d" erases sessions idle that long.')
-        before = settings.table["before"]
+    def prepare(self, folder: Path) -> None:
         now = datetime.now(UTC)
-        if moment(before) >= now:
-            raise InvalidInput(f'{before} would erase sessions in use. Give an age such as "90d".')
+        with checking("before"):
+            if moment(self.before) >= now:
+                raise InvalidInput(
+                    f'{self.before} would erase sessions in use. Give an age such as "90d".'
+                )
 
-    def work(occasion: Occasion) -> str:
+    def run(self, occasion: Occasion) -> str:
         with _upkeep:
-            done = expire(journal_of(occasion.log), before, unfinished=occasion.after_failure)
+            done = expire(journal_of(occasion.log), self.before, unfinished=occasion.after_failure)
         return f"erased {done.events:,} event(s) in {len(done.sessions):,} session(s)"
 
-    return work
 
+class Resume(Kind):
+    handler: Function
+    tries: Count = 3
+    pause: str = "30s"
+    since: Any = "1d"
 
-def _resume(settings: JobTable) -> Work:
-    settings.allow("handler", "tries", "pause", "since")
-    if "handler" not in settings.table:
-        raise settings.wrong("handler", 'it is required. Give your loop, such as "app:serve".')
-    handler, tries = settings.function("handler"), settings.count("tries", 3, least=1)
-    pause, since = settings.table.get("pause", "30s"), settings.table.get("since", "1d")
-    if (seconds := seconds_in(pause) if isinstance(pause, str) else None) is None:
-        raise settings.wrong("pause", f'{pause!r} is not an interval. Give one such as "30s".')
-    with settings.checking("since"):
-        moment(since)
+    def prepare(self, folder: Path) -> None:
+        if (seconds := seconds_in(self.pause)) is None:
+            raise wrong("pause", f'{self.pause!r} is not an interval. Give one such as "30s".')
+        self._seconds = seconds
+        with checking("since"):
+            moment(self.since)
 
-    def work(occasion: Occasion) -> str:
-        done = asyncio.run(aresume(occasion.log, handler, tries=tries, pause=seconds, since=since))
+    def run(self, occasion: Occasion) -> str:
+        resuming = aresume(
+            occasion.log, self.handler, tries=self.tries, pause=self._seconds, since=self.since
+        )
+        done = asyncio.run(resuming)
         completed = sum(run.status == "completed" for run in done)
         return f"resumed {len(done):,} run(s), of which {completed:,} completed"
 
-    return work
+
+class Alert(Kind):
+    to: str | Annotated[list[str], Meta(min_length=1)]
+
+    def prepare(self, folder: Path) -> None:
+        with checking("to"):
+            self._alerts = Alerts([self.to] if isinstance(self.to, str) else self.to)
+
+    def run(self, occasion: Occasion) -> str:
+        return f"told of {self._alerts.send(occasion.log):,} new item(s)"
 
 
-def _alert(settings: JobTable) -> Work:
-    settings.allow("to")
-    urls = [given] if isinstance(given := settings.table.get("to"), str) else given
-    if not (isinstance(urls, list) and urls and all(isinstance(url, str) for url in urls)):
-        raise settings.wrong("to", 'give a list of Apprise\'s URLs, such as ["slack://..."].')
-    with settings.checking("to"):
-        alerts = Alerts(urls)
-    return lambda occasion: f"told of {alerts.send(occasion.log):,} new item(s)"
+class OwnFunction(Kind):
+    job: Function
 
+    def prepare(self, folder: Path) -> None:
+        if inspect.isgeneratorfunction(self.job) or inspect.isasyncgenfunction(self.job):
+            raise wrong("job", "calling a generator runs nothing. Give a plain function.")
+        self._takes_log = _takes_log(self.job)
 
-KINDS: dict[str, Callable[[JobTable], Work]] = {
-    "refresh": _refresh,
-    "compact": _compact,
-    "report": _report,
-    "backup": _backup,
-    "verify": _verify,
-    "retention": _retention,
-    "otlp": _otlp,
-    "resume": _resume,
-    "alert": _alert,
-}
-
-
-def own_function(settings: JobTable) -> Work:
-    # First, since a mistyped built-in job would otherwise be blamed on its keys.
-    function = settings.function("job")
-    settings.allow()
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise settings.wrong("job", "calling a generator runs nothing. Give a plain function.")
-    takes_log = _takes_log(function, settings)
-
-    def work(occasion: Occasion) -> str | None:
-        result = function(occasion.log) if takes_log else function()
+    def run(self, occasion: Occasion) -> str | None:
+        result = self.job(occasion.log) if self._takes_log else self.job()
         if inspect.isawaitable(result):
-            result = asyncio.run(_awaited(result))
+            # `wait_for` makes a coroutine of any awaitable.
+            result = asyncio.run(asyncio.wait_for(result, None))
         return result if isinstance(result, str) else None
 
-    return work
 
-
-def _takes_log(function: Callable[..., object], settings: JobTable) -> bool:
+def _takes_log(function: Function) -> bool:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # Some built-in functions have none.
@@ -269,8 +280,10 @@ def _takes_log(function: Callable[..., object], settings: JobTable) -> bool:
         except TypeError:
             continue
         return bool(arguments) or next(iter(signature.parameters), None) == "log"
-    raise settings.wrong("job", f"it takes {signature}, and must take the log or nothing.")
+    raise wrong("job", f"it takes {signature}, and must take the log or nothing.")
 
 
-async def _awaited(result: Awaitable[object]) -> object:
-    return await result
+KINDS: dict[str, type[Kind]] = {
+    kind.__name__.lower(): kind
+    for kind in (Refresh, Compact, Report, Backup, Verify, Retention, Otlp, Resume, Alert)
+}

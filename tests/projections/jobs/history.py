@@ -6,12 +6,12 @@ from pathlib import Path
 from kernel.events import Job
 from projections.jobs.config import specs_of
 from projections.jobs.ledger import Ledger
-from projections.jobs.scheduler import Runner
+from projections.jobs.scheduler import Scheduler
 
 
 def once(log, jobs, folder=Path()):
     outcomes = []
-    Runner(log, specs_of(jobs, folder), outcomes.append).run_once()
+    Scheduler(log, specs_of(jobs, folder), outcomes.append).run_once()
     return outcomes
 
 

@@ -65,6 +65,26 @@ def test_a_wrong_job_is_refused_by_key_before_anything_is_written(name, table, k
 
 
 @pytest.mark.parametrize(
+    ("name", "table", "said"),
+    [
+        ("compact", {"ovr": 1}, 'ovr: this job has no such key. Did you mean "over"?'),
+        ("compact", {"over": 0}, "over: Expected `int` >= 1."),
+        ("retention", {}, 'before: it is required. before = "90d" erases sessions idle that long.'),
+        (
+            "backup",
+            {"path": "s3://x"},
+            "path: 's3://x' is not a path. Give one such as \"backups\".",
+        ),
+        ("alert", {"to": [7]}, "to: Expected `str`, got `int`. Give a list of Apprise's URLs"),
+    ],
+)
+def test_a_refusal_says_what_is_wanted(name, table, said):
+    with kernel.open(":memory:") as log, pytest.raises(kernel.InvalidInput) as refused:
+        projections.schedule(log, {name: HOURLY | table})
+    assert str(refused.value).startswith(f"jobs.{name}.{said}")
+
+
+@pytest.mark.parametrize(
     "jobs", [{}, None, ["refresh"], {"": HOURLY}, {"a\0": HOURLY}, {1: HOURLY}]
 )
 def test_jobs_are_a_table_of_named_tables(jobs):

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from apscheduler.executors.pool import ThreadPoolExecutor
 
 import kernel
 import projections
@@ -15,7 +16,6 @@ from kernel.log import journal_of
 from projections.jobs import scheduler
 from projections.jobs.config import specs_of
 from projections.jobs.ledger import Ledger
-from projections.jobs.scheduler import list_jobs
 from tests import processes
 from tests.processes import note, noted, until
 from tests.projections.jobs.history import ago, once, ran, recorded
@@ -38,14 +38,14 @@ def test_jobs_repeat_in_the_background_outside_the_users_counts(log):
 
 
 def test_stopping_while_a_job_is_handed_over_is_quiet(path, monkeypatch, caplog):
-    submit, handing_over = scheduler.ThreadPoolExecutor.submit_job, threading.Event()
+    submit, handing_over = ThreadPoolExecutor.submit_job, threading.Event()
 
     def slowly(*arguments):
         handing_over.set()
         time.sleep(0.1)
         submit(*arguments)
 
-    monkeypatch.setattr(scheduler.ThreadPoolExecutor, "submit_job", slowly)
+    monkeypatch.setattr(ThreadPoolExecutor, "submit_job", slowly)
     with kernel.open(path) as log, projections.schedule(log, job()):
         until(handing_over.is_set)
     assert [record.message for record in caplog.records if record.exc_info] == []
@@ -58,12 +58,15 @@ def test_a_failing_job_stops_no_other_and_comes_again(path):
     async def greet():
         return "hello"
 
+    def started(name):
+        return sum(claim.name == name for claim in recorded(log, "started"))
+
     functions = {"leak": leak, "exit": lambda: sys.exit(3), "greet": greet}
     jobs = {name: {"job": function, "every": "0.02s"} for name, function in functions.items()}
     with kernel.open(path) as log:
         with projections.schedule(log, jobs):
-            until(lambda: all(Ledger(log).numbered(name, 2) for name in jobs))
-        assert [(found.status, found.detail) for found in list_jobs(log)] == [
+            until(lambda: all(started(name) >= 2 for name in jobs))
+        assert [(found.status, found.detail) for found in Ledger(log).listed()] == [
             ("failed", "ValueError: refused password=[REDACTED]"),
             ("failed", "SystemExit: 3"),
             ("ok", "hello"),
@@ -136,9 +139,9 @@ def test_a_job_that_outlasts_its_interval_is_not_overlapped_and_is_waited_for(lo
         time.sleep(0.05)
         assert once(log, jobs) == []
         assert entered == [1]
-        assert list_jobs(log)[0].status == "running"
+        assert Ledger(log).listed()[0].status == "running"
         threading.Timer(0.05, release.set).start()
-    assert list_jobs(log)[0].status == "ok"
+    assert Ledger(log).listed()[0].status == "ok"
 
 
 def test_a_job_whose_scheduler_was_killed_failed_and_waits_for_its_next_time(target):
@@ -146,7 +149,7 @@ def test_a_job_whose_scheduler_was_killed_failed_and_waits_for_its_next_time(tar
     pid = processes.start(lambda: once(kernel.open(target), job(lambda: processes.kill())))
     assert processes.wait(pid) == -9
     with kernel.open(target, read_only=True) as log:
-        until(lambda: list_jobs(log)[0].status == "failed")
+        until(lambda: Ledger(log).listed()[0].status == "failed")
     with kernel.open(target) as log:
         (outcome,) = once(log, job())
         assert (outcome.status, "killed" in outcome.detail) == ("failed", True)
@@ -178,7 +181,7 @@ def test_the_last_outcome_is_found_without_reading_the_others(monkeypatch):
         monkeypatch.setattr(
             journal_of(log).store, "fetch", lambda *a: rows.extend(r := fetch(*a)) or r
         )
-        assert [found.status for found in list_jobs(log)] == ["ok", "failed"]
+        assert [found.status for found in Ledger(log).listed()] == ["ok", "failed"]
         assert len(rows) < 60
 
 
@@ -195,4 +198,4 @@ def test_redaction_leaves_the_schedules_usable():
     jobs = {"password": {"job": lambda: None, "cron": "0 0 29 2 *"}}
     with kernel.open(":memory:", redact=True) as log:
         assert [len(once(log, jobs)) for _ in range(2)] == [1, 0]
-        assert [found.name for found in list_jobs(log)] == ["password"]
+        assert [found.name for found in Ledger(log).listed()] == ["password"]

@@ -6,7 +6,6 @@ import pytest
 
 from projections.jobs.config import specs_of
 from projections.jobs.ledger import JobRun, Schedule
-from projections.jobs.scheduler import next_due
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)  # a Monday
 
@@ -72,4 +71,4 @@ def test_an_interval_does_not_drift_but_starts_afresh_after_a_long_delay():
 
 def test_a_clock_that_was_far_ahead_does_not_hold_a_job_back():
     future = NOON + timedelta(days=400)
-    assert next_due(Schedule(timing(every="1h"), NOON), JobRun(1, future, future), NOON) == NOON
+    assert Schedule(timing(every="1h"), NOON).next_due(JobRun(1, future, future), NOON) == NOON
