@@ -43,7 +43,7 @@ class ByJob(TyperGroup):
                 formatter.write_dl([(n.ljust(width), c.get_short_help_str(room)) for n, c in rows])
 
 
-_MODULES = "capture replay rerun reports files context calls status memory jobs upkeep otlp"
+_MODULES = "capture replay rerun reports files context calls unattended memory upkeep otlp"
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(

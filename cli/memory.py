@@ -12,12 +12,20 @@ from kernel.log import journal_of
 from kernel.runs import notes
 from projections.wording import counted, safe
 
-from .options import JsonOption, LogOption, UserOption, find_source, reading, writing
-from .output import console, print_json, progress, say, table
+from .options import (
+    JsonOption,
+    LogOption,
+    UserOption,
+    argument,
+    find_source,
+    flag,
+    option,
+    reading,
+    writing,
+)
+from .output import console, progress, say, show, table
 
 if TYPE_CHECKING:
-    from rich.text import Text
-
     from projections.memory.notes import ListedNote
     from projections.memory.search import Hit
 
@@ -25,15 +33,11 @@ app = typer.Typer()
 notes_app = typer.Typer()
 app.add_typer(notes_app, name="notes")
 
-IdsArgument = Annotated[list[int], typer.Argument(help="Notes, by the ids that are listed.")]
-TextArgument = Annotated[str, typer.Argument(help="One short, lasting fact.")]
-WhoseOption = Annotated[
-    str | None, typer.Option("--user", metavar="USER", help="The user whose notes these are.")
-]
-ScopeOption = Annotated[
-    Literal["project", "user"] | None, typer.Option("--scope", help="Only this scope.")
-]
-HeldOption = Annotated[bool, typer.Option("--held", help="Only notes that wait for approval.")]
+IdsArgument = Annotated[list[int], argument("Notes, by the ids that are listed.")]
+TextArgument = Annotated[str, argument("One short, lasting fact.")]
+WhoseOption = Annotated[str | None, option("USER", "The user whose notes these are.", "--user")]
+ScopeOption = Annotated[Scope | None, typer.Option(help="Only this scope.")]
+HeldOption = Annotated[bool, flag("--held", "Only notes that wait for approval.")]
 
 
 @notes_app.callback(invoke_without_command=True)
@@ -66,143 +70,15 @@ def list_(
     from projections.memory.notes import for_review
 
     with reading(target) as log:
-        listed = [n for n in for_review(log, user) if scope in (None, n.scope) and n.held >= held]
-    if as_json:
-        return print_json(listed)
-    if not listed:
-        return say("No note is held." if held else 'No notes. Add one: kernel notes add "TEXT"')
+        listed = for_review(log, user, scope, only_held=held)
+    none = "No note is held." if held else 'No notes. Add one: kernel notes add "TEXT"'
+    show(listed, as_json, _show_notes if listed else none)
+
+
+def _show_notes(listed: "list[ListedNote]") -> None:
     table(["id", "scope", "state", "written", "where", "text"], map(_row, listed), right=["id"])
     if any(note.held for note in listed):
         say("\nkernel notes approve ID | correct ID TEXT | withdraw ID", "dim")
-    return None
-
-
-@notes_app.command()
-def add(
-    text: TextArgument,
-    scope: Annotated[
-        Literal["project", "user"] | None,
-        typer.Option("--scope", help="By default user if --user is given, else project."),
-    ] = None,
-    user: WhoseOption = None,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Add a note, in force at once."""
-    if scope == "user" and user is None:
-        raise typer.BadParameter("a user note needs --user.", param_hint="--scope")
-    chosen: Scope = scope or ("project" if user is None else "user")
-    with kernel.open(target) as log:
-        book = notes.notebook(journal_of(log), user if chosen == "user" else None)
-        record, new = notes.add(book, kernel.Note(text, chosen))
-    said = "Added note {}." if new else "Note {} already says so."
-    _done(as_json, {"id": record.position, "added": new}, said.format(record.position))
-
-
-@notes_app.command()
-def correct(
-    id: Annotated[int, typer.Argument(help="The note, by the id that is listed.")],
-    text: TextArgument,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Replace a note. The new one is in force at once."""
-    with writing(target) as log:
-        new = kernel.correct_note(log, id, text).position
-    _done(as_json, {"id": new, "replaces": id}, f"Note {new} replaces note {id}.")
-
-
-@notes_app.command()
-def withdraw(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = False) -> None:
-    """Take back notes, in force or held."""
-    with writing(target) as log:
-        for id in _known(log, ids):
-            kernel.withdraw_note(log, id)
-    _done(as_json, {"withdrawn": ids}, f"Withdrawn: {', '.join(map(str, ids))}.")
-
-
-@notes_app.command()
-def approve(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = False) -> None:
-    """Put held notes in force."""
-    with writing(target) as log:
-        for id in _known(log, ids):
-            kernel.approve_note(log, id)
-    _done(as_json, {"approved": ids}, f"In force: {', '.join(map(str, ids))}.")
-
-
-@notes_app.command()
-def export(
-    out: Annotated[Path, typer.Option("--out", metavar="FOLDER", help="Where to.")] = Path(),
-    user: WhoseOption = None,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Write the notes in force to project.md and user.md.
-
-    If several users have notes, user.md needs --user.
-    """
-    from kernel.files import note_files
-
-    with reading(target) as log:
-        counts = note_files.export_notes(journal_of(log), out, user)
-    said = [f"{path}: {counted(count, 'note')}" for path, count in counts.items()]
-    _done(as_json, {"files": counts}, "\n".join(said))
-
-
-@app.command()
-def search(
-    query: Annotated[list[str], typer.Argument(help="Keywords or a question, as plain text.")],
-    session: Annotated[
-        str | None, typer.Option("--session", metavar="ID", help="Only this session.")
-    ] = None,
-    user: UserOption = None,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="The most hits to show.")] = 10,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Find past turns, calls, results, failures and notes, best first."""
-    from projections.memory.search import find
-
-    with reading(target) as log, progress("Indexing") as advance:
-        hits = find(find_source(log, session), " ".join(query), user, limit, advance)
-    if as_json:
-        return print_json(hits)
-    for hit in hits:
-        say(f"{hit.session} #{hit.seq}  {hit.at:%Y-%m-%d %H:%M %Z}  {hit.kind}", "dim")
-        say(_highlighted(hit))
-    return None if hits else say("Nothing found.")
-
-
-@app.command()
-def mcp(
-    user: Annotated[
-        str, typer.Option("--user", metavar="USER", help="The one user whose memory is served.")
-    ],
-    approve: Annotated[
-        Literal["none", "user", "all"],
-        typer.Option(help="Which of the client's notes are in force without a person's approval."),
-    ] = "none",
-    target: LogOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="No effect: MCP is JSON.")] = False,
-) -> None:
-    """Serve a user's memory to an MCP client, over stdio.
-
-    The tools are read_memory, append_memory and search_memory.
-    """
-    from projections.memory.mcp_server import server
-
-    with kernel.open(target) as log:
-        server(log, user, [scope for scope in SCOPES if approve in (scope, "all")]).run()
-
-
-def _known(log: kernel.Log, ids: list[int]) -> list[int]:
-    """A mistyped id stops the command before it has changed anything."""
-    distinct = {notes.copies(journal_of(log), id)[0].position: None for id in ids}
-    return list(distinct)
-
-
-def _done(as_json: bool, result: object, said: str) -> None:
-    print_json(result) if as_json else say(said)
 
 
 def _row(note: "ListedNote") -> list[object]:
@@ -218,15 +94,131 @@ def _row(note: "ListedNote") -> list[object]:
     ]
 
 
-def _highlighted(hit: "Hit") -> "Text":
+@notes_app.command()
+def add(
+    text: TextArgument,
+    scope: Annotated[
+        Scope | None, typer.Option(help="By default user if --user is given, else project.")
+    ] = None,
+    user: WhoseOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Add a note, in force at once."""
+    if scope == "user" and user is None:
+        raise typer.BadParameter("a user note needs --user.", param_hint="--scope")
+    chosen: Scope = scope or ("project" if user is None else "user")
+    with kernel.open(target) as log:
+        book = notes.notebook(journal_of(log), user if chosen == "user" else None)
+        record, new = notes.add(book, kernel.Note(text, chosen))
+    said = "Added note {}." if new else "Note {} already says so."
+    show({"id": record.position, "added": new}, as_json, said.format(record.position))
+
+
+@notes_app.command()
+def correct(
+    id: Annotated[int, argument("The note, by the id that is listed.")],
+    text: TextArgument,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Replace a note. The new one is in force at once."""
+    with writing(target) as log:
+        new = kernel.correct_note(log, id, text).position
+    show({"id": new, "replaces": id}, as_json, f"Note {new} replaces note {id}.")
+
+
+@notes_app.command()
+def withdraw(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = False) -> None:
+    """Take back notes, in force or held."""
+    with writing(target) as log:
+        for id in _known(log, ids):
+            kernel.withdraw_note(log, id)
+    show({"withdrawn": ids}, as_json, f"Withdrawn: {', '.join(map(str, ids))}.")
+
+
+@notes_app.command()
+def approve(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = False) -> None:
+    """Put held notes in force."""
+    with writing(target) as log:
+        for id in _known(log, ids):
+            kernel.approve_note(log, id)
+    show({"approved": ids}, as_json, f"In force: {', '.join(map(str, ids))}.")
+
+
+def _known(log: kernel.Log, ids: list[int]) -> list[int]:
+    """A mistyped id stops the command before it has changed anything."""
+    distinct = {notes.copies(journal_of(log), id)[0].position: None for id in ids}
+    return list(distinct)
+
+
+@notes_app.command()
+def export(
+    out: Annotated[Path, option("FOLDER", "Where to.")] = Path(),
+    user: WhoseOption = None,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the notes in force to project.md and user.md.
+
+    If several users have notes, user.md needs --user.
+    """
+    from kernel.files import note_files
+
+    with reading(target) as log:
+        counts = note_files.export_notes(journal_of(log), out, user)
+    said = [f"{path}: {counted(count, 'note')}" for path, count in counts.items()]
+    show({"files": counts}, as_json, "\n".join(said))
+
+
+@app.command()
+def search(
+    query: Annotated[list[str], argument("Keywords or a question, as plain text.")],
+    session: Annotated[str | None, option("ID", "Only this session.")] = None,
+    user: UserOption = None,
+    limit: Annotated[int, option("N", "The most hits to show.", min=1)] = 10,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find past turns, calls, results, failures and notes, best first."""
+    from projections.memory.search import find
+
+    with reading(target) as log, progress("Indexing") as advance:
+        hits = find(find_source(log, session), " ".join(query), user, limit, advance)
+    show(hits, as_json, _show_hits if hits else "Nothing found.")
+
+
+def _show_hits(hits: "list[Hit]") -> None:
     """On a terminal a match is coloured; in a pipe, it stands between ** marks."""
     from rich.text import Text
 
     mark = "" if console().is_terminal else "**"
-    text, done = Text("  "), 0
-    for start, end in [*hit.matches, (len(hit.text), None)]:
-        text.append(safe(hit.text[done:start]).replace("\n", "\n  "))
-        if end is not None:
-            text.append(mark + safe(hit.text[start:end]) + mark, "bold yellow")
-            done = end
-    return text
+    for hit in hits:
+        say(f"{hit.session} #{hit.seq}  {hit.at:%Y-%m-%d %H:%M %Z}  {hit.kind}", "dim")
+        text, done = Text("  "), 0
+        for start, end in [*hit.matches, (len(hit.text), None)]:
+            text.append(safe(hit.text[done:start]).replace("\n", "\n  "))
+            if end is not None:
+                text.append(mark + safe(hit.text[start:end]) + mark, "bold yellow")
+                done = end
+        say(text)
+
+
+@app.command()
+def mcp(
+    user: Annotated[str, option("USER", "The one user whose memory is served.", "--user")],
+    approve: Annotated[
+        Literal["none", "user", "all"],
+        typer.Option(help="Which of the client's notes are in force without a person's approval."),
+    ] = "none",
+    target: LogOption = None,
+    as_json: Annotated[bool, flag("--json", "No effect: MCP is JSON.")] = False,
+) -> None:
+    """Serve a user's memory to an MCP client, over stdio.
+
+    The tools are read_memory, append_memory and search_memory.
+    """
+    from projections.memory.tools import mcp_server
+
+    with kernel.open(target) as log:
+        mcp_server(log, user, [scope for scope in SCOPES if approve in (scope, "all")]).run()

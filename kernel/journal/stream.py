@@ -43,6 +43,7 @@ from ..store.chain import (
     next_hash,
 )
 from ..store.codec import TAGS, VERSION
+from ..store.series import first_free
 from ..values import plain
 from . import blocks
 from .journal import Encoded, Journal, masked
@@ -111,6 +112,18 @@ class Stream:
         """The records that were appended under `key`, less the damaged ones."""
         found = self.store.keyed(self.id, key)
         return found and list(undamaged(self.read(found[0] - found[1], found[0])))
+
+    def next_key(self, series: str) -> str:
+        """The key of a series' next append. Its keys are "SERIES 1", "SERIES 2" and so on."""
+        return f"{series} {self._length(series) + 1}"
+
+    def series(self, series: str) -> Iterator[tuple[int, Record]]:
+        """The records of a series with their numbers, the latest first, less the damaged ones."""
+        for number in range(self._length(series), 0, -1):
+            yield from ((number, record) for record in self.keyed(f"{series} {number}") or ())
+
+    def _length(self, series: str) -> int:
+        return first_free(lambda n: self.store.keyed(self.id, f"{series} {n}") is not None) - 1
 
     def encode(self, events: Sequence[Event]) -> Encoded:
         """The events as they would be stored. Raises what appending them would."""

@@ -70,14 +70,18 @@ def notes(
     ]
 
 
-def for_review(log: Log, user: str | None) -> list[ListedNote]:
+def for_review(
+    log: Log, user: str | None, scope: Scope | None, only_held: bool
+) -> list[ListedNote]:
     """The project's notes, then those of `user` or of every user; the held ones last."""
     users = users_with_notes(journal_of(log)) if user is None else [user]
+    books: list[tuple[Scope, str | None]] = [("project", None), *(("user", one) for one in users)]
     return [
         note
-        for held in (False, True)
-        for whose in (None, *users)
-        for note in notes(log, "project" if whose is None else "user", user=whose, held=held)
+        for held in ((True,) if only_held else (False, True))
+        for book, whose in books
+        if scope in (None, book)
+        for note in notes(log, book, user=whose, held=held)
     ]
 
 

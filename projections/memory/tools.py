@@ -5,16 +5,17 @@ The tools that we offer a model, declared in each provider's format.
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from kernel.errors import InvalidInput, NoteRefused
+from kernel.errors import InvalidInput, KernelError, NoteRefused, missing_extra
 from kernel.events import Note, Record, Scope
 from kernel.formats import FORMATS
 from kernel.inputs import SCOPES
-from kernel.log import Session, stream_of
+from kernel.log import Log, Session, journal_of, stream_of
 from kernel.runs import notes
 from kernel.runs.notes import gist, note_of
 from kernel.runs.terms import repeatable
@@ -23,8 +24,10 @@ from kernel.store.chain import END
 from .notes import is_suspect, require_visible
 from .terms import query_terms, text_terms
 
-REFUSED = "Error: "
+if TYPE_CHECKING:
+    from mcp.server import MCPServer
 
+_REFUSED = "Error: "
 _SAID_BY = {"user": "user", "reply": "assistant", "result": "tool result"}
 _MOST_NOTES_FOUND = 10
 _SHOWN_WITH = re.compile(
@@ -61,7 +64,7 @@ class MemoryTools:
     def read_memory(self, scope: Scope) -> str:
         """List the saved long-term notes about the project, or about this user."""
         if scope not in SCOPES:
-            return f"{REFUSED}the scope is project or user."
+            return f"{_REFUSED}the scope is project or user."
         lines = (_line(f"- {r.at:%Y-%m-%d}", note_of(r).text) for r in self._in_force(scope))
         return "\n".join(lines) or f"No {scope} notes."
 
@@ -74,7 +77,7 @@ class MemoryTools:
             require_visible(text)
             old = self._replaced(note, replaces) if replaces else None
         except (NoteRefused, InvalidInput) as refusal:
-            return f"{REFUSED}not saved. {refusal}"
+            return f"{_REFUSED}not saved. {refusal}"
         held = scope == "project" or is_suspect(
             stream.now(), text, note_of(old).text if old else None
         )
@@ -138,6 +141,42 @@ def memory_tools(
     if approve is not None and not callable(approve):
         raise InvalidInput("approve is True, False, or a function from a Note to one of those.")
     return MemoryTools(chat, approve)
+
+
+def mcp_server(log: Log, user: str, approved: Collection[Scope] = ()) -> "MCPServer":
+    """The tools for one user. What a client's model has read is unknown, so notes are held.
+
+    Only those of the `approved` scopes are in force at once.
+    """
+    try:
+        from mcp.server import MCPServer
+        from mcp.server.mcpserver.exceptions import ToolError
+        from mcp.types import ToolAnnotations
+    except ImportError as error:
+        raise missing_extra("mcp", "Serving memory over MCP") from error
+
+    def flagging_errors(tool: Callable[..., str]) -> Callable[..., str]:
+        """A client sees the text of a `ToolError`, and of no other exception."""
+
+        @wraps(tool)
+        def flagged(**arguments: str | None) -> str:
+            try:
+                result = tool(**arguments)
+            except KernelError as error:
+                raise ToolError(str(error)) from error
+            if result.startswith(_REFUSED):
+                raise ToolError(result.removeprefix(_REFUSED))
+            return result
+
+        return flagged
+
+    book = Session(log, notes.notebook(journal_of(log), user))
+    memory = MemoryTools(book, lambda note: note.scope in approved)
+    server = MCPServer("kernel-memory", instructions=memory.instructions, log_level="WARNING")
+    for tool in memory:
+        hints = ToolAnnotations(read_only_hint=tool != memory.append_memory, destructive_hint=False)
+        server.add_tool(flagging_errors(tool), annotations=hints, structured_output=False)
+    return server
 
 
 def _verdict(answer: object) -> bool:

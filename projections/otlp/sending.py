@@ -1,7 +1,9 @@
 """Which spans to send: those of the chosen runs, or those that are new since a checkpoint."""
 
+import signal
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -11,29 +13,31 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kernel.errors import ConnectionLost, LockTimeout
 from kernel.events import Custom, Record, Score
 from kernel.inputs import RESERVED, moment, zone
 from kernel.journal.family import descendants
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream
 from kernel.log import Log, Session, journal_of, stream_of
-from kernel.store.series import first_free
 
 from ..reports.filters import Filters
 from ..reports.runs import RunInfo, runs
-from .collector import Collector
+from .collector import Collector, Rejected, Undelivered
 from .spans import RunKey, Span, Touched, spans_of, turn_of
 
 SESSION = f"{RESERVED}otlp"
 # A run or a call that has stood open this long is sent as it is.
 _PATIENCE = timedelta(hours=1)
 _EVENTS_A_STEP = 50_000
+_PAUSE_SECONDS = 2.0
 
 
-def send(log: Log, chat: Session | None, collector: Collector, filters: Filters) -> int:
+def send(source: Log | Session, collector: Collector, filters: Filters) -> int:
     """Send the chosen runs as they stand, with their children. Gives the number of spans."""
+    log, chat = (source.log, source) if isinstance(source, Session) else (source, None)
     journal = journal_of(log)
-    found = runs(chat or log, limit=None, **filters).latest
+    found = runs(source, limit=None, **filters).latest
     turns = (Stream(journal, run.session).record(run.seq) for run in found)
     # A fork lists as its own the runs that it shares.
     chosen = {(turn.session, run.run) for turn, run in zip(turns, found, strict=True) if turn}
@@ -79,6 +83,28 @@ class Follower:
         self._name = sha256(msgspec.json.encode(named, enc_hook=str, order="sorted")).hexdigest()
         self._at: Checkpoint | None = None
         self.spans = 0
+
+    def until_stopped(self, warn: Callable[[str], object]) -> int:
+        """Keep catching up until Ctrl+C or SIGTERM. Gives the number of spans sent."""
+        failing = False
+        # It may be stopped at any moment, since the checkpoint moves only after a delivery.
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            while True:
+                try:
+                    self.catch_up()
+                    failing = False
+                except Rejected as error:
+                    warn(str(error))
+                except (Undelivered, LockTimeout, ConnectionLost) as error:
+                    if not failing:
+                        warn(f"{error} Nothing is lost; trying again.")
+                    failing = True
+                time.sleep(_PAUSE_SECONDS)
+        except KeyboardInterrupt:
+            return self.spans
+        finally:
+            signal.signal(signal.SIGTERM, before)
 
     def catch_up(self, stopping: Event | None = None) -> None:
         """Send what is new, unless another process is doing so. `spans` counts what was sent."""
@@ -149,7 +175,9 @@ class Follower:
         return [turn] if turn else []
 
     def _resumed(self) -> Checkpoint:
-        stored = next(self._stored(), None)
+        events = (record.event for _, record in self._stream.series(self._name))
+        saved = next((event.data for event in events if isinstance(event, Custom)), None)
+        stored = saved and msgspec.convert(saved, Checkpoint)
         known = [at for at in (stored, self._at) if at]
         if not known:
             since, tz = self._filters.get("since"), zone(self._filters.get("tz"))
@@ -161,20 +189,10 @@ class Follower:
         same_log = at.fingerprint == self._fingerprint(at.position)
         return at if same_log else replace(at, position=0, waiting=frozenset())
 
-    def _stored(self) -> Iterator[Checkpoint]:
-        """The latest first, less any that are damaged."""
-        for number in range(self._next_number() - 1, 0, -1):
-            for record in self._stream.keyed(f"{self._name} {number}") or ():
-                if isinstance(record.event, Custom):
-                    yield msgspec.convert(record.event.data, Checkpoint)
-
     def _save(self, at: Checkpoint) -> None:
         if not self._store.options.read_only:
             event = Custom("checkpoint", msgspec.json.decode(msgspec.json.encode(at)))
-            self._stream.append(event, key=f"{self._name} {self._next_number()}")
-
-    def _next_number(self) -> int:
-        return first_free(lambda n: self._store.keyed(SESSION, f"{self._name} {n}") is not None)
+            self._stream.append(event, key=self._stream.next_key(self._name))
 
     def _fingerprint(self, position: int) -> str:
         return (self._store.fingerprint(position) or b"").hex()[:16]

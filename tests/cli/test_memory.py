@@ -142,10 +142,10 @@ def test_a_real_mcp_client_uses_one_users_memory_over_stdio(run, path):
 def test_the_operator_can_let_mcp_notes_through(log):
     from mcp import Client
 
-    from projections.memory.mcp_server import server
+    from projections.memory.tools import mcp_server
 
     async def talk():
-        async with Client(server(log, "kim", approved=["user"])) as client:
+        async with Client(mcp_server(log, "kim", approved=["user"])) as client:
             for scope in ("user", "project"):
                 await client.call_tool("append_memory", {"scope": scope, "text": "Likes tea"})
 
