@@ -19,17 +19,20 @@ Status: TypeAlias = Literal["completed", "failed", "unfinished"]
 class SessionState(Struct):
     """The run numbered `run`, whose user turn is at seq `turn`. Both are 0 before the first.
 
-    `spoken` is the seq of its last user turn, reply or `Done`, and `replied` says that the model
-    has had the last word. `allowed` holds the seqs of earlier runs' open calls that a person has
-    allowed during this one, and `due` those of them that the run waits for. `gap` is the seq of
-    damage that no record has followed yet.
+    `stepped` is the seq of the last event that bore on its status, and `spoken` that of its last
+    user turn, reply or `Done`. `replied` says that the model has had the last word, and
+    `cut_short` that this was not a whole reply. `allowed` holds the seqs of earlier runs' open
+    calls that a person has allowed during this one, and `due` those of them that the run waits
+    for. `gap` is the seq of damage that no record has followed yet.
     """
 
     turn: int = 0
     run: int = 0
     status: Status = "unfinished"
+    stepped: int = 0
     spoken: int = 0
     replied: bool = False
+    cut_short: bool = False
     calls: Calls = field(default_factory=Calls)
     allowed: frozenset[int] = frozenset()
     due: frozenset[int] = frozenset()
@@ -49,25 +52,35 @@ class SessionState(Struct):
         """Whether there is nothing more to ask the model."""
         return self.replied and not self.awaits_results
 
+    @property
+    def answer(self) -> int:
+        """The seq of the whole reply, or the `Done`, that completed the run. 0 if none has."""
+        return self.spoken if self.status == "completed" and not self.cut_short else 0
+
 
 def fold(records: Iterable[Record], state: SessionState | None = None) -> SessionState:
     """The state after these visible records. The one that is given is not changed."""
     state = replace(state, calls=state.calls.copy()) if state else SessionState()
     for record in records:
-        event = record.event
-        if (tag := tag_of(event)) == "user":
-            state = SessionState(record.seq, record.run, spoken=record.seq)
-            continue
-        if type(event) is Damaged:
-            state.gap = state.gap or record.seq
-        elif state.gap:
-            if _begins_lost_run(state, record, tag):
-                # With its question gone, the model has nothing to answer until a result comes.
-                state = SessionState(state.gap, record.run, spoken=state.gap, replied=True)
-                state.calls.after_damage = True
-            state.gap = 0
-        if is_history(event):
-            _step(state, record, tag)
+        state = state_after(state, record)
+    return state
+
+
+def state_after(state: SessionState, record: Record) -> SessionState:
+    """One step of `fold`. Unlike that, it may change the state that it is given."""
+    event = record.event
+    if (tag := tag_of(event)) == "user":
+        return SessionState(record.seq, record.run, stepped=record.seq, spoken=record.seq)
+    if type(event) is Damaged:
+        state.gap = state.gap or record.seq
+    elif state.gap:
+        if _begins_lost_run(state, record, tag):
+            # With its question gone, the model has nothing to answer until a result comes.
+            state = SessionState(state.gap, record.run, spoken=state.gap, replied=True)
+            state.calls.after_damage = True
+        state.gap = 0
+    if is_history(event):
+        _step(state, record, tag)
     return state
 
 
@@ -107,10 +120,11 @@ def _step(state: SessionState, record: Record, tag: str) -> None:
     state.calls.add(record)
     match tag:
         case "reply":
-            state.spoken = record.seq
-            state.replied = not meaning(getattr(event, "stop", None)).goes_on
+            stop = meaning(getattr(event, "stop", None))
+            state.spoken, state.replied = record.seq, not stop.goes_on
+            state.cut_short = stop.fault is not None
         case "done":
-            state.spoken, state.replied = record.seq, True
+            state.spoken, state.replied, state.cut_short = record.seq, True, False
         case "tool_call":
             if (opened := state.calls.open.get(record.seq)) and opened.aside:
                 return
@@ -118,7 +132,8 @@ def _step(state: SessionState, record: Record, tag: str) -> None:
         case "tool_result":
             answers_nothing = seq is None or seq >= record.seq
             is_step = not closed.aside if closed else answers_nothing or seq in state.due
-            state.allowed, state.due = state.allowed - {seq}, state.due - {seq}
+            if state.allowed or state.due:
+                state.allowed, state.due = state.allowed - {seq}, state.due - {seq}
             if not is_step:
                 return
             state.replied = False
@@ -130,5 +145,7 @@ def _step(state: SessionState, record: Record, tag: str) -> None:
                 state.due |= {event.target}
             elif not (closed and closed.aside and not state.calls.open[closed.seq].aside):
                 return
+        case _ if tag != "failure":
+            return
     awaits = tag in ("reply", "done") and state.awaits_results
-    state.status = status_after(state.status, event, awaits)
+    state.status, state.stepped = status_after(state.status, event, awaits), record.seq
