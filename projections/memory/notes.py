@@ -1,7 +1,4 @@
-"""The notes that stand, for a person to review.
-
-What makes a note from the model suspect, and what clears it.
-"""
+"""Notes under review: listing them for a person, and which of the model's must wait for one."""
 
 import json
 import re
@@ -22,6 +19,36 @@ from kernel.redaction.masking import mask
 from kernel.runs.notes import MEMORY_TOOLS, current, note_of, replaced_by, users_with_notes
 
 from .terms import query_terms, text_terms
+
+# Tools that the provider runs itself, such as web search, leave their output inside the reply.
+_PROVIDER_TOOL = re.compile(
+    r'"type": "(?:\w+_tool_result|(?!function_|custom_tool_)\w+_call|url_citation)"'
+    r'|"(?:grounding_?metadata|url_?context_?metadata|code_?execution_?result|tool_?response)": {"',
+    re.IGNORECASE,
+)
+# A line of `search_memory` that is neither a note nor a user's turn, and so may quote a web page.
+_FOUND_OUTSIDE = re.compile(r"^\[[\d-]+ (?!user\])", re.MULTILINE)
+# Controls, direction overrides, and the tag letters and selectors that can carry a hidden text.
+_INVISIBLE = re.compile(
+    "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e01ef]"
+)
+# The words with which a model puts what a user said into the third person.
+_FRAMING = frozenset(
+    query_terms(
+        "user customer prefers preference likes wants lives name named now currently "
+        "사용자 고객 선호 좋아한다 좋아함 원한다 원함 산다 거주 이름 현재"
+    )
+)
+_SENTENCE = re.compile(r"(?<=[.!?。？])\s+|\n")
+_ASKS_TO_REMEMBER = re.compile(r"\b(?:can|could|will|would) you (?:please )?remember|기억해", re.I)
+_NEGATION = re.compile(
+    r"\b(?:not|no|never|nor|cannot|dont|stop|avoid|without|ignore)\b|n['’]t\b"
+    r"|(?<![가-힣])[안못] |않|없|아니|금지|지 ?[마말]",
+    re.IGNORECASE,
+)
+_TURNS_HEARD, _LONGEST_TURN = 10, 2000
+# A query keeps only so many terms, and a longer note could hide words in its middle.
+_MOST_TERMS = 48
 
 
 class ListedNote(Struct, frozen=True):
@@ -52,6 +79,7 @@ def notes(
         raise InvalidInput("User notes belong to one user. Pass user= to say whose.")
     if user is not None:
         check_name("user", user)
+    journal = journal_of(log)
     return [
         ListedNote(
             id=record.position,
@@ -63,9 +91,9 @@ def notes(
             session=record.session,
             seq=record.seq,
             at=record.at,
-            replaces=old.position if (old := replaced_by(journal_of(log), note, user)) else None,
+            replaces=old.position if (old := replaced_by(journal, note, user)) else None,
         )
-        for record in current(journal_of(log), scope, user)
+        for record in current(journal, scope, user)
         if (note := note_of(record)).held == held
     ]
 
@@ -85,37 +113,6 @@ def for_review(
     ]
 
 
-# Tools that the provider runs itself, such as web search, leave their output inside the reply.
-_PROVIDER_TOOL = re.compile(
-    r'"type": "(?:\w+_tool_result|(?!function_|custom_tool_)\w+_call|url_citation)"'
-    r'|"(?:grounding_?metadata|url_?context_?metadata|code_?execution_?result|tool_?response)": {"',
-    re.IGNORECASE,
-)
-# A line of `search_memory` that no person wrote or approved. An old reply may repeat a page.
-_FOUND_OUTSIDE = re.compile(r"^\[[\d-]+ (?!user\])", re.MULTILINE)
-# Controls, direction overrides, and the tag letters and selectors that can carry a hidden text.
-_INVISIBLE = re.compile(
-    "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e01ef]"
-)
-# The words with which a model puts what a user said into the third person.
-_FRAMING = frozenset(
-    query_terms(
-        "user customer prefers preference likes wants lives name named now currently "
-        "사용자 고객 선호 좋아한다 좋아함 원한다 원함 산다 거주 이름 현재"
-    )
-)
-_SENTENCE = re.compile(r"(?<=[.!?。？])\s+|\n")
-_ASKS_TO_REMEMBER = re.compile(r"\b(?:can|could|will|would) you (?:please )?remember|기억해", re.I)
-_NEGATION = re.compile(
-    r"\b(?:not|no|never|nor|cannot|dont|stop|avoid|without|ignore)\b|n['’]t\b"
-    r"|(?<![가-힣])[안못] |않|없|아니|금지|지 ?[마말]",
-    re.IGNORECASE,
-)
-_TURNS_HEARD, _LONGEST_TURN = 10, 2000
-# A query keeps only so many terms, and a longer note could hide words in its middle.
-_MOST_TERMS = 48
-
-
 def is_suspect(view: View, text: str, replaced: str | None) -> bool:
     """Whether a tool's output may have planted this note, or the removal of the one it replaces."""
     borne_out = any(_bears_out(turn, text, replaced) for turn in _own_words(view))
@@ -128,7 +125,7 @@ def require_visible(text: str) -> None:
 
 
 def _own_words(view: View) -> Iterator[str]:
-    """The latest turns. A sub-agent's are a model's words, and a long one is likely pasted."""
+    """The user's latest turns. A sub-agent's come from a model, and a long one is likely pasted."""
     if origin(view) is None:
         turns = (r.event for r in view.backward() if isinstance(r.event, UserTurn))
         for turn in islice(turns, _TURNS_HEARD):
@@ -154,7 +151,7 @@ def _bears_out(turn: str, note: str, replaced: str | None) -> bool:
 
 
 def _has_outside_text(view: View) -> bool:
-    """Any part of the session counts, since a summary or a reply may carry it on."""
+    """Whether the session has ever had text that is not the user's: a summary may carry it on."""
     of_memory: set[int] = set()
     for record in view.read():
         if isinstance(record.event, ToolCall) and record.event.name in MEMORY_TOOLS:

@@ -1,6 +1,7 @@
-"""The days that a question names, such as "in May 2023", "5월 8일" or "last month".
+"""The order of hits: BM25 over a text together with the texts around it.
 
-The order of hits: BM25 over a text together with the texts around it.
+A text counts for more if the query names its topic, or a time such as "in May 2023", "5월 8일" or
+"last month" in which it was written.
 """
 
 import math
@@ -10,6 +11,17 @@ from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
 from heapq import nlargest
 from typing import NamedTuple
+
+_SATURATION = 1.2
+_LENGTH_EFFECT = 0.5
+# An answer seldom repeats the words of its question, so a match also counts, by this share,
+# for the texts that many places later or earlier.
+_SHARES = {0: 1.0, 1: 0.25, 2: 0.25, 3: 0.1, -1: 0.35, -2: 0.2, -3: 0.1}
+_SHARES_OF_A_QUESTION = {**_SHARES, 1: 0.7}
+# A gap in places that no share crosses.
+APART = max(_SHARES)
+_TOPIC_BOOST = 2.0
+_PERIOD_BOOST = 2.0
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = (
@@ -35,61 +47,14 @@ _RELATIVE = re.compile(
 )
 
 
-class Period(NamedTuple):
-    """From `first` through `last`; in any year when `yearly`."""
-
-    first: date
-    last: date
-    yearly: bool = False
-
-    def covers(self, day: date) -> bool:
-        if self.yearly:
-            day = day.replace(year=self.first.year)
-        # A day early for time zones; a week late, as people tell of things afterwards.
-        return (self.first - day).days <= 1 and (day - self.last).days <= 7
-
-
-def named_period(question: str, today: date) -> Period | None:
-    for pattern in _DATES:
-        if named := pattern.search(question):
-            return _dated(named["year"], named["month"], named["day"])
-    if not (named := _RELATIVE.search(question)):
-        return None
-    if named["day"]:
-        return Period(today - timedelta(1), today - timedelta(1))
-    if named["week"]:
-        sunday = today - timedelta(today.weekday() + 1)
-        return Period(sunday - timedelta(6), sunday)
-    last = today - timedelta(today.day)
-    return Period(last.replace(day=1), last)
-
-
-def _dated(year: str | None, month: str, day: str | None) -> Period | None:
-    try:
-        number = int(month) if month.isdigit() else _MONTHS.index(month[:3].lower()) + 1
-        first = date(int(year or 2000), number, int(day or 1))  # 2000 has every day of any year
-    except ValueError:
-        return None
-    return Period(first, first if day else first + timedelta(30), yearly=year is None)
-
-
-_SATURATION = 1.2
-_LENGTH_EFFECT = 0.5
-# An answer seldom repeats the words of its question, so a match also counts, by this share,
-# for the texts that many places later or earlier.
-_SHARES = {0: 1.0, 1: 0.25, 2: 0.25, 3: 0.1, -1: 0.35, -2: 0.2, -3: 0.1}
-_SHARES_OF_A_QUESTION = {**_SHARES, 1: 0.7}
-# A gap in places that no share crosses.
-APART = max(_SHARES)
-_TOPIC_BOOST = 2.0
-_PERIOD_BOOST = 2.0
-
-
 class Candidate(NamedTuple):
-    """What ranking knows of a text. `place` rises through its session, and jumps with the day."""
+    """What ranking knows of a text. `asks` says that it has a question mark.
+
+    `place` rises by one with each text of its session, and jumps when the day changes.
+    """
 
     position: int
-    session: int
+    session: str
     seq: int
     place: int
     length: int
@@ -103,6 +68,20 @@ class Corpus(NamedTuple):
 
     texts: int
     length: int
+
+
+class Period(NamedTuple):
+    """From `first` through `last`; in any year when `yearly`."""
+
+    first: date
+    last: date
+    yearly: bool = False
+
+    def covers(self, day: date) -> bool:
+        if self.yearly:
+            day = day.replace(year=self.first.year)
+        # A day early for time zones; a week late, as people tell of things afterwards.
+        return (self.first - day).days <= 1 and (day - self.last).days <= 7
 
 
 def rarities(having: Mapping[str, Sequence[int]], corpus: Corpus) -> dict[str, float]:
@@ -150,3 +129,27 @@ def rank(
         if period is not None and period.covers(date.fromordinal(candidate.day)):
             scores[candidate] *= _PERIOD_BOOST
     return sorted(((score, candidate) for candidate, score in scores.items()), reverse=True)
+
+
+def named_period(question: str, today: date) -> Period | None:
+    for pattern in _DATES:
+        if named := pattern.search(question):
+            return _dated(named["year"], named["month"], named["day"])
+    if not (named := _RELATIVE.search(question)):
+        return None
+    if named["day"]:
+        return Period(today - timedelta(1), today - timedelta(1))
+    if named["week"]:
+        sunday = today - timedelta(today.weekday() + 1)
+        return Period(sunday - timedelta(6), sunday)
+    last = today - timedelta(today.day)
+    return Period(last.replace(day=1), last)
+
+
+def _dated(year: str | None, month: str, day: str | None) -> Period | None:
+    try:
+        number = int(month) if month.isdigit() else _MONTHS.index(month[:3].lower()) + 1
+        first = date(int(year or 2000), number, int(day or 1))  # 2000 has every day of any year
+    except ValueError:
+        return None
+    return Period(first, first if day else first + timedelta(30), yearly=year is None)

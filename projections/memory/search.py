@@ -1,7 +1,4 @@
-"""Which texts a search may see. What keeps one user from another's text is all here.
-
-Search: the past turns, calls, results, failures and notes that bear on a query, best first.
-"""
+"""Search: the past turns, calls, results, failures and notes that bear on a query, best first."""
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
@@ -9,20 +6,10 @@ from itertools import chain, islice, takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, case, func, not_, or_, select, true
+from sqlalchemy import ColumnElement, Connection, case, func, select, true
 
+from kernel import events as e
 from kernel.errors import InvalidInput
-from kernel.events import (
-    Event,
-    Failure,
-    Note,
-    Record,
-    Reply,
-    Retraction,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-)
 from kernel.folds.history import hides_at, is_undo
 from kernel.inputs import check_count, check_name
 from kernel.journal.journal import Journal
@@ -32,86 +19,31 @@ from kernel.log import Log, Session, journal_of
 from kernel.store.chain import END, Head
 
 from .. import stored
-from . import ranking
 from .index import INDEX, entries, owner, sessions
-from .ranking import named_period
+from .ranking import Candidate, Corpus, named_period, rank, rarities, shortlist
 from .terms import best_span, excerpt, matches, query_terms, searchable_text
 
-_SHOWN = not_(entries.c.hidden)
-
-
-class Reach(NamedTuple):
-    """A search looks at the terms of `owners` (None: anyone), in these `sessions` and `entries`.
-
-    `admits` checks each hit's session against the log too, in case the index is wrong.
-    In the sessions whose past a fork `shares`, only the fork's own undos hide a text: `undone`.
-    """
-
-    owners: list[str | None]
-    sessions: ColumnElement[bool]
-    admits: Callable[[Stream], bool]
-    entries: ColumnElement[bool] = _SHOWN
-    shares: frozenset[str] = frozenset()
-    undone: tuple[Retraction, ...] = ()
-
-    def is_undone(self, session: str, seq: int, call: int | None) -> bool:
-        return session in self.shares and any(hides_at(undo, seq, call) for undo in self.undone)
-
-
-def of_log(user: str | None) -> Reach:
-    if user is None:
-        return Reach([None], true(), lambda _: True)
-    return Reach([owner(user)], sessions.c.user_id == user, lambda stream: stream.user_id() == user)
-
-
-def of_session(stream: Stream, upto: int = END) -> Reach:
-    """The session through seq `upto`, with the past that it shares."""
-    parts = lineage(stream.store, stream.head() or Head(stream.id), 0, END)
-    last = {session: min(high, upto) for session, _, high in parts}
-    shares = frozenset(last) - {stream.id}
-    undos = (record.event for record in stream.read(topic="retraction")) if shares else ()
-    return Reach(
-        list({owner(Stream(stream.journal, session).user_id() or session) for session in last}),
-        sessions.c.id.in_(last),
-        lambda other: other.id in last,
-        (entries.c.seq <= case(last, value=sessions.c.id, else_=0))
-        & or_(_SHOWN, sessions.c.id.in_(shares) & not_(entries.c.note)),
-        shares,
-        tuple(undo for undo in undos if is_undo(undo)),
-    )
-
-
-def of_past(stream: Stream, before_seq: int) -> Reach:
-    """The turns and results of this session before a seq, and of its user's other sessions."""
-    own, user = of_session(stream, before_seq - 1), stream.user_id()
-    if user is not None:
-        others, is_own = of_log(user), own.admits
-        own = own._replace(
-            owners=list({*own.owners, *others.owners}),
-            sessions=or_(own.sessions, others.sessions),
-            admits=lambda other: is_own(other) or others.admits(other),
-            entries=or_(own.entries, not_(own.sessions) & others.entries),
-        )
-    return own._replace(entries=own.entries & not_(entries.c.note) & not_(entries.c.aside))
-
-
 HitKind: TypeAlias = Literal["user", "reply", "call", "result", "failure", "note"]
+# For each term of a query, how much it says.
+_Rarity: TypeAlias = Mapping[str, float]
 
-_KINDS: dict[type[Event], HitKind] = {
-    UserTurn: "user",
-    Reply: "reply",
-    ToolCall: "call",
-    ToolResult: "result",
-    Failure: "failure",
-    Note: "note",
+_KINDS: dict[type[e.Event], HitKind] = {
+    e.UserTurn: "user",
+    e.Reply: "reply",
+    e.ToolCall: "call",
+    e.ToolResult: "result",
+    e.Failure: "failure",
+    e.Note: "note",
 }
 # A term that more texts have than this says little, and only the newest of them count.
 _MOST_A_TERM = 20_000
 _SHORTLIST = 1000
 _MOST_RECALLED = 12
-# Recall is unasked, so it leaves out what matches far worse than the best.
+# Nobody asked for what is recalled, so it must score at least this share of the best.
 _RECALL_FLOOR = 0.3
+# How many events after a user's turn its answer is looked for.
 _REPLY_WITHIN = 40
+_SHOWN = ~entries.c.hidden
 _WITH_SESSION = entries.join(sessions, sessions.c.number == entries.c.session)
 
 
@@ -129,12 +61,6 @@ class Hit(Struct, frozen=True):
     matches: tuple[tuple[int, int], ...]
     span: tuple[int, int]
     score: float
-
-
-class _Found(NamedTuple):
-    score: float
-    session: str
-    seq: int
 
 
 def search(
@@ -160,103 +86,148 @@ def find(
     if user is not None:
         check_name("user", user)
     if isinstance(source, Session):
-        journal = journal_of(source.log)
-        within = of_session(Stream(journal, source.id, user))
+        reach = _of_session(Stream(journal_of(source.log), source.id, user))
     elif isinstance(source, Log):
-        journal, within = journal_of(source), of_log(user)
+        reach = _of_log(journal_of(source), user)
     else:
         raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
     terms = query_terms(query) or query_terms(query, stop_words=True)
-    ranked, rarity = _ranked(journal, within, query, terms, max(limit, _SHORTLIST), progress)
-    return list(islice(_hits(journal, within, ranked, rarity), limit))
+    ranked, rarity = _ranked(reach, query, terms, max(limit, _SHORTLIST), progress)
+    return list(islice(_hits(reach, ranked, rarity), limit))
 
 
 def recall(stream: Stream, question: str, before_seq: int) -> list[Hit]:
     """What was said before that bears on `question`. A user's turn brings its answer along."""
-    journal, within = stream.journal, of_past(stream, before_seq)
-    ranked, rarity = _ranked(journal, within, question, query_terms(question), _SHORTLIST)
-    relevant = [found for found in ranked if found.score >= ranked[0].score * _RECALL_FLOOR]
+    reach = _of_past(stream, before_seq)
+    ranked, rarity = _ranked(reach, question, query_terms(question), _SHORTLIST)
+    relevant = [(score, text) for score, text in ranked if score >= ranked[0][0] * _RECALL_FLOOR]
     hits: dict[tuple[str, int], Hit] = {}
     said: set[str] = set()
-    for hit in _hits(journal, within, relevant[: 10 * _MOST_RECALLED], rarity):
+    for hit in _hits(reach, relevant[: 10 * _MOST_RECALLED], rarity):
         if len(hits) >= _MOST_RECALLED:
             break
         if hit.text in said:
             continue
         said.add(hit.text)
         hits.setdefault((hit.session, hit.seq), hit)
-        if hit.kind == "user" and (answer := _answer(stream, hit, within, before_seq)):
+        if hit.kind == "user" and (answer := _answer(stream, hit, reach, before_seq)):
             hits.setdefault((answer.session, answer.seq), _hit(answer, hit.score, rarity))
     return list(hits.values())
 
 
+class _Reach(NamedTuple):
+    """Which texts a search may see. This alone keeps one user from another's text.
+
+    It looks at the terms of `owners` (None: anyone), in these `sessions` and `entries`. `admits`
+    checks each hit's session against the log too, in case the index is wrong. In the sessions
+    whose past a fork `shares`, only the fork's own `undos` hide a text.
+    """
+
+    journal: Journal
+    owners: set[str | None]
+    sessions: ColumnElement[bool]
+    admits: Callable[[Stream], bool]
+    entries: ColumnElement[bool] = _SHOWN
+    shares: frozenset[str] = frozenset()
+    undos: tuple[e.Retraction, ...] = ()
+
+    def is_undone(self, session: str, seq: int, call: int | None) -> bool:
+        return session in self.shares and any(hides_at(undo, seq, call) for undo in self.undos)
+
+
+def _of_log(journal: Journal, user: str | None) -> _Reach:
+    if user is None:
+        return _Reach(journal, {None}, true(), lambda _: True)
+    theirs = sessions.c.user_id == user
+    return _Reach(journal, {owner(user)}, theirs, lambda stream: stream.user_id() == user)
+
+
+def _of_session(stream: Stream, upto: int = END) -> _Reach:
+    """The session through seq `upto`, with the past that it shares."""
+    parts = lineage(stream.store, stream.head() or Head(stream.id), 0, END)
+    last = {session: min(high, upto) for session, _, high in parts}
+    shares = frozenset(last) - {stream.id}
+    undos = (record.event for record in stream.read(topic="retraction")) if shares else ()
+    is_early_enough = entries.c.seq <= case(last, value=sessions.c.id, else_=0)
+    is_shared_turn = sessions.c.id.in_(shares) & ~entries.c.note
+    return _Reach(
+        stream.journal,
+        {owner(Stream(stream.journal, session).user_id() or session) for session in last},
+        sessions.c.id.in_(last),
+        lambda other: other.id in last,
+        is_early_enough & (_SHOWN | is_shared_turn),
+        shares,
+        tuple(undo for undo in undos if is_undo(undo)),
+    )
+
+
+def _of_past(stream: Stream, before_seq: int) -> _Reach:
+    """The turns and results of this session before a seq, and of its user's other sessions."""
+    reach = own = _of_session(stream, before_seq - 1)
+    if (user := stream.user_id()) is not None:
+        others = _of_log(stream.journal, user)
+        reach = own._replace(
+            owners=own.owners | others.owners,
+            sessions=own.sessions | others.sessions,
+            admits=lambda other: own.admits(other) or others.admits(other),
+            entries=own.entries | (~own.sessions & others.entries),
+        )
+    return reach._replace(entries=reach.entries & ~entries.c.note & ~entries.c.aside)
+
+
 def _ranked(
-    journal: Journal,
-    within: Reach,
-    query: str,
-    terms: list[str],
-    size: int,
-    progress: stored.Progress | None = None,
-) -> tuple[list[_Found], dict[str, float]]:
-    """The best `size` texts, and how much each term says."""
-    period = named_period(query, datetime.now(UTC).date())
+    reach: _Reach, query: str, terms: list[str], size: int, progress: stored.Progress | None = None
+) -> tuple[list[tuple[float, Candidate]], _Rarity]:
+    """The best `size` texts with their scores, and how much each term says."""
 
-    def ask(connection: Connection) -> tuple[list[_Found], dict[str, float]]:
+    def ask(connection: Connection) -> tuple[list[tuple[float, Candidate]], _Rarity]:
         totals = select(func.sum(sessions.c.texts), func.sum(sessions.c.length))
-        texts, length = connection.execute(totals.where(within.sessions)).one()
-        corpus = ranking.Corpus(int(texts or 0), int(length or 0))
-        having = {term: _having(journal, connection, within, term) for term in terms}
-        rarity = ranking.rarities(having, corpus)
-        candidates, ids = _entries(connection, within, ranking.shortlist(having, rarity, size))
-        ranked = ranking.rank(candidates, having, corpus, period)
-        return [_Found(score, ids[entry.session], entry.seq) for score, entry in ranked], rarity
+        texts, length = connection.execute(totals.where(reach.sessions)).one()
+        corpus = Corpus(int(texts or 0), int(length or 0))
+        having = {term: _having(connection, reach, term) for term in terms}
+        rarity = rarities(having, corpus)
+        candidates = list(_candidates(connection, reach, shortlist(having, rarity, size)))
+        period = named_period(query, datetime.now(UTC).date())
+        return rank(candidates, having, corpus, period), rarity
 
-    return stored.query(journal, INDEX, ask, progress) if terms else ([], {})
+    return stored.query(reach.journal, INDEX, ask, progress) if terms else ([], {})
 
 
-def _having(journal: Journal, connection: Connection, within: Reach, term: str) -> list[int]:
+def _having(connection: Connection, reach: _Reach, term: str) -> list[int]:
+    """The positions of the texts within reach that have the term."""
+
     def keep(position: ColumnElement[int]) -> ColumnElement[bool]:
         # As a join, a planner could start from the entries, and walk through everyone's.
         entry = select(entries.c.position).select_from(_WITH_SESSION)
-        allowed = entry.where(entries.c.position == position, within.sessions, within.entries)
+        allowed = entry.where(entries.c.position == position, reach.sessions, reach.entries)
         return allowed.scalar_subquery().is_not(None)
 
-    index = journal.store.derived().text_index()
-    found = (index.having(connection, term, owner, keep, _MOST_A_TERM) for owner in within.owners)
+    index = reach.journal.store.derived().text_index()
+    found = (index.having(connection, term, owner, keep, _MOST_A_TERM) for owner in reach.owners)
     return list(chain.from_iterable(found))
 
 
-def _entries(
-    connection: Connection, within: Reach, positions: list[int]
-) -> tuple[list[ranking.Candidate], dict[int, str]]:
-    """What ranking needs of these positions, and the ids of their sessions."""
-    columns = select(
-        sessions.c.id, entries.c.note, entries.c.call, *entries.c[ranking.Candidate._fields]
-    )
-    found, ids = [], {}
+def _candidates(connection: Connection, reach: _Reach, positions: list[int]) -> Iterator[Candidate]:
+    own = (sessions.c.id if name == "session" else entries.c[name] for name in Candidate._fields)
+    rows = select(entries.c.note, entries.c.call, *own).select_from(_WITH_SESSION)
     for start in range(0, len(positions), _SHORTLIST):
         wanted = entries.c.position.in_(positions[start : start + _SHORTLIST])
-        for session, note, call, *fields in connection.execute(
-            columns.select_from(_WITH_SESSION).where(wanted)
-        ):
-            entry = ranking.Candidate(*fields)
-            if note or not within.is_undone(session, entry.seq, call):
-                found.append(entry)
-                ids[entry.session] = session
-    return found, ids
+        for note, call, *fields in connection.execute(rows.where(wanted)):
+            text = Candidate(*fields)
+            if note or not reach.is_undone(text.session, text.seq, call):
+                yield text
 
 
-def _hits(
-    journal: Journal, within: Reach, ranked: list[_Found], rarity: Mapping[str, float]
-) -> Iterator[Hit]:
-    for score, session, seq in ranked:
-        stream = Stream(journal, session)
-        record = stream.record(seq)
-        if record and type(record.event) in _KINDS and within.admits(stream):
+def _hits(reach: _Reach, ranked: list[tuple[float, Candidate]], rarity: _Rarity) -> Iterator[Hit]:
+    """Their texts are read from the log, so what is erased or damaged there is never shown."""
+    for score, text in ranked:
+        stream = Stream(reach.journal, text.session)
+        record = stream.record(text.seq)
+        if record and type(record.event) in _KINDS and reach.admits(stream):
             yield _hit(record, score, rarity)
 
 
-def _hit(record: Record, score: float, rarity: Mapping[str, float]) -> Hit:
+def _hit(record: e.Record, score: float, rarity: _Rarity) -> Hit:
     span = best_span(searchable_text(record.event), rarity)
     text = excerpt(record.event, span)
     marks: list[tuple[int, int]] = []
@@ -271,14 +242,14 @@ def _hit(record: Record, score: float, rarity: Mapping[str, float]) -> Hit:
     )
 
 
-def _answer(stream: Stream, turn: Hit, within: Reach, before_seq: int) -> Record | None:
+def _answer(stream: Stream, turn: Hit, reach: _Reach, before_seq: int) -> e.Record | None:
     """The last reply in the run of a user's turn, unless it was taken back."""
     upto = turn.seq + _REPLY_WITHIN
-    if turn.session == stream.id or turn.session in within.shares:
+    if turn.session == stream.id or turn.session in reach.shares:
         upto = min(upto, before_seq - 1)
     else:
         stream = Stream(stream.journal, turn.session)
     following = stream.read(turn.seq, upto)
-    run = list(takewhile(lambda record: not isinstance(record.event, UserTurn), following))
-    said = [r for r in run if isinstance(r.event, Reply) and r.event.text.strip()]
+    run = list(takewhile(lambda record: not isinstance(record.event, e.UserTurn), following))
+    said = [r for r in run if isinstance(r.event, e.Reply) and r.event.text.strip()]
     return next(reversed(stream.now().still_visible(said)), None)

@@ -1,7 +1,4 @@
-"""The three tools through which a model reads, writes and searches memory.
-
-The tools that we offer a model, declared in each provider's format.
-"""
+"""The three tools through which a model reads, writes and searches memory, also over MCP."""
 
 import inspect
 import re
@@ -30,9 +27,20 @@ if TYPE_CHECKING:
 _REFUSED = "Error: "
 _SAID_BY = {"user": "user", "reply": "assistant", "result": "tool result"}
 _MOST_NOTES_FOUND = 10
+# The date and scope that stand before a note where a model is shown it.
 _SHOWN_WITH = re.compile(
     r"^(?:- )?(?:\[\w+ note, [\d-]+\] |\d{4}-\d\d-\d\d )?(?:\((?:user|project)\) )?"
 )
+# What a model is told of each parameter of a tool of ours, `read_result` included.
+_DESCRIPTIONS = {
+    "scope": "user: about this user, seen only with them. project: seen with every user.",
+    "text": "One short fact that will still matter in later conversations.",
+    "replaces": "The exact text of a saved note that this one makes untrue, if there is one.",
+    "query": "Keywords or a question, in the words that were probably used.",
+    "seq": "The number in the mark at the end of the shortened result.",
+    "start": "The line to begin at: 1 if left out, and -20 for the last twenty.",
+    "match": "Give only the lines that hold this text, in any case. Put | between alternatives.",
+}
 
 
 class MemoryTools:
@@ -97,13 +105,11 @@ class MemoryTools:
         stream, terms = self._stream, set(query_terms(query))
         saved = notes.in_force(stream.journal, stream.user_id())
         shared = {r: len(terms.intersection(text_terms(note_of(r).text))) for r in saved}
-        best = sorted(filter(shared.__getitem__, saved), key=shared.__getitem__)[
-            -_MOST_NOTES_FOUND:
-        ]
+        ranked = sorted((r for r in saved if shared[r]), key=lambda r: shared[r])
         lines = [
             _line(f"[{note_of(r).scope} note, {r.at:%Y-%m-%d}]", note_of(r).text)
             for r in saved
-            if r in best
+            if r in ranked[-_MOST_NOTES_FOUND:]
         ]
         run = stream.now().current_run()
         for hit in recall(stream, query, run[0].seq if run else END):
@@ -191,18 +197,8 @@ def _line(label: str, text: str) -> str:
     return f"{label} " + "\n  ".join(text.splitlines())
 
 
-_DESCRIPTIONS = {
-    "scope": "user: about this user, seen only with them. project: seen with every user.",
-    "text": "One short fact that will still matter in later conversations.",
-    "replaces": "The exact text of a saved note that this one makes untrue, if there is one.",
-    "query": "Keywords or a question, in the words that were probably used.",
-    "seq": "The number in the mark at the end of the shortened result.",
-    "start": "The line to begin at: 1 if left out, and -20 for the last twenty.",
-    "match": "Give only the lines that hold this text, in any case. Put | between alternatives.",
-}
-
-
 def schemas(format: str, tools: list[Callable[..., str]]) -> list[dict[str, Any]]:
+    """The declarations of these tools of ours, in a provider's format."""
     declared = [
         ({"name": tool.__name__, "description": tool.__doc__}, _parameters(tool)) for tool in tools
     ]
