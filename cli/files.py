@@ -27,7 +27,7 @@ from .options import (
 from .output import print_json, progress, say, warn
 
 if TYPE_CHECKING:
-    from kernel.files import Imported, Skipped
+    from kernel import Imported, Skipped
 
 app = typer.Typer()
 
@@ -72,7 +72,7 @@ def import_(
     exports of ChatGPT and Claude.ai. Importing again adds only what is new. If anything had to be
     skipped, the rest is imported and the exit code is 1.
     """
-    from kernel.files import import_files
+    from kernel import import_files
     from kernel.files.sources import require_present
 
     require_present(paths)
@@ -135,7 +135,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write out a session, a dataset of runs, or the whole log. `import` can restore a log."""
-    from kernel.files import export_log
+    from kernel import export_log
     from kernel.inputs import RESERVED
     from projections import exports
 

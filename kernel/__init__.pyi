@@ -59,8 +59,9 @@ from .events import (
     Usage,
     UserTurn,
 )
-from .files import Imported, Skipped, export_log, import_files
-from .files.whole_log import copy_log
+from .files.imports import Imported, import_files
+from .files.transcripts import Skipped
+from .files.whole_log import copy_log, export_log
 from .journal.journal import Limits
 from .log import Log, Session, approve_note, correct_note, open, withdraw_note
 from .runs.guard import idempotency_key

@@ -14,10 +14,9 @@ from pathlib import Path
 
 from ..errors import InvalidInput
 from ..store.sqlite.layout import uri
-from .findings import Findings
-from .json_cursor import Broken, Cursor
+from .json_reader import Broken, Cursor
 from .times import time_of
-from .transcripts import Entry, Holder
+from .transcripts import Entry, Findings, Holder
 
 _COLUMNS = {"id", "session_id", "message_data", "created_at"}
 _COLUMN_NAMES = "SELECT name FROM pragma_table_info(?)"
@@ -49,25 +48,23 @@ def holders(path: Path, findings: Findings, limit: int) -> Iterator[Holder]:
                     (limit,),
                 )
                 for session, own in groupby(rows, lambda row: row[0]):
-                    holder = Holder(None, list_key="input", fields={"id": session})
+                    holder = Holder(findings, list_key="input", fields={"id": session})
                     for _, row, created, text in own:
-                        _add(holder, row, created, text, findings)
+                        _add(holder, Entry(findings, row, at=time_of(created)), text)
                     yield holder
     except (sqlite3.Error, UnicodeDecodeError) as error:
         cause = error if isinstance(error, sqlite3.Error) else "its schema is damaged"
         raise InvalidInput(f"SQLite cannot read it ({cause}). Import a backup of it") from None
 
 
-def _add(holder: Holder, row: int, created: object, text: str | None, findings: Findings) -> None:
+def _add(holder: Holder, row: Entry, text: str | None) -> None:
     if text is None:
-        findings.lose(row, "the entry is empty or over the size limit")
+        row.lose("the entry is empty or over the size limit")
         return
     try:
-        item = Cursor(iter([text] if text else []), len(text)).value()
+        holder.add(row._replace(size=len(text), value=Cursor(iter([text]), len(text)).value()))
     except Broken:
-        findings.lose(row, "the entry is not valid JSON")
-        return
-    holder.add(Entry(row, len(text), item, time_of(created)), findings)
+        row.lose("the entry is not valid JSON")
 
 
 def _tables(connection: sqlite3.Connection) -> list[str]:

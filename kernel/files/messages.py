@@ -1,4 +1,4 @@
-"""The entries of one conversation, as events. One that cannot be read costs only itself."""
+"""The conversations in JSON, as events. An entry that cannot be read costs only itself."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,10 +16,14 @@ from ..formats.openai import read_usage
 from ..formats.payloads import Json, kind_of, obj, string
 from ..formats.providers import certain_format
 from ..formats.wire import stored_form
-from . import branches, shapes, spellings
-from .findings import Findings
-from .transcripts import Entry, Holder, Item
+from . import products, rows, shapes
+from .json_reader import Cursor, JsonReader
+from .sources import Text
+from .times import split_time
+from .transcripts import Entry, Findings, Holder, Item, Transcript, cause, only
 
+# Which product wrote a file is told from so many of its values.
+_FIRST_VALUES = 20
 _SAMPLE = 200
 _SAMPLE_SIZE = 1 << 20
 _LARGEST_REPLY = 1 << 23
@@ -36,9 +40,45 @@ _PROMPTS = {
 _BESIDE_MESSAGES = ("response", "completion", "output", "answer", "choices", "system_message")
 
 
-def format_of(holder: Holder) -> str:
+def in_json(text: Text) -> Iterator[Transcript]:
+    """The conversations of a known product's file, or else of any lists of messages in it."""
+    preview = text.preview()
+    pieces = preview.pieces()
+    start = list(islice(pieces, 2))
+    # A first value that is longer may be the whole file, so it is read on only if it has a clue.
+    ahead = Cursor(chain(start, pieces if products.CLUE.search("".join(start)) else ()), text.limit)
+    first = islice(JsonReader(ahead, preview.findings, products.is_record).values(), _FIRST_VALUES)
+    product = products.of_file(entry.value for entry in first)
+    cursor = Cursor(text.pieces(), text.limit)
+    if product is None:
+        return in_holders(JsonReader(cursor, text.findings, shapes.is_or_holds_messages).holders())
+    text.findings.recognised = True
+    values = JsonReader(cursor, text.findings, product.recognises).values()
+    what = "a message: it is no JSON object"
+    return product.read(only(values, lambda value: isinstance(value, dict), what))
+
+
+def in_holders(holders: Iterable[Holder]) -> Iterator[Transcript]:
+    for holder in holders:
+        name = shapes.name_of(holder.fields) or holder.key or None
+        if read := products.of_messages(holder.fields, [entry.value for entry in _sample(holder)]):
+            conversation = read(holder)
+            yield conversation._replace(name=name or conversation.name)
+            continue
+        for at, (session, own) in enumerate(rows.by_session(holder)):
+            if (entries := rows.with_branches(own, session or name)) is not None:
+                # While a list held only its first session, that went under the list's own name.
+                formerly = (name or "") if session and at == 0 else None
+                format = _format_of(own)
+                items = _items(own, entries, format if format in formats.FORMATS else "openai")
+                yield Transcript(session or name, format, items, formerly=formerly)
+
+
+def _format_of(holder: Holder) -> str:
     """The conversation's format. A plain message, which could be of any, is read in this one."""
-    sample = [entry.value for entry in _spelled(first_entries(holder), Findings(""))]
+    unreported = Findings()
+    quiet = (entry._replace(findings=unreported) for entry in _sample(holder))
+    sample = [entry.value for entry in _respelled(quiet)]
     if sample and all(map(langchain.is_message, sample)):
         return "langchain"
     sample = [one for one in sample if shapes.is_entry(one) and not langchain.is_message(one)]
@@ -50,18 +90,17 @@ def format_of(holder: Holder) -> str:
     return "openai"
 
 
-def items(holder: Holder, format: str, findings: Findings) -> Iterator[Item]:
-    usual = format if format in formats.FORMATS else "openai"
-    first = True
-    for event in _prompt(holder, usual, findings):
-        yield Item(holder.line, len(str(event)), event)
-        first = False
-    for what in _overlooked(holder):
-        findings.lose_part(holder.line, what)
-    entries = chain(branches.marked(holder, findings), _exchange(holder))
-    for group in _groups(_spelled(entries, findings), usual):
-        for event in _with_aside(_events(group, usual, findings), group, usual):
-            if isinstance(event, Instructions) and event.inline == first:
+def _items(holder: Holder, entries: Iterable[Entry], usual: str) -> Iterator[Item]:
+    prompt, exchange = _prompt(holder, usual), _exchange(holder)
+    yield from (Item(holder.line, len(str(event)), event) for event in prompt)
+    for key in _BESIDE_MESSAGES:
+        if (value := holder.fields.get(key)) and value not in [entry.value for entry in exchange]:
+            what = f'"{key}" beside the messages. To import it, make it one of them'
+            holder.findings.lose_part(holder.line, what)
+    first = not prompt
+    for group in _groups(_respelled(chain(entries, exchange)), usual):
+        for event in _with_aside(_events(group, usual), group, usual):
+            if isinstance(event, Instructions):
                 event = replace(event, inline=not first)
             yield group[0].item(event)
             first = False
@@ -93,22 +132,13 @@ def _usage(aside: Json, model: str | None) -> Usage | None:
     return read_usage(aside, "input", "output") if "input_tokens" in counts else None
 
 
-def _overlooked(holder: Holder) -> Iterator[str]:
-    """What the holder has of the conversation outside its list."""
-    read = [entry.value for entry in _exchange(holder)]
-    for key in _BESIDE_MESSAGES:
-        if (value := holder.fields.get(key)) and value not in read:
-            yield f'"{key}" beside the messages. To import it, make it one of them'
+def _exchange(holder: Holder) -> list[Entry]:
+    """The request and the response, if the holder is `{"request": ..., "response": ...}`."""
+    payloads = filter(shapes.is_entry, map(holder.fields.get, ("request", "response")))
+    return [Entry(holder.findings, holder.line, 0, payload) for payload in payloads]
 
 
-def _exchange(holder: Holder) -> Iterator[Entry]:
-    for key in ("request", "response"):
-        payload = holder.fields.get(key)
-        if isinstance(payload, dict) and shapes.is_entry(payload):
-            yield Entry(holder.line, 0, payload)
-
-
-def first_entries(holder: Holder) -> Iterator[Entry]:
+def _sample(holder: Holder) -> Iterator[Entry]:
     size = 0
     for entry in islice(chain(holder.entries, _exchange(holder)), _SAMPLE):
         yield entry
@@ -116,7 +146,7 @@ def first_entries(holder: Holder) -> Iterator[Entry]:
             return
 
 
-def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
+def _prompt(holder: Holder, usual: str) -> list[Event]:
     for key, format in _PROMPTS.items():
         if (prompt := holder.fields.get(key)) is not None:
             format = "openai" if (format, usual) == ("anthropic", "openai") else format
@@ -125,26 +155,29 @@ def _prompt(holder: Holder, usual: str, findings: Findings) -> list[Event]:
                 if events := formats.parse(request, format):
                     return events
             except InvalidInput as error:
-                findings.lose(holder.line, f"the system prompt is unreadable: {cause(error)}")
+                holder.findings.lose(
+                    holder.line, f"the system prompt is unreadable: {cause(error)}"
+                )
     return []
 
 
-def _spelled(entries: Iterable[Entry], findings: Findings) -> Iterator[Entry]:
+def _respelled(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """An entry for each message as a provider has it, with the time and the own keys set apart."""
     for entry in entries:
-        value, time = spellings.split_time(entry.value)
+        value, time = split_time(entry.value)
         found, aside = [value], None
         if not langchain.is_message(value):
-            value, aside = spellings.split_extras(value)
+            value, aside = shapes.split_extras(value)
             try:
-                found = spellings.messages(value)
+                found = shapes.respelled(value)
             except InvalidInput as error:
-                entry.lose(findings, str(error))
+                entry.lose(str(error))
                 continue
             if time is None:
-                aside, time = spellings.split_time(aside)
-            for key in spellings.with_content(value, aside, found):
-                entry.lose_part(findings, unknown_part(key))
-        entry = entry.timed(time, findings)
+                aside, time = split_time(aside)
+            for key in shapes.unread_keys(value, aside, found):
+                entry.lose_unknown(key)
+        entry = entry.timed(time)
         yield from (entry._replace(value=message) for message in found[:-1])
         yield from (entry._replace(value=message, aside=aside) for message in found[-1:])
 
@@ -155,9 +188,8 @@ def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
     kind, size = None, 0
     for entry in entries:
         previous, kind = kind, _piece_of(entry.value, usual)
-        if group and (
-            kind is None or kind != previous or size > _LARGEST_REPLY or entry.live != group[0].live
-        ):
+        continues = kind is not None and kind == previous and size <= _LARGEST_REPLY
+        if group and not (continues and entry.live == group[0].live):
             yield group
             group, size = [], 0
         group.append(entry)
@@ -167,6 +199,7 @@ def _groups(entries: Iterable[Entry], usual: str) -> Iterator[list[Entry]]:
 
 
 def _piece_of(message: Json, usual: str) -> str | None:
+    """The format of the response that this may be one piece of."""
     if "candidates" in message:
         return "gemini"
     if shapes.is_item(message) or (usual == "openai-responses" and shapes.is_typed(message)):
@@ -177,22 +210,23 @@ def _piece_of(message: Json, usual: str) -> str | None:
     return None
 
 
-def _events(group: list[Entry], usual: str, findings: Findings) -> list[Event]:
+def _events(group: list[Entry], usual: str) -> list[Event]:
+    """If the group cannot be read as a whole, the entries that spoil it are left out."""
     try:
         events = _parse(group, usual)
     except (InvalidInput, LimitExceeded) as error:
         if len(group) == 1:
-            group[0].lose(findings, cause(error))
+            group[0].lose(cause(error))
             return []
     else:
         if langchain.is_message(group[0].value):
             for kind in langchain.unread(group[0].value):
-                group[0].lose_part(findings, unknown_part(kind))
+                group[0].lose_unknown(kind)
         return events
-    readable = [entry for entry in group if _events([entry], usual, findings)]
+    readable = [entry for entry in group if _events([entry], usual)]
     if len(readable) == len(group):
         return [event for entry in group for event in _parse([entry], usual)]
-    return _events(readable, usual, findings) if readable else []
+    return _events(readable, usual) if readable else []
 
 
 def _parse(group: list[Entry], usual: str) -> list[Event]:
@@ -210,13 +244,3 @@ def _parse(group: list[Entry], usual: str) -> list[Event]:
         with suppress(InvalidInput):
             return formats.parse(values, usual)
     return formats.parse(values, format)
-
-
-def unknown_part(kind: object) -> str:
-    return f'a part of the message that is not understood: "{kind!s:.60}"'
-
-
-def cause(error: Exception) -> str:
-    """The error's first sentence: its advice is for a caller of `record`."""
-    cause = str(error).partition(". ")[0].rstrip(".")
-    return cause[:1].lower() + cause[1:]

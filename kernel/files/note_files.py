@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,17 +16,14 @@ from ..runs import notes
 from ..runs import run as keys
 from ..runs.notes import gist, note_of
 from .output import replacing
+from .sources import Source, Text
 
+_LARGEST_FILE = 1 << 22
 _BULLET = re.compile(r"\s*(?:[-*+•]|\d{1,3}[.)])(?:\s+|$)")
 _NO_NOTE = re.compile(r"#{1,6}(?: .*)?|[-*_=]{3,}|<!--.*-->")
 _OWNER = re.compile(
     r'^<!-- user: ("[^\\"]*+(?:\\(?:["\\bfnrt]|u[0-9a-f]{4})[^\\"]*+)*+") -->', re.M
 )
-
-
-def is_export(name: str, text: str) -> bool:
-    """Whether it begins as `export_notes` wrote it, which it does for a scope with no notes too."""
-    return any(name == f"{s}.md" and text.startswith(_heading(s)) for s in SCOPES)
 
 
 def export_notes(journal: Journal, folder: Path, user: str | None) -> dict[str, int]:
@@ -52,60 +49,56 @@ def export_notes(journal: Journal, folder: Path, user: str | None) -> dict[str, 
     return counts
 
 
-def import_notes(
-    journal: Journal, name: str, text: str, user: str | None, refused: Callable[[int, str], None]
-) -> int:
-    """Add a file's notes and count the new ones. Each refusal goes to `refused(line, why)`."""
-    name, key = name.lower(), _key(text, user)
-    held = name == "notes.txt"
-    if name == "user.md" and user is None:
-        user = _owner(text)
-    scope: Scope = "project" if name == "project.md" or user is None else "user"
-    accepted = []
-    for line, entry in _entries(text, continued=not held):
-        note = Note(entry, scope, held=held, by="import")
-        try:
-            journal.policy.check_note(note, user)
-        except NoteRefused as refusal:
-            refused(line, str(refusal))
-        else:
-            accepted.append(note)
-    return _append_new(journal, scope, user if scope == "user" else None, accepted, held, key)
+class NoteFile:
+    """The `notes` of a file that is imported. Each one that the log would refuse is a loss."""
 
+    def __init__(self, journal: Journal, source: Source, text: Text, user: str | None) -> None:
+        if source.size > _LARGEST_FILE:
+            raise InvalidInput(f"a file of notes has at most {_LARGEST_FILE:,} bytes. Split it")
+        name, content = source.path.name.lower(), "".join(text.pieces())
+        self._journal, self._held = journal, name == "notes.txt"
+        # An erasure keeps a digest of this key, by which the file is known afterwards.
+        self._key = f"import {sha256(ascii((user, content)).encode()).hexdigest()[:6]}"
+        if name == "user.md" and user is None:
+            user = _owner(content)
+        self._user = None if name == "project.md" else user
+        self._scope: Scope = "project" if self._user is None else "user"
+        self._book, self.notes = notes.notebook(journal, self._user), list[Note]()
+        for line, entry in _entries(content, continued=not self._held):
+            note = Note(entry, self._scope, held=self._held, by="import")
+            try:
+                journal.policy.check_note(note, user)
+                self.notes.append(note)
+            except NoteRefused as refusal:
+                text.findings.lose(line, str(refusal).rstrip("."))
+        # `export_notes` writes a file for a scope with no notes too.
+        is_export = name == f"{self._scope}.md" and content.startswith(_heading(self._scope))
+        if not (self.notes or is_export or text.findings.skipped()):
+            raise InvalidInput("it holds no notes")
 
-def was_erased(journal: Journal, text: str, user: str | None) -> bool:
-    """Whether this file has been imported, and any of the notes that it added erased."""
-    key = _key(text, user)
-    for record in journal.topic("erasure"):
-        if record.session.startswith(notes.NOTEBOOK):
-            book = Stream(journal, record.session)
-            went_whole = keys.digest(book.id, key) in keys.erased(book.now())
-            if went_whole or any(type(r.event) is Erased for r in book.keyed(key) or ()):
-                return True
-    return False
+    def was_erased(self) -> bool:
+        """Whether this file has been imported, and any of the notes that it added erased."""
+        for record in self._journal.topic("erasure"):
+            if record.session.startswith(notes.NOTEBOOK):
+                book = Stream(self._journal, record.session)
+                went_whole = keys.digest(book.id, self._key) in keys.erased(book.now())
+                if went_whole or any(type(r.event) is Erased for r in book.keyed(self._key) or ()):
+                    return True
+        return False
 
+    def add_new(self) -> int:
+        key = None if self._book.keyed(self._key) else self._key
+        return len(self._book.transact(self._new, key))
 
-def _key(text: str, user: str | None) -> str:
-    return f"import {sha256(ascii((user, text)).encode()).hexdigest()[:6]}"
-
-
-def _append_new(
-    journal: Journal, scope: Scope, user: str | None, new: list[Note], held: bool, key: str
-) -> int:
-    def decide(_: View) -> list[Note]:
+    def _new(self, _: View) -> list[Note]:
         # A line that a person has turned down once is not put before them again.
-        records = (
-            notes.events(journal, scope, user) if held else notes.current(journal, scope, user)
-        )
-        said = [record.event for record in records if isinstance(record.event, Note)]
-        known = {gist(note.text) for note in said if held or not note.held}
+        read = notes.events if self._held else notes.current
+        events = (record.event for record in read(self._journal, self._scope, self._user))
+        known = {gist(n.text) for n in events if isinstance(n, Note) and (self._held or not n.held)}
         distinct: dict[str, Note] = {}
-        for note in new:
+        for note in self.notes:
             distinct.setdefault(gist(note.text), note)
         return [note for text, note in distinct.items() if text not in known]
-
-    book = notes.notebook(journal, user)
-    return len(book.transact(decide, None if book.keyed(key) else key))
 
 
 def _heading(scope: Scope) -> str:
@@ -120,9 +113,8 @@ def _owner(text: str) -> str:
 
 def _entries(text: str, continued: bool) -> Iterator[tuple[int, str]]:
     """Each note with its line number. With `continued`, indented lines go on with a bullet."""
-    start, lines = 0, list[str]()
-    open_bullet = False
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    start, lines, open_bullet = 0, list[str](), False
+    for number, line in enumerate([*text.split("\n"), ""], 1):
         if open_bullet and line.startswith("  "):
             lines.append(line[2:])
             continue
@@ -132,5 +124,3 @@ def _entries(text: str, continued: bool) -> Iterator[tuple[int, str]]:
         open_bullet = continued and bullet is not None and not line[0].isspace()
         body = line[bullet.end() :] if bullet else line
         start, lines = number, [] if _NO_NOTE.fullmatch(line.strip()) else [body]
-    if entry := "\n".join(lines).strip():
-        yield start, entry

@@ -1,14 +1,19 @@
-"""The files that an import's arguments name."""
+"""The files that an import's arguments name, and their text, whatever its encoding."""
 
+import codecs
 import glob
+import io
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO
 from unicodedata import normalize
@@ -17,12 +22,23 @@ from ..errors import InvalidInput, NotFound
 from ..journal.journal import Journal
 from .products.claude_code import is_side_file
 from .products.codex import thread_of
+from .transcripts import Findings
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".txt", ".db", ".sqlite", ".sqlite3")
 _NOTES_FILES = ("project.md", "user.md", "notes.txt")
 _IN_MEMORY = 1 << 24
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _OTHER_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ")
+
+_PIECE = 1 << 18
+# Enough to judge by. In more, one broken byte of UTF-8 would likelier pass for another encoding.
+_SAMPLE = 512
+# Taken in pairs and never right after a lead byte, so that no character of any encoding is split.
+_LONG_ASCII = re.compile(rb"(?<![\x80-\xff])(?:[\t\r\n -~]{2}){12,}+")
+_SPACED_BY_ZEROS = re.compile(rb"\0[^\0]\0")
+# A noncharacter marks unreadable bytes, to tell them from a U+FFFD that the file really holds.
+_UNREADABLE, _MARKING = "\ufdd0", "kernel-import"
+codecs.register_error(_MARKING, lambda error: (_UNREADABLE, getattr(error, "end", 0)))
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,10 @@ class Source:
     @property
     def name(self) -> str:
         return normalize("NFC", _unpacked_name(self.path).stem)
+
+    @property
+    def holds_notes(self) -> bool:
+        return self.path.name.lower() in _NOTES_FILES
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -72,15 +92,20 @@ def find(
     found = []
     for one in given:
         if one == "-":
-            found.append(_copied("stdin", Path("stdin"), sys.stdin.buffer, stack))
-        else:
-            for path in _named_by(one):
-                found += _at(journal, path, stack, warnings)
+            found.append(_copied(Path("stdin"), sys.stdin.buffer, stack))
+        for path in () if one == "-" else _named_by(one):
+            if path.is_dir():
+                found += _inside(journal, path, warnings)
+            elif is_part_of(journal, path):
+                raise InvalidInput(
+                    f"{path} is a file of the log itself. Name another file or --log."
+                )
+            elif path.is_file():
+                found.append(Source(str(path), path, path.stat().st_size))
+            else:
+                with path.open("rb") as pipe:
+                    found.append(_copied(path, pipe, stack))
     return list(_whole_threads(found))
-
-
-def is_notes_file(name: str) -> bool:
-    return name.lower() in _NOTES_FILES
 
 
 def is_part_of(journal: Journal, path: Path) -> bool:
@@ -102,21 +127,10 @@ def _named_by(given: str | os.PathLike[str]) -> list[Path]:
     return [Path(match) for match in sorted(matches) if os.path.exists(match)]
 
 
-def _at(journal: Journal, path: Path, stack: ExitStack, warnings: list[str]) -> Iterable[Source]:
-    if path.is_dir():
-        return _inside(journal, path, warnings)
-    if is_part_of(journal, path):
-        raise InvalidInput(f"{path} is a file of the log itself. Name another file or --log.")
-    if path.is_file():
-        return [Source(str(path), path, path.stat().st_size)]
-    with path.open("rb") as pipe:
-        return [_copied(str(path), path, pipe, stack)]
-
-
-def _copied(label: str, path: Path, stream: IO[bytes], stack: ExitStack) -> Source:
+def _copied(path: Path, stream: IO[bytes], stack: ExitStack) -> Source:
     """A stream can be read only once, and telling what it holds takes a look ahead."""
     copy = _copy(stream, stack)
-    return Source(label, path, copy.tell(), copy=copy)
+    return Source(str(path), path, copy.tell(), copy=copy)
 
 
 def _copy(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
@@ -181,8 +195,8 @@ def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Sourc
             beside_a_database = path.name.endswith(("-wal", "-shm"))
             if beside_a_database or not path.is_file() or is_part_of(journal, path):
                 continue
-            readable = _unpacked_name(path).suffix.lower() in _SUFFIXES or is_notes_file(path.name)
-            if readable and not is_side_file(path):
+            readable = _unpacked_name(path).suffix.lower() in _SUFFIXES
+            if (readable or path.name.lower() in _NOTES_FILES) and not is_side_file(path):
                 within = "/".join(path.parent.relative_to(root).parts)
                 yield Source(str(path), path, path.stat().st_size, within)
             else:
@@ -190,3 +204,86 @@ def _inside(journal: Journal, root: Path, warnings: list[str]) -> Iterator[Sourc
     if others:
         listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if others[3:] else "")
         warnings.append(f"{root}: passed over {listed}. To import such a file, name it")
+
+
+@dataclass(frozen=True)
+class Text:
+    """An open file as text, which can be read again. `limit` is the size of the largest event.
+
+    `advance` is told how many bytes have been read.
+    """
+
+    file: IO[bytes]
+    encoding: str
+    findings: Findings
+    limit: int
+    advance: Callable[[int], None]
+
+    def preview(self) -> "Text":
+        """The same text for a look ahead, which reports neither losses nor progress."""
+        return replace(self, findings=Findings(), advance=lambda read: None)
+
+    def pieces(self) -> Iterator[str]:
+        """With "\\n" line ends. Bytes that mean nothing become U+FFFD, and are reported."""
+        by_encoding = codecs.getincrementaldecoder(self.encoding)(_MARKING)
+        decoder, line = io.IncrementalNewlineDecoder(by_encoding, translate=True), 1
+        for at, data in enumerate(chain(_blocks(self.file), [b""])):
+            try:
+                text = decoder.decode(data, final=not data)
+            except UnicodeError as error:
+                raise InvalidInput(
+                    f"it is not {self.encoding}: {error}. Check --encoding"
+                ) from None
+            for number, one in enumerate(text.split("\n") if _UNREADABLE in text else (), line):
+                if _UNREADABLE in one:
+                    self.findings.garble(number)
+            line += text.count("\n")
+            if text := (text if at else text.removeprefix("\ufeff")).replace(_UNREADABLE, "\ufffd"):
+                self.advance(self.file.tell())
+                yield text
+
+    def lines(self, longest: int) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, with its number. Only "\\n" ends one; U+2028 does not."""
+        number, held, size = 1, list[str](), 0
+        for piece in chain(self.pieces(), ["\n"]):
+            for index, part in enumerate(piece.split("\n")):
+                if index:
+                    if size > longest:
+                        reason = f"the line is over the limit of {longest:,} characters"
+                        self.findings.lose(number, reason)
+                    elif line := "".join(held).strip().strip("\ufeff\x1a"):
+                        yield number, line
+                    number, held, size = number + 1, [], 0
+                size += len(part)
+                if size <= longest:
+                    held.append(part)
+
+
+def encoding_of(file: IO[bytes], findings: Findings) -> str:
+    import chardet
+
+    # chardet judges by the start of what it is given, where plain ASCII would crowd out the rest.
+    blocks = _blocks(file)
+    telling = (block for block in blocks if not block.isascii() or _SPACED_BY_ZEROS.search(block))
+    sample = _LONG_ASCII.sub(b"", next(telling, b"") + file.read(_PIECE))[:_SAMPLE]
+    era = chardet.EncodingEra.MODERN_WEB
+    name = chardet.detect(sample, encoding_era=era, prefer_superset=True)["encoding"]
+    if name is None:
+        raise InvalidInput("it is not a text file. If it is one, name its --encoding")
+    if not name.lower().startswith("utf"):
+        findings.warn(f"read as {name}. If that is wrong, pass --encoding")
+    return name
+
+
+def require_encoding(encoding: str) -> None:
+    try:
+        b"\n".decode(encoding, "replace")
+    except (LookupError, ValueError):
+        raise InvalidInput(
+            f'"{encoding}" is not a text encoding. Use a name such as cp949 or shift_jis.'
+        ) from None
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(partial(file.read, _PIECE), b"")

@@ -3,8 +3,20 @@
 import re
 from datetime import UTC, datetime
 
+from ..formats.payloads import Json, without
+
+TIME_KEYS = {
+    "timestamp",
+    "time",
+    "ts",
+    "datetime",
+    "date",
+    "created_at",
+    "createdat",
+    "create_time",
+}
 _ZONES = {"UTC": 0, "GMT": 0, "Z": 0, "KST": 9 * 3600, "JST": 9 * 3600}
-# What dateutil does not know, or would read with the opposite sign, and what it reads instead.
+# Spellings that dateutil does not know, or reads with the opposite sign, and their replacements.
 _RESPELLED = (
     (r"[월화수목금토일]요일|\([월화수목금토일]\)", ""),
     (r"(\d+)시\s*(\d+)분\s*(\d+)초", r"\1:\2:\3"),
@@ -14,8 +26,24 @@ _RESPELLED = (
     (r"^(\d{4})\s*[.년年]\s*(\d+)\s*[.월月]\s*(\d+)\s*[.일日]?", r"\1-\2-\3 "),
     (r"(?:GMT|UTC)([+-][\d:]+)(?: \(.*\))?", r"\1"),
 )
-# As in a file's name. Both parsers would take the minutes for an offset from UTC.
+# A time with dashes, as in a file's name. The parsers would take its minutes for a zone's offset.
 _DASHED = re.compile(r"(\d{4}-\d\d-\d\d)[ T_-](\d\d-\d\d(?:-\d\d)?)")
+
+
+def split_time(entry: Json) -> tuple[Json, object]:
+    """The entry without the time that an application added to it, and that time as it is given."""
+    given = {key: value for key, value in entry.items() if value and key.lower() in TIME_KEYS}
+    day, clock = given.get("date"), given.get("time")
+    if type(day) is str and type(clock) is str and time_of(both := f"{day} {clock}"):
+        return without(entry, "date", "time"), both
+    key = next((key for key, value in given.items() if time_of(value)), None)
+    key = key or next((key for key, value in given.items() if not _is_duration(value)), None)
+    return (entry, None) if key is None else (without(entry, key), given[key])
+
+
+def _is_duration(value: object) -> bool:
+    """A small number under "time" is how long the reply took."""
+    return isinstance(value, int | float) and not value > 1e7
 
 
 def time_of(value: object) -> datetime | None:

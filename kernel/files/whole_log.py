@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import IO, Annotated, Any
@@ -23,9 +23,10 @@ from ..store.chain import GENESIS, Head, Row, digest_of, hash_after, is_readable
 from ..store.codec import LOST, lost_row
 from ..upkeep.copy import Copied, copy
 from ..values import escape_json_bytes
-from .findings import Findings
-from .naming import alternatives
+from .merge import alternatives
 from .output import replacing
+from .sources import Text
+from .transcripts import Findings
 
 VERSION = 1
 
@@ -159,18 +160,17 @@ class _Target:
     stopped: bool = False
 
 
-def restore(
-    store: Store, lines: Iterable[tuple[int, str]], findings: Findings, write: bool
-) -> Iterator[tuple[str, int]]:
+def restore(store: Store, text: Text, write: bool) -> Iterator[tuple[str, int]]:
     """Gives each session's id and the number of events that it gained.
 
     A row is known by its salted digest, which erasure keeps. Hashes are made anew from the log's
     own chain, and so come out the same unless a line was lost or a session had to be renamed.
     """
+    findings = text.findings
     restorer = _Restorer(store, findings, write)
     number, awaited = 0, set[int]()
-    for number, text in lines:
-        if found := _parsed(number, text, findings):
+    for number, written in text.lines(3 * text.limit):
+        if found := _parsed(number, written, findings):
             line, row = found
             findings.read += 1
             (awaited.add if line.position < line.until else awaited.discard)(line.until)
@@ -262,8 +262,7 @@ class _Restorer:
         if not found and parent is not None:
             self._branch(target, source, number, line, row)
         if not found and name != line.session and not target.stopped:
-            taken = f'session "{line.session}" holds a different conversation'
-            self.findings.warn(f'{taken}; this is "{name}"')
+            self.findings.warn_renamed(line.session, name)
         return target
 
     def _branch(

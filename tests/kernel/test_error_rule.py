@@ -4,8 +4,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import ToolResult
-from kernel.files.imports import import_files
+from kernel import ToolResult, import_files
 from projections.reports.patterns import result_message
 
 MCP = {"content": [{"type": "text", "text": "The shed is shut"}]}

@@ -4,24 +4,22 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from msgspec.structs import replace
 
 from ...events import Event, Failure, Instructions, Reply, Summary, ToolCall, ToolResult, UserTurn
 from ...formats.payloads import Json, kind_of, obj, objs, string, without
-from ..branches import Tree
-from ..findings import Findings
-from ..spool import Spool
-from ..transcripts import Caller, Entry, Item, Transcript
-from .parts import listed, parsed, run_tags
+from ..rows import Tree
+from ..transcripts import Caller, Entry, Item, Spool, Transcript, listed
 
 _FORMAT = "claude-code"
-
+_WORKTREE = re.compile(r"[/\\]\.claude[/\\]worktrees[/\\]")
 _SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _INTERRUPTED = "[Request interrupted"
-# How the lines begin that Claude Code itself writes in the user's role.
-_NO_TURN = (_INTERRUPTED, "<local-command-", "<task-notification>", "<bash-")
+# How the lines begin that Claude Code itself writes in the user's role. Notices wake the model.
+_NOTICES = ("<task-notification>", "<bash-")
+_NO_TURN = (_INTERRUPTED, "<local-command-", *_NOTICES)
 _COMMAND = "<command-name>"
 
 
@@ -39,17 +37,22 @@ def recognises(line: Json) -> bool:
 def is_side_file(path: Path) -> bool:
     """Whether it is one of the files without messages that lie among the sessions."""
     session = path.absolute().parent.parent
-    of_a_session = path.parent.name == "tool-results" and (
-        _SESSION_ID.fullmatch(session.name) is not None or Path(f"{session}.jsonl").exists()
-    )
-    return (
-        of_a_session
-        or path.name == "sessions-index.json"
-        or (path.name.startswith("agent-") and path.name.endswith(".meta.json"))
-    )
+    if path.parent.name == "tool-results" and (
+        _SESSION_ID.fullmatch(session.name) or Path(f"{session}.jsonl").exists()
+    ):
+        return True
+    return path.name == "sessions-index.json" or path.match("agent-*.meta.json")
 
 
-def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator[Transcript]:
+def run_tags(folder: object, branch: object) -> dict[str, str] | None:
+    """The tags of a run in this working folder. A worktree counts as its project."""
+    # This kind of path takes both separators, so the file may come from any system.
+    project = PureWindowsPath(_WORKTREE.split(string(folder) or "")[0]).name
+    tags = {"project": project, "branch": string(branch)}
+    return {name: value for name, value in tags.items() if value} or None
+
+
+def read(entries: Iterable[Entry]) -> Iterator[Transcript]:
     threads = defaultdict[tuple[str | None, str | None], _AgentLines](_AgentLines)
     unnamed_agents: dict[str | None, str | None] = {}
     session = None
@@ -65,10 +68,9 @@ def read(entries: Iterable[Entry], fields: Json, findings: Findings) -> Iterator
         if kind_of(line) in ("user", "assistant") or (kind_of(line) and not has_message):
             threads[session, agent].add(entry)
         else:
-            entry.lose(findings, f"the line has the unknown type {line.get('type')!r:.40}")
+            entry.lose(f"the line has the unknown type {line.get('type')!r:.40}")
     for (session, agent), thread in sorted(threads.items(), key=lambda one: bool(one[0][1])):
-        items = _without_local_commands(_items(thread.lines(), thread.folder, findings))
-        found = Transcript(session, _FORMAT, items, grows=True, spawned=thread.spawned)
+        found = Transcript(session, _FORMAT, thread.items(), grows=True, spawned=thread.spawned)
         if agent and session:
             yield found._replace(name=agent, caller=Caller(session, thread.call))
         else:
@@ -81,9 +83,11 @@ class _AgentLines:
     def __init__(self) -> None:
         self.call: str | None = None
         # The first working folder: later lines follow the shell into others.
-        self.folder: str | None = None
+        self._folder: str | None = None
         self.spawned: dict[str, str] = {}
-        self._tree, self._lines = Tree(), Spool[tuple[int | None, Entry]]()
+        self._tree, self._lines = Tree(), Spool[Entry]()
+        self._nodes: list[int | None] = []
+        # By the id of each response, that of its first line.
         self._responses: dict[str, str] = {}
 
     def add(self, entry: Entry) -> None:
@@ -95,7 +99,7 @@ class _AgentLines:
         if parent is None and line.get("subtype") == "compact_boundary":
             parent = ""
         self.call = string(line.get("parent_tool_use_id")) or self.call
-        self.folder = self.folder or string(line.get("cwd"))
+        self._folder = self._folder or string(line.get("cwd"))
         if agent := string(obj(line.get("toolUseResult")).get("agentId")):
             for block in objs(_blocks(line))[:1]:
                 self.spawned.setdefault(agent, str(block.get("tool_use_id")))
@@ -108,13 +112,12 @@ class _AgentLines:
             node = tree.join(id, "" if parent is None and tree.last is not None else parent)
         if kind_of(line) in ("user", "assistant", "result") or _queued(line):
             # The tool's own record of a result repeats it, often at great length.
-            self._lines.add(
-                (node, entry._replace(value=without(line, "toolUseResult"))), entry.size
-            )
+            self._lines.add(entry._replace(value=without(line, "toolUseResult")))
+            self._nodes.append(node)
 
-    def lines(self) -> Iterator[Entry]:
-        live = self._tree.live()
-        return (entry._replace(live=node in live) for node, entry in self._lines)
+    def items(self) -> Iterator[Item]:
+        lines = self._tree.marked(self._lines, self._nodes)
+        return _without_local_commands(_items(lines, self._folder))
 
 
 def _without_local_commands(items: Iterable[Item]) -> Iterator[Item]:
@@ -123,7 +126,8 @@ def _without_local_commands(items: Iterable[Item]) -> Iterator[Item]:
     before: Event | None = None
     for item in chain(items, [None]):
         event = item.event if item else None
-        if item and held and isinstance(event, Instructions) and not _wakes_the_model(event):
+        is_its_output = isinstance(event, Instructions) and not event.text.startswith(_NOTICES)
+        if item and held and is_its_output:
             held.append(item)
             continue
         answered = isinstance(event, Failure) or (isinstance(event, Reply) and bool(event.model))
@@ -142,32 +146,27 @@ def _is_command(event: Event | None) -> bool:
     return isinstance(event, UserTurn) and event.text.startswith(_COMMAND) and not event.media
 
 
-def _wakes_the_model(said: Instructions) -> bool:
-    return said.text.startswith(("<task-notification>", "<bash-"))
-
-
-def _items(lines: Iterable[Entry], folder: str | None, findings: Findings) -> Iterator[Item]:
+def _items(lines: Iterable[Entry], folder: str | None) -> Iterator[Item]:
     """A response's lines are joined. Results that came among them follow it."""
     blocks: list[Entry] = []
     results: list[Item] = []
     for entry in lines:
-        entry = entry.timed(entry.value.get("timestamp"), findings)
-        line = entry.value
+        line, entry = entry.value, entry.timed(entry.value.get("timestamp"))
         if blocks and _response_id(line) and _response_id(line) == _response_id(blocks[0].value):
             blocks.append(entry)
             continue
         is_response = kind_of(line) == "assistant"
-        said = [] if is_response else [*map(entry.item, _said(entry, folder, findings))]
+        said = [] if is_response else [*map(entry.item, _said(entry, folder))]
         if blocks and not is_response and not _is_prompt(line):
             results += said
             continue
-        yield from _response(blocks, results, findings)
+        yield from _response(blocks, results)
         blocks, results = [entry] if is_response else [], []
         yield from said
-    yield from _response(blocks, results, findings)
+    yield from _response(blocks, results)
 
 
-def _response(lines: list[Entry], after: list[Item], findings: Findings) -> Iterator[Item]:
+def _response(lines: list[Entry], after: list[Item]) -> Iterator[Item]:
     if not lines:
         return
     first, message = lines[0], obj(lines[-1].value.get("message"))
@@ -181,7 +180,7 @@ def _response(lines: list[Entry], after: list[Item], findings: Findings) -> Iter
     response = {**message, "role": "assistant", "content": content}
     response |= {"stop_reason": stop or ("tool_use" if calls else "end_turn")}
     response |= {"model": None, "usage": None} if synthetic else {}
-    for event in parsed(first, response, "anthropic", findings):
+    for event in first.parsed(response, "anthropic"):
         if isinstance(event, Reply) and first.value.get("isApiErrorMessage"):
             kind = string(first.value.get("error"))
             event = Failure(event.text, None if kind == "unknown" else kind, overrules=True)
@@ -191,7 +190,7 @@ def _response(lines: list[Entry], after: list[Item], findings: Findings) -> Iter
     yield from after
 
 
-def _said(entry: Entry, folder: str | None, findings: Findings) -> Iterator[Event]:
+def _said(entry: Entry, folder: str | None) -> Iterator[Event]:
     line = entry.value
     if kind_of(line) == "result":
         if line.get("is_error"):
@@ -199,7 +198,7 @@ def _said(entry: Entry, folder: str | None, findings: Findings) -> Iterator[Even
             yield Failure(string(line.get("result")) or kind or "", kind, overrules=True)
         return
     content = _queued(line) or obj(line.get("message")).get("content")
-    for event in parsed(entry, {"role": "user", "content": content}, "anthropic", findings):
+    for event in entry.parsed({"role": "user", "content": content}, "anthropic"):
         if isinstance(event, ToolResult):
             yield replace(event, flagged_ok=event.error is None)
         elif not isinstance(event, UserTurn):
@@ -210,7 +209,7 @@ def _said(entry: Entry, folder: str | None, findings: Findings) -> Iterator[Even
             yield replace(event, tags=run_tags(folder, line.get("gitBranch")))
         else:
             for media in event.media:
-                entry.lose_part(findings, f"an attachment ({media.kind}) outside a user turn")
+                entry.lose_part(f"an attachment ({media.kind}) outside a user turn")
             yield Instructions(event.text, inline=True)
 
 

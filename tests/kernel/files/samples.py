@@ -4,7 +4,7 @@ import json
 
 import kernel
 import projections
-from kernel.files import import_files
+from kernel import import_files
 
 
 def said(role, content):

@@ -8,7 +8,7 @@ import pytest
 
 import kernel
 import projections
-from kernel.files import import_files
+from kernel import import_files
 from kernel.formats import FORMATS
 from tests.kernel.files.samples import as_json, as_lines, figures, save
 

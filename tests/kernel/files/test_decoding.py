@@ -2,8 +2,7 @@ import codecs
 
 import pytest
 
-from kernel import InvalidInput
-from kernel.files import import_files
+from kernel import InvalidInput, import_files
 from tests.kernel.files.samples import STOCK, as_json, as_lines, imported, said, talk
 
 SAVED_AS = {

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import kernel
 import projections
-from kernel.files import export_log, import_files
+from kernel import export_log, import_files
 from kernel.formats import FORMATS
 from tests.kernel.files.samples import STOCK, as_json, as_lines, save
 

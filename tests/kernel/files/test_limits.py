@@ -5,7 +5,8 @@ import tracemalloc
 import pytest
 
 import kernel
-from kernel.files import import_files, merging, spool
+from kernel import import_files
+from kernel.files import merge, transcripts
 from tests.kernel.files.samples import as_json, as_lines, said, save, talk, texts
 
 CAPPED = """
@@ -55,8 +56,8 @@ def test_input_past_the_limits_is_refused_under_a_1_gb_cap(tmp_path):
 
 @pytest.mark.parametrize("write", [as_lines, lambda all: as_json({"messages": all})])
 def test_a_large_file_is_never_held_whole(path, file, write, monkeypatch):
-    monkeypatch.setattr(spool, "_HELD", 1 << 17)
-    monkeypatch.setattr(merging, "_PART_SIZE", 1 << 17)
+    monkeypatch.setattr(transcripts, "_MOST_IN_MEMORY", 1 << 17)
+    monkeypatch.setattr(merge, "_PART_SIZE", 1 << 17)
     with kernel.open(path, durability="normal") as log:
         import_files(log, save(file, talk(1)), session="to load the code")
         save(file, write([said("user", f"{number} " + "x" * 40_000) for number in range(400)]))

@@ -3,8 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from kernel import Custom, ToolCall, ToolResult
-from kernel.files import import_files
+from kernel import Custom, ToolCall, ToolResult, import_files
 from tests.kernel.files.samples import events, imported, save
 
 NIGHT = "23:59:12 user turn 1\n00:00:03 답변\n23:59:59 late\n00:00:09 user turn 2\n"

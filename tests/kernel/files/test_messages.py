@@ -4,8 +4,17 @@ from datetime import UTC, datetime
 import pytest
 
 import projections
-from kernel import Instructions, InvalidInput, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
-from kernel.files import import_files
+from kernel import (
+    Instructions,
+    InvalidInput,
+    Media,
+    Reply,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserTurn,
+    import_files,
+)
 from kernel.formats import FORMATS
 from tests.kernel.files.samples import (
     STOCK,

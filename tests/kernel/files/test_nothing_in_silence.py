@@ -6,8 +6,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import Usage
-from kernel.files import import_files
+from kernel import Usage, import_files
 from kernel.files.times import time_of
 from kernel.formats import FORMATS
 from tests.kernel.files.products.samples import answer, block, codex, turn, typed, use

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kernel.files import import_files
+from kernel import import_files
 from tests.kernel.files.products.samples import history
 from tests.kernel.files.samples import as_lines, imported, said, save, talk
 

@@ -7,8 +7,7 @@ import pytest
 
 import kernel
 import projections
-from kernel import InvalidInput, NotFound
-from kernel.files import export_log, import_files
+from kernel import InvalidInput, NotFound, export_log, import_files
 from tests.kernel.files.samples import as_json, events, said, save, talk
 
 TRY_TO_LOCK = (

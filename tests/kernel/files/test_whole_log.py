@@ -6,8 +6,7 @@ from contextlib import closing
 import pytest
 
 import kernel
-from kernel import Custom, DamageWarning, InvalidInput
-from kernel.files import export_log, import_files
+from kernel import Custom, DamageWarning, InvalidInput, export_log, import_files
 from kernel.log import journal_of
 from kernel.store import codec
 from tests.kernel.files.samples import STOCK, save, texts

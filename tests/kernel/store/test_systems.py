@@ -13,7 +13,7 @@ from sqlalchemy import Engine, event
 
 import kernel
 import projections
-from kernel.files import export_log
+from kernel import export_log
 from kernel.log import journal_of
 from kernel.store.disk import FileLock, sync
 from kernel.upkeep.backup import rotate

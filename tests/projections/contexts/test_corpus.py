@@ -7,8 +7,7 @@ import pytest
 
 import kernel
 from benchmarks.context import NEWER_CLAUDE, count_ratios, ids_kept
-from kernel import Reply, UserTurn
-from kernel.files.imports import import_files
+from kernel import Reply, UserTurn, import_files
 from kernel.formats import FORMATS
 from kernel.log import stream_of
 from projections import context

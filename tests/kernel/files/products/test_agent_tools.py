@@ -4,7 +4,7 @@ import pytest
 
 import kernel
 import projections
-from kernel.files import import_files
+from kernel import import_files
 from tests.kernel.files.products.samples import (
     CLAUDE_CODE,
     CODEX,

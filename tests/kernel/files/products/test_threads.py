@@ -4,8 +4,7 @@ import pytest
 import zstandard
 
 import projections
-from kernel import Child, Failure, ToolCall, UserTurn
-from kernel.files import import_files
+from kernel import Child, Failure, ToolCall, UserTurn, import_files
 from tests.kernel.files.products.samples import (
     CODEX,
     PYDANTIC_AI,

@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 import kernel
-from kernel import Instructions, Media, Reply, ToolCall, ToolResult, Usage, UserTurn
-from kernel.files import import_files
+from kernel import Instructions, Media, Reply, ToolCall, ToolResult, Usage, UserTurn, import_files
 from tests.kernel.files.products import samples
 from tests.kernel.files.products.samples import BEDROCK, CHATGPT, CLAUDE_AI, PYDANTIC_AI, history
 from tests.kernel.files.samples import as_json, events, imported, save

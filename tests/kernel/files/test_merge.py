@@ -5,8 +5,8 @@ import pytest
 
 import kernel
 import projections
-from kernel import Import, InvalidInput, Reply, ToolCall, ToolResult, UserTurn
-from kernel.files import import_files, merging
+from kernel import Import, InvalidInput, Reply, ToolCall, ToolResult, UserTurn, import_files
+from kernel.files import merge
 from kernel.log import journal_of
 from tests.kernel.files.samples import STOCK, as_json, call, events, result, said, save, talk, texts
 
@@ -124,7 +124,7 @@ def test_an_open_call_of_an_imported_file_may_have_run(memory, file):
 
 @pytest.fixture
 def long_file(file, monkeypatch):
-    monkeypatch.setattr(merging, "_PART_EVENTS", 5)
+    monkeypatch.setattr(merge, "_PART_EVENTS", 5)
     rounds = [message for n in range(9) for message in (call("c"), result("c", str(n)))]
     return save(file, talk(6) + rounds + talk(4))
 
@@ -184,8 +184,8 @@ def test_a_log_that_was_imported_in_the_middle_of_a_line_goes_on(memory, file, t
 
 
 def test_conversations_of_one_name_are_each_compared_with_few_sessions(memory, file, monkeypatch):
-    compared, compare = [], merging.compare
-    monkeypatch.setattr(merging, "compare", lambda *given: compared.append(1) or compare(*given))
+    compared, compare = [], merge._compare  # noqa: SLF001
+    monkeypatch.setattr(merge, "_compare", lambda *given: compared.append(1) or compare(*given))
     save(file, [{"log": talk(1) + talk(1, f"own {number}")} for number in range(30)])
     assert import_files(memory, file).sessions == 30
     assert import_files(memory, file).known == 30
@@ -204,7 +204,7 @@ def test_a_result_that_an_earlier_release_stored_twice_is_passed_over(memory, fi
 @pytest.mark.parametrize("keyed", [True, False])
 def test_an_erased_folder_comes_back_only_on_purpose(memory, tmp_path, monkeypatch, wanted, keyed):
     if not keyed:
-        monkeypatch.setattr(merging, "opening_key", lambda _: None)
+        monkeypatch.setattr(merge, "_opening_key", lambda _: None)
     for name in ("a", "b"):
         (tmp_path / name).mkdir()
         save(tmp_path / name / "history.json", talk(1, name))

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from kernel import InvalidInput
-from kernel.files import import_files
+from kernel import InvalidInput, import_files
 from tests.kernel.files.samples import (
     STOCK,
     as_json,
