@@ -1,9 +1,8 @@
 """Projections that are kept in the derived store and catch up from a checkpoint.
 
 Rows and checkpoint move in one transaction under the derived store's write lock, so a crash or
-a second process counts nothing twice.
-
-A stored projection of the application's own: a fold of records into keyed values.
+a second process counts nothing twice. The reports, the search index and an application's own
+`Projection` are each one `Stored`.
 """
 
 import json
@@ -12,9 +11,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import astuple
 from sqlalchemy import (
     BigInteger,
     ClauseElement,
@@ -41,10 +41,14 @@ from kernel.store.codec import RECOVERED_GAP, records
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]
+Fold: TypeAlias = Callable[[MutableMapping[str, Any], Record], object]
 
 # Seconds between batches, in which a waiting report gets the lock instead of waiting for them all.
 _TURN_FOR_OTHERS = 0.003
 _INCOMPLETE = "This answer leaves out events that are damaged. Run `kernel verify`."
+_UNSTORABLE = re.compile("[\x00\x01\ud800-\udfff]")
+_ESCAPED = re.compile("\x01([0-9a-f]{4})")
+_ABSENT = object()
 
 _checkpoints = Table(
     "checkpoints",
@@ -56,14 +60,21 @@ _checkpoints = Table(
     Column("begun", BigInteger, nullable=False),
     Column("damaged", BigInteger),
 )
+_values = Table(
+    "custom_values",
+    MetaData(),
+    Column("projection", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
 
 
 class Stored(Struct, frozen=True):
     """A stored projection. `reset` leaves its tables empty; `apply` folds the next records in.
 
-    Their secrets are masked, so that none is stored here.
-    Raise `version` whenever either would store something else, and it is rebuilt. `damage` lists
-    the errors that its code raises on spoiled rows, and any of them rebuilds it as well.
+    The records' secrets are masked, so that none is stored here. Raise `version` whenever either
+    function would store something else, and it is rebuilt. `damage` lists the errors that its
+    code raises on spoiled rows, and any of them rebuilds it as well.
 
     An erasure rebuilds it too, unless it has a `mend`. That is given the `Erasure` records of the
     batch just applied, and says whether the rows are now as a rebuild would leave them.
@@ -78,7 +89,7 @@ class Stored(Struct, frozen=True):
     mend: Callable[[Journal, Connection, list[Record]], bool] | None = None
 
 
-class _Checkpoint(NamedTuple):
+class _Checkpoint(Struct):
     """How far a projection has read. `fingerprint` tells whether it is still the same log.
 
     `begun` is where the log ended at the last reset, so erasures up to there need no mending.
@@ -132,84 +143,76 @@ def _query(
                 if checkpoint.damaged:
                     warnings.warn(_INCOMPLETE, DamageWarning, stacklevel=2)
                 return ask(connection)
-        _catch_up(journal, stored, target, progress)
-
-
-def _catch_up(journal: Journal, stored: Stored, target: int, progress: Progress | None) -> None:
-    while True:
-        with journal.store.derived().writing() as connection:
-            position = _step(journal, stored, connection, target)
-        if progress:
-            progress(min(position, target), target)
-        if position >= target:
-            return
-        time.sleep(_TURN_FOR_OTHERS)
+        position = -1
+        while position < target:
+            with journal.store.derived().writing() as connection:
+                position = _step(journal, stored, connection, target)
+            if progress:
+                progress(min(position, target), target)
+            if position < target:
+                time.sleep(_TURN_FOR_OTHERS)
 
 
 def _step(journal: Journal, stored: Stored, connection: Connection, target: int) -> int:
     """Apply one batch, and return the position reached."""
-    checkpoint = _valid_checkpoint(journal, stored, connection) or _reset(
-        journal, stored, connection
-    )
-    position = checkpoint.position
-    if position >= target:
-        return position
-    upto, damaged = journal.store.settled(position), checkpoint.damaged
-    erasures: list[Record] = []
+    at = _valid_checkpoint(journal, stored, connection) or _reset(journal, stored, connection)
+    if at.position < target:
+        erasures: list[Record] = []
+        stored.apply(journal, connection, _batch(journal, stored, at, erasures))
+        if erasures and not (stored.mend and stored.mend(journal, connection, erasures)):
+            return _reset(journal, stored, connection).position
+        _save(journal, connection, at)
+    return at.position
 
-    def passed_over(first: int) -> None:
-        nonlocal damaged
-        if damaged is None and _is_damaged(journal, first):
-            damaged = first
 
-    def batch() -> Iterator[Record]:
-        nonlocal position
-        count = 0
-        for record in islice(log_records(journal.store, position, upto, whole=False), stored.batch):
-            if type(record.event) is Erasure and record.position > checkpoint.begun:
-                erasures.append(record)
-                if not stored.mend:
-                    return
-            if record.position != position + 1:
-                passed_over(position + 1)
-            position = record.position
-            count += 1
-            yield redact_record(record)
-        if count < stored.batch and position < upto:
-            passed_over(position + 1)
-            position = upto  # the last events may be damaged, and never come
+def _batch(
+    journal: Journal, stored: Stored, at: _Checkpoint, erasures: list[Record]
+) -> Iterator[Record]:
+    """The next records. As they are read, `at` moves on and `erasures` gets the new ones."""
 
-    stored.apply(journal, connection, batch())
-    if erasures and not (stored.mend and stored.mend(journal, connection, erasures)):
-        return _reset(journal, stored, connection).position
-    connection.execute(
-        _checkpoints.update()
-        .where(_checkpoints.c.name == stored.name)
-        .values(position=position, fingerprint=journal.store.fingerprint(position), damaged=damaged)
-    )
-    return position
+    def note_a_gap() -> None:
+        if at.damaged is None and _is_damaged(journal, at.position + 1):
+            at.damaged = at.position + 1
+
+    upto, count = journal.store.settled(at.position), 0
+    for record in islice(log_records(journal.store, at.position, upto, whole=False), stored.batch):
+        if type(record.event) is Erasure and record.position > at.begun:
+            erasures.append(record)
+            if not stored.mend:
+                return
+        if record.position != at.position + 1:
+            note_a_gap()
+        at.position, count = record.position, count + 1
+        yield redact_record(record)
+    if count < stored.batch and at.position < upto:
+        note_a_gap()
+        at.position = upto  # The last events may be damaged, and never come.
 
 
 def _reset(journal: Journal, stored: Stored, connection: Connection) -> _Checkpoint:
-    begun = journal.store.last_position()
-    checkpoint = _Checkpoint(stored.name, stored.version, 0, journal.store.fingerprint(0), begun)
+    at = _Checkpoint(stored.name, stored.version, 0, None, begun=journal.store.last_position())
     stored.reset(journal, connection)
     _checkpoints.create(connection, checkfirst=True)
-    connection.execute(_checkpoints.delete().where(_checkpoints.c.name == stored.name))
-    connection.execute(_checkpoints.insert().values(checkpoint._asdict()))
-    return checkpoint
+    _save(journal, connection, at)
+    return at
+
+
+def _save(journal: Journal, connection: Connection, at: _Checkpoint) -> None:
+    at.fingerprint = journal.store.fingerprint(at.position)
+    delete_rows(connection, _checkpoints, [(at.name,)])
+    insert_rows(connection, _checkpoints, [astuple(at)])
 
 
 def _valid_checkpoint(
     journal: Journal, stored: Stored, connection: Connection
 ) -> _Checkpoint | None:
-    checkpoint = _checkpoint(stored, connection)
-    if checkpoint is None or checkpoint.version != stored.version:
+    at = _checkpoint(stored, connection)
+    if at is None or at.version != stored.version:
         return None
-    same_log = checkpoint.fingerprint == journal.store.fingerprint(checkpoint.position)
-    # A backup that took the place of a damaged file ends in the same event, and has more.
-    mended = checkpoint.damaged and not _is_damaged(journal, checkpoint.damaged)
-    return checkpoint if same_log and not mended else None
+    same_log = at.fingerprint == journal.store.fingerprint(at.position)
+    # A backup that replaced a damaged file has the same fingerprint, and the lost events too.
+    damage_is_gone = at.damaged and not _is_damaged(journal, at.damaged)
+    return at if same_log and not damage_is_gone else None
 
 
 def _is_damaged(journal: Journal, position: int) -> bool:
@@ -229,34 +232,24 @@ def _checkpoint(stored: Stored, connection: Connection) -> _Checkpoint | None:
 
 def insert_rows(connection: Connection, table: Table, rows: Sequence[tuple[Any, ...]]) -> None:
     """Insert tuples of numbers, text and bytes, in the order of the table's columns."""
-    if rows:
-        _for_each(connection, table.insert(), table.columns.keys(), rows)
+    _for_each(connection, table.insert(), table.columns.keys(), rows)
 
 
 def delete_rows(connection: Connection, table: Table, keys: Sequence[tuple[Any, ...]]) -> None:
     """Delete the rows with these primary keys."""
-    if keys:
-        names = table.primary_key.columns.keys()
-        statement = table.delete().where(*(table.c[name] == bindparam(name) for name in names))
-        _for_each(connection, statement, names, keys)
+    names = table.primary_key.columns.keys()
+    statement = table.delete().where(*(table.c[name] == bindparam(name) for name in names))
+    _for_each(connection, statement, names, keys)
 
 
 def _for_each(
-    connection: Connection,
-    statement: ClauseElement,
-    names: Sequence[str],
-    rows: Sequence[tuple[Any, ...]],
+    connection: Connection, statement: ClauseElement, names: list[str], rows: Sequence[Any]
 ) -> None:
-    # Straight to the driver: SQLAlchemy's work on each row would double a rebuild.
-    sql = str(statement.compile(connection))
-    if connection.dialect.positional:
-        connection.exec_driver_sql(sql, list(rows))
-    else:
-        connection.exec_driver_sql(sql, [dict(zip(names, row, strict=True)) for row in rows])
-
-
-_UNSTORABLE = re.compile("[\x00\x01\ud800-\udfff]")
-_ESCAPED = re.compile("\x01([0-9a-f]{4})")
+    if not connection.dialect.positional:
+        rows = [dict(zip(names, row, strict=True)) for row in rows]
+    if rows:
+        # Straight to the driver: SQLAlchemy's work on each row would double a rebuild.
+        connection.exec_driver_sql(str(statement.compile(connection)), list(rows))
 
 
 def escape(text: str) -> str:
@@ -269,18 +262,6 @@ def escape(text: str) -> str:
 def unescape(text: str) -> str:
     """The text that `escape` was given."""
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text) if "\x01" in text else text
-
-
-Fold: TypeAlias = Callable[[MutableMapping[str, Any], Record], object]
-
-_values = Table(
-    "custom_values",
-    MetaData(),
-    Column("projection", Text, primary_key=True),
-    Column("key", Text, primary_key=True),
-    Column("value", Text, nullable=False),
-)
-_ABSENT = object()
 
 
 class Projection:
@@ -297,9 +278,7 @@ class Projection:
                 "A projection needs a name, a function and a whole number as its version: "
                 'Projection("stock", fold, version=1).'
             )
-        self._name = escape(name)
-        self._fold = fold
-        self._mine = _values.c.projection == self._name
+        self._name, self._fold = escape(name), fold
         self._stored = Stored(
             f"custom:{self._name}",
             version,
@@ -310,10 +289,11 @@ class Projection:
 
     def read(self, log: Log) -> dict[str, Any]:
         """Catch up, and return the whole state, sorted by key."""
+        rows = select(_values.c.key, _values.c.value).where(_values.c.projection == self._name)
 
         def ask(connection: Connection) -> dict[str, Any]:
-            rows = connection.execute(select(_values.c.key, _values.c.value).where(self._mine))
-            return dict(sorted((unescape(key), json.loads(value)) for key, value in rows))
+            found = connection.execute(rows)
+            return dict(sorted((unescape(key), json.loads(value)) for key, value in found))
 
         return query(journal_of(log), self._stored, ask)
 
@@ -325,7 +305,7 @@ class Projection:
 
     def _reset(self, journal: Journal, connection: Connection) -> None:
         _values.create(connection, checkfirst=True)
-        connection.execute(_values.delete().where(self._mine))
+        connection.execute(_values.delete().where(_values.c.projection == self._name))
 
     def _apply(self, journal: Journal, connection: Connection, records: Iterator[Record]) -> None:
         state = _State(connection, self._name)
@@ -339,8 +319,7 @@ class _State(MutableMapping[str, Any]):
     """Loads a value when it is first used, and saves all that were used: they may have changed."""
 
     def __init__(self, connection: Connection, name: str) -> None:
-        self._connection = connection
-        self._name = name
+        self._connection, self._name = connection, name
         self._mine = _values.c.projection == name
         self._used: dict[str, Any] = {}
 

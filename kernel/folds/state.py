@@ -48,6 +48,11 @@ class SessionState(Struct):
         return bool(self.due) or not all(call.aside for call in self.calls.open.values())
 
     @property
+    def awaits_approval(self) -> bool:
+        """Whether a call is held. Such a run needs no worker, even if its last one died."""
+        return any(call.held for call in self.calls.open.values())
+
+    @property
     def done(self) -> bool:
         """Whether there is nothing more to ask the model."""
         return self.replied and not self.awaits_results

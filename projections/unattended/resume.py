@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from contextvars import Context
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kernel.errors import InvalidInput
 from kernel.events import Decision, Failure, Record, State, ToolResult, ToolStarted, call_of, tag_of
@@ -22,9 +22,9 @@ from kernel.inputs import When, check_count, moment
 from kernel.journal import family
 from kernel.journal.stream import Stream
 from kernel.journal.view import View
-from kernel.log import Log, Session, journal_of
+from kernel.log import Log, Session, journal_of, stream_of
 from kernel.polling import to_its_end
-from kernel.runs import workers as crashes
+from kernel.runs import workers
 from kernel.runs.terms import is_async
 
 from ..reports.attention import flagged
@@ -79,12 +79,13 @@ def resume(
         with ExitStack() as marks:
             if not (taken := sweep.take(id, marks)):
                 return None
+            chat, run = taken
             try:
-                if inspect.iscoroutine(work := handler(taken.chat)):
+                if inspect.iscoroutine(work := handler(chat)):
                     asyncio.run(work)
             except Exception as error:
-                return taken.ended(error)
-            return taken.ended(None)
+                return _ended(chat, run, error)
+            return _ended(chat, run, None)
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         outcomes = pool.map(lambda id: Context().run(take, id), sweep.candidates())
@@ -108,14 +109,18 @@ async def aresume(
             try:
                 if not (taken := await to_its_end(sweep.take, id, marks)):
                     return None
+                chat, run = taken
                 try:
-                    call = partial(handler, taken.chat)
-                    work = call() if is_async(handler) else await asyncio.to_thread(call)
+                    work = (
+                        handler(chat)
+                        if is_async(handler)
+                        else await asyncio.to_thread(handler, chat)
+                    )
                     if inspect.isawaitable(work):
                         await work
                 except Exception as error:
-                    return await to_its_end(taken.ended, error)
-                return await to_its_end(taken.ended, None)
+                    return await to_its_end(_ended, chat, run, error)
+                return await to_its_end(_ended, chat, run, None)
             finally:
                 await to_its_end(marks.close)
 
@@ -123,20 +128,14 @@ async def aresume(
     return [outcome for outcome in outcomes if outcome]
 
 
-class _Taken(Struct):
-    chat: Session
-    stream: Stream
-    run: int
-    reason: Reason
-    tries: int
-
-    def ended(self, error: Exception | None) -> Resumed:
-        state = self.stream.now().state
-        said = None if error is None else message(str(error), type(error).__name__)
-        return Resumed(self.chat.id, self.run, self.reason, self.tries, state.status, said)
+def _ended(chat: Session, run: Resumed, error: Exception | None) -> Resumed:
+    said = None if error is None else message(str(error), type(error).__name__)
+    return replace(run, status=stream_of(chat).now().state.status, error=said)
 
 
 class _Sweep:
+    """One pass over the runs that may need to go on."""
+
     def __init__(
         self, log: Log, handler: object, tries: int, pause: float, since: When | None
     ) -> None:
@@ -151,21 +150,23 @@ class _Sweep:
     def candidates(self) -> list[str]:
         return list(flagged(self._journal, ~Attention(0), self._since))
 
-    def take(self, id: str, marks: ExitStack) -> _Taken | None:
+    def take(self, id: str, marks: ExitStack) -> tuple[Session, Resumed] | None:
         """Make the session's run ours until `marks` closes, if it is due for a try."""
         stream = Stream(self._journal, id)
         if not marks.enter_context(stream.store.mark(id, _RESUMING)):
             return None
         view = stream.now()
-        if not (reason := _reason(stream, view)) or crashes.is_live(stream):
+        if not (reason := _reason(stream, view)) or workers.is_live(stream):
             return None
-        tried = _tries(view)
+        # Settling a call renews the tries.
+        since = view.visible(max(view.state.turn, _last_settled(view)))
+        tried = [record for record in since if record.event == _TRY]
         if len(tried) >= self._tries or (tried and not self._has_rested(tried)):
             return None
-        crashes.record_crash(stream)
+        workers.record_crash(stream)
         stream.append(_TRY)
-        chat = self._log.session(id, user=stream.user_id())
-        return _Taken(chat, stream, view.state.run, reason, len(tried) + 1)
+        run = Resumed(id, view.state.run, reason, len(tried) + 1, view.state.status)
+        return self._log.session(id, user=stream.user_id()), run
 
     def _has_rested(self, tried: list[Record]) -> bool:
         rested = (datetime.now(UTC) - tried[-1].at).total_seconds()
@@ -174,28 +175,28 @@ class _Sweep:
 
 def _reason(stream: Stream, view: View) -> Reason | None:
     """Why the current run should go on. None if it should not."""
-    state, step = view.state, crashes.last_step(view)
+    state, step = view.state, workers.last_step(view)
     if step is None or state.status == "completed" or not _is_the_handlers(view, step):
         return None
     calls = state.calls.open.values()
-    can_go_on = view.due() or any(_a_person_allowed(view, call) for call in calls)
-    if can_go_on:
+    failure = step.event if isinstance(step.event, Failure) else None
+    if view.due() or any(_a_person_allowed(view, call) for call in calls):
         return "settled"
-    if any(call.held for call in calls) or _is_stopped_by_a_limit(step):
+    if state.awaits_approval or (failure and failure.error_type == "LimitExceeded"):
         return None
-    if crashes.crash_of(stream):
+    if workers.crash_of(stream):
         return "crashed"
-    if isinstance(step.event, Failure) and _is_passing(step.event):
+    if failure and _is_passing(failure):
         return "failed"
     if any(call.doubt in ("started", "equal") for call in calls):
         return "uncertain"
-    # A result after a failure is that of a tool which went on when its client had left.
-    ended_late = tag_of(step.event) == "failure" and state.status == "unfinished"
-    return "settled" if not calls and (ended_late or _last_settled(view) > step.seq) else None
+    # A run is unfinished again after a failure if a tool went on when its client had left.
+    answered_late = tag_of(step.event) == "failure" and state.status == "unfinished"
+    return "settled" if not calls and (answered_late or _last_settled(view) > step.seq) else None
 
 
 def _a_person_allowed(view: View, call: OpenCall) -> bool:
-    """An adapter also allows a call, when its framework pauses for an answer. That is not `due`."""
+    """Not so if an adapter allowed it, as one does when its framework pauses for an answer."""
     if not call.allowed or call.doubt:
         return False
     events = (record.event for record in view.visible(call.seq))
@@ -204,10 +205,10 @@ def _a_person_allowed(view: View, call: OpenCall) -> bool:
 
 
 def _is_the_handlers(view: View, step: Record) -> bool:
-    """Not if it came from a file or a capture, belongs to a sub-agent, or has been taken back."""
+    """Whether the run is the handler's: not imported, captured, a sub-agent's or taken back."""
     captured = any(view.read(view.state.turn, topic="request", page=1))
     elsewhere = captured or is_from_a_file(step.event) or family.origin(view)
-    return not (elsewhere or crashes.was_undone_since(view, step))
+    return not (elsewhere or workers.was_undone_since(view, step))
 
 
 def _last_settled(view: View) -> int:
@@ -224,18 +225,9 @@ def _last_settled(view: View) -> int:
     return last
 
 
-def _is_stopped_by_a_limit(step: Record) -> bool:
-    return isinstance(step.event, Failure) and step.event.error_type == "LimitExceeded"
-
-
 def _is_passing(failure: Failure) -> bool:
+    """Whether it is of a kind that goes away by itself, such as a timeout."""
     if failure.status is not None:
         return failure.status in (408, 429) or failure.status >= 500
     named = _PASSING_TYPE.search(failure.error_type or "")
     return bool(named or _PASSING_STATUS.search(failure.error))
-
-
-def _tries(view: View) -> list[Record]:
-    """The tries at the current run since a call was last settled."""
-    since = view.visible(max(view.state.turn, _last_settled(view)))
-    return [record for record in since if record.event == _TRY]

@@ -1,7 +1,4 @@
-"""What needs a person, what is running, and what has begun to fail.
-
-Telling someone what has newly appeared in the status. No text of a conversation is sent.
-"""
+"""What needs a person, what is running and what has begun to fail, and alerts about it."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -17,13 +14,19 @@ from kernel.inputs import RESERVED
 from kernel.journal import family
 from kernel.journal.stream import Stream
 from kernel.log import Log, journal_of
-from kernel.runs import workers as crashes
+from kernel.runs import workers
 from kernel.runs.outcomes import in_session
 
 from ..reports.attention import flagged
 from ..reports.failures import FailureGroup, new_or_rising
 from ..reports.scope import ReportScope
 from ..reports.state import Attention
+
+# The keys of this session say what each receiver has been told.
+_SENT = f"{RESERVED}alerts"
+_MOST_LINES = 20
+# A failure is news for a day. If it is still news after that, it has gone on rising.
+_QUIET = timedelta(days=1)
 
 
 class WaitingCall(Struct, frozen=True):
@@ -68,9 +71,7 @@ def status(log: Log) -> Status:
         for call in in_session(stream) if flags & Attention.CALLS else ():
             if call.held or _is_in_doubt(stream, call):
                 (found.held if call.held else found.uncertain).append(_waiting(stream, call))
-        # A run that waits for approval lacks no worker, whether or not its last one died.
-        waits = any(call.held for call in stream.now().state.calls.open.values())
-        if not waits and (step := crashes.crash_of(stream)):
+        if not stream.now().state.awaits_approval and (step := workers.crash_of(stream)):
             found.crashed.append(OpenRun(id, step.run, step.at))
         elif turn := _turn_in_progress(stream):
             found.running.append(OpenRun(id, turn.run, turn.at))
@@ -78,7 +79,7 @@ def status(log: Log) -> Status:
         calls.sort(key=lambda call: call.since)
     for runs in (found.crashed, found.running):
         runs.sort(key=lambda run: run.since)
-    # Those two kinds have lists of their own, for as long as they need anyone.
+    # Crashes and open calls are in the lists above, for as long as they need a person.
     news = new_or_rising(ReportScope.of(log, "1d"), but=("crashed", "unanswered_call"))
     found.failures.extend(group for group in news if not _is_imported(log, group))
     return found
@@ -88,7 +89,8 @@ def _is_in_doubt(stream: Stream, call: PendingCall) -> bool:
     """Whether a worker of this log may have run it, or has been stopped by one that may have."""
     if call.reason == "imported" and not call.started:
         later = stream.read(call.seq, topic="import")
-        return not is_from_a_file(next(later).event)  # Or else it was open at a recovery.
+        # An `Import` that is not from a file marks a call that was open at a recovery.
+        return not is_from_a_file(next(later).event)
     return call.uncertain and (call.started or call.reason not in ("unguarded", "forked"))
 
 
@@ -104,7 +106,7 @@ def _waiting(stream: Stream, call: PendingCall) -> WaitingCall:
 def _turn_in_progress(stream: Stream) -> Record | None:
     view = stream.now()
     is_open = view.state.status == "unfinished" and not family.origin(view)
-    return view.record(view.state.turn) if is_open and crashes.is_live(stream) else None
+    return view.record(view.state.turn) if is_open and workers.is_live(stream) else None
 
 
 def _is_imported(log: Log, group: FailureGroup) -> bool:
@@ -115,15 +117,11 @@ def _is_imported(log: Log, group: FailureGroup) -> bool:
     return all(was_imported(example.session, example.seq) for example in group.examples)
 
 
-# Its keys say what each receiver has been told.
-_SENT = f"{RESERVED}alerts"
-_MOST_LINES = 20
-# A failure is news for a day. If it is still news after that, it has gone on rising.
-_QUIET = timedelta(days=1)
-
-
 class Alerts:
-    """Sends to each of Apprise's `urls`. They hold passwords, so no error or event quotes one."""
+    """Tells each of Apprise's `urls` what is new in the status, with no text of a conversation.
+
+    The URLs hold passwords, so no error or event quotes one.
+    """
 
     def __init__(self, urls: Sequence[str]) -> None:
         try:
@@ -175,12 +173,10 @@ def _lines(found: Status) -> Iterator[tuple[str, str]]:
 
 def _key_if_new(sent: Stream, url: str, item: str) -> str | None:
     """The key under which to note that this receiver has the item. None if it has already."""
-    name, number = sha256(f"{url}\0{item}".encode()).hexdigest()[:32], 1
-    while records := sent.keyed(f"{name} {number}"):
-        if not item.startswith("failure") or datetime.now(UTC) - records[0].at < _QUIET:
-            return None
-        number += 1
-    return f"{name} {number}"
+    name = sha256(f"{url}\0{item}".encode()).hexdigest()[:32]
+    _, told = next(sent.series(name), (0, None))
+    is_old_failure = told and item.startswith("failure") and datetime.now(UTC) - told.at >= _QUIET
+    return sent.next_key(name) if told is None or is_old_failure else None
 
 
 def _body(lines: list[str]) -> str:
