@@ -1,7 +1,4 @@
-"""`kernel --help`, with the commands grouped by job.
-
-The entry point: every error is one line, and the exit status says what kind it was.
-"""
+"""The entry point and its help. Every error is one line, and the exit status gives its kind."""
 
 import errno
 import io
@@ -17,10 +14,11 @@ import typer
 from typer.core import TyperGroup
 
 import kernel
+from kernel.redaction.masking import mask
 
-from .output import one_line, warn
+from .output import one_line, tell, warn
 
-JOBS = {
+_GROUPS = {
     "Record": "capture proxy import",
     "See what happened": "view replay tail sessions search context explain",
     "Ask how it is going": "status runs failures usage compare score report",
@@ -30,16 +28,18 @@ JOBS = {
 }
 
 
-class ByJob(TyperGroup):
+class _Grouped(TyperGroup):
+    """Lists the commands by what they are for."""
+
     def list_commands(self, ctx: Any) -> list[str]:
-        return " ".join(JOBS.values()).split()
+        return " ".join(_GROUPS.values()).split()
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         room = formatter.width - width - 4
-        for job, names in JOBS.items():
+        for title, names in _GROUPS.items():
             rows = [(name, self.commands[name]) for name in names.split()]
-            with formatter.section(job):
+            with formatter.section(title):
                 formatter.write_dl([(n.ljust(width), c.get_short_help_str(room)) for n, c in rows])
 
 
@@ -48,7 +48,7 @@ _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password=)[^\s&]*")
 
 app = typer.Typer(
     name="kernel",
-    cls=ByJob,
+    cls=_Grouped,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -76,7 +76,7 @@ def _print_version(wanted: bool) -> None:
 def _about(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Print versions."),
+        typer.Option("--version", callback=_print_version, help="Print versions.", is_eager=True),
     ] = False,
 ) -> None:
     """Record an agent, see what it did, ask what failed, and test it."""
@@ -116,15 +116,13 @@ def main() -> None:
 
 def _is_closed_pipe(error: Exception) -> bool:
     if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
-        # That is how a write to one fails there. A bad path has the same number, and a name.
+        # So a write to a closed pipe fails on Windows. A bad path's EINVAL has a file name.
         return error.filename is None and error.winerror is None
     return isinstance(error, BrokenPipeError)
 
 
 def _fail(message: str, status: int) -> int:
-    from kernel.redaction.masking import mask
-
     # A URL given in the wrong place is quoted back.
     message = _PASSWORD.sub(r"\1\2***", message)
-    print(f"error: {one_line(mask(message))}", file=sys.stderr)
+    tell(f"error: {one_line(mask(message))}")
     return status
