@@ -10,10 +10,10 @@ from ..errors import CorruptLog, DamageWarning
 from ..events import Damaged, Record
 from ..redaction.sealing import unsealer
 from ..store.chain import END, Head, hash_after, head_checksum, is_readable
-from ..store.codec import NO_TIME, RECOVERED_GAP, records, unbroken
+from ..store.codec import NO_TIME, RECOVERED_GAP, Checked, records, unbroken
 
 if TYPE_CHECKING:
-    from ..store.base import Checked, Store
+    from ..store.base import Store
 
 _PAGE_BYTES = 1 << 21
 _PAGE_ROWS = 256

@@ -31,6 +31,7 @@ from ..events import (
 from ..folds.alignment import link
 from ..inputs import stamp
 from ..redaction.sealing import key_name
+from ..store.base import first_free
 from ..store.chain import (
     END,
     RELEASED,
@@ -43,7 +44,6 @@ from ..store.chain import (
     next_hash,
 )
 from ..store.codec import TAGS, VERSION
-from ..store.series import first_free
 from ..values import plain
 from . import blocks
 from .journal import Encoded, Journal, masked

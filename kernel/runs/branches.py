@@ -12,8 +12,8 @@ from ..journal.family import parent_of
 from ..journal.pages import owner_of
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..store.base import first_free
 from ..store.chain import Head
-from ..store.series import first_free
 from . import guard
 from .outcomes import require_not_running
 

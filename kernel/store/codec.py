@@ -1,14 +1,11 @@
-"""An event to and from its stored JSON body.
-
-Rows to records, each checked against its checksum.
-"""
+"""An event to and from its stored JSON body, and rows to records."""
 
 import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import Any, TypeAlias, Union
 
 import msgspec
 from msgspec.structs import replace
@@ -45,6 +42,17 @@ _DATA_FIELD = {
 _MUTABLE_FIELD = _DATA_FIELD | {e.UserTurn: "tags", e.ToolStarted: "arguments"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
+
+# The tag of a row that stands where a recovery found no event, and what is read in its place.
+# That loss has been reported, so it gives no warning.
+LOST, RECOVERED_GAP = "lost", Damaged()
+NO_TIME = datetime.fromtimestamp(0, UTC)
+
+# Position, the first nine fields of `Row`, crc and body: all that a read needs.
+Checked: TypeAlias = tuple[Any, ...]
+_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, IndexError, RecursionError)
+# The third byte of an ordinary body, which begins `{"type"`. A sealed or escaped one has another.
+_ORDINARY = ord("t")
 
 _to_json = msgspec.json.Encoder().encode
 from_json = msgspec.json.Decoder(_ANY_EVENT).decode
@@ -96,7 +104,7 @@ def decode(tag: str, version: int, body: bytes) -> e.Event:
     return event
 
 
-def unshared(record: e.Record) -> e.Record:
+def unshared(record: Record) -> Record:
     """The record with its own copy of every dict and list."""
     event = record.event
     changes = {}
@@ -174,25 +182,7 @@ def _too_large(limit: int) -> LimitExceeded:
     )
 
 
-if TYPE_CHECKING:
-    from .base import Checked
-
-# The tag of a row that stands where a recovery found no event, and what is read in its place.
-# That loss has been reported, so it gives no warning.
-LOST = "lost"
-RECOVERED_GAP = Damaged()
-
-NO_TIME = datetime.fromtimestamp(0, UTC)
-
-_UNREADABLE = (msgspec.MsgspecError, ValueError, TypeError, IndexError, RecursionError)
-# The third byte of an ordinary body, which begins `{"type"`. A sealed or escaped one has another.
-_ORDINARY = ord("t")
-
-# From a body that may be sealed to the one that is to be read.
-Unseal: TypeAlias = Callable[[bytes], bytes]
-
-
-def records(rows: "Iterable[Checked]", unseal: Unseal = bytes) -> list[Record]:
+def records(rows: Iterable[Checked], unseal: Callable[[bytes], bytes] = bytes) -> list[Record]:
     """One record for each row, holding `Damaged` where the row is not what was written.
 
     Without `unseal`, a sealed event is read as it is stored: masked.
@@ -205,6 +195,7 @@ def records(rows: "Iterable[Checked]", unseal: Unseal = bytes) -> list[Record]:
             if crc32(body or b"", crc32(label)) != crc:
                 raise ValueError
             try:
+                # The quick way, for what nearly every row holds.
                 if version != VERSION or body[2] != _ORDINARY:
                     raise ValueError
                 event = from_json(body)

@@ -1,19 +1,11 @@
-"""Where projections keep what they compute. Dropping it loses nothing.
-
-What a backend's full-text index must do: list the entries that have a term.
-
-Splitting text into terms and ranking happen above this, so every backend finds the same.
-"""
+"""Where projections keep what they compute. Dropping it loses nothing."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from sqlalchemy import ColumnElement, Connection, Select
-
-if TYPE_CHECKING:
-    pass
 
 # Seconds to wait for the lock. Its holder is catching up, which the waiter would have to do itself.
 PATIENCE = 600.0
@@ -48,15 +40,18 @@ class Derived(ABC):
     @abstractmethod
     def text_index(self) -> "TextIndex": ...
 
+    @abstractmethod
+    def close(self) -> None: ...
+
 
 Keep: TypeAlias = Callable[[ColumnElement[int]], ColumnElement[bool]]
 
 
 class TextIndex(Protocol):
-    """Terms are made of letters, digits and marks; owners of ASCII letters and digits.
+    """Lists the entries that have a term. Splitting text and ranking happen above the backend.
 
-    A term is filed together with its entry's owner, so that looking it up for one owner never
-    walks through the entries of the others.
+    Terms are made of letters, digits and marks; owners of ASCII letters and digits. A term is filed
+    with its entry's owner, so a search for one owner never walks through the others' entries.
     """
 
     def reset(self, connection: Connection) -> None:

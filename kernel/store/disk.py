@@ -1,97 +1,20 @@
-"""Locks between processes, on files beside the log. The system frees them when a process dies."""
+"""Files that are private and durable, and locks on them that end when their process dies."""
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-from ..errors import LockTimeout
 from ..polling import tries
-
-if sys.platform == "win32":
-    from .windows_locks import lock_bytes as lock_bytes
-    from .windows_locks import unlock_bytes as unlock_bytes
-
-    def _lock(fd: int, shared: bool) -> bool:
-        return lock_bytes(fd, 0, 1, shared)
-
-    def _unlock(fd: int) -> None:
-        unlock_bytes(fd, 0, 1)
-
-else:
-    from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock, lockf
-
-    def lock_bytes(fd: int, start: int, length: int, shared: bool) -> bool:
-        """False if another process is in the way. Closing any descriptor of the file lets go."""
-        try:
-            lockf(fd, (LOCK_SH if shared else LOCK_EX) | LOCK_NB, length, start)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def unlock_bytes(fd: int, start: int, length: int) -> None:
-        lockf(fd, LOCK_UN, length, start)
-
-    def _lock(fd: int, shared: bool) -> bool:
-        try:
-            flock(fd, (LOCK_SH if shared else LOCK_EX) | LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def _unlock(fd: int) -> None:
-        flock(fd, LOCK_UN)
-
+from .base import timed_out
 
 _LONGEST_PAUSE = 0.003
 
 
 def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
-
-
-class FileLock:
-    """For one thread at a time. Closing it lets go, unless a forked process shares it."""
-
-    def __init__(self, path: Path, *, create: bool = True) -> None:
-        self.path = path
-        self._file = FileIO(os.open(path, os.O_RDONLY | (os.O_CREAT if create else 0), 0o600))
-        self._fd = self._file.fileno()
-
-    def acquire(self, timeout: float, *, shared: bool = False) -> None:
-        # Every append comes this way and nearly always finds it free, so the loop is set up later.
-        if _lock(self._fd, shared):
-            return
-        if not any(_lock(self._fd, shared) for _ in tries(timeout, _LONGEST_PAUSE)):
-            raise timed_out(self.path, timeout)
-
-    def release(self) -> None:
-        _unlock(self._fd)
-
-    def close(self) -> None:
-        # Windows may take its time to free the locks of a file that was closed.
-        if sys.platform == "win32" and not self._file.closed:
-            self.release()
-        self._file.close()
-
-
-@contextmanager
-def holding(path: Path, timeout: float) -> Iterator[None]:
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout)
-        yield
-    finally:
-        lock.close()
-
-
-def timed_out(name: object, timeout: float) -> LockTimeout:
-    return LockTimeout(
-        f"{name} was locked by another writer for more than {timeout:g} s, and nothing was "
-        "written. Retry, or open the log with a longer timeout."
-    )
 
 
 def create_folders(path: Path, *, gitignore: bool = True) -> None:
@@ -102,6 +25,13 @@ def create_folders(path: Path, *, gitignore: bool = True) -> None:
             if gitignore and folder == path.parent:
                 (folder / ".gitignore").touch(0o600)
                 (folder / ".gitignore").write_text("*\n")
+
+
+def create_private(path: Path) -> None:
+    """Make the file, if there is none, and its folders: on POSIX, for their owner alone."""
+    create_folders(path)
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
 
 
 def sync(path: Path) -> None:
@@ -120,8 +50,6 @@ def sync(path: Path) -> None:
 
 def flush(fd: int) -> None:
     if sys.platform == "darwin":
-        import fcntl
-
         # There, fsync leaves the data in the drive's cache. Not every file system can do better.
         with suppress(OSError):
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
@@ -129,10 +57,86 @@ def flush(fd: int) -> None:
     os.fsync(fd)
 
 
-def create_private(path: Path) -> None:
-    """Make the file, if there is none, and its folders: on POSIX, for their owner alone."""
-    create_folders(path)
-    try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    except FileExistsError:
-        return
+class FileLock:
+    """For one thread at a time. Closing it lets go, unless a forked process shares it."""
+
+    def __init__(self, path: Path, *, create: bool = True) -> None:
+        self.path = path
+        self._file = FileIO(os.open(path, os.O_RDONLY | (os.O_CREAT if create else 0), 0o600))
+        self._fd = self._file.fileno()
+
+    def acquire(self, timeout: float, *, shared: bool = False) -> None:
+        # Every append comes this way and nearly always finds it free, so the loop is set up later.
+        if lock(self._fd, shared):
+            return
+        if not any(lock(self._fd, shared) for _ in tries(timeout, _LONGEST_PAUSE)):
+            raise timed_out(self.path, timeout)
+
+    def release(self) -> None:
+        unlock(self._fd)
+
+    def close(self) -> None:
+        # Windows may take its time to free the locks of a file that was closed.
+        if sys.platform == "win32" and not self._file.closed:
+            self.release()
+        self._file.close()
+
+
+@contextmanager
+def holding(path: Path, timeout: float) -> Iterator[None]:
+    with closing(FileLock(path)) as held:
+        held.acquire(timeout)
+        yield
+
+
+# `lock` takes a whole file, or `length` of its bytes, and gives False if another is in the way.
+# To `unlock` what is not held is no error.
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes.wintypes import DWORD, HANDLE, LPVOID
+
+    _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
+    _LOCK_VIOLATION, _NOT_LOCKED = 33, 158
+
+    class _Overlapped(ctypes.Structure):
+        _fields_ = (("internal", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
+
+    # Unlike `msvcrt.locking`, these can share, and need no seek for threads to race.
+    _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+    _kernel32.LockFileEx.argtypes = (HANDLE, *[DWORD] * 4, ctypes.POINTER(_Overlapped))
+    _kernel32.UnlockFileEx.argtypes = (HANDLE, *[DWORD] * 3, ctypes.POINTER(_Overlapped))
+
+    def lock(fd: int, shared: bool, start: int = 0, length: int = 0) -> bool:
+        """The first byte stands for the whole file."""
+        flags = _FAIL_IMMEDIATELY | (0 if shared else _EXCLUSIVE)
+        handle = msvcrt.get_osfhandle(fd)
+        if _kernel32.LockFileEx(handle, flags, 0, length or 1, 0, _Overlapped(offset=start)):
+            return True
+        _raise_unless(_LOCK_VIOLATION)
+        return False
+
+    def unlock(fd: int, start: int = 0, length: int = 0) -> None:
+        handle = msvcrt.get_osfhandle(fd)
+        if not _kernel32.UnlockFileEx(handle, 0, length or 1, 0, _Overlapped(offset=start)):
+            # Windows says the first, and Wine the second.
+            _raise_unless(_NOT_LOCKED, _LOCK_VIOLATION)
+
+    def _raise_unless(*expected: int) -> None:
+        if (code := ctypes.get_last_error()) not in expected:
+            raise ctypes.WinError(code)
+
+else:
+    import fcntl
+
+    def lock(fd: int, shared: bool, start: int = 0, length: int = 0) -> bool:
+        """Bytes are held by the process, and closing any descriptor of the file lets them go."""
+        how = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB
+        try:
+            fcntl.lockf(fd, how, length, start) if length else fcntl.flock(fd, how)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(fd: int, start: int = 0, length: int = 0) -> None:
+        fcntl.lockf(fd, fcntl.LOCK_UN, length, start) if length else fcntl.flock(fd, fcntl.LOCK_UN)

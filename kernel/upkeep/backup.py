@@ -38,7 +38,7 @@ def backup(store: Store, path: str | os.PathLike[str]) -> Backup:
         create_folders(target)
         with TemporaryDirectory(prefix=".partial-backup-", dir=target.parent) as folder:
             copy = Path(folder, "log.db")
-            store.upkeep().snapshot(copy)
+            store.snapshot(copy)
             mark_as_backup(copy, True)
             with closing(open_store(copy, Options(read_only=True))) as copied:
                 found = verify(copied)

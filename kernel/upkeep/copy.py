@@ -101,12 +101,11 @@ class _Copier:
                 if (user := users.get(head.id)) is not None and user != head.user:
                     target.set_user(head, user)
             if blanked:
-                with target.unguarded():
-                    target.blank(blanked)
+                target.blank(blanked)
         self.erased += len(blanked)
         if blanked or unrecorded:
             clear_derived(target, self._source)
-            target.upkeep().scrub()
+            target.scrub()
 
     def _add(self, rows: list[Row]) -> None:
         target, sessions = self._target, {row.session for row in rows}

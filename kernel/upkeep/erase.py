@@ -136,8 +136,7 @@ def _record(journal: Journal, targets: Targets, batch: _Batch) -> list[str]:
     gone = targets.seen_from({id: [row.seq for row in own] for id, own in rows.items()})
     heads = sorted(store.heads([*{*gone, *released}]), key=lambda head: head.id)
     if heads:
-        with store.unguarded():
-            store.blank([row for own in rows.values() for row in own])
+        store.blank([row for own in rows.values() for row in own])
     for head in heads:
         if head.id in released:
             store.set_user(head, RELEASED)
@@ -158,7 +157,7 @@ def _spent(stream: Stream, rows: list[Row]) -> tuple[Spent, ...]:
 def _clean_up(journal: Journal) -> None:
     try:
         clear_derived(journal.store, journal.store)
-        journal.store.upkeep().scrub()
+        journal.store.scrub()
     except (StorageError, OSError) as error:
         raise ErasureIncomplete(
             f"The events are erased from the log, but traces may remain on the disk. {error} "
@@ -168,7 +167,7 @@ def _clean_up(journal: Journal) -> None:
 
 def _report(journal: Journal, wanted: Selection, targets: Targets) -> ErasureReport:
     tags = Counter(tag for seqs in targets.erased.values() for tag in seqs.values())
-    remains = [_BACKUPS, *journal.store.upkeep().beyond_reach()]
+    remains = [_BACKUPS, *journal.store.beyond_reach()]
     head = targets.heads.get(wanted.session or "")
     if head and head.parent and wanted.seq is None:
         remains.append(

@@ -41,11 +41,10 @@ from ..store.chain import (
 )
 from ..store.codec import LOST, NO_TIME, erased_by, lost_row
 from ..store.disk import beside, create_private, holding
-from ..store.sqlite import swapping
-from ..store.sqlite.failures import FAILURES, translate
-from ..store.sqlite.salvage import Cell, Pages, pages_of
-from ..store.sqlite.store import SQLiteStore
-from ..store.sqlite.upkeep import restore
+from ..store.sqlite import swap as swapping
+from ..store.sqlite.database import FAILURES, translate
+from ..store.sqlite.pages import Cell, Pages, pages_of
+from ..store.sqlite.store import DAMAGED, SQLiteStore
 from ..values import UNSTORABLE
 from .verify import RECOVERIES, Problem, first_problem, ranges, verify
 
@@ -145,7 +144,7 @@ def _recover(path: Path) -> Recovery:
 
 
 def _rebuild(path: Path) -> Recovery:
-    kept = swapping.kept_name(path, swapping.DAMAGED)
+    kept = swapping.kept_name(path, DAMAGED)
     # Where only a WAL is left, an empty file is kept with it.
     create_private(path)
     with closing(SQLiteStore(str(swapping.fresh_file(path)), Options(durable=False))) as store:
@@ -219,7 +218,7 @@ class Mended:
                 head, rows = session.head, self._rows(session, forked)
                 head = structs.replace(head, hash=forked[head.parent, head.base])
                 while page := list(islice(rows, PAGE)):
-                    restore(store, page)
+                    store.insert_at(page)
                     head = structs.replace(head, run=page[-1][1].run, hash=page[-1][1].hash)
                 store.create_session(head)
 

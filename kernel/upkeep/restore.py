@@ -26,8 +26,9 @@ from ..store.base import Options, Store, own_rows, row_at
 from ..store.chain import END, Head, Row, digest_of
 from ..store.codec import LOST, erased_by
 from ..store.disk import beside, create_folders
-from ..store.sqlite import swapping
+from ..store.sqlite import swap as swapping
 from ..store.sqlite.layout import is_backup, mark_as_backup
+from ..store.sqlite.store import REPLACED
 from .copy import copy
 from .erase import carry_out
 from .plan import Targets
@@ -75,7 +76,7 @@ def _replace(source: Path, path: Path) -> Restored:
     create_folders(path)
     if swapping.marker(path).exists():
         recover(path)
-    fresh, kept = swapping.fresh_file(path), swapping.kept_name(path, swapping.REPLACED)
+    fresh, kept = swapping.fresh_file(path), swapping.kept_name(path, REPLACED)
     with in_charge_of(path), ExitStack() as stack:
         swapping.clear(path)
         with ExitStack() as failing:
@@ -97,7 +98,7 @@ def _unpack(source: Path, fresh: Path) -> None:
     with closing(open_store(source, _READING)) as store:
         require_sound(store)
         create_folders(fresh, gitignore=False)
-        store.upkeep().snapshot(fresh)
+        store.snapshot(fresh)
     mark_as_backup(fresh, False)
 
 

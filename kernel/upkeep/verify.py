@@ -66,8 +66,8 @@ def verify(store: Store, against: str | None = None) -> Verification:
             f"{against!r} is not a digest. Give the whole of one that `kernel verify` printed: "
             "a number, a dash and 64 hex digits."
         )
-    upkeep = store.upkeep()
-    faults = upkeep.faults()
+
+    faults = store.faults()
     sweep = _Sweep(store, wanted)
     try:
         sweep.sessions.update(head.id for head in store.sessions())
@@ -79,7 +79,7 @@ def verify(store: Store, against: str | None = None) -> Verification:
         chain = Chain(store, session, sweep.last or _SEARCH)
         found += chain.problems
         erased += chain.erased
-    if not upkeep.positions_skip:
+    if not store.positions_skip:
         found += sweep.unexplained_gaps(found)
     found += sweep.problems + [Problem("database", fault) for fault in faults]
     problems = [problem for problem in dict.fromkeys(found) if problem.kind != "lost"]

@@ -1,26 +1,43 @@
-"""The connections to one server. Through a pooler, they keep nothing between transactions."""
+"""Reaching a server: the log's URL, a pool of connections, and the server's errors as ours."""
 
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
+from urllib.parse import quote, unquote
 
 import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from ...errors import KernelError, StorageError
+from ... import errors as ours
 from ...polling import tries
-from .. import process_forks
-from .address import Address
-from .failures import is_lost, timed_out, translate
+from ..base import timed_out, was_closed
+from ..processes import reset_in_child
 
 T = TypeVar("T")
 Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 
-POOL_SIZE = 10
+MISSING = (
+    errors.InvalidSchemaName,
+    errors.UndefinedTable,
+    errors.UndefinedColumn,
+    errors.UndefinedFunction,
+)
+DAMAGED = (errors.DataCorrupted, errors.IndexCorrupted)
+
+_DEFAULT_SCHEMA, _DERIVED = "kernel", "_derived"
+# With the suffix, this fills the 63 bytes after which the server would cut a name short.
+_SCHEMA = re.compile(r"[a-z_][a-z0-9_]{0,54}")
+# Such an @ means that a password's tail would be taken for a host, and shown as one.
+_STRAY_AT = re.compile(r"[@/?].*@", re.DOTALL)
+_POOL_SIZE = 10
 # A peer that vanishes is noticed in half a minute, not after the system's two hours.
 _KEEPALIVES = {"keepalives_idle": 15, "keepalives_interval": 5, "keepalives_count": 3}
 _DEFAULTS = _KEEPALIVES | {"tcp_user_timeout": 30_000, "fallback_application_name": "kernel"}
@@ -29,40 +46,66 @@ _DEFAULTS = _KEEPALIVES | {"tcp_user_timeout": 30_000, "fallback_application_nam
 _BY_INDEX = "SET enable_sort = off; SET enable_seqscan = off; SET jit = off"
 
 
-def milliseconds(seconds: float) -> int:
-    """To the server, a timeout of 0 means none."""
-    return max(1, round(seconds * 1000))
+class Address:
+    """A log's URL, taken apart. `name` has no password, and `parameters` are libpq's."""
 
+    def __init__(self, url: str) -> None:
+        rest = url.partition("://")[2]
+        place, _, query = rest.partition("?")
+        self.schema, others = _DEFAULT_SCHEMA, []
+        for pair in filter(None, query.split("&")):
+            if pair.startswith("schema="):
+                self.schema = unquote(pair.removeprefix("schema="))
+            else:
+                others.append(pair)
+        found = None
+        # libpq's error would quote the URL.
+        with suppress(psycopg.Error, UnicodeError):
+            parsed = conninfo_to_dict(f"postgresql://{place}?{'&'.join(others)}")
+            found = {name: str(value) for name, value in parsed.items()}
+        if found is None or re.search("[^0-9,]", found.get("port", "")) or _STRAY_AT.search(rest):
+            raise ours.InvalidInput(
+                "The PostgreSQL URL is malformed or has an unknown parameter. Write it as "
+                "postgresql://USER:PASSWORD@HOST:PORT/DATABASE?schema=NAME, and percent-encode "
+                "any @ / ? % & or space in a password."
+            )
+        is_shared = self.schema in ("public", "information_schema") or self.schema.startswith("pg_")
+        if is_shared or self.schema.endswith(_DERIVED) or not _SCHEMA.fullmatch(self.schema):
+            raise ours.InvalidInput(
+                "A log needs a schema of its own. In ?schema=NAME, use up to 55 lower-case "
+                f"letters, digits and underscores, and not public, pg_* or *{_DERIVED}."
+            )
+        self.parameters, self.derived_schema = found, self.schema + _DERIVED
+        user, host, port, database = (
+            quote(found.get(part, ""), safe=",:") for part in ("user", "host", "port", "dbname")
+        )
+        host = f"[{host}]" if ":" in host else host
+        query = "" if self.schema == _DEFAULT_SCHEMA else f"?schema={self.schema}"
+        server = f"{user and user + '@'}{host}{port and ':' + port}"
+        self.name = f"postgresql://{server}/{database}{query}"
 
-def begin(timeout: float) -> str:
-    """Starts a transaction whose every statement sees all that was committed before it."""
-    settings = {f"tcp_{name}": value for name, value in _KEEPALIVES.items()}
-    settings["lock_timeout"] = milliseconds(timeout)
-    changes = "".join(f"SET LOCAL {name} = {value};" for name, value in settings.items())
-    return f"BEGIN ISOLATION LEVEL READ COMMITTED; {changes}"
+    def lock(self, purpose: str) -> int:
+        """The key of an advisory lock that belongs to this log alone."""
+        return int.from_bytes(sha256(f"{self.schema} {purpose}".encode()).digest()[:8]) >> 1
 
 
 class Connections:
-    """A pool that grows on demand, so a program with one thread has one connection."""
+    """A pool that grows on demand. Through a pooler, it keeps nothing between transactions."""
 
     def __init__(self, address: Address, timeout: float) -> None:
-        self.address = address
-        self._timeout = timeout
-        self.closed = False
-        self._reached = False
+        self.address, self._timeout = address, timeout
+        self.closed = self._reached = False
         self._made: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._idle: list[Connection] = []
-        self._turns = _turns()
+        self._reset()
         # Not at exit, when another handler may still want to append.
         weakref.finalize(self, _close_all, self._idle).atexit = False
-        process_forks.watch(self)
+        reset_in_child(self, Connections._reset)
 
     def connect(self, tuning: str = "") -> Connection:
         """A new connection, outside the pool. It runs `tuning` unless it is shared by a pooler."""
         if self.closed:
-            raise StorageError(
-                f"{self.address.name} has been closed. Open it again with kernel.open."
-            )
+            raise was_closed(self.address.name)
         settings: dict[str, Any] = _DEFAULTS | {"connect_timeout": max(2, round(self._timeout))}
         settings |= self.address.parameters | {"client_encoding": "UTF8"}
         try:
@@ -88,10 +131,8 @@ class Connections:
         except Empty:
             raise timed_out(self.address.name, self._timeout) from None
         try:
-            try:
+            with suppress(IndexError):
                 return self._idle.pop()
-            except IndexError:
-                pass
             return self.connect(_BY_INDEX)
         except BaseException:
             self._turns.put(None)
@@ -149,39 +190,36 @@ class Connections:
             try:
                 return attempt()
             except psycopg.Error as error:
-                failure = self.translate(error)
+                failure = translate(error, self.address.name, self._timeout)
                 # A server that has never answered is more likely misnamed than restarting.
                 if not (is_lost(error) and self._reached):
                     break
         # Raised out here, since the driver's error holds the connection's password.
         raise failure
 
-    def translate(self, error: psycopg.Error) -> KernelError:
-        return translate(error, self.address.name, self._timeout)
-
     @contextmanager
-    def disconnected(self) -> Iterator[None]:
-        """Around a fork. The parent keeps its connections, so it need not wait for their work."""
-        parent = os.getpid()
-        yield
-        if os.getpid() != parent:
-            for connection in list(self._made):
-                _disown(connection)
-            self._idle.clear()
-            self._turns = _turns()
+    def translating(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            raise translate(error, self.address.name, self._timeout) from None
 
     def close(self) -> None:
         """Connections that are in use close when they are given back."""
         self.closed = True
         _close_all(self._idle)
 
-
-def _turns() -> SimpleQueue[None]:
-    """A semaphore that costs less than threading's."""
-    turns: SimpleQueue[None] = SimpleQueue()
-    for _ in range(POOL_SIZE):
-        turns.put(None)
-    return turns
+    def _reset(self) -> None:
+        """Begin empty. A forked child drops its parent's sockets without telling the server."""
+        for connection in [made for made in self._made if not made.closed]:
+            with open(os.devnull, "r+b") as nowhere:
+                os.dup2(nowhere.fileno(), connection.fileno())
+            connection.close()
+        self._idle.clear()
+        # A semaphore that costs less than threading's.
+        self._turns: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_POOL_SIZE):
+            self._turns.put(None)
 
 
 def _close_all(idle: list[Connection]) -> None:
@@ -190,10 +228,52 @@ def _close_all(idle: list[Connection]) -> None:
             idle.pop().close()
 
 
-def _disown(connection: Connection) -> None:
-    """Let go of the parent's socket without saying goodbye to its server."""
-    if not connection.closed:
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nowhere, connection.fileno())
-        os.close(nowhere)
-        connection.close()
+def milliseconds(seconds: float) -> int:
+    """To the server, a timeout of 0 means none."""
+    return max(1, round(seconds * 1000))
+
+
+def begin(timeout: float) -> str:
+    """Starts a transaction whose every statement sees all that was committed before it."""
+    settings = {f"tcp_{name}": value for name, value in _KEEPALIVES.items()}
+    settings["lock_timeout"] = milliseconds(timeout)
+    changes = "".join(f"SET LOCAL {name} = {value};" for name, value in settings.items())
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; {changes}"
+
+
+def is_lost(error: psycopg.Error) -> bool:
+    if error.sqlstate is None:
+        return isinstance(error, psycopg.OperationalError)
+    return error.sqlstate.startswith(("08", "57P", "25P03"))
+
+
+def cause(error: psycopg.Error) -> str:
+    """Only the first line, since the details can quote a row."""
+    text = error.diag.message_primary or str(error).partition("\n")[0]
+    return " ".join(text.rpartition("failed: ")[2].removeprefix("FATAL:").split()).rstrip(".")
+
+
+def translate(error: psycopg.Error, name: str, timeout: float) -> ours.KernelError:
+    if is_lost(error):
+        return ours.ConnectionLost(
+            f"{name} could not be reached ({cause(error)}), and nothing was written. Check the "
+            "URL and the server, then retry."
+        )
+    if isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected):
+        return timed_out(name, timeout)
+    if isinstance(error, errors.DiskFull):
+        return ours.DiskFull(
+            f"The server of {name} has no room. The log is whole: free space and retry."
+        )
+    if isinstance(error, errors.InsufficientPrivilege | errors.ReadOnlySqlTransaction):
+        return ours.ReadOnlyLog(
+            f"The server refused this on {name} ({cause(error)}). Connect as the role that owns "
+            "the log, or grant this one what it needs."
+        )
+    if isinstance(error, DAMAGED):
+        return ours.CorruptLog(f"{name} is damaged ({cause(error)}). Restore it from a backup.")
+    if isinstance(error, MISSING):
+        return ours.StorageError(
+            f"Part of {name} has been dropped ({cause(error)}). Restore it from a backup."
+        )
+    return ours.StorageError(f"{name} could not be used: {cause(error)}.")

@@ -2,33 +2,18 @@
 
 from typing import Any
 
-from sqlalchemy import Column, Dialect, String
+from sqlalchemy import Column, String
 from sqlalchemy.dialects.postgresql.base import PGDDLCompiler
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
-from sqlalchemy.schema import CreateIndex, CreateTable
 
-from ...errors import NotFound, UnsupportedLog
-from ..base import Options
-from ..schema import APPEND_ONLY, FORMAT_VERSION, metadata
+from ...errors import UnsupportedLog
+from ..base import APPEND_ONLY, FORMAT_VERSION, Options, no_log, too_new
+from ..schema import definitions
 from . import writes
-from .address import Address
-from .connections import Connection, begin
+from .connections import Address, Connection, begin
 
 MARKER = "kernel_format"
 UNGUARDED = "kernel.unguarded"
-
-
-class BytewiseText(PGDDLCompiler):
-    """Text sorts as it does in SQLite, and no upgrade of the C library can spoil an index."""
-
-    def get_column_specification(self, column: Column[Any], **options: Any) -> str:
-        plain: str = super().get_column_specification(column, **options)  # type: ignore[no-untyped-call]
-        return f'{plain} COLLATE "C"' if isinstance(column.type, String) else plain
-
-
-DIALECT: Dialect = PGDialect_psycopg(paramstyle="pyformat")  # type: ignore[no-untyped-call]
-DIALECT.ddl_compiler = BytewiseText
-
 TRIGGERS = {
     "events_append_only": "BEFORE UPDATE OR DELETE OR TRUNCATE ON events",
     "sessions_no_delete": "BEFORE DELETE OR TRUNCATE ON sessions",
@@ -56,26 +41,29 @@ TUNING = {
 }
 
 
+class BytewiseText(PGDDLCompiler):
+    """Text sorts as it does in SQLite, and no upgrade of the C library can spoil an index."""
+
+    def get_column_specification(self, column: Column[Any], **options: Any) -> str:
+        plain: str = super().get_column_specification(column, **options)  # type: ignore[no-untyped-call]
+        return f'{plain} COLLATE "C"' if isinstance(column.type, String) else plain
+
+
 def prepare(connection: Connection, address: Address, options: Options) -> None:
     """Check that the schema holds a log that we can use, creating one if it is empty."""
     _check_server(connection, address)
     if not is_ours(connection, address, address.schema):
         if options.read_only:
-            raise NotFound(
-                f"There is no log at {address.name}. Name one with --log or $KERNEL_LOG."
-            )
+            raise no_log(address.name)
         lock = f"SELECT pg_advisory_xact_lock({address.lock('creation')})"
         connection.execute(begin(max(options.timeout, 15)) + lock)
         if not is_ours(connection, address, address.schema):
-            is_ours(connection, address, address.derived_schema)
+            is_ours(connection, address, address.derived_schema)  # Raises if it is another's.
             _create(connection, address)
         connection.commit()
     ((version,),) = connection.execute(f'SELECT version FROM "{address.schema}".{MARKER}')
     if version > FORMAT_VERSION:
-        raise UnsupportedLog(
-            f"{address.name} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade agent-event-kernel."
-        )
+        raise too_new(address.name, version)
 
 
 def is_ours(connection: Connection, address: Address, schema: str) -> bool:
@@ -118,13 +106,16 @@ def _check_server(connection: Connection, address: Address) -> None:
 
 
 def _create(connection: Connection, address: Address) -> None:
+    dialect = PGDialect_psycopg()  # type: ignore[no-untyped-call]
+    dialect.ddl_compiler = BytewiseText
     adopt(connection, address.schema)
-    statements: list[object] = [f'SET LOCAL search_path = "{address.schema}"']
-    for table in metadata.sorted_tables:
-        statements.append(CreateTable(table).compile(dialect=DIALECT))
-        statements += [CreateIndex(index).compile(dialect=DIALECT) for index in table.indexes]
-    statements += [*TUNING["events"], *TUNING["sessions"], writes.functions(address), _REFUSE]
-    statements += [
-        f"CREATE TRIGGER {t} {on} EXECUTE FUNCTION refuse()" for t, on in TRIGGERS.items()
+    statements = [
+        f'SET LOCAL search_path = "{address.schema}"',
+        *definitions(dialect),
+        *TUNING["events"],
+        *TUNING["sessions"],
+        writes.functions(address),
+        _REFUSE,
+        *(f"CREATE TRIGGER {name} {on} EXECUTE FUNCTION refuse()" for name, on in TRIGGERS.items()),
     ]
-    connection.execute(";".join(map(str, statements)))
+    connection.execute(";".join(statements))

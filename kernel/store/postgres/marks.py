@@ -7,7 +7,7 @@ from contextlib import suppress
 import psycopg
 
 from ...errors import StorageError, logger
-from ..marks import Marks
+from ..processes import Marks
 from .connections import Connection, Connections, begin
 
 # The seconds that others give a worker to take its marks again: always, and from a server's start.
@@ -26,9 +26,6 @@ class ServerMarks(Marks):
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._connection: Connection | None = None
-        # For each lock that the connection has, how the names of its functions end.
-        self._kinds: dict[int, str] = {}
         self._overtaken: set[int] = set()
         self._watcher: threading.Thread | None = None
         super().__init__()
@@ -50,7 +47,9 @@ class ServerMarks(Marks):
             self._give_back(self._connection)
 
     def _disown(self) -> None:
-        self._connection, self._kinds = None, {}
+        self._connection: Connection | None = None
+        # For each lock that the connection has, how the names of its functions end.
+        self._kinds: dict[int, str] = {}
 
     def _watch(self) -> None:
         while True:

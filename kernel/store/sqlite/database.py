@@ -1,44 +1,41 @@
-"""The connections to one log file, and the locks around them."""
+"""The connections to one log file, the locks around them, and their errors as ours."""
 
-import os
+import errno
+import re
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from io import FileIO
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from weakref import WeakSet
 
-from ...errors import LockTimeout, NotFound, ReadOnlyLog, StorageError
+from ...errors import CorruptLog, DiskFull, KernelError, LockTimeout, ReadOnlyLog, StorageError
 from ...polling import tries
-from .. import process_forks
-from ..base import Options
-from ..chain import is_readable
-from ..disk import FileLock, beside, create_private, timed_out
+from ..base import Options, Store, no_log, opened_read_only, timed_out, was_closed
+from ..disk import FileLock, beside, create_private
+from ..processes import disconnect_around_forks
 from . import layout
-from .failures import FAILURES, corrupt, foreign_wal, orphaned_wal, translate
-from .salvage import Pages
-from .swapping import marker
-from .wal import Bytes, commits, mapped
+from .layout import corrupt, size_of
+
+FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError)
+# We begin transactions ourselves, and our own locks keep threads apart.
+connect = partial(sqlite3.connect, isolation_level=None, check_same_thread=False)
 
 # Twice the default: each checkpoint costs three syncs, however little it holds.
 _CHECKPOINT_PAGES = 2000
+# For `VACUUM INTO`.
+_LEAST_VERSION = (3, 27)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# Damage to the header, or to a name in the schema's text, shows only as a plain SQLITE_ERROR.
+_ALTERED = re.compile("no such (table|column)|has no column|unsupported file format")
+_NOT_WRITABLE = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
+# A quota or a file size limit is reported as a failed write, not as SQLITE_FULL.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 _T = TypeVar("_T")
 
-# On POSIX, closing any descriptor of a file drops all the locks that SQLite has on it in this
-# process. So one that we open ourselves stays open until the last `Database` on its file closes.
-_open: "WeakSet[Database]" = WeakSet()
-_files: dict[Path, FileIO] = {}
 
-
-def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
-    """Whether a commit that races another connection's checkpoint can corrupt the file."""
-    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
-    return version < (3, 51, 3) and not backported
-
-
-class Database:
+class Database(Store):
     """One held connection for writing and one for reading, so that neither waits for the other.
 
     Writers hold `PATH-lock`, which keeps commits and checkpoints apart (see `has_wal_reset_bug`).
@@ -47,12 +44,10 @@ class Database:
     """
 
     def __init__(self, path: Path | None, options: Options) -> None:
+        super().__init__(str(path or ":memory:"), options)
         self.path = path
-        self.name = str(path or ":memory:")
-        self._options = options
-        self._writing = threading.RLock()
+        self._writing, self._aside = threading.RLock(), threading.RLock()
         self._reading = threading.RLock() if path else self._writing
-        self._aside = threading.RLock()
         # RLock has no public way to ask this, and Ctrl+C could leave a flag of our own wrong.
         self._is_writing: Callable[[], bool] = self._writing._is_owned  # type: ignore[attr-defined]  # noqa: SLF001
         self._closed = False
@@ -60,48 +55,13 @@ class Database:
         self._reader: sqlite3.Connection | None = None
         self._lock: FileLock | None = None
         self._live: FileLock | None = None
-        with process_forks.held_off:
-            process_forks.watch(self)
-            _open.add(self)
+        disconnect_around_forks(self)
         try:
-            with self._aside:
+            with translating(self.name, options.timeout), self._aside:
                 self._open_file(path) if path else self._open_memory()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, FAILURES):
-                raise self.translate(error) from error
-            raise
-
-    def write(self, step: Callable[..., _T], *arguments: Any) -> _T:
-        """Call `step` with the writing connection, under the write lock, which it may take again.
-
-        Unlike a `with`, this leaves no moment at which Ctrl+C would keep the lock held.
-        """
-        if self._is_writing():
-            return step(self._writer or self._connect_writer(), *arguments)
-        try:
-            result = step(self._acquire(), *arguments)
-            self._release()
         except BaseException:
-            self._release()
+            self.close()
             raise
-        return result
-
-    @contextmanager
-    def locked(self) -> Iterator[sqlite3.Connection]:
-        """The writing connection, under the write lock, with its errors as ours."""
-        try:
-            if self._is_writing():
-                yield self._writer or self._connect_writer()
-                return
-            try:
-                yield self._acquire()
-                self._release()
-            except BaseException:
-                self._release()
-                raise
-        except FAILURES as error:
-            raise self.translate(error) from error
 
     def fetch(self, sql: str, parameters: dict[str, Any]) -> list[tuple[Any, ...]]:
         try:
@@ -113,36 +73,54 @@ class Database:
                 with closing(self._connect("immutable=1")) as unlocked:
                     return _fetch(unlocked, sql, parameters)
         except FAILURES as error:
-            raise self.translate(error) from error
+            raise translate(error, self.name, self.options.timeout) from error
+
+    def execute(self, sql: str, parameters: Sequence[dict[str, Any]]) -> None:
+        self.write(sqlite3.Connection.executemany, sql, parameters)
+
+    def write(self, step: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `step` with the writing connection, under the write lock, which it may take again.
+
+        Unlike a `with`, this leaves no moment at which Ctrl+C would keep the lock held.
+        """
+        try:
+            if self._is_writing():
+                return step(self._writer or self._connect_writer(), *arguments)
+            try:
+                result = step(self._acquire(), *arguments)
+                self._release()
+            except BaseException:
+                self._release()
+                raise
+        except FAILURES as error:
+            raise translate(error, self.name, self.options.timeout) from error
+        return result
+
+    @contextmanager
+    def locked(self) -> Iterator[sqlite3.Connection]:
+        """As `write`, for a block."""
+        with translating(self.name, self.options.timeout):
+            if self._is_writing():
+                yield self._writer or self._connect_writer()
+                return
+            try:
+                yield self._acquire()
+                self._release()
+            except BaseException:
+                self._release()
+                raise
 
     @contextmanager
     def aside(self) -> Iterator[sqlite3.Connection]:
         """A connection for a long read, which holds up neither appends nor other reads."""
-        try:
-            with self._aside, ExitStack() as stack:
-                if self.path is None:
-                    stack.enter_context(self._reading)
+        with translating(self.name, self.options.timeout), self._aside:
+            if self.path is None:
+                with self._reading:
                     yield self._reader or self._connect("mode=memory")
-                    return
-                connection = self._new_reader() or self._connect("immutable=1")
+                return
+            with closing(self._new_reader() or self._connect("immutable=1")) as connection:
                 connection.text_factory = _lenient
-                yield stack.enter_context(closing(connection))
-        except FAILURES as error:
-            raise self.translate(error) from error
-
-    def file(self) -> FileIO:
-        """The database as a plain file, for one user at a time, who must not close it."""
-        assert self.path is not None
-        with process_forks.held_off:
-            file = _files.get(self.path)
-            if file and not os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
-                file.close()
-            if file is None or file.closed:
-                file = _files[self.path] = FileIO(self.path, "r+")
-            return file
-
-    def translate(self, error: BaseException) -> Exception:
-        return translate(error, self.name, self._options.timeout)
+                yield connection
 
     @contextmanager
     def disconnected(self) -> Iterator[None]:
@@ -156,21 +134,18 @@ class Database:
             yield
 
     def close(self) -> None:
+        super().close()
         self._closed = True
         with self.disconnected():
             if self._live:
                 self._live.close()
-        with process_forks.held_off:
-            _open.discard(self)
-            for path in _files.keys() - {database.path for database in _open}:
-                _files.pop(path).close()
 
     def _acquire(self) -> sqlite3.Connection:
-        if not self._writing.acquire(True, self._options.timeout):
-            raise timed_out(self.name, self._options.timeout)
+        if not self._writing.acquire(True, self.options.timeout):
+            raise timed_out(self.name, self.options.timeout)
         writer = self._writer or self._connect_writer()
         if self._lock:
-            self._lock.acquire(self._options.timeout)
+            self._lock.acquire(self.options.timeout)
         return writer
 
     def _release(self) -> None:
@@ -185,29 +160,40 @@ class Database:
     def _open_memory(self) -> None:
         self._reader = self._connect("mode=memory")
         layout.create_tables(self._reader)
-        self._writer = None if self._options.read_only else self._reader
+        self._writer = None if self.options.read_only else self._reader
 
     def _open_file(self, path: Path) -> None:
         if path.is_dir():
             raise StorageError(f"{path} is a folder. Name a file, such as {path / 'log.db'}.")
         # First, since a recovery that is under way moves the file.
-        if known := beside(path, "-live").exists():
+        if opened_before := beside(path, "-live").exists():
             self._join(path)
-        if marker(path).exists():
+        if beside(path, "-recovery").exists():
             raise corrupt(path, "a recovery or a restore was interrupted")
-        size = _size(path)
+        size = size_of(path)
         if size and not beside(path, "-lock").exists():
             layout.refuse_foreign(path)
-        if not known:
-            _refuse_wrong_wal(path)
+        if not opened_before:
+            layout.refuse_wrong_wal(path)
         # SQLite would take it for a new log and delete the WAL. Another may be making it just now.
-        if not size and _has_wal(path) and not _size(path):
-            raise orphaned_wal(path)
-        if self._options.read_only:
-            self._open_for_reading(path, exists=bool(size))
-            return
+        if not size and self._has_wal() and not size_of(path):
+            raise CorruptLog(
+                f"{path} is missing or empty, but {path}-wal holds its latest events. If you moved "
+                "the log, put it back or move the -wal with it. Otherwise run `kernel recover` to "
+                "save those events, or delete the -wal to start afresh."
+            )
+        if self.options.read_only:
+            if size:
+                with self.aside() as connection:
+                    if layout.has_tables(connection, path):
+                        return
+            raise no_log(path)
         if size and layout.is_backup(path):
-            raise layout.backup_error(path)
+            raise ReadOnlyLog(
+                f"{path} is a backup. Going on from it could repeat a tool or bring back what was "
+                f"erased since. Put it in place with `kernel restore {path}`, or open it with "
+                "read_only=True."
+            )
         if self._live is None:
             create_private(beside(path, "-live"))
             self._join(path)
@@ -219,55 +205,47 @@ class Database:
             if writer.execute("PRAGMA journal_mode=WAL").fetchone() != ("wal",):
                 raise StorageError(f"{path} cannot have a WAL. Keep the log on a local disk.")
 
-    def _open_for_reading(self, path: Path, exists: bool) -> None:
-        if exists:
-            with closing(self._new_reader() or self._connect("immutable=1")) as connection:
-                if layout.has_tables(connection, path):
-                    return
-        raise NotFound(f"There is no log at {path}. Name one with --log or $KERNEL_LOG.")
-
     def _join(self, path: Path) -> None:
+        """Take a share of `PATH-live`."""
         try:
             self._live = FileLock(beside(path, "-live"), create=False)
         except PermissionError:
             # A log may be shared for reading while its lock files stay private.
-            if self._options.read_only:
+            if self.options.read_only:
                 return None
             raise
-        for _ in tries(self._options.timeout):
+        for _ in tries(self.options.timeout):
             # The first to come checks what a crash left.
             with suppress(LockTimeout):
-                if _has_wal(path):
+                if self._has_wal():
                     self._live.acquire(0)
-                    _refuse_wrong_wal(path)
+                    layout.refuse_wrong_wal(path)
                     self._live.release()
             with suppress(LockTimeout):
                 return self._live.acquire(0, shared=True)
-        raise timed_out(path, self._options.timeout)
+        raise timed_out(path, self.options.timeout)
+
+    def _has_wal(self) -> bool:
+        return size_of(Path(f"{self.name}-wal")) > 0
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         if self._closed:
-            raise StorageError(f"{self.name} has been closed. Open it again with kernel.open.")
-        return sqlite3.connect(
-            layout.uri(self.path, mode) if self.path else f"file::memory:?{mode}",
-            uri=True,
-            timeout=self._options.timeout,
-            isolation_level=None,
-            check_same_thread=False,
-        )
+            raise was_closed(self.name)
+        uri = layout.uri(self.path, mode) if self.path else f"file::memory:?{mode}"
+        return connect(uri, uri=True, timeout=self.options.timeout)
 
     def _connect_writer(self) -> sqlite3.Connection:
-        if self._options.read_only:
-            raise ReadOnlyLog(f"{self.name} was opened with read_only=True. Open it without.")
+        if self.options.read_only:
+            raise opened_read_only(self.name)
         writer = self._connect("mode=rw")
         try:
-            synchronous = "FULL" if self._options.durable else "NORMAL"
+            synchronous = "FULL" if self.options.durable else "NORMAL"
             writer.executescript(
                 f"PRAGMA synchronous={synchronous}; PRAGMA fullfsync=ON; PRAGMA secure_delete=ON;"
                 "PRAGMA cell_size_check=ON; PRAGMA journal_size_limit=67108864;"
                 f"PRAGMA wal_autocheckpoint={_CHECKPOINT_PAGES}"
             )
-            self._lock = FileLock(beside(Path(self.name), "-lock"))
+            self._lock = FileLock(Path(f"{self.name}-lock"))
         except BaseException:
             writer.close()
             raise
@@ -282,64 +260,73 @@ class Database:
             reader.execute("PRAGMA schema_version")
         except FAILURES as error:
             reader.close()
-            if isinstance(self.translate(error), ReadOnlyLog) and not _has_wal(Path(self.name)):
+            if isinstance(translate(error, self.name), ReadOnlyLog) and not self._has_wal():
                 return None
             raise
         return reader
 
 
-def _refuse_wrong_wal(path: Path) -> None:
-    # SQLite holds no lock on the WAL, so opening it here drops none.
-    with mapped(beside(path, "-wal")) as wal:
-        if path.exists() and commits(wal).broken:
-            raise corrupt(path, "its WAL has a hole, and the commits after it would be dropped")
-        if wal and _size(path) and _is_anothers(wal, path):
-            raise foreign_wal(path)
-
-
-def _is_anothers(wal: Bytes, path: Path) -> bool:
-    """Whether the WAL's events fail to go on from the file's. SQLite itself does not look."""
-    if layout.is_backup(path):
-        return True
-    if (found := layout.peek(path, "SELECT coalesce(max(position), 0) FROM events")) is None:
-        return False
-    ((last,),), leaves_a_gap = found, False
-    for position, row, _ in Pages(b"", wal).rows(oldest_first=True):
-        if not is_readable(row):
-            continue
-        if position <= last + 1:
-            stored = layout.peek(path, "SELECT hash FROM events WHERE position = ?", position)
-            return bool(stored) and stored != [(row.hash,)]
-        leaves_a_gap = True
-    return leaves_a_gap
-
-
-def _has_wal(path: Path) -> bool:
-    return _size(beside(path, "-wal")) > 0
-
-
-def _size(path: Path) -> int:
+def _fetch(reader: sqlite3.Connection, sql: str, parameters: dict[str, Any]) -> list[Any]:
     try:
-        return path.stat().st_size
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
+        return reader.execute(sql, parameters).fetchall()
+    except sqlite3.OperationalError as error:
+        if "decode to UTF-8" not in str(error):
+            raise
+    # Damaged text is let through, to fail its row's checksum rather than the whole read.
+    reader.text_factory = _lenient
+    try:
+        return reader.execute(sql, parameters).fetchall()
+    finally:
+        reader.text_factory = str
 
 
 def _lenient(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
-def _fetch(
-    connection: sqlite3.Connection, sql: str, parameters: dict[str, Any]
-) -> list[tuple[Any, ...]]:
+def has_wal_reset_bug(version: tuple[int, int, int]) -> bool:
+    """Whether a commit that races another connection's checkpoint can corrupt the file."""
+    backported = (3, 44, 6) <= version < (3, 45) or (3, 50, 7) <= version < (3, 51)
+    return version < (3, 51, 3) and not backported
+
+
+class Lacking(StorageError):
+    """This build of SQLite cannot do it, so neither recovering nor rebuilding would help."""
+
+
+@contextmanager
+def translating(name: object, timeout: float = 0) -> Iterator[None]:
     try:
-        return connection.execute(sql, parameters).fetchall()
-    except sqlite3.OperationalError as error:
-        if "decode to UTF-8" not in str(error):
-            raise
-    # Damaged text is let through, to fail its row's checksum rather than the whole read.
-    connection.text_factory = _lenient
-    try:
-        return connection.execute(sql, parameters).fetchall()
-    finally:
-        connection.text_factory = str
+        yield
+    except FAILURES as error:
+        raise translate(error, name, timeout) from error
+
+
+def translate(error: BaseException, name: object, timeout: float = 0) -> KernelError:
+    """SQLite's or the system's error, as ours."""
+    code, number = getattr(error, "sqlite_errorcode", 0), getattr(error, "errno", None)
+    kind = code & 0xFF
+    if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+        return timed_out(name, timeout)
+    if code in _NO_ROOM or number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return DiskFull(
+            f"There is no room to write {name}. The log is whole: free space and retry."
+        )
+    if kind in _NOT_WRITABLE or number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return ReadOnlyLog(
+            f"{name} or its folder cannot be opened for writing. Check their owner and "
+            "permissions, or open the log with read_only=True."
+        )
+    plain = str(error) if kind == sqlite3.SQLITE_ERROR else ""
+    if kind in _DAMAGE or _ALTERED.search(plain) or isinstance(error, UnicodeDecodeError):
+        return corrupt(name, error)
+    if "no such module: fts5" in plain:
+        need = "Search and recall need SQLite's FTS5 extension"
+    elif plain and sqlite3.sqlite_version_info < _LEAST_VERSION:
+        need = "This needs SQLite {}.{} or later".format(*_LEAST_VERSION)
+    else:
+        return StorageError(f"{name} could not be used: {error}.")
+    return Lacking(
+        f"{need}, which this Python lacks (it has SQLite {sqlite3.sqlite_version}). The log is "
+        "whole. Use another build of Python, such as python.org's or conda-forge's."
+    )

@@ -3,24 +3,29 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from sqlalchemy import Connection, Engine, NullPool, StaticPool, create_engine, inspect
+import sqlalchemy as sa
+from sqlalchemy import Connection, Engine, NullPool, Select, StaticPool, column, select, table
 from sqlalchemy.exc import DBAPIError
 
 from ...errors import CorruptLog, KernelError, ReadOnlyLog
-from .. import process_forks
-from ..derived import PATIENCE, Derived
+from ..derived import PATIENCE, Derived, Keep
 from ..disk import beside, create_private, holding
-from .failures import translate
-from .outside_writes import watching
+from ..processes import disconnect_around_forks
+from .database import connect, translate
 
-if TYPE_CHECKING:
-    from ..derived import TextIndex
+_TERMS = table("search_terms", column("rowid", sa.Integer), column("search_terms"), column("terms"))
+_OLD = table("old_entries", column("doc"), column("term"))
+# The note in the lock file. Windows lets nobody else touch the first byte there.
+_NOTE_OFFSET, _NOTE_WIDTH = 1, 48
+# What a crash leaves. The journal keeps that file sound, so it is taken as it is.
+_IN_USE = b"in use".ljust(_NOTE_WIDTH)
+_BACKDATE_NS = 2 * 10**9
 
 
 class SQLiteDerived(Derived):
@@ -34,9 +39,11 @@ class SQLiteDerived(Derived):
         self._path = beside(log, "-derived") if log else None
         self._using = threading.RLock()
         self._connection: Connection | None = None
-        self._temporary: Engine | None = None
+        self._on_disk = _engine(str(self._path), NullPool)
+        # An empty name is a private file that SQLite deletes.
+        self._temporary = _engine("" if log else ":memory:", StaticPool)
         self._was_changed = False
-        process_forks.watch(self, first=True)
+        disconnect_around_forks(self, first=True)
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
@@ -46,7 +53,7 @@ class SQLiteDerived(Derived):
                 return
             try:
                 with ExitStack() as stack:
-                    self._connection = stack.enter_context(self._engine(stack).begin())
+                    self._connection = stack.enter_context(self._choose_engine(stack).begin())
                     self._connection.exec_driver_sql("BEGIN")
                     yield self._connection
             except (DBAPIError, sqlite3.Error) as error:
@@ -58,12 +65,10 @@ class SQLiteDerived(Derived):
     reading = writing
 
     def drop(self) -> None:
-        with self._using:
+        with self._using, ExitStack() as stack:
             self.close()
-            if self._path is None or not os.access(self._path.parent, os.W_OK):
-                return
-            with ExitStack() as stack:
-                if self._writable(self._path):
+            if self._path and os.access(self._path.parent, os.W_OK):
+                if _is_writable(self._path):
                     stack.enter_context(holding(beside(self._path, "-lock"), PATIENCE))
                 self._path.unlink(missing_ok=True)
                 beside(self._path, "-journal").unlink(missing_ok=True)
@@ -71,23 +76,19 @@ class SQLiteDerived(Derived):
     def keep_only(self, connection: Connection, prefixes: tuple[str, ...]) -> None:
         if self._path and connection.engine is self._temporary:
             raise ReadOnlyLog(f"{self._path} cannot be written. Delete it.")
-        for table in inspect(connection).get_table_names():
-            if not table.startswith(prefixes):
-                connection.exec_driver_sql(f'DROP TABLE "{table}"')
+        for name in sa.inspect(connection).get_table_names():
+            if not name.startswith(prefixes):
+                connection.exec_driver_sql(f'DROP TABLE "{name}"')
         # EXTRA also syncs the removal of the journal, which holds the old pages.
         for statement in ("COMMIT", "PRAGMA synchronous=EXTRA", "VACUUM"):
             connection.exec_driver_sql(statement)
 
-    def text_index(self) -> "TextIndex":
-        from .text_index import SQLiteTextIndex
-
-        return SQLiteTextIndex()
+    def text_index(self) -> "_TextIndex":
+        return _TextIndex()
 
     def close(self) -> None:
         with self._using:
-            if self._temporary:
-                self._temporary.dispose()
-            self._temporary = None
+            self._temporary.dispose()
 
     @contextmanager
     def disconnected(self) -> Iterator[None]:
@@ -95,31 +96,57 @@ class SQLiteDerived(Derived):
             self.close()
             yield
 
-    def _engine(self, stack: ExitStack) -> Engine:
-        if self._path and self._writable(self._path):
+    def _choose_engine(self, stack: ExitStack) -> Engine:
+        if not (self._path and _is_writable(self._path)):
+            return self._temporary
+        try:
+            stack.enter_context(self._watching(self._path))
+            create_private(self._path)
+        except OSError as error:
+            raise _translate(error, self._path) from error
+        return self._on_disk
+
+    @contextmanager
+    def _watching(self, file: Path) -> Iterator[None]:
+        """Lock the file, and delete it if another program has written to it since our last use.
+
+        Checksums would have every query read the whole file. Instead, the lock file notes its size
+        and time as we left them. That misses changes beneath the file system, as of a failing disk.
+        """
+        with holding(lock := beside(file, "-lock"), PATIENCE), FileIO(lock, "r+") as note:
+            note.seek(_NOTE_OFFSET)
+            found = _size_and_time(file)
+            changed = note.read(_NOTE_WIDTH) not in (found, _IN_USE)
+            # Never twice in a row: if a file's time does not hold still, no rebuild would end.
+            if changed and not self._was_changed:
+                file.unlink(missing_ok=True)
+            note.seek(_NOTE_OFFSET)
+            note.write(_IN_USE)
+            self._was_changed = changed
             try:
-                lock = beside(self._path, "-lock")
-                stack.enter_context(holding(lock, PATIENCE))
-                # Never twice in a row: if a file's time does not hold still, no rebuild would end.
-                watch = watching(self._path, lock, delete=not self._was_changed)
-                self._was_changed = stack.enter_context(watch)
-                create_private(self._path)
-            except OSError as error:
-                raise _translate(error, self._path) from error
-            return self._on_disk
-        if self._temporary is None:
-            # An empty name is a private file that SQLite deletes.
-            self._temporary = _engine("" if self._path else ":memory:", StaticPool)
-        return self._temporary
+                yield
+            finally:
+                with suppress(OSError):
+                    # Or a write within the same tick of the clock would leave the time as it is.
+                    if _size_and_time(file) != found:
+                        times = file.stat()
+                        os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns - _BACKDATE_NS))
+                with suppress(OSError):
+                    note.seek(_NOTE_OFFSET)
+                    note.write(_size_and_time(file))
 
-    @cached_property
-    def _on_disk(self) -> Engine:
-        return _engine(str(self._path), NullPool)
 
-    @staticmethod
-    def _writable(path: Path) -> bool:
-        files = [file for file in (path, beside(path, "-lock")) if file.exists()]
-        return all(os.access(place, os.W_OK) for place in (path.parent, *files))
+def _size_and_time(file: Path) -> bytes:
+    try:
+        found = file.stat()
+    except FileNotFoundError:
+        return b"absent".ljust(_NOTE_WIDTH)
+    return f"{found.st_size} {found.st_mtime_ns}".encode().ljust(_NOTE_WIDTH)
+
+
+def _is_writable(path: Path) -> bool:
+    files = [file for file in (path, beside(path, "-lock")) if file.exists()]
+    return all(os.access(place, os.W_OK) for place in (path.parent, *files))
 
 
 def _translate(error: BaseException, name: object) -> KernelError:
@@ -133,8 +160,8 @@ def _translate(error: BaseException, name: object) -> KernelError:
 
 
 def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
-    def connect() -> sqlite3.Connection:
-        connection = sqlite3.connect(name, isolation_level=None, check_same_thread=False)
+    def create() -> sqlite3.Connection:
+        connection = connect(name)
         try:
             # Most builds have secure_delete off, and would leave erased text in free pages.
             connection.executescript(
@@ -145,4 +172,43 @@ def _engine(name: str, pool: type[NullPool | StaticPool]) -> Engine:
             raise _translate(error, name) from error
         return connection
 
-    return create_engine("sqlite://", creator=connect, poolclass=pool, hide_parameters=True)
+    return sa.create_engine("sqlite://", creator=create, poolclass=pool, hide_parameters=True)
+
+
+class _TextIndex:
+    """An FTS5 table that keeps neither text nor offsets."""
+
+    def reset(self, connection: Connection) -> None:
+        connection.exec_driver_sql("DROP TABLE IF EXISTS search_terms")
+        connection.exec_driver_sql(
+            "CREATE VIRTUAL TABLE search_terms USING fts5"
+            "(terms, content='', detail=none, columnsize=0, tokenize=\"ascii tokenchars '_'\")"
+        )
+
+    def add(self, connection: Connection, entries: Sequence[tuple[int, str, list[str]]]) -> None:
+        connection.exec_driver_sql(
+            "INSERT INTO search_terms (rowid, terms) VALUES (?, ?)",
+            [(id, f"_{owner} ".join([*terms, ""])) for id, owner, terms in entries],
+        )
+
+    def retain(self, connection: Connection, ids: Select[Any]) -> None:
+        # FTS5 deletes a term by writing it once more, with a mark that can outlast a merge.
+        # So what stays is copied to a new table.
+        connection.exec_driver_sql("ALTER TABLE search_terms RENAME TO old_terms")
+        connection.exec_driver_sql(
+            "CREATE VIRTUAL TABLE old_entries USING fts5vocab(old_terms, instance)"
+        )
+        self.reset(connection)
+        kept = select(_OLD.c.doc, sa.func.group_concat(_OLD.c.term, " ")).group_by(_OLD.c.doc)
+        connection.execute(
+            _TERMS.insert().from_select(["rowid", "terms"], kept.having(_OLD.c.doc.in_(ids)))
+        )
+        connection.exec_driver_sql("DROP TABLE old_entries")
+        connection.exec_driver_sql("DROP TABLE old_terms")
+
+    def having(
+        self, connection: Connection, term: str, owner: str | None, keep: Keep, limit: int
+    ) -> Sequence[int]:
+        query, id = f'"{term}_"*' if owner is None else f'"{term}_{owner}"', _TERMS.c.rowid
+        found = select(id).where(_TERMS.c.search_terms.match(query), keep(id))
+        return connection.scalars(found.order_by(id.desc()).limit(limit)).all()

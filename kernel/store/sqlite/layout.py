@@ -1,4 +1,4 @@
-"""Creating a log file, and telling one from any other file."""
+"""Creating a log file, and telling one from any other file without changing that."""
 
 import os
 import sqlite3
@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sqlalchemy.dialects import sqlite
-from sqlalchemy.schema import CreateIndex, CreateTable
-
-from ...errors import ReadOnlyLog, UnsupportedLog
-from ..schema import APPEND_ONLY, FORMAT_VERSION, metadata
-from .failures import corrupt
-from .salvage import Pages
+from ...errors import CorruptLog, UnsupportedLog
+from ..base import APPEND_ONLY, FORMAT_VERSION, too_new
+from ..chain import is_readable
+from ..disk import beside
+from .pages import Bytes, Pages, commits, mapped
 
 APPLICATION_ID = int.from_bytes(b"AEKL")
-DIALECT = sqlite.dialect(paramstyle="named")
 
 # A version beyond any that there will be is damage, not a newer release.
 _LAST_VERSION = 99
 _BACKUP = "kernel_backup"
+_UNREADABLE = (sqlite3.DatabaseError, UnicodeDecodeError)
 _REFUSE = f"BEGIN SELECT RAISE(FAIL, '{APPEND_ONLY}'); END"
 TRIGGERS = {
     "events_no_update": f"BEFORE UPDATE ON events {_REFUSE}",
@@ -43,25 +41,25 @@ def uri(path: Path, options: str) -> str:
     return f"file:{quote(os.fsencode(path), safe='')}?{options}"
 
 
+def create_tables(connection: sqlite3.Connection) -> None:
+    from sqlalchemy.dialects import sqlite
+
+    from ..schema import definitions
+
+    statements = [
+        *definitions(sqlite.dialect()),
+        *(f"CREATE TRIGGER {name} {body}" for name, body in TRIGGERS.items()),
+        f"PRAGMA application_id={APPLICATION_ID}",
+        f"PRAGMA user_version={FORMAT_VERSION}",
+    ]
+    connection.executescript(f"BEGIN IMMEDIATE; {';'.join(statements)}; COMMIT")
+
+
 def make_private(path: Path) -> None:
     """For an empty database that we take over. One that belongs to another user stays as it is."""
     for suffix in ("", "-wal", "-shm"):
         with suppress(FileNotFoundError, PermissionError):
-            os.chmod(f"{path}{suffix}", 0o600)
-
-
-def create_tables(connection: sqlite3.Connection) -> None:
-    statements: list[object] = []
-    for table in metadata.sorted_tables:
-        statements.append(CreateTable(table).compile(dialect=DIALECT))
-        for index in sorted(table.indexes, key=lambda index: str(index.name)):
-            statements.append(CreateIndex(index).compile(dialect=DIALECT))
-    statements += [f"CREATE TRIGGER {name} {body}" for name, body in TRIGGERS.items()]
-    statements += [
-        f"PRAGMA application_id={APPLICATION_ID}",
-        f"PRAGMA user_version={FORMAT_VERSION}",
-    ]
-    connection.executescript(f"BEGIN IMMEDIATE; {';'.join(map(str, statements))}; COMMIT")
+            beside(path, suffix).chmod(0o600)
 
 
 def has_tables(connection: sqlite3.Connection, name: object) -> bool:
@@ -75,12 +73,9 @@ def has_tables(connection: sqlite3.Connection, name: object) -> bool:
     if (application, version, tables) == (0, 0, 0):
         return False
     if application != APPLICATION_ID:
-        raise corrupt(name, "its header has changed") if guards else not_ours(name)
+        raise corrupt(name, "its header has changed") if guards else _not_ours(name)
     if FORMAT_VERSION < version <= _LAST_VERSION:
-        raise UnsupportedLog(
-            f"{name} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade agent-event-kernel."
-        )
+        raise too_new(name, version)
     if not 1 <= version <= FORMAT_VERSION:
         raise corrupt(name, "it has no format version")
     return True
@@ -88,52 +83,84 @@ def has_tables(connection: sqlite3.Connection, name: object) -> bool:
 
 def mark_as_backup(path: Path, marked: bool) -> None:
     """For a closed file. The mark is a view, which no release takes for damage."""
-    change = (
-        f"CREATE VIEW IF NOT EXISTS {_BACKUP} AS SELECT 1"
-        if marked
-        else f"DROP VIEW IF EXISTS {_BACKUP}"
-    )
-    with closing(sqlite3.connect(uri(path, "mode=rw"), uri=True)) as connection:
-        connection.executescript(f"PRAGMA journal_mode=DELETE; {change}")
+    change = "CREATE VIEW IF NOT EXISTS {} AS SELECT 1" if marked else "DROP VIEW IF EXISTS {}"
+    with _connected(path, "mode=rw") as connection:
+        connection.executescript(f"PRAGMA journal_mode=DELETE; {change.format(_BACKUP)}")
 
 
 def is_backup(path: Path) -> bool:
-    """By the file alone, without its WAL, and leaving no trace beside it."""
-    return bool(peek(path, "SELECT 1 FROM sqlite_master WHERE name = ?", _BACKUP))
-
-
-def peek(path: Path, query: str, *parameters: object) -> list[Any] | None:
-    """None if the file cannot answer without its WAL, or at all."""
-    try:
-        with closing(sqlite3.connect(uri(path, "immutable=1"), uri=True)) as connection:
-            return connection.execute(query, parameters).fetchall()
-    except (sqlite3.DatabaseError, UnicodeDecodeError):
-        return None
-
-
-def backup_error(name: object) -> ReadOnlyLog:
-    return ReadOnlyLog(
-        f"{name} is a backup. Going on from it could repeat a tool or bring back what was erased "
-        f"since. Put it in place with `kernel restore {name}`, or open it with read_only=True."
-    )
+    return bool(_peek(path, "SELECT 1 FROM sqlite_master WHERE name = ?", _BACKUP))
 
 
 def refuse_foreign(path: Path) -> None:
     """Look at a file that we have no sign of having used, leaving no trace beside it."""
     try:
-        with closing(sqlite3.connect(uri(path, "immutable=1"), uri=True)) as connection:
+        with _connected(path, "immutable=1") as connection:
             has_tables(connection, path)
-    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+    except _UNREADABLE as error:
         # No connection to it can work, so opening it here costs none its locks.
         with path.open("rb") as file:
             start = file.read(1 << 17)
         marked = start[68:72] == APPLICATION_ID.to_bytes(4) or APPEND_ONLY.encode() in start
-        if marked or next(Pages(start).rows(), None):
-            raise corrupt(path, error) from None
-        raise not_ours(path) from None
+        was_a_log = marked or next(Pages(start).rows(), None)
+        raise corrupt(path, error) if was_a_log else _not_ours(path) from None
 
 
-def not_ours(name: object) -> UnsupportedLog:
+def refuse_wrong_wal(path: Path) -> None:
+    """Raise for a WAL that SQLite would silently cut short, or play into the wrong file."""
+    # SQLite holds no lock on the WAL, so opening it here drops none.
+    with mapped(beside(path, "-wal")) as wal:
+        if path.exists() and commits(wal).broken:
+            raise corrupt(path, "its WAL has a hole, and the commits after it would be dropped")
+        if wal and size_of(path) and (is_backup(path) or _fails_to_continue(wal, path)):
+            raise CorruptLog(
+                f"{path}-wal belongs to another file than {path}, and would damage it. Neither was "
+                "changed. If you put a copy there, run `kernel restore` with the file that you "
+                "copied. Otherwise put the right file back, or run `kernel recover`."
+            )
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def corrupt(name: object, cause: object) -> CorruptLog:
+    return CorruptLog(
+        f"{name} is damaged ({cause}). Run `kernel recover`, or open it with recover=True, to "
+        "carry every readable event into a fresh log."
+    )
+
+
+def _fails_to_continue(wal: Bytes, path: Path) -> bool:
+    """Whether the WAL's events do not go on from the file's."""
+    if (found := _peek(path, "SELECT coalesce(max(position), 0) FROM events")) is None:
+        return False
+    ((last,),), leaves_a_gap = found, False
+    for position, row, _ in Pages(b"", wal).rows(oldest_first=True):
+        if not is_readable(row):
+            continue
+        if position <= last + 1:
+            stored = _peek(path, "SELECT hash FROM events WHERE position = ?", position)
+            return bool(stored) and stored != [(row.hash,)]
+        leaves_a_gap = True
+    return leaves_a_gap
+
+
+def _peek(path: Path, query: str, *parameters: object) -> list[Any] | None:
+    """Ask the file alone, without its WAL, and leave no trace. None if it cannot answer."""
+    with suppress(*_UNREADABLE), _connected(path, "immutable=1") as connection:
+        return connection.execute(query, parameters).fetchall()
+    return None
+
+
+def _connected(path: Path, options: str) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(uri(path, options), uri=True))
+
+
+def _not_ours(name: object) -> UnsupportedLog:
     return UnsupportedLog(
         f"{name} is not a kernel log, and was left untouched. Choose another path; to bring a "
         "history file into a log, use `kernel import`."

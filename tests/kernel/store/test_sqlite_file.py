@@ -45,7 +45,7 @@ def test_what_we_create_is_private(tmp_path):
 @pytest.mark.parametrize(("durability", "synchronous"), [("full", 2), ("normal", 1)])
 def test_commits_are_synced_as_asked_and_claims_always(path, durability, synchronous):
     with kernel.open(path, durability=durability) as log:
-        with journal_of(log).store.database.locked() as writer:
+        with journal_of(log).store.locked() as writer:
             assert writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
         statements = []
         writer.set_trace_callback(statements.append)

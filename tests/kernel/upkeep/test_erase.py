@@ -20,7 +20,7 @@ from kernel.folds.history import RESTATES
 from kernel.formats import FORMATS
 from kernel.log import journal_of, withdraw_note
 from kernel.runs.notes import notebook
-from kernel.store.sqlite import upkeep as sqlite_upkeep
+from kernel.store.sqlite import store as sqlite_store
 from kernel.upkeep import erase
 from kernel.upkeep.erase import expire
 from tests import processes
@@ -367,7 +367,7 @@ def test_appends_forks_and_erasures_in_any_order_leave_no_byte(path, seed, monke
 
 
 def test_pages_that_agents_write_during_the_clean_up_are_cleaned_too(path, monkeypatch):
-    chance, sweep = random.Random(1), sqlite_upkeep.zero_unused
+    chance, sweep = random.Random(1), sqlite_store.zero_unused
 
     def write(users, sessions=100):
         for _ in range(sessions):
@@ -385,7 +385,7 @@ def test_pages_that_agents_write_during_the_clean_up_are_cleaned_too(path, monke
 
     with kernel.open(path) as log, kernel.open(path, durability="normal", timeout=1) as other:
         write([MARK, "lee"], 1000)
-        monkeypatch.setattr(sqlite_upkeep, "zero_unused", sweep_after_writes)
+        monkeypatch.setattr(sqlite_store, "zero_unused", sweep_after_writes)
         log.erase(user=MARK)
         assert holding(path.parent, MARK) == []
         write(["lee"])

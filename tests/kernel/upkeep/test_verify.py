@@ -122,7 +122,7 @@ def test_a_row_that_was_blanked_without_an_erasure_is_named(log, chat):
     converse(chat, 1)
     log.erase(session="chat", seq=1)
     store = journal_of(log).store
-    with store.exclusive(None), store.unguarded():
+    with store.exclusive(None):
         store.blank([row for _, row in store.rows_of("chat", 4, 5, 1)])
     assert [(p.kind, p.seq) for p in log.verify().problems] == [("changed", 5)]
 

@@ -14,10 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ...errors import LockTimeout
-from ..disk import FileLock, beside, lock_bytes, sync
-
-# What a recovery, and a restore, add to the name of the file that they keep.
-DAMAGED, REPLACED = ".damaged-", ".replaced-"
+from ..disk import FileLock, beside, lock, sync
 
 # Long enough for a process that only looks in, such as another one that wants to recover.
 _PATIENCE = 1.0
@@ -108,4 +105,4 @@ def _open_in_another_program(path: Path) -> bool:
             raise
         return False
     with path.open("r+b") as file:
-        return not lock_bytes(file.fileno(), _SHARED_FIRST, _SHARED_SIZE, shared=False)
+        return not lock(file.fileno(), False, _SHARED_FIRST, _SHARED_SIZE)
