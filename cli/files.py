@@ -1,14 +1,14 @@
 """`kernel import` and `kernel export`."""
 
 import sys
-from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 import kernel
+import projections
 from kernel.log import journal_of
 from kernel.redaction.masking import MASK
 from projections.reports.filters import Filters
@@ -19,50 +19,48 @@ from .options import (
     LogOption,
     SecretsOption,
     StatusOption,
+    argument,
     filtered,
     find_session,
     find_source,
+    flag,
+    option,
     reading,
 )
-from .output import print_json, progress, say, warn
-
-if TYPE_CHECKING:
-    from kernel import Imported, Skipped
+from .output import print_json, progress, show, warn
 
 app = typer.Typer()
 
 _MOST_SHOWN = 50
+# What an export wrote, as --json prints it.
+_Report = dict[str, Any]
 
 
 @app.command("import")
 def import_(
-    paths: Annotated[list[str], typer.Argument(help="Files, folders, or - for stdin.")],
+    paths: Annotated[list[str], argument("Files, folders, or - for stdin.")],
     target: LogOption = None,
     user: Annotated[
-        str | None, typer.Option("--user", metavar="USER", help="Whose sessions or notes they are.")
+        str | None, option("USER", "Whose sessions or notes they are.", "--user")
     ] = None,
     session: Annotated[
-        str | None,
-        typer.Option("--session", metavar="ID", help="The session's id, in place of the file's."),
+        str | None, option("ID", "The session's id, in place of the file's.")
     ] = None,
     date: Annotated[
         datetime | None,
-        typer.Option(
+        option(
+            "DATE",
+            "The day on which an event log begins, as 2026-03-01. By default, the file's own.",
             "--date",
             formats=["%Y-%m-%d"],
-            metavar="DATE",
-            help="The day on which an event log begins, as 2026-03-01. By default, the file's own.",
         ),
     ] = None,
-    encoding: Annotated[
-        str | None,
-        typer.Option("--encoding", metavar="NAME", help="In place of the one that is detected."),
-    ] = None,
+    encoding: Annotated[str | None, option("NAME", "In place of the one that is detected.")] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Import nothing if anything would be skipped.")
+        bool, flag("--strict", "Import nothing if anything would be skipped.")
     ] = False,
     erased: Annotated[
-        bool, typer.Option("--erased", help="Also import what has been erased from the log.")
+        bool, flag("--erased", "Also import what has been erased from the log.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -72,13 +70,12 @@ def import_(
     exports of ChatGPT and Claude.ai. Importing again adds only what is new. If anything had to be
     skipped, the rest is imported and the exit code is 1.
     """
-    from kernel import import_files
     from kernel.files.sources import require_present
 
-    require_present(paths)
+    require_present(paths)  # Before a log is created for nothing.
     try:
         with kernel.open(target) as log, progress("Importing") as advance:
-            result = import_files(
+            result = kernel.import_files(
                 log,
                 *paths,
                 user=user,
@@ -96,10 +93,7 @@ def import_(
     _list_skipped(result.skipped, " --json lists them all.")
     for warning in result.warnings:
         warn(warning)
-    if as_json:
-        print_json(result)
-    else:
-        say(_summary(result))
+    show(result, as_json, _summary(result))
     if result.skipped:
         raise typer.Exit(1)
 
@@ -108,25 +102,22 @@ def import_(
 @filtered
 def export(
     session: Annotated[
-        str | None, typer.Argument(help="The session's id. Without one, the whole log.")
+        str | None, argument("The session's id. Without one, the whole log.")
     ] = None,
     target: LogOption = None,
     format: Annotated[
         str | None,
-        typer.Option(
-            "--to",
-            "--format",
-            metavar="FORMAT",
-            help="For a session: history ([{role, content}], the default), markdown (the default "
+        option(
+            "FORMAT",
+            "For a session: history ([{role, content}], the default), markdown (the default "
             "for a .md file), fixture (for a rerun), openai, openai-responses, anthropic or "
             "gemini. For the runs that the filters choose: dataset, or fixture.",
+            "--to",
+            "--format",
         ),
     ] = None,
     output: Annotated[
-        str,
-        typer.Option(
-            "--out", "-o", metavar="FILE", help="The file to write, a folder for fixtures, or -."
-        ),
+        str, option("FILE", "The file to write, a folder for fixtures, or -.", "--out", "-o")
     ] = "-",
     status: StatusOption = None,
     secrets: SecretsOption = False,
@@ -135,115 +126,95 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write out a session, a dataset of runs, or the whole log. `import` can restore a log."""
-    from kernel import export_log
-    from kernel.inputs import RESERVED
-    from projections import exports
+    from projections.exports import FORMATS
 
     file = None if output == "-" else output
-    if secrets and (session is None or format in ("dataset", "fixture")):
-        raise typer.BadParameter(
-            "it goes with one session, and not with a fixture or a dataset.", param_hint="--secrets"
-        )
-    if format == "dataset":
-        with reading(target) as log:
-            _export_dataset(log, session, file, status, filters, as_json)
-        return
     to_folder = Path(output).expanduser().is_dir() or output.endswith(("/", "\\"))
-    if format == "fixture" and (session is None or filters or status or to_folder):
-        with reading(target) as log:
-            _export_fixtures(log, session, file, status, filters, as_json)
-        return
-    if filters or status:
-        raise typer.BadParameter("filters choose runs. Add --to dataset, or --to fixture.")
-    if format is not None and format not in exports.FORMATS:
-        known = ", ".join([*exports.FORMATS, "dataset"])
-        raise typer.BadParameter(f"use one of {known}.", param_hint="--to")
-    if format is not None and session is None:
-        raise typer.BadParameter("name the session to export.", param_hint="--to")
-    with reading(target) as log:
-        if session is None:
-            masked = 0
-            events = export_log(log, file or sys.stdout.buffer)
-            sessions = sum(
-                not head.id.startswith(RESERVED) for head in journal_of(log).store.sessions()
+    many_fixtures = format == "fixture" and (session is None or filters or status or to_folder)
+    if secrets and (session is None or format in ("dataset", "fixture")):
+        why = "it goes with one session, and not with a fixture or a dataset."
+        raise typer.BadParameter(why, param_hint="--secrets")
+    if format != "dataset" and not many_fixtures:
+        if filters or status:
+            raise typer.BadParameter("filters choose runs. Add --to dataset, or --to fixture.")
+        if format not in (None, *FORMATS):
+            raise typer.BadParameter(
+                f"use one of {', '.join(FORMATS)}, dataset.", param_hint="--to"
             )
+        if format is not None and session is None:
+            raise typer.BadParameter("name the session to export.", param_hint="--to")
+    with reading(target) as log:
+        if format == "dataset":
+            report = _export_dataset(log, session, file, status, filters)
+        elif many_fixtures:
+            report = _export_fixtures(log, session, file, status, filters)
+        elif session is None:
+            report = _export_log(log, file)
         else:
-            chat = find_session(log, session)
-            usual = "markdown" if Path(output).suffix.lower() in (".md", ".markdown") else "history"
-            text = exports.export(chat, format or usual, file=file, secrets=secrets)
-            masked = text.count(MASK)
-            sessions, events = 1, sum(1 for _ in chat.events())
-            if file is None:
-                quoted = as_json and format in ("markdown", "fixture")
-                print_json(text, secrets=True) if quoted else print(text, end="")
-    _say_masked(masked, " --secrets keeps them." * (not secrets and format != "fixture"))
-    if file and as_json:
-        print_json(
-            {"sessions": sessions, "events": events, "skipped": [], "masked": masked, "file": file}
-        )
-    elif file:
-        say(f"Wrote {counted(sessions, 'session')} to {file}.")
+            report = _export_session(find_session(log, session), format, file, secrets, as_json)
+    if report["masked"]:
+        advice = "" if secrets or format in ("dataset", "fixture") else " --secrets keeps them."
+        warn(f"masked {counted(report['masked'], 'value')} as {MASK}.{advice}")
+    if left_out := report.get("left_out"):
+        warn(f"left out {counted(left_out, 'run')}: undone, erased, damaged or with no reply.")
+    if file:
+        unit = "run" if format == "dataset" else "session"
+        show(report, as_json, f"Wrote {counted(report[unit + 's'], unit)} to {file}.")
+
+
+def _export_log(log: kernel.Log, file: str | None) -> _Report:
+    from kernel.inputs import RESERVED
+
+    events = kernel.export_log(log, file or sys.stdout.buffer)
+    sessions = sum(not head.id.startswith(RESERVED) for head in journal_of(log).store.sessions())
+    return {"sessions": sessions, "events": events, "skipped": [], "masked": 0, "file": file}
+
+
+def _export_session(
+    chat: kernel.Session, format: str | None, file: str | None, secrets: bool, as_json: bool
+) -> _Report:
+    usual = "markdown" if Path(file or "").suffix.lower() in (".md", ".markdown") else "history"
+    text = projections.export(chat, format or usual, file=file, secrets=secrets)
+    if file is None and as_json and format in ("markdown", "fixture"):
+        print_json(text, secrets=True)
+    elif file is None:
+        print(text, end="")
+    events, masked = sum(1 for _ in chat.events()), text.count(MASK)
+    return {"sessions": 1, "events": events, "skipped": [], "masked": masked, "file": file}
 
 
 def _export_dataset(
-    log: kernel.Log,
-    session: str | None,
-    file: str | None,
-    status: StatusOption,
-    filters: Filters,
-    as_json: bool,
-) -> None:
-    from kernel.files.output import replacing
-    from projections import dataset, runs
+    log: kernel.Log, session: str | None, file: str | None, status: StatusOption, filters: Filters
+) -> _Report:
+    from projections import dataset
 
-    chosen = runs(find_source(log, session), **filters, status=status, limit=None).latest
-    with replacing(journal_of(log), file) if file else nullcontext(sys.stdout.buffer) as out:
-        written, masked = dataset.write(log, chosen, out)
-    _say_masked(masked)
-    if left_out := len(chosen) - written:
-        warn(f"left out {counted(left_out, 'run')}: undone, erased, damaged or with no reply.")
-    if file and as_json:
-        print_json({"runs": written, "left_out": left_out, "masked": masked, "file": file})
-    elif file:
-        say(f"Wrote {counted(written, 'run')} to {file}.")
+    runs = projections.runs(find_source(log, session), **filters, status=status, limit=None).latest
+    written, masked = dataset.write(log, runs, file or sys.stdout.buffer)
+    return {"runs": written, "left_out": len(runs) - written, "masked": masked, "file": file}
 
 
 def _export_fixtures(
-    log: kernel.Log,
-    session: str | None,
-    folder: str | None,
-    status: StatusOption,
-    filters: Filters,
-    as_json: bool,
-) -> None:
-    from projections import exports
+    log: kernel.Log, session: str | None, folder: str | None, status: StatusOption, filters: Filters
+) -> _Report:
     from projections.reruns import batch, fixtures
 
     if folder is None or folder.endswith(fixtures.SUFFIX) or Path(folder).expanduser().is_file():
         raise typer.BadParameter("name a folder, or one session and no filter.", param_hint="--out")
     chats = batch.chosen(find_source(log, session), status, filters)
     files = {str(Path(folder, fixtures.file_name(chat.id))): chat for chat in chats}
-    masked = sum(exports.export(chat, "fixture", file=at).count(MASK) for at, chat in files.items())
-    _say_masked(masked)
-    if as_json:
-        print_json({"sessions": len(files), "masked": masked, "files": list(files)})
-    else:
-        say(f"Wrote {counted(len(files), 'session')} to {folder}.")
+    texts = (projections.export(chat, "fixture", file=path) for path, chat in files.items())
+    masked = sum(text.count(MASK) for text in texts)
+    return {"sessions": len(files), "masked": masked, "files": list(files)}
 
 
-def _say_masked(count: int, advice: str = "") -> None:
-    if count:
-        warn(f"masked {counted(count, 'value')} as {MASK}.{advice}")
-
-
-def _list_skipped(skipped: "list[Skipped]", advice: str) -> None:
+def _list_skipped(skipped: "list[kernel.Skipped]", advice: str) -> None:
     for loss in skipped[:_MOST_SHOWN]:
         warn(f"skipped {loss}")
     if skipped[_MOST_SHOWN:]:
         warn(f"skipped {len(skipped) - _MOST_SHOWN:,} more.{advice}")
 
 
-def _summary(result: "Imported") -> str:
+def _summary(result: "kernel.Imported") -> str:
     said = []
     if result.sessions:
         where = f'session "{result.names[0]}"' if result.sessions == 1 else None
@@ -252,9 +223,8 @@ def _summary(result: "Imported") -> str:
     if result.notes:
         said.append(f"Imported {counted(result.notes, 'note')}; `kernel notes` lists them.")
     if not said:
-        said.append(
-            f"Imported {counted(result.events, 'event')}." if result.events else "Nothing new."
-        )
+        events = counted(result.events, "event")
+        said.append(f"Imported {events}." if result.events else "Nothing new.")
     if result.known:
         said.append(f"The log already had {counted(result.known, 'conversation')}.")
     if result.skipped:

@@ -2,18 +2,20 @@
 
 import json
 import re
+from collections.abc import Iterator
 from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import IO, Any
 
 from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
+from kernel.files.output import replacing
 from kernel.folds.alignment import renumbered
 from kernel.folds.history import restated_run
 from kernel.formats.payloads import Json, obj, without_nulls
 from kernel.formats.providers import encodable
 from kernel.formats.settings import reply_continued, tools_of
-from kernel.log import Log, Session, stream_of
+from kernel.log import Log, Session, journal_of, stream_of
 from kernel.redaction.masking import MASK, redact, redact_record
 from kernel.values import escape_json
 
@@ -24,18 +26,22 @@ from .reports.runs import RunInfo
 _JSON_SCHEMAS = ("input_schema", "parameters_json_schema", "parametersJsonSchema")
 
 
-def write(log: Log, runs: list[RunInfo], file: IO[bytes]) -> tuple[int, int]:
+def write(log: Log, runs: list[RunInfo], file: str | IO[bytes]) -> tuple[int, int]:
     """Write a line for each run that makes an example. Counts the lines, and their masks."""
     written = masks = 0
+    with replacing(journal_of(log), file) as out:
+        for example in _examples(log, runs):
+            line = escape_json(json.dumps(encodable(example), ensure_ascii=False))
+            out.write(f"{line}\n".encode())
+            written, masks = written + 1, masks + line.count(MASK)
+    return written, masks
+
+
+def _examples(log: Log, runs: list[RunInfo]) -> Iterator[Json]:
     for id, its in groupby(sorted(runs, key=attrgetter("session", "run")), attrgetter("session")):
         chat = log.session(id)
         answers = _last_answers(stream_of(chat).at().history())
-        for run in its:
-            if run.run in answers and (example := _example(chat, answers[run.run])):
-                line = escape_json(json.dumps(encodable(example), ensure_ascii=False))
-                file.write(f"{line}\n".encode())
-                written, masks = written + 1, masks + line.count(MASK)
-    return written, masks
+        yield from filter(None, (_example(chat, answers[r.run]) for r in its if r.run in answers))
 
 
 def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
@@ -50,16 +56,18 @@ def prompt_of(chat: Session, seq: int) -> tuple[Conversation, bool]:
     except NotFound:
         seen, exact = history(chat, upto=seq - 1), True
     whole = exact and not any(isinstance(record.event, Erased | Damaged) for record in seen)
-    records = _linked(list(map(redact_record, seen)))
+    records = list(map(redact_record, seen))
+    # In a captured request, results know their calls only by id and order.
+    if {r.event.call for r in records if isinstance(r.event, ToolResult)} == {None}:
+        records = renumbered(records)
     return seen if records == list(seen) else Conversation(records), whole
 
 
 def calls_after(records: list[Record], at: int) -> list[Record]:
     """The calls that the reply at index `at` made."""
     following = (records[index] for index in range(at + 1, len(records)))
-    return list(
-        takewhile(lambda r: isinstance(r.event, ToolCall) and not r.event.direct, following)
-    )
+    made = takewhile(lambda r: isinstance(r.event, ToolCall) and not r.event.direct, following)
+    return list(made)
 
 
 def tools_in(settings: Json) -> list[Json]:
@@ -89,26 +97,13 @@ def _example(chat: Session, answer: list[Record]) -> Json | None:
     prompt, whole = prompt_of(chat, answer[0].seq)
     if not whole:
         return None
-    # The rest are stand-ins for the results of its calls.
-    said = [
-        m for m in _messages(Conversation(map(redact_record, answer))) if m["role"] == "assistant"
-    ]
+    # Rendering adds stand-ins for the results of its calls, which are no part of the answer.
+    rendered = Conversation(map(redact_record, answer)).to("openai")["messages"]
+    said = [message for message in rendered if message["role"] == "assistant"]
     stated = stream_of(chat).at(answer[0].seq).latest("settings")
     settings = redact(stated.event).data if stated and isinstance(stated.event, Settings) else {}
     tools = [{"type": "function", "function": function} for function in tools_in(settings)]
-    return {"messages": _messages(prompt) + said, "tools": tools}
-
-
-def _messages(conversation: Conversation) -> list[Json]:
-    messages: list[Json] = conversation.to("openai")["messages"]
-    return messages
-
-
-def _linked(records: list[Record]) -> list[Record]:
-    """In a captured request, results know their calls only by id and order."""
-    if {r.event.call for r in records if isinstance(r.event, ToolResult)} != {None}:
-        return records
-    return renumbered(records)
+    return {"messages": prompt.to("openai")["messages"] + said, "tools": tools}
 
 
 def _function(tool: Json) -> Json:

@@ -5,10 +5,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from kernel.errors import InvalidInput
-from kernel.events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn
+from kernel.events import Instructions, Reply, ToolCall, ToolResult, UserTurn
 from kernel.files.output import replacing
 from kernel.formats import FORMATS as PROVIDERS
 from kernel.formats.media import mention
@@ -66,7 +64,7 @@ def export(
 def _said(conversation: Conversation) -> Iterator[dict[str, str]]:
     for event in events_of(conversation):
         if isinstance(event, Instructions | UserTurn | Reply):
-            text = _words(event.text, getattr(event, "media", ()))
+            text = _words(event)
             if text or isinstance(event, UserTurn):
                 yield {"role": _ROLES[type(event)], "content": text}
 
@@ -78,30 +76,24 @@ def _markdown(conversation: Conversation) -> Iterator[str]:
         if role != speaker or role == "user":
             yield f"## {role.capitalize()}"
         speaker = role
-        if isinstance(event, ToolCall):
-            tools[event.id] = event.name
-        elif isinstance(event, ToolResult) and not event.name:
-            event = replace(event, name=tools.get(event.id) if event.id else None)
-        yield from filter(None, _blocks(event))
+        match event:
+            case Instructions() | UserTurn() | Reply():
+                yield from filter(None, [_prose(_words(event))])
+            case ToolCall():
+                tools[event.id] = event.name
+                yield f"**Call** {_code(event.name)}"
+                yield _fenced(as_text(event.arguments, "spaced"))
+            case ToolResult():
+                label = "**Error**" if event.failed else "**Result**"
+                name = event.name or (event.id and tools.get(event.id))
+                yield f"{label} of {_code(name)}" if name else label
+                yield _fenced(_words(event))
 
 
-def _blocks(event: Event) -> list[str]:
-    match event:
-        case Instructions():
-            return [_prose(event.text)]
-        case UserTurn() | Reply():
-            return [_prose(_words(event.text, event.media))]
-        case ToolCall():
-            return [f"**Call** {_code(event.name)}", _fenced(as_text(event.arguments, "spaced"))]
-        case ToolResult():
-            label = "**Error**" if event.failed else "**Result**"
-            label += f" of {_code(event.name)}" if event.name else ""
-            return [label, _fenced(_words(event.text, event.media))]
-    return []
-
-
-def _words(text: str, media: tuple[Media, ...]) -> str:
-    return "\n".join(filter(None, [text, *map(mention, media)]))
+def _words(event: Instructions | UserTurn | Reply | ToolResult) -> str:
+    """Its text, and a mention of each attachment."""
+    media = () if isinstance(event, Instructions) else event.media
+    return "\n".join(filter(None, [event.text, *map(mention, media)]))
 
 
 def _prose(text: str) -> str:

@@ -26,7 +26,7 @@ _JSON = re.compile(r'\{\s*(?:["}]|$)|\[\s*(?:[{\["\]]|$)')
 _JSON_WITHIN = re.compile(r'\{\s*"\w+"\s*:')
 _EXPORT = re.compile(r'"kernel_export"\s*:')
 _LOOKED_AT = 1 << 17
-# So many broken entries do not cost a small file its whole ones.
+# So many broken entries never cause a file to be refused, however small it is.
 _A_LITTLE_DAMAGE = 4
 # The parts that only their own provider takes. They are kept for it, so they are no loss.
 _PROVIDERS_OWN = re.compile(
@@ -261,6 +261,7 @@ def _kind_of_line(line: str) -> str | None:
 
 def _screened(found: Iterable[Transcript], findings: Findings, limit: int) -> Iterator[Transcript]:
     """The conversations, once the whole file has been read. One that is mostly lost is refused."""
+    # One spool for all keeps the memory bounded, however many conversations there are.
     held, lengths, kept = Spool[Item](), [], 0
     for conversation in found:
         before = len(held)
@@ -294,7 +295,7 @@ def _is_understood(item: Item, findings: Findings) -> bool:
     """Reports the parts that no reader knew. False if the event holds nothing else."""
     event, wire = item.event, getattr(item.event, "wire", None)
     kinds = obj(wire.data).get("private", ()) if wire else ()
-    # Other programs put their calls among a message's content, where these two have none.
+    # These two formats have no calls among a message's content, so one there is another program's.
     no_calls = wire is not None and wire.format in ("openai", "anthropic")
     unknown = [
         kind

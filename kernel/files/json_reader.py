@@ -19,15 +19,17 @@ _CUT_OFF, _INVALID = "the file is cut off inside this entry", "the entry is not 
 _DEEPEST_WRAPPING = 8
 _MOST_FIELDS = 10_000
 _MESSAGE_KEY = re.compile(r'"(?:role|from|user|messages)"\s*:')
+# Lists nested four deep, or a first list that is empty, are data and hold no conversations.
 _NO_MESSAGES = re.compile(r"\A(?:(?:\[\s*){4}|\[\s*\]\s*,)")
 _WINDOW = 1 << 18
-# Decoded, each `{},` takes twenty times its size.
+# Bounds the memory of one entry, since a decoded `{},` takes twenty times its size.
 _MOST_VALUES = 1_000_000
 _MOST_FALSE_STARTS = 50
 
 _BLANK = re.compile(r"(?:[\s\ufeff\x1a]++|//[^\n]*+|#[^\n]*+|```\w*+|/\*.*?\*/)*+", re.DOTALL)
-_STRUCTURE = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{}]')
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[\[\]{}]')
 _OPENING = re.compile(r'\{\s*"')
+# Where to go on after damage: a line that opens a value, or in JSON Lines any new line.
 _LINE_OPENING = re.compile(r'\n([ \t]*)(?=\{\s*"|\[\s*\{)')
 _NEXT_LINE = re.compile(r"\n()(?=[^\s\]}])")
 _ALONE_ON_ITS_LINE = re.compile(r"\A[\[{] *\n")
@@ -126,7 +128,7 @@ class JsonReader:
                 separated = True
                 continue
             if cursor.at == self._end_of_last_loss and held:
-                break
+                break  # Its list was cut off, so what follows is no longer part of it.
             if cursor.peek() != '"' or not separated:
                 raise cursor.fault()
             start, key, separated = cursor.at, cursor.value(), False
@@ -243,7 +245,7 @@ class Cursor:
 
     def glance(self, at: int) -> tuple[Any, int] | None:
         """The object or list at `at` and where it ends, if it is whole and fits in the window."""
-        # A failed decode counts the lines before its fault, so it gets a slice, not the window.
+        # A failed decode takes time for all the text before its fault, so it gets only a slice.
         start = at - self._base
         for reach in (2048, 1 << 15, _WINDOW):
             try:
@@ -302,7 +304,7 @@ class Cursor:
         self.at = self._released
         indent = self.indent() or 0
         self._false_starts, first = 0, True
-        spread = self.sees(_ALONE_ON_ITS_LINE)
+        spread = self.sees(_ALONE_ON_ITS_LINE)  # Whether the value runs over several lines.
         lines = _LINE_OPENING if in_list or spread else _NEXT_LINE
         while True:
             self._fill(max(fault.at - self.at, 0) + _WINDOW)
@@ -332,8 +334,7 @@ class Cursor:
         swallowed = brace > 0 and (hit := _OPENING.match(self._text, brace)) and hit.end() == fault
         at = brace if swallowed else max(fault, start + 1)
         while self._false_starts < _MOST_FALSE_STARTS:
-            opening = _OPENING.search(self._text, at, stop)
-            if opening is None:
+            if (opening := _OPENING.search(self._text, at, stop)) is None:
                 break
             found = self.glance(self._base + opening.start())
             if found and wanted(found[0]):
@@ -344,7 +345,7 @@ class Cursor:
 
     def _closing_bracket(self, start: int, stop: int, in_list: bool) -> int | None:
         brackets = []
-        for token in _STRUCTURE.finditer(self._text, start, min(stop, start + 4 * _WINDOW)):
+        for token in _STRING_OR_BRACKET.finditer(self._text, start, min(stop, start + 4 * _WINDOW)):
             char = token[0]
             if char in ("[", "{"):
                 brackets.append("]" if char == "[" else "}")

@@ -27,8 +27,8 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..prices import COUNTS
 from ..redaction.masking import mask, redact
-from ..runs import run as keys
 from ..runs.branches import adopt
+from ..runs.run import digest, erased
 from ..store.base import row_at
 from ..store.chain import END, RELEASED
 from ..values import UNSTORABLE
@@ -91,6 +91,7 @@ class Merger:
             name = next(names)
             stream, head = Stream(journal, name), journal.store.head(name)
             if head and _is_erased(stream):
+                # It may yet be under a later name, if it was imported again on purpose.
                 could_be_theirs = user is None or head.user in (user, None, RELEASED)
                 if could_be_theirs and _held_before_erasure(stream, found):
                     erased_from = name
@@ -236,6 +237,7 @@ def _take_back(stream: Stream, abandoned: set[int]) -> int:
 
 
 def _append(stream: Stream, seen: int, part: list[Item], mark: e.Import, key: str | None) -> int:
+    """Store one part, unless another import has written since seq `seen`. Gives the new seq."""
     decided = False
 
     def decide(view: View) -> list[Event]:
@@ -252,7 +254,7 @@ def _append(stream: Stream, seen: int, part: list[Item], mark: e.Import, key: st
 
 
 def _placed(event: Event, view: View, before: int) -> Event:
-    """Fills in what a reader cannot know. A `Late` always begins its part."""
+    """Fills in what a reader cannot know: where a summary ends, and the run of a `Late`."""
     if isinstance(event, e.Summary):
         return replace(event, upto=view.seq + before)
     return replace(event, run=view.state.run) if isinstance(event, e.Late) else event
@@ -279,7 +281,7 @@ def _in_parts(items: Iterable[Item]) -> Iterator[list[Item]]:
 def _fullness_to_end(before: Event, after: Event) -> int:
     """How many times its usual size a part must be to end between these two events."""
     if isinstance(after, e.Late):
-        return 0
+        return 0  # It begins a part, since its run is read from what is stored.
     if isinstance(after, UserTurn | e.Custom) or (isinstance(after, ToolCall) and after.direct):
         return 1
     return 2 if isinstance(after, Reply) and not isinstance(before, ToolCall) else 8
@@ -305,6 +307,7 @@ def _compare(
     # An agent tool's file is never an export of the session.
     items = found.items if found.grows else _without_own_runs(found.items, stream, upto)
     steps, step = _steps(items, found.grows), list[Item]()
+    # `owed` has the tokens that an import passed over, and that no later one has added.
     abandoned, owed, matched = set[int](), list[Item](), set[type[Event]]()
     before: Event | None = None
     for seq, stored, ends_part in _imported(stream, upto) if upto else ():
@@ -321,8 +324,7 @@ def _compare(
             matched.add(type(stored))
             if not item.live and tag_of(stored) not in ("late", "custom", "damaged"):
                 abandoned.add(seq)
-        # Old logs may hold a result twice, where the file did.
-        elif not is_repeat(stored, before):
+        elif not is_repeat(stored, before):  # An old log may hold a result twice, as the file did.
             if not (ends_part and _was_unfinished(stored, step[0].event)):
                 return None
             # A call has one result, so that is not added again. Anything else is, whole.
@@ -439,13 +441,13 @@ def _was_unfinished(stored: Event, event: Event) -> bool:
 
 
 def _gist(event: Event) -> object:
-    """A file, unlike a program, gives the same ids and attachments each time, so those count."""
+    """The fingerprint, with the ids and attachments, since a file never changes those."""
     id = event.id if isinstance(event, ToolCall | ToolResult) else None
     return fingerprint(event), id, event.media if isinstance(event, UserTurn | Reply) else ()
 
 
 def _imported(stream: Stream, upto: int) -> Iterator[tuple[int, Event, bool]]:
-    """The events that imports added, without those between: seq, event, and if it ends a part."""
+    """Each event that imports added, or `Damaged`: its seq, itself, and if it ends a part."""
     for part in _stored_parts(stream, upto):
         seq = part.start - 1
         for record in stream.read(seq, part.stop - 1):
@@ -480,8 +482,8 @@ def _held_before_erasure(stream: Stream, conversation: Transcript) -> bool:
     # An agent tool's file is named by an id of its own.
     if conversation.grows:
         return True
-    gone = keys.erased(stream.now())
-    if known := [key for key in _OPENING_KEYS if keys.digest(stream.id, key) in gone]:
+    gone = erased(stream.now())
+    if known := [key for key in _OPENING_KEYS if digest(stream.id, key) in gone]:
         return _opening_key(conversation.items) in known
     had = (tag_of(event) for _, event, _ in _imported(stream, END))
     has = (tag_of(item.event) for item in conversation.items if item.live)

@@ -24,15 +24,17 @@ from .transcripts import Entry, Findings, Holder, Item, Transcript, cause, only
 
 # Which product wrote a file is told from so many of its values.
 _FIRST_VALUES = 20
+# A list's format is told from its first entries, up to this number and size.
 _SAMPLE = 200
 _SAMPLE_SIZE = 1 << 20
 _LARGEST_REPLY = 1 << 23
-_LISTS = {"openai-responses": "input", "gemini": "contents"}
+_RESPONSES = "openai-responses"
+_LISTS = {_RESPONSES: "input", "gemini": "contents"}
 # The keys under which a request holds its system prompt, and the format that reads each.
 _PROMPTS = {
     "system": "anthropic",
     "system_prompt": "anthropic",
-    "instructions": "openai-responses",
+    "instructions": _RESPONSES,
     "system_instruction": "gemini",
     "systemInstruction": "gemini",
     "config": "gemini",
@@ -86,7 +88,7 @@ def _format_of(holder: Holder) -> str:
     with suppress(InvalidInput, LimitExceeded):
         found = formats.detect({**request, "messages": sample})
         plain = found == "openai" and not any(map(certain_format, sample))
-        return "openai-responses" if plain and holder.list_key == "input" else found
+        return _RESPONSES if plain and holder.list_key == "input" else found
     return "openai"
 
 
@@ -155,9 +157,8 @@ def _prompt(holder: Holder, usual: str) -> list[Event]:
                 if events := formats.parse(request, format):
                     return events
             except InvalidInput as error:
-                holder.findings.lose(
-                    holder.line, f"the system prompt is unreadable: {cause(error)}"
-                )
+                reason = f"the system prompt is unreadable: {cause(error)}"
+                holder.findings.lose(holder.line, reason)
     return []
 
 
@@ -202,27 +203,21 @@ def _piece_of(message: Json, usual: str) -> str | None:
     """The format of the response that this may be one piece of."""
     if "candidates" in message:
         return "gemini"
-    if shapes.is_item(message) or (usual == "openai-responses" and shapes.is_typed(message)):
-        return None if kind_of(message).endswith("_output") else "openai-responses"
-    if message.get("role") == "assistant":
-        format = certain_format(message) or usual
-        return format if format == "openai-responses" else None
-    return None
+    if shapes.is_item(message) or (usual == _RESPONSES and shapes.is_typed(message)):
+        stands_alone = kind_of(message).endswith("_output") or langchain.is_message(message)
+        return None if stands_alone else _RESPONSES
+    is_reply = message.get("role") == "assistant" and kind_of(message) != "chat"
+    return _RESPONSES if is_reply and (certain_format(message) or usual) == _RESPONSES else None
 
 
 def _events(group: list[Entry], usual: str) -> list[Event]:
     """If the group cannot be read as a whole, the entries that spoil it are left out."""
     try:
-        events = _parse(group, usual)
+        return _parse(group, usual)
     except (InvalidInput, LimitExceeded) as error:
         if len(group) == 1:
             group[0].lose(cause(error))
             return []
-    else:
-        if langchain.is_message(group[0].value):
-            for kind in langchain.unread(group[0].value):
-                group[0].lose_unknown(kind)
-        return events
     readable = [entry for entry in group if _events([entry], usual)]
     if len(readable) == len(group):
         return [event for entry in group for event in _parse([entry], usual)]
@@ -232,10 +227,13 @@ def _events(group: list[Entry], usual: str) -> list[Event]:
 def _parse(group: list[Entry], usual: str) -> list[Event]:
     first = group[0].value
     if langchain.is_message(first):
-        return langchain.message_events(first)
+        events = langchain.message_events(first)
+        for kind in langchain.unread(first):
+            group[0].lose_unknown(kind)
+        return events
     if len(group) == 1 and shapes.is_payload(first):
         return formats.parse(first)
-    if usual != "openai-responses" and not shapes.is_entry(first):
+    if usual != _RESPONSES and not shapes.is_entry(first):
         raise InvalidInput("the entry is not a message: it has no known role")
     values = [entry.value for entry in group]
     format = next(filter(None, map(certain_format, values)), None)

@@ -16,8 +16,14 @@ from .sources import is_part_of
 
 
 @contextmanager
-def replacing(journal: Journal, target: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `target` once written. A new one has mode 0600."""
+def replacing(journal: Journal, target: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `target` once written, or `target` itself if that is open.
+
+    A new file has mode 0600.
+    """
+    if not isinstance(target, str | os.PathLike):
+        yield target
+        return
     path = Path(os.path.expanduser(target))
     if is_part_of(journal, path):
         raise InvalidInput(f"{path} is a file of the log itself. Export to another file.")

@@ -107,7 +107,7 @@ def is_entry(value: Any) -> bool:
 
 def _is_half_a_pair(keys: Json) -> bool:
     """A pair that was saved before its answer came, or a greeting that answers nothing."""
-    sides = [keys[key] for key in keys.keys() - {"id", "timestamp"}]
+    sides = keys.keys() - {"id", "timestamp"}
     return len(sides) == 1 and isinstance(keys.get("user", keys.get("assistant")), str)
 
 
@@ -177,7 +177,7 @@ def is_list_key(key: str) -> bool:
 
 def listed_in(value: Any) -> list[Any]:
     """What an object lists under the usual words for messages and conversations."""
-    held = value.items() if isinstance(value, dict) else ()
+    held = obj(value).items()
     return [one for key, many in held if type(many) is list and is_list_key(key) for one in many]
 
 
@@ -249,10 +249,8 @@ def _own_keys(entry: Json) -> set[str]:
     if "role" in keys and _has_body(plain):
         if (format := certain_format(entry)) == "anthropic":
             return {"role", "content"}
-        of_responses = (
-            "phase" in entry or format == "openai-responses" or kind_of(entry) == "message"
-        )
-        return _PROVIDERS_KEYS | _ITEM_KEYS if of_responses else _PROVIDERS_KEYS
+        item = "phase" in entry or format == "openai-responses" or kind_of(entry) == "message"
+        return _PROVIDERS_KEYS | _ITEM_KEYS if item else _PROVIDERS_KEYS
     if "role" in keys and _is_of_another_type(entry):
         return set(keys)
     if _role_in(plain):

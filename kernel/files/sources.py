@@ -31,7 +31,7 @@ _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _OTHER_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ")
 
 _PIECE = 1 << 18
-# Enough to judge by. In more, one broken byte of UTF-8 would likelier pass for another encoding.
+# A larger sample more often holds a broken byte, which makes UTF-8 pass for another encoding.
 _SAMPLE = 512
 # Taken in pairs and never right after a lead byte, so that no character of any encoding is split.
 _LONG_ASCII = re.compile(rb"(?<![\x80-\xff])(?:[\t\r\n -~]{2}){12,}+")
@@ -67,9 +67,8 @@ class Source:
     def open(self) -> Iterator[IO[bytes]]:
         with ExitStack() as stack:
             files = (stack.enter_context(path.open("rb")) for path in self.parts or [self.path])
-            first, *rest = (
-                _unpacked(file, stack) for file in ([self.copy] if self.copy else files)
-            )
+            packed = [self.copy] if self.copy else files
+            first, *rest = (_unpacked(file, stack) for file in packed)
             if rest:
                 first = _copy(first, stack)
                 for file in rest:

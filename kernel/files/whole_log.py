@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Annotated, Any
 
@@ -33,10 +33,13 @@ VERSION = 1
 _Number = Annotated[int, Meta(ge=0, lt=2**62)]
 _Small = Annotated[int, Meta(ge=0, lt=2**31)]
 _Word = Annotated[str, Meta(pattern=r"\A[!-~]{1,100}\Z")]
-_PAGE_BYTES = 1 << 22
+_BYTES_AT_ONCE = 1 << 22
+_ROWS_AT_ONCE = 2000
+_LONGEST_GAP = 10_000
+_CHANGED = "the line is not an event as it was exported"
 
 
-class ExportLine(Struct, omit_defaults=True, kw_only=True):
+class _Line(Struct, omit_defaults=True, kw_only=True):
     """`until` is the export's last position, by which one that was cut off is noticed.
 
     `body` is there when writing `event` out again would not give the stored bytes.
@@ -78,31 +81,14 @@ def export_log(log: Log, file: str | os.PathLike[str] | IO[bytes]) -> int:
     `file` is open for bytes, or is a path, replaced atomically. Gives the number of events.
     """
     count, journal = 0, journal_of(log)
-    with (
-        replacing(journal, file)
-        if isinstance(file, str | os.PathLike)
-        else nullcontext(file) as out
-    ):
+    with replacing(journal, file) as out:
         for line in _lines(journal.store):
             out.write(escape_json_bytes(codec.dump(line).lstrip()) + b"\n")
             count += 1
     return count
 
 
-def read_line(value: object) -> tuple[ExportLine, Row] | None:
-    """A line and its row, if it is whole and as it was written."""
-    try:
-        line = msgspec.convert(value, ExportLine)
-        row = line.row()
-        for name in (line.session, line.user, line.parent, line.key):
-            check_name("name", name or "none")
-    except (msgspec.MsgspecError, ValueError, RecursionError, LimitExceeded):
-        return None
-    whole = line.session and line.base < line.seq and (line.parent is None) == (line.base == 0)
-    return (line, row) if whole and is_readable(row) else None
-
-
-def _lines(store: Store) -> Iterator[ExportLine]:
+def _lines(store: Store) -> Iterator[_Line]:
     until, after, limit = store.last_position(), 0, 16
     # Where writers interleave, a batch that began before `until` may end after it.
     unfinished: set[str] = set()
@@ -120,11 +106,11 @@ def _lines(store: Store) -> Iterator[ExportLine]:
                 warnings.warn(f"{problem} Run `kernel verify`.", DamageWarning, stacklevel=3)
         size = sum(len(row.body or b"") for _, row in page)
         after = max(page[-1][0], after + 1)
-        limit = max(1, min(limit * 4, 1024, limit * _PAGE_BYTES // (size or 1)))
+        limit = max(1, min(limit * 4, 1024, limit * _BYTES_AT_ONCE // (size or 1)))
 
 
-def _line(position: int, row: Row, head: Head, until: int) -> ExportLine:
-    line = ExportLine(
+def _line(position: int, row: Row, head: Head, until: int) -> _Line:
+    line = _Line(
         kernel_export=VERSION,
         position=position,
         user=head.user,
@@ -140,14 +126,12 @@ def _line(position: int, row: Row, head: Head, until: int) -> ExportLine:
     return line
 
 
-_ROWS_AT_ONCE = 2000
-_BYTES_AT_ONCE = 1 << 22
-_LONGEST_GAP = 10_000
-
-
 @dataclass
 class _Target:
-    """Where one session of the export goes. The log `held` it through that seq at the start."""
+    """Where one session of the export goes.
+
+    The log `held` it through that seq at the start, and its chain now ends at `seq` and `hash`.
+    """
 
     head: Head
     exists: bool
@@ -160,8 +144,8 @@ class _Target:
     stopped: bool = False
 
 
-def restore(store: Store, text: Text, write: bool) -> Iterator[tuple[str, int]]:
-    """Gives each session's id and the number of events that it gained.
+def restore(store: Store, text: Text, write: bool) -> list[tuple[str, int]]:
+    """Put an export's rows back. Gives each session's id and the number of events that it gained.
 
     A row is known by its salted digest, which erasure keeps. Hashes are made anew from the log's
     own chain, and so come out the same unless a line was lost or a session had to be renamed.
@@ -173,17 +157,16 @@ def restore(store: Store, text: Text, write: bool) -> Iterator[tuple[str, int]]:
         if found := _parsed(number, written, findings):
             line, row = found
             findings.read += 1
+            # Several exports may follow one another in a file. Each ends at its `until`.
             (awaited.add if line.position < line.until else awaited.discard)(line.until)
             restorer.take(number, line, row)
     if awaited:
         findings.lose(number, "the export is cut off here: the log had more events")
-    restorer.finish()
-    for target in restorer.targets.values():
-        if target.added or not target.stopped:
-            yield target.head.id, target.added
+    return restorer.finish()
 
 
-def _parsed(number: int, text: str, findings: Findings) -> tuple[ExportLine, Row] | None:
+def _parsed(number: int, text: str, findings: Findings) -> tuple[_Line, Row] | None:
+    """A line and its row, if it is whole and as it was written."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -192,10 +175,15 @@ def _parsed(number: int, text: str, findings: Findings) -> tuple[ExportLine, Row
     version = value.get("kernel_export") if isinstance(value, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise InvalidInput("it was exported by a newer version. Upgrade agent-event-kernel")
-    found = read_line(value)
-    if found is None:
-        findings.lose(number, "the line is not an event as it was exported")
-    return found
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError, LimitExceeded):
+        line = msgspec.convert(value, _Line)
+        for name in (line.session, line.user, line.parent, line.key):
+            check_name("name", name or "none")
+        fits = line.session and line.base < line.seq and (line.parent is None) == (line.base == 0)
+        if fits and is_readable(row := line.row()):
+            return line, row
+    findings.lose(number, _CHANGED)
+    return None
 
 
 def _link_in(row: Row) -> Fork | Child | Parent | None:
@@ -217,7 +205,7 @@ class _Restorer:
         self._rows: list[Row] = []
         self._bytes = 0
 
-    def take(self, number: int, line: ExportLine, row: Row) -> None:
+    def take(self, number: int, line: _Line, row: Row) -> None:
         target = self.targets.get(line.session) or self._begin(number, line, row)
         if target.stopped:
             return None
@@ -228,7 +216,7 @@ class _Restorer:
         previous = GENESIS if row.seq == 1 else None
         previous = before.hash if before and before.seq == row.seq - 1 else previous
         if previous and hash_after(previous, row) != row.hash:
-            return self.findings.lose(number, "the line is not an event as it was exported")
+            return self.findings.lose(number, _CHANGED)
         target.last_read, row = row, self._moved(row, target.head.id)
         if row.seq <= target.held:
             if problem := self._difference(row):
@@ -243,12 +231,13 @@ class _Restorer:
                 self._close(target)
         return None
 
-    def finish(self) -> None:
+    def finish(self) -> list[tuple[str, int]]:
         for target in self.targets.values():
             self._close(target)
         self._flush()
+        return [(t.head.id, t.added) for t in self.targets.values() if t.added or not t.stopped]
 
-    def _begin(self, number: int, line: ExportLine, row: Row) -> _Target:
+    def _begin(self, number: int, line: _Line, row: Row) -> _Target:
         source = self.targets.get(line.parent or "")
         parent = source.head.id if source else line.parent
         for name in alternatives(self._ids.get(line.session, line.session)):
@@ -266,12 +255,13 @@ class _Restorer:
         return target
 
     def _branch(
-        self, target: _Target, source: _Target | None, number: int, line: ExportLine, row: Row
+        self, target: _Target, source: _Target | None, number: int, line: _Line, row: Row
     ) -> None:
         """A fork's chain goes on from its parent's row at the branch point."""
         if source:
             self._close(source)
             self._flush()
+            # The row at which a session was stopped is not in the log.
             if source.last_read and source.last_read.seq - source.stopped >= line.base:
                 if self.write:
                     shared = row_at(self.store, source.head.id, line.base)

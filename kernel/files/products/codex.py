@@ -20,9 +20,7 @@ _FILE = re.compile(r"rollout-[\d-]{10}T[\d-]{8}-([^_.]+)(?:_[^.]+)?\.jsonl(?:\.z
 # What Codex itself says in the user's role.
 _CONTEXT = re.compile(r"\s*(?:<[a-zA-Z_ ]+>|# AGENTS\.md)")
 _EXIT = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)", re.MULTILINE)
-_FAILED = re.compile(
-    "apply_patch verification failed|Script failed|(?:exec command|patch) rejected"
-)
+_FAILED = re.compile("(apply_patch verification|Script) failed|(exec command|patch) rejected")
 
 
 def recognises(line: Json) -> bool:
@@ -139,9 +137,8 @@ class _Session:
             item._replace(live=not any(at in stretch for stretch in self._abandoned))
             for at, item in enumerate(self._done)
         )
-        return Transcript(
-            self._id, _FORMAT, items, True, caller=self._caller, spawned=self._spawned
-        )
+        found = Transcript(self._id, _FORMAT, items, grows=True)
+        return found._replace(caller=self._caller, spawned=self._spawned)
 
     def _begin(self, entry: Entry, about: Json) -> None:
         self._id = string(about.get("id"))

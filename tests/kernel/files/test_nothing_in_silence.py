@@ -41,6 +41,13 @@ def test_words_are_found_beside_an_empty_key_and_sent_once(memory, file, message
     assert [as_json(history.to(format)).count("열둘") for format in FORMATS] == [1] * 4
 
 
+def test_langchain_messages_among_the_items_of_a_response_are_each_read(file):
+    thought = {"type": "reasoning", "id": "rs", "summary": []}
+    mixed = [{"type": "human", "content": "a"}, {"type": "ai", "content": "b"}, thought, ANSWERED]
+    found, outcome = imported(file, mixed)
+    assert ([event.text for event in found], outcome.skipped) == (["a", "b", "열둘"], [])
+
+
 def test_results_under_another_key_keep_their_ids_and_calls_their_parameters(file):
     calls = [{"id": id, "name": "stock", "parameters": {"item": id}} for id in "ab"]
     answers = [{"role": "tool", "tool_call_id": id, "text": id} for id in "ba"]
