@@ -1,7 +1,4 @@
-"""Which calls are open, and whether each may run.
-
-What each way for a reply to stop means for its calls, for the loop and for the reports.
-"""
+"""Which calls are open, whether each may run, and what a reply's stop reason means for them."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
@@ -29,7 +26,7 @@ _WHY: dict[Doubt | None, str] = {
 
 
 class Stop(NamedTuple):
-    """`calls` says which of the reply's calls may run.
+    """What it means that a reply stopped in some way. `calls` says which of its calls may run.
 
     With `goes_on` the model is to be called again although no result is due. `failed` ends the
     run as failed. `fault` is how `kernel failures` words it, if it is listed there.
@@ -42,9 +39,9 @@ class Stop(NamedTuple):
 
 
 class OpenCall(Struct, frozen=True):
-    """A call with no result. It may have run if there is a `doubt`.
+    """A call with no result. If there is a `doubt`, it may have run.
 
-    `made` is None once the call is erased. `key` is the idempotency key of its attempts.
+    `made` is its event, or None once that is erased. `key` is the idempotency key of its attempts.
     A `cut_off` call may be incomplete or unmeant, because of the way that its reply stopped.
     A call that is `aside` does not keep its run from being done. `equals` is the earlier call
     that it has had to wait for.
@@ -62,6 +59,11 @@ class OpenCall(Struct, frozen=True):
     cut_off: bool = False
     aside: bool = False
     equals: e.CallRef | None = None
+
+    @property
+    def awaited(self) -> e.CallRef | None:
+        """The equal call, of unknown outcome, that it is still waiting for."""
+        return self.equals if self.doubt == "equal" else None
 
 
 class Calls(Struct):
@@ -166,7 +168,7 @@ def pending(calls: Iterable[OpenCall]) -> list[PendingCall]:
             held=call.held,
             allowed=call.allowed,
             idempotency_key=call.key,
-            equals=call.equals if call.doubt == "equal" else None,
+            equals=call.awaited,
         )
         for call in calls
         if (made := call.made)
@@ -219,7 +221,7 @@ def uncertain_error(
 
 
 def _is_unguarded(call: e.ToolCall) -> bool:
-    """Whether a framework may run it with no claim. The first release's LangGraph did not say."""
+    """Whether a framework may run it with no claim. Old logs of LangGraph do not say."""
     if call.guarded is None:
         return call.wire is not None and call.wire.format == "langchain"
     return not call.guarded

@@ -127,12 +127,21 @@ def since(records: _Records, after: int) -> _Records:
     return records[bisect_right(records, after, key=_seq) :]
 
 
+def runs(newest_first: Iterable[Record]) -> Iterator[list[Record]]:
+    """Runs, newest first, each in order from its user turn. Last comes what precedes them all."""
+    run = []
+    for record in newest_first:
+        run.append(record)
+        if tag_of(record.event) == "user":
+            yield run[::-1]
+            run = []
+    if run:
+        yield run[::-1]
+
+
 def last_run(records: list[Record]) -> list[Record]:
     """The records from the last user turn on; all of them if there is none."""
-    for at in range(len(records) - 1, -1, -1):
-        if tag_of(records[at].event) == "user":
-            return records[at:]
-    return records
+    return next(runs(reversed(records)), [])
 
 
 def undo_of(newest_first: Iterable[Record], first: int, last: int) -> e.Retraction:

@@ -21,29 +21,26 @@ Taken: TypeAlias = dict[int, object]
 
 
 class Block(Struct, eq=False):
-    """One pass through the run numbered `run`, whose user turn is at seq `turn`.
-
-    `handle` is the stream that entered the block, when the session had reached seq `began`.
-    `past` says that the run was already undone or followed by another. `current` is the run that
-    the block is in now: a user turn or an undo from inside moves it on. `spoken` is the seq of the
-    last turn or reply that it wrote. `done` is the last answer that `run.done` gave.
-
-    The rest is for pairing each `chat.call`, and holds seqs. `claimed` has the open calls that
-    this block has claimed, and `finished` those whose outcome a `chat.call` has had. No call
-    through seq `searched` is left to be paired.
-    """
+    """One pass through the run numbered `run`, whose user turn is at seq `turn`."""
 
     journal: Journal
     session: str
+    # The `Stream` that entered the block, and the seq that the session had reached then.
     handle: object
     turn: int
     run: int
     began: int
+    # Whether the run was already undone, or followed by another, when the block began.
     past: bool
+    # The run that the block is in now. A user turn or an undo from inside it moves this on.
     current: int
+    # The seq of the last user turn or reply that the block wrote.
     spoken: int = 0
+    # The last answer that `run.done` gave.
     done: bool | None = None
     limits: Limits | None = None
+    # For pairing each `chat.call`: the calls that are paired, that the block has claimed, and
+    # whose outcome the program has had. No call through seq `searched` is left to be paired.
     taken: Taken = {}
     claimed: set[int] = set()
     finished: set[int] = set()
@@ -54,12 +51,10 @@ class Block(Struct, eq=False):
         return not self.past and view.state.run != self.current
 
     def conflict(self, view: View, outcome: str) -> Conflict:
-        return Conflict(
+        return view.conflict(
             f'Run {self.current} of session "{self.session}" was undone or another has begun, so '
             f"{outcome}. Go on in a new run.",
-            session=self.session,
-            expected=self.turn,
-            actual=view.seq,
+            self.turn,
         )
 
 
@@ -82,11 +77,9 @@ def leave(block: Block) -> None:
 
 def around(journal: Journal, session: str) -> list[Block]:
     """The blocks of this session that the running task is inside, outermost first."""
-    if not (entered := _in_task.get()):
-        return []
     return [
         block
-        for block in entered
+        for block in _in_task.get()
         if block.session == session and block.journal is journal and block in _in_process
     ]
 
@@ -121,11 +114,11 @@ def wrote(journal: Journal, run_before: int, records: list[Record]) -> None:
     """Let the blocks around this task follow what it has appended."""
     for block in around(journal, records[0].session) if _in_task.get() else ():
         # A run that is begun through another `Session` object is another worker's.
-        if beginning.get() in (None, block.handle):
-            for record in records:
-                if type(record.event) in (UserTurn, Reply):
-                    block.spoken = record.seq
-                if type(record.event) is UserTurn or (
-                    type(record.event) is Retraction and run_before == block.current
-                ):
-                    block.current = record.run
+        if beginning.get() not in (None, block.handle):
+            continue
+        for record in records:
+            kind = type(record.event)
+            if kind is UserTurn or kind is Reply:
+                block.spoken = record.seq
+            if kind is UserTurn or (kind is Retraction and run_before == block.current):
+                block.current = record.run

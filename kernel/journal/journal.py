@@ -2,10 +2,10 @@
 
 import time
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -31,7 +31,6 @@ from ..redaction.masking import find_secret, redact
 from ..redaction.sealing import seal, unsealer
 from ..redaction.secrets import may_hold_secret
 from ..store import codec
-from ..store import codec as checking
 from . import pages
 
 if TYPE_CHECKING:
@@ -48,14 +47,14 @@ class Journal:
         self.policy = policy or Policy()
         self.cache = Cache()
         self.unmasked = Unmasked()
-        # For each session that this process is inside a run of, the turns that it holds there.
+        # By session, the `Turn`s that workers of this process hold in it.
         self.workers: dict[str, WeakSet[object]] = {}
         self.closed = False
 
     def topic(self, topic: str, user: str | None = None) -> list[Record]:
         """A topic's records in every session, or in those of one user, oldest first."""
         rows = self.store.read_topic(topic, user)
-        found = pages.intact(checking.records(rows, unsealer(self.store)))
+        found = pages.intact(codec.records(rows, unsealer(self.store)))
         return sorted(found, key=lambda record: record.position)
 
     def follow(self, after: int) -> Iterator[Record]:
@@ -81,8 +80,14 @@ class Journal:
         self.store.close()
 
 
-# Events as they will be read back, each with its stored body.
-Encoded: TypeAlias = list[tuple[Event, bytes]]
+class EncodedEvent(NamedTuple):
+    """An event as it will be read back, and its stored body."""
+
+    event: Event
+    body: bytes
+
+
+Encoded: TypeAlias = list[EncodedEvent]
 
 
 class Limits(Struct, frozen=True):
@@ -120,13 +125,16 @@ class Policy(Struct, frozen=True):
     max_note_chars: int = 500
     limits: Limits | None = None
 
-    def encode(self, events: Iterable[Event]) -> Encoded:
+    def encode(self, events: Iterable[Event | EncodedEvent]) -> Encoded:
+        """The events as they would be stored. One that is encoded already is left as it is."""
         encoded = []
         for event in events:
-            stored = codec.encode(event, self.max_event_bytes)
-            if self.redact is not False and may_hold_secret(stored[1]):
-                stored = self._without_secrets(*stored)
-            encoded.append(stored)
+            if not isinstance(event, EncodedEvent):
+                stored = codec.encode(event, self.max_event_bytes)
+                if self.redact is not False and may_hold_secret(stored[1]):
+                    stored = self._without_secrets(*stored)
+                event = EncodedEvent._make(stored)
+            encoded.append(event)
         return encoded
 
     def _without_secrets(self, event: Event, body: bytes) -> tuple[Event, bytes]:
@@ -181,8 +189,11 @@ _PER_RECORD, _PER_STORED_BYTE = 700, 3
 _PER_VALUE = 2000
 
 
-def size_of(records: Iterable[Record]) -> int:
-    return sum([_PER_RECORD + _PER_STORED_BYTE * len(codec.dump(r.event)) for r in records])
+def size_of(records: Sequence[Record], stored_bytes: int | None = None) -> int:
+    """About how much memory the records take. Give their `stored_bytes` if those are known."""
+    if stored_bytes is None:
+        stored_bytes = sum([len(codec.dump(record.event)) for record in records])
+    return _PER_RECORD * len(records) + _PER_STORED_BYTE * stored_bytes
 
 
 class Cache:
@@ -222,6 +233,8 @@ class Cache:
 
 
 class Unmasked:
+    """The real arguments of calls that were stored masked, kept until each call has ended."""
+
     def __init__(self) -> None:
         self._calls: dict[str, dict[int, Any]] = {}
         # For each session, the seq through which its events have been looked at.

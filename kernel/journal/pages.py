@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
-
-import msgspec
 
 from ..errors import CorruptLog, DamageWarning
 from ..events import Damaged, Record
@@ -31,7 +30,10 @@ def checked_head(store: "Store", session: str) -> Head | None:
 
 
 def lineage(store: "Store", head: Head, after: int, upto: int) -> Iterator[tuple[str, int, int]]:
-    """Who holds a session's seqs in (after, upto], each with its share, newest first."""
+    """The sessions whose own rows hold a session's seqs in (after, upto], newest first.
+
+    A fork shares its past with its parent. Each comes with the bounds of its share.
+    """
     while True:
         if (low := max(after, head.base)) < upto:
             yield head.id, low, upto
@@ -48,19 +50,12 @@ def owner_of(store: "Store", head: Head, seq: int) -> str:
 
 
 def runs_begun(store: "Store", session: str, upto: int) -> int:
+    """How many runs a session had begun by seq `upto`, undone ones too."""
     for owner, _, last in lineage(store, store.head(session) or Head(session), 0, upto):
         number = store.last_turn(owner, last)
         if type(number) is int:
             return number
     return 0
-
-
-def salts(store: "Store", head: Head, after: int, upto: int) -> dict[int, bytes]:
-    """The salts of a session's events in (after, upto], by seq. An erased event has none."""
-    found = {}
-    for part in lineage(store, head, after, upto):
-        found.update(store.salts(*part))
-    return found
 
 
 def following(store: "Store", head: Head, after: int, hash: bytes) -> list[Record] | None:
@@ -96,14 +91,14 @@ def session_pages(
     head = head or Head(session)
     parts = lineage(store, head, after, upto)
     for owner, low, high in parts if backward else reversed(list(parts)):
-        part = _Part(store, owner, low, high, backward, topic)
-        yield from part.pages(min(high, head.seq), first_page)
+        last = min(high, head.seq)
+        yield from _own_pages(store, owner, low, high, last, backward, topic, first_page)
 
 
 def log_records(
     store: "Store", after: int, upto: int | None = None, *, whole: bool = True
 ) -> Iterator[Record]:
-    """Unless `whole`, sealed events stay masked, and no key is needed."""
+    """The log's records after a position. Unless `whole`, sealed secrets stay masked."""
     unseal = unsealer(store) if whole else bytes
     # A read of the whole log can also tell what is missing from either end of a session.
     heads = _sound_heads(store) if after == 0 and upto is None else []
@@ -138,6 +133,7 @@ def log_records(
 
 
 def intact(found: Iterable[Record]) -> list[Record]:
+    """The records that can be read. It warns of each of the others."""
     kept = []
     for record in found:
         if type(record.event) is Damaged:
@@ -147,85 +143,73 @@ def intact(found: Iterable[Record]) -> list[Record]:
     return kept
 
 
-class _Part(msgspec.Struct):
-    """The seqs in (low, high] of one session's own rows that are still to be read."""
+def _own_pages(
+    store: "Store",
+    session: str,
+    low: int,
+    high: int,
+    last: int,
+    backward: bool,
+    topic: str | None,
+    limit: int,
+) -> Iterator[list[Record]]:
+    """A session's own records in (low, high]. Those through seq `last` are known to exist."""
 
-    store: "Store"
-    session: str
-    low: int
-    high: int
-    backward: bool
-    topic: str | None
+    def fetch(after: int, upto: int, most: int) -> "list[Checked]":
+        return store.read_session(session, after, upto, most, backward, topic)
 
-    def pages(self, last: int, limit: int) -> Iterator[list[Record]]:
-        """`last` is the highest seq that is known to have been written."""
-        while self.low < self.high:
-            if self.topic is None and (quick := self._quick_page(last, limit)):
-                page, limit = quick
-                yield page
-                continue
-            try:
-                rows = self._fetch(self.low, self.high, limit)
-                reached = None if len(rows) < limit else rows[-1][2]
-            except CorruptLog:
-                seqs = range(self.low + 1, min(self.high, last) + 1)
-                seqs = (seqs[::-1] if self.backward else seqs)[:limit]
-                rows = _one_by_one(self._fetch, seqs)
-                reached = seqs[-1] if len(seqs) == limit else None
-                if self.topic:
-                    _warn(f'Events of session "{self.session}" are unreadable.')
-            low, high = self.low, self.high
-            if type(reached) is not int or not low < reached <= high:
-                self.low = self.high
-            elif self.backward:
-                self.high = low = reached - 1
-            else:
-                self.low = high = reached
-            yield self._accounted(records(rows, unsealer(self.store)), low, high, last)
-            limit = _next_limit(rows, limit)
-
-    def _quick_page(self, last: int, limit: int) -> tuple[list[Record], int] | None:
-        """The next page and the limit for the one after, if it is just as the head says."""
-        seqs = range(self.low + 1, min(self.high, last) + 1)
-        seqs = (seqs[::-1] if self.backward else seqs)[:limit]
-        try:
-            rows = self.store.read_brief(self.session, self.low, self.high, limit, self.backward)
-        except CorruptLog:
-            return None
-        page = unbroken(self.session, seqs, rows)
+    while low < high:
+        written = range(low + 1, min(high, last) + 1)
+        seqs, page = (written[::-1] if backward else written)[:limit], None
+        reached = seqs[-1] if len(seqs) == limit else None
+        if topic is None:
+            # Fewer columns are quicker to fetch, and are enough if the page is whole.
+            with suppress(CorruptLog):
+                rows = store.read_brief(session, low, high, limit, backward)
+                page = unbroken(session, seqs, rows)
         if page is None:
-            return None
-        if len(rows) < limit:
-            self.low = self.high
-        elif self.backward:
-            self.high = seqs[-1] - 1
+            try:
+                rows = fetch(low, high, limit)
+                reached = rows[-1][2] if len(rows) == limit else None
+            except CorruptLog:
+                rows = _one_by_one(fetch, seqs)
+                if topic:
+                    _warn(f'Events of session "{session}" are unreadable.')
+        after, upto = low, high
+        if type(reached) is not int or not low < reached <= high:
+            low = high
+        elif backward:
+            high = after = reached - 1
         else:
-            self.low = seqs[-1]
-        return page, _next_limit(rows, limit)
+            low = upto = reached
+        if page is None:
+            found = records(rows, unsealer(store))
+            if topic:
+                page = [record for record in intact(found) if record.session == session]
+            else:
+                step = -1 if backward else 1
+                page = _with_gaps(session, found[::step], after, upto, last)[::step]
+        yield page
+        limit = _next_limit(rows, limit)
 
-    def _fetch(self, low: int, high: int, limit: int) -> "list[Checked]":
-        return self.store.read_session(self.session, low, high, limit, self.backward, self.topic)
 
-    def _accounted(self, page: list[Record], low: int, high: int, last: int) -> list[Record]:
-        """The page, with every seq in (low, high] that it should hold and does not marked."""
-        session = self.session
-        if self.topic:
-            return [record for record in intact(page) if record.session == session]
-        expected, whole = low + 1, []
-        for record in reversed(page) if self.backward else page:
-            if record.session != session or (
-                type(record.event) is Damaged and record.event is not RECOVERED_GAP
-            ):
-                continue
-            if record.seq != expected:
-                if not expected < record.seq <= high:
-                    continue
+def _with_gaps(session: str, page: list[Record], after: int, upto: int, last: int) -> list[Record]:
+    """The page of seqs in (after, upto], with a `Damaged` for each stretch that it lacks."""
+    expected, whole = after + 1, []
+    for record in page:
+        if record.session == session and expected <= record.seq <= upto and not is_damage(record):
+            if record.seq > expected:
                 whole.append(_lost(session, expected, record.seq - 1))
             whole.append(record)
             expected = record.seq + 1
-        if expected <= min(high, last):
-            whole.append(_lost(session, expected, min(high, last)))
-        return whole[::-1] if self.backward else whole
+    if expected <= min(upto, last):
+        whole.append(_lost(session, expected, min(upto, last)))
+    return whole
+
+
+def is_damage(record: Record) -> bool:
+    """Whether it is unreadable. A gap that a recovery has already dealt with does not count."""
+    return type(record.event) is Damaged and record.event is not RECOVERED_GAP
 
 
 def _sound_heads(store: "Store") -> list[Head]:

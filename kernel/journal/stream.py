@@ -4,26 +4,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, cast
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from .. import events as e
 from ..errors import Conflict, CorruptLog, WrongUser
 from ..events import (
-    Child,
-    Damaged,
-    Erased,
     Event,
-    Failure,
-    Import,
-    Late,
     Note,
     Record,
     Reply,
-    Request,
-    Retraction,
-    Score,
-    Summary,
     ToolCall,
     ToolResult,
     UserTurn,
@@ -45,13 +37,30 @@ from ..store.chain import (
 )
 from ..store.codec import TAGS, VERSION
 from ..values import plain
-from . import blocks
-from .journal import Encoded, Journal, masked
-from .view import Tip, View, keep_written, runs_begun
+from . import blocks, pages
+from .journal import Encoded, EncodedEvent, Journal, masked
+from .view import Tail, View, keep_written
 
-_T = TypeVar("_T")
 # One time for the whole batch, or one for each event. None is now.
 Times: TypeAlias = datetime | Sequence[datetime | None] | None
+Events: TypeAlias = Sequence[Event | EncodedEvent]
+Decide: TypeAlias = Callable[[View], Events]
+# Plain tuples in the order of `chain.Row`, which are quicker to make.
+Rows: TypeAlias = list[tuple[Any, ...]]
+
+_STEPS = {Reply, ToolCall, ToolResult, e.Failure, e.Late, e.Child}
+_SAID = {UserTurn, Reply, ToolCall, ToolResult}
+# A batch with one of these brings its own beginning, and so continues no erased run.
+_BEGINNINGS = {UserTurn, e.Request, e.Import}
+
+
+class Tip(Struct, frozen=True):
+    """The end of a session's chain. `runs`, if known, is how many runs it has begun."""
+
+    seq: int
+    hash: bytes
+    run: int
+    runs: int | None = None
 
 
 class Stream:
@@ -61,8 +70,12 @@ class Stream:
         self.journal, self.store, self.id, self.user = journal, journal.store, id, user
         # Where this object's last write left the chain.
         self.tip: Tip | None = None
-        # Whose session this object first found it to be. It never writes into another's.
+        # The session's user when this object first saw one. It never writes for another.
         self._owner: str | None = None
+
+    def is_same(self, other: "Stream") -> bool:
+        """Whether both are one session of one log, even if that was opened twice."""
+        return self.id == other.id and blocks.same_log(self.journal, other.journal)
 
     def head(self) -> Head | None:
         return self.now().head
@@ -125,7 +138,7 @@ class Stream:
     def _length(self, series: str) -> int:
         return first_free(lambda n: self.store.keyed(self.id, f"{series} {n}") is not None) - 1
 
-    def encode(self, events: Sequence[Event]) -> Encoded:
+    def encode(self, events: Events) -> Encoded:
         """The events as they would be stored. Raises what appending them would."""
         policy = self.journal.policy
         for event in events:
@@ -135,145 +148,142 @@ class Stream:
 
     def append(
         self,
-        *events: Event,
+        *events: Event | EncodedEvent,
         key: str | None = None,
         expect: int | None = None,
         at: Times = None,
+        head: Head | None = None,
     ) -> list[Record]:
-        """Store the events, unless something but summaries and scores came since seq `expect`."""
-        for event in events:
-            if type(event) is ToolResult and event.call is None:
-                return self.transact(partial(_expecting, expect, events), key, at)
+        """Store the events, unless something but summaries and scores came since seq `expect`.
+
+        A caller that is inside `store.exclusive` gives the session's `head`, and nothing is read
+        or checked.
+        """
+        if head:
+            return self._required(self._commit(self._tip_at(head), self.encode(events), key, at))
+        if _need_linking(events):
+            return self.transact(partial(_expecting, expect, events), key, at)
         encoded, tip, records = self.encode(events), self.tip, None
         # The usual case reads nothing: the database refuses the rows if the tip has moved.
         if encoded and tip and expect in (None, tip.seq):
-            records = self.commit(tip, encoded, key, at)
+            records = self._commit(tip, encoded, key, at)
         if records is None:
-            plan = partial(_expecting, expect, encoded)
-            records = self.write(plan, key, at, locked=tip is not None)
+            decide = partial(_expecting, expect, encoded)
+            records = self.transact(decide, key, at, locked=tip is not None)
         if self.journal.policy.redact:
             self._keep_unmasked(events, records)
         return records
 
     def transact(
         self,
-        decide: Callable[[View], Sequence[Event]],
+        decide: Decide,
         key: str | None = None,
         at: Times = None,
         sync: bool = False,
+        *,
+        view: View | None = None,
+        locked: bool = False,
     ) -> list[Record]:
-        """Append what `decide` makes of the session. It is asked again if that has moved on."""
-        events: list[Event] = []
+        """Append what `decide` makes of the session.
 
-        def plan(view: View) -> Encoded:
-            nonlocal events
-            events = link(decide(view), view.seq, view.backward())
-            return self.encode(events)
+        It is asked first with no lock held, about the `view` if the caller has just read one. If
+        the session has moved on by then, it is asked again with other writers kept out. `locked`
+        skips the first try. `sync` syncs the commit whatever the log's durability.
+        """
 
-        records = self.write(plan, key, at, sync)
+        def write(view: View) -> tuple[Events, list[Record] | None]:
+            events = decide(view)
+            if _need_linking(events):
+                events = link(cast(Sequence[Event], events), view.seq, view.backward())
+            if not (encoded := self.encode(events)):
+                return (), []
+            _require_not_erased(view, encoded)
+            return events, self._commit(self._tip_at(self._owned(view)), encoded, key, at, sync)
+
+        def write_alone() -> tuple[Events, list[Record]]:
+            view = self.now()
+            if key is not None and (first := self.keyed(key)) is not None:
+                return (), first
+            events, records = write(view)
+            return events, self._required(records)
+
+        records, tip = None, self.tip
+        if key is None and not locked:
+            view = view or self.now()
+            # Creating a session, or giving it a new user, needs the lock.
+            if view.head and view.head.user == self._owner != RELEASED:
+                events, records = write(view)
+        if records is None:
+            try:
+                events, records = self.store.exclusively(self.id, sync, write_alone)
+            except BaseException:
+                self.tip = tip  # The rows may have gone in and been rolled back.
+                raise
         if self.journal.policy.redact:
             self._keep_unmasked(events, records)
         return records
 
-    def write(
-        self,
-        plan: Callable[[View], Encoded],
-        key: str | None = None,
-        at: Times = None,
-        sync: bool = False,
-        locked: bool = False,
-    ) -> list[Record]:
-        """Read, plan and commit: first with no lock held, then with other writers kept out.
-
-        `locked` skips the first try. `sync` syncs the commit whatever the log's durability.
-        """
-        if key is None and not locked:
-            view = self.now()
-            if (head := view.head) and head.user != RELEASED and head.user == self._owner:
-                if not (encoded := plan(view)):
-                    return []
-                require_not_erased(view, encoded)
-                if records := self.commit(self._tip_at(head), encoded, None, at, sync):
-                    return records
-        tip = self.tip
-        try:
-            return self.store.exclusively(self.id, sync, lambda: self._write_alone(plan, key, at))
-        except BaseException:
-            # The rows may have gone in and been rolled back.
-            self.tip = tip
-            raise
-
-    def commit(
-        self,
-        tip: Tip,
-        encoded: Encoded,
-        key: str | None = None,
-        at: Times = None,
-        sync: bool = False,
+    def _commit(
+        self, tip: Tip, encoded: Encoded, key: str | None, at: Times, sync: bool = False
     ) -> list[Record] | None:
         """Add the rows after `tip`. None if the chain has moved on, or the key is taken."""
+        journal, id = self.journal, self.id
         if tip.runs is None and any(type(event) is UserTurn for event, _ in encoded):
-            tip = replace(tip, runs=runs_begun(self.journal, self.id, tip))
+            tip = replace(tip, runs=self._runs_begun(tip))
         if at is None or isinstance(at, datetime):
             times = [at or datetime.now(UTC)] * len(encoded)
         else:
-            times = _or_now(at)
+            now = datetime.now(UTC)
+            times = [time or now for time in at]
         salts = os.urandom(SALT_BYTES * len(encoded))
-        rows, end = chained(
-            self.id, tip, encoded, times, salts, key, self.id in self.journal.workers
-        )
+        rows, end = chained(id, tip, encoded, times, salts, key, id in journal.workers)
         if (positions := self.store.insert(rows, sync)) is None:
             return None
-        self.tip, id, records = end, self.id, []
+        self.tip, records = end, []
         for index, row in enumerate(rows):
-            event = encoded[index][0]
+            event = encoded[index].event
             records.append(Record(positions[index], id, row[1], times[index], event, row[2]))
-        keep_written(self.journal, id, tip.hash, records, end.hash)
-        blocks.wrote(self.journal, tip.run, records)
+        keep_written(journal, id, tip.hash, records, rows)
+        blocks.wrote(journal, tip.run, records)
         return records
 
-    def commit_alone(
-        self, head: Head, encoded: Encoded, key: str | None = None, at: Times = None
-    ) -> list[Record]:
-        """`commit` after a head that was read with other writers kept out."""
-        if (records := self.commit(self._tip_at(head), encoded, key, at)) is None:
+    def _required(self, records: list[Record] | None) -> list[Record]:
+        """With other writers kept out, only damage can make the database refuse the rows."""
+        if records is None:
             raise CorruptLog(
                 f'The head of session "{self.id}" is behind its events, so nothing was changed. '
                 "Run `kernel recover`."
             )
         return records
 
-    def _write_alone(
-        self, plan: Callable[[View], Encoded], key: str | None, at: Times
-    ) -> list[Record]:
-        view = self.now()
-        if key is not None and (first := self.keyed(key)) is not None:
-            return first
-        if not (encoded := plan(view)):
-            return []
-        require_not_erased(view, encoded)
-        if (head := view.head) is None:
+    def _owned(self, view: View) -> Head:
+        """The head to write after. It creates the session, or takes over one with no user."""
+        head, user = view.head, self.user or self._owner
+        if head is None:
             self.store.create_session(head := Head(self.id, self.user))
-        elif user := self._new_owner(view, head):
-            self.store.set_user(head, user)
-        return self.commit_alone(head, encoded, key, at)
-
-    def _new_owner(self, view: View, head: Head) -> str | None:
-        """Who takes over a session whose user was erased. Nothing in it may belong to nobody."""
-        user = self.user or self._owner
+            return head
         if head.user == RELEASED and not user and any(view.read(topic="erasure")):
             why = "its user was erased. Name the one whose it is now: log.session(id, user=...)"
         elif head.user not in (RELEASED, user):
             why = "its user was erased, and it has another now"
         else:
-            return user if head.user == RELEASED else None
+            if head.user == RELEASED and user:
+                self.store.set_user(head, user)
+            return head
         raise WrongUser(f'Nothing was written to session "{self.id}": {why}.', session=self.id)
 
     def _tip_at(self, head: Head) -> Tip:
         tip = self.tip
         return tip if tip and tip.hash == head.hash else Tip(head.seq, head.hash, head.run)
 
-    def _keep_unmasked(self, events: Sequence[Event], records: list[Record]) -> None:
+    def _runs_begun(self, tip: Tip) -> int:
+        kept: Tail | None = self.journal.cache.get(self.id)
+        if kept and kept.hash == tip.hash and kept.runs is not None:
+            return kept.runs
+        return pages.runs_begun(self.store, self.id, tip.seq)
+
+    def _keep_unmasked(self, events: Events, records: list[Record]) -> None:
+        """A call that was stored masked still has to run with its real arguments."""
         unmasked = self.journal.unmasked
         for event, record in zip(events, records, strict=False):
             if isinstance(event, ToolCall) and masked(event) == record.event != event:
@@ -283,36 +293,33 @@ class Stream:
 
 
 def undamaged(records: Iterator[Record]) -> Iterator[Record]:
-    return (record for record in records if type(record.event) is not Damaged)
+    return (record for record in records if type(record.event) is not e.Damaged)
 
 
-def _or_now(times: Sequence[datetime | None]) -> list[datetime]:
-    now = datetime.now(UTC)
-    return [time or now for time in times]
+def _need_linking(events: Events) -> bool:
+    """Whether a result among them does not say which call it answers."""
+    for event in events:  # noqa: SIM110 (every append asks, and a loop is quicker)
+        if type(event) is ToolResult and event.call is None:
+            return True
+    return False
 
 
-def _expecting(expect: int | None, value: _T, view: View) -> _T:
-    """`value`, unless something has come since seq `expect`."""
+def _expecting(expect: int | None, events: Events, view: View) -> Events:
+    """The events, unless something but summaries and scores has come since seq `expect`."""
     if expect is None or expect == view.seq:
-        return value
-    if expect < view.seq and all(type(r.event) in (Summary, Score) for r in view.read(expect)):
-        return value
-    raise Conflict(
+        return events
+    if expect < view.seq and all(type(r.event) in (e.Summary, e.Score) for r in view.read(expect)):
+        return events
+    raise view.conflict(
         f'Session "{view.id}" is at event {view.seq}, not {expect}. Read it again, then retry.',
-        session=view.id,
-        expected=expect,
-        actual=view.seq,
+        expect,
     )
-
-
-# Plain tuples in the order of `chain.Row`, which are quicker to make.
-Rows: TypeAlias = list[tuple[Any, ...]]
 
 
 def chained(
     session: str,
     tip: Tip,
-    encoded: Encoded,
+    encoded: Sequence[tuple[Event, bytes]],
     times: Sequence[datetime],
     salts: bytes,
     key: str | None,
@@ -320,7 +327,8 @@ def chained(
 ) -> tuple[Rows, Tip]:
     """The rows that follow `tip`, and the tip after them. A user turn needs `tip.runs`.
 
-    One that a worker writes from `in_a_run` gets a topic, by which its crash can be told.
+    If a worker writes one from `in_a_run`, it gets the topic "run". That is how a run whose worker
+    crashed is told from one that never had a worker.
     """
     seq, hash, run, runs = tip.seq, tip.hash, tip.run, tip.runs
     last, start = seq + len(encoded), 0
@@ -339,7 +347,7 @@ def chained(
             topic = "run" if in_a_run else None
         elif kind is not Reply:
             call, topic = link_and_topic(event)
-            if isinstance(event, Retraction) and event.run is not None:
+            if isinstance(event, e.Retraction) and event.run is not None:
                 run = event.run
         if seq == last:
             batch, row_key = len(encoded), key
@@ -351,46 +359,41 @@ def chained(
     return rows, Tip(seq, hash, run, runs)
 
 
-_STEPS = {Reply, ToolCall, ToolResult, Failure, Late, Child}
-_SAID = (UserTurn, Reply, ToolCall, ToolResult)
-# A batch with one of these brings its own beginning.
-_BEGINNINGS = {UserTurn, Request, Import}
+def _require_not_erased(view: View, encoded: Encoded) -> None:
+    """Raise `Conflict` if the events go on with a run of which an erasure has left nothing.
 
-
-def require_not_erased(view: View, encoded: Encoded) -> None:
-    """Raise `Conflict` if these events would go on with a run of which nothing is left."""
+    What a worker still brings for such a run may repeat the erased text.
+    """
     events = [event for event, _ in encoded]
-    kinds = {type(event) for event in events}
-    by_model = any(type(event) is Note and event.by == "model" for event in events)
-    if not (kinds & _STEPS or by_model) or kinds & _BEGINNINGS:
+    kinds = set(map(type, events))
+    is_a_step = kinds & _STEPS or any(type(n) is Note and n.by == "model" for n in events)
+    if not is_a_step or kinds & _BEGINNINGS or not (erased_at := last_erasure(view)):
         return
-    if not (erased_at := last_erasure(view)):
-        return
-    if any(_is_overtaken(view, event, erased_at) for event in events):
+    if any(_outlasted_its_run(view, event, erased_at) for event in events):
         raise erased_meanwhile(view)
-    if erased_at < view.state.turn:
-        return
-    if any(type(e) is Reply and e.receipt and e.receipt.seen >= erased_at for e in events):
-        return
+    turn = view.state.turn
+    asked_since = any(
+        type(r) is Reply and r.receipt and r.receipt.seen >= erased_at for r in events
+    )
     # A session with no user turns has no runs, so there only a result belongs to what came before.
-    if not view.state.turn and kinds != {ToolResult}:
+    if erased_at < turn or asked_since or (not turn and kinds != {ToolResult}):
         return
-    left = [record.event for record in view.current_run(nested=True)]
-    if any(type(e) is Erased for e in left) and not any(isinstance(e, _SAID) for e in left):
+    left = {type(record.event) for record in view.current_run(nested=True)}
+    if e.Erased in left and not left & _SAID:
         raise erased_meanwhile(view)
 
 
-def _is_overtaken(view: View, event: Event, erased_at: int) -> bool:
-    """Whether it comes from a tool that outlasted the erasure of its run, and the run."""
+def _outlasted_its_run(view: View, event: Event, erased_at: int) -> bool:
+    """Whether it is the result of a tool whose run was erased, and followed by another."""
     if not (type(event) is ToolResult and event.call and event.duration is not None):
         return False
-    since = view.read(event.call - 1, erased_at)
     is_earlier = event.call < min(erased_at, view.state.turn)
-    return is_earlier and not any(isinstance(r.event, _SAID) for r in since)
+    since = view.read(event.call - 1, erased_at)
+    return is_earlier and not any(type(record.event) in _SAID for record in since)
 
 
 def last_erasure(view: View) -> int:
-    """The seq of the session's latest `Erasure`, or 0. An erasure empties all that is kept."""
+    """The seq of the session's latest `Erasure`, or 0. A new one empties what `keep` holds."""
 
     def find() -> int:
         return next((record.seq for record in view.read(backward=True, topic="erasure")), 0)
@@ -399,10 +402,8 @@ def last_erasure(view: View) -> int:
 
 
 def erased_meanwhile(view: View) -> Conflict:
-    return Conflict(
+    return view.conflict(
         f'This run of session "{view.id}" has been erased, so nothing more of it is stored. '
         "Begin a new run.",
-        session=view.id,
-        expected=last_erasure(view),
-        actual=view.seq,
+        last_erasure(view),
     )

@@ -1,15 +1,14 @@
 """A session as it stands at one seq, and the tail of it that is kept between uses."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..errors import Conflict
 from ..events import (
-    Damaged,
     Decision,
     Erasure,
     Instructions,
@@ -18,52 +17,21 @@ from ..events import (
     Settings,
     Summary,
     UserTurn,
-    tag_of,
 )
 from ..folds import history as rules
 from ..folds.calls import OpenCall, calls_in
-from ..folds.history import is_undo, since, visible
 from ..folds.state import SessionState, fold
-from ..store.chain import END, Head
-from ..store.codec import RECOVERED_GAP, unshared
+from ..store.chain import END, Head, Row
+from ..store.codec import unshared
 from . import pages
 from .journal import LARGEST, Journal, size_of
 
 _T = TypeVar("_T")
 # Further behind than this, reading the end afresh is quicker than catching up.
 _MOST_BEHIND = 1024
-
-
-class Tip(Struct, frozen=True):
-    """The end of a session's chain. `runs`, if known, is how many runs it has begun."""
-
-    seq: int
-    hash: bytes
-    run: int
-    runs: int | None = None
-
-
-class Tail(Struct, frozen=True):
-    """The visible `records` with a seq in (after, seq], where the chain ends in `hash`.
-
-    `state` is None until it is asked for. `runs` is how many runs the session has begun, and is
-    None until a user turn comes. `revised` changes with each of the rare events in `_REVISING`.
-    `derived` holds what readers have worked out, and is passed on from one tail to the next.
-    `size` is the bytes of the records, or None if the tail is not to be kept. The last context
-    needed `wanted` records, and left `extra` bytes in `derived`.
-    """
-
-    seq: int
-    hash: bytes
-    after: int
-    revised: int
-    size: int | None
-    derived: dict[str, Any]
-    records: tuple[Record, ...] = ()
-    state: SessionState | None = None
-    runs: int | None = None
-    wanted: int = 0
-    extra: int = 0
+_SPARE_RECORDS = 128
+_KEPT_SALTS = 32
+_REVISING = {Decision, Instructions, Retraction, Settings, Summary}
 
 
 class View:
@@ -73,7 +41,7 @@ class View:
     to a user hands over a copy (`codec.unshared`).
     """
 
-    def __init__(self, journal: Journal, id: str, head: Head | None, start: Tail) -> None:
+    def __init__(self, journal: Journal, id: str, head: Head | None, start: "Tail") -> None:
         self.journal, self.id, self.head = journal, id, head
         self.seq = start.seq
         self._tail = start
@@ -87,7 +55,7 @@ class View:
         end = head or Head(id)
         if kept and (kept.seq, kept.hash) == (end.seq, end.hash):
             return cls(journal, id, head, kept)
-        view = cls(journal, id, head, empty(end.seq, end.hash, kept=head is not None))
+        view = cls(journal, id, head, _empty(end.seq, end.hash, kept=head is not None))
         if kept:
             view._catch_up(kept, end)
         return view
@@ -95,13 +63,13 @@ class View:
     @classmethod
     def of_past(cls, view: "View", upto: int) -> "View":
         """The same session as it stood at seq `upto`. Nothing of it is kept."""
-        return cls(view.journal, view.id, view.head, empty(upto, b"", kept=False))
+        return cls(view.journal, view.id, view.head, _empty(upto, b"", kept=False))
 
     def moved_to(self, upto: int) -> "View":
-        """`of_past`, for a view of the past that has read much of what the new one needs."""
+        """As `of_past`, reusing what this view of an earlier past has read."""
         if not 0 <= upto - self.seq <= _MOST_BEHIND:
             return View.of_past(self, upto)
-        end = with_newer(self._tail, list(self.read(self.seq, upto)), upto, b"")
+        end = self._tail.followed_by(list(self.read(self.seq, upto)), upto, b"")
         return View(self.journal, self.id, self.head, end)
 
     def read(
@@ -126,6 +94,14 @@ class View:
         """The record at `seq`, which holds `Damaged` if it is lost."""
         return next(self.read(seq - 1, seq), None) if 0 < seq <= END else None
 
+    def salts(self, session: str, after: int, upto: int) -> dict[int, bytes]:
+        """The salts of a session's own events in (after, upto], by seq. An erased one has none."""
+        known = self._tail.salts
+        skipped = after - (self.seq - len(known))
+        if session == self.id and skipped >= 0:
+            return dict(zip(range(after + 1, upto + 1), known[skipped:], strict=False))
+        return self.journal.store.salts(session, after, upto)
+
     def backward(self) -> Iterator[Record]:
         """The visible records, newest first."""
         end = self._tail
@@ -136,11 +112,11 @@ class View:
         """The records after seq `after` that no undo hides."""
         if after < self._tail.after:
             older = list(self._before(self._tail, after))[::-1]
-            self._hold(with_older(self._tail, older, after))
+            self._hold(self._tail.preceded_by(older, after))
         return rules.since(self._tail.records, after)
 
     def since(self, after: int) -> Iterable[Record]:
-        """The records after a seq, undone ones too. With no undo among them, memory has them."""
+        """The records after a seq, undone ones too. They come from memory if none is undone."""
         return self.visible(after) if self.revised <= after else self.read(after)
 
     def still_visible(self, old: list[Record]) -> list[Record]:
@@ -157,15 +133,12 @@ class View:
 
     @property
     def state(self) -> SessionState:
+        """The current run, its status and its open calls."""
         if (state := self._tail.state) is None:
-            end, run = self._tail, []
-            for record in self.backward():
-                run.append(record)
-                if tag_of(record.event) == "user":
-                    break
-            state = fold(reversed(run))
+            end, run = self._tail, next(rules.runs(self.backward()), [])
+            state = fold(run)
             if (after := max(state.turn - 1, 0)) < end.after:
-                end = with_older(end, run[len(end.records) :][::-1], after)
+                end = end.preceded_by(run[: max(len(run) - len(end.records), 0)], after)
             self._hold(replace(end, state=state))
         return state
 
@@ -184,19 +157,22 @@ class View:
         return None
 
     def latest(self, topic: Literal["instructions", "settings"]) -> Record | None:
-        newest_first = partial(self.read, backward=True, topic=topic)
-        return self.keep(topic, self.revised, lambda: next(newest_first(), None))
+        return self.keep(
+            topic, self.revised, lambda: next(self.read(backward=True, topic=topic), None)
+        )
 
     def due(self) -> list[OpenCall]:
         """The open calls of earlier runs that a person has allowed, for this run to answer."""
-        due = self.keep("due", self.revised, partial(self.journal.store.due, self.id))
-        state = self.state
-        calls = {seq: self.call(seq) for seq in sorted({*due, *state.allowed}) if seq < state.turn}
+        due, state = (
+            self.keep("due", self.revised, lambda: self.journal.store.due(self.id)),
+            self.state,
+        )
+        earlier = (self.call(seq) for seq in sorted({*due, *state.allowed}) if seq < state.turn)
         # One that was tried in an earlier run has had its try, and waits for a person.
-        calls = {s: c for s, c in calls.items() if c and (s in state.allowed or not c.doubt)}
+        calls = {c.seq: c for c in earlier if c and (c.seq in state.allowed or not c.doubt)}
         # The list is kept, so later steps do not look again at calls that have ended.
         due[:] = [seq for seq in due if seq > state.turn or seq in calls]
-        return [call for call in calls.values() if call and call.parent is None]
+        return [call for call in calls.values() if call.parent is None]
 
     def summary(self) -> Record | None:
         """The latest summary of which no part has been taken back since."""
@@ -228,7 +204,14 @@ class View:
             replace(self._tail, wanted=len(rules.since(self._tail.records, after)), extra=extra)
         )
 
-    def _catch_up(self, kept: Tail, head: Head) -> None:
+    def conflict(
+        self, message: str, expected: int | None = None, kind: type[Conflict] = Conflict
+    ) -> Conflict:
+        """The error for a caller that took the session to be at seq `expected`."""
+        expected = self.seq if expected is None else expected
+        return kind(message, session=self.id, expected=expected, actual=self.seq)
+
+    def _catch_up(self, kept: "Tail", head: Head) -> None:
         journal, new = self.journal, None
         if 0 < head.seq - kept.seq <= _MOST_BEHIND:
             new = pages.following(journal.store, head, kept.seq, kept.hash)
@@ -238,13 +221,13 @@ class View:
         if any(type(record.event) is Erasure for record in since):
             journal.cache.clear()
         elif new:
-            self._hold(with_newer(kept, new, head.seq, head.hash))
+            self._hold(kept.followed_by(new, head.seq, head.hash))
 
-    def _hold(self, end: Tail) -> None:
+    def _hold(self, end: "Tail") -> None:
         self._tail = end
         _cache(self.journal, self.id, end)
 
-    def _before(self, end: Tail, after: int = 0) -> Iterator[Record]:
+    def _before(self, end: "Tail", after: int = 0) -> Iterator[Record]:
         """The visible records that a tail lacks, newest first."""
         if after >= end.after:
             return iter(())
@@ -254,7 +237,7 @@ class View:
     def _summary(self) -> Record | None:
         retractions = self.read(backward=True, topic="retraction")
         retraction = next(retractions, None)
-        deepest = None
+        deepest = None  # Of the undos since the summary, the one that reaches furthest back.
         for record in self.read(backward=True, topic="summary"):
             while retraction and retraction.seq > record.seq:
                 undo = retraction.event
@@ -269,89 +252,105 @@ class View:
         return None
 
 
-def runs_begun(journal: Journal, id: str, tip: Tip) -> int:
-    """How many runs the session had begun at `tip`, from its kept tail if that knows."""
-    kept: Tail | None = journal.cache.get(id)
-    if kept and kept.hash == tip.hash and kept.runs is not None:
-        return kept.runs
-    return pages.runs_begun(journal.store, id, tip.seq)
+class Tail(Struct, frozen=True):
+    """The end of a session, as it is kept between uses. It is replaced, never changed."""
+
+    # Where the session's chain ends.
+    seq: int
+    hash: bytes
+    # `records` are all the visible ones after this seq.
+    after: int
+    # Moves with each of the rare events in `_REVISING`.
+    revised: int
+    # The memory that the records take. None if this tail is not to be kept.
+    size: int | None
+    # What readers have worked out. The same dict is passed on from one tail to the next.
+    derived: dict[str, Any]
+    records: tuple[Record, ...] = ()
+    # None until it is asked for.
+    state: SessionState | None = None
+    # How many runs the session has begun. None until a user turn comes.
+    runs: int | None = None
+    # The salts of the last events, as far back as this process wrote them.
+    salts: tuple[bytes, ...] = ()
+    # How many records the last context needed, and the bytes that it left in `derived`.
+    wanted: int = 0
+    extra: int = 0
+
+    def followed_by(
+        self,
+        new: Sequence[Record],
+        seq: int,
+        hash: bytes,
+        salts: Sequence[bytes] = (),
+        stored_bytes: int | None = None,
+    ) -> "Tail":
+        """With the `new` records, which hold no erasure. Their writer knows the last two."""
+        revised, runs, undos = self.revised, self.runs, []
+        for record in new:
+            if type(event := record.event) in _REVISING:
+                revised = seq
+                undos += [event.first] if rules.is_undo(event) else []
+            elif type(event) is UserTurn:
+                runs = record.run
+        records = self.records + tuple(new)
+        if undos:
+            touched = rules.since(records, min(*undos, new[0].seq) - 1)
+            records = (*records[: -len(touched)], *list(rules.visible(reversed(touched)))[::-1])
+        return replace(
+            self,
+            seq=seq,
+            hash=hash,
+            revised=revised,
+            runs=runs,
+            size=self._size_with(new, stored_bytes),
+            records=records,
+            state=fold(new, self.state) if self.state and not undos else None,
+            salts=(*self.salts, *salts)[-_KEPT_SALTS:] if salts else (),
+        )
+
+    def preceded_by(self, old: Sequence[Record], after: int) -> "Tail":
+        """With the visible records from seq `after` up to its start."""
+        return replace(self, after=after, size=self._size_with(old), records=(*old, *self.records))
+
+    def trimmed(self) -> "Tail":
+        """Without old records that nobody is likely to ask for, or that would not fit the cache."""
+        if (self.size or 0) + self.extra > LARGEST:
+            return replace(_empty(self.seq, self.hash, kept=True), state=self.state)
+        keep = self.wanted + _SPARE_RECORDS
+        if len(self.records) <= 2 * keep:
+            return self
+        rest = self.records[-keep:]
+        return replace(self, after=self.records[-keep - 1].seq, records=rest, size=size_of(rest))
+
+    def _size_with(self, added: Sequence[Record], stored_bytes: int | None = None) -> int | None:
+        # Damage is not kept, so that each read warns of it and sees when it has been mended.
+        if self.size is None or any(map(pages.is_damage, added)):
+            return None
+        return self.size + size_of(added, stored_bytes)
 
 
 def keep_written(
-    journal: Journal, id: str, before: bytes, records: list[Record], after: bytes
+    journal: Journal, id: str, before: bytes, records: list[Record], rows: Sequence[tuple[Any, ...]]
 ) -> None:
-    """Spare the next use from reading back what moved the chain from `before` to `after`."""
+    """Add these new rows, which follow the hash `before`, to the session's tail if that is kept."""
     kept: Tail | None = journal.cache.get(id)
-    if kept and kept.hash == before and len(records) <= _MOST_BEHIND:
-        own = [unshared(record) for record in records]
-        if not any(type(record.event) is Erasure for record in own):
-            _cache(journal, id, with_newer(kept, own, own[-1].seq, after))
+    if not kept or kept.hash != before or len(records) > _MOST_BEHIND:
+        return
+    if not any(type(record.event) is Erasure for record in records):
+        own, written = list(map(unshared, records)), list(map(Row._make, rows))
+        salts, size = (
+            [row.salt or b"" for row in written],
+            sum([len(r.body or b"") for r in written]),
+        )
+        _cache(journal, id, kept.followed_by(own, own[-1].seq, written[-1].hash, salts, size))
+
+
+def _empty(seq: int, hash: bytes, *, kept: bool) -> Tail:
+    return Tail(seq, hash, seq, seq, 0 if kept else None, {})
 
 
 def _cache(journal: Journal, id: str, end: Tail) -> None:
     if end.size is not None:
-        end = trimmed(end)
+        end = end.trimmed()
         journal.cache.put(id, end, (end.size or 0) + end.extra)
-
-
-_SPARE_RECORDS = 128
-_REVISING = {Decision, Instructions, Retraction, Settings, Summary}
-
-
-def empty(seq: int, hash: bytes, *, kept: bool) -> Tail:
-    return Tail(seq, hash, seq, seq, 0 if kept else None, {})
-
-
-def with_newer(tail: Tail, new: Sequence[Record], seq: int, hash: bytes) -> Tail:
-    """The tail after the `new` records, which follow it and hold no erasure."""
-    revised, runs, undos = tail.revised, tail.runs, []
-    for record in new:
-        if type(event := record.event) in _REVISING:
-            revised = seq
-            undos += [event] if is_undo(event) else []
-        elif type(event) is UserTurn:
-            runs = record.run
-    if undos:
-        touched = since(tail.records, min(undo.first for undo in undos) - 1)
-        new = list(visible(reversed((*touched, *new))))[::-1]
-        tail = _without(tail, slice(0, len(tail.records) - len(touched)), touched)
-    return replace(
-        tail,
-        seq=seq,
-        hash=hash,
-        revised=revised,
-        runs=runs,
-        size=_grown(tail, new),
-        records=tail.records + tuple(new),
-        state=fold(new, tail.state) if tail.state and not undos else None,
-    )
-
-
-def with_older(tail: Tail, old: Sequence[Record], after: int) -> Tail:
-    """The tail with the visible records from seq `after` up to its start."""
-    return replace(tail, after=after, size=_grown(tail, old), records=(*old, *tail.records))
-
-
-def trimmed(tail: Tail) -> Tail:
-    """Without old records that nobody is likely to ask for, or that would not fit the cache."""
-    if (tail.size or 0) + tail.extra > LARGEST:
-        return replace(empty(tail.seq, tail.hash, kept=True), state=tail.state)
-    keep = tail.wanted + _SPARE_RECORDS
-    if len(tail.records) <= 2 * keep:
-        return tail
-    dropped = tail.records[:-keep]
-    return replace(_without(tail, slice(-keep, None), dropped), after=dropped[-1].seq)
-
-
-def _without(tail: Tail, rest: slice, dropped: Sequence[Record]) -> Tail:
-    size = None if tail.size is None else tail.size - size_of(dropped)
-    return replace(tail, records=tail.records[rest], size=size)
-
-
-def _grown(tail: Tail, added: Sequence[Record]) -> int | None:
-    # Damage is not kept, so that each read warns of it and sees when it has been mended.
-    if tail.size is None or any(
-        type(r.event) is Damaged and r.event is not RECOVERED_GAP for r in added
-    ):
-        return None
-    return tail.size + size_of(added)

@@ -70,7 +70,7 @@ def fork(stream: Stream, upto: int | None, id: str | None) -> Stream:
                 start = Head(name, user, parent, upto, upto, row.run, row.hash)
                 store.create_session(start)
                 branch = Stream(stream.journal, name, user or None)
-                branch.commit_alone(start, branch.encode([Fork(parent, upto)]))
+                branch.append(Fork(parent, upto), head=start)
                 return branch
         if id is not None:
             raise InvalidInput(f'Session "{id}" exists already. Give the fork a new id.')

@@ -10,14 +10,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .. import events as e
 from ..events import (
     CallRef,
-    Child,
     Event,
     Record,
-    Retraction,
-    State,
-    ToolStarted,
     UserTurn,
     call_of,
     tag_of,
@@ -25,6 +22,7 @@ from ..events import (
 from ..folds import effects
 from ..folds.calls import OpenCall
 from ..folds.effects import Effect, Ledger, Place
+from ..folds.history import runs
 from ..folds.state import fold
 from ..journal import family
 from ..journal.journal import Journal
@@ -34,7 +32,7 @@ from ..store.chain import END
 
 _EVERYTHING = (range(END),)
 # The last event that an undo covers, if that ends the conversation rather than asks it again.
-CLEARED = State("kernel", "cleared")
+CLEARED = e.State("kernel", "cleared")
 
 
 class Search(Struct, frozen=True):
@@ -55,11 +53,10 @@ def precedent(view: View, call: OpenCall, search: Search) -> Effect | None:
     own, asker = _as_seen_from(view, call.parent or call.seq)
     new = own.effects.get(call.seq) or effects.effect_of(view.id, call, call.seq, call.seq)
     line: list[tuple[Ledger, Effect | None]] = [(own, asker or new)]
-    while link := family.origin(view):
-        view = View.of_present(view.journal, link.session)
-        inside = [seq for session, seq in search.around if session == view.id]
-        begun = view.record(link.seq) if not inside else None
-        line.append(_as_seen_from(view, min(inside, default=begun and call_of(begun.event)) or 0))
+    for link, parent in family.ancestors(view):
+        inside = [seq for session, seq in search.around if session == parent.id]
+        begun = None if inside else parent.record(link.seq)
+        line.append(_as_seen_from(parent, min(inside, default=begun and call_of(begun.event)) or 0))
     found = _Found(view.journal, new, search, {ledger.session for ledger, _ in line})
     for ledger, asker in line:
         found.look_in(ledger, asker, abandoned=False)
@@ -71,7 +68,10 @@ def precedent(view: View, call: OpenCall, search: Search) -> Effect | None:
 
 
 class _Found(Struct):
-    """The calls that equal a `new` one. `line` holds its session and those above that."""
+    """The calls that equal a `new` one, as `effects.precedent` takes them.
+
+    `line` holds the ids of its session and of those above that.
+    """
 
     journal: Journal
     new: Effect
@@ -82,7 +82,10 @@ class _Found(Struct):
     spare_keys: set[Place] = set()
 
     def look_in(self, ledger: Ledger, asker: Effect | None, *, abandoned: bool) -> None:
-        """Add a session's calls and its children's. `asker` is its call that led to the new one."""
+        """Add a session's calls and its children's. `asker` is its call that led to the new one.
+
+        Nobody has seen the results of an `abandoned` session.
+        """
         search, others = self.search, ledger.effects.values()
         for effect in effects.equal_to(self.new, others, search.identity, search.defaults):
             place, call = effect.place, effect.call
@@ -94,8 +97,8 @@ class _Found(Struct):
             self.equal[place] = effect
             if ledger.keys.get(call.key or "") == call.seq:
                 self.spare_keys.add(place)
-        for link, child in _children(self.journal, ledger):
-            if child.id not in self.line:
+        for link in ledger.children.values():
+            if (child := family.child_of(self.journal, link)) and child.id not in self.line:
                 outer = ledger.effects.get(inside := call_of(link.event) or 0)
                 of_earlier_attempt = outer is not None and link.seq < outer.claimed
                 unseen = of_earlier_attempt or self._is_unseen(ledger, asker, link.seq, inside)
@@ -152,13 +155,15 @@ def effect_at(journal: Journal, call: CallRef) -> Effect | None:
 
 
 def root_of_family(view: View) -> str | None:
-    """The top session of a family. None for a session that has no other to agree with."""
-    ancestors = list(_ancestors(view))
-    return ancestors[-1].id if ancestors else view.id if ledger_of(view).children else None
+    """The top session of a family. None for a session with neither a parent nor children."""
+    above = [parent.id for _, parent in family.ancestors(view)]
+    return above[-1] if above else view.id if ledger_of(view).children else None
 
 
 def ledger_of(view: View) -> Ledger:
-    turn, undo = view.state.turn, _latest_undo(view)
+    """The effects that bear on a new call of the current run. Only new records are read."""
+    turn = view.state.turn
+    undo = view.keep("undo", view.revised, lambda: next((r for r, _ in _undos(view, 0)), None))
     tries = view.keep("tries", (turn, undo and undo.seq), lambda: _earlier_tries(view, undo))
     kept: Ledger | None = view.derived.get("ledger")
     if kept and kept.seq == view.seq:
@@ -167,9 +172,8 @@ def ledger_of(view: View) -> Ledger:
         ledger = replace(kept, tries=tries).followed_by(view.since(kept.seq), view.seq, turn)
     else:
         ledger = _read(view, turn, tries)
-    done = [link for link in ledger.children.values() if not ledger.needs_child(link)]
-    for link in done:
-        if not any(_has_doubts(child) for _, child in _linked(view.journal, [link])):
+    for link in list(ledger.children.values()):
+        if not (ledger.needs_child(link) or _has_doubts(view.journal, link)):
             del ledger.children[link.seq]
     view.derived["ledger"] = ledger
     return ledger
@@ -191,7 +195,7 @@ def same_turn(one: object, other: object) -> bool:
 
 def _read(view: View, turn: int, tries: tuple[range, ...], asked: int | None = None) -> Ledger:
     """A ledger made afresh. The last claim before seq `asked` says how far back to read."""
-    claims = (r.event for r in view.read(0, asked, backward=True) if type(r.event) is ToolStarted)
+    claims = (r.event for r in view.read(0, asked, backward=True) if type(r.event) is e.ToolStarted)
     settled = next((claim.settled for claim in claims if claim.settled is not None), 0)
     after = min([settled, turn - 1, *(stretch.start - 1 for stretch in tries)])
     return Ledger(view.id, turn, tries).followed_by(view.read(max(after - 1, 0)), view.seq, turn)
@@ -207,43 +211,32 @@ def _whole(view: View) -> Ledger:
     return kept
 
 
-def _has_doubts(view: View) -> bool:
-    ledger = _whole(view)
-    unsettled = (e.late or not e.ended or e.state == "uncertain" for e in ledger.effects.values())
-    return any(unsettled) or any(_has_doubts(c) for _, c in _children(view.journal, ledger))
-
-
-def _ancestors(view: View) -> Iterator[View]:
-    while link := family.origin(view):
-        yield (view := View.of_present(view.journal, link.session))
-
-
-def _children(journal: Journal, ledger: Ledger) -> Iterator[tuple[Record, View]]:
-    return _linked(journal, ledger.children.values())
-
-
-def _linked(journal: Journal, links: Iterable[Record]) -> Iterator[tuple[Record, View]]:
-    for link in links:
-        assert isinstance(link.event, Child)
-        child = View.of_present(journal, link.event.session)
-        # An import may have given the id to another conversation.
-        if (origin := family.origin(child)) and origin.session == link.session:
-            yield link, child
+def _has_doubts(journal: Journal, link: Record) -> bool:
+    """Whether a child, or one below it, has a call that is open, uncertain or answered late."""
+    if (child := family.child_of(journal, link)) is None:
+        return False
+    ledger = _whole(child)
+    if any(
+        one.late or not one.ended or one.state == "uncertain" for one in ledger.effects.values()
+    ):
+        return True
+    return any(_has_doubts(journal, below) for below in ledger.children.values())
 
 
 def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:
     """The runs since the last completed one that had the current run's turn, undone ones too."""
-    runs = _runs(view.backward())
-    if not (current := next(runs, None)):
+    before = _runs(view.backward())
+    if not (current := next(before, None)):
         return ()
     turn, later, completed = current[0].event, current[0].event, 0
     tries, numbers = [], {current[0].run}
-    for run in runs:
+    for run in before:
+        # A run that was still going when its turn came again is a try, even if it then completed.
         if not getattr(later, "again", False) and fold(run).status == "completed":
             completed = run[0].seq
             break
         if same_turn(later := run[0].event, turn):
-            tries.append(range(run[0].seq, run[-1].seq + 1))
+            tries.append(_seqs(run))
             numbers.add(run[0].run)
     if undo and undo.seq < completed:
         tries += _replayed(view, undo, turn)
@@ -251,23 +244,20 @@ def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:
         records = list(view.read(taken.first - 1, taken.last))
         turns = [record for record in records if tag_of(record.event) == "user"]
         # A run that is undone alone is asked again, even if edited, unless erased or cleared.
-        alone = len(turns) == 1 and isinstance(turns[0].event, UserTurn)
-        alone = alone and records[-1].event != CLEARED
+        alone = [type(r.event) for r in turns] == [UserTurn] and records[-1].event != CLEARED
         numbers |= {r.run for r in turns if alone or same_turn(r.event, turn)}
-        for number, run_of in groupby(records, lambda record: record.run):
-            seqs = [record.seq for record in run_of]
-            tries += [range(seqs[0], seqs[-1] + 1)] * (number in numbers)
+        tries += [_seqs([*run]) for n, run in groupby(records, lambda r: r.run) if n in numbers]
     return tuple(tries)
 
 
 def _replayed(view: View, undo: Record, turn: object) -> list[range]:
-    """When several runs were undone together and are sent again, the one whose place this has."""
+    """If several runs were undone and are sent again in order, the one that this run repeats."""
 
     def undone_runs() -> list[tuple[Event, range]]:
         first = getattr(undo.event, "first", 0)
         before = View.of_past(view, undo.seq - 1).backward()
-        runs = _runs(takewhile(lambda record: record.seq >= first, before))
-        return [(run[0].event, range(run[0].seq, run[-1].seq + 1)) for run in runs][::-1]
+        undone = _runs(takewhile(lambda record: record.seq >= first, before))
+        return [(run[0].event, _seqs(run)) for run in undone][::-1]
 
     undone = view.keep("undone runs", undo.seq, undone_runs)
     since = _runs(takewhile(lambda record: record.seq > undo.seq, view.backward()))
@@ -275,22 +265,17 @@ def _replayed(view: View, undo: Record, turn: object) -> list[range]:
     return [seqs for first, seqs in undone[place - 1 : place] if same_turn(first, turn)]
 
 
-def _latest_undo(view: View) -> Record | None:
-    return view.keep("undo", view.revised, lambda: next((r for r, _ in _undos(view, 0)), None))
-
-
-def _undos(view: View, after: int) -> Iterator[tuple[Record, Retraction]]:
+def _undos(view: View, after: int) -> Iterator[tuple[Record, e.Retraction]]:
     """Newest first. A framework's rewrite is none: what it takes out has still been seen."""
     for record in view.read(after, backward=True, topic="retraction"):
-        if isinstance(event := record.event, Retraction) and not event.rewrite:
+        if isinstance(event := record.event, e.Retraction) and not event.rewrite:
             yield record, event
 
 
 def _runs(newest_first: Iterable[Record]) -> Iterator[list[Record]]:
-    """Runs, newest first, each in order from its user turn."""
-    run = []
-    for record in newest_first:
-        run.append(record)
-        if tag_of(record.event) == "user":
-            yield run[::-1]
-            run = []
+    """Only those that begin with a user turn."""
+    return (run for run in runs(newest_first) if tag_of(run[0].event) == "user")
+
+
+def _seqs(run: Sequence[Record]) -> range:
+    return range(run[0].seq, run[-1].seq + 1)

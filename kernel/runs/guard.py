@@ -5,11 +5,12 @@ import os
 import secrets
 import threading
 import time
+import warnings
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec.structs import replace
 
@@ -33,14 +34,15 @@ from ..polling import pauses, seconds_since, to_its_end
 from ..redaction.masking import stands_for_a_secret
 from ..store.codec import unshared
 from . import equal_calls, outcomes
-from . import terms as stand_ins
 from .outcomes import Outcome, conclude, is_running, places_of
-from .terms import MASKED, Refusal, Terms, is_async
+from .terms import MASKED, Refusal, Terms, is_async, rerun
 
 if TYPE_CHECKING:
     import asyncio
 
-# What an attempt needs next: to hand over an outcome, to ask `check` about a call, or as it says.
+    from ..store.base import Store
+
+# What an attempt does next: hand over an outcome, ask `check` about an effect, run, or wait.
 _Next = Outcome | Effect | Literal["run", "wait"]
 
 _CUT_OFF = Refusal(
@@ -68,20 +70,26 @@ class Attempt:
     `returned` and `raised` to store a result in a framework's own form.
     """
 
-    def __init__(self, stream: Stream, terms: Terms, seq: int = 0) -> None:
+    def __init__(
+        self, stream: Stream, terms: Terms, seq: int = 0, view: View | None = None
+    ) -> None:
         self.stream, self.terms, self.seq = stream, terms, seq
+        # For the first look at the call, if the caller has only just read the session.
+        self._view = view
         # Both are set by the claim.
         self.name = self.key = ""
         # The recorded calls that this tool's own `chat.call`s have been paired with.
         self.taken: blocks.Taken = {}
-        # Whether it wrote the call's result, its caller was cancelled, and it has let go.
-        self.answered = self.abandoned = self.released = False
+        self.answered = False  # It wrote the call's result.
+        self.abandoned = False  # Its caller was cancelled.
+        self.released = False  # It has let go of its marks.
         # The call's result, whoever wrote it, once this attempt has it.
         self.result: Record | None = None
         # An outcome that `find` has come upon, so that there is nothing to claim.
         self.known: Outcome | None = None
-        self.marks = ExitStack()
+        self.marks = Marks(stream.store)
         self._outer = current.get()
+        # The calls that `check` has been asked about, and what `hold` has said of this one.
         self._checked: set[Place] = set()
         self._held: bool | None = None
         self._start = 0.0
@@ -113,13 +121,17 @@ class Attempt:
 
     def run(self, tool: Callable[[], Any]) -> Outcome:
         """An interrupt, or an `UncertainCall` from inside the tool, leaves the call uncertain."""
-        with ExitStack() as ending:
-            ending.callback(self.release)
-            if isinstance(outcome := self.begin() or self._call(tool), Outcome):
-                return outcome
-            outcome.close()
-            wrong = TypeError(f"{self.name} returned a coroutine, which needs arun_tools")
-            return self.end(error=wrong)
+        try:
+            if not isinstance(outcome := self.begin() or self._call(tool), Outcome):
+                outcome.close()
+                wrong = TypeError(f"{self.name} returned a coroutine, which needs arun_tools")
+                outcome = self.end(error=wrong)
+            self.release()
+        except BaseException:
+            # Not a `finally`, which Ctrl+C could cut short with the mark still held.
+            self.release()
+            raise
+        return outcome
 
     async def arun(self, tool: Callable[[], Any]) -> Outcome:
         """`run` for an async or plain function, without blocking the event loop.
@@ -202,7 +214,7 @@ class Attempt:
     def release(self) -> None:
         """Stop saying that a live worker has the call. It may block, so keep it off the loop."""
         self.released = True
-        self.marks.close()
+        self.marks.release()
 
     def claim(self, view: View, call: OpenCall, earlier: Effect | None) -> ToolStarted:
         key = call.key or (earlier and earlier.call.key) or secrets.token_hex(16)
@@ -217,17 +229,23 @@ class Attempt:
         search = equal_calls.Search(self.terms.identity, self.terms.defaults, around, self.beside())
         return equal_calls.precedent(view, call, search)
 
-    def take_marks(self, view: View, seq: int, kept: ExitStack, brief: ExitStack) -> bool:
-        """The call's mark, to be `kept` while it runs, and its family's for the `brief` claim."""
-        store = self.stream.store
-        root = None if self.terms.repeatable else equal_calls.root_of_family(view)
-        if root is not None and not brief.enter_context(store.mark(root, _FAMILY)):
-            return False
-        return kept.enter_context(store.mark(self.stream.id, seq))
+    @contextmanager
+    def claiming(self, view: View, seq: int) -> Iterator[bool]:
+        """Around writing a claim. False if another worker has the call's mark, or its family's.
 
-    def won(self, claim: ToolStarted, name: str, marks: ExitStack) -> None:
-        """The claim is stored, so the call's mark is kept until `release`."""
-        self.marks.push(marks.pop_all())
+        The call's mark is kept until `release` if the block says that it has `won`.
+        """
+        root = None if self.terms.repeatable else equal_calls.root_of_family(view)
+        try:
+            with Marks(self.stream.store) as family:
+                in_turn = root is None or family.take(root, _FAMILY)
+                yield in_turn and self.marks.take(self.stream.id, seq)
+        finally:
+            if not self.key:
+                self.marks.release()
+
+    def won(self, claim: ToolStarted, name: str) -> None:
+        """The claim is stored."""
         self.seq, self.name, self.key = claim.call, name, claim.idempotency_key or ""
         if block := blocks.find(self.stream.journal, self.stream.id):
             block.claimed.add(self.seq)
@@ -240,10 +258,11 @@ class Attempt:
         while not self.key:
             if self.abandoned or not self.seq:
                 return "wait"
-            if step := self._offer(self.stream.now()):
+            view, self._view = self._view or self.stream.now(), None
+            if step := self._offer(view):
                 return step
-        rerun, function = stand_ins.rerun(), None if self.terms.with_id else self.terms.tool
-        if recorded := rerun and rerun.claimed(self.stream, self.seq, function):
+        stand_in, function = rerun(), None if self.terms.with_id else self.terms.tool
+        if recorded := stand_in and stand_in.claimed(self.stream, self.seq, function):
             self.result, self.answered = recorded.record, True
             return recorded
         self.claimed()
@@ -264,15 +283,16 @@ class Attempt:
         if may_run and self._held is None and not (call.allowed or call.attempts):
             # Asked once, and with no lock held, since it may take its time.
             self._held = bool(terms.hold and terms.hold(pending([call])[0]))
-        with ExitStack() as marks, ExitStack() as brief:
-            if may_run and not self.take_marks(view, self.seq, marks, brief):
+        with self.claiming(view, self.seq) if may_run else nullcontext(True) as may_write:
+            if not may_write:
                 return "wait"
-            decide = partial(self._decide, call)
-            written = outcomes.if_unchanged(self.stream, call, decide, sync=may_run)
+            # A doubt may have been cleared by a worker that was still running at `view`.
+            basis, decide = None if call.doubt else view, partial(self._decide, call)
+            written = outcomes.if_unchanged(self.stream, call, decide, may_run, basis)
             if written and isinstance(claim := written[0].event, ToolStarted):
-                self.won(claim, call.made.name, marks)
+                self.won(claim, call.made.name)
         if written or self.stream.now().call(self.seq) != call:
-            self.answered = any(tag_of(record.event) == "tool_result" for record in written)
+            self.answered = any(type(record.event) is ToolResult for record in written)
             return None
         if call.doubt:
             how = terms.how_to_report if terms.uncertain == "raise" else ""
@@ -285,7 +305,7 @@ class Attempt:
         return verdict(own, repeatable=self.terms.repeatable, unfit=self._refusal(call) is not None)
 
     def _refusal(self, call: OpenCall) -> Refusal | None:
-        """A model may copy a mask from a summary or a search into its call."""
+        """Why the call cannot run. A model may copy a mask from a summary or a search into it."""
         made = call.made
         copied_mask = made and not made.masked and stands_for_a_secret(made.arguments)
         if copied_mask and _is_replayed(call):
@@ -304,20 +324,21 @@ class Attempt:
         if earlier and earlier.state == "succeeded":
             return self._as_result(call, outcomes.repeated(view.journal, earlier))
         if earlier and earlier.state == "uncertain":
-            if call.doubt != "equal" or call.equals != earlier.ref:
+            if call.awaited != earlier.ref:
                 return Decision(call.seq, None, equals=earlier.ref)
             # A model that asks again after it was told "unknown" would go on asking.
             can_tell = reports and (own == "refuse" or not earlier.reported)
             return self._refused(call, _UNKNOWN) if can_tell else None
         if own == "refuse":
-            return self._refused(call, self._refusal(call) if not call.cut_off else None)
+            refusal = None if call.cut_off else self._refusal(call)
+            return self._refused(call, refusal or _CUT_OFF)
         if self._held and not (call.allowed or call.attempts):
             return Decision(call.seq, None)
+        # While it waited it showed the equal call's key. `earlier` now says which key it gets.
         waited = call.doubt == "equal" and not call.attempts
         return self.claim(view, replace(call, key=None) if waited else call, earlier)
 
-    def _refused(self, call: OpenCall, refusal: Refusal | None) -> ToolResult:
-        refusal = refusal or _CUT_OFF
+    def _refused(self, call: OpenCall, refusal: Refusal) -> ToolResult:
         return self._as_result(call, ToolResult(error=refusal.text, error_type=refusal.kind))
 
     def _as_result(self, call: OpenCall, result: ToolResult) -> ToolResult:
@@ -338,22 +359,20 @@ class Attempt:
         """The uncertain call that the tool's `check` can settle, with its mark taken."""
         if not (call.doubt and self.terms.check) or self.terms.repeatable:
             return None
-        awaited = call.equals if call.doubt == "equal" else None
-        ref = awaited or CallRef(self.stream.id, call.seq)
-        if (ref.session, ref.seq) in self._checked:
+        ref = call.awaited or CallRef(self.stream.id, call.seq)
+        if (place := (ref.session, ref.seq)) in self._checked:
             return None
-        was_claimed = call.attempts or awaited
-        if was_claimed and not self.stream.store.stays_unmarked(ref.session, ref.seq):
+        was_claimed = call.attempts or call.awaited
+        if was_claimed and not self.stream.store.stays_unmarked(*place):
             return "wait"
-        with ExitStack() as marks:
-            if not marks.enter_context(self.stream.store.mark(ref.session, ref.seq)):
-                return "wait"
-            self._checked.add((ref.session, ref.seq))
-            effect = equal_calls.effect_at(self.stream.journal, ref)
-            if not (effect and effect.state == "uncertain" and effect.call.made):
-                return None
-            self.marks.push(marks.pop_all())
-        return effect
+        if not self.marks.take(*place):
+            return "wait"
+        self._checked.add(place)
+        effect = equal_calls.effect_at(self.stream.journal, ref)
+        if effect and effect.state == "uncertain" and effect.call.made:
+            return effect
+        self.marks.release()
+        return None
 
     def _question(self, effect: Effect) -> Callable[[], Any]:
         check, call = self.terms.check, replace(effect.call, session=effect.place[0])
@@ -364,7 +383,8 @@ class Attempt:
         """Store what `check` has found out. If it could not, the call stays uncertain."""
         with self.marks:
             own = effect.place == (self.stream.id, self.seq)
-            # With no key, it may have asked for the wrong thing. Past a fork, the call may yet run.
+            # "Not found" proves nothing if `check` had no key to look for, or past a fork, where
+            # the parent may yet run the call.
             provable = effect.call.key and effect.call.doubt != "forked"
             if answer.error is None:
                 result = outcomes.returned(0, effect.name or "", answer.value, None)
@@ -372,7 +392,10 @@ class Attempt:
                 conclude(self.stream.journal, effect.ref, replace(result, id=id))
                 self.answered = own
             elif not isinstance(answer.error, NotFound):
-                outcomes.warn_of_failed_check(effect.name or "", answer.error)
+                raised = f"The check of {effect.name} raised {type(answer.error).__name__}"
+                # Even where warnings are errors, the caller must get its `UncertainCall`.
+                with suppress(RuntimeWarning):
+                    warnings.warn(f"{raised}, so the call stays uncertain.", RuntimeWarning, 1)
             elif provable and not own:
                 conclude(self.stream.journal, effect.ref, outcomes.NEVER_HAPPENED)
             elif provable and (call := self.stream.now().call(self.seq)):
@@ -397,13 +420,11 @@ class Attempt:
         for other in stuck:
             same_log = blocks.same_log(other.stream.journal, self.stream.journal)
             if same_log and (other.stream.id, other.seq) in places_of(self.stream, call):
-                raise Busy(
+                raise view.conflict(
                     f'The call at event {other.seq} of session "{other.stream.id}" is running on '
                     "this thread or around this code, so it cannot be waited for here. In async "
                     "code, use arun_tools.",
-                    session=view.id,
-                    expected=view.seq,
-                    actual=view.seq,
+                    kind=Busy,
                 )
 
     def _call(self, tool: Callable[[], Any]) -> Outcome | Coroutine[Any, Any, Any]:
@@ -416,7 +437,7 @@ class Attempt:
         return value if inspect.iscoroutine(value) else self.end(value)
 
     async def _to_the_end(self, tool: Callable[[], Any]) -> Outcome | BaseException:
-        """Gives what it would raise, since a task that raises Ctrl+C stops the event loop."""
+        """It returns an exception, since a task that raises Ctrl+C stops the event loop."""
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
@@ -450,13 +471,45 @@ class Attempt:
         return await to_its_end(self.end, value)
 
 
+class Marks:
+    """The marks that one worker holds. Each says "a live worker has this", and dies with it."""
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self._held: list[AbstractContextManager[bool]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def take(self, session: str, place: int, *, shared: bool = False) -> bool:
+        """False if another has the mark. It never waits."""
+        mark = self._store.mark(session, place, shared)
+        if ours := mark.__enter__():
+            self._held.append(mark)
+        else:
+            mark.__exit__(None, None, None)
+        return ours
+
+    def release(self) -> None:
+        """Unlike an `ExitStack`, this lets go of a mark even if Ctrl+C strikes while it does."""
+        mark = None
+        try:
+            while self._held:
+                (mark := self._held.pop()).__exit__(None, None, None)
+        except BaseException:
+            if mark:
+                mark.__exit__(None, None, None)
+            self.release()
+            raise
+
+
 def running_in(stream: Stream) -> Attempt | None:
     """The call of this session that the running code is inside."""
     attempt = current.get()
-    same = attempt and attempt.stream.id == stream.id
-    if attempt and same and blocks.same_log(attempt.stream.journal, stream.journal):
-        return attempt
-    return None
+    return attempt if attempt and attempt.stream.is_same(stream) else None
 
 
 def idempotency_key() -> str:
@@ -482,11 +535,11 @@ def pass_on_doubt(error: BaseException) -> None:
 
 
 def _is_replayed(call: OpenCall) -> bool:
-    rerun = stand_ins.rerun()
-    return bool(rerun and call.made and rerun.answers(call.made.name))
+    return bool((stand_in := rerun()) and call.made and stand_in.answers(call.made.name))
 
 
 def _ask_now(question: Callable[[], Any]) -> Outcome:
+    """What a tool's `check`, plain or async, returns or raises."""
     try:
         if inspect.iscoroutine(value := question()):
             import asyncio

@@ -1,6 +1,6 @@
 """Limits on what one run may spend. They are counted from the log, so a restart renews none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import takewhile
 
@@ -8,23 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import LimitExceeded
-from ..events import Child, Late, Record, Reply, Summary, Usage, tag_of
+from ..events import Child, Event, Late, Record, Reply, Summary, Usage, tag_of
 from ..folds.history import restated_run
 from ..journal import blocks, family
-from ..journal.journal import Journal, Limits
+from ..journal.journal import Journal
 from ..journal.view import View
 
-
-class _Spent(Struct, frozen=True):
-    """What a session has used through `seq`. The last two name a model with unknown figures."""
-
-    seq: int
-    steps: int = 0
-    tokens: int = 0
-    cost: float = 0.0
-    children: tuple[str, ...] = ()
-    uncounted: str | None = None
-    unpriced: str | None = None
+_AMOUNTS = {"steps": "{:,} model calls", "tokens": "{:,} tokens", "cost": "${:.4g}"}
 
 
 def are_set(journal: Journal) -> bool:
@@ -39,29 +29,27 @@ def require_within(
     Name that `model` if it is known, so that one with no price is refused before its first call.
     A framework that saves late gives its `unsaved` replies, and the seq that the run began `after`.
     """
-    if not are_set(journal := view.journal):
+    if not are_set(view.journal):
         return
-    while True:
-        block = blocks.find(journal, view.id, limited=True)
-        if limits := block.limits if block else journal.policy.limits:
-            _require_within(view, limits, model, unsaved, after)
-        if (link := family.origin(view)) is None:
-            return
-        view, after = View.of_present(journal, link.session), 0
-        if link.seq < _start_of_run(view):
-            return
+    _require_within(view, model, unsaved, after)
+    for link, parent in family.ancestors(view):
+        if link.seq < _start_of_run(parent):
+            break  # The run that began this child is over.
+        _require_within(parent, model, unsaved, 0)
 
 
-def _require_within(
-    view: View, limits: Limits, model: str | None, unsaved: Sequence[Reply], after: int
-) -> None:
+def _require_within(view: View, model: str | None, unsaved: Sequence[Reply], after: int) -> None:
+    block = blocks.find(view.journal, view.id, limited=True)
+    if not (limits := block.limits if block else view.journal.policy.limits):
+        return
     priced = limits.cost is not None
-    own = _spent(view, max(_start_of_run(view), after), priced)
+    parts = list(_spent(view, max(_start_of_run(view), after), priced))
+    parts[0] = own = replace(parts[0])
     for reply in unsaved:
-        own = _with(view, own, Record(0, view.id, own.seq, datetime.now(UTC), reply), priced)
-    parts = [own, *(part for id in own.children for part in _of_child(view, id, priced))]
+        own.add(view, reply, datetime.now(UTC), priced)
     unpriced = next((part.unpriced for part in parts if part.unpriced), None)
-    if priced and model and _cost(view, Reply("", model=model, usage=Usage(1, 1)), None) is None:
+    trial = Reply("", model=model, usage=Usage(1, 1))
+    if priced and model and _cost(view, trial, datetime.now(UTC)) is None:
         unpriced = model
     uncounted = next((part.uncounted for part in parts if part.uncounted), None)
     run = f'Run {view.state.run} of session "{view.id}"'
@@ -77,11 +65,7 @@ def _require_within(
             "file that $KERNEL_PRICES names, or limit the tokens instead.",
             limit=limits.cost,
         )
-    for name, form in (
-        ("steps", "{:,} model calls"),
-        ("tokens", "{:,} tokens"),
-        ("cost", "${:.4g}"),
-    ):
+    for name, form in _AMOUNTS.items():
         used, most = sum(getattr(part, name) for part in parts), getattr(limits, name)
         if most is not None and used >= most:
             raise LimitExceeded(
@@ -104,50 +88,53 @@ def _start_of_run(view: View) -> int:
     return view.keep("start of run", view.state.turn, find)
 
 
-def _of_child(parent: View, id: str, priced: bool) -> list[_Spent]:
-    view = View.of_present(parent.journal, id)
-    if not ((link := family.origin(view)) and link.session == parent.id):
-        return []
-    own = _spent(view, 0, priced)
-    return [own, *(part for child in own.children for part in _of_child(view, child, priced))]
+class _Spent(Struct):
+    """What a session has used in (after, seq]. The last two name a model with unknown figures."""
+
+    after: int
+    seq: int
+    steps: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+    children: tuple[Record, ...] = ()
+    uncounted: str | None = None
+    unpriced: str | None = None
+
+    def add(self, view: View, event: Event, at: datetime, priced: bool) -> None:
+        reply = event.reply if isinstance(event, Late | Summary) else event
+        if tag_of(reply or event) != "reply" or restated_run(event) is not None:
+            return
+        if not isinstance(reply, Reply):
+            self.steps += 1  # It is erased.
+        elif not is_a_nodes_own(reply):
+            self.steps += 1
+            model = reply.model or "a model with no name"
+            if reply.usage is not None:
+                cost = _cost(view, reply, at) if priced else 0.0
+                self.tokens += reply.usage.input + reply.usage.output
+                self.cost += cost or 0.0
+                self.unpriced = model if cost is None else self.unpriced
+            # A stream that broke off has no counts, and must not keep its run from going on.
+            elif reply.stop != "interrupted":
+                self.uncounted = model
 
 
-def _spent(view: View, after: int, priced: bool) -> _Spent:
-    """From seq `after` on. Undone records count too, and only new ones are read."""
+def _spent(view: View, after: int, priced: bool) -> Iterator[_Spent]:
+    """The session's from seq `after` on, undone records too, then each of its children's."""
     name = f"spent {bool(after)} {priced}"
-    began, spent = view.derived.get(name, (None, None))
-    if began != after or spent.seq > view.seq:
-        spent = _Spent(after)
+    kept: _Spent | None = view.derived.get(name)
+    is_of_use = kept and kept.after == after and kept.seq <= view.seq
+    spent = replace(kept) if kept and is_of_use else _Spent(after, after)
     for record in view.since(spent.seq):
-        spent = _with(view, spent, record, priced)
-    view.derived[name] = after, spent
-    total: _Spent = spent
-    return total
-
-
-def _with(view: View, spent: _Spent, record: Record, priced: bool) -> _Spent:
-    event, spent = record.event, replace(spent, seq=record.seq)
-    if isinstance(event, Child):
-        return replace(spent, children=(*spent.children, event.session))
-    reply = event.reply if isinstance(event, Late | Summary) else event
-    if tag_of(reply or event) != "reply" or restated_run(event) is not None:
-        return spent
-    if isinstance(reply, Reply) and is_a_nodes_own(reply):
-        return spent
-    spent = replace(spent, steps=spent.steps + 1)
-    if not isinstance(reply, Reply):
-        return spent
-    model = reply.model or "a model with no name"
-    if reply.usage is None:
-        # A stream that broke off has no counts, and must not keep its run from going on.
-        return spent if reply.stop == "interrupted" else replace(spent, uncounted=model)
-    cost = _cost(view, reply, record.at) if priced else 0.0
-    return replace(
-        spent,
-        tokens=spent.tokens + reply.usage.input + reply.usage.output,
-        cost=spent.cost + (cost or 0.0),
-        unpriced=model if cost is None else spent.unpriced,
-    )
+        spent.seq = record.seq
+        spent.add(view, record.event, record.at, priced)
+        if type(record.event) is Child and record.session == view.id:
+            spent.children += (record,)
+    view.derived[name] = spent
+    yield spent
+    for link in spent.children:
+        if child := family.child_of(view.journal, link):
+            yield from _spent(child, 0, priced)
 
 
 def is_a_nodes_own(reply: Reply) -> bool:
@@ -157,7 +144,7 @@ def is_a_nodes_own(reply: Reply) -> bool:
     )
 
 
-def _cost(view: View, reply: Reply, at: datetime | None) -> float | None:
+def _cost(view: View, reply: Reply, at: datetime) -> float | None:
     from ..prices import PriceList, price
 
-    return price(reply, at or datetime.now(UTC), view.keep("prices", None, PriceList))
+    return price(reply, at, view.keep("prices", None, PriceList))

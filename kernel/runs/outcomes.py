@@ -1,24 +1,22 @@
 """A call's result, be it from its tool or from a person, and the calls that have none."""
 
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
+from .. import events as e
 from ..errors import Busy, CorruptLog, InvalidInput, LimitExceeded, NotFound, ToolFailed
 from ..events import (
     CallRef,
     Decision,
     Event,
-    Fork,
     PendingCall,
     Record,
-    Retraction,
     ToolCall,
     ToolResult,
     call_of,
@@ -40,6 +38,8 @@ OUTCOME_UNKNOWN = (
     "The outcome of this call is unknown: it may have run, but no result was recorded. "
     "Check whether it took effect before repeating it."
 )
+_DENIED = "A person denied this call, so it was not run."
+_DENIED_RETRY = "A person chose not to run this call again. An earlier attempt may have run."
 NEVER_HAPPENED = ToolResult(
     error="This call did not take effect. A later one took its place.", error_type="NotRun"
 )
@@ -64,7 +64,11 @@ class Outcome(Struct, frozen=True):
 
 
 def if_unchanged(
-    stream: Stream, call: OpenCall, decide: Callable[[View], Event | None], sync: bool = False
+    stream: Stream,
+    call: OpenCall,
+    decide: Callable[[View], Event | None],
+    sync: bool = False,
+    view: View | None = None,
 ) -> list[Record]:
     """Append what `decide` gives, unless another has claimed, held, allowed or answered `call`."""
 
@@ -78,17 +82,19 @@ def if_unchanged(
         event = decide(view) if progress(view.call(call.seq)) == progress(call) else None
         return [event] if event else []
 
-    return stream.transact(unless_moved, sync=sync)
+    return stream.transact(unless_moved, sync=sync, view=view)
 
 
 def finish(stream: Stream, result: ToolResult) -> Record:
     """Record the result of the call at seq `result.call`: as late, if that is no longer open."""
-    seq = result.call or 0
-    result = fitted(stream.journal.policy, result)
-    (record,) = stream.transact(
-        lambda view: [result if view.call(seq) else replace(result, late=True)]
-    )
-    return record
+
+    def decide(result: ToolResult, view: View) -> list[Event]:
+        return [result if view.call(result.call or 0) else replace(result, late=True)]
+
+    try:
+        return stream.transact(partial(decide, result))[0]
+    except LimitExceeded:
+        return stream.transact(partial(decide, fitted(stream.journal.policy, result)))[0]
 
 
 def returned(seq: int, name: str, output: object, duration: float | None) -> ToolResult:
@@ -111,11 +117,8 @@ def raised(seq: int, name: str, error: BaseException, duration: float | None) ->
 def describe_error(error: BaseException) -> tuple[str, str, str]:
     """An exception's text as a model should read it, its type, and its traceback."""
     kind, message = type(error).__name__, describe(error, str)
-    return (
-        f"{kind}: {message}" if message else kind,
-        kind,
-        "".join(traceback.format_exception(error)),
-    )
+    text = f"{kind}: {message}" if message else kind
+    return text, kind, "".join(traceback.format_exception(error))
 
 
 def repeated(journal: Journal, earlier: Effect) -> ToolResult:
@@ -153,13 +156,6 @@ def recorded(stream: Stream, seq: int, record: Record) -> Outcome:
     return Outcome(record, error=failure)
 
 
-def warn_of_failed_check(name: str, error: Exception) -> None:
-    message = f"The check of {name} raised {type(error).__name__}, so the call stays uncertain."
-    # Even where warnings are errors, the caller must get its `UncertainCall`.
-    with suppress(RuntimeWarning):
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 def fitted(policy: Policy, result: ToolResult) -> ToolResult:
     """The tool has run, so a result that is too large is clipped rather than refused."""
     text, candidate = None, result
@@ -189,16 +185,10 @@ def fitted(policy: Policy, result: ToolResult) -> ToolResult:
         )
 
 
-_DENIED = "A person denied this call, so it was not run."
-_DENIED_RETRY = "A person chose not to run this call again. An earlier attempt may have run."
-
-
 def places_of(stream: Stream, call: OpenCall) -> set[Place]:
     """Where a worker would have the call: here, in a fork's parent, or as the equal call."""
     places = {(stream.id, call.seq), (call.session, call.seq)}
-    if call.equals and call.doubt == "equal":
-        places.add((call.equals.session, call.equals.seq))
-    return places
+    return places | {(other.session, other.seq)} if (other := call.awaited) else places
 
 
 def is_running(stream: Stream, call: OpenCall) -> bool:
@@ -242,14 +232,14 @@ def so_far(stream: Stream) -> list[PendingCall]:
 
 
 def in_log(journal: Journal) -> list[PendingCall]:
-    """By session id. One pass over the log picks the sessions that need a closer look."""
+    """Every session's open calls. One pass over the log picks the sessions to look into."""
     unanswered: dict[str, set[int | None]] = defaultdict(set)
     branched = set()
     for record in log_records(journal.store, 0):
         event, session = record.event, record.session
         if type(event) is ToolCall:
             unanswered[session].add(record.seq)
-        elif type(event) is Fork or type(event) is Retraction:
+        elif type(event) in (e.Fork, e.Retraction):
             branched.add(session)
         elif session in unanswered and tag_of(event) == "tool_result":
             unanswered[session].discard(call_of(event))
@@ -267,35 +257,42 @@ def settle(stream: Stream, seq: int, output: Any, error: str | None, allow: bool
         raise InvalidInput("Settle a call with exactly one of output, error and allow.")
     found = returned(0, "", None if output is UNSET else output, None)
     found = NEVER_HAPPENED if allow else replace(found, error=error)
+    not_open = NotFound(
+        f'Event {seq} of session "{stream.id}" is not an open call. '
+        "`kernel pending` or chat.pending() lists those that are."
+    )
+
+    def idle_call(view: View) -> OpenCall | None:
+        if call := view.call(seq):
+            require_not_running(stream, view, call)
+        return call
 
     def decide(view: View) -> list[Event]:
-        if (call := _settleable(stream, view, seq)) is None or call.made is None:
-            raise _not_open(stream, seq)
+        if (call := idle_call(view)) is None or call.made is None:
+            raise not_open
         if allow:
             # The program comes back to a call of its own. The model's is left to the loop.
             return [Decision(seq, True, due=not call.made.direct)]
-        name = call.made.name
         if allow is None:
-            repeats = call.equals if call.doubt == "equal" and error is None else None
-            result = replace(found, call=seq, name=name, repeats=repeats)
+            repeats = call.awaited if error is None else None
+            result = replace(found, call=seq, name=call.made.name, repeats=repeats)
             return [fitted(stream.journal.policy, result)]
         text = _DENIED_RETRY if call.doubt else _DENIED
         text = f"{text} Reason: {error}" if error else text
-        return [
-            Decision(seq, False),
-            ToolResult(error=text, call=seq, name=name, error_type="Denied"),
-        ]
+        denial = ToolResult(error=text, call=seq, name=call.made.name, error_type="Denied")
+        return [Decision(seq, False), denial]
 
     if type(seq) is not int or seq < 1:
-        raise _not_open(stream, seq)
-    call = _settleable(stream, stream.now(), seq)
+        raise not_open
+    call = idle_call(stream.now())
     if allow is not False:
-        made = call is None and (record := stream.record(seq)) and type(record.event) is ToolCall
-        if made and (late := conclude(stream.journal, CallRef(stream.id, seq), found)):
+        # A call that the model was told "unknown" of is no longer open, and can still be settled.
+        closed = call is None and (record := stream.record(seq)) and type(record.event) is ToolCall
+        if closed and (late := conclude(stream.journal, CallRef(stream.id, seq), found)):
             return late
-        if call and call.equals and call.doubt == "equal":
+        if call and call.awaited:
             # What the person has found out is about the earlier call.
-            conclude(stream.journal, call.equals, found)
+            conclude(stream.journal, call.awaited, found)
     return stream.transact(decide, sync=True)[-1]
 
 
@@ -317,23 +314,8 @@ def conclude(journal: Journal, call: CallRef, result: ToolResult) -> Record | No
 
 def require_not_running(stream: Stream, view: View, call: OpenCall) -> None:
     if is_running(stream, call):
-        raise Busy(
+        raise view.conflict(
             f'The call at event {call.seq} of session "{view.id}" is running now. Wait for its '
             "result, or stop its worker first.",
-            session=view.id,
-            expected=view.seq,
-            actual=view.seq,
+            kind=Busy,
         )
-
-
-def _settleable(stream: Stream, view: View, seq: int) -> OpenCall | None:
-    if call := view.call(seq):
-        require_not_running(stream, view, call)
-    return call
-
-
-def _not_open(stream: Stream, seq: object) -> NotFound:
-    return NotFound(
-        f'Event {seq} of session "{stream.id}" is not an open call. '
-        "`kernel pending` or chat.pending() lists those that are."
-    )

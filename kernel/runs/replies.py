@@ -9,16 +9,14 @@ from typing import Any, Protocol
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ..errors import Conflict, InvalidInput
+from .. import events as e
+from ..errors import InvalidInput
 from ..events import (
     Event,
     Instructions,
     Late,
-    Receipt,
     Record,
     Reply,
-    Settings,
-    Summary,
     ToolCall,
     tag_of,
 )
@@ -35,8 +33,8 @@ class Basis(Struct, frozen=True):
     """What a context was built from, the new summary that it holds, and when it was `built`."""
 
     session: str
-    receipt: Receipt
-    summary: Summary | None = None
+    receipt: e.Receipt
+    summary: e.Summary | None = None
     built: float = field(default_factory=time.perf_counter)
 
 
@@ -86,11 +84,12 @@ def record(
     from ..formats.settings import settings_of
 
     events = parse(payload, format)
-    if events and type(events[0]) is Reply and (stored := _captured(stream.now(), events)):
+    view = stream.now() if events and type(events[0]) is Reply else None
+    if view and (stored := _captured(view, events)):
         return stored
     if events and isinstance(first := events[0], Instructions) and not is_request(as_data(payload)):
         events[0] = replace(first, inline=_is_inline(stream.now(), first))
-    return answer(stream, events, context, None if request is None else settings_of(request))
+    return answer(stream, events, context, None if request is None else settings_of(request), view)
 
 
 def _captured(view: View, events: Sequence[Event]) -> list[Record]:
@@ -120,6 +119,7 @@ def answer(
     events: Sequence[Event],
     context: HasBasis | None = None,
     settings: dict[str, Any] | None = None,
+    view: View | None = None,
 ) -> list[Record]:
     """Append a model's response, after the settings if they are new and the context's summary.
 
@@ -130,9 +130,11 @@ def answer(
     in_a_run = replies and blocks.around(stream.journal, stream.id)
     if context is None and settings is None and not in_a_run:
         return stream.append(*events)
-    basis = None if context is None else _checked_basis(stream, context)
+    basis = basis_of(context)
+    if context is not None and (basis is None or basis.session != stream.id):
+        raise InvalidInput(f'context must come from projections.context for session "{stream.id}".')
     events = _with_receipt(events, basis) if basis else events
-    stated = None if settings is None else stream.encode([Settings(settings)])[0][0]
+    stated = None if settings is None else stream.encode([e.Settings(settings)])[0][0]
 
     def decide(view: View) -> list[Event]:
         seen = basis.receipt.seen if basis else view.seq
@@ -142,17 +144,15 @@ def answer(
             erased = last_erasure(view) > (seen if basis else block.began)
             return [_late(block.current, events, with_content=not erased)]
         if any(map(outdates, since)):
-            raise Conflict(
+            raise view.conflict(
                 f'Session "{stream.id}" has moved on from event {seen} to {view.seq} since the '
                 "context was built. Build it again, then call the model again.",
-                session=stream.id,
-                expected=seen,
-                actual=view.seq,
+                seen,
             )
         summary = [basis.summary] if basis and basis.summary else []
         return [*new_settings(view, stated), *summary, *events]
 
-    records = stream.transact(decide)
+    records = stream.transact(decide, view=view)
     if in_a_run and type(records[0].event) is Late:
         raise in_a_run[-1].conflict(stream.now(), "its reply was kept outside the history")
     return records[len(records) - len(events) :]
@@ -170,13 +170,6 @@ def new_settings(view: View, stated: Event | None) -> list[Event]:
     return [] if stated is None or (latest and latest.event == stated) else [stated]
 
 
-def _checked_basis(stream: Stream, context: HasBasis) -> Basis:
-    basis = basis_of(context)
-    if basis is None or basis.session != stream.id:
-        raise InvalidInput(f'context must come from projections.context for session "{stream.id}".')
-    return basis
-
-
 def _with_receipt(events: Sequence[Event], basis: Basis) -> list[Event]:
     for at, event in enumerate(events):
         if isinstance(event, Reply):
@@ -188,10 +181,8 @@ def _with_receipt(events: Sequence[Event], basis: Basis) -> list[Event]:
 
 def _late(run: int, events: Sequence[Event], with_content: bool) -> Late:
     reply = next(event for event in events if isinstance(event, Reply))
-    if not with_content:
-        return Late(
-            run,
-            Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=reply.duration),
-        )
-    calls = tuple(event for event in events if isinstance(event, ToolCall))
-    return Late(run, replace(reply, receipt=None), calls)
+    if with_content:
+        calls = tuple(event for event in events if isinstance(event, ToolCall))
+        return Late(run, replace(reply, receipt=None), calls)
+    facts = Reply("", model=reply.model, usage=reply.usage, id=reply.id, duration=reply.duration)
+    return Late(run, facts)

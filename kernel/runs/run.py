@@ -1,30 +1,22 @@
 """Beginning, continuing, ending and scoring a run, and the key that makes a retry safe."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from hashlib import sha256
 from itertools import takewhile
-from types import TracebackType
 from typing import Self
 
 from msgspec.structs import replace
 
+from .. import events as e
 from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
 from ..events import (
-    Damaged,
-    Erased,
-    Erasure,
     Event,
-    Failure,
-    Late,
     PendingCall,
     Record,
     Reply,
-    Score,
-    State,
-    ToolResult,
     UserTurn,
     tag_of,
 )
@@ -35,13 +27,15 @@ from ..journal import blocks
 from ..journal.blocks import Block
 from ..journal.journal import Limits, Policy, check_limits, masked
 from ..journal.pages import runs_begun
-from ..journal.stream import Stream
+from ..journal.stream import Stream, undamaged
 from ..journal.view import View
 from ..polling import to_its_end
 from .limits import require_within
 from .outcomes import describe_error, so_far
 from .workers import OnBusy, Turn
 
+# The kind of `State` that recovery appends under the key of a lost event, with its seq.
+LOST_KEY = "lost key"
 _PAUSES = (Conflict, OpenCalls, UncertainCall)
 
 
@@ -59,7 +53,7 @@ class Run:
     ) -> None:
         check_limits(limits)
         self._limits = limits
-        self._turn_taking = Turn(stream, busy)
+        self._worker = Turn(stream, busy)
         if not isinstance(tags, Mapping | None):
             raise InvalidInput('Give tags as a dict, such as {"prompt": "v7"}.')
         if text is None and tags:
@@ -107,30 +101,28 @@ class Run:
         return [c for c in so_far(self._stream) if c.held or c.uncertain]
 
     def __enter__(self) -> Self:
-        with ExitStack() as failing:
-            failing.callback(self._turn_taking.release, on_purpose=False)
-            self._turn_taking.take()
-            return self._enter(self._begin(), failing)
+        try:
+            self._worker.take()
+            return self._enter(self._begin())
+        except BaseException:
+            self._worker.release(on_purpose=False)
+            raise
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._leave()
         finally:
             self._end(error)
 
     async def __aenter__(self) -> Self:
-        async with AsyncExitStack() as failing:
-            failing.push_async_callback(
-                to_its_end, partial(self._turn_taking.release, on_purpose=False)
-            )
-            await self._turn_taking.atake()
-            return self._enter(await to_its_end(self._begin), failing)
+        try:
+            await self._worker.atake()
+            return self._enter(await to_its_end(self._begin))
+        except BaseException:
+            await to_its_end(partial(self._worker.release, on_purpose=False))
+            raise
 
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._leave()
         await to_its_end(self._end, error)
 
@@ -146,12 +138,13 @@ class Run:
         return list(takewhile(lambda r: r.seq == turn or tag_of(r.event) != "user", records))
 
     def _begin(self) -> Block:
+        """Append the user turn, or find the run that is to be continued."""
         stream, key = self._stream, self._key
         block = partial(Block, stream.journal, stream.id, stream, limits=self._limits)
-        if self._turn is not None and (key is None or not is_known(stream, key)):
+        if self._turn is not None and (key is None or not _keyed(stream, key)):
             token = blocks.beginning.set(stream)
             try:
-                first = stream.append(self._turn_taking.marked(self._turn), key=key)
+                first = stream.append(self._worker.marked(self._turn), key=key)
             finally:
                 blocks.beginning.reset(token)
             # With a key, another worker may have begun the same run a moment ago.
@@ -161,17 +154,16 @@ class Run:
         view = stream.now()
         state = view.state
         turn, run = (state.turn, state.run) if key is None else _run_with(stream, key)
-        if key is not None and self._turn is not None:
-            require_same_turn(stream, key, turn, self._turn)
+        if key is not None and self._turn is not None and (stored := view.record(turn)):
+            _require_same(stream, key, [stored.event], [self._turn])
         if not turn:
             raise NotFound(f'Session "{stream.id}" has no such run to continue. Give its text.')
         past = not state.turn or state.run != run
         return block(turn, run, began=view.seq, past=past, current=run, done=state.done or None)
 
-    def _enter(self, begun: Block, failing: ExitStack | AsyncExitStack) -> Self:
+    def _enter(self, begun: Block) -> Self:
         self._block, self._ended = begun, False
         blocks.enter(begun)
-        failing.pop_all()
         return self
 
     def _leave(self) -> None:
@@ -179,11 +171,16 @@ class Run:
         blocks.leave(self._begun)
 
     def _end(self, error: BaseException | None) -> None:
-        with ExitStack() as ending:
-            # If its failure cannot be stored, the run is left to look crashed.
-            ending.callback(self._turn_taking.release, on_purpose=not error or is_pause(error))
+        # If its failure cannot be stored, the run is left to look crashed.
+        release = partial(self._worker.release, on_purpose=not error or is_pause(error))
+        try:
             if error is not None and not self._begun.past:
                 fail(self._stream, error, self._begun.current)
+            release()
+        except BaseException:
+            # Not a `finally`, which Ctrl+C could cut short with the turn still held.
+            release()
+            raise
 
 
 def require_model_turn(view: View) -> None:
@@ -193,13 +190,12 @@ def require_model_turn(view: View) -> None:
         raise block.conflict(view, "the model is not to be called")
     due = (view.call(seq) for seq in sorted(state.due) if state.replied)
     require_none_open(view.id, pending([*filter(None, due), *state.unanswered]))
+    # The loop was told that the run is not done, and since then a reply has come from elsewhere.
     if around and block.done is False and state.done and state.spoken != block.spoken:
-        raise Conflict(
+        raise view.conflict(
             f'Another worker has finished run {state.run} of session "{view.id}", so the model '
             "is not to be called. Its reply is in the session.",
-            session=view.id,
-            expected=block.began,
-            actual=view.seq,
+            block.began,
         )
     if not state.done:
         require_within(view)
@@ -215,7 +211,7 @@ def fail(stream: Stream, error: BaseException, run: int | None = None) -> None:
     def decide(view: View) -> list[Event]:
         state, ended = view.state, failure(stream.journal.policy, error, overrules=run is None)
         if run is not None and run != state.run:
-            return [Late(run, failure=ended)]
+            return [e.Late(run, failure=ended)]
         finished_by_another = state.spoken > written and state.status == "completed"
         return [] if finished_by_another or not state.turn else [ended]
 
@@ -225,10 +221,10 @@ def fail(stream: Stream, error: BaseException, run: int | None = None) -> None:
             stream.transact(decide)
 
 
-def failure(policy: Policy, error: BaseException, *, overrules: bool = True) -> Failure:
+def failure(policy: Policy, error: BaseException, *, overrules: bool = True) -> e.Failure:
     text, kind, trace = describe_error(error)
     room = policy.max_event_bytes // 16
-    return Failure(text[:room], kind, trace[-room:], overrules)
+    return e.Failure(text[:room], kind, trace[-room:], overrules)
 
 
 def is_pause(error: BaseException) -> bool:
@@ -240,80 +236,65 @@ def is_pause(error: BaseException) -> bool:
 
 def _run_with(stream: Stream, key: str) -> tuple[int, int]:
     """The seq of the user turn that has this key, and its run's number. Zeros if there is none."""
-    if (found := stream.store.keyed(stream.id, key)) is None:
-        require_not_erased(stream, key)
+    if not (batch := _keyed(stream, key)):
         return 0, 0
-    batch = list(stream.read(found[0] - found[1], found[0]))
     for record in batch:
         match record.event:
             case UserTurn():
                 return record.seq, record.run
-            case State("kernel", kind, {"seq": int(seq)}) if kind == LOST_KEY:
+            case e.State("kernel", kind, {"seq": int(seq)}) if kind == LOST_KEY:
                 return seq, _run_after(stream, seq)
-    if lost := [record.seq for record in batch if type(record.event) is Damaged]:
+    if lost := [record.seq for record in batch if type(record.event) is e.Damaged]:
         return lost[0], _run_after(stream, lost[0])
     raise InvalidInput(
-        f'The key {key!r} belongs to event {found[0]} of session "{stream.id}", which is no user '
-        "turn. Give the run a key of its own."
+        f'The key {key!r} belongs to event {batch[-1].seq} of session "{stream.id}", which is no '
+        "user turn. Give the run a key of its own."
     )
 
 
 def _run_after(stream: Stream, lost: int) -> int:
     """The number of the run whose user turn is lost, from the next event. -1 if there is none."""
-    readable = (record for record in stream.read(lost) if type(record.event) is not Damaged)
-    following: Record | None = next(readable, None)
+    following = next(undamaged(stream.read(lost)), None)
     return following.run - (tag_of(following.event) == "user") if following else -1
-
-
-# The kind of `State` that recovery appends under the key of a lost event, with its seq.
-LOST_KEY = "lost key"
 
 
 def append_once(
     stream: Stream, events: Sequence[Event], key: str, expect: int | None, at: datetime | None
 ) -> list[Record]:
-    require_not_erased(stream, key)
+    """Append under a key. A retry gives the first records, and other content is refused."""
+    _require_not_erased(stream, key)
     records = stream.append(*events, key=key, expect=expect, at=at)
     if events and [record.event for record in records] != list(events):
-        last, size = stream.store.keyed(stream.id, key) or (0, 0)
-        _require_same(stream, key, [r.event for r in stream.read(last - size, last)], events)
+        _require_same(stream, key, [record.event for record in _keyed(stream, key)], events)
     return records
 
 
-def is_known(stream: Stream, key: str) -> bool:
-    """Whether something is stored under the key. Raises if that has been erased."""
-    if stream.store.keyed(stream.id, key):
-        return True
-    require_not_erased(stream, key)
-    return False
+def _keyed(stream: Stream, key: str) -> list[Record]:
+    """What is stored under the key, damaged records too. Raises if that has been erased."""
+    if found := stream.store.keyed(stream.id, key):
+        last, size = found
+        return list(stream.read(last - size, last))
+    _require_not_erased(stream, key)
+    return []
 
 
-def require_not_erased(stream: Stream, key: str) -> None:
+def _require_not_erased(stream: Stream, key: str) -> None:
     view = stream.now()
     if digest(stream.id, key) in erased(view):
-        raise Conflict(
+        raise view.conflict(
             f'What was stored under the key {key!r} in session "{stream.id}" has been erased, and '
-            "is not done again. If this is a new request, give it a new key.",
-            session=stream.id,
-            expected=view.seq,
-            actual=view.seq,
+            "is not done again. If this is a new request, give it a new key."
         )
 
 
 def erased(view: View) -> set[str]:
-    """The digests of the session's erased keys. An erasure empties all that is kept."""
+    """The digests of the session's erased keys. A new erasure empties what `keep` holds."""
 
     def read() -> set[str]:
         events = (record.event for record in view.read(topic="erasure"))
-        return {key for event in events if isinstance(event, Erasure) for key in event.keys}
+        return {key for event in events if isinstance(event, e.Erasure) for key in event.keys}
 
     return view.keep("erased keys", None, read)
-
-
-def require_same_turn(stream: Stream, key: str, seq: int, turn: UserTurn) -> None:
-    """The turn at `seq` has this key. It is not compared if it can no longer be read."""
-    if record := stream.record(seq):
-        _require_same(stream, key, [record.event], [turn])
 
 
 def digest(session: str, key: str) -> str:
@@ -324,9 +305,10 @@ def digest(session: str, key: str) -> str:
 def _require_same(
     stream: Stream, key: str, stored: Sequence[Event], given: Sequence[Event]
 ) -> None:
+    """Raise if a key is used again for other content. What cannot be read is not compared."""
     if any(map(_is_unreadable, stored)):
         return
-    first, again = list(map(_content, stored)), [_content(e) for e, _ in stream.encode(given)]
+    first, again = list(map(_content, stored)), [_content(one) for one, _ in stream.encode(given)]
     # The first may have come through a log that was opened with another `redact`.
     if first != again and list(map(masked, first)) != again and first != list(map(masked, again)):
         raise InvalidInput(
@@ -336,8 +318,8 @@ def _require_same(
 
 
 def _is_unreadable(event: Event) -> bool:
-    lost = isinstance(event, State) and (event.framework, event.kind) == ("kernel", LOST_KEY)
-    return lost or type(event) in (Damaged, Erased)
+    lost = isinstance(event, e.State) and (event.framework, event.kind) == ("kernel", LOST_KEY)
+    return lost or type(event) in (e.Damaged, e.Erased)
 
 
 def _content(event: Event) -> Event:
@@ -347,7 +329,7 @@ def _content(event: Event) -> Event:
             return UserTurn(event.text, media=event.media)
         case Reply():
             return replace(event, duration=None, first_token=None)
-        case ToolResult():
+        case e.ToolResult():
             return replace(event, call=None, duration=None)
     return event
 
@@ -361,13 +343,13 @@ def score(
     if not isinstance(comment, str | None):
         raise InvalidInput(f"A comment must be a str, not {comment!r}.")
 
-    def decide(view: View) -> list[Score]:
+    def decide(view: View) -> list[e.Score]:
         number = run or (view.head.run if view.head else 0)
         if not 0 < number <= runs_begun(stream.store, stream.id, view.seq):
             which = f"run {run}" if run else "current run"
             raise NotFound(
                 f'Session "{stream.id}" has no {which} to score. `kernel runs` lists its runs.'
             )
-        return [Score(name, value, number, comment)]
+        return [e.Score(name, value, number, comment)]
 
     return stream.transact(decide)[0]

@@ -1,20 +1,18 @@
-"""The terms on which a call may run: what its tool declares, and what its caller asks for.
+"""The terms on which a call may run: what its tool declares and takes, and what its caller asks.
 
-Fitting the arguments that a model wrote to a Python function.
-
-How a rerun takes the place of every tool, in every log and on every thread of the process.
+During a rerun the terms are the rerun's: it stands in for every tool of the process.
 """
 
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import PurePath
 from threading import Thread, current_thread
 from types import SimpleNamespace
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -73,19 +71,17 @@ class Terms(Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[str, ...] | None:
-        found: tuple[str, ...] | None = _mark(self.tool, "__kernel_identity__")
-        return found
+        return cast("tuple[str, ...] | None", _mark(self.tool, "__kernel_identity__"))
 
     @property
     def check(self) -> Check | None:
-        found: Check | None = _mark(self.tool, "__kernel_check__")
-        return found
+        return cast("Check | None", _mark(self.tool, "__kernel_check__"))
 
     def defaults(self) -> dict[str, Any]:
         """What the tool takes for each argument that a call may leave out."""
         return {
             name: comparable(parameter.default)
-            for name, parameter in (_parameters(self.tool) or {}).items()
+            for name, parameter in _parameters(self.tool).items()
             if isinstance(parameter.default, str | int | float | list | dict)
         }
 
@@ -113,7 +109,7 @@ def declare(tool: Tool, identity: Iterable[str] | None, check: Check | None) -> 
     """Keep the options of `@kernel.tool` on the function, where every guard finds them."""
     if identity is not None:
         many = isinstance(identity, Iterable) and not isinstance(identity, str)
-        names, known = tuple(identity) if many else (identity,), _parameters(tool) or {}
+        names, known = tuple(identity) if many else (identity,), _parameters(tool)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in known.values())
         if not (names and all(type(n) is str and (takes_any or n in known) for n in names)):
             raise InvalidInput(
@@ -144,13 +140,13 @@ def is_async(tool: Tool) -> bool:
     return inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)
 
 
-def _layers(tool: object) -> Iterator[object]:
+def _layers(tool: object) -> list[object]:
     """A tool, and the functions inside it if it is a `partial` or a LangChain tool."""
-    if tool is not None:
-        yield tool
-        if not inspect.isroutine(tool):
-            for name in ("func", "coroutine"):
-                yield from _layers(getattr(tool, name, None))
+    if tool is None:
+        return []
+    if inspect.isroutine(tool):
+        return [tool]
+    return [tool, *_layers(getattr(tool, "func", None)), *_layers(getattr(tool, "coroutine", None))]
 
 
 def _mark(tool: object, name: str) -> Any:
@@ -161,12 +157,12 @@ def _field(holder: object, name: str) -> object:
     return holder.get(name) if isinstance(holder, dict) else getattr(holder, name, None)
 
 
-def _parameters(tool: object) -> dict[str, inspect.Parameter] | None:
+def _parameters(tool: object) -> Mapping[str, inspect.Parameter]:
     functions = (layer for layer in _layers(tool) if inspect.isroutine(layer))
     try:
-        return dict(inspect.signature(next(functions, tool)).parameters)  # type: ignore[arg-type]
+        return inspect.signature(next(functions, tool)).parameters  # type: ignore[arg-type]
     except (TypeError, ValueError):
-        return None
+        return {}
 
 
 def fit(
@@ -225,7 +221,7 @@ def _converted(value: Any, parameter: inspect.Parameter, tool: Callable[..., Any
 
 
 def _hint(parameter: inspect.Parameter, tool: Callable[..., Any]) -> Any:
-    """Resolved alone, so that an annotation that cannot be leaves the others checked."""
+    """The parameter's type. It is resolved alone, so that one bad annotation spoils no other."""
     while isinstance(tool, partial):
         tool = tool.func
     variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

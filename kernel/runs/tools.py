@@ -1,18 +1,15 @@
 """Running tools so that a crash repeats nothing: the model's calls, and the program's own."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from .. import events as e
 from ..errors import InvalidInput, UncertainCall
 from ..events import (
-    Damaged,
-    Doubt,
-    Erased,
     Event,
     PendingCall,
     Record,
@@ -24,8 +21,9 @@ from ..events import (
 )
 from ..folds.calls import HOW_TO_REPORT, OpenCall, calls_in, pending, uncertain_error
 from ..folds.effects import comparable
+from ..folds.history import since
 from ..journal import blocks
-from ..journal.blocks import Block, Taken
+from ..journal.blocks import Taken
 from ..journal.stream import Stream
 from ..journal.view import View
 from ..redaction.masking import stands_for_a_secret
@@ -38,6 +36,8 @@ from .terms import MASKED, OnUncertain, Refusal, Terms, Tool, check_policy, fit,
 Tools: TypeAlias = Iterable[Tool | Mapping[str, Tool]] | Mapping[str, Tool]
 Hold: TypeAlias = Callable[[PendingCall], bool] | Collection[str | Tool] | None
 
+# The calls that `chat.call` has taken outside any run. Only those in flight are remembered.
+_in_flight: WeakKeyDictionary[Stream, Taken] = WeakKeyDictionary()
 _ERASED = "This call was erased before it started, so it was not run."
 
 
@@ -79,6 +79,8 @@ class _Round:
         self.tools = _by_name(tools)
         self.hold = _as_predicate(hold, self.tools)
         view = stream.now()
+        # Only the first attempt may go by it: the next comes after a tool has run.
+        self._view: View | None = view
         if block := blocks.replaced(view):
             raise block.conflict(view, "its calls were not run")
         calls = [*view.due(), *view.state.calls.open.values()]
@@ -96,7 +98,8 @@ class _Round:
         assert call.made is not None
         tool, arguments = self.tools.get(call.made.name), self._arguments(call.seq, call.made)
         refusal = arguments if isinstance(arguments, Refusal) else None
-        attempt = Attempt(self.stream, Terms(tool, self.uncertain, refusal, self.hold), call.seq)
+        terms = Terms(tool, self.uncertain, refusal, self.hold)
+        attempt, self._view = Attempt(self.stream, terms, call.seq, self._view), None
         if tool is None or isinstance(arguments, Refusal):
             return attempt, lambda: None  # It is refused, so this never runs.
         return attempt, partial(tool, **arguments)
@@ -120,6 +123,7 @@ class _Round:
         text = outcomes.OUTCOME_UNKNOWN if call.doubt else _ERASED
         erased = ToolResult(error=text, call=call.seq, error_type="Erased")
         self.results += outcomes.if_unchanged(self.stream, call, lambda _: erased)
+        self._view = None
 
     def _arguments(self, seq: int, made: ToolCall) -> dict[str, Any] | Refusal:
         if made.name not in self.tools:
@@ -167,10 +171,6 @@ def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall],
     return lambda call: call.name in picked or tools[call.name] in picked
 
 
-# Outside any run, only the calls in flight are remembered.
-_in_flight: WeakKeyDictionary[Stream, Taken] = WeakKeyDictionary()
-
-
 def call(stream: Stream, function: Tool, arguments: Mapping[str, Any] | None) -> Any:
     if not callable(function) or not isinstance(arguments, Mapping | None):
         raise InvalidInput("call takes a function and a dict of its keyword arguments.")
@@ -186,7 +186,7 @@ def call(stream: Stream, function: Tool, arguments: Mapping[str, Any] | None) ->
 
 
 class DirectCall(Attempt):
-    """It takes up the like call of an earlier try or another worker, or else records a new one."""
+    """A `chat.call`. It takes up a like call of an earlier try or worker, or records a new one."""
 
     def __init__(self, stream: Stream, function: Tool, given: dict[str, Any]) -> None:
         arguments = plain(given, lenient=True)
@@ -203,19 +203,28 @@ class DirectCall(Attempt):
         self._token = object()
 
     def find(self) -> None:
-        ((stored, _),) = self.stream.encode([self._wanted])
-        assert isinstance(stored, ToolCall)
-        view, outer, run, used = self.stream.now(), self._inside, self._run, self._used
-        for earlier in _like_calls(view, stored, outer, run, used):
-            if used.setdefault(earlier, self._token) is self._token:
-                self.seq = earlier
-                break
+        ((wanted, _),) = self.stream.encode([self._wanted])
+        assert isinstance(wanted, ToolCall)
+        view, run = self.stream.now(), self._run
+        if self._inside:
+            records = view.history(self._inside.seq, nested=True)
         else:
-            if run and (run.past or run.is_replaced(view)):
-                raise run.conflict(view, f"{stored.name} was not called")
+            records = view.history(max(run.searched, run.turn - 1)) if run else view.current_run()
+        over = run if run and (run.past or run.is_replaced(view)) else None
+        like = (
+            record.seq
+            for record, made in self._recorded_calls(view, records)
+            if (made.name, made.parent) == (wanted.name, wanted.parent)
+            and not (over and record.run != over.current)
+            and comparable(made.arguments or {}) == comparable(wanted.arguments)
+        )
+        self.seq = next(filter(self._take, like), 0)
+        if not self.seq:
+            if over:
+                raise over.conflict(view, f"{wanted.name} was not called")
             if not self.terms.repeatable:
-                _require_none_lost(view, stored, outer, run, used)
-            self._record(view, stored)
+                self._require_none_lost(view, records, wanted)
+            self._record(view, wanted)
         if self.abandoned:
             self._forget()
 
@@ -233,32 +242,85 @@ class DirectCall(Attempt):
         elif self._run:
             self._run.finished.add(self.seq)
 
-    def _record(self, view: View, stored: ToolCall) -> None:
+    def _take(self, seq: int) -> bool:
+        """Pair this with the call at `seq`. False if another `chat.call` has that one."""
+        return self._used.setdefault(seq, self._token) is self._token
+
+    def _recorded_calls(self, view: View, records: list[Record]) -> list[tuple[Record, ToolCall]]:
+        """The calls that this one may repeat, whichever worker made them."""
+        run, unanswered = self._run, calls_in(records)
+        calls = [(r, r.event) for r in records if isinstance(r.event, ToolCall)]
+        replayed = self._inside or run
+        found = [
+            (r, made) for r, made in calls if r.seq in unanswered or (made.direct and replayed)
+        ]
+        if not (run and records):
+            return found
+        # Another worker may have run a call of the model that this program still takes for open:
+        # one in the model's last reply, or one that got its result after this block began.
+        started = {r.event.call for r in records if type(r.event) is ToolStarted}
+        by_others = started - run.claimed - unanswered.keys()
+        results = (r for r in since(records, run.began) if tag_of(r.event) == "tool_result")
+        just_ended = {call_of(record.event) for record in results} if by_others else ()
+        for record, made in calls:
+            is_recent = record.seq > view.state.spoken or record.seq in just_ended
+            if record.seq in by_others and is_recent and not made.direct:
+                found.append((record, made))
+        # So that a long run is not read again for each of its calls.
+        ahead = {record.seq for record, _ in found} | {r.seq for r in records if _is_lost(r)}
+        run.searched = min(ahead - run.finished, default=records[-1].seq + 1) - 1
+        return found
+
+    def _require_none_lost(self, view: View, records: list[Record], wanted: ToolCall) -> None:
+        """An erased or damaged call of an earlier try may be the very one that is wanted now."""
+        if not (lost := [r for r in records if _is_lost(r) and r.seq not in self._used]):
+            return
+        # Outside a run's block or a tool, only a call with no result is ever taken up again.
+        run, replayed, unanswered = self._run, bool(self._inside or self._run), calls_in(records)
+        names = {r.event.call: r.event.name for r in records if type(r.event) is ToolResult}
+        for record in lost:
+            seq, reason = record.seq, "erased" if type(record.event) is e.Erased else "damaged"
+            if reason == "erased":
+                may_have_run = unanswered[seq].doubt if seq in unanswered else replayed
+                same_place = call_of(record.event) == wanted.parent
+                may_be_it = may_have_run and same_place and names.get(seq) in (None, wanted.name)
+            else:
+                only_the_turn = run and seq == run.turn and any(r.seq == seq + 1 for r in records)
+                may_be_it = replayed and not only_the_turn
+            if may_be_it:
+                doubted = PendingCall(view.id, seq, wanted.name, {}, uncertain=True)
+                raise UncertainCall(
+                    f'Event {seq} of session "{view.id}" is {reason}, and may have been this call '
+                    f"to {wanted.name}. Find out whether it ran. If it did not, call it in a new "
+                    "run.",
+                    session=view.id,
+                    calls=[replace(doubted, reason=reason)],
+                )
+
+    def _record(self, view: View, wanted: ToolCall) -> None:
         """Append the call after `view`, with its claim unless an equal call stands in the way."""
         seq, run = view.seq + 1, self._run
         # Between a reply and asking whether the run is done, a loop may still act on that reply.
         acting = run and run.spoken == view.state.spoken and not run.done
-        made = replace(stored, afterwards=view.state.done and not (self._inside or acting))
-        with ExitStack() as marks, ExitStack() as brief:
-            # The mark also keeps other threads from recording a call under this seq.
-            if not self.take_marks(view, seq, marks, brief):
+        made = replace(wanted, afterwards=view.state.done and not (self._inside or acting))
+        # The mark also keeps other threads from recording a call under this seq.
+        with self.claiming(view, seq) as may_write:
+            if not may_write:
                 return
             new = OpenCall(view.id, seq, made.parent, made)
             earlier = self.precedent(view, new)
-            blocked = self.terms.refusal or (
-                earlier and earlier.state in ("succeeded", "uncertain")
-            )
-            claim = None if blocked else self.claim(view, new, earlier)
+            decided = earlier and earlier.state in ("succeeded", "uncertain")
+            claim = None if decided or self.terms.refusal else self.claim(view, new, earlier)
             events: list[Event] = [made, claim] if claim else [made]
             # Taken before it is stored, so that a like call made at once is not paired with it.
-            if self._used.setdefault(seq, self._token) is not self._token:
+            if not self._take(seq):
                 return
             self.seq = seq
             if not self.stream.transact(lambda now: events * (now.seq == view.seq), sync=True):
                 self._forget()
                 self.seq = 0
             elif claim:
-                self.won(claim, made.name, marks)
+                self.won(claim, made.name)
 
     def _forget(self) -> None:
         """A call whose outcome the program did not get is paired again when it is retried."""
@@ -268,92 +330,7 @@ class DirectCall(Attempt):
                 self._run.claimed.discard(self.seq)
 
 
-def _candidates(view: View, outer: Attempt | None, run: Block | None) -> list[Record]:
-    if outer:
-        return view.history(outer.seq, nested=True)
-    return view.history(max(run.searched, run.turn - 1)) if run else view.current_run()
-
-
 def _is_lost(record: Record) -> bool:
     """Whether it was, or may have been, a call that can no longer be read."""
     event = record.event
-    return type(event) is Damaged or (type(event) is Erased and event.tag == "tool_call")
-
-
-def _require_none_lost(
-    view: View, wanted: ToolCall, outer: Attempt | None, run: Block | None, taken: Taken
-) -> None:
-    """An erased or damaged call of an earlier try may be the very one that is wanted now."""
-    records = _candidates(view, outer, run)
-    if not (lost := [r for r in records if _is_lost(r) and r.seq not in taken]):
-        return
-    unanswered = calls_in(records)
-    names = {r.event.call: r.event.name for r in records if type(r.event) is ToolResult}
-    for record in lost:
-        if erased := type(record.event) is Erased:
-            call = unanswered.get(record.seq)
-            # Outside a run's block, only a call with no result is ever taken up again.
-            may_have_run = call.doubt if call else outer or run
-            same = call_of(record.event) == wanted.parent
-            if not (may_have_run and same and names.get(record.seq) in (None, wanted.name)):
-                continue
-        elif not (outer or run) or (run and _is_only_the_turn(record, run, records)):
-            continue
-        reason: Doubt = "erased" if erased else "damaged"
-        doubted = PendingCall(view.id, record.seq, wanted.name, {}, uncertain=True, reason=reason)
-        raise UncertainCall(
-            f'Event {record.seq} of session "{view.id}" is {reason}, and may have been this call '
-            f"to {wanted.name}. Find out whether it ran. If it did not, call it in a new run.",
-            session=view.id,
-            calls=[doubted],
-        )
-
-
-def _is_only_the_turn(damage: Record, run: Block, records: list[Record]) -> bool:
-    return damage.seq == run.turn and any(record.seq == run.turn + 1 for record in records)
-
-
-def _like_calls(
-    view: View, wanted: ToolCall, outer: Attempt | None, run: Block | None, taken: Taken
-) -> Iterator[int]:
-    """The seqs of the recorded calls that this one may repeat, whichever worker made them."""
-    records = _candidates(view, outer, run)
-    over = run and (run.past or run.is_replaced(view))
-    unanswered = calls_in(records)
-    started = {r.event.call for r in records if type(r.event) is ToolStarted}
-    arguments = comparable(wanted.arguments)
-    matchable = [
-        (record, made)
-        for record in records
-        if isinstance(made := record.event, ToolCall)
-        and (record.seq in unanswered or (made.direct and (outer or run)))
-    ]
-    if run and (others := started - run.claimed - unanswered.keys()):
-        matchable += _run_by_others(view, run, records, others)
-    if run and records:
-        # So that a long run is not read again for each of its calls.
-        ahead = [record.seq for record, _ in matchable] + [r.seq for r in records if _is_lost(r)]
-        run.searched = min({*ahead} - run.finished, default=records[-1].seq + 1) - 1
-    for record, made in matchable:
-        if (
-            record.seq not in taken
-            and not (run and over and record.run != run.current)
-            and (made.name, made.parent) == (wanted.name, wanted.parent)
-            and comparable(made.arguments or {}) == arguments
-        ):
-            yield record.seq
-
-
-def _run_by_others(
-    view: View, run: Block, records: list[Record], seqs: set[int]
-) -> Iterator[tuple[Record, ToolCall]]:
-    """Of these answered calls, those of the model that the program may still take for open.
-
-    They are in the model's last reply, or got their result after this block began.
-    """
-    results = (r for r in records if r.seq > run.began and tag_of(r.event) == "tool_result")
-    just_ended = {call_of(record.event) for record in results}
-    for record in records:
-        asked = record.seq in seqs and (record.seq > view.state.spoken or record.seq in just_ended)
-        if asked and isinstance(made := record.event, ToolCall) and not made.direct:
-            yield record, made
+    return type(event) is e.Damaged or (type(event) is e.Erased and event.tag == "tool_call")

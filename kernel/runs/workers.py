@@ -1,41 +1,41 @@
-"""Taking turns in a session, by marks that go when their worker dies.
+"""Workers in a session: how they take turns, and how one that died is told from one that left.
 
-Every run holds a share of one mark. A worker that must be alone tries to take that mark whole. A
-second mark, the gate, lets only one worker at a time try that.
+Every worker inside a run holds a share of one mark, which goes when the worker dies. One that must
+be alone tries to take that mark whole.
 
-Telling a run whose worker died from one that is live, or was left on purpose.
-
-A worker's user turn is stored under the topic "run", and the worker holds a mark while it lives.
-If it leaves the run unfinished on purpose, it says so. A run with neither has crashed.
+A worker's user turn is stored under the topic "run". If it leaves the run unfinished on purpose, it
+says so in the session `LEFT`. So an unfinished run that had a worker, and has neither a mark nor
+such a word, has crashed.
 """
 
 import os
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Literal, TypeAlias
 from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from ..errors import Busy, InvalidInput, StorageError
-from ..events import Event, Record, State, UserTurn, tag_of
+from ..errors import Busy, Conflict, InvalidInput, StorageError
+from ..events import Record, State, UserTurn, tag_of
 from ..inputs import LEFT
 from ..journal import blocks, family
 from ..journal.stream import Stream
 from ..journal.view import View
-from ..polling import pauses, to_its_end, tries
+from ..polling import pauses, poll, to_its_end
 from .equal_calls import is_current_turn
-from .guard import running_in
+from .guard import Marks, running_in
 from .outcomes import is_running
 
 OnBusy: TypeAlias = Literal["replace", "wait", "reject"]
 
-# Every worker in a run holds a share of the first mark. Whoever tries to take that whole, to be
-# alone or to see whether anyone is there, holds the second meanwhile. Calls are marked from 1.
+# The places of a session's marks; those of its calls are their seqs. Workers share `INSIDE`.
+# Whoever tries to take that whole, to be alone or to see who is there, holds `GATE` meanwhile.
 INSIDE, GATE = 0, -1
 # A capture that is following the run holds a share of this one instead.
 WATCHED = -4
@@ -66,14 +66,14 @@ class Turn:
         self.waited = False
         # The process that has the turn. A forked child does not.
         self.holder: int | None = None
-        self._marks = ExitStack()
+        self._marks = Marks(stream.store)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Around a framework's run. What that calls may begin runs here without waiting."""
         try:
             self.take()
-            # A server reads a stream on any thread of its pool, so this one may well wait for it.
+            # A server may go on with the run on another thread, so this one is free to wait for it.
             _on_this_thread().discard(self)
             self._surround()
             yield
@@ -111,14 +111,14 @@ class Turn:
     def release(self, *, on_purpose: bool = True) -> None:
         """It may block, so keep it off the event loop."""
         workers, id = self.stream.journal.workers, self.stream.id
-        was_held, self.holder, self.waited = self.holder == os.getpid(), None, False
         with self._marks:
-            if was_held and (others := workers.get(id)) is not None:
-                others.discard(self)
-                if not others:
+            was_held, self.holder, self.waited = self.holder == os.getpid(), None, False
+            if (inside := workers.get(id)) and self in inside:
+                inside.discard(self)
+                if not inside:
                     workers.pop(id, None)
-                if on_purpose and not others:
-                    record_leaving(self.stream)
+                    if on_purpose and was_held:
+                        record_leaving(self.stream)
 
     def marked(self, turn: UserTurn) -> UserTurn:
         """The user turn as it is to be stored. It came `again` if it has waited for its twin."""
@@ -131,15 +131,14 @@ class Turn:
         if stream.store.options.read_only:
             return True
         record_crash(stream)
-        with ExitStack() as gate:
+        with Marks(stream.store) as gate:
             if self._busy != "replace" and not self._is_nested():
                 self._hold(GATE, gate, shared=False)
-                with stream.store.mark(stream.id, INSIDE) as alone:
-                    if not alone and self._busy == "reject":
+                if not _is_free(stream, INSIDE):
+                    if self._busy == "reject":
                         raise self._refusal()
-                    if not alone:
-                        self.waited = True
-                        return False
+                    self.waited = True
+                    return False
             self._hold(self.place, self._marks, shared=True)
         self.holder = os.getpid()
         stream.journal.workers.setdefault(stream.id, WeakSet()).add(self)
@@ -155,24 +154,19 @@ class Turn:
         # Never reset, as a stream may end in another context. A released turn counts for nothing.
         _around.set((*(turn for turn in _around.get() if turn.holder), self))
 
-    def _hold(self, place: int, marks: ExitStack, shared: bool) -> None:
+    def _hold(self, place: int, marks: Marks, shared: bool) -> None:
         """Take a mark, waiting if need be. Another worker keeps it from us only for an instant."""
-        stream = self.stream
-        for _ in tries(max(stream.store.options.timeout, 1)):
-            with ExitStack() as attempt:
-                if attempt.enter_context(stream.store.mark(stream.id, place, shared=shared)):
-                    marks.push(attempt.pop_all())
-                    return
-        raise self._refusal()
+        take = partial(marks.take, self.stream.id, place, shared=shared)
+        if not (take() or poll(take, max(self.stream.store.options.timeout, 1))):
+            raise self._refusal()
 
     def _is_behind(self, other: "Turn") -> bool:
-        same_log = blocks.same_log(other.stream.journal, self.stream.journal)
-        return same_log and other.stream.id == self.stream.id and other.holder == os.getpid()
+        """Whether `other` is a turn that this process holds in the same session."""
+        return other.holder == os.getpid() and other.stream.is_same(self.stream)
 
-    def _refusal(self, step: str = 'Try again later, or wait for it with busy="wait".') -> Busy:
-        id, seq = self.stream.id, self.stream.now().seq
-        message = f'Another worker is inside a run of session "{id}". {step}'
-        return Busy(message, session=id, expected=seq, actual=seq)
+    def _refusal(self, step: str = 'Try again later, or wait for it with busy="wait".') -> Conflict:
+        message = f'Another worker is inside a run of session "{self.stream.id}". {step}'
+        return self.stream.now().conflict(message, kind=Busy)
 
 
 def _on_this_thread() -> WeakSet[Turn]:
@@ -186,17 +180,19 @@ if TYPE_CHECKING:
 
 def is_live(stream: Stream) -> bool:
     """Whether a worker is inside a run of the session, or runs one of the current run's calls."""
-    store = stream.store
     if any(is_running(stream, call) for call in stream.now().state.calls.open.values()):
         return True
-    if not store.has_marks():
+    if not stream.store.has_marks():
         return False
-    for _ in tries(1):
-        with store.mark(stream.id, GATE) as ours:
-            if ours:
-                with store.mark(stream.id, INSIDE) as alone, store.mark(stream.id, WATCHED) as free:
-                    return not (alone and free)
-    return True
+    with Marks(stream.store) as gate:
+        is_our_look = poll(partial(gate.take, stream.id, GATE), 1)
+        return not (is_our_look and _is_free(stream, INSIDE) and _is_free(stream, WATCHED))
+
+
+def _is_free(stream: Stream, place: int) -> bool:
+    """Whether nobody has a share of this mark. Ask only while holding `GATE`."""
+    with stream.store.mark(stream.id, place) as free:
+        return free
 
 
 def has_a_worker(store: "Store", session: str, turn: int) -> bool:
@@ -205,7 +201,7 @@ def has_a_worker(store: "Store", session: str, turn: int) -> bool:
 
 
 def crash_of(stream: Stream) -> Record | None:
-    """The last step of the current run, if its worker died. A sub-agent dies with its parent."""
+    """The last step of the current run, if its worker died. A child's crash is its parent's."""
     view = stream.now()
     if (step := _unfinished_step(view)) is None or is_live(stream):
         return None
@@ -215,15 +211,11 @@ def crash_of(stream: Stream) -> Record | None:
 
 
 def record_crash(stream: Stream) -> None:
-    """For a worker that is about to go in. Once it has, nobody could tell any more."""
-
-    if (step := crash_of(stream)) is None:
-        return
-
-    def decide(view: View) -> list[Event]:
-        return [] if step != last_step(view) or is_recorded(view, step) else [CRASHED]
-
-    stream.transact(decide)
+    """For a worker that is about to go in, since after that nobody could tell the crash."""
+    if step := crash_of(stream):
+        stream.transact(
+            lambda view: [] if step != last_step(view) or is_recorded(view, step) else [CRASHED]
+        )
 
 
 def record_leaving(stream: Stream) -> None:
@@ -264,10 +256,9 @@ def _unfinished_step(view: View) -> Record | None:
     state = view.state
     if not state.turn or state.status != "unfinished" or (step := last_step(view)) is None:
         return None
-    tag = tag_of(step.event)
     in_a_tool = any(call.doubt == "started" for call in state.calls.open.values())
     by_a_worker = in_a_tool or has_a_worker(view.journal.store, view.id, state.turn)
-    if tag in ("failure", "import", "fork") or not by_a_worker:
+    if tag_of(step.event) in ("failure", "import", "fork") or not by_a_worker:
         return None
     return None if family.origin(view) or was_undone_since(view, step) else step
 

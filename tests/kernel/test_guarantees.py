@@ -6,7 +6,6 @@ $KERNEL_SEQUENCES sets how many sequences are played, as COUNT or FIRST-LAST.
 import asyncio
 import contextlib
 import contextvars
-import gc
 import json
 import linecache
 import os
@@ -28,7 +27,7 @@ from kernel.folds import calls, effects
 from kernel.journal.family import descendants
 from kernel.log import journal_of, stream_of
 from kernel.polling import poll
-from kernel.runs import workers as busy
+from kernel.runs import workers
 from kernel.upkeep.recover import recover
 from projections.contexts import context as window
 
@@ -47,7 +46,7 @@ class Stopped(KeyboardInterrupt):
 @contextlib.contextmanager
 def stopping_at(line, before=lambda: None):
     """Interrupt our own code at that line, counted from here."""
-    lines, stopped_in = count(1), []
+    lines = count(1)
 
     def is_at_a_lock(frame):
         # A tracer can raise just before `with` releases a built-in lock. A signal cannot.
@@ -56,7 +55,6 @@ def stopping_at(line, before=lambda: None):
     def trace(frame, event, _):
         if event == "line" and not is_at_a_lock(frame) and next(lines) == line:
             before()
-            stopped_in.append(frame.f_code.co_name)
             raise Stopped
         return trace if frame.f_code.co_filename.startswith(SOURCE) else None
 
@@ -66,8 +64,6 @@ def stopping_at(line, before=lambda: None):
             yield
     finally:
         sys.settrace(None)
-    if "release" in stopped_in:
-        gc.collect()  # A mark whose release is itself cut short goes with its holder.
 
 
 class World:
@@ -199,13 +195,13 @@ class World:
 
         def click():
             chat, waited = self.logs[1].session(id), []
-            original, busy.pauses = (
-                busy.pauses,
+            original, workers.pauses = (
+                workers.pauses,
                 lambda: (waited.append(1) or 0.001 for _ in count()),
             )
             second.append(pool.submit(self.attempt, lambda: self.loop(chat, text, forgetful=True)))
             poll(lambda: bool(waited) or second[0].done(), 30)
-            busy.pauses = original
+            workers.pauses = original
 
         with ThreadPoolExecutor(1) as pool:
             self.interlude = click

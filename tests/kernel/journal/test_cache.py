@@ -10,7 +10,7 @@ import kernel
 import projections
 from kernel import Custom, Done, Failure, Instructions, Reply, ToolCall, ToolResult, UserTurn
 from kernel.formats import FORMATS
-from kernel.journal import journal as cache
+from kernel.journal import journal
 from kernel.log import journal_of, stream_of
 
 OPTIONS = [
@@ -202,7 +202,7 @@ def test_an_erased_note_leaves_the_contexts_of_other_sessions(path):
 
 
 def test_the_oldest_sessions_are_let_go(monkeypatch):
-    monkeypatch.setattr(cache, "_GENERATION", 50_000)
+    monkeypatch.setattr(journal, "_GENERATION", 50_000)
     log = kernel.open(":memory:")
     for number in range(100):
         log.session(str(number)).user(f"Marker {number}.")
