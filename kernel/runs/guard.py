@@ -87,7 +87,7 @@ class Attempt:
         self.result: Record | None = None
         # An outcome that `find` has come upon, so that there is nothing to claim.
         self.known: Outcome | None = None
-        self.marks = Marks(stream.store)
+        self.marks, self._family = Marks(stream.store), Marks(stream.store)
         self._outer = current.get()
         # The calls that `check` has been asked about, and what `hold` has said of this one.
         self._checked: set[Place] = set()
@@ -214,6 +214,7 @@ class Attempt:
     def release(self) -> None:
         """Stop saying that a live worker has the call. It may block, so keep it off the loop."""
         self.released = True
+        self._family.release()
         self.marks.release()
 
     def claim(self, view: View, call: OpenCall, earlier: Effect | None) -> ToolStarted:
@@ -237,8 +238,8 @@ class Attempt:
         """
         root = None if self.terms.repeatable else equal_calls.root_of_family(view)
         try:
-            with Marks(self.stream.store) as family:
-                in_turn = root is None or family.take(root, _FAMILY)
+            with self._family:
+                in_turn = root is None or self._family.take(root, _FAMILY)
                 yield in_turn and self.marks.take(self.stream.id, seq)
         finally:
             if not self.key:

@@ -66,7 +66,7 @@ class Turn:
         self.waited = False
         # The process that has the turn. A forked child does not.
         self.holder: int | None = None
-        self._marks = Marks(stream.store)
+        self._marks, self._gate = Marks(stream.store), Marks(stream.store)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -111,7 +111,7 @@ class Turn:
     def release(self, *, on_purpose: bool = True) -> None:
         """It may block, so keep it off the event loop."""
         workers, id = self.stream.journal.workers, self.stream.id
-        with self._marks:
+        with self._marks, self._gate:
             was_held, self.holder, self.waited = self.holder == os.getpid(), None, False
             if (inside := workers.get(id)) and self in inside:
                 inside.discard(self)
@@ -131,9 +131,9 @@ class Turn:
         if stream.store.options.read_only:
             return True
         record_crash(stream)
-        with Marks(stream.store) as gate:
+        with self._gate:
             if self._busy != "replace" and not self._is_nested():
-                self._hold(GATE, gate, shared=False)
+                self._hold(GATE, self._gate, shared=False)
                 if not _is_free(stream, INSIDE):
                     if self._busy == "reject":
                         raise self._refusal()

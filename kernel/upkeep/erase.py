@@ -19,7 +19,7 @@ from ..errors import ErasureIncomplete, LockTimeout, StorageError
 from ..events import Erasure, Record, Spent
 from ..folds.spending import METERED, is_from_codex, spent_on
 from ..inputs import RESERVED, When
-from ..journal.journal import Journal
+from ..journal.journal import EncodedEvent, Journal
 from ..journal.stream import Stream
 from ..polling import tries
 from ..runs import run as keys
@@ -143,7 +143,7 @@ def _record(journal: Journal, targets: Targets, batch: _Batch) -> list[str]:
         digests = [keys.digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
         # Not through the policy: no limit on size may stop an erasure.
         event = Erasure(ranges(gone.get(head.id, ())), tuple(digests), spent.get(head.id, ()))
-        Stream(journal, head.id).commit_alone(head, [(event, codec.dump(event))])
+        Stream(journal, head.id).append(EncodedEvent(event, codec.dump(event)), head=head)
     return [head.id for head in heads]
 
 

@@ -224,4 +224,4 @@ def _append(journal: Journal, head: Head, events: list[Event]) -> None:
     with store.exclusive(head.id):
         if (known := store.head(head.id)) is None:
             store.create_session(known := Head(head.id, head.user))
-        stream.commit_alone(known, stream.encode(events))
+        stream.append(*events, head=known)

@@ -45,7 +45,7 @@ def write(thread: Thread, fill: Callable[["Batch"], _T]) -> _T:
         try:
             # Locked, since a plan changes the thread and so cannot be made twice.
             with thread.outermost.lock:
-                thread.stream.write(plan, locked=True)
+                thread.stream.transact(plan, locked=True)
         except BaseException as error:
             thread.forget()
             if isinstance(error, RecursionError):

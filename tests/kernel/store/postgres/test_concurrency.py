@@ -30,7 +30,7 @@ def held_open(chat, *events):
     """An append whose rows have their positions, and which commits or not when the block ends."""
     stream = Stream(journal_of(chat.log), chat.id)
     with stream.store.exclusive(chat.id):
-        assert stream.commit_alone(stream.head(), stream.encode(events))
+        assert stream.append(*events, head=stream.head())
         yield
 
 
