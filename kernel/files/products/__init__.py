@@ -59,6 +59,10 @@ def of_messages(fields: Json, first: list[Json]) -> Callable[[Holder], Transcrip
 
 def _refuse_unread(value: Json) -> None:
     """Refuse the known formats that have no reader. The general one would get them half right."""
+    if "kernel_export" in value:
+        raise InvalidInput(
+            "it is an export of a log that has been reformatted. Import the original"
+        )
     if name := _unread_format(value):
         raise InvalidInput(
             f"it is {name}, which is not read. Load it in Python, take "

@@ -164,3 +164,12 @@ def test_an_export_of_a_newer_version_is_refused(dump, fresh):
     save(dump, dump.read_bytes().replace(b'"kernel_export":1', b'"kernel_export":2'))
     with pytest.raises(InvalidInput, match="newer version"):
         import_files(fresh, dump)
+
+
+@pytest.mark.parametrize("layout", [{"indent": 2}, {"sort_keys": True}])
+def test_an_export_that_was_reformatted_is_refused_as_such(memory, file, layout):
+    memory.session("a").user("Hello")
+    export_log(memory, file)
+    save(file, json.dumps(json.loads(file.read_bytes()), **layout))
+    with pytest.raises(InvalidInput, match="reformatted"):
+        import_files(memory, file)
