@@ -1,1 +1,1 @@
-"""One adapter a framework, each behind its extra. All of them write the ordinary events."""
+"""One adapter for each framework, behind its extra. All of them write the ordinary events."""

@@ -1,9 +1,6 @@
-"""One transaction on a thread: each message that it meets is found, or stored once.
+"""One transaction on a thread: each message that it meets is found, or stored once."""
 
-Finding the copies and summaries that a rewrite makes, and marking them for the reports.
-"""
-
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
@@ -20,10 +17,12 @@ from ...polling import seconds_since
 from ...runs.limits import is_a_nodes_own
 from ...values import too_deep
 from . import messages, state
-from .ledger import FRAMEWORK, Ledger, Stored
+from .ledger import FRAMEWORK, Stored
 from .thread import Asked, Thread
 
 _T = TypeVar("_T")
+# By the `id` of a message that a rewrite made: the one that it copies, or None for a summary.
+Rewritten: TypeAlias = dict[int, Stored | None]
 # A list of messages in more pieces than this is stored once, and later ones build on it.
 _MOST_RANGES = 8
 _LISTS_TRIED = 8
@@ -39,9 +38,8 @@ def write(thread: Thread, fill: Callable[["Batch"], _T]) -> _T:
         filled = fill(batch := Batch(thread))
         return batch.encoded
 
-    with thread.lock:
-        # A long first read must not hold up the log's other writers.
-        thread.catch_up()
+    # Read first, since a long first read must not hold up the log's other writers.
+    with thread.read():
         try:
             # Locked, since a plan changes the thread and so cannot be made twice.
             with thread.outermost.lock:
@@ -64,19 +62,21 @@ class Batch:
         self._found: dict[int, tuple[Any, Stored]] = {}
         # Whether the graph has gone back to an earlier checkpoint, which undoes what came after.
         self.travels = False
-        self.made_up: MadeUp = {}
+        self.rewritten: Rewritten = {}
+
+    def step_from(self, ns: str, checkpoint: str | None) -> None:
+        self.travels = (checkpoint or "") < self.ledger.latest.get(ns, "")
 
     def add(self, *events: Event) -> int:
         """Add events to the transaction, and give the seq of the first."""
-        thread, records = self.thread, []
-        encoded = thread.stream.encode(events)
+        ledger, encoded = self.ledger, self.thread.stream.encode(events)
         self.encoded += encoded
-        for seq, (event, _) in enumerate(encoded, thread.seq + 1):
-            run = next(reversed(self.ledger.turns.values()), 0)
-            run = thread.runs + 1 if isinstance(event, e.UserTurn) else run
-            records.append(Record(0, thread.chat.id, seq, datetime.now(UTC), event, run))
-        thread.absorb(records)
-        return records[0].seq
+        first, current, records = ledger.seq + 1, next(reversed(ledger.turns.values()), 0), []
+        for seq, (event, _) in enumerate(encoded, first):
+            run = ledger.runs + 1 if isinstance(event, e.UserTurn) else current
+            records.append(Record(0, ledger.session, seq, datetime.now(UTC), event, run))
+        ledger.add(records)
+        return first
 
     def state(self, kind: str, data: Json) -> int:
         return self.add(e.State(FRAMEWORK, kind, data))
@@ -101,31 +101,24 @@ class Batch:
             # A prompt for a sub-agent is not the user's turn, and must not begin a run.
             return self.ledger.by_seq[self.state("message", {"value": state.encode(value)})]
         earlier = self._earlier_version(value, events[0])
-        events = messages.take_apart(value, events)
-        if isinstance(head := events[0], e.Instructions):
-            opens = first or (earlier is not None and earlier.place == self.ledger.opening)
-            events[0] = replace(head, inline=not opens)
-        elif isinstance(head, e.UserTurn) and (turn := self.thread.running.turn):
-            events[0] = turn.marked(head)
-        elif isinstance(head, e.ToolResult):
-            events[0] = replace(head, **{"call": self._call_for(head, earlier), **facts})
-        elif isinstance(head, e.Reply):
-            if not is_a_nodes_own(head):
-                self.thread.outermost.unsaved.pop(messages.identity(value)[0], None)
-            asked = self._asked(value) if main and not earlier else Asked()
-            events = [self._with_receipt(head, asked), *self._calls(events[1:], asked, earlier)]
-        paid_for = getattr(head, "usage", None)
-        if earlier := earlier or self.made_up.get(id(value)):
-            events = as_repeat(events, earlier, rewrite=not self.travels)
-        elif id(value) in self.made_up and self.thread.runs and not paid_for:
-            # Time travel may have left no run current. The summary then stands for the first.
-            events = as_summary(events, self.ledger.run or 1)
-        elif self.thread.child_said(messages.identity(value)[0] or object()):
-            events = uncounted(events, self.ledger.run, rewrite=False)
-        elif paid_for and self.thread.ns and not self.thread.checkpoints:
-            # A sub-agent's input was paid for by whoever wrote it.
-            events[0] = replace(events[0], usage=None)
-        return self._append(events)
+        head, *calls = messages.take_apart(value, events)
+        match head:
+            case e.Instructions():
+                opens = first or (earlier is not None and earlier.place == self.ledger.opening)
+                head = replace(head, inline=not opens)
+            case e.UserTurn() if turn := self.thread.running.turn:
+                head = turn.marked(head)
+            case e.ToolResult():
+                head = replace(head, **{"call": self._call_for(head, earlier), **facts})
+            case e.Reply():
+                id, known = messages.id_of(value), self.thread.running.asked
+                if not is_a_nodes_own(head):
+                    self.thread.outermost.unsaved.pop(id, None)
+                is_new = main and not earlier
+                asked = (known.pop(id, None) or known.pop(None, None)) if is_new else None
+                head = self._with_receipt(head, asked) if asked else head
+                calls = self._guarded(calls, bool(asked and asked.guarded), earlier)
+        return self._append(self._counted_once(value, [head, *calls], earlier))
 
     def restate(self, entry: Stored, *, first: bool = False) -> None:
         """Put a stored message, which the history does not show, at its end."""
@@ -138,24 +131,43 @@ class Batch:
             events[0] = replace(head, inline=not first)
         elif isinstance(head, e.ToolResult):
             events[0] = replace(head, call=self._call_for(head, None), duration=None)
-        told = source if source.records else self._first_in_history(source)
-        self._append(as_repeat(events, told, rewrite=not self.travels) if told else events)
+        # A message that was stored only in a `State` is no repeat the first time that it is shown.
+        versions = [source] if source.records else self.ledger.entries[source.index + 1 :]
+        told = next((version for version in versions if version.place == source.place), None)
+        self._append(self._as_repeat(events, told) if told else events)
 
-    def _calls(self, calls: list[Event], asked: Asked, earlier: Stored | None) -> list[Event]:
+    def _counted_once(self, value: Any, events: list[Event], earlier: Stored | None) -> list[Event]:
+        """A new message's events, marked so that the reports count nothing twice."""
+        ledger, paid_for = self.ledger, getattr(events[0], "usage", None)
+        if earlier := earlier or self.rewritten.get(id(value)):
+            return self._as_repeat(events, earlier)
+        if id(value) in self.rewritten and ledger.runs and not paid_for:
+            # Time travel may have left no run current. The summary then stands for the first.
+            head, *calls = (_restated(event, ledger.run or 1, rewrite=True) for event in events)
+            return [messages.marked(head, {**(messages.marks(head) or {}), SUMMARY: True}), *calls]
+        if self.thread.child_said(messages.id_of(value)):
+            return [_restated(event, ledger.run, rewrite=False) for event in events]
+        if paid_for and self.thread.ns and not ledger.checkpoints:
+            # A sub-agent's input was paid for by whoever wrote it.
+            return [replace(events[0], usage=None), *events[1:]]
+        return events
+
+    def _as_repeat(self, events: list[Event], earlier: Stored) -> list[Event]:
+        """A call that the `earlier` version lacked is new, and still counts."""
+        known = {getattr(record.event, "id", None) for record in earlier.calls}
+        run = restated_run(earlier.event) or earlier.records[0].run
+        is_new = (isinstance(event, e.ToolCall) and event.id not in known for event in events)
+        return [
+            event if new else _restated(event, run, rewrite=not self.travels)
+            for event, new in zip(events, is_new, strict=True)
+        ]
+
+    def _guarded(self, calls: list[Event], by_default: bool, earlier: Stored | None) -> list[Event]:
         """The calls, each saying if a guard will claim it. An edit leaves that as it was."""
         names = self.thread.outermost.guarded
         before = earlier.calls[0].event if earlier and earlier.calls else None
-        guarded = getattr(before, "guarded", asked.guarded)
+        guarded = getattr(before, "guarded", by_default)
         return [replace(c, guarded=getattr(c, "name", "") in names or guarded) for c in calls]
-
-    def _asked(self, reply: Any) -> Asked:
-        asked, id = self.thread.running.asked, getattr(reply, "id", None)
-        return asked.pop(id, None) or asked.pop(None, Asked())
-
-    def _first_in_history(self, aside: Stored) -> Stored | None:
-        """For a message that was stored only in a `State`, the entry that first made it events."""
-        later = self.ledger.entries[self.ledger.ordinal[aside.seq] + 1 :]
-        return next((entry for entry in later if entry.place == aside.place), None)
 
     def _append(self, events: list[Event]) -> Stored:
         entry = self.ledger.by_seq[self.add(*events)]
@@ -167,15 +179,20 @@ class Batch:
 
     def _refer(self, values: list[Any], main: bool) -> Json:
         """A reference to these messages: `ranges` of seqs, `after` those of a stored list."""
-        entries: list[Stored] = []
+        # The first and last seq of each unbroken stretch of entries.
+        bounds: list[int] = []
+        last = None
         for value, found in zip(values, self.find(values), strict=True):
-            first = not entries and not self.ledger.shown
-            entries.append(found or self.store(value, main=main, first=first))
-        bounds = self.ledger.ranges(entries)
+            entry = found or self.store(value, main=main, first=not (bounds or self.ledger.shown))
+            if last and entry.index == last.index + 1:
+                bounds[-1] = entry.seq
+            else:
+                bounds += [entry.seq, entry.seq]
+            last = entry
         if len(bounds) <= 2 * _MOST_RANGES:
             return {"ranges": bounds}
-        recent = islice(reversed(self.thread.lists.items()), _LISTS_TRIED)
-        lists = ((seq, self.thread.bounds(data)) for seq, data in recent)
+        recent = islice(reversed(self.ledger.lists.items()), _LISTS_TRIED)
+        lists = ((seq, self.ledger.bounds(data)) for seq, data in recent)
         after, known = next(((s, b) for s, b in lists if bounds[: len(b)] == b), (0, []))
         bounds = bounds[len(known) :]
         if len(bounds) > 2 * _MOST_RANGES:
@@ -186,31 +203,27 @@ class Batch:
     def _find(self, value: Any, taken: set[int]) -> Stored | None:
         _, found = self._found.get(id(value), (None, None))
         if found is None or found.place in taken:
-            found = self._find_equal(value, taken) or self._find_as_stored(value, taken)
+            alike = self._candidates(messages.key_of(value), taken)
+            equal = (entry for entry in alike if messages.same(entry.value, value))
+            found = next(equal, None) or self._find_as_stored(value, taken)
         if found:
             taken.add(found.place)
             self._found[id(value)] = value, found
         return found
 
-    def _find_equal(self, value: Any, taken: set[int]) -> Stored | None:
-        id, text = messages.identity(value)
-        for entry in self._candidates(id or (text,), taken):
-            if messages.same(entry.value, value):
-                return entry
-        return None
-
     def _find_as_stored(self, value: Any, taken: set[int]) -> Stored | None:
         """Look for what the log would make of it, then for the same words in another shape."""
         value = self._as_stored(value)
-        id, text = messages.identity(value)
-        candidates, form = self._candidates(id or (text,), taken), state.encode(value)
+        candidates, form = self._candidates(messages.key_of(value), taken), state.encode(value)
         for entry in candidates:
             if state.encode(entry.value) == form:
                 return entry
-        if id is None:
+        if messages.id_of(value) is None:
             return None
         # LangGraph turns a dict into a message, and a reducer may be the first to give it an id.
-        unnamed = self._candidates((text,), taken | self.ledger.reworded)
+        unnamed = self._candidates(
+            messages.key_of(value, by_id=False), taken | self.ledger.reworded
+        )
         events = messages.neutral(value)
         for entry in [*candidates, *(u for u in unnamed if u.place in self.ledger.shown)]:
             if entry.records and messages.neutral(entry.value) == events:
@@ -229,8 +242,8 @@ class Batch:
         ((kept, _),) = policy.encode([e.State(FRAMEWORK, "", state.encode(value))])
         return state.decode(getattr(kept, "data", None))
 
-    def _candidates(self, identity: Hashable, taken: set[int]) -> list[Stored]:
-        found = [c for c in self.ledger.by_identity.get(identity, ()) if c.place not in taken]
+    def _candidates(self, key: Hashable, taken: set[int]) -> list[Stored]:
+        found = [c for c in self.ledger.by_key.get(key, ()) if c.place not in taken]
         if len(found) > 1:
             found.sort(key=lambda entry: entry.place not in self.ledger.shown)
         return found
@@ -238,7 +251,7 @@ class Batch:
     def _earlier_version(self, value: Any, event: Event) -> Stored | None:
         """The stored message that this one edits. With other usage, it is a new model call."""
         usage = getattr(event, "usage", None)
-        for entry in reversed(self.ledger.by_identity.get(messages.identity(value)[0], ())):
+        for entry in reversed(self.ledger.by_key.get(messages.id_of(value), ())):
             if entry.records and type(entry.event) is type(event):
                 its_usage = getattr(messages.neutral(entry.value)[0], "usage", None)
                 if usage in (None, its_usage):
@@ -269,81 +282,9 @@ class Batch:
         return replace(reply, receipt=basis.receipt, duration=duration)
 
 
-# By the `id` of a message that a rewrite made: the one that it copies, or None for a summary.
-MadeUp: TypeAlias = dict[int, Stored | None]
-
-
-def made_up(ledger: Ledger, given: Sequence[Any], since: int, removes: bool = False) -> MadeUp:
-    """The messages that a rewrite put among `given`, and that nobody said.
-
-    People and models speak at the end. So these are the messages before one that was stored by
-    seq `since`, and a user's turns that a node adds as it `removes` others.
-    """
-    said = [value for value in given if state.is_message(value, "messages")]
-    for at in reversed(range(len(said))):
-        known = ledger.by_identity.get(messages.identity(said[at])[0])
-        if known and known[0].seq < since and known[0].records:
-            return _copies(ledger, said[:at], [])
-        if removes and _is_turn(messages.neutral(said[at])):
-            return _copies(ledger, said[: at + 1], said[at + 1 :])
-    return {}
-
-
-def _copies(ledger: Ledger, made: list[Any], after: list[Any]) -> MadeUp:
-    """Pair each new message with an equal one in the history, working back from the end.
-
-    One of `made` with no equal is a summary. One of `after` with no equal was really said.
-    """
-    found: MadeUp = {}
-    ids = [messages.identity(value)[0] for value in made]
-    made = [v for v, id in zip(made, ids, strict=True) if id not in ledger.by_identity]
-    if not (made or after):
-        return found
-    shown = [ledger.by_seq[place] for place in ledger.shown]
-    shown = [s for s in shown if not (s.records and SUMMARY in (messages.marks(s.event) or {}))]
-    theirs = [messages.neutral(entry.value) for entry in shown]
-    turn = max((at for at, its in enumerate(theirs) if _is_turn(its)), default=0)
-    for values, start in ((after, turn), (made, 0)):
-        for value in reversed(values):
-            events = messages.neutral(value)
-            at = next((n for n in reversed(range(start, len(theirs))) if theirs[n] == events), None)
-            if at is not None:
-                found[id(value)] = ledger.shown[shown[at].place]
-                del theirs[at:]
-            elif values is made:
-                found[id(value)] = None
-    return found
-
-
-def _is_turn(events: list[Event]) -> bool:
-    return bool(events) and isinstance(events[0], e.UserTurn)
-
-
-def as_summary(events: list[Event], run: int) -> list[Event]:
-    head, *calls = uncounted(events, run, rewrite=True)
-    return [messages.marked(head, {**(messages.marks(head) or {}), SUMMARY: True}), *calls]
-
-
-def as_repeat(events: list[Event], earlier: Stored, *, rewrite: bool) -> list[Event]:
-    """The events marked so that reports count nothing twice. A call that is new still counts."""
-    known = {getattr(record.event, "id", None) for record in earlier.calls}
-    run = restated_run(earlier.event) or earlier.records[0].run
-    return uncounted(events, run, rewrite=rewrite, calls=known)
-
-
-def uncounted(
-    events: list[Event], run: int, *, rewrite: bool, calls: Collection[str | None] | None = None
-) -> list[Event]:
-    """Mark the events as restated from `run`, so that reports pass over them.
-
-    If `calls` is given, only the calls with those ids are marked.
-    """
+def _restated(event: Event, run: int, *, rewrite: bool) -> Event:
+    """The event, marked as first recorded in `run`, so that reports pass over it."""
+    if isinstance(event, e.Reply):
+        event = replace(event, usage=None, receipt=None, duration=None, first_token=None)
     marks = {RESTATES: run, REWRITES: True} if rewrite else {RESTATES: run}
-    repeats = []
-    for event in events:
-        if isinstance(event, e.Reply):
-            event = replace(event, usage=None, receipt=None, duration=None, first_token=None)
-        if not isinstance(event, e.ToolCall) or calls is None or event.id in calls:
-            event = messages.marked(event, {**(messages.marks(event) or {}), **marks})
-        repeats.append(event)
-    return repeats
+    return messages.marked(event, {**(messages.marks(event) or {}), **marks})

@@ -12,7 +12,7 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.prebuilt import ToolNode
 
-from ..lifecycle import unsupported
+from ..runs import unsupported
 
 
 def _private(module: str, name: str) -> Any:
@@ -42,10 +42,10 @@ _SYNC_LOOP = _private("pregel._loop", "SyncPregelLoop")
 _ASYNC_LOOP = _private("pregel._loop", "AsyncPregelLoop")
 
 
-def wrap_runs(kind: type, around: Callable[[Any], Any], aaround: Callable[[Any], Any]) -> None:
-    """Put a context manager around each run of a graph whose saver is of this `kind`.
+def wrap_runs(saver: type, run_of: Callable[[Any], Any]) -> None:
+    """Put `run_of(loop).around()`, or `aaround`, around each run of a graph with such a `saver`.
 
-    It is made from the run's loop. A saver is told neither its graph nor when a run ends.
+    A saver is told neither its graph nor when a run ends.
     """
     enter, aenter = _SYNC_LOOP.__enter__, _ASYNC_LOOP.__aenter__
 
@@ -53,9 +53,9 @@ def wrap_runs(kind: type, around: Callable[[Any], Any], aaround: Callable[[Any],
     @functools.wraps(enter)
     def entering(loop: Any) -> Any:
         with ExitStack() as failing:
-            if isinstance(loop.checkpointer, kind):
+            if isinstance(loop.checkpointer, saver):
                 ours = loop.stack.enter_context(failing.enter_context(ExitStack()))
-                ours.enter_context(around(loop))
+                ours.enter_context(run_of(loop).around())
             entered = enter(loop)
             failing.pop_all()
         return entered
@@ -63,10 +63,10 @@ def wrap_runs(kind: type, around: Callable[[Any], Any], aaround: Callable[[Any],
     @functools.wraps(aenter)
     async def aentering(loop: Any) -> Any:
         async with AsyncExitStack() as failing:
-            if isinstance(loop.checkpointer, kind):
+            if isinstance(loop.checkpointer, saver):
                 ours = await failing.enter_async_context(AsyncExitStack())
                 await loop.stack.enter_async_context(ours)
-                await ours.enter_async_context(aaround(loop))
+                await ours.enter_async_context(run_of(loop).aaround())
             entered = await aenter(loop)
             failing.pop_all()
         return entered

@@ -1,9 +1,10 @@
-"""A fold of a session: the messages that it stores, and which of them its history shows."""
+"""A fold of a session: its checkpoints, its messages, and which of those its history shows."""
 
 import json
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from langchain_core.messages import ToolMessage
 from msgspec import Struct
@@ -20,20 +21,23 @@ FRAMEWORK = "langgraph"
 
 
 class Stored(Struct, eq=False):
-    """An entry: a stored message, with its `records` and its `value` as LangGraph has it.
+    """An *entry*: a stored message, with its `records` and its `value` as LangGraph has it.
 
     A message that is restated, or stored again in another shape, has several entries. They share
-    a `place`, the seq of the first, and the history shows at most one of them. `step` is the id of
-    the checkpoint whose tasks produced it. A message that is only in a `State` has no records.
+    a `place`, the seq of the first, and the history shows at most one of them. A message that is
+    only in a `State` has no records.
     """
 
     records: list[Record]
     seq: int
     place: int
     value: object = None
+    # The id of the checkpoint whose tasks produced it.
     step: str | None = None
     # The seq of the `Done` that made this result its run's answer.
     done: int = 0
+    # Its index among the ledger's entries.
+    index: int = 0
 
     @property
     def event(self) -> Event:
@@ -45,13 +49,20 @@ class Stored(Struct, eq=False):
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, session: str) -> None:
+        self.session, self.seq = session, 0
+        # The seqs of `State` events, by namespace and checkpoint id.
+        self.checkpoints: dict[str, dict[str, int]] = {}
+        self.writes: dict[tuple[str, str], list[int]] = {}
+        # By namespace: the latest checkpoint's id, and the session of each sub-agent.
+        self.latest: dict[str, str] = {}
+        self.children: dict[str, str] = {}
+        # By seq, the stored lists of messages that later references build on.
+        self.lists: dict[int, Json] = {}
+
         self.entries: list[Stored] = []
         self.by_seq: dict[int, Stored] = {}
-        # By seq, the index in `entries`.
-        self.ordinal: dict[int, int] = {}
-        # By the message's id, or by its text in a tuple if it has no id.
-        self.by_identity: dict[Hashable, list[Stored]] = {}
+        self.by_key: dict[Hashable, list[Stored]] = {}
         # The places that have a second entry in another shape, such as a dict and a message.
         self.reworded: set[int] = set()
         # The entries since the last checkpoint or writes, whose `step` is not known yet.
@@ -62,10 +73,11 @@ class Ledger:
         self.opening: int | None = None
         # By the seq of each user turn in the history, the number of its run.
         self.turns: dict[int, int] = {}
-        # The current run as the reports number it, which a rewrite does not change.
-        self.run = 0
+        # The current run as the reports number it, which no rewrite changes, and the highest run.
+        self.run = self.runs = 0
         # By the seq of each event in the history that no graph wrote, the seq of its call.
         self.others: dict[int, int | None] = {}
+
         # By seq, a name for each call that stays the same when the call is restated.
         self.calls: dict[int, Hashable] = {}
         # By that name: which calls were claimed, their results, and any `Command` they returned.
@@ -74,48 +86,55 @@ class Ledger:
         self.commands: dict[Hashable, Json] = {}
         # The seqs of the calls that erasure or damage has taken out of the graph's messages.
         self.lost_calls: set[int] = set()
-        self._unfinished: list[Record] = []
 
     def between(self, first: int, last: int) -> list[Stored]:
         start = bisect_left(self.entries, first, key=lambda entry: entry.seq)
         return self.entries[start : bisect_right(self.entries, last, key=lambda entry: entry.seq)]
 
-    def ranges(self, entries: Iterable[Stored]) -> list[int]:
-        """The entries as `[first, last, first, last, ...]`: the seqs of each unbroken stretch."""
-        bounds: list[int] = []
-        expected = -1
-        for entry in entries:
-            ordinal = self.ordinal[entry.seq]
-            if ordinal == expected:
-                bounds[-1] = entry.seq
-            else:
-                bounds += [entry.seq, entry.seq]
-            expected = ordinal + 1
-        return bounds
+    def holds(self, ns: str) -> bool:
+        return ns in self.checkpoints or any(ns == its for its, _ in self.writes)
 
-    def add(self, record: Record) -> None:
-        event = record.event
-        ours = messages.marks(event) is not None
-        if not (ours and isinstance(event, e.ToolCall)):
-            self.finish()
-        if tag_of(event) == "user":
-            self.turns[record.seq] = record.run
-            self.run = restated_run(event) or record.run
-        if ours:
-            self._unfinished.append(record)
-        elif is_undo(event):
-            self._undo(event)
-        elif isinstance(event, e.State):
-            if event.framework == FRAMEWORK:
+    def bounds(self, reference: Json | None) -> list[int]:
+        """A reference's ranges, behind those of the stored lists that it builds on."""
+        parts = []
+        while reference:
+            parts.append(reference["ranges"])
+            reference = self.lists.get(reference.get("after", 0))
+        return [seq for part in reversed(parts) for seq in part]
+
+    def messages_at(self, reference: Json) -> list[Any]:
+        bounds = self.bounds(reference)
+        return [
+            messages.fresh(entry.value)
+            for first, last in zip(bounds[::2], bounds[1::2], strict=True)
+            for entry in self.between(first, last)
+            if entry.value is not None
+        ]
+
+    def add(self, records: Iterable[Record]) -> None:
+        message: list[Record] = []
+        for record in records:
+            self.seq, self.runs = record.seq, max(self.runs, record.run)
+            event, ours = record.event, messages.marks(record.event) is not None
+            if message and not (ours and isinstance(event, e.ToolCall)):
+                self._message(message)
+                message = []
+            if tag_of(event) == "user":
+                self.turns[record.seq] = record.run
+                self.run = restated_run(event) or record.run
+            if ours:
+                message.append(record)
+            elif is_undo(event):
+                self._undo(event)
+            elif not isinstance(event, e.State):
+                self._other(record)
+            elif event.framework == FRAMEWORK:
                 self._state(record, event.kind, event.data)
-        else:
-            self._other(record)
+        if message:
+            self._message(message)
 
-    def finish(self) -> None:
-        """Take in the last message, whose calls have all been added."""
-        records, self._unfinished = self._unfinished, []
-        if not records:
-            return
+    def _message(self, records: list[Record]) -> None:
+        """A message that a graph wrote: one event, or a reply and its calls."""
         first = records[0]
         data = messages.marks(first.event) or {}
         entry = Stored(records, first.seq, data.get("place", first.seq))
@@ -138,7 +157,7 @@ class Ledger:
 
     def _name_calls(self, entry: Stored, message: object) -> None:
         """A call is the same call while its message's id, its own id and its arguments are."""
-        owner = (message is not None and messages.identity(message)[0]) or entry.place
+        owner = (message is not None and messages.id_of(message)) or entry.place
         twins: Counter[Hashable] = Counter()
         for record in entry.calls:
             if isinstance(call := record.event, e.ToolCall):
@@ -147,18 +166,30 @@ class Ledger:
                 self.calls[record.seq] = name, twins[name]
 
     def _state(self, record: Record, kind: str, data: Json) -> None:
-        if kind == "message" and "value" in data:
-            self._enter(Stored([], record.seq, record.seq, state.decode(data["value"])))
-        elif kind == "message" and (base := self.by_seq.get(data["place"])):
-            # With a call erased, nobody can tell which wire went with which event.
-            if len(base.records) == len(data["wires"]):
-                pairs = zip(base.records, data["wires"], strict=True)
-                value = messages.rebuild([messages.marked(r.event, wire) for r, wire in pairs])
-                self._enter(Stored(base.records, record.seq, base.place, value))
-                self.reworded.add(base.place)
-        elif kind == "command" and data["call"] in self.calls:
-            self.commands[self.calls[data["call"]]] = data["value"]
-        elif kind in ("checkpoint", "writes"):
+        seq = record.seq
+        match kind:
+            case "checkpoint":
+                ns, id = data["ns"], data["id"]
+                self.checkpoints.setdefault(ns, {})[id] = seq
+                self.latest[ns] = max(id, self.latest.get(ns, ""))
+            # Logs of version 1 hold writes of a task "sub-agent", which are no graph's own.
+            case "writes" if data["task"] != "sub-agent":
+                self.writes.setdefault((data["ns"], data["id"]), []).append(seq)
+            case "list":
+                self.lists[seq] = data
+            case "child" if record.session == self.session:  # Not those of a fork's parent.
+                self.children[data["ns"]] = data["session"]
+            case "command" if data["call"] in self.calls:
+                self.commands[self.calls[data["call"]]] = data["value"]
+            case "message" if "value" in data:
+                self._enter(Stored([], seq, seq, state.decode(data["value"])))
+            case "message" if base := self.by_seq.get(data["place"]):
+                # With a call erased, nobody can tell which wire went with which event.
+                if len(base.records) == len(data["wires"]):
+                    events = map(messages.marked, (r.event for r in base.records), data["wires"])
+                    self._enter(Stored(base.records, seq, base.place, messages.rebuild([*events])))
+                    self.reworded.add(base.place)
+        if kind in ("checkpoint", "writes"):
             for entry in self.stepless:
                 entry.step = data.get("parent" if kind == "checkpoint" else "id")
             self.stepless.clear()
@@ -208,12 +239,11 @@ class Ledger:
         self.shown[entry.place] = entry
 
     def _enter(self, entry: Stored) -> None:
-        self.ordinal[entry.seq] = len(self.entries)
+        entry.index = len(self.entries)
         self.entries.append(entry)
         self.by_seq[entry.seq] = entry
         if entry.value is not None:
-            id, text = messages.identity(entry.value)
-            self.by_identity.setdefault(id or (text,), []).append(entry)
+            self.by_key.setdefault(messages.key_of(entry.value), []).append(entry)
 
     def _undo(self, undo: e.Retraction) -> None:
         for entry in self.between(undo.first, undo.last):

@@ -34,7 +34,7 @@ def marked(event: Event, data: Json) -> Event:
 
 
 def neutral(message: Any) -> list[Event]:
-    """The message as events with no wire. None at all if it has no known role."""
+    """The message as events with no wire. The list is empty if it has no known role."""
     try:
         known = message if isinstance(message, BaseMessage) else convert_to_messages([message])[0]
         return message_events(dict(known))
@@ -71,8 +71,7 @@ def rebuild(events: Sequence[Event]) -> Any:
     first, *calls = events
     parts: dict[str | None, list[Any]] = {}
     for call in calls:
-        id = getattr(call, "id", None)
-        parts.setdefault(id, fill((marks(call) or {})["parts"], call))
+        parts.setdefault(getattr(call, "id", None), fill((marks(call) or {})["parts"], call))
 
     def splice(form: Any) -> Any:
         if isinstance(form, dict):
@@ -84,21 +83,24 @@ def rebuild(events: Sequence[Event]) -> Any:
         return form
 
     def is_erased_call(form: Any) -> bool:
-        if isinstance(form, dict) and form.get("$") == "call":
-            return not parts.get(form["id"])
-        return False
+        return isinstance(form, dict) and form.get("$") == "call" and not parts.get(form["id"])
 
     return state.decode(splice(fill((marks(first) or {})["message"], first)))
 
 
-def identity(message: Any) -> tuple[Hashable, Hashable]:
-    """Its id and its text. A message with no id is looked up by its text."""
+def id_of(message: Any) -> str | None:
+    key = key_of(message)
+    return key if isinstance(key, str) else None
+
+
+def key_of(message: Any, *, by_id: bool = True) -> Hashable:
+    """What a message is looked up by: its id, or else its text in a tuple."""
     if isinstance(message, tuple):
-        id, content = None, message[1]
-    else:
-        fields = message if isinstance(message, dict) else message.__dict__
-        id, content = fields.get("id"), fields.get("content")
-    return id if isinstance(id, str) else None, content if isinstance(content, str) else None
+        return (message[1],)
+    fields = message if isinstance(message, dict) else message.__dict__
+    if by_id and (id := fields.get("id")) and isinstance(id, str):
+        return id
+    return (content if isinstance(content := fields.get("content"), str) else None,)
 
 
 def same(one: Any, other: Any) -> bool:

@@ -1,43 +1,42 @@
 """What is put around each run of a graph: its turn, and a guard on each of its tool nodes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from ...errors import InvalidInput, LimitExceeded
-from ...events import Decision, Event, Late, ToolCall, ToolResult, ToolStarted
+from ...events import Decision, Event, Late, ToolCall, ToolResult, ToolStarted, call_of
 from ...folds.calls import OpenCall, pending, uncertain_error
 from ...folds.history import restated_run
 from ...journal.view import View
 from ...polling import to_its_end
 from ...runs.run import fail
-from ...runs.workers import OnBusy, Turn
+from ...runs.workers import Turn
 from . import internals, model_calls
-from .thread import Thread
+from .thread import Threads
 from .tools import MIDDLEWARE_CHANNEL, Guard
 
-_PAUSED = ("interrupt_before", "interrupt_after", "draining")
+# The first is that of a loop in which a node has called `interrupt`.
+_PAUSED = ("pending", "interrupt_before", "interrupt_after", "draining")
 
 
 class GraphRun:
-    """One run of LangGraph's `loop`, in the thread `root`. A subgraph's is a run too."""
+    """One run of LangGraph's `loop`. A subgraph's is a run too, but takes no turn."""
 
-    def __init__(
-        self, loop: Any, root: Thread, thread_of: Callable[[RunnableConfig], Thread], busy: OnBusy
-    ) -> None:
-        self._loop, self._root, self._thread_of = loop, root, thread_of
+    def __init__(self, loop: Any) -> None:
+        self._loop, threads = loop, Threads.of_saver(loop.checkpointer)
+        assert threads is not None
+        self._root = root = threads.of(loop.config)
+        self._stream, self._running = root.stream, root.running
         # A node may run a graph on a thread of its own, which is no subgraph.
-        self._is_subgraph = (
-            bool(loop.config["configurable"].get("checkpoint_ns")) and loop.is_nested
-        )
-        self._turn = Turn(root.stream, busy)
+        self._is_subgraph = loop.is_nested and loop.config["configurable"].get("checkpoint_ns")
+        self._turn = Turn(root.stream, threads.busy)
         self._guarded, self._began = set[str](), 0
 
     @contextmanager
@@ -61,7 +60,7 @@ class GraphRun:
             await to_its_end(self._end)
 
     def _begin(self) -> None:
-        loop, running = self._loop, self._root.running
+        loop, running = self._loop, self._running
         if loop.durability != "exit":
             self._guarded = _guarded_tools(loop.nodes, set())
             if MIDDLEWARE_CHANNEL not in loop.specs:
@@ -70,7 +69,7 @@ class GraphRun:
             running.guarded |= self._guarded
             return
         running.turn, running.guarded, running.claimed = self._turn, set(self._guarded), set()
-        self._began = self._root.stream.now().seq
+        self._began = self._stream.now().seq
         resumes = loop.input is None or isinstance(loop.input, Command)
         running.after, running.stopped = 0 if resumes else self._began, None
         if resumes:
@@ -79,30 +78,29 @@ class GraphRun:
             running.unsaved = {}
 
     def _stopped(self, error: LimitExceeded) -> LimitExceeded:
-        """LangGraph saves no error that it lets through. The program gets a plain one."""
+        """Fail the run, since LangGraph saves no error that it lets through. Give a plain error."""
         if self._is_subgraph:
             return error
         self._count_unsaved()
-        fail(self._root.stream, plain := LimitExceeded(str(error), limit=error.limit))
+        fail(self._stream, plain := LimitExceeded(str(error), limit=error.limit))
         return error if self._loop.is_nested else plain
 
     def _count_unsaved(self) -> None:
         """Store the model calls whose replies no node kept, so that a restart renews no limit."""
-        stream, running = self._root.stream, self._root.running
-        if running.unsaved and not self._is_subgraph:
-            replies, running.unsaved = running.unsaved.values(), {}
-            stream.append(*(Late(stream.now().state.run, reply) for reply in replies))
+        replies, self._running.unsaved = self._running.unsaved.values(), {}
+        if replies:
+            self._stream.append(*(Late(self._stream.now().state.run, reply) for reply in replies))
 
     def _resume(self) -> None:
         """A node that runs tools by itself starts over, so its calls are claimed on its behalf."""
-        stream = self._root.stream
+        stream = self._stream
         self._allow_calls_of_update()
 
         def claims(view: View) -> list[Event]:
             calls = self._unguarded(view)
             if doubted := pending(call for call in calls if call.doubt):
                 raise uncertain_error(stream.id, doubted, "")
-            self._root.running.claimed = {call.seq for call in calls}
+            self._running.claimed = {call.seq for call in calls}
             return [ToolStarted(call.seq) for call in calls]
 
         if self._unguarded(stream.now()):
@@ -111,64 +109,52 @@ class GraphRun:
 
     def _allow_calls_of_update(self) -> None:
         """No graph has run since `update_state` made these, or it would have claimed them."""
-        with (root := self._root).lock:
-            root.catch_up()
-            _, latest = root.checkpoint("", root.latest.get("")) or (0, {})
+        with self._root.read() as ledger:
+            _, latest = self._root.checkpoint("", ledger.latest.get(""))
             if latest.get("metadata", {}).get("source") != "update":
                 return
-            since = root.checkpoints[""].get(latest["parent"], 0)
-        calls = (call for call in root.stream.now().state.unanswered if call.doubt == "unguarded")
+            since = ledger.checkpoints[""].get(latest["parent"], 0)
+        calls = (call for call in self._stream.now().state.unanswered if call.doubt == "unguarded")
         new = (c for c in calls if c.seq > since and c.made and restated_run(c.made) is None)
-        root.stream.append(*(Decision(call.seq, True) for call in new))
+        self._stream.append(*(Decision(call.seq, True) for call in new))
 
     def _require_no_settled_call(self) -> None:
         """Only a guard gives the graph a result that a person has recorded."""
-        with (root := self._root).lock:
-            root.catch_up()
-            saved = root.checkpoints.get("", {}).get(root.latest.get("", ""), 0)
-            for entry in root.ledger.between(saved, root.seq):
-                result = entry.event if entry.records else None
-                if isinstance(result, ToolResult) and result.wire is None:
-                    call = root.stream.record(result.call or 0)
-                    if call and self._is_unguarded(call.event):
-                        raise InvalidInput(
-                            f"The call at event {call.seq} is settled, but its node runs tools "
-                            "by itself and would run it again. Give the graph the result with "
-                            "update_state, or send a new message."
-                        )
+        with self._root.read() as ledger:
+            saved = ledger.checkpoints.get("", {}).get(ledger.latest.get("", ""), 0)
+            since = [entry.event for entry in ledger.between(saved, ledger.seq) if entry.records]
+        for result in since:
+            is_settled = isinstance(result, ToolResult) and result.wire is None
+            call = self._stream.record(call_of(result) or 0) if is_settled else None
+            if call and self._is_unguarded(call.event):
+                raise InvalidInput(
+                    f"The call at event {call.seq} is settled, but its node runs tools by itself "
+                    "and would run it again. Give the graph the result with update_state, or send "
+                    "a new message."
+                )
 
     def _end(self) -> None:
-        """A graph that has paused in good order is known not to have finished its open calls."""
-        self._count_unsaved()
-        asks = self._loop.status == "pending"  # A node has called `interrupt`.
-        if self._is_subgraph or not (asks or self._loop.status in _PAUSED):
+        """A graph that has paused in good order has not run its open calls, so they are allowed."""
+        if self._is_subgraph:
             return
-        stream, claimed = self._root.stream, self._root.running.claimed
-        calls = (call for call in self._unguarded(stream.now()) if call.doubt)
-        own = [call.seq for call in calls if call.seq > self._began or call.seq in claimed]
-        stream.append(*(Decision(seq, True) for seq in own))
+        self._count_unsaved()
+        if self._loop.status in _PAUSED:
+            calls = (call.seq for call in self._unguarded(self._stream.now()) if call.doubt)
+            own = [seq for seq in calls if seq > self._began or seq in self._running.claimed]
+            self._stream.append(*(Decision(seq, True) for seq in own))
 
     def _unguarded(self, view: View) -> list[OpenCall]:
         """The open calls that no guard has claimed or is known to be going to."""
-        return [
-            call for call in view.state.unanswered if not call.key and self._is_unguarded(call.made)
-        ]
+        return [c for c in view.state.unanswered if not c.key and self._is_unguarded(c.made)]
 
     def _is_unguarded(self, call: object) -> bool:
-        is_new_to_us = isinstance(call, ToolCall) and call.name not in self._guarded
-        return is_new_to_us and getattr(call, "guarded", None) is False
+        return type(call) is ToolCall and call.guarded is False and call.name not in self._guarded
 
     def _with_guard(self, node: Any) -> Any:
         tools = node.bound
         if not isinstance(tools, ToolNode) or _has_guard(tools):
             return node
-        guard = Guard(
-            self._thread_of,
-            "raise",
-            how_to_report="",
-            raises=True,
-            channel=internals.messages_key(tools),
-        )
+        guard = Guard(self._root.threads, channel=internals.messages_key(tools))
         inner, ainner = internals.wrappers(tools)
         ainner = ainner or (inner and partial(_on_a_thread, inner))
         wrap, awrap = partial(_nested, guard.run, inner), partial(_nested, guard.arun, ainner)

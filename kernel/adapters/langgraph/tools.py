@@ -1,14 +1,8 @@
-"""The wrapper that claims each tool call before it runs, and records its result at once.
-
-Attachments that LangChain would turn into text, handed to it as content blocks.
-
-Callbacks that see what a model or a tool is really given, past any inner middleware.
-"""
+"""The guard around a graph's tool calls: each is claimed before it runs, and recorded at once."""
 
 import asyncio
-import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -16,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools.base import TOOL_MESSAGE_BLOCK_TYPES
@@ -24,33 +18,30 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
-from msgspec.structs import replace
 
 from ...errors import InvalidInput, LimitExceeded, UncertainCall
-from ...events import CallRef, Decision, Media, Record, State, ToolResult, ToolStarted
+from ...events import CallRef, Decision, Media, Record, State, ToolResult
 from ...formats.media import address, as_words, is_image, is_pdf, padded
 from ...formats.payloads import kind_of, obj
 from ...formats.tool_media import text_and_media
-from ...polling import seconds_since
 from ...runs import outcomes
-from ...runs.guard import Attempt, current, pass_on_doubt
+from ...runs.guard import current, pass_on_doubt
 from ...runs.outcomes import Outcome
 from ...runs.terms import OnUncertain, check_policy
-from ...values import plain
-from .. import lifecycle
+from ..calls import FrameworkCall, gone_error
 from . import internals, messages
-from . import thread as waiting
 from .batch import Batch, write
 from .ledger import FRAMEWORK
-from .thread import Thread
+from .thread import Thread, Threads
 
-_Execute = Callable[[ToolCallRequest], Awaitable[Any]]
 # A graph with this channel has `saver.middleware`, which its tool node does not show.
 MIDDLEWARE_CHANNEL = "kernel_guard"
 _ONE_QUESTION = (
     "Another call is waiting for a person's answer, so this one was stopped at its question. "
     "Ask again."
 )
+_watch: ContextVar[BaseCallbackHandler | None] = ContextVar("kernel_watch", default=None)
+register_configure_hook(_watch, inheritable=False)
 
 
 # `handle_tool_errors` turns any other exception into a result, and the graph would go on.
@@ -63,44 +54,44 @@ class _InvalidInput(InvalidInput, GraphBubbleUp):
 
 
 class Guard:
-    """Runs each call at most once. A tool's exception is recorded, then raised if `raises` is set.
+    """Runs each call at most once, and finds it among the messages in `channel`.
 
-    Otherwise it goes to the model as the call's result.
+    A tool's exception is recorded. Then it is raised if `raises` is set, and otherwise goes to the
+    model as the call's result. `hint` is how the user would ask for `uncertain="report"`.
     """
 
     def __init__(
         self,
-        thread_of: Callable[[RunnableConfig], Thread],
-        uncertain: OnUncertain,
+        threads: Threads,
+        uncertain: OnUncertain = "raise",
+        hint: str = "",
         *,
-        how_to_report: str,
-        raises: bool,
+        raises: bool = True,
         channel: str = "messages",
     ) -> None:
         check_policy(uncertain)
-        self.thread_of, self.uncertain, self.how_to_report = thread_of, uncertain, how_to_report
+        self.threads, self.uncertain, self.hint = threads, uncertain, hint
         self.raises, self.channel = raises, channel
         self._in_flight: dict[str, list[asyncio.Event]] = {}
 
-    def run(self, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Any:
+    def run(self, request: ToolCallRequest, execute: Callable[..., Any]) -> Any:
         with _past_the_error_handler():
-            config = request.runtime.config
-            call = _Call(self, waiting.until_saved(self.thread_of(config), config), request)
+            call = _Call(self, self.threads.of_node(request.runtime.config), request)
+            return call.given(call.run(lambda: execute(_with_pictures(request))))
 
-            def tool() -> Any:
-                with watched(call.watch):
-                    return execute(passed_on(request))
+    async def arun(self, request: ToolCallRequest, execute: Callable[..., Any]) -> Any:
+        async def tool() -> Any:
+            return await execute(_with_pictures(request))
 
-            return call.given(call.run(tool))
-
-    async def arun(self, request: ToolCallRequest, execute: _Execute) -> Any:
-        """A node ends at its first exception, which must not abandon the calls still in flight."""
         task, done = internals.task(request.runtime.config), asyncio.Event()
         others = self._in_flight.setdefault(task, [])
         others.append(done)
         try:
-            return await self._arun_one(request, execute)
+            with _past_the_error_handler():
+                call = _Call(self, await self.threads.aof_node(request.runtime.config), request)
+                return await asyncio.to_thread(call.given, await call.arun(tool))
         except Exception:
+            # A node ends at its first exception, which must not abandon the calls still in flight.
             done.set()
             for other in others:
                 await other.wait()
@@ -110,63 +101,64 @@ class Guard:
             if all(other.is_set() for other in others):
                 self._in_flight.pop(task, None)
 
-    async def _arun_one(self, request: ToolCallRequest, execute: _Execute) -> Any:
-        with _past_the_error_handler():
-            config = request.runtime.config
-            call = _Call(self, await waiting.auntil_saved(self.thread_of(config), config), request)
 
-            async def tool() -> Any:
-                with watched(call.watch):
-                    return await execute(passed_on(request))
+class _Call(FrameworkCall, BaseCallbackHandler):
+    """One call on its way through the guard, with its result as LangGraph's own message.
 
-            return await asyncio.to_thread(call.given, await call.arun(tool))
+    As a callback, it sees what its tool is really given and raises, past any inner middleware.
+    """
 
-
-class _Call(Attempt):
-    """One call on its way through the guard, with its result as LangGraph's own message."""
+    raise_error = True
 
     def __init__(self, guard: Guard, thread: Thread, request: ToolCallRequest) -> None:
-        terms = lifecycle.framework_terms(_with_hints(request.tool), guard.uncertain)
-        super().__init__(thread.stream, replace(terms, how_to_report=guard.how_to_report))
+        super().__init__(thread.stream, _with_hints(request.tool), guard.uncertain, guard.hint)
         self.guard, self.thread, self.request = guard, thread, request
-        self.call = request.tool_call
+        self.call, self.config = request.tool_call, request.runtime.config
         self.runs_as = self.call["name"], self.call["args"]
-        self.task = internals.task(request.runtime.config)
+        self.last_error: BaseException | None = None
         # LangGraph hands out a node's answers by position, so with two calls asking, one could
         # get the approval that was meant for the other. Only the first to ask is answered.
-        self.asker_key = f"langgraph:asker:{self.task}"
+        self.asker_key = f"langgraph:asker:{internals.task(self.config)}"
         self.as_asker = State(FRAMEWORK, "asker", {"call": self.call["id"]})
-        ns = request.runtime.config["configurable"]["checkpoint_ns"]
-        self.was_crowded_out = False
-        self.watch = ToolWatch(self.call["id"], ns, self._starting)
+        self.asked_second = False
 
     def find(self) -> None:
         with self.thread.lock:
-            self.seq = write(self.thread, self._locate)
-            self.label = self.thread.ledger.calls[self.seq]
-            if outcome := self.thread.ledger.outcomes.get(self.label):
+            self.seq, ledger = write(self.thread, self._locate), self.thread.ledger
+            self.label = ledger.calls[self.seq]
+            if outcome := ledger.outcomes.get(self.label):
                 self.known = Outcome(outcome.records[0])
                 return
-            place = self.thread.ledger.between(0, self.seq)[-1].place
-        self._vouch(new=place > self.thread.running.loaded)
-        asker = self.thread.stream.keyed(self.asker_key)
+            place = ledger.between(0, self.seq)[-1].place
+        self._allow_if_untouched(is_new=place > self.thread.running.loaded)
+        asker = self.stream.keyed(self.asker_key)
         if asker and asker[0].event != self.as_asker:
-            internals.hide_answers(self.request.runtime.config)
-        refusal = lifecycle.if_masked(self.stream, self.seq, self.call["args"])
-        self.terms = replace(self.terms, refusal=refusal)
+            internals.hide_answers(self.config)
+        self.refuse_if_masked(self.call["args"])
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), watched(self):
+            yield
+
+    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **about: Any) -> None:
+        ns, given = obj(about.get("metadata")).get("langgraph_checkpoint_ns"), about.get("inputs")
+        own = self.call["id"], self.config["configurable"]["checkpoint_ns"]
+        if (about.get("tool_call_id"), ns) == own and given is not None:
+            self.last_error = None
+            if (serialized["name"], given) != self.runs_as:
+                self.runs_as = serialized["name"], given
+                self.record_edit(*self.runs_as)
+
+    def on_tool_error(self, error: BaseException, **about: Any) -> None:
+        self.last_error = error
 
     def given(self, outcome: Outcome) -> Any:
         """What the graph gets, or has raised to it."""
-        raises = outcome.ran and self.guard.raises and not self.was_crowded_out
-        if outcome.record is None or raises or (outcome.ran and outcome.error is None):
+        raises = self.guard.raises and not self.asked_second
+        if outcome.record is None or (outcome.ran and (raises or outcome.error is None)):
             return outcome.give()
-        return self.recorded()
-
-    def recorded(self) -> Any:
-        """The outcome that is in the log, in the form in which the tool gave it."""
-        with self.thread.lock:
-            self.thread.catch_up()
-            ledger = self.thread.ledger
+        with self.thread.read() as ledger:
             if self.label in ledger.commands:
                 return self.thread.decode(ledger.commands[self.label])
             # Without an outcome, the result in the history came from an unguarded run.
@@ -179,24 +171,23 @@ class _Call(Attempt):
     def _as_first_given(self, first: CallRef, answer: ToolMessage) -> Any:
         """What the equal call's tool returned, with its artifact or `Command`, for this call."""
         is_own = first.session == self.thread.chat.id
-        with (thread := self.thread if is_own else self.thread.of_session(first.session)).lock:
-            thread.catch_up()
-            name = thread.ledger.calls.get(first.seq)
-            if (entry := thread.ledger.outcomes.get(name)) is None:
+        thread = self.thread if is_own else Thread(self.thread.threads, first.session)
+        with thread.read() as ledger:
+            name = ledger.calls.get(first.seq)
+            if (entry := ledger.outcomes.get(name)) is None:
                 return answer
-            command = thread.ledger.commands.get(name)
+            command = ledger.commands.get(name)
             output = thread.decode(command) if command else messages.fresh(entry.value)
         for message in _tool_messages(output):
             if message.tool_call_id == getattr(entry.value, "tool_call_id", None):
                 message.id, message.tool_call_id = answer.id, answer.tool_call_id
         return output or answer
 
-    def returned(self, output: Any, duration: float) -> Record | None:
-        if self.watch.error:  # A retry or an error handler has made a message of it.
-            pass_on_doubt(self.watch.error)
-        answer = next(
-            (m for m in _tool_messages(output) if m.tool_call_id == self.call["id"]), None
-        )
+    def returned(self, output: Any, duration: float) -> None:
+        if self.last_error:  # A retry or an error handler has made a message of it.
+            pass_on_doubt(self.last_error)
+        answers = (m for m in _tool_messages(output) if m.tool_call_id == self.call["id"])
+        answer = next(answers, None)
 
         def record(batch: Batch) -> None:
             if answer is None:
@@ -208,7 +199,6 @@ class _Call(Attempt):
                 batch.state("command", {"call": self.seq, "value": batch.encode(output)})
 
         write(self.thread, record)
-        return None
 
     def raised(self, error: Exception, duration: float) -> Record | None:
         pauses = isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
@@ -218,73 +208,66 @@ class _Call(Attempt):
         if self.stream.append(self.as_asker, key=self.asker_key)[0].event == self.as_asker:
             self.stream.append(Decision(self.seq, True))
             return None
-        self.was_crowded_out = True
+        self.asked_second = True
         result = ToolResult(error=_ONE_QUESTION, call=self.seq, name=self.name, error_type="Busy")
         return outcomes.finish(self.stream, result)
 
-    def _vouch(self, new: bool) -> None:
+    def _allow_if_untouched(self, is_new: bool) -> None:
         """Allow a call that was stored as unguarded, if nothing can have run it.
 
-        That is so if it is `new` since this graph began, or names no tool, or was claimed by this
-        run for want of a known guard.
+        That is so if it `is_new` since this graph began, or names no tool, or was claimed by this
+        run only because no guard was known for it.
         """
-        call = self.thread.stream.now().call(self.seq)
-        is_ours = self.seq in self.thread.running.claimed and bool(call and not call.key)
-        if not (call and call.made and (is_ours or call.doubt == "unguarded")):
+        call = self.stream.now().call(self.seq)
+        if not (call and call.made) or call.held or call.cut_off:
             return
-        safe = new or is_ours or self.request.tool is None
-        if safe and not (call.held or call.cut_off):
-            outcomes.if_unchanged(self.thread.stream, call, lambda _: Decision(self.seq, True))
-
-    def _starting(self, name: str, arguments: dict[str, Any]) -> None:
-        """Record an edit, such as a reviewer's, that inner middleware made after the claim."""
-        if (name, arguments) != self.runs_as:
-            self.runs_as = name, arguments
-            edit = ToolStarted(self.seq, name=name, arguments=plain(arguments, lenient=True))
-            self.thread.stream.transact(lambda _: [edit], sync=True)
+        is_ours = self.seq in self.thread.running.claimed and not call.key
+        if is_ours or (call.doubt == "unguarded" and (is_new or self.request.tool is None)):
+            outcomes.if_unchanged(self.stream, call, lambda _: Decision(self.seq, True))
 
     def _locate(self, batch: Batch) -> int:
         """The seq of the call in the history, where it is put if need be."""
-        said = self._messages()
-        at = next((at for at in reversed(range(len(said))) if self._is_in(said[at])), None)
-        if at is None:  # The graph made the call up.
-            said, at = (
-                [AIMessage("", id=self.task + str(self.call["id"]), tool_calls=[self.call])],
-                0,
-            )
+        state, key = self.request.state, self.guard.channel
+        found = state.get(key) if isinstance(state, dict) else getattr(state, key, state)
+        replies = [m for m in found if isinstance(m, AIMessage)] if isinstance(found, list) else []
+        while replies and not any(map(self._is, replies[-1].tool_calls)):
+            replies.pop()
+        if not replies:  # The graph made the call up.
+            id = internals.task(self.config) + str(self.call["id"])
+            replies = [AIMessage("", id=id, tool_calls=[self.call])]
             # Or it outlived its message, in a task that was saved before that was lost.
-            if batch.ledger.lost_calls and self._is_resumed() and not batch.find(said)[0]:
-                raise lifecycle.gone_error(self.thread.stream, max(batch.ledger.lost_calls))
-        entry = batch.find(said[: at + 1])[at] or batch.store(said[at], main=False)
+            if batch.ledger.lost_calls and self._is_resumed() and not batch.find(replies)[0]:
+                raise gone_error(self.stream, max(batch.ledger.lost_calls))
+        entry = batch.find(replies)[-1] or batch.store(replies[-1], main=False)
         if entry.place not in batch.ledger.shown:
             batch.restate(entry)
-        calls = batch.ledger.shown[entry.place].calls
-        made = said[at].tool_calls
+        calls, made = batch.ledger.shown[entry.place].calls, replies[-1].tool_calls
         alike = [index for index, call in enumerate(made) if self._is(call)]
         return calls[next((index for index in alike if made[index] is self.call), alike[0])].seq
 
     def _is_resumed(self) -> bool:
         """Whether the graph began at this step, by resuming or by time travel."""
-        steps = internals.current(self.request.runtime.config)
-        ns = max(steps, key=len)
-        seq, data = self.thread.checkpoint(ns, steps[ns]) or (0, {})
+        steps = internals.current(self.config)
+        seq, data = self.thread.checkpoint(ns := max(steps, key=len), steps[ns])
         return seq <= self.thread.running.loaded or data["metadata"].get("source") == "fork"
-
-    def _messages(self) -> list[Any]:
-        state, key = self.request.state, self.guard.channel
-        found = state.get(key) if isinstance(state, dict) else getattr(state, key, state)
-        return [m for m in found if isinstance(m, AIMessage)] if isinstance(found, list) else []
-
-    def _is_in(self, message: AIMessage) -> bool:
-        return any(map(self._is, message.tool_calls))
 
     def _is(self, call: Any) -> bool:
         return all(call[key] == self.call[key] for key in ("id", "name", "args"))
 
 
+@contextmanager
+def watched(watch: BaseCallbackHandler) -> Iterator[None]:
+    """Give LangChain one more callback, for the code inside."""
+    token = _watch.set(watch)
+    try:
+        yield
+    finally:
+        _watch.reset(token)
+
+
 def calling_node() -> RunnableConfig:
     """The config of the node whose tool is running, for a graph in there that has no saver."""
-    return call.request.runtime.config if isinstance(call := current.get(), _Call) else {}
+    return call.config if isinstance(call := current.get(), _Call) else {}
 
 
 def _with_hints(tool: Any) -> object:
@@ -315,30 +298,24 @@ def _past_the_error_handler() -> Iterator[None]:
         raise _InvalidInput(str(error)) from error
 
 
-def passed_on(request: ToolCallRequest) -> ToolCallRequest:
-    """The request with a copy of its tool, whose output is converted before LangChain sees it."""
+def _with_pictures(request: ToolCallRequest) -> ToolCallRequest:
+    """The request with a copy of its tool, whose attachments LangChain will not turn into text."""
     tool: Any = request.tool
-    func: Any = getattr(tool, "func", None)
-    coroutine: Any = getattr(tool, "coroutine", None)
 
     def converted(output: Any) -> Any:
         if tool.response_format == "content_and_artifact" and isinstance(output, tuple) and output:
             return _content(output[0]), *output[1:]
         return _content(output)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return converted(func(*args, **kwargs))
+    def func(*args: Any, **kwargs: Any) -> Any:
+        return converted(tool.func(*args, **kwargs))
 
-    async def acall(*args: Any, **kwargs: Any) -> Any:
-        return converted(await coroutine(*args, **kwargs))
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return converted(await tool.coroutine(*args, **kwargs))
 
-    if not (func or coroutine):
-        return request
-    update = {
-        "func": func and wraps(func)(call),
-        "coroutine": coroutine and wraps(coroutine)(acall),
-    }
-    return request.override(tool=tool.model_copy(update=update))
+    both: dict[str, Any] = {"func": func, "coroutine": coroutine}
+    update = {k: wraps(own)(new) for k, new in both.items() if (own := getattr(tool, k, None))}
+    return request.override(tool=tool.model_copy(update=update)) if update else request
 
 
 def _content(output: Any) -> Any:
@@ -357,63 +334,3 @@ def _block(part: str | Media) -> dict[str, Any]:
         name = part.name or "document.pdf"
         return {"type": "file", "mime_type": "application/pdf", "filename": name, **source}
     return {"type": "text", "text": part if isinstance(part, str) else as_words(part)}
-
-
-_watch: ContextVar[BaseCallbackHandler | None] = ContextVar("kernel_watch", default=None)
-register_configure_hook(_watch, inheritable=False)
-
-
-@contextmanager
-def watched(watch: BaseCallbackHandler) -> Iterator[None]:
-    token = _watch.set(watch)
-    try:
-        yield
-    finally:
-        _watch.reset(token)
-
-
-class ModelWatch(BaseCallbackHandler):
-    """The last call of a model, which after a retry or a fallback is the one that answered."""
-
-    run_inline = True
-
-    def __init__(self) -> None:
-        self.sent: list[BaseMessage] | None = None
-        self.settings: dict[str, Any] = {}
-        self.duration: float | None = None
-        self.first_token: float | None = None
-
-    def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
-        self.sent, self.settings = messages[0], about.get("invocation_params") or {}
-        self.first_token, self._start = None, time.perf_counter()
-
-    def on_llm_new_token(self, token: Any, **about: Any) -> None:
-        self.first_token = self.first_token or self._elapsed()
-
-    def on_llm_end(self, response: Any, **about: Any) -> None:
-        self.duration = self._elapsed()
-
-    def _elapsed(self) -> float | None:
-        return None if self.sent is None else seconds_since(self._start)
-
-
-class ToolWatch(BaseCallbackHandler):
-    """Tells `starting` the name and arguments of the tool that is about to run for one call.
-
-    `error` is what its last try raised.
-    """
-
-    raise_error = True
-
-    def __init__(self, id: str | None, ns: str, starting: Callable[[str, Any], None]) -> None:
-        self._call, self._starting = (id, ns), starting
-        self.error: BaseException | None = None
-
-    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **about: Any) -> None:
-        ns = (about.get("metadata") or {}).get("langgraph_checkpoint_ns")
-        if (about.get("tool_call_id"), ns) == self._call and about.get("inputs") is not None:
-            self.error = None
-            self._starting(serialized["name"], about["inputs"])
-
-    def on_tool_error(self, error: BaseException, **about: Any) -> None:
-        self.error = error

@@ -7,11 +7,11 @@ try:
 except ImportError as error:
     raise missing_extra("openai-agents", "The OpenAI Agents SDK adapter") from error
 
-from . import private
+from . import internals
 from .hooks import KernelHooks, around_run
 from .session import KernelSession
 
 __all__ = ["KernelHooks", "KernelSession"]
 
-private.check()
-private.wrap_runs(around_run)
+internals.check()
+internals.wrap_runs(around_run)

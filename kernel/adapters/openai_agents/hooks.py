@@ -1,44 +1,34 @@
-"""What is put around each run on a `KernelSession`: its turn, its guard, and its record."""
+"""What is put around each run of the SDK: its turn, its limits, and the hooks that record it."""
 
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
-from agents import (
-    Agent,
-    AgentHookContext,
-    FunctionTool,
-    ModelResponse,
-    RunConfig,
-    RunContextWrapper,
-    RunHooks,
-    RunState,
-    Tool,
-    TResponseInputItem,
-    UserError,
-)
-from agents.memory import OpenAIResponsesCompactionSession
+import agents
+from agents import Agent, Handoff, ModelResponse, RunConfig, RunHooks, RunState, Tool
+from msgspec.structs import replace
 
+from ...capture.http import adapters
 from ...errors import InvalidInput, KernelError, LimitExceeded
-from ...events import Reply, State
+from ...events import Reply, State, Usage
+from ...formats.payloads import obj, tier, units
+from ...formats.responses import fees
+from ...formats.settings import settings_of
 from ...polling import seconds_since, to_its_end
-from ...runs import guard
-from ...runs import workers as turns
+from ...runs import terms, workers
 from ...runs.branches import join_caller
-from ...runs.run import fail
-from ...runs.terms import OnUncertain, check_policy
-from .. import lifecycle, spending
-from . import facts, private
-from . import session as history
-from . import tools as tool_calls
-from .items import FRAMEWORK
-from .recorder import Recorder, Response, is_trip
-from .session import KernelSession, Link, in_run, link_of
+from .. import runs
+from ..runs import Account, require_within_limits
+from . import internals, session, tools
+from .internals import Run
+from .items import FRAMEWORK, model_name, usage_of
+from .recorder import ItemRecorder
+from .session import KernelSession
 
 
-class KernelHooks(RunHooks[Any]):
+class KernelHooks(nullcontext["KernelHooks"], RunHooks[Any]):
     """Options for the runs on a session: pass it as `Runner.run(..., session=session, hooks=)`.
 
     A call that may have run raises `UncertainCall`, unless `uncertain` is "report". `busy` is as
@@ -49,60 +39,25 @@ class KernelHooks(RunHooks[Any]):
         self,
         session: KernelSession,
         *,
-        uncertain: OnUncertain = "raise",
-        busy: turns.OnBusy = "wait",
+        uncertain: terms.OnUncertain = "raise",
+        busy: workers.OnBusy = "wait",
         model: str | None = None,
     ) -> None:
         if not isinstance(session, KernelSession):
             raise InvalidInput("KernelHooks takes the run's session. Pass KernelSession(chat).")
-        check_policy(uncertain)
-        turns.check_policy(busy)
+        terms.check_policy(uncertain)
+        workers.check_policy(busy)
+        super().__init__(self)
         self._options = session, uncertain, busy, model
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *error: object) -> None:
-        pass
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        pass
-
-
-async def around_run(
-    run: Callable[[Any], Awaitable[Any]], agent: Any, input: Any, given: dict[str, Any]
-) -> Any:
-    """Every run of the SDK passes here. One that is not on a `KernelSession` is left alone."""
-    session, hooks, config = given.get("session"), given["hooks"], given.get("run_config")
-    while isinstance(session, OpenAIResponsesCompactionSession):
-        session = session.underlying_session
-    options = hooks
-    if not isinstance(hooks, KernelHooks):
-        options = KernelHooks(session) if isinstance(session, KernelSession) else None
+async def around_run(run: Run, agent: Any, input: Any, given: dict[str, Any]) -> Any:
+    """Every run of the SDK passes here. One that has nothing to do with a log is left alone."""
     # A run inside one of our tools must not be taken for the run around it.
-    caller = tool_calls.in_run.get()
-    outer_link, outer_calls = in_run.set(None), tool_calls.in_run.set(None)
-    config = RunConfig(**config) if isinstance(config, dict) else config
+    caller = tools.in_run.get()
+    outer_run, outer_calls = session.in_run.set(None), tools.in_run.set(None)
     try:
-        if options is None:
-            # An `EncryptedSession` may store nothing in plain text, but can wait for its turn.
-            async with AsyncExitStack() as stack:
-                if isinstance(inner := getattr(session, "underlying_session", None), KernelSession):
-                    turn = turns.Turn(link_of(inner).stream, "wait")
-                    await stack.enter_async_context(turn.aheld())
-                if call := spending.limited_caller():
-                    hooks = _Delegate(call, hooks, config)
-                return await run(hooks)
-        own, uncertain, busy, model = options._options  # noqa: SLF001
-        link = Link(await lifecycle.session_for_run(link_of(own).chat))
-        in_run.set((own, link))
-        link.recorder = Recorder(turn := turns.Turn(link.stream, busy), link.sent, uncertain)
-        async with turn.aheld():
-            ours = _Run(link, link.recorder, hooks, config, model)
-            return await ours.carry_out(run, agent, input)
+        return await _dispatch(run, agent, input, given)
     except LimitExceeded as error:
         if caller:  # The SDK would tell the caller's model of it, and go on.
             caller.refusal = error
@@ -110,214 +65,292 @@ async def around_run(
     finally:
         # A coroutine that is dropped unfinished is closed in another context.
         with suppress(ValueError):
-            in_run.reset(outer_link)
-            tool_calls.in_run.reset(outer_calls)
+            session.in_run.reset(outer_run)
+            tools.in_run.reset(outer_calls)
 
 
-class _Delegate(RunHooks[Any]):
-    """Counts each model call of a run that has no session, against the limits of its caller."""
+async def _dispatch(run: Run, agent: Any, input: Any, given: dict[str, Any]) -> Any:
+    hooks, config = given["hooks"], given.get("run_config")
+    config = RunConfig(**config) if isinstance(config, dict) else config
+    layers = internals.layers_of(given.get("session"))
+    own = next((layer for layer in layers if isinstance(layer, KernelSession)), None)
+    has_options = isinstance(hooks, KernelHooks)
+    if not has_options and own is None:
+        return await run(_Unrecorded(hooks, config) if runs.limited_caller() else hooks)
+    # A wrapper may hide what the items say, so the hooks must not write that beside them.
+    wrapper = "" if has_options or layers[0] is own else type(layers[0]).__name__
+    options: Any = hooks._options if has_options else (own, "raise", "wait", None)  # noqa: SLF001
+    own, uncertain, busy, model = options
+    assert own is not None
+    if (has_options or own._has_budget) and any(map(internals.encrypts, layers)):  # noqa: SLF001
+        raise internals.encryption_error()
+    chat = await runs.session_for_run(own._outside_runs.chat)  # noqa: SLF001
+    session.in_run.set((own, recorder := ItemRecorder(chat, uncertain, busy)))
+    async with recorder.turn.aheld():
+        if not wrapper:
+            return await _Recorded(recorder, hooks, config, model).carry_out(run, agent, input)
+        if recorder.stream.journal.policy.limits:
+            raise _wrapper_error(wrapper, "its limits cannot be kept", "open the log without them")
+        return await _raising_our_errors(run(_Unrecorded(hooks, config, wrapper)))
 
-    def __init__(self, call: guard.Attempt, own: RunHooks[Any], config: RunConfig | None) -> None:
-        self._call, self._own, self._config = call, own, config
+
+def _wrapper_error(wrapper: str, harm: str, way_out: str) -> InvalidInput:
+    return InvalidInput(
+        f"This run's KernelSession is wrapped in {wrapper}, so {harm}. Pass the KernelSession "
+        f"itself, or {way_out}. If the wrapper hides nothing from the log, pass "
+        "hooks=KernelHooks(session)."
+    )
+
+
+async def _raising_our_errors(run: Awaitable[Any]) -> Any:
+    """The SDK wraps what is raised around a tool in an error of its own."""
+    try:
+        return await run
+    except agents.UserError as error:
+        if not isinstance(ours := error.__cause__, KernelError):
+            raise
+    raise ours
+
+
+def _is_asking() -> bool:
+    """Whether a run with a session is calling its model, so that a capture need not record that."""
+    span = agents.get_current_span() if session.in_run.get() else None
+    return span is not None and span.span_data.type in ("generation", "response")
+
+
+adapters.append(_is_asking)
+
+
+class _Unrecorded(RunHooks[Any]):
+    """The hooks of a run that is not recorded, around the user's `own`.
+
+    Inside a tool, it keeps to its caller's limits. Under a `wrapper` of a `KernelSession`, no guard
+    stands before its tools, so only repeatable ones may run.
+    """
+
+    def __init__(self, own: RunHooks[Any], config: RunConfig | None, wrapper: str = "") -> None:
+        self._own, self._config, self._wrapper = own, config, wrapper
+        self._caller = runs.limited_caller()
         for name in dir(self):
-            if name.startswith("on_") and name not in vars(_Delegate):
+            if name.startswith("on_") and name not in vars(_Unrecorded):
                 setattr(self, name, getattr(own, name))
 
     async def on_llm_start(self, context: Any, agent: Agent[Any], *sent: Any) -> None:
-        model = facts.model_name(agent, self._config)
-        await lifecycle.require_within_limits(self._call.stream, model)
+        if self._caller:
+            await require_within_limits(self._caller.stream, model_name(agent, self._config))
         await self._own.on_llm_start(context, agent, *sent)
 
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
-        usage, model = facts.usage(response.usage), facts.model_name(agent, self._config)
-        account = spending.Account(context.usage, facts.usage)
-        await to_its_end(account.delegated, self._call, usage, model)
+        if self._caller:
+            usage, model = usage_of(response.usage), model_name(agent, self._config)
+            await to_its_end(runs.record_sub_agent, self._caller, usage, model, context.usage)
         await self._own.on_llm_end(context, agent, response)
 
+    async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Tool) -> None:
+        if self._wrapper and not terms.is_repeatable(internals.function_of(tool)):
+            harm = f"{tool.name} was not run: nothing would keep it from running twice"
+            raise _wrapper_error(self._wrapper, harm, "mark a harmless tool @kernel.repeatable")
+        await self._own.on_tool_start(context, agent, tool)
 
-class _Run(RunHooks[Any]):
-    """The hooks of one run. They record what a session never sees, and call the user's own."""
+
+class _Recorded(RunHooks[Any]):
+    """The hooks of one run. They record what a session never sees, and call the user's `own`."""
 
     def __init__(
         self,
-        link: Link,
-        recorder: Recorder,
+        recorder: ItemRecorder,
         own: RunHooks[Any],
         config: RunConfig | None,
         model: str | None,
     ) -> None:
-        self._link, self._stream, self._recorder = link, link.stream, recorder
+        self._recorder, self._calls = recorder, tools.ToolCalls(recorder)
         self._own, self._config, self._model = own, config, model
-        self._calls = tool_calls.ToolCalls(recorder)
         self._agents: list[Agent[Any]] = []
-        self._account: spending.Account | None = None
-        self._asked = 0.0
+        self._answered = False
         # What a streamed run raises to its reader.
         self.error: BaseException | None = None
 
-    async def carry_out(self, run: Callable[[Any], Awaitable[Any]], agent: Any, input: Any) -> Any:
-        tool_calls.in_run.set(self._calls)
-        self._agents = list(private.agents_from(agent, input))
-        for each in self._agents:
-            tool_calls.watch(*each.tools)
-        private.rebind_shells(input)
+    async def carry_out(self, run: Run, agent: Any, input: Any) -> Any:
+        recorder, calls = self._recorder, self._calls
+        terms.check_policy(recorder.uncertain)
+        tools.in_run.set(calls)
+        self._agents = list(internals.agents_from(agent, input))
+        tools.watch(*(tool for each in self._agents for tool in each.tools))
+        internals.rebind_shells(input)
         await to_its_end(self._begin)
-        self._recorder.begun = self._recorder.continues = input == []
+        recorder.hooked = True
+        recorder.begun = recorder.continues = input == []
         if not isinstance(input, RunState):
-            await self._recorder.catch_up(input, self._tools)
+            await recorder.catch_up(input, self._tools)
         try:
-            result = await self._unwrapped(run)
+            result = await _raising_our_errors(run(self))
+            if calls.refusal:  # The SDK has swallowed it, as the error of a tool.
+                raise calls.refusal
         except BaseException as error:
             # Whatever stops the failure being recorded must not hide the failure itself.
             with suppress(KernelError):
-                await to_its_end(self._end, self._calls.refusal or self.error or error)
+                ours = error if isinstance(error, KernelError) else calls.refusal
+                await to_its_end(self._end, ours or self.error or error)
             raise
         await to_its_end(self._end, self.error)
         return result
 
-    async def _unwrapped(self, run: Callable[[Any], Awaitable[Any]]) -> Any:
-        """The run, raising our errors as they are. The SDK wraps or swallows those of a tool."""
-        try:
-            result = await run(self)
-        except UserError as error:
-            if not isinstance(error.__cause__, KernelError):
-                raise
-            self._calls.refusal = error.__cause__
-        if self._calls.refusal:
-            raise self._calls.refusal
-        return result
-
-    async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
+    async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
         """Deal with the calls that a resumed state, or a handoff's filter, left open."""
-        self._join(context)
-        tool_calls.watch(*agent.tools)
-        await to_its_end(self._end_step)
+        self._account(context)
+        tools.watch(*agent.tools)
+        await to_its_end(self._recorder.end_step)
+        await self._calls.close_built_in()
         await self._recorder.catch_up(context.turn_input, self._tools)
         await self._own.on_agent_start(context, agent)
 
-    async def on_agent_end(
-        self, context: AgentHookContext[Any], agent: Agent[Any], output: Any
-    ) -> None:
-        self._recorder.answered = True
-        if self._account:
-            self._account.leave()
+    async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
+        self._answered = True
+        self._recorder.leave_account()
         await self._own.on_agent_end(context, agent, output)
 
     async def on_llm_start(
-        self,
-        context: RunContextWrapper[Any],
-        agent: Agent[Any],
-        system_prompt: str | None,
-        input_items: list[TResponseInputItem],
+        self, context: Any, agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
     ) -> None:
         """Record the instructions, if they have changed, and check the limits."""
+        recorder = self._recorder
         if self._calls.refusal:
             raise self._calls.refusal
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
-        self._join(context)
-        await to_its_end(self._calls.close_built_in)
-        if self._link.sent.context is None:
-            await to_its_end(self._recorder.end_step)
-            self._recorder.input = input_items
-            self._recorder.mend()
-            await to_its_end(lifecycle.instruct, self._stream, system_prompt)
-        self._recorder.begun |= self._link.read is None
-        model = self._model or facts.model_name(agent, self._config)
-        check = partial(lifecycle.require_within_limits, self._stream, model)
-        if self._recorder.begun:
-            await check()
+        self._account(context)
+        await self._calls.close_built_in()
+        if recorder.context is None:
+            await to_its_end(recorder.end_step)
+            recorder.input = input_items
+            recorder.mend()
+            await to_its_end(recorder.instruct, system_prompt)
+        recorder.begun |= recorder.read is None
+        model = self._model or model_name(agent, self._config)
+        if recorder.begun:
+            await require_within_limits(recorder.stream, model)
         else:
-            self._link.once_begun = check
-        self._asked = time.perf_counter()
+            recorder.check_limits = partial(require_within_limits, recorder.stream, model)
+        recorder.asked = time.perf_counter()
 
-    async def on_llm_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
-    ) -> None:
+    async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         """Keep the model call's settings, usage and duration for its reply."""
+        recorder, usage = self._recorder, usage_of(response.usage)
         items = [
             {key: value for key, value in item.items() if (key, value) != ("status", None)}
             for item in response.to_input_items()
         ]
-        config = self._config
-        model, usage = self._model or facts.model_name(agent, config), facts.usage(response.usage)
-        reply = Reply(
+        facts = Reply(
             "",
-            model=model,
-            usage=facts.charged(usage, items, agent, config),
+            model=self._model or model_name(agent, self._config),
+            usage=_with_charges(usage, items, agent, self._config),
             id=response.response_id,
-            duration=seconds_since(self._asked),
+            duration=seconds_since(recorder.asked),
         )
-        self._recorder.response = Response(items, reply, facts.settings(agent, model))
-        self._recorder.input, self._recorder.begun, self._link.once_begun = [], True, None
-        if self._account:
-            self._account.recorded(usage)
+        recorder.response, recorder.settings = (items, facts), _settings(agent, facts.model)
+        recorder.input, recorder.begun, recorder.check_limits = [], True, None
+        self._account(context).recorded(usage)
         await self._own.on_llm_end(context, agent, response)
 
-    async def on_tool_start(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
-    ) -> None:
+    async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Tool) -> None:
         """Record the call and claim it, durably, unless the user's hook stops it first."""
         await self._own.on_tool_start(context, agent, tool)
-        self._calls.account = self._join(context)
+        self._account(context)
         await to_its_end(self._write_ahead, context, agent, tool)
         await self._calls.start(context, tool)
 
-    async def on_tool_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
-    ) -> None:
+    async def on_tool_end(self, context: Any, agent: Agent[Any], tool: Tool, result: Any) -> None:
         """Record the result, with its duration and any exception behind it."""
         await to_its_end(self._calls.end, context, tool, result)
         await self._own.on_tool_end(context, agent, tool, result)
 
-    async def on_handoff(
-        self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]
-    ) -> None:
+    async def on_handoff(self, context: Any, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
         handoff = State(FRAMEWORK, "handoff", {"from": from_agent.name, "to": to_agent.name})
         self._recorder.afterwards.append(handoff)
         await self._own.on_handoff(context, from_agent, to_agent)
 
     async def _tools(self) -> dict[str, object]:
-        tools = [tool for agent in self._agents for tool in agent.tools]
+        found = [tool for agent in self._agents for tool in agent.tools]
         for agent in self._agents:
             # A filter may need the run's own context. Without its hints a tool is not repeatable.
             with suppress(Exception):
-                tools += await agent.get_mcp_tools(RunContextWrapper(None))
-        return {tool.name: private.function_of(tool) for tool in reversed(tools)}
+                found += await agent.get_mcp_tools(agents.RunContextWrapper(None))
+        return {tool.name: internals.function_of(tool) for tool in reversed(found)}
 
     def _begin(self) -> None:
-        # A resumed run starts its tools before it touches the session.
-        if any(map(private.is_encrypted, history.latest(self._stream, 1))):
-            raise private.refuse_encryption()
-        join_caller(self._stream)
-
-    def _end_step(self) -> None:
-        self._recorder.end_step()
-        self._calls.close_built_in()
+        internals.require_plain(session.latest(self._recorder.stream, 1))
+        join_caller(self._recorder.stream)
 
     def _end(self, error: BaseException | None) -> None:
-        recorder = self._recorder
+        recorder, answered = self._recorder, error is None and self._answered
         self._calls.close(failed=error is not None)
-        blocked = is_trip(type(error).__name__)
-        if blocked or (error is None and recorder.answered):
-            recorder.end_step(blocked=blocked)
+        if answered or internals.is_trip(type(error).__name__):
+            recorder.end_step(blocked=not answered)
         else:
             recorder.interrupt(paused=error is None)
-        if self._account:
-            self._account.close(self._stream)
-        if error is not None and recorder.begun:
-            fail(self._stream, error)
-        elif error is None and recorder.answered:
-            lifecycle.complete(self._stream)
+        recorder.close_account()
+        if error is not None:
+            recorder.fail(error)
+        elif answered:
+            recorder.complete()
 
-    def _write_ahead(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+    def _write_ahead(self, context: Any, agent: Agent[Any], tool: Tool) -> None:
         recorder = self._recorder
         with recorder.lock:
-            items = recorder.response.items if recorder.response else []
+            items = recorder.response[0] if recorder.response else []
             recorder.begun = True
-            step = recorder.write_ahead(facts.screened(context, agent, items))
-            step.unclear += not isinstance(tool, FunctionTool)
+            step = recorder.write_ahead(_is_screened(context, agent, items))
+            step.built_in += not isinstance(tool, agents.FunctionTool)
 
-    def _join(self, context: RunContextWrapper[Any]) -> spending.Account:
-        """The run's account of tokens."""
-        self._account = self._account or spending.Account(context.usage, facts.usage)
-        return self._account
+    def _account(self, context: Any) -> Account:
+        """The run's account of tokens. Only hooks see the counter, so the first one opens it."""
+        recorder = self._recorder
+        recorder.account = recorder.account or Account.join(recorder, context.usage, usage_of)
+        return recorder.account
+
+
+def _with_charges(
+    used: Usage, items: list[Any], agent: Agent[Any], config: RunConfig | None
+) -> Usage | None:
+    """With its fees, and the tier that was asked for: the SDK drops the one that answered."""
+    given = agent.model_settings.resolve(config.model_settings if config else None)
+    asked = {**(given.extra_args or {}), **obj(given.extra_body)}.get("service_tier")
+    return None if used == Usage() else replace(used, tier=tier(asked), units=units(**fees(items)))
+
+
+def _settings(agent: Agent[Any], model: str | None) -> dict[str, Any]:
+    """The agent's own settings, since hooks are not shown the request."""
+    given = agent.model_settings.to_json_dict()
+    stated = {
+        **(given.pop("extra_args", None) or {}),
+        **given,
+        "model": model,
+        "tools": [_schema(tool) for tool in (*agent.tools, *agent.handoffs)] or None,
+        "output_type": agent.output_type and getattr(agent.output_type, "__name__", None),
+    }
+    return settings_of({name: value for name, value in stated.items() if value is not None})
+
+
+def _is_screened(context: Any, agent: Agent[Any], items: list[Any]) -> bool:
+    """Whether a guardrail or a handoff's filter has yet to judge the step of these items."""
+    config = getattr(context, "run_config", None) or RunConfig()
+    has_guardrails = agent.output_guardrails or config.output_guardrails
+    may_end_the_run = agent.tool_use_behavior != "run_llm_again"
+    filtered = {
+        _schema(handoff)["name"]
+        for handoff in agent.handoffs
+        if config.handoff_input_filter or getattr(handoff, "input_filter", None)
+    }
+    hands_off = any(item.get("name") in filtered for item in items)
+    return bool(has_guardrails and may_end_the_run) or hands_off
+
+
+def _schema(tool: Any) -> dict[str, Any]:
+    if isinstance(tool, Agent):
+        return {"type": "function", "name": Handoff.default_tool_name(tool)}
+    if isinstance(tool, Handoff):
+        name, words, schema = tool.tool_name, tool.tool_description, tool.input_json_schema
+    elif hasattr(tool, "params_json_schema"):
+        name, words, schema = tool.name, tool.description, tool.params_json_schema
+    else:
+        return {"type": tool.name}
+    return {"type": "function", "name": name, "description": words, "parameters": schema}

@@ -4,29 +4,20 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, TypeVar
 
+import agents
+from agents.models import get_default_model
 from msgspec.structs import replace
 
+from ... import events as e
 from ...errors import InvalidInput
-from ...events import (
-    Erased,
-    Event,
-    Instructions,
-    Record,
-    Reply,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-    Wire,
-    call_of,
-    tag_of,
-)
+from ...events import Erased, Event, Record, Reply, ToolCall, ToolResult, UserTurn, Wire
 from ...folds.history import mark_of
 from ...formats.payloads import obj
 from ...formats.responses import FUNCTION_CALLS, NAME, ResponsesWriter, read_messages
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
 from ...formats.wire import stored_form
 from ...store.codec import NO_TIME
-from ..lifecycle import NOT_RUN, call_ids, messages_of
+from ..calls import NOT_RUN, call_ids, with_their_calls
 
 E = TypeVar("E", bound=Event)
 FRAMEWORK = "openai-agents"
@@ -36,13 +27,16 @@ UNSAVED = Wire(FRAMEWORK, {"unsaved": True})
 BATCH = "batch"
 
 
-def to_events(items: Sequence[Any]) -> list[Event]:
+def check_items(items: Sequence[Any]) -> None:
     for item in items:
         if not isinstance(item, dict):
             raise InvalidInput(
                 f"A session's item is a dict, not {type(item).__name__}. "
                 'For a text, add {"role": "user", "content": text}.'
             )
+
+
+def to_events(items: Sequence[Any]) -> list[Event]:
     return _exact(list(items)) or [event for item in items for event in _alone(item)]
 
 
@@ -66,7 +60,7 @@ def marked(event: E, marks: dict[str, Any]) -> E:
 
 
 def is_unsaved(event: Event) -> bool:
-    """Whether to keep it from the SDK. With no "not run" result, the SDK drops that call too."""
+    """Whether to keep it from the SDK. A "not run" result is, so that the SDK drops its call."""
     return bool(mark_of(event, "unsaved")) or getattr(event, "error", None) == NOT_RUN.text
 
 
@@ -78,10 +72,10 @@ def is_built_in(record: Record) -> bool:
 
 def _in_order(records: Sequence[Record]) -> Iterator[Record]:
     """Results are stored as they arrive, and the SDK has them in the order of their calls."""
-    spoken = (r for r in records if tag_of(r.event) != "tool_started" and not is_unsaved(r.event))
+    spoken = (r for r in records if e.tag_of(r.event) != "tool_started" and not is_unsaved(r.event))
     for batch, found in groupby(spoken, lambda record: mark_of(record.event, BATCH)):
         group = list(found)
-        yield from group if batch is None else sorted(group, key=lambda r: call_of(r.event) or 0)
+        yield from group if batch is None else sorted(group, key=lambda r: e.call_of(r.event) or 0)
 
 
 def _alone(item: dict[str, Any]) -> list[Event]:
@@ -108,15 +102,6 @@ def identity(item: dict[str, Any]) -> tuple[object, ...]:
     return kind, str(item.get("id"))
 
 
-def following(history: list[Any], items: list[Any]) -> list[Any]:
-    """The new items: those after the last one that is also in `history`."""
-    old, keys = list(map(identity, history)), list(map(identity, items))
-    present = set(keys)
-    last = next((key for key in reversed(old) if key in present), None)
-    places = [at for at, key in enumerate(keys) if key == last][: old.count(last or ())]
-    return items[places[-1] + 1 :] if places else items
-
-
 def to_items(records: Sequence[Record]) -> list[Any]:
     return [item for _, items in grouped(records) for item in items]
 
@@ -130,7 +115,7 @@ def grouped(records: Sequence[Record]) -> Iterator[tuple[list[Record], list[Any]
         if isinstance(r.event, ToolCall)
     }
     writer = ResponsesWriter(repair=False)
-    for group in messages_of(_in_order(records)):
+    for group in with_their_calls(_in_order(records)):
         if turn := _turn(group, calls):
             yield group, writer.request(None, [turn])["input"]
 
@@ -140,13 +125,12 @@ def _turn(group: list[Record], calls: dict[int, Call]) -> Turn | None:
     match event:
         case UserTurn(wire=Wire(data={"bare": True})):
             return Said(seq, replace(event, wire=None))
-        case UserTurn() | Instructions():
+        case UserTurn() | e.Instructions():
             return Said(seq, event)
         case Reply() | ToolCall():
             reply = event if isinstance(event, Reply) else Reply("")
-            return ModelTurn(
-                [Spoken(seq, reply, [calls[r.seq] for r in group if r.seq in calls])], []
-            )
+            made = [calls[record.seq] for record in group if record.seq in calls]
+            return ModelTurn([Spoken(seq, reply, made)], [])
         case ToolResult():
             return ModelTurn([], [Answer(seq, event, calls.get(event.call or 0))])
         case Erased("user"):
@@ -156,3 +140,19 @@ def _turn(group: list[Record], calls: dict[int, Call]) -> Turn | None:
         case Erased("tool_result", int(call)) if call in calls:
             return ModelTurn([], [Answer(seq, ToolResult(ERASED), calls[call])])
     return None
+
+
+def usage_of(used: agents.Usage) -> e.Usage:
+    return e.Usage(
+        input=used.input_tokens,
+        output=used.output_tokens,
+        cached=used.input_tokens_details.cached_tokens or 0,
+        reasoning=used.output_tokens_details.reasoning_tokens or 0,
+        cache_write=getattr(used.input_tokens_details, "cache_write_tokens", 0) or 0,
+    )
+
+
+def model_name(agent: agents.Agent[Any], config: agents.RunConfig | None) -> str | None:
+    chosen = (config and config.model) or agent.model
+    name = getattr(chosen, "model", chosen) or get_default_model()
+    return name if isinstance(name, str) else None

@@ -1,41 +1,33 @@
-"""One record of a run: the SDK's saves decide the history, and the hooks add to it.
+"""The record of one run. What the SDK saves decides the history, and the hooks add to it.
 
-Bringing the history in line with a step that the SDK saves after its calls were written.
-
-A call is in the log before its tool runs. The SDK saves the step later, and may by then have
-changed it or dropped it. What was written ahead is then retracted, and the SDK's items follow.
+A call must be in the log before its tool runs, so it is *written ahead*. The SDK saves the step
+later, and may by then have changed or dropped it. What was written ahead is then retracted, and
+the SDK's items follow.
 """
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from agents.run_config import ModelInputData
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...events import (
-    Event,
-    Failure,
-    Record,
-    Reply,
-    Retraction,
-    ToolCall,
-    ToolResult,
-    ToolStarted,
-    UserTurn,
-    call_of,
-)
+from ... import events as e
+from ...events import Event, Record, Reply, ToolCall, ToolResult
 from ...folds.alignment import link
 from ...folds.history import RESTATES
-from ...formats.payloads import obj
+from ...formats.payloads import obj, without
 from ...journal.journal import Policy
 from ...journal.view import View
+from ...log import Session
 from ...polling import to_its_end
 from ...runs import outcomes
+from ...runs.branches import join_caller
 from ...runs.terms import OnUncertain
-from ...runs.workers import Turn
-from .. import lifecycle
-from ..lifecycle import messages_of
+from ...runs.workers import OnBusy
+from ..calls import Tools, abandon_open_calls, with_their_calls
+from ..runs import Projection, Recorder
+from . import internals
 from .items import (
     BATCH,
     UNSAVED,
@@ -48,124 +40,95 @@ from .items import (
     to_items,
 )
 
-_SAID = ("user", "system", "developer")
 WITHHELD = "The tool ran, but the run ended before its output was accepted."
+_DROPPED = "The tool was started, and its output was not kept."
 
 
-class Sent:
-    """Holds what `model_input` built for the model call that has no recorded reply yet."""
+class Step(Struct):
+    """What the hooks know of a step that the SDK has not saved. It began after seq `after`.
 
-    context: Any = None
+    A guardrail or a filter may yet remove the content of a `screened` step, so only its calls are
+    written, and `results` holds back their results by call id. `built_in` counts the running tools
+    that are not functions, whose results the hooks never see.
+    """
 
-    def take(self) -> Any:
-        context, self.context = self.context, None
-        return context
-
-
-class Response(Struct):
-    """A model's `items`, the `facts` of its call, and the `settings` that it was sent."""
-
-    items: list[Any]
-    facts: Reply
-    settings: dict[str, Any]
+    after: int
+    screened: bool = False
+    results: dict[str, ToolResult] = {}
+    built_in: int = 0
 
 
-class Recorder:
-    def __init__(self, turn: Turn, sent: Sent, uncertain: OnUncertain) -> None:
-        self.turn, self.stream, self.sent, self.uncertain = turn, turn.stream, sent, uncertain
-        self.lock = threading.RLock()
-        # A response waits here until the SDK saves it, or one of its tools starts.
-        self.response: Response | None = None
+class ItemRecorder(Recorder):
+    """Until it is `hooked` to a run, it only appends the items that it is given."""
+
+    def __init__(self, chat: Session, uncertain: OnUncertain = "raise", busy: OnBusy = "wait"):
+        super().__init__(chat, uncertain, busy)
+        self.hooked = False
+        # Whether the run uses the session. If not, the hooks are all that there is to go by.
+        self.uses_session = False
+        # Whether the run has no input, and so goes on with the session's current run.
+        self.continues = False
+        # The history that the SDK last read, until it adds an item.
+        self.read: list[Any] | None = None
+        # A streamed run saves its input after `on_llm_start`, so its limits are checked then.
+        self.check_limits: Callable[[], Awaitable[None]] | None = None
+        # The SDK's own list of what it is about to send the model, which `mend` changes in place.
+        self.input: list[Any] = []
+        # A response's items and facts wait here until the SDK saves it, or one of its tools starts.
+        self.response: tuple[list[Any], Reply] | None = None
         self.step: Step | None = None
         # What follows the step in the timeline, such as its handoff.
         self.afterwards: list[Event] = []
-        # Whether the run uses the session. If not, the hooks are all that there is to go by.
-        self.saves = False
-        self.begun = self.answered = False
-        # Whether it has no input, and so goes on with the current run.
-        self.continues = False
-        # The SDK's own list of what it is about to send the model, which `mend` changes in place.
-        self.input: list[Any] = []
-        # The content of the user's item, twice, if it is a retry of the current run's turn.
-        self._repeated: list[Any] | None = None
+        # The input that `project` has stored, so that it is not stored again when the SDK saves it.
+        self._early: list[Any] = []
+        # The content of the user's item, if it is a retry of the current run's turn.
+        self._retried: Any = None
         # The items of the calls that `catch_up` answered, and of those answers.
         self._abandoned: list[Any] = []
 
-    def add(self, items: list[Any]) -> None:
+    def sdk_read(self, items: list[Any]) -> None:
+        self.uses_session, self.read, self._early = True, items, []
+
+    async def sdk_saves(self, items: list[Any]) -> None:
         """The SDK saves a run's input, a step, or both."""
-        with self.lock:
-            said = [at for at, item in enumerate(items) if item.get("role") in _SAID]
-            rest = items[said[-1] + 1 :] if said else items
-            if said and not (rest and self.step):
-                if not rest:
-                    self.interrupt()
-                self._begin(items[: said[-1] + 1])
-                items = rest
-            if items:
-                self._keep(items)
+        if self.hooked:
+            internals.require_plain(items)
+        self.uses_session = True
+        if items:
+            await to_its_end(self._add, items)
+        check, self.check_limits = self.check_limits, None
+        if check:
+            await check()
 
-    def _begin(self, items: list[Any]) -> None:
-        if not self.response:
-            self.sent.context = None
-        events = to_events(items)
-        turn = events[-1]
-        if (
-            isinstance(turn, UserTurn)
-            and lifecycle.repeats(self.stream, turn)
-            and not self._tripped
-        ):
-            self._repeated = [items[-1].get("content")] * 2
-            # A streamed run saves its input after `on_llm_start`, and before it sends it.
-            self.mend()
-        else:
-            last = self.turn.marked(turn) if isinstance(turn, UserTurn) else turn
-            self.stream.append(*events[:-1], last)
-        self.begun = True
+    def project(self, context: Projection, given: ModelInputData) -> list[Any]:
+        """The items of `context(chat)`, which the model is sent in place of the `given` ones."""
+        # A streamed run saves its input only after this, too late for the context.
+        read, self.read = self.read, None
+        new = [] if read is None else _new_items(read, given.input)
+        if any(item.get("role") == "user" for item in new):
+            self._add(new)
+            self._early = new
+        self.end_step()
+        self.instruct(given.instructions)
+        self.context = context(self.chat)
+        items: str | list[Any] = self.context.to("openai-responses")["input"]
+        return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
-    @property
-    def _tripped(self) -> bool:
-        """A run that a guardrail ended is over. The same input begins another."""
-        run = self.stream.now().current_run()
-        return any(isinstance(r.event, Failure) and is_trip(r.event.error_type) for r in run)
-
-    def _keep(self, items: list[Any]) -> None:
-        """End the step, of which the SDK keeps these items."""
-        response, step, afterwards = self.response, self.step, self.afterwards
-        self.response, self.step, self.afterwards = None, None, []
-        if response:
-            self._reply(response, to_events(items))
-        elif items or step:
-            self.stream.transact(lambda view: saved(view, items, step))
-        self.stream.append(*afterwards)
-
-    def _reply(self, response: Response, events: list[Event]) -> None:
-        """Append what the SDK kept of a response, with the model call's usage and time."""
-        sent, facts = self.sent.take(), response.facts
-        if not (events and isinstance(events[0], Reply | ToolCall)):
-            lifecycle.cost_only(self.stream, facts, response.settings)
-            self.stream.append(*events)
-            return
-        said = events.pop(0) if isinstance(events[0], Reply) else facts
-        stop = "tool_calls" if any(isinstance(event, ToolCall) for event in events) else "end"
-        told = {name: getattr(facts, name) for name in ("model", "usage", "id", "duration")}
-        events.insert(0, replace(said, stop=stop, **told))
-        lifecycle.append(self.stream, events, sent, response.settings)
-
-    def write_ahead(self, screened: bool) -> "Step":
-        """A tool is about to run, so its call must be in the log before the SDK has saved it."""
+    def write_ahead(self, screened: bool = False) -> Step:
+        """A tool is about to run, so put its call in the log."""
         with self.lock:
             # Only a resumed run starts a tool before its first model call.
-            self.saves |= not (self.step or self.response)
+            self.uses_session |= not (self.step or self.response)
             self.step = step = self.step or Step(self.stream.now().seq, screened)
             response, self.response = self.response, None
             if response:
-                items = [i for i in response.items if not step.screened or "call_id" in i]
-                self._reply(response, to_events(items))
+                items, facts = response
+                self._reply([i for i in items if not step.screened or "call_id" in i], facts)
             return step
 
     def result(self, id: str, result: ToolResult) -> None:
         with self.lock:
-            step = self.write_ahead(False)
+            step = self.write_ahead()
             if step.screened:
                 step.results[id] = outcomes.fitted(self.stream.journal.policy, result)
             else:
@@ -174,132 +137,167 @@ class Recorder:
     def end_step(self, *, blocked: bool = False) -> None:
         """The SDK will save no more of this step: it has gone on, or a guardrail `blocked` it."""
         with self.lock:
-            if not (self.saves or blocked) and (self.response or self.step):
-                for result in self.write_ahead(False).results.values():
+            if not (self.uses_session or blocked) and (self.response or self.step):
+                for result in self.write_ahead().results.values():
                     outcomes.finish(self.stream, result)
                 self.step = None
             self._keep([])
 
     def interrupt(self, *, paused: bool = False) -> None:
-        """The run has stopped inside a step. Its calls stay, so that none is made again unseen."""
+        """The run has stopped inside a step. Its calls stay, so that the model knows of them."""
         with self.lock:
             if paused and self.response:
                 self.write_ahead(screened=True)
             step, self.step = self.step, None
-            for id, result in step.results.items() if step else ():
-                told = ToolResult(None, WITHHELD, error_type="Withheld", duration=result.duration)
-                told = withheld(result) if paused else told
-                outcomes.finish(
-                    self.stream, replace(told, call=result.call, id=id, name=result.name)
-                )
+            for id, held in step.results.items() if step else ():
+                stopped = ToolResult(None, WITHHELD, error_type="Withheld", duration=held.duration)
+                told = _without_output(held) if paused else stopped
+                outcomes.finish(self.stream, replace(told, call=held.call, id=id, name=held.name))
             self._keep([])
 
-    async def catch_up(self, input: object, tools: lifecycle.Tools) -> None:
+    async def catch_up(self, input: object, tools: Tools) -> None:
         """Answer the calls that an interrupted run left open, unless `input` has their results."""
-        if (spared := await to_its_end(self._spared, input)) is None:
+        run = await to_its_end(self._run_with_open_calls)
+        if not run:
             return
-        if seqs := await lifecycle.abandon_open_calls(self.stream, self.uncertain, tools, spared):
-            run = await to_its_end(lambda: self.stream.now().current_run())
-            items = to_items([r for r in run if r.seq in seqs or call_of(r.event) in seqs])
-            answered = {item["call_id"] for item in items if "output" in item}
-            self._abandoned += [item for item in items if item.get("call_id") in answered]
-
-    def _spared(self, input: object) -> set[object] | None:
-        """The ids of the calls that get their results from elsewhere. None if no call is open."""
-        if not (view := self.stream.now()).state.unanswered:
-            return None
         given = [obj(item) for item in input] if isinstance(input, list) else []
         spared = {item.get("call_id") for item in given if "output" in item}
-        made = to_items(view.current_run())
-        return (spared | {item.get("call_id") for item in made if item.get("async") is True}) - {
-            None
-        }
+        spared |= {item.get("call_id") for item in to_items(run) if item.get("async") is True}
+        if seqs := await abandon_open_calls(self.stream, self.uncertain, tools, spared - {None}):
+            run = await to_its_end(lambda: self.stream.now().current_run())
+            items = to_items([r for r in run if r.seq in seqs or e.call_of(r.event) in seqs])
+            answered = {item["call_id"] for item in items if "output" in item}
+            self._abandoned += [item for item in items if item.get("call_id") in answered]
 
     def mend(self) -> None:
         """The SDK read the history before the run began. Bring its input in line with the log."""
         sent = self.input
         turns = [at for at, item in enumerate(sent) if item.get("role") == "user"]
         place = turns[-1] if turns and not self.continues else len(sent)
-        if [sent[at].get("content") for at in turns[-2:]] == self._repeated:
+        last_two = [sent[at].get("content") for at in turns[-2:]]
+        if self._retried is not None and last_two == [self._retried] * 2:
             del sent[place]
         present = {item.get("call_id") for item in sent}
         # An item's id ties it to reasoning that the SDK has dropped, so it is left out.
         sent[place:place] = [
-            {key: value for key, value in item.items() if key != "id"}
-            for item in self._abandoned
-            if item.get("call_id") not in present
+            without(item, "id") for item in self._abandoned if item.get("call_id") not in present
         ]
 
+    def _run_with_open_calls(self) -> list[Record]:
+        view = self.stream.now()
+        return view.current_run() if view.state.unanswered else []
 
-def is_trip(error_type: str | None) -> bool:
-    return (error_type or "").endswith("GuardrailTripwireTriggered")
+    def _add(self, items: list[Any]) -> None:
+        early, self._early, self.read = self._early, [], None
+        if early and identity(early[-1]) == identity(items[-1]):
+            return
+        join_caller(self.stream)
+        if not self.hooked:
+            self.append(to_events(items))
+            return
+        with self.lock:
+            said = [item.get("role") in ("user", "system", "developer") for item in items]
+            end_of_input = max((at + 1 for at, is_said in enumerate(said) if is_said), default=0)
+            input, rest = items[:end_of_input], items[end_of_input:]
+            if input and not (rest and self.step):
+                if not rest:
+                    self.interrupt()
+                self._begin(input)
+                items = rest
+            if items:
+                self._keep(items)
+
+    def _begin(self, input: list[Any]) -> None:
+        if not self.response:
+            self.context = None
+        *before, turn = to_events(input)
+        if self.is_retry(turn) and not any(map(_is_trip, self.stream.now().current_run())):
+            self._retried = input[-1].get("content")
+            # A streamed run saves its input after `on_llm_start`, and before it sends it.
+            self.mend()
+        else:
+            self.stream.append(*before, self.marked(turn))
+        self.begun = True
+
+    def _keep(self, items: list[Any]) -> None:
+        """End the step, of which the SDK keeps these items."""
+        response, step, afterwards = self.response, self.step, self.afterwards
+        self.response, self.step, self.afterwards = None, None, []
+        if response:
+            self._reply(items, response[1])
+        elif items or step:
+            self.stream.transact(lambda view: _saved(view, items, step))
+        if afterwards:
+            self.stream.append(*afterwards)
+
+    def _reply(self, items: list[Any], facts: Reply) -> None:
+        """Append what the SDK kept of a response, with the model call's usage and time."""
+        events = to_events(items)
+        if not (events and isinstance(events[0], Reply | ToolCall)):
+            self.count_discarded(facts)
+            self.stream.append(*events)
+            return
+        said = events.pop(0) if isinstance(events[0], Reply) else facts
+        stop = "tool_calls" if any(isinstance(event, ToolCall) for event in events) else "end"
+        told = {name: getattr(facts, name) for name in ("model", "usage", "id", "duration")}
+        self.append([replace(said, stop=stop, **told), *events])
 
 
-_DROPPED = "The tool was started, and its output was not kept."
+def _is_trip(record: Record) -> bool:
+    """A run that a guardrail ended is over, so the same input begins another."""
+    return isinstance(record.event, e.Failure) and internals.is_trip(record.event.error_type)
 
 
-class Step(Struct):
-    """What the hooks know of a step that the SDK has not saved. It began after seq `after`.
-
-    The content of a `screened` step may yet be blocked or filtered, so only its calls are written.
-    `results` holds back such a step's results, by call id. `unclear` counts the running tools that
-    are not functions, whose results the hooks never see.
-    """
-
-    after: int
-    screened: bool = False
-    results: dict[str, ToolResult] = {}
-    unclear: int = 0
+def _new_items(history: list[Any], items: list[Any]) -> list[Any]:
+    """The items after the last one that is also in `history`."""
+    old, keys = list(map(identity, history)), list(map(identity, items))
+    present = set(keys)
+    last = next((key for key in reversed(old) if key in present), None)
+    places = [at for at, key in enumerate(keys) if key == last][: old.count(last or ())]
+    new = items[places[-1] + 1 :] if places else items
+    # An input callback may repeat history in front of the new turn.
+    return [item for item in new[:-1] if item not in history] + new[-1:]
 
 
-def saved(view: View, items: list[Any], step: Step | None) -> list[Event]:
+def _saved(view: View, items: list[Any], step: Step | None) -> list[Event]:
     """The events after which the history holds `items` for this step, and nothing else of it."""
-    run = view.current_run()
+    run, held = view.current_run(), step.results if step else {}
     calls = {r.event.id: r for r in run if isinstance(r.event, ToolCall)}
-    ahead = _ahead(run, items, step, {record.seq: id for id, record in calls.items()})
-    written = to_items(ahead)
-    stored = _as_stored(view.journal.policy, items, ahead)
+    ahead = _written_ahead(run, items, step, {record.seq: id for id, record in calls.items()})
+    written, stored = to_items(ahead), _as_stored(view.journal.policy, items, ahead)
     missing = [item for item, form in zip(items, stored, strict=True) if form not in written]
-    plain = _events(missing, step)
-    # The new results come after those that were written ahead, or among them.
-    among = [marked(e, {BATCH: step.after}) for e in plain if step and isinstance(e, ToolResult)]
-    dropped = step and set(step.results) - {item.get("call_id") for item in missing}
-    changed = dropped or any(is_unsaved(record.event) for record in ahead)
-    for events in () if changed else (plain, among):
-        new = link(events, view.seq, view.backward())
-        after = numbered([event for event, _ in view.journal.policy.encode(new)], view.seq)
-        if to_items([*ahead, *after]) == stored:
-            return new
-    return _again(view, ahead, items, step, calls) if ahead or dropped else to_events(items)
+    dropped = held.keys() - {item.get("call_id") for item in missing}
+    if not (dropped or any(is_unsaved(record.event) for record in ahead)):
+        # It may be enough to add what is missing: after the results so far, or among them.
+        after = _events(missing, held)
+        among = [marked(r, {BATCH: step.after}) for r in after if step and type(r) is ToolResult]
+        for events in after, among:
+            new = link(events, view.seq, view.backward())
+            records = numbered([event for event, _ in view.journal.policy.encode(new)], view.seq)
+            if to_items([*ahead, *records]) == stored:
+                return new
+    return _restated(view, ahead, items, step, calls) if ahead or dropped else to_events(items)
 
 
-def _ahead(
+def _written_ahead(
     run: list[Record], items: list[Any], step: Step | None, ids: dict[int, str | None]
 ) -> list[Record]:
     """The step's records that are in the log already. A resumed run's are found by call id."""
-    named = {
-        (str(item.get("type")).endswith("_output"), item["call_id"])
-        for item in items
-        if isinstance(item.get("call_id"), str)
-    }
+    named = [item for item in items if isinstance(item.get("call_id"), str)]
+    outputs = {i["call_id"] for i in named if str(i.get("type")).endswith("_output")}
+    made = {i["call_id"] for i in named if not str(i.get("type")).endswith("_output")}
 
     def belongs(record: Record) -> bool:
-        event = record.event
-        if not isinstance(event, Reply | ToolCall | ToolResult):
-            return False
-        if step and record.seq > step.after:
-            return True
-        if isinstance(event, ToolResult):
-            return (True, ids.get(event.call or 0)) in named
-        return isinstance(event, ToolCall) and (False, event.id) in named
+        match record.event:
+            case Reply() | ToolCall() | ToolResult() if step and record.seq > step.after:
+                return True
+            case ToolResult(call=int(call)):
+                return ids.get(call) in outputs
+        return isinstance(record.event, ToolCall) and record.event.id in made
 
-    found = [record for group in messages_of(run) if any(map(belongs, group)) for record in group]
-    seqs = {record.seq for record in found}
-    return [
-        r
-        for r in run
-        if r.seq in seqs or (isinstance(r.event, ToolResult) and r.event.call in seqs)
-    ]
+    seqs = {r.seq for group in with_their_calls(run) if any(map(belongs, group)) for r in group}
+    results = {r.seq for r in run if isinstance(r.event, ToolResult) and r.event.call in seqs}
+    return [record for record in run if record.seq in seqs or record.seq in results]
 
 
 def _as_stored(policy: Policy, items: list[Any], ahead: list[Record]) -> list[Any]:
@@ -310,20 +308,21 @@ def _as_stored(policy: Policy, items: list[Any], ahead: list[Record]) -> list[An
     items = [short.get(identity(item), item) for item in items]
     if not policy.redact:
         return items
-    return [to_items(numbered([e for e, _ in policy.encode(to_events([i]))]))[0] for i in items]
+    masked = ([event for event, _ in policy.encode(to_events([item]))] for item in items)
+    return [to_items(numbered(events))[0] for events in masked]
 
 
-def _events(items: list[Any], step: Step | None) -> list[Event]:
-    """The items as events, with the duration and any exception that the hooks saw of a result."""
+def _events(items: list[Any], held: dict[str, ToolResult]) -> list[Event]:
+    """The items as events, with the duration and any exception of each result that was `held`."""
     events = to_events(items)
     for at, event in enumerate(events):
-        if step and isinstance(event, ToolResult) and (seen := step.results.get(event.id or "")):
+        if isinstance(event, ToolResult) and (seen := held.get(event.id or "")):
             same = to_items(numbered([seen])) == to_items(numbered([event]))
             events[at] = replace(seen if same else event, call=None, duration=seen.duration)
     return events
 
 
-def _again(
+def _restated(
     view: View,
     ahead: list[Record],
     items: list[Any],
@@ -334,20 +333,18 @@ def _again(
 
     A call that was started stays in the log even if the SDK dropped it, marked as `UNSAVED`.
     """
-    again = {RESTATES: view.state.run}
-    kept = _events(items, step)
+    again, held = {RESTATES: view.state.run}, step.results if step else {}
+    kept, events = _events(items, held), _retractions(ahead)
     made = [record.event for record in ahead if isinstance(record.event, ToolCall)]
-    ended = {r.event.call: r.event for r in ahead if isinstance(r.event, ToolResult)}
+    results = {r.event.call: r.event for r in ahead if isinstance(r.event, ToolResult)}
+    # These are by call id. `seqs` follows a call that is stored again.
+    seqs = {id: call.seq for id, call in calls.items()}
+    ended = {id: results[seq] for id, seq in seqs.items() if seq in results}
     doubted = {call.seq for call in view.state.unanswered if call.doubt}
-    touched = {id for id, call in calls.items() if call.seq in ended or call.seq in doubted}
-    running = touched - set(step.results if step else ())
-    if step and not step.unclear:
+    started = ended.keys() | {id for id, seq in seqs.items() if seq in doubted}
+    running = started - ended.keys() - held.keys()
+    if step and not step.built_in:
         running = {id for id in running if not is_built_in(calls[id])}
-    stay = {event.id for event in kept if isinstance(event, ToolCall)}
-    answered = {event.id for event in kept if isinstance(event, ToolResult)}
-
-    events: list[Event] = _retractions(ahead)
-    seqs = {id: record.seq for id, record in calls.items()}
 
     def add(event: Event) -> None:
         events.append(event)
@@ -356,38 +353,36 @@ def _again(
 
     def close(id: str | None) -> None:
         """Say again what became of a call for which the SDK has no output."""
-        old = ended.get(calls[id].seq)
-        if old is None and id in running:
-            if seqs[id] != calls[id].seq:
-                add(ToolStarted(seqs[id], view.state.calls.open[calls[id].seq].key))
-            return
-        result = withheld(old or (step.results.get(id or "") if step else None))
-        result = replace(result, call=seqs[id], id=id, name=getattr(calls[id].event, "name", None))
-        add(marked(result, again) if old else result)
+        if id not in running:
+            result = _without_output(ended.get(id) or held.get(id or ""))
+            name = getattr(calls[id].event, "name", None)
+            result = replace(result, call=seqs[id], id=id, name=name)
+            add(marked(result, again) if id in ended else result)
+        elif seqs[id] != calls[id].seq:
+            add(e.ToolStarted(seqs[id], view.state.calls.open[calls[id].seq].key))
 
-    dropped = [call for call in made if call.id in touched - stay]
-    if dropped:
+    kept_calls = {event.id for event in kept if isinstance(event, ToolCall)}
+    if dropped := [call for call in made if call.id in started - kept_calls]:
         add(marked(Reply("", stop="tool_calls", wire=UNSAVED), again))
     for call in dropped:
-        over = calls[call.id].seq in ended or call.id not in running
-        add(marked(replace(call, wire=UNSAVED if over else None), again))
+        add(marked(replace(call, wire=None if call.id in running else UNSAVED), again))
     for call in dropped:
         close(call.id)
     for event in kept:
         if isinstance(event, ToolResult):
-            first = calls.get(event.id)
             event = replace(event, call=seqs.get(event.id))
-            add(marked(event, again) if first and first.seq in ended else event)
+            add(marked(event, again) if event.id in ended else event)
         else:
             add(marked(event, again) if made and isinstance(event, Reply | ToolCall) else event)
-    own = {call.id for call in made} | {id for id, call in calls.items() if call.seq in ended}
-    own |= set(step.results) if step else set()
-    for id in sorted((own & touched) - answered - {c.id for c in dropped}, key=seqs.__getitem__):
+    of_this_step = {call.id for call in made} | ended.keys() | held.keys()
+    answered = {event.id for event in kept if isinstance(event, ToolResult)}
+    left = (of_this_step & started) - answered - {call.id for call in dropped}
+    for id in sorted(left, key=seqs.__getitem__):
         close(id)
     return events
 
 
-def withheld(result: ToolResult | None) -> ToolResult:
+def _without_output(result: ToolResult | None) -> ToolResult:
     """That a tool ran, how long it took and whether it failed, with none of its words."""
     if result is None or result.error is None:
         return ToolResult(_DROPPED, duration=result.duration if result else None, wire=UNSAVED)
@@ -397,8 +392,8 @@ def withheld(result: ToolResult | None) -> ToolResult:
 
 def _retractions(records: Sequence[Record]) -> list[Event]:
     """Of these records alone, as another call's claim may lie between them."""
-    spans: list[Retraction] = []
+    spans: list[e.Retraction] = []
     for record in records:
         follows = spans and spans[-1].last == record.seq - 1
-        spans.append(Retraction(spans.pop().first if follows else record.seq, record.seq))
+        spans.append(e.Retraction(spans.pop().first if follows else record.seq, record.seq))
     return [*spans]

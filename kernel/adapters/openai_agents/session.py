@@ -1,52 +1,34 @@
-"""The SDK's `Session` protocol on a session of the log.
-
-The way from the SDK's items into the log. Each run has one of its own.
-
-Reading a session's latest items, and taking them back or replacing them.
-"""
+"""The SDK's `Session` protocol: reading the latest items, adding items and taking them back."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
+from itertools import dropwhile
 from typing import Any
 
-from agents import SessionSettings, TResponseInputItem, get_current_span, get_current_trace
+from agents import SessionSettings, TResponseInputItem
 from agents.memory import SessionABC
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 from agents.run_config import CallModelData, ModelInputData
 
-from ...capture.http import adapters
 from ...errors import LimitExceeded
-from ...events import Event, Instructions, Record, Retraction, State, ToolCall, ToolResult, tag_of
+from ...events import Event, Instructions, Record, Retraction, State, ToolResult, Wire, tag_of
 from ...folds.history import OWN_HISTORY, RESTATES, history, is_own_history, is_undo, visible
 from ...formats.responses import NAME
 from ...journal.stream import Stream
 from ...journal.view import View
-from ...log import Session, stream_of
+from ...log import Session
 from ...polling import to_its_end
-from ...runs.branches import join_caller
 from ...runs.equal_calls import CLEARED
-from .. import lifecycle
-from . import private
-from .items import FRAMEWORK, following, grouped, identity, marked, to_events, to_items
-from .recorder import Recorder, Sent
+from ..runs import Projection, check_projection
+from .items import FRAMEWORK, check_items, grouped, marked, to_events, to_items
+from .recorder import ItemRecorder
 
-# The trace of the run that last used a session here. A run reads its history before it has one.
-_trace: ContextVar[list[object] | None] = ContextVar("kernel_agents_trace", default=None)
-
-
-def _is_asking() -> bool:
-    """Whether a run with a session is calling its model, so that a capture need not record that."""
-    if not ((held := _trace.get()) and (span := get_current_span())):
-        return False
-    held[0] = held[0] or get_current_trace()
-    return held[0] is get_current_trace() and span.span_data.type in ("generation", "response")
+# The session of the run that this code is in, and the recorder of that run.
+in_run: ContextVar[tuple[object, ItemRecorder] | None] = ContextVar("kernel_run", default=None)
 
 
-adapters.append(_is_asking)
-
-
-class KernelSession(SessionABC, private.Replaceable):
+class KernelSession(SessionABC):
     """Stands in for `SQLiteSession`: pass it as `Runner.run(..., session=)`.
 
     Items are stored in `chat` as ordinary events, and come back as they went in. Runs take turns,
@@ -56,133 +38,74 @@ class KernelSession(SessionABC, private.Replaceable):
     def __init__(
         self, chat: Session, *, session_settings: SessionSettings | dict[str, Any] | None = None
     ) -> None:
-        self._own_link = Link(chat)
+        self._outside_runs, self._has_budget = ItemRecorder(chat), False
         self.session_id = chat.id
         self.session_settings = coerce_session_settings(session_settings or SessionSettings())
 
-    @property
-    def _link(self) -> "Link":
-        session, link = in_run.get() or (None, self._own_link)
-        return link if session is self else self._own_link
-
-    async def _replace(self, items: list[Any]) -> bool:
-        return await to_its_end(compact, self._link.stream, items)
-
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The latest `limit` items, oldest first. The default limit is that of the settings."""
-        self._link.used()
-        _trace.set([get_current_trace()])
-        limit = resolve_session_limit(limit, self.session_settings)
-        self._link.read = await asyncio.to_thread(latest, self._link.stream, limit)
-        self._link.early = []
-        return list(self._link.read)
+        recorder, limit = self._recorder, resolve_session_limit(limit, self.session_settings)
+        items = await asyncio.to_thread(latest, recorder.stream, limit)
+        recorder.sdk_read(items)
+        return list(items)
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Store the items, apart from those that `KernelHooks` has already recorded."""
-        self._link.used()
-        _trace.set([get_current_trace()])
-        if items:
-            await to_its_end(self._link.add, items)
-        check, self._link.once_begun = self._link.once_begun, None
-        if check:
-            await check()
+        check_items(items)
+        await self._recorder.sdk_saves(items)
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Take the latest item out of the history and return it. The timeline keeps it."""
-        item: TResponseInputItem | None = await to_its_end(pop, self._link.stream)
+        item: TResponseInputItem | None = await to_its_end(_pop, self._recorder.stream)
         return item
 
     async def clear_session(self) -> None:
         """Take every item out of the history. The timeline keeps them, until `Log.erase`."""
-        await to_its_end(clear, self._link.stream)
+        stream = self._recorder.stream
+
+        def decide(view: View) -> list[Event]:
+            return [CLEARED, view.undo_of(1, view.seq + 1)] if latest(stream, 1) else []
+
+        await to_its_end(stream.transact, decide)
 
     def model_input(
-        self, context: lifecycle.Projection
+        self, context: Projection
     ) -> Callable[[CallModelData[Any]], Awaitable[ModelInputData]]:
         """A `RunConfig.call_model_input_filter` that sends `context(chat)` as the history.
 
         For a budget, pass `functools.partial(projections.context, budget=8000)`.
         """
-        lifecycle.check_projection(context)
-        self._own_link.budgeted = True
-
-        def build(given: ModelInputData) -> ModelInputData:
-            instructions = given.instructions
-            self._link.add_input(given.input)
-            if self._link.recorder:
-                self._link.recorder.end_step()
-            lifecycle.instruct(self._link.stream, instructions)
-            sent = self._link.sent.context = context(self._link.chat)
-            items = sent.to("openai-responses")["input"]
-            if isinstance(items, str):
-                items = [{"role": "user", "content": items}]
-            return ModelInputData(items, instructions)
+        check_projection(context)
+        self._has_budget = True
 
         async def model_input(data: CallModelData[Any]) -> ModelInputData:
-            return await to_its_end(build, data.model_data)
+            given = data.model_data
+            items = await to_its_end(self._recorder.project, context, given)
+            return ModelInputData(items, given.instructions)
 
         return model_input
 
+    @property
+    def _recorder(self) -> ItemRecorder:
+        run = in_run.get()
+        return run[1] if run and run[0] is self else self._outside_runs
 
-def link_of(session: KernelSession) -> "Link":
-    return session._own_link  # noqa: SLF001
-
-
-# The session object of the run that this code is in, and that run's link.
-in_run: ContextVar[tuple[object, "Link"] | None] = ContextVar("kernel_link", default=None)
-
-
-class Link:
-    def __init__(self, chat: Session) -> None:
-        self.chat, self.stream = chat, stream_of(chat)
-        self.recorder: Recorder | None = None
-        self.sent = Sent()
-        self.budgeted = False
-        # The history that the SDK last read, until it adds an item.
-        self.read: list[Any] | None = None
-        # What `add_input` has stored, so that it is not stored again when the SDK saves it.
-        self.early: list[Any] = []
-        # A streamed run saves its input after the last hook before its model call. This follows.
-        self.once_begun: Callable[[], Awaitable[None]] | None = None
-
-    def used(self) -> None:
-        """The SDK is reading or writing the session. Call this on the caller's own stack."""
-        if (self.recorder or self.budgeted) and private.called_by_encrypted_session():
-            raise private.refuse_encryption()
-        if self.recorder:
-            self.recorder.saves = True
-
-    def add(self, items: list[Any]) -> None:
-        events = to_events(items)
-        early, self.early, self.read = self.early, [], None
-        if early and identity(early[-1]) == identity(items[-1]):
-            return
-        join_caller(self.stream)
-        if self.recorder:
-            self.recorder.add(items)
-        else:
-            lifecycle.append(self.stream, events, self.sent.take())
-
-    def add_input(self, model_input: list[Any]) -> None:
-        """Store the new turn now. A streamed run saves it only after the context is built."""
-        read, self.read = self.read, None
-        new = [] if read is None else following(read, model_input)
-        # An input callback may repeat history in front of the new turn.
-        new = [item for item in new[:-1] if item not in (read or ())] + new[-1:]
-        if any(item.get("role") == "user" for item in new):
-            self.add(new)
-            self.early = new
+    async def _atomic_replace_items(self, items: list[Any]) -> bool:
+        """The SDK's compaction calls this private method, and clears and adds if it gives False."""
+        # A user's subclass may change items in `add_items`, so it gets the clear and add.
+        is_ours = type(self) is KernelSession
+        return is_ours and await to_its_end(_compact, self._recorder.stream, items)
 
 
 def latest(stream: Stream, limit: int | None) -> list[Any]:
     if limit == 0:
         return []
-    count = None if limit is None or limit < 0 else limit
+    count = max(limit or 0, 0)
     compacted, records = _tail(stream, count)
-    return [*compacted, *to_items(records)][-(count or 0) :]
+    return [*compacted, *to_items(records)][-count:]
 
 
-def compact(stream: Stream, items: list[Any]) -> bool:
+def _compact(stream: Stream, items: list[Any]) -> bool:
     """Store `items` as the SDK's own history so far. False if they would not come back whole."""
     state = State(FRAMEWORK, OWN_HISTORY, items)
     try:
@@ -196,7 +119,7 @@ def compact(stream: Stream, items: list[Any]) -> bool:
     return True
 
 
-def pop(stream: Stream) -> Any:
+def _pop(stream: Stream) -> Any:
     popped = None
 
     def decide(view: View) -> list[Event]:
@@ -219,44 +142,33 @@ def pop(stream: Stream) -> Any:
     return popped
 
 
-def clear(stream: Stream) -> None:
-    def decide(view: View) -> list[Event]:
-        return [CLEARED, view.undo_of(1, view.seq + 1)] if latest(stream, 1) else []
-
-    stream.transact(decide)
-
-
-def _tail(stream: Stream, count: int | None) -> tuple[list[Any], list[Record]]:
-    """What a compaction left, and enough of the records after it for `count` whole items."""
-    head = stream.head()
-    if head is None:
-        return [], []
-    span = head.seq if count is None else 4 * count + 8
-    while True:
-        after = max(head.seq - span, 0)
-        taken = [
-            record.event
-            for record in stream.read(after, head.seq, topic="retraction")
-            if is_undo(record.event)
-        ]
-        cleared = max((one.last for one in taken if one.first == 1), default=0)
-        stretch = stream.read(max(after, cleared), head.seq, backward=True)
-        newest_first: list[Record] = []
+def _tail(stream: Stream, count: int) -> tuple[list[Any], list[Record]]:
+    """What a compaction left, and the records after it: enough for `count` items, or all for 0."""
+    newest_first: list[Record] = []
+    enough, erased = 4 * count, False
+    for record in visible(_back_to_last_clear(stream)):
         # An older release may have erased an event, and left the compaction that repeats it.
-        erased = False
-        for record in visible(stretch):
-            if is_own_history(record.event, FRAMEWORK) and not erased:
-                return record.event.data, _as_items(newest_first[::-1])
-            erased |= tag_of(record.event) == "erasure"
-            newest_first.append(record)
-        records = _as_items(newest_first[::-1])
-        if after <= cleared:
-            return [], records
-        while records and isinstance(records[0].event, ToolCall):
-            del records[0]
-        if _suffices(records, count or 0):
-            return [], records
-        span *= 4
+        if is_own_history(record.event, FRAMEWORK) and not erased:
+            return record.event.data, _with_items(newest_first[::-1])
+        erased |= tag_of(record.event) == "erasure"
+        newest_first.append(record)
+        if len(newest_first) == enough:
+            records = _with_items(newest_first[::-1])
+            whole = list(dropwhile(lambda r: tag_of(r.event) == "tool_call", records))
+            if _suffices(whole, count):
+                return [], whole
+            enough *= 4
+    return [], _with_items(newest_first[::-1])
+
+
+def _back_to_last_clear(stream: Stream) -> Iterator[Record]:
+    cleared = 0
+    for record in stream.read(backward=True):
+        if record.seq <= cleared:
+            return
+        if is_undo(record.event) and record.event.first == 1:
+            cleared = max(cleared, record.event.last)
+        yield record
 
 
 def _suffices(records: list[Record], count: int) -> bool:
@@ -270,7 +182,7 @@ def _suffices(records: list[Record], count: int) -> bool:
     return False
 
 
-def _as_items(records: list[Record]) -> list[Record]:
+def _with_items(records: list[Record]) -> list[Record]:
     """The history, and what came as an item though the history leaves it out.
 
     That is a second result for one call, or a system item that an import made the instructions.
@@ -280,7 +192,7 @@ def _as_items(records: list[Record]) -> list[Record]:
 
 
 def _was_an_item(event: Event) -> bool:
-    if not isinstance(event, Instructions | ToolResult) or getattr(event, "late", False):
-        return False
-    wire = event.wire
-    return wire is not None and wire.format == NAME and isinstance(wire.data.get("form"), dict)
+    match event:
+        case Instructions(wire=Wire() as wire) | ToolResult(late=False, wire=Wire() as wire):
+            return wire.format == NAME and isinstance(wire.data.get("form"), dict)
+    return False

@@ -26,11 +26,11 @@ from ...formats.wire import stored_form
 from ...journal.view import View
 from ...polling import seconds_since, to_its_end
 from ...runs import equal_calls, guard, outcomes
-from ...runs.guard import Attempt
-from .. import lifecycle, spending
-from . import facts, private
-from .items import to_events, to_items
-from .recorder import WITHHELD, Recorder
+from ..calls import NOT_RUN, FrameworkCall, require_never_started
+from ..runs import Account, record_sub_agent
+from . import internals
+from .items import model_name, to_events, to_items, usage_of
+from .recorder import WITHHELD, ItemRecorder
 
 # The calls of the run that this code is in.
 in_run: ContextVar["ToolCalls | None"] = ContextVar("kernel_calls", default=None)
@@ -40,15 +40,14 @@ _detached: set["asyncio.Task[Any]"] = set()
 _TICK = 0.02
 
 
-class _Flight(Attempt):
+class _Call(FrameworkCall):
     """A call that the SDK is running: claimed, or with a `recorded` output to give instead.
 
     It is `detached` when its run no longer waits for it. It then stores its own result.
     """
 
     def __init__(self, calls: "ToolCalls", context: Any, tool: Tool, made: ToolCall) -> None:
-        terms = lifecycle.framework_terms(private.function_of(tool), calls.uncertain)
-        super().__init__(calls.stream, terms)
+        super().__init__(calls.stream, internals.function_of(tool), calls.recorder.uncertain)
         self._calls, self.context, self.tool, self._made = calls, context, tool, made
         self.id = made.id or ""
         self.recorded: Any = None
@@ -60,11 +59,10 @@ class _Flight(Attempt):
         self.seq = self._calls.locate(self._made)
         # A built-in call is known only as the log has it.
         if isinstance(self.context, ToolContext):
-            refusal = lifecycle.if_masked(self.stream, self.seq, self._made.arguments)
-            self.terms = replace(self.terms, refusal=refusal)
+            self.refuse_if_masked(self._made.arguments)
 
     def claim(self, view: View, call: OpenCall, earlier: Effect | None) -> ToolStarted:
-        """The SDK cannot resume a call, so a repeatable one comes anew, and needs its first key."""
+        """The SDK cannot resume a call, so the model asks anew. That gets the first call's key."""
         if self.terms.repeatable:
             search = equal_calls.Search(self.terms.identity, self.terms.defaults, {}, ())
             found = equal_calls.precedent(view, call, search)
@@ -75,7 +73,7 @@ class _Flight(Attempt):
         self._claimed = time.perf_counter()
 
     def returned(self, value: Any, duration: float) -> None:
-        """The hook that ends a call gets what the model will see, even of an exception."""
+        """`value` is what the model will see. The SDK makes one even of an exception."""
         tool, recorder = self.tool, self._calls.recorder
         assert isinstance(tool, FunctionTool)
         item = _output_item(self.context, tool, value)
@@ -112,14 +110,28 @@ class _Flight(Attempt):
             raise self.error
         return output
 
-    def withhold(self) -> None:
-        result = ToolResult(None, WITHHELD, self.seq, name=self.name, error_type="Withheld")
-        outcomes.finish(self.stream, result)
+    def close(self, *, failed: bool) -> None:
+        """Record what is known of the call, whose run has ended before its last hook."""
+        if isinstance(self.error, Exception):
+            with suppress(UncertainCall):
+                self.end(error=self.error)
+        elif not self.invoked and watch(self.tool):
+            # The run ended between the claim and the tool. With a result, it can no longer begin.
+            self.result = self._finish(NOT_RUN.text, NOT_RUN.kind, self.id)
+        elif self.has_returned and failed:
+            self._finish(WITHHELD, "Withheld")
+        elif self.has_returned and internals.agent_of(self.tool):
+            # An agent that runs as a tool has paused for an approval, and will go on.
+            self.stream.append(Decision(self.seq, True))
+
+    def _finish(self, error: str, kind: str, id: str | None = None) -> Record:
+        result = ToolResult(None, error, self.seq, id, self.name, error_type=kind)
+        return outcomes.finish(self.stream, result)
 
     async def _work(self, function: Callable[[], Any]) -> Any:
         """Keeps what it would raise, since a task that raises Ctrl+C stops the event loop."""
         try:
-            async with _delegating(self, self._calls.account):
+            async with self._counted_apart():
                 with self.running():
                     output = function()
                     output = await output if inspect.isawaitable(output) else output
@@ -128,6 +140,25 @@ class _Flight(Attempt):
             return None
         self.has_returned = True
         return output
+
+    @asynccontextmanager
+    async def _counted_apart(self) -> AsyncIterator[None]:
+        """An agent that runs as a tool gets a counter of its own, until it ends."""
+        if not (agent := internals.agent_of(self.tool)):
+            yield
+            return
+        context, shared, own = self.context, self.context.usage, Usage()
+        context.usage, account = own, Account.join(self, own, usage_of)
+        try:
+            yield
+        finally:
+            context.usage = shared
+            shared.add(own)
+            if outer := self._calls.recorder.account:
+                outer.recorded(usage_of(own))
+            if rest := account.take(self):
+                model = model_name(agent, context.run_config)
+                await to_its_end(record_sub_agent, self, rest, model)
 
     async def _finish_alone(self, work: Awaitable[Any], seconds: float | None) -> None:
         try:
@@ -143,9 +174,9 @@ class _Flight(Attempt):
                     guard.pass_on_doubt(error)
                     outcomes.finish(self.stream, self._failure(error, duration))
         elif self._calls.screened or getattr(self.tool, "tool_output_guardrails", None):
-            self.withhold()
+            self._finish(WITHHELD, "Withheld")
         else:
-            Attempt.returned(self, output, duration)
+            super().returned(output, duration)
 
     def _time_left(self) -> float | None:
         limit: float | None = getattr(self.tool, "timeout_seconds", None)
@@ -156,48 +187,50 @@ class _Flight(Attempt):
         if not (limit and isinstance(error, asyncio.CancelledError)):
             return outcomes.raised(self.seq, self.name, error, duration)
         late = TimeoutError(f"no result after {limit:g} seconds")
-        return lifecycle.timed_out(self, outcomes.raised(self.seq, self.name, late, duration))
+        return self.timed_out(outcomes.raised(self.seq, self.name, late, duration))
 
 
 class ToolCalls:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.stream, self.uncertain = recorder, recorder.stream, recorder.uncertain
-        self.account: spending.Account | None = None
+    """The calls of one run that are between the hooks that start and end them."""
+
+    def __init__(self, recorder: ItemRecorder) -> None:
+        self.recorder, self.stream = recorder, recorder.stream
         # Whether a guardrail or a filter has yet to judge what the latest tools return.
         self.screened = False
-        self.open: dict[str, _Flight] = {}
+        self.open: dict[str, _Call] = {}
         # Why the guard has stopped the run.
         self.refusal: KernelError | None = None
 
-    async def start(self, context: Any, tool: Tool) -> _Flight:
+    async def start(self, context: Any, tool: Tool) -> _Call:
         if isinstance(context, ToolContext):
             arguments = read_arguments(context.tool_arguments)[0]
             made = ToolCall(context.tool_name, arguments, context.tool_call_id)
         else:
             made = await to_its_end(self._built_in, context, tool)
         self.screened = bool(self.recorder.step and self.recorder.step.screened)
-        flight = _Flight(self, context, tool, made)
-        self.open[flight.id] = flight
-        outcome = await flight.abegin()
-        if outcome and outcome.record is None:
-            outcome.give()
+        call = _Call(self, context, tool, made)
+        self.open[call.id] = call
+        outcome = await call.abegin()
         can_answer = watch(tool)
-        if outcome and outcome.record and can_answer:
-            flight.recorded = _output_of(outcome.record, tool)
-        elif outcome and outcome.record:
+        if outcome is None:
+            return call
+        if outcome.record is None:
+            return outcome.give()  # type: ignore[no-any-return]
+        if not can_answer:
             raise Conflict(
-                f'The call at event {flight.seq} of session "{self.stream.id}" has its result, so '
+                f'The call at event {call.seq} of session "{self.stream.id}" has its result, so '
                 "it was not run again. Send the message again to go on from there.",
                 session=self.stream.id,
-                expected=flight.seq,
+                expected=call.seq,
                 actual=outcome.record.seq,
             )
-        return flight
+        call.recorded = _output_of(outcome.record, tool)
+        return call
 
-    async def resume(self, context: Any, tool: Tool) -> _Flight:
+    async def resume(self, context: Any, tool: Tool) -> _Call:
         """The SDK resumes an agent that runs as a tool without calling the hooks."""
         try:
-            await to_its_end(self.recorder.write_ahead, False)
+            await to_its_end(self.recorder.write_ahead)
             return await self.start(context, tool)
         except KernelError as error:
             self.refusal = error
@@ -206,47 +239,30 @@ class ToolCalls:
     def end(self, context: Any, tool: Tool, output: object) -> None:
         """Record a function's result. Those of other tools arrive when the SDK saves the step."""
         if not isinstance(tool, FunctionTool):
-            self.recorder.write_ahead(False).unclear -= 1
-        elif (flight := self.open.pop(context.tool_call_id, None)) and not flight.detached:
-            with flight.marks:
-                if flight.is_to_run:
-                    flight.end(output)
+            self.recorder.write_ahead().built_in -= 1
+        elif (call := self.open.pop(context.tool_call_id, None)) and not call.detached:
+            with call.marks:
+                if call.is_to_run:
+                    call.end(output)
 
-    def close_built_in(self) -> None:
+    async def close_built_in(self) -> None:
         """The SDK has saved the last step, and with it the results that no hook is shown."""
-        for id, flight in list(self.open.items()):
-            if not isinstance(flight.tool, FunctionTool):
-                self.open.pop(id).release()
+        for id, call in list(self.open.items()):
+            if not isinstance(call.tool, FunctionTool):
+                await to_its_end(self.open.pop(id).release)
 
     def close(self, *, failed: bool) -> None:
         """Record what is known of the calls that the SDK never reported the end of."""
-        flights = [flight for flight in self.open.values() if not flight.detached]
+        calls = [call for call in self.open.values() if not call.detached]
         with ExitStack() as ending:
-            for flight in flights:
-                ending.callback(flight.release)
-            for flight in flights:
+            for call in calls:
+                ending.callback(call.release)
+            for call in calls:
                 # The call has a new seq if it was restated when the SDK saved the step.
-                seq = flight.is_to_run and self._find(flight.id)
+                seq = call.is_to_run and self._find(call.id)
                 if seq and self.stream.now().call(seq):
-                    flight.seq = seq
-                    self._close(flight, failed)
-
-    def _close(self, flight: _Flight, failed: bool) -> None:
-        if isinstance(flight.error, Exception):
-            with suppress(UncertainCall):
-                flight.end(error=flight.error)
-        elif not flight.invoked and watch(flight.tool):
-            # The run ended between the claim and the tool. With a result, it can no longer begin.
-            kind, text = lifecycle.NOT_RUN.kind, lifecycle.NOT_RUN.text
-            result = ToolResult(
-                None, text, flight.seq, id=flight.id, name=flight.name, error_type=kind
-            )
-            flight.result = outcomes.finish(self.stream, result)
-        elif flight.has_returned and failed:
-            flight.withhold()
-        elif flight.has_returned and private.agent_of(flight.tool):
-            # An agent that runs as a tool has paused for an approval, and will go on.
-            self.stream.append(Decision(flight.seq, True))
+                    call.seq = seq
+                    call.close(failed=failed)
 
     def _find(self, id: str | None, arguments: object = None) -> int | None:
         """The latest call with this id. Some servers reuse ids, so `arguments` narrow it down."""
@@ -262,7 +278,7 @@ class ToolCalls:
         """The seq of the call. If only a saved `RunState` has it, it is recorded now."""
         if seq := self._find(call.id, call.arguments) or self._find(call.id):
             return seq
-        lifecycle.require_never_started(self.stream, call.id)
+        require_never_started(self.stream, call.id)
         return self.stream.append(call)[0].seq
 
     def _built_in(self, context: Any, tool: Tool) -> ToolCall:
@@ -270,7 +286,7 @@ class ToolCalls:
 
         The SDK runs those of one kind in turn, and has just marked this one as begun.
         """
-        begun = private.begun(context, tool) - self.open.keys()
+        begun = internals.begun(context, tool) - self.open.keys()
         for record in self.stream.now().backward():
             if isinstance(made := record.event, ToolCall) and made.id in begun:
                 return made
@@ -290,7 +306,7 @@ def _output_item(context: ToolContext[Any], tool: FunctionTool, output: object) 
             context.tool_call,
             output,
             output_json_schema=tool.output_json_schema,
-            output_type_adapter=private.output_adapter(tool),
+            output_type_adapter=internals.output_adapter(tool),
         )
     except AgentsException:
         return ItemHelpers.tool_call_output_item(context.tool_call, output)
@@ -330,50 +346,30 @@ def watch(*tools: Tool) -> bool:
 
     The wrapper stays on the tool, and does nothing outside a run on a `KernelSession`.
     """
-    return all([private.wrap_function(tool, partial(_watched, tool)) for tool in tools])  # noqa: C419
+    return all([internals.wrap_function(tool, partial(_watched, tool)) for tool in tools])  # noqa: C419
 
 
-def _watched(tool: Tool, invoke: private.Invoke) -> private.Invoke:
+def _watched(tool: Tool, invoke: internals.Invoke) -> internals.Invoke:
     async def guarded(calls: ToolCalls, id: str, given: tuple[Any, ...]) -> Any:
-        if (flight := calls.open.get(id)) is None:
-            flight = await calls.resume(given[0], tool)
-        flight.invoked = True
-        if flight.is_to_run:
-            output = await flight.invoke(partial(invoke, *given))
-        elif (output := flight.recorded) is not None and private.agent_of(tool):
-            private.forget_pause(flight.context)
-        is_function = isinstance(flight.tool, FunctionTool)
-        return _with_pictures(flight.context, flight.tool, output) if is_function else output
+        if (call := calls.open.get(id)) is None:
+            call = await calls.resume(given[0], tool)
+        call.invoked = True
+        if call.is_to_run:
+            output = await call.invoke(partial(invoke, *given))
+        elif (output := call.recorded) is not None and internals.agent_of(tool):
+            internals.forget_pause(call.context)
+        is_function = isinstance(call.tool, FunctionTool)
+        return _with_pictures(call.context, call.tool, output) if is_function else output
 
     async def watched(*given: Any) -> Any:
         """It is `given` a context and arguments, or else a shell's request."""
         calls, about = in_run.get(), getattr(given[0], "data", None)
         id = getattr(given[0], "tool_call_id", None) or getattr(about, "call_id", "")
-        flight = calls and calls.open.get(id)
+        call = calls and calls.open.get(id)
         # A tool may call another's function itself, under its own claim.
-        if calls and id and (not flight.invoked if flight else private.agent_of(tool)):
+        if calls and id and (not call.invoked if call else internals.agent_of(tool)):
             return await guarded(calls, id, given)
         output = invoke(*given)
         return await output if inspect.isawaitable(output) else output
 
     return watched
-
-
-@asynccontextmanager
-async def _delegating(flight: _Flight, outer: spending.Account | None) -> AsyncIterator[None]:
-    """An agent that runs as a tool counts its tokens apart, until it ends."""
-    if not (agent := private.agent_of(flight.tool)):
-        yield
-        return
-    context = flight.context
-    shared, own = context.usage, Usage()
-    context.usage, account = own, spending.Account(own, facts.usage)
-    try:
-        yield
-    finally:
-        context.usage = shared
-        shared.add(own)
-        if outer:
-            outer.recorded(facts.usage(own))
-        model = facts.model_name(agent, context.run_config)
-        await to_its_end(spending.record_delegate, flight, account.take(), model)

@@ -2,44 +2,27 @@
 
 import copy
 import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from pydantic_ai import (
-    AgentRunResult,
-    CallToolsNode,
-    DeferredToolRequests,
-    RunContext,
-    UserPromptNode,
-)
+from pydantic_ai import AgentRunResult, CallToolsNode, RunContext, UserPromptNode
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelRequest,
-    ModelResponse,
-    SystemPromptPart,
-    ToolCallPart,
-)
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.output import OutputContext
-from pydantic_ai.tools import ToolDefinition
 
 from ...capture.http import adapters
-from ...errors import KernelError
-from ...log import Session, stream_of
+from ...log import Session
 from ...polling import seconds_since, to_its_end
 from ...runs.guard import Attempt
-from ...runs.run import fail
 from ...runs.terms import OnUncertain, check_policy
-from ...runs.workers import OnBusy, Turn
-from .. import lifecycle, spending
-from . import own_history, private, writing
-from .reading import to_messages, unanswered
-from .recorder import Recorder, keys_of
+from ...runs.workers import OnBusy
+from .. import runs
+from ..calls import abandon_open_calls
+from . import history, internals, writing
+from .recorder import MessageRecorder, keys_of
 from .tools import guarded
 
 
@@ -56,18 +39,16 @@ class KernelCapability(AbstractCapability[Any]):
         self,
         chat: Session,
         *,
-        context: lifecycle.Projection | None = None,
+        context: runs.Projection | None = None,
         uncertain: OnUncertain = "raise",
         busy: OnBusy = "wait",
     ) -> None:
-        self._stream = stream_of(chat)
+        self._recorder = MessageRecorder(chat, uncertain, busy)
         check_policy(uncertain)
-        private.check()
+        internals.check()
         if context is not None:
-            lifecycle.check_projection(context)
-        self._chat, self._context, self._busy = chat, context, busy
-        self._recorder = Recorder(Turn(self._stream, busy), uncertain)
-        self._unprocessed: set[object] = set()
+            runs.check_projection(context)
+        self._context, self._busy = context, busy
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -79,56 +60,50 @@ class KernelCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "KernelCapability":
         """A copy with the state of one run."""
-        fresh = copy.copy(self)
-        fresh._begin(await lifecycle.session_for_run(self._chat))  # noqa: SLF001
+        chat, fresh = await runs.session_for_run(self._recorder.chat), copy.copy(self)
+        fresh._recorder = MessageRecorder(chat, self._recorder.uncertain, self._busy)  # noqa: SLF001
         return fresh
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         """Wait for the session's turn, and record how the run ends."""
-        async with self._recorder.turn.aheld():
-            return await self._run(ctx, handler)
-
-    def _begin(self, chat: Session) -> None:
-        self._chat, self._stream = chat, stream_of(chat)
-        self._recorder = Recorder(Turn(self._stream, self._busy), self._recorder.uncertain)
-
-    async def _run(self, ctx: RunContext[Any], handler: Any) -> AgentRunResult[Any]:
-        self._recorder.account = account = spending.Account(ctx.usage, writing.usage_of)
-        try:
-            result: AgentRunResult[Any] = await handler()
-        except BaseException as error:
-            await to_its_end(self._failed, ctx.run_id, account, error)
-            raise
-        await to_its_end(self._ended, ctx.run_id, account, result)
-        return result
+        recorder = self._recorder
+        async with recorder.turn.aheld():
+            recorder.account = runs.Account.join(recorder, ctx.usage, writing.usage_of)
+            try:
+                result: AgentRunResult[Any] = await handler()
+            except BaseException as error:
+                await to_its_end(recorder.failed, ctx.run_id, error)
+                raise
+            await to_its_end(recorder.ended, ctx.run_id, result)
+            return result
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         """Load the history before the first step, and record what is new before each other."""
+        recorder = self._recorder
         if not isinstance(node, UserPromptNode):
             await self._catch_up(ctx, checked=not isinstance(node, CallToolsNode))
             return node
-        recorder = self._recorder
         said = await to_its_end(recorder.prompt_of, node, list(ctx.messages))
         if said is not None and node.deferred_tool_results is None:
-            tools = partial(private.tools_of, ctx)
-            await lifecycle.abandon_open_calls(self._stream, recorder.uncertain, tools)
+            tools = partial(internals.tools_of, ctx)
+            await abandon_open_calls(recorder.stream, recorder.uncertain, tools)
         node, pieces = await to_its_end(recorder.begin, node, said)
-        history = own_history.messages(pieces)
-        if history and ctx.agent is not None:
+        messages = history.with_prompt(pieces)
+        if messages and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
             prompt = await ctx.agent.system_prompt_parts(
                 deps=ctx.deps,
                 model=ctx.model if isinstance(ctx.model, Model) else None,
-                message_history=history,
+                message_history=messages,
                 prompt=ctx.prompt,
                 usage=ctx.usage,
             )
-            history = own_history.messages(pieces, prompt)
-            self._recorder.opening = [part.content for part in prompt]
-        resumes = node.user_prompt is None and unanswered(history)
-        if resumes and isinstance(history[-1], ModelRequest):
-            private.mark_paused(history[-1])
-        ctx.messages[:] = history
+            messages = history.with_prompt(pieces, prompt)
+            recorder.opening = [part.content for part in prompt]
+        resumes = node.user_prompt is None and history.unanswered(messages)
+        if resumes and isinstance(messages[-1], ModelRequest):
+            internals.mark_paused(messages[-1])
+        ctx.messages[:] = messages
         return node
 
     async def wrap_model_request(
@@ -137,17 +112,17 @@ class KernelCapability(AbstractCapability[Any]):
         """Record the request before a processor changes it, check the limits, and time it."""
         recorder = self._recorder
         await self._catch_up(ctx)
-        await lifecycle.require_within_limits(self._stream, _model_name(request_context))
+        await runs.require_within_limits(recorder.stream, _model_name(request_context))
         if recorder.opening is None:
             recorder.opening = [part.content for part in _system_prompt(ctx.messages)]
-        recorder.processing, recorder.asked = True, time.perf_counter()
-        self._unprocessed = keys_of(ctx.messages)
+        recorder.processing, recorder.unprocessed = True, keys_of(ctx.messages)
+        recorder.asked = time.perf_counter()
         try:
             response: ModelResponse = await handler(request_context)
         finally:
             recorder.duration = seconds_since(recorder.asked)
             if recorder.processing:
-                await to_its_end(recorder.processed, self._unprocessed)
+                await to_its_end(recorder.processed)
         recorder.heard(response)
         return response
 
@@ -156,74 +131,49 @@ class KernelCapability(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         """Record the instructions, and with a `context`, send that in place of the history."""
         self._recorder.messages = ctx.messages
-        await to_its_end(self._recorder.processed, self._unprocessed)
-        self._recorder.settings = writing.settings(request_context)
-        messages = request_context.messages
-        prompt = _system_prompt(messages)
-        instructions = getattr(messages[-1], "instructions", None)
-        text = "\n\n".join(filter(None, [*(part.content for part in prompt), instructions]))
-        await to_its_end(lifecycle.instruct, self._stream, text)
-        if self._context is not None:
-            sent = await to_its_end(self._project, self._context)
-            if isinstance(sent[-1], ModelRequest):
-                sent[-1].instructions = instructions
-            request_context.messages = _opened_with(prompt, sent)
+        await to_its_end(self._prepare, request_context)
         self._recorder.asked = time.perf_counter()
         return request_context
 
     async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: dict[str, Any],
-        handler: Any,
+        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
         """Run the call at most once, and record its result, duration and any exception."""
         return await guarded(self._recorder, ctx, call, partial(handler, args))
 
     async def wrap_output_process(
-        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+        self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any
     ) -> Any:
         """An output function is guarded as a tool is."""
-        if not output_context.has_function or ctx.partial_output or not output_context.tool_call:
-            return await handler(output)
-        return await guarded(
-            self._recorder, ctx, output_context.tool_call, partial(handler, output)
-        )
+        call, run = output_context.tool_call, partial(handler, output)
+        is_guarded = call and output_context.has_function and not ctx.partial_output
+        return await (guarded(self._recorder, ctx, call, run) if is_guarded else run())
 
     async def _catch_up(self, ctx: RunContext[Any], checked: bool = True) -> None:
         self._recorder.messages = ctx.messages
         await to_its_end(partial(self._recorder.catch_up, ctx.run_id, checked=checked))
 
-    def _project(self, context: lifecycle.Projection) -> list[ModelMessage]:
-        self._recorder.sent = context(self._chat)
-        return to_messages(self._recorder.sent)
-
-    def _ended(
-        self, run_id: str | None, account: spending.Account, result: AgentRunResult[Any]
-    ) -> None:
-        recorder = self._recorder
-        recorder.messages = result.all_messages()
-        recorder.catch_up(run_id)
-        if not isinstance(result.output, DeferredToolRequests):
-            recorder.complete()
-        account.close(self._stream)
-        own_history.keep(self._stream, recorder.messages, recorder.opening or [])
-
-    def _failed(self, run_id: str | None, account: spending.Account, error: BaseException) -> None:
-        with suppress(KernelError):
-            # A run that was cancelled, or left by its caller, has had nothing blocked.
-            self._recorder.catch_up(run_id, failed=True, checked=not isinstance(error, Exception))
-            account.close(self._stream)
-        account.leave()
-        if self._recorder.begun:
-            fail(self._stream, error)
+    def _prepare(self, request: ModelRequestContext) -> None:
+        recorder, prompt = self._recorder, _system_prompt(request.messages)
+        recorder.processed()
+        recorder.settings = writing.settings(request)
+        instructions = getattr(request.messages[-1], "instructions", None)
+        recorder.instruct("\n\n".join(filter(None, [*(p.content for p in prompt), instructions])))
+        if self._context is None:
+            return
+        recorder.context = self._context(recorder.chat)
+        sent = history.to_messages(recorder.context)
+        if isinstance(sent[-1], ModelRequest):
+            sent[-1].instructions = instructions
+        if isinstance(first := sent[0], ModelRequest):
+            sent[0] = replace(first, parts=[*prompt, *first.parts])
+        elif prompt:
+            sent.insert(0, ModelRequest(prompt))
+        request.messages = sent
 
 
-class _Delegate(AbstractCapability[Any]):
-    """Counts each model call of a run that has no session, against the limits of its caller."""
+class _Unrecorded(AbstractCapability[Any]):
+    """Keeps a run that has no session to the limits of the `call` that it is inside."""
 
     def __init__(self, call: Attempt) -> None:
         self._call = call
@@ -233,12 +183,10 @@ class _Delegate(AbstractCapability[Any]):
     ) -> Any:
         if _is_recorded(ctx):
             return await handler(request_context)
-        await lifecycle.require_within_limits(self._call.stream, _model_name(request_context))
+        await runs.require_within_limits(self._call.stream, _model_name(request_context))
         response = await handler(request_context)
-        account, usage = spending.Account(ctx.usage, writing.usage_of), response.usage
-        await to_its_end(
-            account.delegated, self._call, writing.usage_of(usage), response.model_name
-        )
+        usage, model = writing.usage_of(response.usage), response.model_name
+        await to_its_end(runs.record_sub_agent, self._call, usage, model, ctx.usage)
         return response
 
 
@@ -247,29 +195,20 @@ def _model_name(request: ModelRequestContext) -> str | None:
     return None if isinstance(request.model, FallbackModel) else request.model.model_name
 
 
-def _is_recorded(ctx: RunContext[Any]) -> bool:
-    return any(isinstance(one, KernelCapability) for one in ctx.capabilities.values())
-
-
-def _is_asking() -> bool:
-    """Whether a run that is recorded here makes this model call, which a capture then leaves."""
-    ctx = private.current_run()
-    return ctx is not None and not ctx.tool_call_id and _is_recorded(ctx)
-
-
-adapters.append(_is_asking)
-private.add_to_runs(lambda: (call := spending.limited_caller()) and _Delegate(call))
-
-
 def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:
     opening = takewhile(lambda part: isinstance(part, SystemPromptPart), messages[0].parts)
     return [part for part in opening if isinstance(part, SystemPromptPart)]
 
 
-def _opened_with(
-    prompt: list[SystemPromptPart], messages: list[ModelMessage]
-) -> list[ModelMessage]:
-    first, *rest = messages
-    if isinstance(first, ModelRequest):
-        return [replace(first, parts=[*prompt, *first.parts]), *rest]
-    return [ModelRequest(prompt), *messages] if prompt else messages
+def _is_recorded(ctx: RunContext[Any]) -> bool:
+    return any(isinstance(one, KernelCapability) for one in ctx.capabilities.values())
+
+
+def _is_asking() -> bool:
+    """Whether a run that is recorded here is calling its model, so that a capture need not."""
+    ctx = internals.current_run()
+    return ctx is not None and not ctx.tool_call_id and _is_recorded(ctx)
+
+
+adapters.append(_is_asking)
+internals.add_to_runs(lambda: (call := runs.limited_caller()) and _Unrecorded(call))

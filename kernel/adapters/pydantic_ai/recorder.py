@@ -1,63 +1,49 @@
 """One run: the history that it starts from, and each of its messages recorded once."""
 
-import threading
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeGuard
 
 from msgspec import structs
-from pydantic_ai import DeferredToolResults, UserPromptNode
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelRequest,
-    ModelResponse,
-    SystemPromptPart,
-    ToolCallPart,
-    ToolReturnPart,
-    UserPromptPart,
-)
+from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, UserPromptNode
+from pydantic_ai import messages as m
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, ToolReturnPart
 
-from ...errors import InvalidInput
-from ...events import (
-    Event,
-    Failure,
-    Record,
-    Reply,
-    Retraction,
-    ToolCall,
-    ToolResult,
-    Usage,
-    UserTurn,
-)
+from ...errors import InvalidInput, KernelError
+from ...events import Event, Failure, Reply, Retraction, ToolCall, ToolResult, Usage
 from ...folds.calls import OpenCall, open_calls
-from ...formats.payloads import Json
+from ...formats.payloads import Json, without
+from ...journal.view import View
+from ...log import Session
 from ...runs.branches import join_caller
 from ...runs.terms import OnUncertain
-from ...runs.workers import Turn
-from .. import lifecycle, spending
-from . import own_history
-from .reading import to_messages, unanswered
+from ...runs.workers import OnBusy
+from ..calls import NOT_RUN, require_never_started
+from ..runs import Recorder
+from . import history
+from .history import to_messages, unanswered
 from .writing import request_event, response_events, usage_of
 
 # What the model reads in place of an output.
 FINAL = "Final result processed."
+_TOO_LATE = "The run had its final result, so this call was not run."
+_Node = UserPromptNode[Any, Any]
 
 
-class Recorder:
-    def __init__(self, turn: Turn, uncertain: OnUncertain) -> None:
-        self.turn, self.stream, self.uncertain = turn, turn.stream, uncertain
-        self.begun = False
+class MessageRecorder(Recorder):
+    """Pydantic AI's messages have no ids, so they are told apart by their keys: see `keys_of`."""
+
+    def __init__(self, chat: Session, uncertain: OnUncertain, busy: OnBusy) -> None:
+        super().__init__(chat, uncertain, busy)
+        # The run's own list, as the latest hook saw it.
         self.messages: list[ModelMessage] = []
-        # The projection that was sent for the response that is not recorded yet.
-        self.sent: Any = None
-        # That response's settings and duration, and when it was asked for.
-        self.settings: dict[str, Any] | None = None
+        # Of the model call whose response is not recorded yet.
         self.duration: float | None = None
-        self.asked: float | None = None
-        # Whether history processors are at work, whose messages are no part of what happened.
-        self.processing = False
+        # Whether history processors are at work, whose messages are no part of what happened, and
+        # the keys of what they were given.
+        self.processing, self.unprocessed = False, set[object]()
         # The texts of the system prompt, before any history processor saw them.
         self.opening: list[str] | None = None
-        self.account: spending.Account | None = None
         # How many tools are running, and the tokens that were unrecorded before they began.
         self.running, self.unrecorded = 0, Usage()
         # Open calls that may have run, as found when the run began.
@@ -65,82 +51,47 @@ class Recorder:
         # Whether a tool has sent content of its own, which arrives as a user prompt.
         self.tools_spoke = False
         self._prompt: Any = None
-        # The keys of what is recorded, and those of the model's latest response. See `_keys`.
-        self._seen: set[object] = set()
-        self._answer: set[object] = set()
+        # The keys of what is recorded, and those of the model's latest response.
+        self._seen, self._heard = set[object](), set[object]()
         # The ids of the calls that `record_early` has recorded.
         self._early: set[str] = set()
-        self._lock = threading.Lock()
 
-    def prompt_of(self, node: UserPromptNode[Any, Any], given: list[ModelMessage]) -> Any:
+    def prompt_of(self, node: _Node, given: list[ModelMessage]) -> Any:
         """The run's prompt. None if it continues the current run."""
         join_caller(self.stream)
-        prompt = self._adopt(given, node.user_prompt)
+        prompt = self._adopt(given, node.user_prompt) if given else node.user_prompt
         if prompt is None or node.deferred_tool_results is not None:
             return prompt
-        turn = request_event(UserPromptPart(prompt), from_user=True)
-        is_retry = isinstance(turn, UserTurn) and lifecycle.repeats(self.stream, turn)
-        return None if is_retry else prompt
+        turn = request_event(m.UserPromptPart(prompt), from_user=True)
+        return None if self.is_retry(turn) else prompt
 
-    def begin(
-        self, node: UserPromptNode[Any, Any], prompt: Any
-    ) -> tuple[UserPromptNode[Any, Any], list[Json]]:
+    def begin(self, node: _Node, prompt: Any) -> tuple[_Node, list[Json]]:
         """The node to run in place of `node`, and the pieces of its history."""
-        stream, deferred = self.stream, node.deferred_tool_results
         if prompt is None:
-            stream.transact(lambda view: _cut_short(view.current_run()))
-        history = own_history.messages(pieces := own_history.load(stream))
-        self._seen.update(*map(_keys, history))
-        self.doubted = [call for call in stream.now().state.unanswered if call.doubt]
-        waiting = unanswered(history)
-        if deferred is not None and history:
-            deferred = _still_wanted(deferred, waiting, history)
-        self._prompt, self.begun = prompt, prompt is None and bool(history)
-        return replace(
-            node, user_prompt=prompt, deferred_tool_results=deferred
-        ), pieces if history else []
-
-    def _adopt(self, given: list[ModelMessage], prompt: Any) -> Any:
-        """A `message_history` fills an empty session. Otherwise it must come from the session.
-
-        Gives the run's prompt, which may have come at the end of that history.
-        """
-        if not given:
-            return prompt
-        held = to_messages(self.stream.at().history())
-        if not held:
-            for id in unanswered(given):
-                lifecycle.require_never_started(self.stream, id)
-            self._record(given, all_new=True)
-            return prompt
-        held += own_history.messages(own_history.load(self.stream))
-        known = {message.timestamp for message in held if isinstance(message, ModelResponse)}
-        seen, said = keys_of(held), [p.content for m in held for p in _prompts(m)]
-        new = [part.content for part in _prompts(given[-1]) if _key(part) not in seen]
-        if new and prompt is None:
-            prompt = new.pop()
-        foreign = any(isinstance(m, ModelResponse) and m.timestamp not in known for m in given)
-        if foreign or any(content not in said for content in new):
-            raise InvalidInput(
-                f'Session "{self.stream.id}" has a history, and message_history holds another. '
-                "Leave message_history out, or use a new session."
-            )
-        return prompt
+            self.stream.transact(_without_broken_reply)
+        messages = history.with_prompt(pieces := history.load(self.stream))
+        self._seen |= keys_of(messages)
+        self.doubted = [call for call in self.stream.now().state.unanswered if call.doubt]
+        if (deferred := node.deferred_tool_results) is not None and messages:
+            deferred = _still_wanted(deferred, messages)
+        self._prompt, self.begun = prompt, prompt is None and bool(messages)
+        node = replace(node, user_prompt=prompt, deferred_tool_results=deferred)
+        return node, pieces if messages else []
 
     def heard(self, response: ModelResponse) -> None:
         """Take this response as new, even if a cache gave the same one to an earlier run."""
-        self._answer = _keys(response)
-        self._seen -= self._answer
+        self._heard = keys_of([response])
+        self._seen -= self._heard
 
-    def processed(self, before: set[object]) -> None:
+    def processed(self) -> None:
         """Record what was added to the history on the way to the model, unless it was rewritten."""
-        with self._lock:
+        with self.lock:
             self.processing = False
-            if before <= (now := keys_of(self.messages)):
-                added = [
-                    p for m in self.messages[-2:] if isinstance(m, ModelRequest) for p in m.parts
+            if self.unprocessed <= (now := keys_of(self.messages)):
+                requests = [last for last in self.messages[-2:] if isinstance(last, ModelRequest)]
+                new = [
+                    p for request in requests for p in request.parts if _key(p) not in self._seen
                 ]
-                new = [part for part in added if _key(part) not in self._seen]
                 self.stream.append(*(request_event(part, from_user=False) for part in new))
             self._seen |= now
 
@@ -149,21 +100,19 @@ class Recorder:
 
         An answer waits until it is `checked`, since an output validator may yet block it.
         """
-        with self._lock:
+        with self.lock:
             if self.processing:
                 return
-            heard = [m for m in self.messages if self._answer and _keys(m) == self._answer]
-            own = [m for m in self.messages if m.run_id == run_id or (heard and m is heard[-1])]
+            own = self._of_run(run_id)
             if own and not self.begun:
                 # The prompt is new, even if an earlier one has the same time.
                 self._seen -= set(map(_key, _prompts(own[0])[-1:]))
-            last = max((at for at, m in enumerate(own) if m.kind == "response"), default=None)
+            last = max((at for at, one in enumerate(own) if one.kind == "response"), default=None)
             answer = own[last] if last is not None and not (checked or self._early) else None
-            if _is_answer(answer) and not _keys(answer) <= self._seen:
+            if _is_answer(answer) and not keys_of([answer]) <= self._seen:
                 self._record(own[:last])
                 if failed:
-                    facts = self._response_events(answer)[0]
-                    lifecycle.cost_only(self.stream, facts, self.settings)
+                    self.count_discarded(self._response_events(answer)[0])
                 return
             if failed and own and isinstance(own[-1], ModelRequest):
                 # It may hold stand-ins for the results of calls that were cancelled in flight.
@@ -171,42 +120,82 @@ class Recorder:
                 own[-1] = replace(own[-1], parts=parts)
             self._record(own)
 
-    def record_early(self, call: ToolCallPart) -> int:
+    def record_early(self, call: m.ToolCallPart) -> int:
         """Record a call that `run_stream` runs before its response is in the history."""
-        with self._lock:
-            events = response_events(ModelResponse([call]))
-            records = lifecycle.append(self.stream, events, self.sent, self.settings)
-            self.sent = None
+        with self.lock:
+            records = self.append(response_events(ModelResponse([call])))
             self._early.add(call.tool_call_id)
             return records[-1].seq
 
-    def complete(self) -> None:
-        """End the run. First answer the last response's calls, which `run_stream` leaves open."""
+    def ended(self, run_id: str | None, result: AgentRunResult[Any]) -> None:
+        self.messages = result.all_messages()
+        self.catch_up(run_id)
+        if not isinstance(result.output, DeferredToolRequests):
+            self._answer_last_calls()
+            self.complete()
+        self.close_account()
+        history.keep(self.stream, self.messages, self.opening or [])
+
+    def failed(self, run_id: str | None, error: BaseException) -> None:
+        with suppress(KernelError):
+            # No validator has blocked the answer of a run that was cancelled or left by its caller.
+            self.catch_up(run_id, failed=True, checked=not isinstance(error, Exception))
+            self.close_account()
+        self.fail(error)
+
+    def _adopt(self, given: list[ModelMessage], prompt: Any) -> Any:
+        """A `message_history` fills an empty session. Otherwise it must come from the session.
+
+        Gives the run's prompt, which may have come at the end of that history.
+        """
+        if not (held := to_messages(self.stream.at().history())):
+            for id in unanswered(given):
+                require_never_started(self.stream, id)
+            self._record(given, all_new=True)
+            return prompt
+        held += history.with_prompt(history.load(self.stream))
+        seen, said = keys_of(held), [part.content for one in held for part in _prompts(one)]
+        new = [part.content for part in _prompts(given[-1]) if _key(part) not in seen]
+        if new and prompt is None:
+            prompt = new.pop()
+        known = {one.timestamp for one in held if isinstance(one, ModelResponse)}
+        replies = {one.timestamp for one in given if isinstance(one, ModelResponse)}
+        if replies - known or any(content not in said for content in new):
+            raise InvalidInput(
+                f'Session "{self.stream.id}" has a history, and message_history holds another. '
+                "Leave message_history out, or use a new session."
+            )
+        return prompt
+
+    def _of_run(self, run_id: str | None) -> list[ModelMessage]:
+        """A response from a cache keeps the id of the run that first got it."""
+        heard = [one for one in self.messages if self._heard and keys_of([one]) == self._heard]
+        latest = heard[-1] if heard else None
+        return [one for one in self.messages if one.run_id == run_id or one is latest]
+
+    def _answer_last_calls(self) -> None:
+        """`run_stream` leaves the calls of its last response open."""
         run = self.stream.now().current_run()
         waiting = {call.seq for call in open_calls(run) if not call.uncertain}
-        self.stream.append(
-            *(
-                ToolResult(_final_words(call), call=record.seq, id=call.id, name=call.name)
-                for record in run
-                if record.seq in waiting and isinstance(call := record.event, ToolCall)
-            )
-        )
-        lifecycle.complete(self.stream)
+        results = []
+        for record in run:
+            if record.seq in waiting and isinstance(call := record.event, ToolCall):
+                is_output = call.wire and call.wire.data["form"].get("tool_kind") == "output"
+                words = FINAL if is_output else _TOO_LATE
+                results.append(ToolResult(words, call=record.seq, id=call.id, name=call.name))
+        self.stream.append(*results)
 
     def _record(self, messages: list[ModelMessage], *, all_new: bool = False) -> None:
         for message in messages:
+            keys = keys_of([message])
             if all_new:  # Messages that were made in one tick of the clock have the same keys.
-                self._seen -= _keys(message)
-            if (keys := _keys(message)) <= self._seen:
+                self._seen -= keys
+            if keys <= self._seen:
                 continue
             if isinstance(message, ModelResponse):
-                events = [
-                    event
-                    for event in self._response_events(message)
-                    if not (isinstance(event, ToolCall) and event.id in self._early)
-                ]
-                lifecycle.append(self.stream, events, self.sent, self.settings)
-                self.sent, self.tools_spoke, self._early = None, False, set()
+                reply, *calls = self._response_events(message)
+                self.append([reply, *(call for call in calls if call.id not in self._early)])
+                self.tools_spoke, self._early = False, set()
             else:
                 opens = message is messages[0] and (not self._seen or message is self.messages[0])
                 self.stream.append(*self._request_events(message, opens=opens))
@@ -221,36 +210,46 @@ class Recorder:
         return [structs.replace(reply, duration=duration), *calls]
 
     def _request_events(self, request: ModelRequest, *, opens: bool) -> list[Event]:
+        """If it `opens` the history, its system prompt is left to `instruct`."""
         has_results = any(isinstance(part, ToolReturnPart) for part in request.parts)
         answered = self._answered() if has_results else set()
         events = []
         for part in request.parts:
-            if _key(part) in self._seen or (opens and isinstance(part, SystemPromptPart)):
-                continue
-            if isinstance(part, ToolReturnPart) and part.tool_call_id in answered:
-                continue
-            from_user = not self.tools_spoke or getattr(part, "content", None) == self._prompt
-            event = request_event(part, from_user=from_user)
-            events.append(self.turn.marked(event) if isinstance(event, UserTurn) else event)
+            is_prompt = opens and isinstance(part, m.SystemPromptPart)
+            is_answered = isinstance(part, ToolReturnPart) and part.tool_call_id in answered
+            if not (is_prompt or is_answered or _key(part) in self._seen):
+                from_user = not self.tools_spoke or getattr(part, "content", None) == self._prompt
+                events.append(self.marked(request_event(part, from_user=from_user)))
         # The results belong to the run before a prompt that comes with them.
         return sorted(events, key=lambda event: not isinstance(event, ToolResult))
 
     def _answered(self) -> set[str]:
         """The ids of the calls that need no result from the framework: all but the open ones."""
-        messages = to_messages(self.stream.now().current_run())
-        made = [call for m in messages if isinstance(m, ModelResponse) for call in m.tool_calls]
-        return {call.tool_call_id for call in made} - set(unanswered(messages))
+        run = to_messages(self.stream.now().current_run())
+        made = [call for one in run if isinstance(one, ModelResponse) for call in one.tool_calls]
+        return {call.tool_call_id for call in made} - set(unanswered(run))
 
 
-def _final_words(call: ToolCall) -> str:
-    if call.wire and call.wire.data["form"].get("tool_kind") == "output":
-        return FINAL
-    return "The run had its final result, so this call was not run."
+def keys_of(messages: list[ModelMessage]) -> set[object]:
+    """A key for each response and for each part of a request, which is the same in every copy."""
+    keys: set[object] = set()
+    for message in messages:
+        if isinstance(message, ModelResponse):
+            calls = tuple(call.tool_call_id for call in message.tool_calls)
+            keys.add((message.kind, message.timestamp, message.provider_response_id, calls))
+        else:
+            keys.update(map(_key, message.parts))
+    return keys
 
 
-def _cut_short(run: list[Record]) -> list[Event]:
-    """Takes back a last reply that broke off, which a continued run would take for its answer."""
-    said = [record for record in run if not isinstance(record.event, Failure)]
+def _key(part: Any) -> object:
+    when = getattr(part, "timestamp", None) or repr(part)
+    return part.part_kind, when, getattr(part, "tool_call_id", None)
+
+
+def _without_broken_reply(view: View) -> list[Event]:
+    """Take back a last reply that broke off, which a continued run would take for its answer."""
+    said = [record for record in view.current_run() if not isinstance(record.event, Failure)]
     if said and isinstance(last := said[-1].event, Reply) and last.stop == "interrupted":
         return [Retraction(said[-1].seq, said[-1].seq)]
     return []
@@ -262,39 +261,22 @@ def _is_answer(message: ModelMessage | None) -> TypeGuard[ModelResponse]:
     return all(call.tool_kind == "output" for call in message.tool_calls)
 
 
-def _prompts(message: ModelMessage) -> list[UserPromptPart]:
-    return [part for part in message.parts if isinstance(part, UserPromptPart)]
-
-
-def keys_of(messages: list[ModelMessage]) -> set[object]:
-    return {key for message in messages for key in _keys(message)}
-
-
-def _keys(message: ModelMessage) -> set[object]:
-    """Keys for a response, or for each part of a request, that are the same in every copy."""
-    if isinstance(message, ModelResponse):
-        calls = tuple(call.tool_call_id for call in message.tool_calls)
-        return {(message.kind, message.timestamp, message.provider_response_id, calls)}
-    return {_key(part) for part in message.parts}
-
-
-def _key(part: Any) -> object:
-    when = getattr(part, "timestamp", None) or repr(part)
-    return part.part_kind, when, getattr(part, "tool_call_id", None)
+def _prompts(message: ModelMessage) -> list[m.UserPromptPart]:
+    return [part for part in message.parts if isinstance(part, m.UserPromptPart)]
 
 
 def _still_wanted(
-    deferred: DeferredToolResults, waiting: list[str], history: list[ModelMessage]
+    deferred: DeferredToolResults, messages: list[ModelMessage]
 ) -> DeferredToolResults | None:
     """Answers that are sent a second time, as after a crash, leave finished calls alone."""
-    results = (p for m in history for p in m.parts if isinstance(p, ToolReturnPart))
-    done = {p.tool_call_id: p for p in results if p.tool_call_id not in waiting}
+    waiting = unanswered(messages)
+    results = (part for one in messages for part in one.parts if isinstance(part, ToolReturnPart))
+    done = {part.tool_call_id: part for part in results if part.tool_call_id not in waiting}
     for id in deferred.approvals.keys() & done.keys():
-        if done[id].model_response_str(wrap_if_error=False) == lifecycle.NOT_RUN.text:
+        if done[id].model_response_str(wrap_if_error=False) == NOT_RUN.text:
             raise InvalidInput(
                 f"The call to {done[id].tool_name} no longer waits for approval: a later prompt "
                 "closed it, and it was not run. Ask the agent for it again."
             )
-    calls = {id: answer for id, answer in deferred.calls.items() if id not in done}
-    approvals = {id: answer for id, answer in deferred.approvals.items() if id not in done}
+    calls, approvals = without(deferred.calls, *done), without(deferred.approvals, *done)
     return replace(deferred, calls=calls, approvals=approvals) if calls or approvals else None

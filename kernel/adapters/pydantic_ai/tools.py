@@ -1,9 +1,8 @@
 """Claiming a call before Pydantic AI runs it, and recording its outcome at once."""
 
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, get_type_hints
 
 from msgspec.structs import replace
@@ -12,96 +11,136 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, 
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
-from ...events import Decision, Event, Record, ToolCall, ToolResult, ToolStarted
+from ...events import Decision, Record, ToolCall, ToolResult, call_of
 from ...folds.calls import OpenCall, uncertain_error, verdict
 from ...formats.payloads import read_arguments
 from ...formats.wire import stored_form
 from ...journal.stream import Stream
-from ...journal.view import View
 from ...polling import to_its_end
 from ...runs import guard, outcomes
-from ...runs.guard import Attempt
 from ...runs.outcomes import listed
 from ...runs.terms import FRAMEWORK_REPORTS, Terms
 from ...values import plain
-from .. import lifecycle, spending
-from ..lifecycle import call_ids
-from . import private
-from .reading import to_part, with_pictures
-from .recorder import FINAL, Recorder
+from ..calls import FrameworkCall, call_ids
+from ..runs import record_sub_agent
+from .history import to_part, with_pictures
+from .internals import function_of
+from .recorder import FINAL, MessageRecorder
 from .writing import FORMAT, result_event
 
+_Run = Callable[[], Awaitable[Any]]
+# What a tool raises to speak to the model. The real error is their cause.
 _SIGNALS = (ModelRetry, ToolFailed, ToolFailedError, ToolRetryError)
 
 
 async def guarded(
-    recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, run: Callable[[], Awaitable[Any]]
+    recorder: MessageRecorder, ctx: RunContext[Any], call: ToolCallPart, run: _Run
 ) -> Any:
-    stream = recorder.stream
-    # If one call is in doubt, all stop here. Raising later would cancel the others as they run.
-    doubted = [call.seq for call in recorder.doubted if _needs_a_person(ctx, call)]
-    if doubted and recorder.uncertain == "raise":
-        await to_its_end(_require_settled, stream, doubted)
     if not (seq := await to_its_end(_locate, recorder, ctx, call)):
         return await run()
-    is_output = call.tool_kind == "output"
-    attempt = (_Output if is_output else _Call)(recorder, ctx, call, seq)
+    attempt = (_Output if call.tool_kind == "output" else _Call)(recorder, ctx, call, seq, run)
+    outcome = await attempt.arun(attempt.invoke)
+    if outcome.record and not outcome.ran:
+        return await to_its_end(attempt.replayed, outcome.record)
+    return outcome.give()
 
-    async def tool() -> Any:
-        async with _delegating(recorder, attempt):
-            output = await run()
-        if is_output:
+
+class _Call(FrameworkCall):
+    """One call on its way through the guard, with its result as Pydantic AI's own part."""
+
+    def __init__(
+        self,
+        recorder: MessageRecorder,
+        ctx: RunContext[Any],
+        call: ToolCallPart,
+        seq: int,
+        run: _Run,
+    ) -> None:
+        super().__init__(recorder.stream, function_of(ctx, call.tool_name), recorder.uncertain)
+        self._recorder, self._part, self._seq, self._run = recorder, call, seq, run
+        self._arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
+        self._approved = ctx.tool_call_approved
+
+    def find(self) -> None:
+        self.seq = self._seq
+        self.refuse_if_masked(self._arguments)
+
+    def claimed(self) -> None:
+        if self._approved and isinstance(self._arguments, dict):
+            self.record_edit(self._part.tool_name, self._arguments)
+
+    async def invoke(self) -> Any:
+        """Run the tool. Tokens that are counted meanwhile are those of a sub-agent."""
+        recorder, account = self._recorder, self._recorder.account
+        assert account is not None
+        if not recorder.running:
+            recorder.unrecorded = account.unrecorded()
+        recorder.running += 1
+        try:
+            output = await self._run()
+        finally:
+            recorder.running -= 1
+            if usage := account.take(recorder, less=recorder.unrecorded):
+                await to_its_end(record_sub_agent, self, usage)
+        if self._part.tool_kind == "output":
             return output
         if not isinstance(output, ToolReturn):
             return with_pictures(output)
         recorder.tools_spoke |= bool(output.content)
         return dataclasses.replace(output, return_value=with_pictures(output.return_value))
 
-    outcome = await attempt.arun(tool)
-    if outcome.record and not outcome.ran:
-        return await to_its_end(attempt.replayed, outcome.record)
-    return outcome.give()
-
-
-class _Call(Attempt):
-    """One call on its way through the guard, with its result as Pydantic AI's own part."""
-
-    def __init__(self, recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart, seq: int):
-        function = private.function_of(ctx, call.tool_name)
-        super().__init__(recorder.stream, lifecycle.framework_terms(function, recorder.uncertain))
-        self._call_part, self._seq, self._approved = call, seq, ctx.tool_call_approved
-        self._arguments = read_arguments(call.args)[0] if isinstance(call.args, str) else call.args
-
-    def find(self) -> None:
-        self.seq = self._seq
-        refusal = lifecycle.if_masked(self.stream, self.seq, self._arguments)
-        self.terms = replace(self.terms, refusal=refusal)
-
-    def claimed(self) -> None:
-        if self._approved and isinstance(self._arguments, dict):
-            arguments = plain(self._arguments, lenient=True)
-            edit = ToolStarted(self.seq, name=self._call_part.tool_name, arguments=arguments)
-            self.stream.transact(partial(_if_edited, edit), sync=True)
-
     def returned(self, value: Any, duration: float) -> Record:
-        return self._finish(_returned(self._call_part, value), duration)
+        return self._finish(self._result(value), duration)
 
     def raised(self, error: Exception, duration: float) -> Record | None:
         if isinstance(error, SkipToolExecution):
             return self.returned(error.result, duration)
         if isinstance(error, ApprovalRequired):
             self.stream.append(Decision(self.seq, True))
-        if isinstance(error, ApprovalRequired | CallDeferred):
-            return None
-        return self._finish(_raised(self, self._call_part, error), duration)
+        pauses = isinstance(error, ApprovalRequired | CallDeferred)
+        return None if pauses else self._finish(self._failure(error), duration)
 
     def replayed(self, record: Record) -> Any:
         """Return or raise as the tool did when it gave this result."""
-        call = self._call_part
-        part = to_part(_first_result(self.stream, record), call.tool_call_id, call.tool_name)
+        first = _first_result(self.stream, record)
+        part = to_part(first, self._part.tool_call_id, self._part.tool_name)
         if part.outcome != "success":
             raise ToolFailed(part.model_response_str(wrap_if_error=False))
         return ToolReturn(part.content, metadata=part.metadata)
+
+    def _result(self, output: Any) -> ToolResult:
+        call, given = self._part, output if isinstance(output, ToolReturn) else ToolReturn(output)
+        part = ToolReturnPart(
+            call.tool_name,
+            given.return_value,
+            call.tool_call_id,
+            metadata=given.metadata,
+            tool_kind=call.tool_kind,
+            ui_visibility=call.ui_visibility,
+        )
+        try:
+            return result_event(part)
+        except ValueError:  # The tool has run, so even an output with no JSON form is recorded.
+            return outcomes.returned(0, call.tool_name, given.return_value, None)
+
+    def _failure(self, error: Exception) -> ToolResult:
+        """The result has the real error, and its wire has the words that the model saw."""
+        cause: BaseException = error
+        while isinstance(cause, _SIGNALS) and cause.__cause__ is not None:
+            cause = cause.__cause__
+        failed = outcomes.raised(self.seq, self._part.tool_name, cause, None)
+        after_timeout = isinstance(cause.__context__, TimeoutError)
+        if (
+            isinstance(cause, ModelRetry)
+            and after_timeout
+            and cause.message.startswith("Timed out")
+        ):
+            failed = self.timed_out(failed)
+        part: Any = getattr(error, "tool_failed", None) or getattr(error, "tool_retry", None)
+        if not isinstance(part, ToolReturnPart):
+            return failed
+        shown = _showing(result_event(part), part.content)
+        return replace(failed, id=self._part.tool_call_id, wire=shown.wire)
 
     def _finish(self, result: ToolResult, duration: float) -> Record:
         return outcomes.finish(self.stream, replace(result, call=self.seq, duration=duration))
@@ -111,23 +150,18 @@ class _Output(_Call):
     """A call of an output function. The log has its value, which the model is never sent."""
 
     def find(self) -> None:
-        """A run that died just after the function had returned asks for its output again."""
+        """If the run died just after the function had returned, it is given that result."""
         super().find()
-        run, call = self.stream.now().current_run(), self._call_part
-        made = {r.seq: r.event for r in run if isinstance(r.event, ToolCall)}
+        run = self.stream.now().current_run()
+        made = {r.seq: self._identity(r.event) for r in run if isinstance(r.event, ToolCall)}
         for record in run:
-            if isinstance(result := record.event, ToolResult) and not result.failed:
-                earlier = made.get(result.call or 0)
-                if earlier and earlier.name == call.tool_name:
-                    identity, own = self.terms.identity, made[self.seq].arguments
-                    if _named(earlier.arguments, identity) == _named(own, identity):
-                        self.known = outcomes.Outcome(record)
+            succeeded = isinstance(result := record.event, ToolResult) and not result.failed
+            if succeeded and made.get(call_of(result) or 0) == made[self.seq]:
+                self.known = outcomes.Outcome(record)
 
     def returned(self, value: Any, duration: float) -> Record:
-        shown = _returned(self._call_part, FINAL)
-        assert shown.wire is not None
-        wire = replace(shown.wire, data={"form": {**shown.wire.data["form"], "content": FINAL}})
-        return self._finish(replace(shown, output=plain(value, lenient=True), wire=wire), duration)
+        shown = _showing(self._result(FINAL), FINAL)
+        return self._finish(replace(shown, output=plain(value, lenient=True)), duration)
 
     def replayed(self, record: Record) -> Any:
         outcome = outcomes.recorded(self.stream, self.seq, record)
@@ -139,11 +173,18 @@ class _Output(_Call):
             return TypeAdapter(returns).validate_python(outcome.value)
         return outcome.value
 
+    def _identity(self, call: ToolCall) -> object:
+        if (names := self.terms.identity) and isinstance(call.arguments, dict):
+            return call.name, [call.arguments.get(name) for name in names]
+        return call.name, call.arguments
 
-def _named(arguments: dict[str, Any] | str, identity: tuple[str, ...] | None) -> object:
-    if identity and isinstance(arguments, dict):
-        return [arguments.get(name) for name in identity]
-    return arguments
+
+def _showing(result: ToolResult, words: object) -> ToolResult:
+    """The result, with these `words` written out in its wire, whatever its own content becomes."""
+    if result.wire is None or not isinstance(words, str):
+        return result
+    form = {**result.wire.data["form"], "content": stored_form(words)}
+    return replace(result, wire=replace(result.wire, data={"form": form}))
 
 
 def _first_result(stream: Stream, record: Record) -> Record:
@@ -155,89 +196,23 @@ def _first_result(stream: Stream, record: Record) -> Record:
     return record
 
 
-@asynccontextmanager
-async def _delegating(recorder: Recorder, attempt: Attempt) -> AsyncIterator[None]:
-    """Tokens that are counted while a tool runs are those of a delegate."""
-    assert recorder.account is not None
-    if not recorder.running:
-        recorder.unrecorded = recorder.account.unrecorded()
-    recorder.running += 1
-    try:
-        yield
-    finally:
-        recorder.running -= 1
-        if usage := recorder.account.take(less=recorder.unrecorded):
-            await to_its_end(spending.record_delegate, attempt, usage)
-
-
-def _require_settled(stream: Stream, seqs: list[int]) -> None:
-    calls = map(stream.now().call, seqs)
-    if doubted := [c for c in listed(stream, [*filter(None, calls)]) if c.uncertain]:
-        raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
-
-
-def _locate(recorder: Recorder, ctx: RunContext[Any], call: ToolCallPart) -> int | None:
+def _locate(recorder: MessageRecorder, ctx: RunContext[Any], call: ToolCallPart) -> int | None:
     """The seq of the call. None for a call inside a tool, whose claim covers it."""
     stream = recorder.stream
+    if recorder.uncertain == "raise":
+        # If one call is in doubt, all stop here. Raising later would cancel the others as they run.
+        calls = (stream.now().call(c.seq) for c in recorder.doubted if _needs_a_person(ctx, c))
+        if doubted := [c for c in listed(stream, [*filter(None, calls)]) if c.uncertain]:
+            raise uncertain_error(stream.id, doubted, FRAMEWORK_REPORTS)
     recorder.catch_up(ctx.run_id)
-    run = stream.now().current_run()
-    ids = call_ids(run, FORMAT)
-    seqs = [
-        record.seq
-        for record in run
-        if isinstance(record.event, ToolCall)
-        and call.tool_call_id in (ids[record.seq], f"call_seq{record.seq}")
-    ]
-    if not seqs and guard.current.get() is not None:
-        return None
-    return seqs[-1] if seqs else recorder.record_early(call)
-
-
-def _if_edited(edit: ToolStarted, view: View) -> list[Event]:
-    ((stored, _),) = view.journal.policy.encode([edit])
-    call = view.call(edit.call)
-    same = call and call.made and call.made.arguments == getattr(stored, "arguments", None)
-    return [] if same else [edit]
-
-
-def _returned(call: ToolCallPart, output: Any) -> ToolResult:
-    given = output if isinstance(output, ToolReturn) else ToolReturn(output)
-    part = ToolReturnPart(
-        call.tool_name,
-        given.return_value,
-        call.tool_call_id,
-        metadata=given.metadata,
-        tool_kind=call.tool_kind,
-        ui_visibility=call.ui_visibility,
-    )
-    try:
-        return result_event(part)
-    except ValueError:  # The tool has run, so even an output with no JSON form is recorded.
-        return outcomes.returned(0, call.tool_name, given.return_value, None)
-
-
-def _raised(attempt: Attempt, call: ToolCallPart, error: Exception) -> ToolResult:
-    """The result has the cause of a `ModelRetry` or `ToolFailed`; its wire, what the model saw."""
-    cause: BaseException = error
-    while isinstance(cause, _SIGNALS) and cause.__cause__ is not None:
-        cause = cause.__cause__
-    failed = outcomes.raised(attempt.seq, call.tool_name, cause, None)
-    if isinstance(cause, ModelRetry) and _is_the_tools_timeout(cause):
-        failed = lifecycle.timed_out(attempt, failed)
-    part: Any = getattr(error, "tool_failed", None) or getattr(error, "tool_retry", None)
-    if not isinstance(part, ToolReturnPart) or not (wire := result_event(part).wire):
-        return failed
-    form = wire.data["form"]
-    if isinstance(part.content, str):
-        form = {**form, "content": stored_form(part.content)}
-    return replace(failed, id=call.tool_call_id, wire=replace(wire, data={"form": form}))
-
-
-def _is_the_tools_timeout(retry: ModelRetry) -> bool:
-    return isinstance(retry.__context__, TimeoutError) and retry.message.startswith("Timed out")
+    ids = call_ids(stream.now().current_run(), FORMAT)
+    seqs = [seq for seq, id in ids.items() if call.tool_call_id in (id, f"call_seq{seq}")]
+    if seqs:
+        return seqs[-1]
+    return None if guard.current.get() else recorder.record_early(call)
 
 
 def _needs_a_person(ctx: RunContext[Any], call: OpenCall) -> bool:
-    terms = Terms(call.made and private.function_of(ctx, call.made.name))
+    terms = Terms(call.made and function_of(ctx, call.made.name))
     settles_itself = terms.check or call.doubt == "equal"
     return not settles_itself and verdict(call, repeatable=terms.repeatable) == "doubt"

@@ -1,7 +1,6 @@
 """All that this adapter uses of the SDK beyond its public API. pyproject.toml caps the version."""
 
 import functools
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,11 +13,11 @@ from agents.run_internal.run_steps import QueueCompleteSentinel
 from agents.run_internal.turn_preparation import validate_run_hooks
 
 from ...errors import InvalidInput
-from ..lifecycle import unsupported
+from ..runs import unsupported
 
 Invoke = Callable[..., Any]
-# Is given the SDK's own run as a function of its hooks, then its agent, input and options.
-Around = Callable[[Callable[[Any], Awaitable[Any]], Any, Any, dict[str, Any]], Awaitable[Any]]
+# The SDK's own run, as a function of its hooks.
+Run = Callable[[Any], Awaitable[Any]]
 _BUILT_IN = {
     "shell_call": agents.ShellTool,
     "local_shell_call": agents.LocalShellTool,
@@ -42,8 +41,11 @@ def check() -> None:
         raise unsupported("openai-agents", "openai-agents", "0.28", missing[0])
 
 
-def wrap_runs(around: Around) -> None:
-    """The SDK tells a session nothing of a run's start or end, and resumes tools without it."""
+def wrap_runs(around: Callable[[Run, Any, Any, dict[str, Any]], Awaitable[Any]]) -> None:
+    """Hand each run to `around`, with its agent, input and options.
+
+    The SDK tells a session nothing of a run's start or end, and resumes tools without it.
+    """
     sdk: Any = runner
     run, stream = sdk.AgentRunner.run, sdk.start_streaming
 
@@ -147,29 +149,31 @@ def agent_of(tool: object) -> Any:
     return getattr(tool, "_agent_instance", None)
 
 
-class Replaceable:
-    """The SDK's compaction uses this method if a session has it, in place of clear and add."""
-
-    async def _replace(self, items: list[Any]) -> bool:
-        raise NotImplementedError
-
-    async def _atomic_replace_items(self, items: list[Any]) -> bool:
-        # A user's subclass may change items in `add_items`, so it gets the clear and add.
-        return type(self).__module__.startswith("kernel.") and await self._replace(items)
+def layers_of(session: object) -> list[Any]:
+    """A session and those that it wraps, from the outside in. The SDK's compaction is left out."""
+    found = [session]
+    for layer in found:
+        held = getattr(layer, "__dict__", {}).values()
+        found += [inner for inner in held if hasattr(inner, "add_items") and inner not in found]
+    return [layer for layer in found if not isinstance(layer, OpenAIResponsesCompactionSession)]
 
 
-def called_by_encrypted_session() -> bool:
-    """Looks at the stack, since nothing else tells of the wrapper before the hooks first write."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "agents.extensions.memory.encrypt_session" in callers
+def is_trip(error_type: str | None) -> bool:
+    return (error_type or "").endswith("GuardrailTripwireTriggered")
 
 
-def refuse_encryption() -> InvalidInput:
+def encrypts(session: object) -> bool:
+    """By name, since importing the class would load the SDK's optional extensions."""
+    return any(kind.__name__ == "EncryptedSession" for kind in type(session).__mro__)
+
+
+def require_plain(items: list[Any]) -> None:
+    if any("__enc__" in item for item in items):
+        raise encryption_error()
+
+
+def encryption_error() -> InvalidInput:
     return InvalidInput(
         "KernelHooks and model_input would store plain text beside an EncryptedSession's items, so "
         "nothing was written. Use EncryptedSession around a KernelSession that has neither."
     )
-
-
-def is_encrypted(item: dict[str, Any]) -> bool:
-    return "__enc__" in item

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai import Agent, RunContext, _run_context, messages
 from pydantic_ai.messages import ModelRequest
 
-from ..lifecycle import unsupported
+from ..runs import unsupported
 
 _PAUSE = "deferred_pause"
 

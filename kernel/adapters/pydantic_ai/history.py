@@ -1,51 +1,96 @@
-"""A session's records as Pydantic AI's messages, whoever wrote them."""
+"""A session's records as Pydantic AI's messages, whoever wrote them.
+
+They are handled as a list of *pieces*: the system prompt, responses, and parts of requests.
+
+What history processors change is stored as Pydantic AI's own history. Such a change has the number
+`of` pieces before it, and the `pieces` after it. Each of those is a range `[start, end]` of the old
+ones, or a new piece in full.
+"""
 
 import base64
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelMessagesTypeAdapter,
-    ModelRequest,
-    ModelResponse,
-    ToolReturnPart,
-)
+from pydantic_ai import messages as m
+from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart, ToolReturnPart
 
-from ...events import (
-    Erased,
-    Instructions,
-    Media,
-    Record,
-    Reply,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-    call_of,
-    tag_of,
-)
+from ... import events as e
+from ...errors import LimitExceeded
+from ...events import Media, Record, Reply, ToolCall, ToolResult, call_of, tag_of
+from ...folds.alignment import as_ranges
+from ...folds.history import OWN_HISTORY, history, is_own_history
 from ...formats.media import as_words
-from ...formats.payloads import Json
+from ...formats.payloads import Json, read_arguments, without
 from ...formats.providers import encodable
 from ...formats.tool_media import text_and_media
 from ...formats.turns import ERASED
 from ...formats.wire import fill, splice
-from ..lifecycle import call_ids, messages_of
-from .writing import FORMAT
+from ...journal.stream import Stream
+from ..calls import call_ids, with_their_calls
+from .writing import FORMAT, dumped
+
+# Each run works the system prompt out anew, so only its place is kept.
+_PROMPT: Json = {"prompt": True}
+
+
+def load(stream: Stream) -> list[Json]:
+    """The pieces of the session's history, with each stored change applied where it was made."""
+    records = stream.at().visible()
+    said = _pieces_of(history(records))
+    # An older release may have erased an event, and left a change that repeats it.
+    erased = max((r.seq for r in records if tag_of(r.event) == "erasure"), default=0)
+    pieces, done = [_PROMPT], 0
+    for record in records:
+        if record.seq > erased and is_own_history(change := record.event, FORMAT):
+            pieces += [piece for seq, piece in said if done < seq < record.seq]
+            done = record.seq
+            if change.data["of"] == len(pieces):
+                pieces = [new for entry in change.data["pieces"] for new in _taken(entry, pieces)]
+    return pieces + [piece for seq, piece in said if seq > done]
+
+
+def with_prompt(pieces: list[Json], prompt: Iterable[SystemPromptPart] = ()) -> list[ModelMessage]:
+    opening = _split([ModelRequest(list(prompt))])
+    return _from_pieces(new for old in pieces for new in (opening if old == _PROMPT else [old]))
+
+
+def keep(stream: Stream, final: list[ModelMessage], prompt: list[str]) -> None:
+    """Store how the history that a run ends with differs from the one that the log would give."""
+    pieces = load(stream)
+    found = iter(_split(with_prompt(pieces)))
+    old = [piece if piece == _PROMPT else next(found) for piece in pieces]
+    new = _without_prompt(_split(final), prompt) if _PROMPT in old else _split(final)
+    # After `run_stream`, `final` lacks the results of its last response's calls.
+    waiting = unanswered(final)
+    new += {p["tool_call_id"]: p for p in old if p.get("tool_call_id") in waiting}.values()
+    if stream.journal.policy.redact:
+        # Arguments are masked by their names, which needs them parsed.
+        for part in (part for piece in (*old, *new) for part in piece.get("parts", ())):
+            if isinstance(part.get("args"), str):
+                part["args"] = read_arguments(part["args"])[0]
+    with suppress(LimitExceeded):
+        ranges, at = as_ranges(_keys(stream, old), _keys(stream, new)), 0
+        entries: list[Any] = []
+        for part in ranges:
+            entries.append([part.start, part.stop] if isinstance(part, range) else new[at])
+            at += len(part) if isinstance(part, range) else 1
+        if entries != [[0, len(old)]]:
+            stream.append(e.State(FORMAT, OWN_HISTORY, {"of": len(old), "pieces": entries}))
 
 
 def to_messages(records: Iterable[Record]) -> list[ModelMessage]:
-    return from_pieces(piece for _, piece in pieces_of(records))
+    return _from_pieces(piece for _, piece in _pieces_of(records))
 
 
-def pieces_of(records: Iterable[Record]) -> list[tuple[int, Json]]:
+def _pieces_of(records: Iterable[Record]) -> list[tuple[int, Json]]:
     """Responses and parts of requests, with their seqs. Results follow in their calls' order."""
     records = list(records)
     ids = call_ids(records, FORMAT)
     results = {call_of(r.event): r for r in records if tag_of(r.event) == "tool_result"}
     pieces: list[tuple[int, Json]] = []
-    for group in messages_of(records):
+    for group in with_their_calls(records):
         calls = [(r.seq, r.event) for r in group if isinstance(r.event, ToolCall)]
         if response := _response(group[0], [_call(call, ids[seq]) for seq, call in calls]):
             pieces.append((group[0].seq, response))
@@ -58,12 +103,12 @@ def pieces_of(records: Iterable[Record]) -> list[tuple[int, Json]]:
     return pieces
 
 
-def from_pieces(pieces: Iterable[Json]) -> list[ModelMessage]:
+def _from_pieces(pieces: Iterable[Json]) -> list[ModelMessage]:
     forms: list[Json] = []
     for are_parts, found in groupby(pieces, lambda piece: "part_kind" in piece):
         group = list(found)
         forms += [{"kind": "request", "parts": group}] if are_parts else group
-    return ModelMessagesTypeAdapter.validate_python(_decoded(encodable(forms)))
+    return m.ModelMessagesTypeAdapter.validate_python(_decoded(encodable(forms)))
 
 
 def to_part(result: Record, id: str, name: str) -> ToolReturnPart:
@@ -79,8 +124,7 @@ def with_pictures(output: Any) -> Any:
 
 
 def _validated(result: Json) -> ToolReturnPart:
-    request = {"kind": "request", "parts": [result]}
-    (part,) = ModelMessagesTypeAdapter.validate_python(_decoded(encodable([request])))[0].parts
+    (part,) = _from_pieces([result])[0].parts
     assert isinstance(part, ToolReturnPart)
     return part
 
@@ -89,11 +133,37 @@ def unanswered(messages: list[ModelMessage]) -> list[str]:
     """The ids of the last response's calls that have no result."""
     answered: set[str] = set()
     for message in reversed(messages):
-        if isinstance(message, ModelResponse):
+        if isinstance(message, m.ModelResponse):
             return [c.tool_call_id for c in message.tool_calls if c.tool_call_id not in answered]
         assert isinstance(message, ModelRequest)
         answered |= {p.tool_call_id for p in message.parts if isinstance(p, ToolReturnPart)}
     return []
+
+
+def _taken(entry: Any, pieces: list[Json]) -> list[Json]:
+    return pieces[entry[0] : entry[1]] if isinstance(entry, list) else [entry]
+
+
+def _split(messages: list[ModelMessage]) -> list[Json]:
+    forms = map(dumped, messages)
+    return [piece for f in forms for piece in (f["parts"] if f["kind"] == "request" else [f])]
+
+
+def _without_prompt(pieces: list[Json], prompt: list[str]) -> list[Json]:
+    """The pieces, with `_PROMPT` in place of the system prompt's texts."""
+    texts = [p.get("part_kind") == "system-prompt" and p["content"] for p in pieces]
+    for at in range(len(pieces)):
+        if texts[at : at + len(prompt)] == prompt:
+            return [*pieces[:at], _PROMPT, *pieces[at + len(prompt) :]]
+    return pieces
+
+
+def _keys(stream: Stream, pieces: list[Json]) -> list[str]:
+    """What a model is sent of each piece, as the log would store it."""
+    sent = [piece.get("parts") or without(piece, "timestamp") for piece in pieces]
+    if stream.journal.policy.redact:
+        sent = getattr(stream.encode([e.State(FORMAT, OWN_HISTORY, sent)])[0][0], "data", sent)
+    return [repr(piece) for piece in sent]
 
 
 def _own(event: Any, id: str | None = None, name: str | None = None) -> Any:
@@ -103,7 +173,7 @@ def _own(event: Any, id: str | None = None, name: str | None = None) -> Any:
 
 
 def _response(record: Record, calls: list[Json]) -> Json | None:
-    reply = Reply(ERASED) if record.event == Erased("reply") else record.event
+    reply = Reply(ERASED) if record.event == e.Erased("reply") else record.event
     if not isinstance(reply, Reply):
         reply = Reply("")
     if form := _own(reply):
@@ -131,13 +201,13 @@ def _call(call: ToolCall, id: str | None) -> Json:
 def _said(record: Record) -> list[Json]:
     event = record.event
     match event:
-        case UserTurn() | Instructions(inline=True) if own := _own(event):
+        case e.UserTurn() | e.Instructions(inline=True) if own := _own(event):
             return [own]
-        case UserTurn():
+        case e.UserTurn():
             kind, content = "user-prompt", _content(event.text, event.media)
-        case Instructions(inline=True) if event.text:
+        case e.Instructions(inline=True) if event.text:
             kind, content = "system-prompt", event.text
-        case Erased("user"):
+        case e.Erased("user"):
             kind, content = "user-prompt", ERASED
         case ToolResult(call=None):
             kind, content = "user-prompt", f"[Result from an earlier tool call]\n{event.text}"
