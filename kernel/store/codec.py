@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeAlias, Union
 
@@ -241,12 +242,10 @@ def lost_row(session: str, seq: int, run: int, at: str, batch: int | None) -> Ro
     return Row(*fields, None, None, GENESIS, b"", 0, None)
 
 
-def erased_by(row: Row) -> tuple[tuple[int, int], ...]:
-    """The ranges of seq that a row says were erased, if it is an `Erasure`."""
-    if row.tag != "erasure" or row.body is None:
-        return ()
-    try:
-        event = from_json(row.body)
-    except msgspec.MsgspecError:
-        return ()
-    return event.ranges if isinstance(event, Erasure) else ()
+def erased_by(row: Row) -> list[range]:
+    """The seqs that a row says were erased, if it is an `Erasure`. They all come before it."""
+    if row.tag == "erasure" and row.body is not None:
+        with suppress(msgspec.MsgspecError):
+            if isinstance(event := from_json(row.body), Erasure):
+                return [range(max(low, 1), min(high, row.seq) + 1) for low, high in event.ranges]
+    return []

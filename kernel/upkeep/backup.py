@@ -10,13 +10,14 @@ from tempfile import TemporaryDirectory
 
 from msgspec import Struct
 
-from ..errors import CorruptLog, InvalidInput, StorageError
+from ..errors import InvalidInput, StorageError
 from ..inputs import check_count
+from ..progress import stage
 from ..store import open_store
 from ..store.base import Options, Store
 from ..store.disk import beside, create_folders, sync
 from ..store.sqlite.layout import mark_as_backup
-from .verify import first_problem, verify
+from .verify import require_sound
 
 
 class Backup(Struct, frozen=True):
@@ -38,12 +39,11 @@ def backup(store: Store, path: str | os.PathLike[str]) -> Backup:
         create_folders(target)
         with TemporaryDirectory(prefix=".partial-backup-", dir=target.parent) as folder:
             copy = Path(folder, "log.db")
-            store.snapshot(copy)
+            with stage("Copying"):
+                store.snapshot(copy)
             mark_as_backup(copy, True)
             with closing(open_store(copy, Options(read_only=True))) as copied:
-                found = verify(copied)
-            if found.digest is None:
-                raise CorruptLog(f"No backup was made of a damaged log. {first_problem(found)}")
+                found = require_sound(copied, "No backup was made of a damaged log.")
             sync(copy)
             # Claims the name, in case it was taken meanwhile.
             target.touch(0o600, exist_ok=False)
@@ -53,7 +53,7 @@ def backup(store: Store, path: str | os.PathLike[str]) -> Backup:
         raise StorageError(
             f"No backup could be written to {target} ({error.strerror}). Choose another place."
         ) from error
-    return Backup(str(target), found.events, found.digest)
+    return Backup(str(target), found.events, str(found.digest))
 
 
 def rotate(store: Store, folder: str | os.PathLike[str], keep: int = 7) -> Backup:

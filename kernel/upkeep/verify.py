@@ -1,7 +1,4 @@
-"""Checking a whole log: the database, every chain, and a digest that was kept elsewhere.
-
-Checking one session's hash chain against its head.
-"""
+"""Checking a whole log: the database, each session's hash chain, and a digest kept elsewhere."""
 
 import re
 from collections import defaultdict
@@ -13,17 +10,17 @@ from msgspec import Struct
 
 from ..errors import CorruptLog, InvalidInput
 from ..inputs import RESERVED
-from ..store.base import PAGE, Store, own_rows
+from ..progress import stage
+from ..store.base import Store, all_rows, own_rows
 from ..store.chain import GENESIS, Head, Row, hash_after, head_checksum, is_readable
 from ..store.codec import LOST, erased_by
 
-# Each recovery leaves an Import in this session, with this format.
+# Each recovery, and each restore, leaves an `Import` in this session.
 RECOVERIES = f"{RESERVED}recovery"
 
 _DIGEST = re.compile(r"(\d{1,18})-[0-9a-f]{64}")
 # With the log's own length unreadable, how far past damage a session is searched.
 _SEARCH = 100_000
-
 
 Kind: TypeAlias = Literal[
     "changed", "missing", "reordered", "cut_off", "vanished", "head", "database", "digest", "lost"
@@ -66,19 +63,21 @@ def verify(store: Store, against: str | None = None) -> Verification:
             f"{against!r} is not a digest. Give the whole of one that `kernel verify` printed: "
             "a number, a dash and 64 hex digits."
         )
-
-    faults = store.faults()
+    with stage("Checking the database"):
+        faults = store.faults()
     sweep = _Sweep(store, wanted)
     try:
         sweep.sessions.update(head.id for head in store.sessions())
     except CorruptLog:
         faults.append("The list of sessions is unreadable.")
     sessions = sorted(id for id in sweep.sessions if type(id) is str)
-    found, erased = [], 0
-    for session in sessions:
-        chain = Chain(store, session, sweep.last or _SEARCH)
-        found += chain.problems
-        erased += chain.erased
+    found, erased, checked = [], 0, 0
+    with stage("Checking the chains") as advance:
+        for session in sessions:
+            chain = _Chain(store, session, sweep.last or _SEARCH)
+            found += chain.problems
+            erased += chain.erased
+            advance(checked := checked + chain.rows, sweep.rows)
     if not store.positions_skip:
         found += sweep.unexplained_gaps(found)
     found += sweep.problems + [Problem("database", fault) for fault in faults]
@@ -94,22 +93,24 @@ def verify(store: Store, against: str | None = None) -> Verification:
     )
 
 
-def unopenable(error: CorruptLog) -> Verification:
-    return Verification(False, 0, 0, 0, None, [Problem("database", str(error))], [])
-
-
-def require_sound(store: Store) -> Verification:
-    found = verify(store)
-    if not found.ok:
-        raise CorruptLog(f"{store.name} is damaged. {first_problem(found)}")
+def require_sound(store: Store, failure: str = "", against: str | None = None) -> Verification:
+    """As `verify`, but a problem raises `CorruptLog`, whose message begins with `failure`."""
+    found = verify(store, against)
+    if not found:
+        raise CorruptLog(
+            f"{failure or f'{store.name} is damaged.'} {found.problems[0].message} Run "
+            f"`kernel verify` for all {len(found.problems)} problem(s), then `kernel recover`."
+        )
     return found
 
 
-def first_problem(found: Verification) -> str:
-    return (
-        f"{found.problems[0].message} Run `kernel verify` for all {len(found.problems)} "
-        "problem(s), then `kernel recover`."
-    )
+def ranges(seqs: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Numbers as the fewest inclusive ranges."""
+    found: list[tuple[int, int]] = []
+    for seq in sorted(seqs):
+        first = found.pop()[0] if found and found[-1][1] == seq - 1 else seq
+        found.append((first, seq))
+    return tuple(found)
 
 
 class _Sweep:
@@ -118,32 +119,33 @@ class _Sweep:
     def __init__(self, store: Store, wanted: str | None) -> None:
         self.sessions: set[str] = set()
         self.problems: list[Problem] = []
-        self.events = self.last = self._rows = self._recovered_at = 0
+        self.events = self.rows = self.last = self._reached = self._recovered_at = 0
         self._hashes = sha256()
         self._gaps: list[tuple[int, int]] = []
         covered = int(wanted.partition("-")[0]) if wanted else None
-        then, reached = self.digest(), 0
+        digest_then = self.digest()
         try:
-            for position, row in self._in_order(store):
-                if position > reached + 1:
-                    self._gaps.append((reached + 1, position - 1))
-                reached = position
-                self._count(position, row)
-                then = self.digest() if self._rows == covered else then
+            self.last = store.last_position()
+            with stage("Reading the log") as advance:
+                for position, row in all_rows(store, self.last):
+                    self._count(position, row)
+                    if self.rows == covered:
+                        digest_then = self.digest()
+                    advance(position, self.last)
         except CorruptLog:
-            message = f"The log cannot be read in order past position {reached}."
+            message = f"The log cannot be read in order past position {self._reached}."
             self.problems.append(Problem("database", message))
-        if covered is not None and then != wanted:
+        if covered is not None and digest_then != wanted:
             message = (
-                f"The digest covers {covered} events, and only {self._rows} are here."
-                if self._rows < covered
+                f"The digest covers {covered} events, and only {self.rows} are here."
+                if self.rows < covered
                 else f"The first {covered} events are not those that the digest was made from."
             )
             self.problems.append(Problem("digest", message))
 
     def digest(self) -> str:
         """Leaves out positions and content, so that it survives a copy and an erasure."""
-        return f"{self._rows}-{self._hashes.hexdigest()}"
+        return f"{self.rows}-{self._hashes.hexdigest()}"
 
     def unexplained_gaps(self, found: list[Problem]) -> Iterator[Problem]:
         """Where a session went together with its head, only its positions show it."""
@@ -160,7 +162,10 @@ class _Sweep:
                 yield Problem(kind, f"{count} event(s) of unknown sessions {what}, {where}.")
 
     def _count(self, position: int, row: Row) -> None:
-        self._rows += 1
+        if position > self._reached + 1:
+            self._gaps.append((self._reached + 1, position - 1))
+        self._reached = position
+        self.rows += 1
         self.events += row.tag != LOST
         self.sessions.add(row.session)
         if type(row.hash) is bytes:
@@ -168,89 +173,67 @@ class _Sweep:
         if row.session == RECOVERIES:
             self._recovered_at = position
 
-    def _in_order(self, store: Store) -> Iterator[tuple[int, Row]]:
-        after, limit, self.last = 0, PAGE, store.last_position()
-        while after < self.last:
-            try:
-                page = store.rows_after(after, limit)
-            except CorruptLog:
-                if limit == 1:
-                    raise
-                limit = 1
-                continue
-            yield from page
-            if not page or page[-1][0] <= after:
-                return
-            after = page[-1][0]
 
-
-_CHANGED: tuple[Kind, str] = ("changed", "not as written")
-_BLANKED: tuple[Kind, str] = ("changed", "emptied, with no erasure on record")
-_REORDERED: tuple[Kind, str] = ("reordered", "out of order")
-_LOST: tuple[Kind, str] = ("lost", "lost to damage before a recovery")
-
-
-class Chain:
+class _Chain:
     """One session, walked by seq while writers go on. `problems` includes `lost` stretches."""
 
     def __init__(self, store: Store, session: str, ceiling: int) -> None:
         """`ceiling` bounds the search past damage, since a damaged head may claim any length."""
         self.problems: list[Problem] = []
-        self.erased = 0
+        self.rows = self.erased = 0
         self._store, self._session = store, session
-        self._marked: dict[tuple[Kind, str], list[int]] = defaultdict(list)
-        head = self._head()
-        self._seq = head.base if head else 0
-        written = min(head.seq, self._seq + ceiling) if head else 0
-        self._walk(own_rows(store, session, self._seq, written=written), head)
-        for (kind, what), seqs in self._marked.items():
+        for (kind, what), seqs in self._walk(self._head(), ceiling).items():
             for first, last in ranges(seqs):
                 self._add(kind, first, last, what)
         self.problems.sort(key=lambda problem: problem.seq or 0)
 
-    def _walk(self, rows: Iterable[tuple[int, Row]], head: Head | None) -> None:
+    def _walk(self, head: Head | None, ceiling: int) -> dict[tuple[Kind, str], list[int]]:
+        """Gives the seqs of the rows that have each problem."""
+        marked = defaultdict[tuple[Kind, str], list[int]](list)
+        seq, written = (head.base, min(head.seq, head.base + ceiling)) if head else (0, 0)
         # The hashes that the next row may follow. A changed row leaves two: stored, and computed.
         previous = self._origin(head)
         blank: set[int] = set()
-        position_before, at_head = 0, None
-        for position, row in rows:
-            if row.seq > self._seq + 1:
-                self._add("missing", self._seq + 1, row.seq - 1, "missing or unreadable")
+        position_before, differs_from_head = 0, False
+        for position, row in own_rows(self._store, self._session, seq, written=written):
+            self.rows += 1
+            if row.seq > seq + 1:
+                self._add("missing", seq + 1, row.seq - 1, "missing or unreadable")
                 previous = []
-            self._seq = row.seq
             if position <= position_before:
-                self._marked[_REORDERED].append(row.seq)
-            position_before = position
+                marked["reordered", "out of order"].append(row.seq)
+            seq, position_before = row.seq, position
             if not is_readable(row) or row.session != self._session:
-                self._marked[_CHANGED].append(row.seq)
+                marked["changed", "not as written"].append(seq)
                 previous = []
                 continue
             expected = [hash_after(before, row) for before in previous]
             previous = [row.hash]
             if expected and row.hash not in expected:
-                self._marked[_CHANGED].append(row.seq)
+                marked["changed", "not as written"].append(seq)
                 previous.append(expected[0])
             if row.tag == LOST:
-                self._marked[_LOST].append(row.seq)
+                marked["lost", "lost to damage before a recovery"].append(seq)
             elif row.body is None:
-                blank.add(row.seq)
+                blank.add(seq)
                 self.erased += 1
-            for first, last in erased_by(row):
-                blank.difference_update(range(max(first, 1), min(last, row.seq) + 1))
-            if head and row.seq == head.seq:
-                at_head = (row.run, previous)
-        self._marked[_BLANKED] = list(blank)
+            blank.difference_update(*erased_by(row))
+            if head and seq == head.seq:
+                differs_from_head = head.run != row.run or head.hash not in previous
+        marked["changed", "emptied, with no erasure on record"] = list(blank)
         if head:
-            self._check_end(head, at_head)
+            self._check_end(head, seq, differs_from_head)
+        return marked
 
-    def _check_end(self, head: Head, at_head: tuple[int, list[bytes]] | None) -> None:
-        if self._seq == head.base < head.seq:
-            self._add("vanished", head.base + 1, head.seq, "all gone or unreadable")
-        elif self._seq < head.seq:
-            self._add("cut_off", self._seq + 1, head.seq, "cut off or unreadable")
-        elif at_head and (head.run != at_head[0] or head.hash not in at_head[1]):
+    def _check_end(self, head: Head, last: int, differs_from_head: bool) -> None:
+        if last == head.base < head.seq:
+            self._add("vanished", last + 1, head.seq, "all gone or unreadable")
+        elif last < head.seq:
+            self._add("cut_off", last + 1, head.seq, "cut off or unreadable")
+        elif differs_from_head:
             self._add("changed", head.seq, head.seq, "not what the session's head records")
-        elif self._seq > head.seq and (now := self._head()) and now.seq < self._seq:
+        # Read again, since a writer may have moved it meanwhile.
+        elif last > head.seq and (now := self._head()) and now.seq < last:
             self._bad_head(f"stops at event {now.seq}, before its last event")
 
     def _head(self) -> Head | None:
@@ -268,6 +251,7 @@ class Chain:
         return head
 
     def _origin(self, head: Head | None) -> list[bytes]:
+        """The hash that the session's first row follows, if it can be known."""
         if head is None:
             return []
         if head.parent is None:
@@ -287,12 +271,3 @@ class Chain:
     def _bad_head(self, what: str) -> None:
         message = f'Session "{self._session}": its head {what}.'
         self.problems.append(Problem("head", message, self._session))
-
-
-def ranges(seqs: Iterable[int]) -> tuple[tuple[int, int], ...]:
-    """Numbers as the fewest inclusive ranges."""
-    found: list[tuple[int, int]] = []
-    for seq in sorted(seqs):
-        first = found.pop()[0] if found and found[-1][1] == seq - 1 else seq
-        found.append((first, seq))
-    return tuple(found)

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cache, partial
 from hashlib import sha256
@@ -61,9 +61,9 @@ class SQLiteStore(Database):
     def insert(self, rows: Sequence[tuple[Any, ...]], sync: bool = False) -> Sequence[int] | None:
         return self.write(self._insert, rows, sync)
 
-    def insert_at(self, rows: Sequence[tuple[int, Row]]) -> None:
+    def insert_at(self, rows: Iterable[tuple[int, Row]]) -> None:
         """Inside `exclusive`, add rows at the positions that are given."""
-        values = [(position, *row) for position, row in rows]
+        values = ((position, *row) for position, row in rows)
         self.write(sqlite3.Connection.executemany, _insert_of("position", *Row._fields), values)
 
     def exclusively(self, session: str, sync: bool, step: Callable[[], _T]) -> _T:
