@@ -10,6 +10,7 @@ import typer
 import kernel
 import projections
 from kernel.log import journal_of
+from kernel.progress import stage
 from kernel.redaction.masking import MASK
 from projections.reports.filters import Filters
 from projections.wording import counted
@@ -27,7 +28,7 @@ from .options import (
     option,
     reading,
 )
-from .output import print_json, progress, show, warn
+from .output import print_json, show, warn
 
 app = typer.Typer()
 
@@ -74,7 +75,7 @@ def import_(
 
     require_present(paths)  # Before a log is created for nothing.
     try:
-        with kernel.open(target) as log, progress("Importing") as advance:
+        with kernel.open(target) as log, stage("Importing") as advance:
             result = kernel.import_files(
                 log,
                 *paths,

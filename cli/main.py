@@ -14,9 +14,10 @@ import typer
 from typer.core import TyperGroup
 
 import kernel
+from kernel.progress import shown_by
 from kernel.redaction.masking import mask
 
-from .output import one_line, tell, warn
+from .output import one_line, progress_bar, tell, warn
 
 _GROUPS = {
     "Record": "capture proxy import",
@@ -83,7 +84,8 @@ def _about(
 
 
 def run(arguments: Sequence[str]) -> int:
-    with warnings.catch_warnings():
+    on_a_terminal = sys.stderr is not None and sys.stderr.isatty()
+    with warnings.catch_warnings(), shown_by(progress_bar if on_a_terminal else None):
         warnings.simplefilter("default", kernel.DamageWarning)
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
         try:

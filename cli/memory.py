@@ -23,7 +23,7 @@ from .options import (
     reading,
     writing,
 )
-from .output import console, progress, say, show, table
+from .output import console, say, show, table
 
 if TYPE_CHECKING:
     from projections.memory.notes import ListedNote
@@ -183,8 +183,8 @@ def search(
     """Find past turns, calls, results, failures and notes, best first."""
     from projections.memory.search import find
 
-    with reading(target) as log, progress("Indexing") as advance:
-        hits = find(find_source(log, session), " ".join(query), user, limit, advance)
+    with reading(target) as log:
+        hits = find(find_source(log, session), " ".join(query), user, limit)
     show(hits, as_json, _show_hits if hits else "Nothing found.")
 
 

@@ -1,13 +1,15 @@
 """Printing. Data goes to stdout, all else to stderr, and stored text is only ever text."""
 
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import to_builtins
 
 from kernel.events import Record
+from kernel.progress import Advance
 from kernel.redaction.masking import mask, redact_data, redact_record
 from kernel.store.codec import dump
 from kernel.values import escape_json
@@ -24,6 +26,7 @@ STATUS_STYLES = {"completed": "green", "failed": "bold red", "unfinished": "yell
 _UNWRAPPED = 100_000
 _GAP = "  "
 _LEAST_CELLS = 12
+_SECONDS_BEFORE_A_BAR, _STEPS_OF_A_BAR = 0.3, 500
 
 
 class Styled(NamedTuple):
@@ -127,13 +130,23 @@ def _cell(value: object) -> Styled:
 
 
 @contextmanager
-def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Gives a function of (done, total) that moves a bar, which only a terminal shows."""
+def progress_bar(description: str) -> Iterator[Advance]:
+    """A bar on stderr, which appears only if the work takes long and goes when it is done."""
     from rich.progress import Progress
 
-    screen = console(stderr=True)
-    bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
-    # Rich 13 prints an empty line when even a disabled bar is stopped.
-    with nullcontext() if bar.disable else bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    def advance(done: int, total: int) -> None:
+        # This may be called for every event, and an update costs more than reading one.
+        if abs(done - task.completed) >= total / _STEPS_OF_A_BAR:
+            bar.update(task.id, completed=done, total=total)
+
+    bar = Progress(console=console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task(description, total=None)
+    (task,), delay = bar.tasks, threading.Timer(_SECONDS_BEFORE_A_BAR, bar.start)
+    delay.start()
+    try:
+        yield advance
+    finally:
+        delay.cancel()
+        delay.join()
+        if bar.live.is_started:
+            bar.stop()

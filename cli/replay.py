@@ -14,6 +14,7 @@ import projections
 from kernel.events import Damaged, tag_of
 from kernel.inputs import in_zone, zone
 from kernel.log import journal_of, stream_of
+from kernel.progress import stage
 from kernel.redaction.masking import redact_record
 from projections.conversation import masked
 from projections.reports.filters import Filters
@@ -33,7 +34,7 @@ from .options import (
     reading,
     writing,
 )
-from .output import one_line, print_json, progress, say
+from .output import one_line, print_json, say
 
 app = typer.Typer()
 
@@ -178,7 +179,7 @@ def _show(record: kernel.Record, tz: tzinfo, full: bool = False) -> None:
 
 
 def _rebuild(log: kernel.Log, as_json: bool) -> None:
-    with progress("Replaying") as advance:
+    with stage("Replaying") as advance:
         totals = projections.refresh(log, rebuild=True, progress=advance)
     if as_json:
         print_json(totals)

@@ -16,6 +16,7 @@ import typer
 
 import kernel
 import projections
+from kernel.progress import stage
 from projections.reports.filters import Filters
 from projections.wording import counted
 
@@ -27,7 +28,7 @@ from .options import (
     find_source,
     reading,
 )
-from .output import one_line, print_json, progress, say, warn
+from .output import one_line, print_json, say, warn
 from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, is_python
 
 if TYPE_CHECKING:
@@ -150,7 +151,7 @@ def rerun(
         reruns = batch.Batch(again if agent else _function(program), live=live)
         if last_capture:
             reruns.run(last_capture, None)
-        with progress("Rerunning") as advance:
+        with stage("Rerunning") as advance:
             for done, each in enumerate(sources):
                 advance(done, len(sources))
                 one = projections.rerun(each, run=run, update=update, **options)

@@ -9,12 +9,12 @@ import kernel
 from kernel.log import journal_of
 from projections.wording import counted
 
-from .options import JsonOption, LogOption, check_time, find_session, reading, writing
-from .output import one_line, print_json, progress, say
+from . import options
+from .options import JsonOption, LogOption, argument, flag, option, reading
+from .output import one_line, print_json, say, tell
 
 if TYPE_CHECKING:
-    from kernel.upkeep.erase import ErasureReport
-    from kernel.upkeep.verify import Problem
+    from kernel import ErasureReport
 
 app = typer.Typer()
 
@@ -24,61 +24,52 @@ _SHOWN = 10
 @app.command()
 def verify(
     against: Annotated[
-        str | None,
-        typer.Option(metavar="DIGEST", help="Also check a digest that was printed earlier."),
+        str | None, option("DIGEST", "Also check a digest that was printed earlier.")
     ] = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check the database and every hash chain. It prints a digest to keep elsewhere."""
-    from kernel.upkeep.verify import unopenable
-
     try:
         with reading(target) as log:
             found = log.verify(against=against)
     except kernel.CorruptLog as error:
         if not as_json:
             raise
-        found = unopenable(error)
-    if as_json:
-        print_json(found)
-    elif found.ok:
-        _list(found.lost)
+        problems = [kernel.Problem("database", str(error))]
+        found = kernel.Verification(False, 0, 0, 0, None, problems, [])
+    _show(found, as_json, *(one_line(each.message) for each in found.lost + found.problems))
+    if found.ok and not as_json:
         erased = f", {found.erased:,} of them erased" if found.erased else ""
         events, sessions = counted(found.events, "event"), counted(found.sessions, "session")
         say(f"Sound: {events}{erased}; {sessions}.")
         if against:
             say("It still begins with the events of the digest that was given.")
         say(f"Digest: {found.digest}")
-    else:
-        _list(found.lost + found.problems)
-        damaged = any(problem.kind != "digest" for problem in found.problems)
-        step = (
-            "Run `kernel recover`, or `kernel restore BACKUP`." if damaged else "Compare a backup."
-        )
+    elif not as_json:
+        step = "Run `kernel recover`, or `kernel restore BACKUP`."
+        if all(problem.kind == "digest" for problem in found.problems):
+            step = "Compare a backup."
         say(f"{counted(len(found.problems), 'problem')}. {step}", "bold")
     raise typer.Exit(not found.ok)
 
 
 @app.command()
 def backup(
-    path: Annotated[str, typer.Argument(help="A new file, or a folder.")],
+    path: Annotated[str, argument("A new file, or a folder.")],
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Make a verified copy of the log while agents write. The copy is a SQLite log."""
     with reading(target) as log:
         made = log.backup(path)
-    if as_json:
-        print_json(made)
-    else:
-        say(f"Backed up and verified {counted(made.events, 'event')}: {made.path}")
-        say(f"Digest: {made.digest}")
+    events = counted(made.events, "event")
+    _show(made, as_json, f"Backed up and verified {events}: {made.path}", f"Digest: {made.digest}")
 
 
 @app.command()
 def restore(
-    backup: Annotated[str, typer.Argument(help="A file that `kernel backup` wrote.")],
+    backup: Annotated[str, argument("A file that `kernel backup` wrote.")],
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -89,21 +80,19 @@ def restore(
     from kernel.upkeep.restore import restore
 
     done = restore(backup, target)
-    if as_json:
-        print_json(done)
-    else:
-        say(f"Restored {counted(done.events, 'event')}.")
-        if done.erased_again:
-            say(f"Erased again, as in the old log: {counted(done.erased_again, 'event')}.")
-        if done.uncertain:
-            say(f"{counted(done.uncertain, 'call')} may have run: see `kernel pending`.")
-        if done.kept:
-            say(f"The old log is kept as {done.kept}")
+    _show(
+        done,
+        as_json,
+        f"Restored {counted(done.events, 'event')}.",
+        done.erased_again
+        and f"Erased again, as in the old log: {counted(done.erased_again, 'event')}.",
+        done.uncertain and f"{counted(done.uncertain, 'call')} may have run: see `kernel pending`.",
+        done.kept and f"The old log is kept as {done.kept}",
+    )
     if not done.old_log_read:
-        print(
+        tell(
             "What came after the backup could not all be read from the old log. Repeat any erasure "
-            "since then, and check which tools ran before you start the agents.",
-            file=sys.stderr,
+            "since then, and check which tools ran before you start the agents."
         )
 
 
@@ -113,47 +102,41 @@ def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
     from kernel.upkeep.recover import recover
 
     done = recover(target)
-    if as_json:
-        print_json(done)
-    elif done.kept is None:
-        say(f"The log is sound, with {counted(done.events, 'event')}. Nothing was changed.")
-    else:
-        say(f"Recovered {counted(done.events, 'event')} into a fresh log.")
-        _list(done.lost)
-        if not done.lost:
-            say("No event is known to be lost.")
-        if done.ownerless:
-            say(f"These sessions lost their user, and go to the next: {_some(done.ownerless)}")
-        say("Any open call is now uncertain: see `kernel pending`.")
-        say(f"The damaged file is kept as {done.kept}")
+    events, ownerless = counted(done.events, "event"), _some(done.ownerless)
+    if done.kept is None:
+        return _show(done, as_json, f"The log is sound, with {events}. Nothing was changed.")
+    return _show(
+        done,
+        as_json,
+        f"Recovered {events} into a fresh log.",
+        *([one_line(lost.message) for lost in done.lost] or ["No event is known to be lost."]),
+        ownerless and f"These sessions lost their user, and go to the next: {ownerless}",
+        "Any open call is now uncertain: see `kernel pending`.",
+        f"The damaged file is kept as {done.kept}",
+    )
 
 
 @app.command()
 def erase(
-    name: Annotated[
-        str | None, typer.Argument(metavar="session", help="The session to erase.")
-    ] = None,
+    name: Annotated[str | None, argument("The session to erase.", metavar="session")] = None,
     session: Annotated[
-        str | None, typer.Option("--session", metavar="SESSION", help="The same, as an option.")
+        str | None, option("SESSION", "The same, as an option.", "--session")
     ] = None,
-    seq: Annotated[
-        int | None, typer.Option("--seq", metavar="SEQ", min=1, help="Only this event of it.")
-    ] = None,
+    seq: Annotated[int | None, option("SEQ", "Only this event of it.", "--seq", min=1)] = None,
     user: Annotated[
-        str | None,
-        typer.Option("--user", metavar="USER", help="This user's sessions, notes and id."),
+        str | None, option("USER", "This user's sessions, notes and id.", "--user")
     ] = None,
     before: Annotated[
         str | None,
-        typer.Option(
-            metavar="TIME",
-            callback=check_time,
-            help="Sessions idle since this date or age. Notes in force stay, as do events that an "
+        option(
+            "TIME",
+            "Sessions idle since this date or age. Notes in force stay, as do events that an "
             "active fork shares.",
+            callback=options.check_time,
         ),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", "Only show what would go.")] = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -166,23 +149,22 @@ def erase(
     session = session if name is None else name
     if session is None and (seq is not None or (user is None and before is None)):
         raise typer.BadParameter("name a session (--seq needs one), --user or --before.")
-    with (reading if dry_run else writing)(target) as log:
+    asks = not (yes or dry_run)
+    with (reading if dry_run else options.writing)(target) as log:
         if session and not journal_of(log).store.head(session):
-            session = find_session(log, session).id
-        if not (yes or dry_run):
+            session = options.find_session(log, session).id
+        if asks:
             _ask(log.erase(session=session, seq=seq, user=user, before=before, dry_run=True))
         done = log.erase(session=session, seq=seq, user=user, before=before, dry_run=dry_run)
-    if as_json:
-        print_json(done)
-    else:
-        for line in _describe(done)[: None if yes or dry_run or not done.sessions else 1]:
-            say(line)
+    lines = _describe(done)
+    # The question has shown the rest.
+    _show(done, as_json, *(lines[:1] if asks and done.sessions else lines))
 
 
 @app.command()
 def copy(
-    source: Annotated[str, typer.Argument(help="The log: a path or a URL.")],
-    target: Annotated[str, typer.Argument(help="A new path or URL, or an earlier copy.")],
+    source: Annotated[str, argument("The log: a path or a URL.")],
+    target: Annotated[str, argument("A new path or URL, or an earlier copy.")],
     as_json: JsonOption = False,
 ) -> None:
     """Copy a log between SQLite and PostgreSQL, and verify the copy.
@@ -190,29 +172,35 @@ def copy(
     Agents may go on writing to the source. Run it again to resume, or to bring later events and
     erasures. A target with events of its own is refused.
     """
-    from kernel.files.whole_log import copy_log
-
-    with progress("Copying") as advance:
-        done = copy_log(source, target, progress=advance)
-    if as_json:
-        print_json(done)
-        return
+    done = kernel.copy_log(source, target)
     earlier = f", {done.events - done.added:,} there already" if done.added < done.events else ""
-    say(one_line(f"Copied to {done.target}: {counted(done.added, 'new event')}{earlier}."))
-    if done.erased:
-        say(f"Erased {done.erased:,} there, as in the source.")
-    say("The chains are equal.")
-    say(f"Digest: {done.digest}")
+    _show(
+        done,
+        as_json,
+        one_line(f"Copied to {done.target}: {counted(done.added, 'new event')}{earlier}."),
+        done.erased and f"Erased {done.erased:,} there, as in the source.",
+        "The chains are equal.",
+        f"Digest: {done.digest}",
+    )
+
+
+def _show(answer: object, as_json: bool, *lines: object) -> None:
+    """Print the answer as JSON, or else those of the lines that are not empty, zero or None."""
+    if as_json:
+        print_json(answer)
+    else:
+        for line in filter(None, lines):
+            say(str(line))
 
 
 def _ask(plan: "ErasureReport") -> None:
     if not plan.sessions:
         return
-    print("\n".join(_describe(plan)), file=sys.stderr)
+    tell("\n".join(_describe(plan)))
     print("This cannot be undone. Erase? [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not sys.stdin.isatty():
-        print(file=sys.stderr)
+        tell("")
     if answer.strip().lower() not in ("y", "yes"):
         raise kernel.KernelError("Nothing was erased. Answer y, or pass --yes.")
 
@@ -235,11 +223,6 @@ def _describe(report: "ErasureReport") -> list[str]:
         places = _some([f"{place.session} #{place.seq}" for place in report.quoted])
         lines.append(f"These events stay and may quote the text; erase them by --seq: {places}")
     return [one_line(line) for line in lines + report.remains]
-
-
-def _list(problems: "list[Problem]") -> None:
-    for problem in problems:
-        say(one_line(problem.message))
 
 
 def _some(names: list[str]) -> str:

@@ -1,7 +1,9 @@
 """Checks on the names, numbers and times that callers pass."""
 
+import json
 import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from hashlib import sha256
 from typing import TypeAlias
 
 from msgspec import to_builtins
@@ -21,6 +23,8 @@ MAX_SCORE = 10**15
 RESERVED = "kernel:"
 # The sessions that say only how workers and captures ended. A reader of the log is spared them.
 LEFT, CAPTURES = f"{RESERVED}left", f"{RESERVED}captures:"
+# The sessions in which a capture keeps the tool calls that no one conversation owns.
+UNOWNED = "calls-"
 
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -124,3 +128,8 @@ def _parse(text: str) -> datetime | date:
     if (age := seconds_in(text)) is not None:
         return datetime.now(UTC) - timedelta(seconds=age)
     return date.fromisoformat(text) if len(text) <= 10 else datetime.fromisoformat(text)
+
+
+def hashed(value: object) -> str:
+    """Stands for a command line, or a user, in the sessions of `CAPTURES`."""
+    return sha256(json.dumps(value).encode()).hexdigest()[:32]

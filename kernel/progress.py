@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 # Is given (done, total).
-Advance: TypeAlias = Callable[[int, int], object]
+Advance: TypeAlias = Callable[[int, int], Any]
 Display: TypeAlias = Callable[[str], AbstractContextManager[Advance]]
 
 _thread = threading.local()

@@ -36,6 +36,7 @@ from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
 from kernel.journal.pages import log_records
 from kernel.log import Log, journal_of
+from kernel.progress import stage
 from kernel.redaction.masking import redact_record
 from kernel.store.codec import RECOVERED_GAP, records
 
@@ -144,13 +145,13 @@ def _query(
                     warnings.warn(_INCOMPLETE, DamageWarning, stacklevel=2)
                 return ask(connection)
         position = -1
-        while position < target:
-            with journal.store.derived().writing() as connection:
-                position = _step(journal, stored, connection, target)
-            if progress:
-                progress(min(position, target), target)
-            if position < target:
-                time.sleep(_TURN_FOR_OTHERS)
+        with stage(f"Reading the log for {stored.name}", progress) as advance:
+            while position < target:
+                with journal.store.derived().writing() as connection:
+                    position = _step(journal, stored, connection, target)
+                advance(min(position, target), target)
+                if position < target:
+                    time.sleep(_TURN_FOR_OTHERS)
 
 
 def _step(journal: Journal, stored: Stored, connection: Connection, target: int) -> int:

@@ -43,7 +43,8 @@ def copy(source: Store, target: str | os.PathLike[str], progress: Advance | None
             raise InvalidInput(f"{store.name} is the source itself. Name another target.")
         added, erased, erasures = 0, 0, None
         # An erasure during a pass may have blanked rows that were already copied.
-        while erasures != (erasures := _erasures(source)):
+        while (recorded := _erasures(source)) != erasures:
+            erasures = recorded
             held, end, rows = store.last_position(), source.last_position(), all_rows(source)
             if held:
                 with stage("Comparing", progress) as advance:

@@ -1,10 +1,4 @@
-"""Erasure: blank the rows and record it, a batch at a time, then remove every trace.
-
-Taking what was erased out of derived data.
-
-All of it is dropped but the search index, which is slow to rebuild and so only loses the erased
-entries. Its tables are made in `projections/memory/index.py`, which mends its counts afterwards.
-"""
+"""Erasure: blank the rows and record it, a batch at a time, then remove every trace."""
 
 import time
 from collections import Counter, defaultdict
@@ -12,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from sqlalchemy import Connection, column, inspect, select, table, text
 
 from ..errors import ErasureIncomplete, LockTimeout, StorageError
@@ -22,12 +16,13 @@ from ..inputs import RESERVED, When
 from ..journal.journal import EncodedEvent, Journal
 from ..journal.stream import Stream
 from ..polling import tries
+from ..progress import stage
 from ..runs import run as keys
 from ..store import codec
 from ..store.base import Store, own_rows, row_at
 from ..store.chain import RELEASED, Row
 from ..store.codec import records
-from .plan import Place, Selection, Targets, selection
+from .plan import Place, Plan, Selection, selection
 from .verify import RECOVERIES, ranges
 
 _BACKUPS = "Backups and exports keep their copies."
@@ -36,6 +31,27 @@ _ROWS, _SESSIONS, _BYTES = 500, 100, 1 << 23
 # Longer than a waiting writer sleeps between its tries.
 _PAUSE = 0.005
 _WAIT_FOR_ERASURE = 3600.0
+
+# The search index is slow to rebuild, so it only loses the erased entries. Its tables are made in
+# `projections/memory/index.py`, which mends its counts afterwards. Any other version is dropped.
+SEARCH, SEARCH_VERSION = "search", 3
+
+_ENTRIES = table("search_entries", column("position"))
+_NUMBER = "(SELECT number FROM search_sessions WHERE id = :id)"
+_DELETE_ENTRIES = text(
+    f"DELETE FROM search_entries WHERE session = {_NUMBER} AND seq BETWEEN :first AND :last"
+)
+# A session's row names its user, who is erased only together with all of its entries.
+_DELETE_EMPTY_SESSIONS = text(
+    "DELETE FROM search_sessions "
+    "WHERE NOT EXISTS (SELECT 1 FROM search_entries WHERE session = number)"
+)
+_CHECKPOINT = text(
+    "SELECT * FROM checkpoints WHERE name = :name AND version = :version"
+).bindparams(name=SEARCH, version=SEARCH_VERSION)
+_DELETE_OTHER_CHECKPOINTS = text("DELETE FROM checkpoints WHERE name <> :name").bindparams(
+    name=SEARCH
+)
 
 
 class ErasureReport(Struct, frozen=True):
@@ -57,7 +73,7 @@ class ErasureReport(Struct, frozen=True):
 
 
 class _Batch(Struct):
-    """The rows at the first so many waiting `places`, and what they had used, by session."""
+    """The rows at the first `places` of those waiting, and what their model calls had used."""
 
     places: int
     rows: dict[str, list[Row]]
@@ -67,20 +83,19 @@ class _Batch(Struct):
 def erase(journal: Journal, wanted: Selection, dry_run: bool = False) -> ErasureReport:
     """Cleans up even when nothing is left to blank, which finishes an interrupted erasure."""
     if dry_run:
-        return structs.replace(_report(journal, wanted, Targets(journal, wanted)), dry_run=True)
+        return _report(journal, Plan(journal, wanted), dry_run)
     with one_at_a_time(journal.store):
-        carry_out(journal, targets := Targets(journal, wanted))
-    return _report(journal, wanted, targets)
+        carry_out(journal, plan := Plan(journal, wanted))
+    return _report(journal, plan, dry_run)
 
 
 def expire(journal: Journal, before: When, unfinished: bool = False) -> ErasureReport:
     """Erase sessions idle since `before`. With none, clean up only after an `unfinished` run."""
-    wanted = selection(None, None, None, before)
     with one_at_a_time(journal.store):
-        targets = Targets(journal, wanted)
-        if targets.waiting or unfinished:
-            carry_out(journal, targets)
-    return _report(journal, wanted, targets)
+        plan = Plan(journal, selection(None, None, None, before))
+        if plan.waiting or unfinished:
+            carry_out(journal, plan)
+    return _report(journal, plan, False)
 
 
 @contextmanager
@@ -94,46 +109,50 @@ def one_at_a_time(store: Store) -> Iterator[None]:
     raise LockTimeout(f"Another erasure of {store.name} has not ended. Erase again when it has.")
 
 
-def carry_out(journal: Journal, targets: Targets) -> None:
-    while True:
-        # First with no lock held, so that as a rule nothing is read while agents wait.
-        targets.catch_up()
-        batch = _next_batch(journal, targets)
-        with journal.store.exclusive(None, sync=True):
-            if targets.catch_up():
-                batch = _next_batch(journal, targets)
-            touched = _record(journal, targets, batch)
-        targets.touched.update(touched)
-        journal.cache.clear()
-        for session in filter(journal.unmasked.__contains__, touched):
-            Stream(journal, session).now()  # Sweeps the arguments of the erased calls.
-        if not (targets.waiting or targets.released):
-            return _clean_up(journal)
-        time.sleep(_PAUSE)
+def carry_out(journal: Journal, plan: Plan) -> None:
+    done = 0
+    with stage("Erasing") as advance:
+        while True:
+            # First with no lock held, so that as a rule nothing is read while agents wait.
+            plan.catch_up()
+            batch = _next_batch(journal, plan)
+            with journal.store.exclusive(None, sync=True):
+                if plan.catch_up():
+                    batch = _next_batch(journal, plan)
+                touched = _record(journal, plan, batch)
+            plan.touched.update(touched)
+            journal.cache.clear()
+            for session in filter(journal.unmasked.__contains__, touched):
+                Stream(journal, session).now()  # Forgets the real arguments of the erased calls.
+            if not (plan.waiting or plan.released):
+                break
+            advance(done := done + batch.places, done + len(plan.waiting))
+            time.sleep(_PAUSE)
+    _clean_up(journal)
 
 
-def _next_batch(journal: Journal, targets: Targets) -> _Batch:
+def _next_batch(journal: Journal, plan: Plan) -> _Batch:
     store, rows, places, size = journal.store, defaultdict[str, list[Row]](list), 0, 0
-    for session, seq in targets.waiting:
+    for session, seq in plan.waiting:
         if places >= _ROWS or len(rows) >= _SESSIONS or size >= _BYTES:
             break
         places += 1
         # A session that has come back into use is no longer in the plan.
-        if seq in targets.erased[session] and (row := row_at(store, session, seq)) and row.body:
+        if seq in plan.erased[session] and (row := row_at(store, session, seq)) and row.body:
             rows[session].append(row)
             size += len(row.body)
     return _Batch(places, rows, {id: _spent(Stream(journal, id), own) for id, own in rows.items()})
 
 
-def _record(journal: Journal, targets: Targets, batch: _Batch) -> list[str]:
+def _record(journal: Journal, plan: Plan, batch: _Batch) -> list[str]:
     """Blank the rows, and say so in every session that had them. Gives those sessions."""
     store, rows, spent = journal.store, batch.rows, batch.spent
     for _ in range(batch.places):
-        targets.waiting.popleft()
+        plan.waiting.popleft()
     # Users go last, since it is by them that an erasure which was cut short finds its sessions.
-    count = 0 if targets.waiting else min(_SESSIONS, len(targets.released))
-    released = {targets.released.pop() for _ in range(count)}
-    gone = targets.seen_from({id: [row.seq for row in own] for id, own in rows.items()})
+    count = 0 if plan.waiting else min(_SESSIONS, len(plan.released))
+    released = {plan.released.pop() for _ in range(count)}
+    gone = plan.seen_from({id: [row.seq for row in own] for id, own in rows.items()})
     heads = sorted(store.heads([*{*gone, *released}]), key=lambda head: head.id)
     if heads:
         store.blank([row for own in rows.values() for row in own])
@@ -156,8 +175,7 @@ def _spent(stream: Stream, rows: list[Row]) -> tuple[Spent, ...]:
 
 def _clean_up(journal: Journal) -> None:
     try:
-        clear_derived(journal.store, journal.store)
-        journal.store.scrub()
+        clear_traces(journal.store, journal.store)
     except (StorageError, OSError) as error:
         raise ErasureIncomplete(
             f"The events are erased from the log, but traces may remain on the disk. {error} "
@@ -165,11 +183,11 @@ def _clean_up(journal: Journal) -> None:
         ) from error
 
 
-def _report(journal: Journal, wanted: Selection, targets: Targets) -> ErasureReport:
-    tags = Counter(tag for seqs in targets.erased.values() for tag in seqs.values())
+def _report(journal: Journal, plan: Plan, dry_run: bool) -> ErasureReport:
+    tags = Counter(tag for seqs in plan.erased.values() for tag in seqs.values())
     remains = [_BACKUPS, *journal.store.beyond_reach()]
-    head = targets.heads.get(wanted.session or "")
-    if head and head.parent and wanted.seq is None:
+    head = plan.heads.get(plan.wanted.session or "")
+    if head and head.parent and plan.wanted.seq is None:
         remains.append(
             f'Events 1 to {head.base} belong to session "{head.parent}", from which this one '
             "was forked. Erase that session too if they must go."
@@ -178,40 +196,26 @@ def _report(journal: Journal, wanted: Selection, targets: Targets) -> ErasureRep
         events=tags.total(),
         summaries=tags["summary"],
         notes=tags["note"],
-        sessions=sorted({*targets.seen_from(targets.erased), *targets.released, *targets.touched}),
-        spared=targets.spared,
-        quoted=targets.quoted,
+        sessions=sorted({*plan.seen_from(plan.erased), *plan.released, *plan.touched}),
+        spared=plan.spared,
+        quoted=plan.quoted,
         remains=remains,
-        dry_run=False,
+        dry_run=dry_run,
     )
 
 
-# The index that this module knows how to clear. Any other version of it is dropped.
-SEARCH, SEARCH_VERSION = "search", 3
+def clear_traces(store: Store, source: Store) -> None:
+    """Once its rows are blanked, leave `store` no trace of any erasure that `source` records.
 
-_ENTRIES = table("search_entries", column("position"))
-_NUMBER = "(SELECT number FROM search_sessions WHERE id = :id)"
-_DELETE_ENTRIES = text(
-    f"DELETE FROM search_entries WHERE session = {_NUMBER} AND seq BETWEEN :first AND :last"
-)
-# A session's row names its user, who is erased only together with all of its entries.
-_DELETE_EMPTY_SESSIONS = text(
-    "DELETE FROM search_sessions "
-    "WHERE NOT EXISTS (SELECT 1 FROM search_entries WHERE session = number)"
-)
-_CHECKPOINT = text(
-    "SELECT * FROM checkpoints WHERE name = :name AND version = :version"
-).bindparams(name=SEARCH, version=SEARCH_VERSION)
-_DELETE_OTHER_CHECKPOINTS = text("DELETE FROM checkpoints WHERE name <> :name").bindparams(
-    name=SEARCH
-)
+    `source` is the store itself, or the one that it is a copy of.
+    """
+    with stage("Clearing the traces"):
+        clear_derived(store, source)
+        store.scrub()
 
 
 def clear_derived(store: Store, source: Store) -> None:
-    """Leave `store` no trace of any erasure that `source` records: itself, or what it copies.
-
-    Call it after the rows are blanked. It waits for a catch-up that read them before.
-    """
+    """Drop all but the search index. It waits for a catch-up that read the rows before."""
     derived = store.derived()
     # Whatever stands in the way, such as damage or a full disk, dropping everything is safe.
     with suppress(StorageError), derived.writing() as connection:

@@ -3,31 +3,20 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from msgspec import Struct
 
+from .. import events as e
 from ..errors import CorruptLog, InvalidInput, NotFound
-from ..events import (
-    Decision,
-    Erased,
-    Extra,
-    Fork,
-    Import,
-    Parent,
-    Record,
-    Retraction,
-    State,
-    Summary,
-    ToolCall,
-    ToolStarted,
-    tag_of,
-)
+from ..events import Record, tag_of
 from ..folds.history import RECOVERY, SUMMARY, is_own_history, mark_of, restated_run
-from ..inputs import RESERVED, When, check_count, check_name, moment
+from ..inputs import CAPTURES, RESERVED, UNOWNED, When, check_count, check_name, hashed, moment
 from ..journal.family import children
 from ..journal.journal import Journal
 from ..journal.pages import lineage, log_records, owner_of
 from ..journal.stream import Stream
+from ..progress import stage
 from ..runs import notes
 from ..store.base import own_rows
 from ..store.chain import END, Head, Row, head_checksum
@@ -46,6 +35,11 @@ class Selection(Struct, frozen=True):
     seq: int | None = None
     user: str | None = None
     before: datetime | None = None
+
+    @property
+    def whole_user(self) -> str | None:
+        """The user, if nothing narrows the selection."""
+        return self.user if self == Selection(user=self.user) else None
 
 
 def selection(
@@ -88,23 +82,21 @@ class _Trail(Struct):
     arguments: list[object] = []
 
 
-class Targets:
-    """The plan of an erasure. It is made with no lock held, and `catch_up` keeps it true.
-
-    `erased` gives the tag of each seq that goes, by the session that owns its row. `waiting` has
-    those that are still to be blanked. What was made from an event comes before it there, so an
-    erasure that is cut short finds the rest when it is repeated. `released` are the sessions that
-    have yet to lose their user. `wanted` is a selection, or the very rows.
-    """
+class Plan:
+    """What an erasure takes. It is made with no lock held, and `catch_up` keeps it true."""
 
     def __init__(self, journal: Journal, wanted: Selection | Iterable[Row]) -> None:
+        # The tag of each seq that goes, by the session that owns its row.
         self.erased: dict[str, dict[int, str]] = defaultdict(dict)
+        # Those still to be blanked. What was made from an event comes before it, so an erasure
+        # that is cut short finds the rest when it is repeated.
         self.waiting: deque[tuple[str, int]] = deque()
+        # The sessions that have yet to lose their user, and those that have lost rows already.
         self.released: set[str] = set()
         self.touched: set[str] = set()
         self.spared = 0
         self._journal, self._store = journal, journal.store
-        self._wanted = wanted if isinstance(wanted, Selection) else Selection()
+        self.wanted = wanted if isinstance(wanted, Selection) else Selection()
         self._position = self._store.settled(0)
         self.heads: dict[str, Head] = {}
         # For each session, the forks that share its rows, and through which seq.
@@ -113,18 +105,21 @@ class Targets:
         # The sessions that go whole, each with the seq through which it has been taken.
         self._whole: dict[str, int] = {}
         self._trails: dict[str, _Trail] = {}
-        self._meet(self._store.sessions())
-        self._choose(wanted)
-        asked = {id: set(seqs) for id, seqs in self.erased.items()}
-        self._echoes = Echoes(journal, self.heads, asked)
         self._quoted: list[Place] = []
-        for record in self._echoes.candidates(self._position):
-            if self._echoes.is_copy(record):
-                self._take_first(record)
-            elif self._echoes.quotes(record):
-                self._quoted.append(Place(record.session, record.seq))
-        for id in self.seen_from(self.erased):
-            self._follow(id)
+        with stage("Finding what to erase") as advance:
+            self._meet(self._store.sessions())
+            self._choose(wanted)
+            asked = {id: set(seqs) for id, seqs in self.erased.items()}
+            self._echoes = Echoes(journal, self.heads, asked)
+            for record in self._echoes.candidates(self._position):
+                advance(record.position, self._position)
+                if self._echoes.is_copy(record):
+                    self._take_first(record)
+                elif self._echoes.quotes(record):
+                    self._quoted.append(Place(record.session, record.seq))
+            for id in self.seen_from(self.erased):
+                self._follow(id)
+            self._take_from_captures()
 
     @property
     def quoted(self) -> list[Place]:
@@ -146,13 +141,14 @@ class Targets:
         new = [record for record in new if tag_of(record.event) != "erasure"]
         moved = self._store.heads(sorted({record.session for record in new}))
         for head in moved:
+            # Another user has taken it over, whose events must stay.
             if head.user != self.heads.get(head.id, head).user:
                 self._whole.pop(head.id, None)
         self._meet(moved)
         for record in new:
             was_idle = record.session in self._whole or record.session in self._echoes.asked
-            in_use = isinstance(record.event, Fork) or (was_idle and not _is_upkeep(record))
-            if self._wanted.before and in_use:
+            in_use = isinstance(record.event, e.Fork) or (was_idle and not _is_upkeep(record))
+            if self.wanted.before and in_use:
                 self._spare(record.session)
             if self._echoes.may_be_copy(record):
                 self._take_first(record)
@@ -160,7 +156,9 @@ class Targets:
             self._take_users([head])
             if head.id in self._whole:
                 self._take_sessions([head.id])
-        parents = (r for r in new if isinstance(r.event, Parent) and r.event.session in self._whole)
+        parents = (
+            r for r in new if isinstance(r.event, e.Parent) and r.event.session in self._whole
+        )
         self._take_sessions(record.session for record in parents)
         for head in moved:
             self._follow(head.id)
@@ -199,8 +197,7 @@ class Targets:
 
     def _take_users(self, heads: Iterable[Head]) -> None:
         """Those that are the user's, if it is a whole user who goes."""
-        user = self._wanted.user
-        if user is not None and self._wanted == Selection(user=user):
+        if user := self.wanted.whole_user:
             ids = [head.id for head in heads if head.user == user]
             self.released.update(ids)
             self._take_sessions(ids)
@@ -284,6 +281,7 @@ class Targets:
         head = self.heads[id]
         parts = lineage(self._store, head, 0, head.seq)
         lows = ((self._lowest.get(owner, END), upto) for owner, _, upto in parts)
+        # The first seq of its history that goes, which may be in a session that it forked from.
         first = min((low for low, upto in lows if low <= upto), default=None)
         if first is None or id in self._whole:
             return
@@ -294,9 +292,9 @@ class Targets:
             event = record.event
             if record.seq in self.erased.get(record.session, ()):
                 trail.lost_a_summary |= tag_of(event) == "summary"
-                if isinstance(event, ToolCall) and event.arguments:
+                if isinstance(event, e.ToolCall) and event.arguments:
                     trail.arguments.append(event.arguments)
-            if isinstance(event, Summary):
+            if isinstance(event, e.Summary):
                 # A summary is made from the one before it, so every later one goes too.
                 trail.lost_a_summary |= event.upto >= trail.first
                 if trail.lost_a_summary:
@@ -311,12 +309,29 @@ class Targets:
     def _may_repeat(self, record: Record, trail: _Trail) -> bool:
         """Whether it is something that an adapter or a capture keeps beside the history."""
         match event := record.event:
-            case State():
+            case e.State():
                 return is_own_history(event) or _holds(event.data, trail.arguments)
-            case ToolStarted(arguments=dict()):  # A reviewer's edit.
+            case e.ToolStarted(arguments=dict()):  # A reviewer's edit.
                 owner = owner_of(self._store, self.heads[record.session], event.call)
                 return event.call in self.erased.get(owner, ())
-        return isinstance(event, Extra)
+        return isinstance(event, e.Extra)
+
+    def _take_from_captures(self) -> None:
+        """`kernel capture` notes each start of a command, and keeps spare copies of tool calls."""
+        user = self.wanted.whole_user
+        for notes_of_start in _starts(self._journal, self.heads):
+            data = [record.event.data for record in notes_of_start]
+            if user and data[0].get("user") == hashed(user):
+                for record in notes_of_start:
+                    self._take_first(record)
+            sessions = {id for each in data for id in each.get("sessions", ())}
+            spares = {id for id in sessions if id.startswith(UNOWNED)}
+            if owners := self._echoes.asked.keys() & (sessions - spares):
+                is_all = not self.wanted.before and sessions - spares <= self._whole.keys()
+                for call in (call for id in spares for call in _calls(Stream(self._journal, id))):
+                    if is_all or any(self._echoes.repeats(record, owners) for record in call):
+                        for record in call:
+                            self._take_first(record)
 
     def _take(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -349,6 +364,27 @@ class Targets:
             raise _damaged(session)
 
 
+def _starts(journal: Journal, sessions: Iterable[str]) -> Iterable[list[Any]]:
+    """The records of each start of a captured command, as `projections.reruns` writes them."""
+    starts = defaultdict(list)
+    for id in (id for id in sessions if id.startswith(CAPTURES)):
+        for record in Stream(journal, id).read():
+            if isinstance(record.event, e.State):
+                starts[id, record.event.data.get("launch", record.seq)].append(record)
+    return starts.values()
+
+
+def _calls(stream: Stream) -> Iterable[list[Record]]:
+    """The records of each tool call that still have content."""
+    calls = defaultdict(list)
+    for record in stream.read():
+        if isinstance(record.event, e.ToolCall):
+            calls[record.seq].append(record)
+        elif isinstance(record.event, e.ToolStarted | e.ToolResult):
+            calls[record.event.call or record.seq].append(record)
+    return calls.values()
+
+
 def _is_erasable(row: Row) -> bool:
     return row.body is not None and row.tag not in _STRUCTURE
 
@@ -377,11 +413,11 @@ def _repeats(one: Record, other: Record) -> bool:
 def _is_upkeep(record: Record) -> bool:
     """Whether it was done to a session, and does not show that anyone still uses it."""
     event = record.event
-    if isinstance(event, Decision | Retraction):
+    if isinstance(event, e.Decision | e.Retraction):
         return event.scope is not None
-    if isinstance(event, Import):
+    if isinstance(event, e.Import):
         return event.format == RECOVERY
-    return tag_of(event) in ("erasure", "score", "summary") or event == Erased("import")
+    return tag_of(event) in ("erasure", "score", "summary") or event == e.Erased("import")
 
 
 def _damaged(session: str) -> CorruptLog:

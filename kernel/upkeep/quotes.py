@@ -8,19 +8,8 @@ from itertools import chain
 
 import msgspec
 
-from ..events import (
-    CallRef,
-    Event,
-    Late,
-    Note,
-    Record,
-    Reply,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-    call_of,
-    tag_of,
-)
+from .. import events as e
+from ..events import Event, Record, call_of, tag_of
 from ..journal.journal import Journal
 from ..journal.pages import lineage, log_records
 from ..journal.stream import Stream
@@ -31,7 +20,7 @@ from ..store.chain import END, Head
 # Latin runs apart from others, so that a number is found under a Korean particle.
 _WORD = re.compile(r"[a-z0-9]+(?:[@._-][a-z0-9]+)*|[^\W\x00-\x7f]+")
 _CONTENT = ("text", "reasoning", "arguments", "output", "error", "data", "tags", "comment")
-_REMEMBERED = (UserTurn, Reply, ToolResult, Note)
+_REMEMBERED = (e.UserTurn, e.Reply, e.ToolResult, e.Note)
 _WRITES_A_NOTE = "append_memory"
 _SHOW_MEMORY = set(MEMORY_TOOLS) - {_WRITES_A_NOTE}
 # The words in a row that suggest a quote, and those that show a copy.
@@ -55,7 +44,7 @@ class Echoes:
         for id in asked:
             self._by_user[heads[id].user].append(id)
         shared = journal.topic("notes:project")
-        self._project = [r for r in shared if self._goes(r) and isinstance(r.event, Note)]
+        self._project = [r for r in shared if self._goes(r) and isinstance(r.event, e.Note)]
 
     def candidates(self, upto: int) -> Iterator[Record]:
         """The records that stay and may repeat one that goes, through a position."""
@@ -64,7 +53,9 @@ class Echoes:
         start = min((position - 1 for rows in firsts for position, _ in rows), default=upto)
         for record in log_records(self._store, start, upto):
             event = record.event
-            reaches_out = type(event) in (ToolCall, ToolResult) or getattr(event, "receipt", None)
+            reaches_out = type(event) in (e.ToolCall, e.ToolResult) or getattr(
+                event, "receipt", None
+            )
             if (reaches_out or self._line(record.session)) and not self._goes(record):
                 yield record
 
@@ -74,11 +65,11 @@ class Echoes:
         if not _is_of_memory(event):
             return self.may_be_copy(record)
         user = self._head(record.session).user
-        kinds = (Note,) if isinstance(event, ToolCall) else _REMEMBERED
+        kinds = (e.Note,) if isinstance(event, e.ToolCall) else _REMEMBERED
         if (key := (kinds, user)) not in self._marks:
             records = chain(self._project, *map(self._records, self._by_user.get(user, ())))
             said = (r.event for r in records if isinstance(r.event, kinds))
-            texts = [form for e in said for text in _shown(e) for form in {text, mask(text)}]
+            texts = [form for one in said for text in _shown(one) for form in {text, mask(text)}]
             self._marks[key] = _Marks(texts, _passages)
         lines = (line for text in _shown(event) for line in (text, *text.splitlines()))
         return any(self._marks[key].are_in(f"{line} {_END}") for line in lines)
@@ -86,7 +77,7 @@ class Echoes:
     def may_be_copy(self, record: Record) -> bool:
         """`is_copy` for a record that came during the erasure, with no text left to compare."""
         event = record.event
-        if not isinstance(event, ToolResult):
+        if not isinstance(event, e.ToolResult):
             return False
         if event.repeats:
             return self._loses_result(event.repeats)
@@ -96,10 +87,14 @@ class Echoes:
     def quotes(self, record: Record) -> bool:
         """A hint, not a proof. It looks in the sessions touched, and at replies shown the text."""
         owners = set(self._line(record.session))
-        if isinstance(record.event, Reply) and (receipt := record.event.receipt):
+        if isinstance(record.event, e.Reply) and (receipt := record.event.receipt):
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
             owners.update(id for id, seq in shown if seq in self.asked.get(id, ()))
+        return self.repeats(record, owners)
+
+    def repeats(self, record: Record, owners: set[str]) -> bool:
+        """Whether it has a phrase, or an unusual word, of what goes from these sessions."""
         texts = list(_texts(record.event, (*_CONTENT, "traceback", "wire"))) if owners else []
         return any(self._marks_of(owner).are_in(text) for text in texts for owner in owners)
 
@@ -109,7 +104,7 @@ class Echoes:
             self._marks[owner] = _Marks(texts, _marks)
         return self._marks[owner]
 
-    def _loses_result(self, call: CallRef) -> bool:
+    def _loses_result(self, call: e.CallRef) -> bool:
         if not self._line(call.session):
             return False
         since = Stream(self._journal, call.session).read(call.seq)
@@ -138,20 +133,20 @@ class Echoes:
 
 
 def _is_of_memory(event: Event) -> bool:
-    if isinstance(event, ToolCall):
+    if isinstance(event, e.ToolCall):
         return event.name == _WRITES_A_NOTE
-    return isinstance(event, ToolResult) and event.name in _SHOW_MEMORY
+    return isinstance(event, e.ToolResult) and event.name in _SHOW_MEMORY
 
 
 def _shown(event: Event) -> list[str]:
     """The text that the memory tools would show of an event, or have been given."""
-    if isinstance(event, ToolResult) and not isinstance(event.output, str):
+    if isinstance(event, e.ToolResult) and not isinstance(event.output, str):
         return [event.text]
     return list(_texts(event, ("text", "output", "arguments")))
 
 
 def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
-    parts = (event.reply, *event.calls, event.failure) if isinstance(event, Late) else (event,)
+    parts = (event.reply, *event.calls, event.failure) if isinstance(event, e.Late) else (event,)
     values = [msgspec.to_builtins(getattr(part, name, None)) for part in parts for name in fields]
     while values:
         value = values.pop()

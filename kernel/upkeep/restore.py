@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ from ..journal.family import root_of
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..progress import stage
 from ..runs import outcomes
 from ..runs import outcomes as pending
 from ..store import open_store
@@ -26,16 +26,25 @@ from ..store.base import Options, Store, own_rows, row_at
 from ..store.chain import END, Head, Row, digest_of
 from ..store.codec import LOST, erased_by
 from ..store.disk import beside, create_folders
-from ..store.sqlite import swap as swapping
 from ..store.sqlite.layout import is_backup, mark_as_backup
 from ..store.sqlite.store import REPLACED
 from .copy import copy
 from .erase import carry_out
-from .plan import Targets
-from .recover import Recovery, Target, file_of, in_charge_of, recover
+from .plan import Plan
+from .recover import (
+    READING,
+    Recovery,
+    Target,
+    alone,
+    begin_swap,
+    drafting,
+    file_of,
+    finish_swap,
+    in_charge_of,
+    kept_name,
+    recover,
+)
 from .verify import RECOVERIES, require_sound
-
-_READING = Options(read_only=True)
 
 
 class Restored(Struct, frozen=True):
@@ -58,7 +67,7 @@ def restore(backup: str | os.PathLike[str], target: Target = None) -> Restored:
         raise NotFound("That backup is no file. Name one that `kernel backup` wrote.")
     if path := file_of(target):
         return _replace(source, path)
-    with suppress(NotFound), closing(open_store(target, _READING)) as store:
+    with suppress(NotFound), closing(open_store(target, READING)) as store:
         if store.last_position():
             raise InvalidInput(
                 f"{store.name} holds a log, and was left as it is. Restore into a new schema, by "
@@ -67,38 +76,35 @@ def restore(backup: str | os.PathLike[str], target: Target = None) -> Restored:
     with TemporaryDirectory(prefix=".partial-restore-") as folder:
         _unpack(source, fresh := Path(folder, "log.db"))
         done = _prepare(fresh, source.name, None)
-        with closing(open_store(fresh, _READING)) as store:
+        with closing(open_store(fresh, READING)) as store:
             copy(store, os.environ["KERNEL_LOG"] if target is None else target, None)
     return done
 
 
 def _replace(source: Path, path: Path) -> Restored:
     create_folders(path)
-    if swapping.marker(path).exists():
+    if beside(path, "-recovery").exists():
         recover(path)
-    fresh, kept = swapping.fresh_file(path), swapping.kept_name(path, REPLACED)
     with in_charge_of(path), ExitStack() as stack:
-        swapping.clear(path)
-        with ExitStack() as failing:
-            failing.callback(swapping.clear, path)
+        with drafting(path) as fresh:
             # First, since the backup may have been put in the log's place by hand.
             _unpack(source, fresh)
-            stack.enter_context(swapping.alone(path))
+            stack.enter_context(alone(path))
             done = _prepare(fresh, source.name, _readable_copy(path, fresh.parent / "old" / "log"))
-            failing.pop_all()
-        # It repeats what came after the backup, and may hold what has been erased again.
+        # Derived data repeats what came after the backup, and may hold what has been erased again.
         for suffix in ("-derived", "-derived-journal"):
             beside(path, suffix).unlink(missing_ok=True)
-        swapping.begin(path, msgspec.json.encode(Recovery(str(kept), done.events, [], [])))
-        swapping.finish(path, kept)
-    return replace(done, kept=next((str(file) for file in _parts(kept)), None))
+        begin_swap(path, Recovery(str(kept := kept_name(path, REPLACED)), done.events, [], []))
+        finish_swap(path)
+    return replace(done, kept=next(map(str, _parts(kept)), None))
 
 
 def _unpack(source: Path, fresh: Path) -> None:
-    with closing(open_store(source, _READING)) as store:
+    with closing(open_store(source, READING)) as store:
         require_sound(store)
         create_folders(fresh, gitignore=False)
-        store.snapshot(fresh)
+        with stage("Unpacking the backup"):
+            store.snapshot(fresh)
     mark_as_backup(fresh, False)
 
 
@@ -119,19 +125,22 @@ def _readable_copy(path: Path, place: Path) -> tuple[Path, bool] | None:
 
 
 def _prepare(fresh: Path, name: str, old: tuple[Path, bool] | None) -> Restored:
+    """Bring into the unpacked backup what must not be forgotten of the `old` log."""
     with ExitStack() as stack:
         store = stack.enter_context(closing(open_store(fresh, Options(durable=False))))
         journal, events, erased = Journal(store), require_sound(store).events, 0
         heads = {head.id: head for head in store.sessions()}
         is_whole = False
         if old:
-            before = Journal(stack.enter_context(closing(open_store(old[0], _READING))))
+            before = Journal(stack.enter_context(closing(open_store(old[0], READING))))
             is_whole = old[1] and _continues(before.store, store) and not is_backup(old[0])
             erased = _erase_again(before, journal)
-            _carry_calls(before, journal, heads)
+            with stage("Looking for later calls"):
+                _carry_calls(before, journal, heads)
         # What came after the backup may have been a claim or a result.
         doubt = Import(name, RECOVERY)
-        calls = pending.in_log(journal)
+        with stage("Looking for open calls"):
+            calls = pending.in_log(journal)
         for id in sorted({call.session for call in calls} | {RECOVERIES}):
             _append(journal, Head(id), [doubt])
     return Restored(events, erased, len(calls), is_whole)
@@ -149,6 +158,7 @@ def _is_same(old: Row | None, row: Row | None) -> bool:
 
 
 def _erase_again(old: Journal, new: Journal) -> int:
+    """Repeat each erasure that came after the backup. Gives the number of events that go."""
     rows: list[Row] = []
     released, keys = set[str](), dict[str, list[str]]()
     for record in old.topic("erasure"):
@@ -158,22 +168,22 @@ def _erase_again(old: Journal, new: Journal) -> int:
         if _is_same(row_at(new.store, id, record.seq), proof):
             continue
         keys.setdefault(id, []).extend(record.event.keys)
-        for first, last in erased_by(proof):
-            for _, row in own_rows(new.store, id, first - 1, last):
+        for seqs in erased_by(proof):
+            for _, row in own_rows(new.store, id, seqs.start - 1, seqs.stop - 1):
                 was = row_at(old.store, id, row.seq)
                 if was and was.body is None and (was.tag == LOST or _is_same(was, row)):
                     rows.append(row)
         then, now = new.store.head(id), old.store.head(id)
         if then and now and then.user != now.user:
             released.add(id)
-    targets = Targets(new, rows)
-    targets.released |= released
-    if targets.waiting or targets.released:
-        carry_out(new, targets)
+    plan = Plan(new, rows)
+    plan.released |= released
+    if plan.waiting or plan.released:
+        carry_out(new, plan)
     for head in old.store.heads([id for id, digests in keys.items() if digests]):
         # Some are the keys of requests that came after the backup.
         _append(new, head, [Erasure((), tuple(keys[head.id]))])
-    return sum(map(len, targets.erased.values()))
+    return sum(map(len, plan.erased.values()))
 
 
 def _carry_calls(old: Journal, new: Journal, backed_up: dict[str, Head]) -> None:
@@ -206,6 +216,7 @@ def _shared(old: Store, new: Store, head: Head) -> int:
 
 
 def _stand_in(old: Journal, view: View, effect: Effect) -> list[Event]:
+    """The events that stand for a call which the backup lacks."""
     made, seq = effect.call.made, view.seq + 1
     assert made is not None
     call = ToolCall(made.name, made.arguments, direct=True, afterwards=True, masked=made.masked)

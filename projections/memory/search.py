@@ -78,7 +78,6 @@ def find(
     query: str,
     user: str | None,
     limit: int,
-    progress: stored.Progress | None = None,
 ) -> list[Hit]:
     if not isinstance(query, str):
         raise InvalidInput(f"A query is a str, not {type(query).__name__}.")
@@ -92,7 +91,7 @@ def find(
     else:
         raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
     terms = query_terms(query) or query_terms(query, stop_words=True)
-    ranked, rarity = _ranked(reach, query, terms, max(limit, _SHORTLIST), progress)
+    ranked, rarity = _ranked(reach, query, terms, max(limit, _SHORTLIST))
     return list(islice(_hits(reach, ranked, rarity), limit))
 
 
@@ -176,7 +175,7 @@ def _of_past(stream: Stream, before_seq: int) -> _Reach:
 
 
 def _ranked(
-    reach: _Reach, query: str, terms: list[str], size: int, progress: stored.Progress | None = None
+    reach: _Reach, query: str, terms: list[str], size: int
 ) -> tuple[list[tuple[float, Candidate]], _Rarity]:
     """The best `size` texts with their scores, and how much each term says."""
 
@@ -190,7 +189,7 @@ def _ranked(
         period = named_period(query, datetime.now(UTC).date())
         return rank(candidates, having, corpus, period), rarity
 
-    return stored.query(reach.journal, INDEX, ask, progress) if terms else ([], {})
+    return stored.query(reach.journal, INDEX, ask) if terms else ([], {})
 
 
 def _having(connection: Connection, reach: _Reach, term: str) -> list[int]:

@@ -6,13 +6,11 @@ They are kept in a reserved session for each command, or for each named session.
 seqs, and its own id is a hash, so nothing of a command line is stored.
 """
 
-import json
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
@@ -21,7 +19,7 @@ from kernel.capture.http import handled_by, never_raising
 from kernel.capture.recorder import Recorder
 from kernel.errors import KernelError, StorageError
 from kernel.events import Record, State, ToolStarted
-from kernel.inputs import CAPTURES
+from kernel.inputs import CAPTURES, UNOWNED, hashed
 from kernel.journal import family
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
@@ -203,12 +201,9 @@ def _started_a_tool(stream: Stream, after: int) -> bool:
     return any(type(record.event) is ToolStarted for part in parts for record in part)
 
 
-_UNOWNED = "calls-"
-
-
 class Launches:
     def __init__(self, journal: Journal, command: list[str], session: str | None = None) -> None:
-        self._stream = Stream(journal, CAPTURES + _hashed(session or command))
+        self._stream = Stream(journal, CAPTURES + hashed(session or command))
 
     @contextmanager
     def dead(self, user: str | None) -> Iterator[list[Launch]]:
@@ -217,16 +212,16 @@ class Launches:
         for _ in tries(max(store.options.timeout, 60)):
             with store.mark(id, 0) as ours:
                 if ours:
-                    own = (one for one in reversed(self._open()) if one.user == _hashed(user))
+                    own = (one for one in reversed(self._open()) if one.user == hashed(user))
                     yield [one for one in own if not store.is_marked(id, one.seq)]
                     return
         raise StorageError("Another capture of this command is still starting. Try again.")
 
     def begin(self, user: str | None, marks: ExitStack) -> Launch:
         oldest = min((one.seq for one in self._open()), default=0)
-        began = State("kernel", "began", {"oldest": oldest, "user": _hashed(user)})
+        began = State("kernel", "began", {"oldest": oldest, "user": hashed(user)})
         (record,) = self._stream.append(began)
-        return self.take(Launch(record.seq, _hashed(user)), marks)
+        return self.take(Launch(record.seq, hashed(user)), marks)
 
     def take(self, launch: Launch, marks: ExitStack) -> Launch:
         marks.enter_context(self._stream.store.mark(self._stream.id, launch.seq))
@@ -267,18 +262,14 @@ class Launches:
 
 def new_unowned() -> str:
     """The id of a session for the calls of marked tools that no one conversation owns."""
-    return f"{_UNOWNED}{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(6)}"
+    return f"{UNOWNED}{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(6)}"
 
 
 def is_unowned(session: str) -> bool:
-    return session.startswith(_UNOWNED)
+    return session.startswith(UNOWNED)
 
 
 def _change(launch: Launch, changes: dict[str, Any]) -> None:
     launch.sessions.update(changes.get("sessions", {}))
     for name in changes.keys() & {"left", "incomplete", "ended"}:
         setattr(launch, name, changes[name])
-
-
-def _hashed(value: object) -> str:
-    return sha256(json.dumps(value).encode()).hexdigest()[:32]

@@ -272,7 +272,7 @@ def test_what_is_not_a_log_is_left_untouched(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("kernel.store.sqlite.swap._PATIENCE", 0.02)
+    monkeypatch.setattr("kernel.upkeep.recover._WAIT_FOR_VISITORS", 0.02)
 
 
 def test_the_file_is_not_swapped_under_an_open_log(path, written, impatient):

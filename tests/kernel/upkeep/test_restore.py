@@ -8,7 +8,6 @@ import pytest
 import kernel
 import projections
 from kernel import Erased, ToolCall, UserTurn
-from kernel.store.sqlite import swap
 from kernel.upkeep.restore import restore
 from tests import processes
 from tests.kernel.upkeep.samples import PAGE, converse, holding, overwrite
@@ -143,7 +142,7 @@ def test_a_log_in_use_or_a_bad_backup_changes_nothing(path, backup, tmp_path):
 
 def test_a_restore_that_is_killed_is_finished_by_the_next(path, backup):
     def die():
-        swap.finish = lambda *_: processes.kill()
+        kernel.upkeep.restore.finish_swap = lambda *_: processes.kill()
         restore(backup, path)
 
     with kernel.open(path) as log:
