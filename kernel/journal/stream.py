@@ -70,6 +70,7 @@ class Stream:
         self.journal, self.store, self.id, self.user = journal, journal.store, id, user
         # Where this object's last write left the chain.
         self.tip: Tip | None = None
+        self._head: Head | None = None  # As it was last read.
         # The session's user when this object first saw one. It never writes for another.
         self._owner: str | None = None
 
@@ -95,11 +96,25 @@ class Stream:
                 f'Session "{self.id}" {whose}. Give each user session ids of their own.',
                 session=self.id,
             )
+        self._head = head
         if head and not self._owner:
             self._owner = head.user
         if self.id in self.journal.unmasked:
             self.journal.unmasked.sweep(self.id, view.seq, view.read)
         return view
+
+    def last_seen(self) -> View:
+        """The session as this object last read or wrote it, which saves a read if that is kept.
+
+        It may be out of date. So it serves only a `transact` that always appends, since the
+        database then refuses the rows.
+        """
+        head, tip, kept = self._head, self.tip, self.journal.cache.get(self.id)
+        if head and tip and tip.seq > head.seq:
+            head = replace(head, seq=tip.seq, run=tip.run, hash=tip.hash)
+        if head and kept and kept.hash == head.hash:
+            return View(self.journal, self.id, head, kept)
+        return self.now()
 
     def at(self, upto: int | None = None) -> View:
         """The session as it stood at seq `upto`, or with all its events, read afresh."""

@@ -92,7 +92,7 @@ def finish(stream: Stream, result: ToolResult) -> Record:
         return [result if view.call(result.call or 0) else replace(result, late=True)]
 
     try:
-        return stream.transact(partial(decide, result))[0]
+        return stream.transact(partial(decide, result), view=stream.last_seen())[0]
     except LimitExceeded:
         return stream.transact(partial(decide, fitted(stream.journal.policy, result)))[0]
 

@@ -144,7 +144,8 @@ class Run:
         if self._turn is not None and (key is None or not _keyed(stream, key)):
             token = blocks.beginning.set(stream)
             try:
-                first = stream.append(self._worker.marked(self._turn), key=key)
+                turns = stream.encode([self._worker.marked(self._turn)])
+                first = stream.transact(lambda _: turns, key, view=stream.last_seen())
             finally:
                 blocks.beginning.reset(token)
             # With a key, another worker may have begun the same run a moment ago.
