@@ -19,11 +19,15 @@ from .options import (
     LogOption,
     SecretsOption,
     SessionArgument,
+    argument,
     find_session,
+    flag,
+    log_name,
+    option,
     reading,
     writing,
 )
-from .output import print_json, say, table
+from .output import print_json, say, show, table
 
 app = typer.Typer()
 
@@ -43,7 +47,7 @@ def pending(
     with reading(target) as log:
         chat = None if session is None else find_session(log, session)
         calls = chat.pending() if chat else in_log(journal_of(log))
-        name = target and journal_of(log).store.name
+        name = log_name(log, target)
     if not secrets:
         calls = [replace(call, arguments=redact_data(call.arguments)) for call in calls]
     if as_json:
@@ -57,7 +61,7 @@ def pending(
         ]
         table(["session", "seq", "state", "idempotency key", "call"], rows, right=["seq"])
         if first := next((call for call in calls if not call.running), None):
-            # As it stands this is refused, so that pasting it decides nothing.
+            # The command is refused without one of the options, so pasting it decides nothing.
             say(f"\n{command_line('settle', first.session, first.seq, log=name)}", "dim")
             say(f"Add {_IF_UNCERTAIN if first.uncertain else '--allow or --deny'}.", "dim")
 
@@ -65,16 +69,13 @@ def pending(
 @app.command()
 def settle(
     session: SessionArgument,
-    seq: Annotated[int, typer.Argument(help="The call, as `kernel pending` lists it.")],
-    output: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="It ran, with this result.")
-    ] = None,
+    seq: Annotated[int, argument("The call, as `kernel pending` lists it.")],
+    output: Annotated[str | None, option("TEXT", "It ran, with this result.")] = None,
     error: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", help="It failed, with this error; with --deny, the reason."),
+        str | None, option("TEXT", "It failed, with this error; with --deny, the reason.")
     ] = None,
-    allow: Annotated[bool, typer.Option("--allow", help="Let it run, once.")] = False,
-    deny: Annotated[bool, typer.Option("--deny", help="Do not let it run.")] = False,
+    allow: Annotated[bool, flag("--allow", "Let it run, once.")] = False,
+    deny: Annotated[bool, flag("--deny", "Do not let it run.")] = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -88,12 +89,9 @@ def settle(
             error=error,
             allow=allow if allow or deny else None,
         )
-    if as_json:
-        print_json(record)
-    elif allow:
-        say(f"Call {seq} will run when the agent next resumes.")
-    else:
-        say(f"Call {seq} is answered: {caption(record.event).text}")
+    answered = f"is answered: {caption(record.event).text}"
+    outcome = "will run when the agent next resumes." if allow else answered
+    show(record, as_json, f"Call {seq} {outcome}")
 
 
 @app.command()
@@ -101,11 +99,9 @@ def fork(
     session: SessionArgument,
     upto: Annotated[
         int | None,
-        typer.Option(metavar="SEQ", help="The last event to share. By default, the latest."),
+        option("SEQ", "The last event to share. By default, the latest."),
     ] = None,
-    id: Annotated[
-        str | None, typer.Option("--id", metavar="NAME", help="The new session's id.")
-    ] = None,
+    id: Annotated[str | None, option("NAME", "The new session's id.", "--id")] = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -114,10 +110,8 @@ def fork(
         chat = find_session(log, session)
         branch = chat.fork(upto, id)
         (record,) = branch.events(last=1)
-    if as_json:
-        print_json({"session": branch.id, "parent": chat.id, "upto": record.seq - 1})
-    else:
-        say(f"{branch.id} shares events 1 to {record.seq - 1} of {chat.id}.")
+    made = {"session": branch.id, "parent": chat.id, "upto": record.seq - 1}
+    show(made, as_json, f"{branch.id} shares events 1 to {record.seq - 1} of {chat.id}.")
 
 
 def _state(call: kernel.PendingCall) -> str:

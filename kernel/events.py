@@ -13,7 +13,7 @@ Doubt: TypeAlias = Literal[
     "started", "imported", "forked", "damaged", "erased", "unguarded", "equal"
 ]
 
-# Raise it whenever the same receipt would give another request. See `first_release`.
+# Raise it whenever the same receipt would give another request. See `receipts_v1`.
 RECEIPT_VERSION = 2
 
 

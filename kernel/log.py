@@ -267,11 +267,7 @@ class Session:
         return call(self._stream, function, arguments)
 
     def run_tools(
-        self,
-        tools: Tools,
-        *,
-        hold: Hold = None,
-        uncertain: OnUncertain = "raise",
+        self, tools: Tools, *, hold: Hold = None, uncertain: OnUncertain = "raise"
     ) -> list[Record]:
         """Run the current run's open calls, each at most once, and return their results.
 
@@ -282,11 +278,7 @@ class Session:
         return run_tools(self._stream, tools, hold, uncertain)
 
     async def arun_tools(
-        self,
-        tools: Tools,
-        *,
-        hold: Hold = None,
-        uncertain: OnUncertain = "raise",
+        self, tools: Tools, *, hold: Hold = None, uncertain: OnUncertain = "raise"
     ) -> list[Record]:
         """`run_tools` for async and plain functions, concurrently, without blocking the loop."""
         return await arun_tools(self._stream, tools, hold, uncertain)
@@ -386,6 +378,7 @@ def open(
 
 
 def _is_for_readers(record: Record) -> bool:
+    """False for the kernel's own notes on how workers and captures ended."""
     return not record.session.startswith((LEFT, CAPTURES))
 
 

@@ -1,8 +1,9 @@
-"""What the first release did otherwise, kept so that its logs and its requests read the same.
+"""The rules by which a request was written under a receipt of version 1.
 
-Nothing here may change. Code that shapes a request is handed the receipt's version, and where it
-is `VERSION` uses what is here. That release's shortener and summariser are today's with these
-weights, and without the steps that keep a log's outcome and the user's standing rules.
+Stored logs hold such receipts, and `projections.explain` rebuilds their requests exactly, so
+nothing here may change. Code that shapes a request is handed the receipt's version, and uses what
+is here when that is `VERSION`. The shortener and the summariser of version 1 are the present ones
+with these weights, and without the steps that keep a log's outcome and the user's standing rules.
 """
 
 import json
@@ -54,7 +55,7 @@ def as_meant(event: Event) -> Event:
 
 
 def as_read(record: Record) -> Record:
-    """A later release's record without the fields that the first passed over in its digest."""
+    """The record without the fields that a digest of version 1 leaves out."""
     if isinstance(event := record.event, ToolCall):
         return replace(record, event=replace(event, afterwards=False, guarded=None))
     if not isinstance(event, Reply):

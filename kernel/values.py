@@ -30,6 +30,14 @@ _NOT_SCALAR = object()
 _SIMPLE = {int, float, bool, type(None)}
 # A value is written out in full while that makes it no more than this many times as large.
 _FEW = 10
+# PostgreSQL text cannot hold NUL, and UTF-8 cannot hold a lone surrogate.
+UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+# Controls other than tab and newline, line separators, direction overrides and lone surrogates.
+_UNSAFE = re.compile(
+    "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+# Those beyond ASCII, as UTF-8.
+_UNSAFE_UTF8 = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
 def plain(value: object, *, lenient: bool = False) -> Any:
@@ -38,17 +46,17 @@ def plain(value: object, *, lenient: bool = False) -> Any:
     With `lenient`, a web of objects that would blow up when unfolded has each written only once.
     """
     size, whole = unfolded(value) if lenient else (0, 0)
-    # Rows that all share one object come to less than size². Only sharing within sharing is more.
+    # Many rows that share one object unfold to less than size², and are written out in full.
     if whole > min(size**2 + 100_000, _FEW * size + 32_000_000):
         return _each_once(value, {}, 0)
     return _convert(value, lenient, set())
 
 
 def unfolded(value: object) -> tuple[int, float]:
-    """Its items and characters, with a shared object counted once, and at every place it is in.
+    """Two sizes in items and characters: with each shared object once, and written at every place.
 
-    The second is infinite if back references make it more than a few times the first. Both are 0
-    for a value that plainly cannot blow up.
+    The second is infinite if cycles make it more than a few times the first. Both are 0 for a
+    value in which nothing is shared.
     """
     if _is_tree(value):
         return 0, 0
@@ -192,7 +200,7 @@ def _container(value: Any, lenient: bool, inside: set[int]) -> Any:
 
 
 def _is_tree(value: object) -> bool:
-    """Whether it ends with no container twice at one depth. Every append asks, so this is quick."""
+    """Whether it has no cycle, and no container twice at one depth. Every append asks."""
     level = [value]
     for _ in range(MAX_DEPTH):
         level = list(filter(gc.is_tracked, gc.get_referents(*level)))
@@ -228,6 +236,7 @@ def _parts(value: Any) -> dict[Any, Any] | list[Any] | None:
 
 
 def _each_once(value: object, seen: dict[int, object], depth: int) -> Any:
+    """As `_convert`, with "[repeated]" for an object that has been written already."""
     if id(value) in seen:
         return "[repeated]"
     if not (parts := _parts(value)):
@@ -250,17 +259,6 @@ def _unstorable(value: object) -> InvalidInput:
 def _key(key: object) -> str:
     converted = plain(key, lenient=True)
     return converted if isinstance(converted, str) else describe(key, str)
-
-
-# PostgreSQL text cannot hold NUL, and UTF-8 cannot hold a lone surrogate.
-UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-
-# Controls other than tab and newline, line separators, direction overrides and lone surrogates.
-_UNSAFE = re.compile(
-    "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
-# Those beyond ASCII, as UTF-8.
-_UNSAFE_UTF8 = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
 def escape(text: str) -> str:

@@ -1,11 +1,9 @@
-"""Which of the messages that a program holds are stored already, and which are new.
+"""Matching the messages that a program holds with the events that are stored.
 
-A caller turns its messages into events, aligns them with an `Index` of the session, and decides
-for itself what to do with those that are new, changed or dropped.
-
-Finding the call that a result answers, when it comes with a provider's id and no seq.
-
-What a captured request held: a `Request` lists it as the changes from the one before.
+`align` says which messages are stored already and which are new: the caller turns them into events,
+aligns those with an `Index` of the session, and decides what to do with the rest. `link` finds the
+call that a result answers, when it has only a provider's id. `changes` and `items_after` write and
+read a captured `Request`, which lists its messages as the changes from the request before.
 """
 
 from bisect import bisect_left, bisect_right
@@ -16,7 +14,7 @@ from math import inf
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..events import (
@@ -37,6 +35,14 @@ from ..events import (
 )
 
 _Item = TypeVar("_Item", bound=Hashable)
+# A result whose call is nowhere must not cost a read of the whole session.
+_LOOK_BACK = 5000
+# The tags of the events that a model is sent.
+SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
+# Stands for a part of a request whose record is erased or damaged, or was never stored.
+LOST = 0
+# Ends a message that was too large for the log.
+CLIPPED = "\n[clipped: too large for the log]"
 
 
 def _canonical(value: object) -> str:
@@ -171,7 +177,8 @@ def _from_the_start(index: Index, given: Sequence[Event | None]) -> list[int] | 
 
 def _from_the_end(index: Index, given: Sequence[Event | None]) -> list[int]:
     seqs = [0] * len(given)
-    # `place` also moves back past the messages that the program has edited.
+    # The next match must come `before` the last one. `place` is where the next message would be
+    # stored, so it also moves back past the messages that the program has edited.
     before = place = inf
     for at in reversed(range(len(given))):
         if (event := given[at]) is None or type(event) is ToolResult:
@@ -190,6 +197,7 @@ def _from_the_end(index: Index, given: Sequence[Event | None]) -> list[int]:
 
 
 def _repeated(index: Index, event: Event, before: float, in_its_place: int, has_calls: bool) -> int:
+    """The seq of the last stored event `before` a seq that this one repeats, or 0."""
     alike = index.by_key.get(index.key(event), [])
     seq = _last_before(alike, before)
     if type(event) is Reply and not (event.text or event.media):
@@ -212,10 +220,6 @@ def _last_before(seqs: list[int], before: float) -> int:
     return seqs[at - 1] if at else 0
 
 
-# A result whose call is nowhere must not cost a read of the whole session.
-_LOOK_BACK = 5000
-
-
 def link(events: Sequence[Event], last: int, stored: Iterator[Record]) -> list[Event]:
     """`events`, about to follow seq `last`, with each result's `call` filled in, if any.
 
@@ -230,29 +234,24 @@ def link(events: Sequence[Event], last: int, stored: Iterator[Record]) -> list[E
             yield last + 1 + before, linked[before]
         yield from past
         for record in islice(stored, _LOOK_BACK - len(past)):
-            event = record.event
-            if isinstance(event, ToolResult) or (
-                isinstance(event, Erased) and event.tag == "tool_result"
-            ):
-                answered.add(event.call)
-            past.append((record.seq, event))
+            if tag_of(record.event) == "tool_result":
+                answered.add(call_of(record.event))
+            past.append((record.seq, record.event))
             yield past[-1]
 
     for index, result in enumerate(linked):
         if isinstance(result, ToolResult) and result.call is None:
-            call = _latest_round(result, earlier(index), answered) or _first(
-                result, _next_round(linked, index, last), answered
-            )
-            if call:
+            call = _latest_round(result, earlier(index), answered)
+            if call := call or _first(result, _next_round(linked, index, last), answered):
                 answered.add(call)
-                linked[index] = structs.replace(result, call=call)
+                linked[index] = replace(result, call=call)
     return linked
 
 
 def _latest_round(
     result: ToolResult, newest_first: Iterable[tuple[int, Event]], answered: set[int | None]
 ) -> int | None:
-    """Calls made together may share an id, or have none: those are answered in order."""
+    """The call in the latest reply that has one to fit. Calls with one id are answered in order."""
     calls: list[tuple[int, ToolCall]] = []
     for seq, event in newest_first:
         if isinstance(event, ToolCall):
@@ -286,28 +285,15 @@ def _next_round(events: list[Event], index: int, last: int) -> list[tuple[int, T
 def _first(
     result: ToolResult, calls: list[tuple[int, ToolCall]], answered: set[int | None]
 ) -> int | None:
-    fitting = [
-        (call.name != result.name, seq)
-        for seq, call in calls
-        if seq not in answered and _fits(result, call)
-    ]
-    return min(fitting)[1] if fitting else None
+    """The first unanswered call that the result fits, and of those first one with its name."""
+    free = [(seq, call) for seq, call in calls if seq not in answered and _fits(result, call)]
+    return min([(call.name != result.name, seq) for seq, call in free])[1] if free else None
 
 
 def _fits(result: ToolResult, call: ToolCall) -> bool:
     if result.id and call.id:
         return result.id == call.id
-    if result.name:
-        return result.name == call.name
-    return not result.id
-
-
-# The tags of the events that a model is sent.
-SENT = frozenset({"system", "user", "reply", "tool_call", "tool_result"})
-# Stands for a part of a request whose record is erased or damaged, or was never stored.
-LOST = 0
-# Ends a message that was too large for the log.
-CLIPPED = "\n[clipped: too large for the log]"
+    return result.name == call.name if result.name else not result.id
 
 
 def seq_of(item: Item) -> int:

@@ -26,29 +26,23 @@ _NO_ANSWER = ("UncertainCall", "Denied", "Erased", "Withheld")
 
 
 class Effect(Struct, frozen=True):
-    """What became of a call. `arguments` are `comparable`, or None if the call is erased.
-
-    The calls of one reply have the same `batch`, and the model had `seen` the session through that
-    seq when it made them. The result is at seq `ended`, and is `late` if the history lacks it.
-    A call that was given another's result has that one as its `origin`. A `reported` call has been
-    answered with "unknown". A `lost` one is uncertain only because of an erasure.
-    Its latest attempt was `claimed` at that seq. One that was closed as not run after a claim
-    keeps its key for the run whose turn is at seq `next_turn`, which is 0 until that comes.
-    """
+    """What became of a call."""
 
     place: Place
     call: OpenCall
     name: str | None
-    arguments: dict[str, Any] | None
-    batch: int
-    seen: int
+    arguments: dict[str, Any] | None  # As `comparable` gives them. None if the call is erased.
+    batch: int  # The same for all the calls of one reply.
+    seen: int  # The model had read the session through this seq when it made the call.
     state: State = "unstarted"
-    ended: int = 0
-    claimed: int = 0
-    late: bool = False
-    origin: Place | None = None
-    reported: bool = False
-    lost: bool = False
+    ended: int = 0  # The seq of its result.
+    claimed: int = 0  # The seq of its latest claim.
+    late: bool = False  # Its result is outside the history.
+    origin: Place | None = None  # The call whose result it was given, instead of running.
+    reported: bool = False  # It has been answered with "unknown".
+    lost: bool = False  # It is uncertain only because of an erasure.
+    # A call that was closed as not run after a claim leaves its key to the next run. This is the
+    # seq of that run's user turn, or 0 until it comes.
     next_turn: int | None = None
 
     @property
@@ -72,10 +66,9 @@ class Ledger(Struct):
     children: dict[int, Record] = {}
     keys: dict[str, int] = {}
     _calls: Calls = field(default_factory=Calls)
-    # The seqs of the latest user turn or reply, and of the last thing that a model will have read.
-    _spoken: int = 0
-    _heard: int = 0
-    _seen: int = 0
+    _spoken: int = 0  # The seq of the latest user turn or reply.
+    _heard: int = 0  # The seq of the latest user turn or result that the next reply will have read.
+    _seen: int = 0  # The seq through which the latest reply had read.
     # Whether a call that succeeds may leave effects behind that were made inside it.
     _nested: bool = False
 
@@ -197,6 +190,7 @@ class Ledger(Struct):
             self._prune()
 
     def _matters(self, effect: Effect) -> bool:
+        """Whether a later equal call could have to wait for it, or get its result or its key."""
         call, in_this_run = effect.call, effect.ended > self.turn
         if self.in_tries(call.seq) or (effect.ended and call.parent in self.effects):
             return True
@@ -206,6 +200,7 @@ class Ledger(Struct):
             case "unstarted" | "uncertain":
                 return True
             case "succeeded":
+                # The model spoke again before the result came, so it may not have seen it.
                 overtaken = call.seq < self._spoken
                 return effect.late or (in_this_run and (overtaken or effect.origin is not None))
             case "failed":
@@ -234,6 +229,7 @@ def effect_of(session: str, call: OpenCall, batch: int, seen: int) -> Effect:
 
 
 def _ended(effect: Effect, record: Record) -> Effect:
+    """The effect once its result has come. That may be erased, or say only "unknown"."""
     result, may_have_run = record.event, effect.state == "uncertain"
     effect = replace(effect, ended=record.seq)
     if not isinstance(result, e.ToolResult):

@@ -1,6 +1,6 @@
 """Which records are in a session's history: what an undo hides, and what is no part of it.
 
-The two ways in which the log keeps a history that a framework has changed.
+A framework may change a history too, and the log keeps that in one of two ways.
 
 A *rewrite* changes the session's history, because that is the framework's only copy, as with a
 LangGraph thread. A history grows only at its end, so the adapter retracts it from the first change
@@ -18,12 +18,21 @@ from typing import Any, TypeGuard, TypeVar
 from msgspec import Struct
 
 from .. import events as e
-from ..events import Event, Record, State, Wire, call_of, tag_of
+from ..events import Event, Record, call_of, tag_of
 
 _Records = TypeVar("_Records", list[Record], tuple[Record, ...])
 _seq = attrgetter("seq")
 
+# The format of the `Import` that a recovery or a restore writes.
 RECOVERY = "recovery"
+# A key in a restated event's wire data: the number of the run in which it was first recorded.
+RESTATES = "restates"
+# Set beside it when a rewrite, and not time travel, put the event there. No run's status changes.
+REWRITES = "rewrites"
+# Set beside both on a message that nobody said, such as a framework's summary.
+SUMMARY = "summary"
+# The kind of a `State` that holds a framework's own history.
+OWN_HISTORY = "own history"
 
 _CONVERSATION = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "done"}
 # These make earlier open calls uncertain, which no undo can change.
@@ -57,11 +66,9 @@ def visible(newest_first: Iterable[Record], later: Iterable[Record] = ()) -> Ite
     for record in newest_first:
         if is_undo(record.event):
             undos.append(record.event)
-        elif undos:
-            undos = [undo for undo in undos if undo.first <= record.seq]
-            if not any(hides(undo, record) for undo in undos):
-                yield record
-        else:
+            continue
+        undos = undos and [undo for undo in undos if undo.first <= record.seq]
+        if not (undos and any(hides(undo, record) for undo in undos)):
             yield record
 
 
@@ -154,16 +161,6 @@ def undo_of(newest_first: Iterable[Record], first: int, last: int) -> e.Retracti
     return e.Retraction(first, last, run=before.run if before else 0)
 
 
-# A key in a restated event's wire data: the number of the run in which it was first recorded.
-RESTATES = "restates"
-# Set beside it when a rewrite, and not time travel, put the event there. No run's status changes.
-REWRITES = "rewrites"
-# Set beside both on a message that nobody said, such as a framework's summary.
-SUMMARY = "summary"
-# The kind of a `State` that holds a framework's own history.
-OWN_HISTORY = "own history"
-
-
 def restated_run(event: Event) -> int | None:
     """The run in which this was first said or done. None if this is the first time."""
     run: int | None = mark_of(event, RESTATES)
@@ -174,13 +171,15 @@ def is_rewritten(event: Event) -> bool:
     return bool(mark_of(event, REWRITES))
 
 
-def is_own_history(event: Event, framework: str | None = None) -> TypeGuard[State]:
+def is_own_history(event: Event, framework: str | None = None) -> TypeGuard[e.State]:
     return (
-        type(event) is State and event.kind == OWN_HISTORY and framework in (None, event.framework)
+        type(event) is e.State
+        and event.kind == OWN_HISTORY
+        and framework in (None, event.framework)
     )
 
 
 def mark_of(event: Event, key: str) -> Any:
     """What an adapter put under this key in the event's wire data, or None."""
-    wire: Wire | None = getattr(event, "wire", None)
+    wire: e.Wire | None = getattr(event, "wire", None)
     return wire.data.get(key) if wire and isinstance(wire.data, dict) else None

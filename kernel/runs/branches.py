@@ -101,11 +101,8 @@ def child_at(stream: Stream, name: str, run: int, turn: int, call: int | None) -
     wanted = f"{stream.id}/{name}-{call or turn}"
     if len(wanted) > MAX_NAME - 10:
         wanted = f"{wanted[: MAX_NAME - 30]}-{sha256(wanted.encode()).hexdigest()[:16]}"
-    for number in count(1):
-        id = wanted if number == 1 else f"{wanted}~{number}"
-        if adopted := adopt(stream, Child(id, name, run, call)):
-            return adopted
-    raise AssertionError("the names never run out")
+    ids = (wanted if number == 1 else f"{wanted}~{number}" for number in count(1))
+    return next(filter(None, (adopt(stream, Child(id, name, run, call)) for id in ids)))
 
 
 def adopt(stream: Stream, link: Child) -> Stream | None:
@@ -124,7 +121,7 @@ def adopt(stream: Stream, link: Child) -> Stream | None:
 
 
 def join_caller(stream: Stream, name: str | None = None) -> None:
-    """A new session that begins inside a tool becomes a child of that call, if its user agrees."""
+    """Make a new session that begins inside a tool a child of that call, unless it is another's."""
     if (attempt := guard.current.get()) is None or stream.head() is not None:
         return
     parent = attempt.stream

@@ -1,9 +1,7 @@
-"""Writing, finding and reviewing long-term notes.
+"""Long-term notes: which are in force or held, and how they are written and reviewed.
 
 A note lives in the session where it was written, and so does what later approves or withdraws
 it. Its id is its record's `position`.
-
-Which notes are in force or held, and which repeat one another.
 """
 
 import secrets
@@ -27,7 +25,10 @@ if TYPE_CHECKING:
     from ..store.base import Stamp
 
 NOTEBOOK = f"{RESERVED}notes"
+# The stamp of a scope in which no note was ever written.
 NO_NOTES = (0, 0, None)
+# The model's tools, whose calls and results repeat notes and turns.
+MEMORY_TOOLS = ("read_memory", "append_memory", "search_memory")
 
 
 def add(stream: Stream, note: Note) -> tuple[Record, bool]:
@@ -60,7 +61,7 @@ def replaced_by(journal: Journal, note: Note, user: str | None) -> Record | None
 
 
 def _retire(journal: Journal, note: Note, user: str | None) -> None:
-    """Only once `note` is in force, so that a crash in between loses no fact."""
+    """Withdraw the note that `note` replaces. This comes second, so a crash loses no fact."""
     if old := replaced_by(journal, note, user):
         with suppress(NotFound):  # Another worker has just withdrawn it.
             withdraw(journal, old.position)
@@ -170,10 +171,6 @@ def _says(record: Record, text: str) -> bool:
 
 def _withdrawal(record: Record) -> Retraction:
     return Retraction(record.seq, record.seq, note_of(record).scope)
-
-
-# The model's tools, whose calls and results repeat notes and turns.
-MEMORY_TOOLS = ("read_memory", "append_memory", "search_memory")
 
 
 def note_of(record: Record) -> Note:
