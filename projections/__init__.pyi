@@ -2,7 +2,7 @@ from .contexts.assembly import Context
 from .contexts.compact import SUMMARY_PROMPT, acompact, acontext, compact
 from .contexts.context import context
 from .contexts.explain import explain
-from .contexts.read_result import ResultTools, result_tools
+from .contexts.shorten import ResultTools, result_tools
 from .conversation import Conversation, Repair, history
 from .derived import Totals, refresh
 from .exports import export

@@ -12,8 +12,7 @@ from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, To
 from kernel.files.output import replacing
 from kernel.folds.alignment import renumbered
 from kernel.folds.history import restated_run
-from kernel.formats.payloads import Json, obj, without_nulls
-from kernel.formats.providers import encodable
+from kernel.formats.payloads import Json, encodable, obj, without_nulls
 from kernel.formats.settings import reply_continued, tools_of
 from kernel.log import Log, Session, journal_of, stream_of
 from kernel.redaction.masking import MASK, redact, redact_record

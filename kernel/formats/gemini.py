@@ -1,12 +1,9 @@
-"""Reading the Gemini API: the format named `gemini`. Its keys come in camel or snake case.
-
-Joining a call whose arguments Vertex AI streamed in pieces.
-
-Writing a request for the Gemini API.
-"""
+"""The Gemini API, the format named `gemini`: reading and writing it."""
 
 import re
 from collections import Counter
+from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any
 
 from ..events import Event, Media, Usage, UserTurn
@@ -16,8 +13,6 @@ from .payloads import (
     Json,
     as_text,
     cut_short,
-    get,
-    key_in,
     lacks,
     obj,
     objs,
@@ -29,13 +24,13 @@ from .payloads import (
     without,
     without_nulls,
 )
-from .turns import Answer, Call, ModelTurn, Said, Spoken, Turn, Writer, attached_to, hoisted
+from .turns import Answer, Call, ModelTurn, Said, Spoken, Writer
 from .wire import SLOT, Draft, Hole, fill, holed, identifier, splice
 
 NAME = "gemini"
 
 _REFUSALS = ("SAFETY", "RECITATION", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII")
-_STOPS = {
+STOPS = {
     "STOP": "end",
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",
@@ -50,6 +45,25 @@ _MEDIA_DETAILS = {
     "candidates": "output_{}_tokens",
 }
 _ANNOTATIONS = ("groundingMetadata", "citationMetadata", "urlContextMetadata")
+# One step of a JSON path.
+_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\]""")
+# Google's documented stand-in for the signature of a call that Gemini did not make.
+_FOREIGN = "skip_thought_signature_validator"
+_DATA = ("text", "inlineData", "fileData", "executableCode", "codeExecutionResult")
+
+
+@cache
+def _snake(key: str) -> str:
+    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
+
+
+def key_in(value: Any, key: str) -> str:
+    """`key` as `value` spells it: keys come in camel or snake case."""
+    return key if obj(value).get(key) is not None else _snake(key)
+
+
+def get(value: Any, key: str) -> Any:
+    return obj(value).get(key_in(value, key))
 
 
 def read_request(request: Json) -> tuple[list[Event], Any]:
@@ -89,8 +103,23 @@ def _parts(content: Json) -> list[Json]:
     return parts
 
 
-def read_response(*chunks: Json) -> list[Event]:
-    """One response, whole or as the chunks of its stream."""
+def by_response(chunks: Iterable[Json]) -> list[list[Json]]:
+    """Chunks by response: a new one begins with content that follows a finish under another id."""
+    responses: list[list[Json]] = [[]]
+    finished: Json | None = None
+    for chunk in chunks:
+        candidates = objs(chunk.get("candidates"))
+        if finished and candidates and get(chunk, "responseId") != get(finished, "responseId"):
+            responses.append([])
+            finished = None
+        responses[-1].append(chunk)
+        if any(get(candidate, "finishReason") for candidate in candidates):
+            finished = chunk
+    return responses
+
+
+def read_response(chunks: list[Json]) -> list[Event]:
+    """One response, as the chunks of its stream or as a list of one."""
     parts: list[Json] = []
     aside: Json = {}
     counts: Json = {}
@@ -99,7 +128,9 @@ def read_response(*chunks: Json) -> list[Event]:
         candidates = objs(chunk.get("candidates"))
         candidate = next((one for one in candidates if not one.get("index")), {})
         for part in _parts(_as_content(candidate.get("content") or [])):
-            _add(parts, _without_sdk_nulls(part), streamed=len(chunks) > 1)
+            # A dump of an SDK object has nulls, at these two levels.
+            part = {k: without_nulls(v) if isinstance(v, dict) else v for k, v in part.items()}
+            _add(parts, without_nulls(part), streamed=len(chunks) > 1)
         aside |= without_nulls({key: get(candidate, key) for key in _ANNOTATIONS})
         aside |= without_nulls({"error": chunk.get("error")})
         model = string(get(chunk, "modelVersion")) or model
@@ -112,20 +143,13 @@ def read_response(*chunks: Json) -> list[Event]:
         if get(feedback := get(chunk, "promptFeedback"), "blockReason"):
             aside["promptFeedback"], reason = feedback, "refusal"
         aside |= without_nulls({"continuationToken": get(candidate, "continuationToken")})
-    if reason in _STOPS and reason not in ("STOP", "MAX_TOKENS", "SAFETY"):
+    if reason in STOPS and reason not in ("STOP", "MAX_TOKENS", "SAFETY"):
         aside["finishReason"] = reason  # It says more than the stop that stands for it.
     draft = Draft(NAME)
     form = _model(draft, {"role": "model", "parts": parts})
-    stop = _STOPS.get(reason, reason) if reason else "interrupted"
-    stop = "tool_calls" if stop == "end" and draft.calls else stop
+    stop = draft.stop(STOPS.get(reason, reason) if reason else "interrupted")
     usage = _usage(counts, _searches(aside, model or ""))
     return [*draft.reply(form, {"aside": aside}, id=id, model=model, usage=usage, stop=stop)]
-
-
-def _without_sdk_nulls(part: Json) -> Json:
-    return {
-        k: without_nulls(v) if isinstance(v, dict) else v for k, v in without_nulls(part).items()
-    }
 
 
 def _add(parts: list[Json], part: Json, *, streamed: bool) -> None:
@@ -186,15 +210,11 @@ def read_messages(contents: list[Json]) -> list[Event]:
             parts = [_part(draft, part) for part in _parts(content)]
             events.append(draft.instructions({"parts": parts}))
         else:
-            events += _user(draft, content)
+            envelope = {**without(content, "parts"), "parts": []}
+            envelope = {} if envelope == {"role": "user", "parts": []} else envelope
+            content = {**content, "parts": _parts(content)}
+            events += draft.results_and_user(content, "parts", envelope, _result, _part)
     return events
-
-
-def _user(draft: Draft, content: Json) -> list[Event]:
-    envelope = {**without(content, "parts"), "parts": []}
-    envelope = {} if envelope == {"role": "user", "parts": []} else envelope
-    content = {**content, "parts": _parts(content)}
-    return draft.results_and_user(content, "parts", envelope, _result, _part)
 
 
 def _result(part: Json, marks: Json) -> Event | None:
@@ -218,25 +238,27 @@ def _result(part: Json, marks: Json) -> Event | None:
 def _model(draft: Draft, content: Json) -> Json:
     parts: list[Any] = []
     gap = ""
-    for part in with_whole_calls(_parts(content)):
-        if body := obj(part.get(key := key_in(part, "functionCall"))):
-            form, given = holed(body, id="id", name="name"), body.get("args")
-            if given is not None:
-                form["args"] = Hole("arguments")
-            arguments = (
-                given if isinstance(given, dict) else {} if given is None else as_text(given)
-            )
-            if get(body, "willContinue"):
-                form, arguments = without(form, key_in(body, "willContinue")), cut_short(arguments)
-            parts.append(
-                draft.call({**part, key: form}, body.get("name"), arguments, body.get("id"))
-            )
+    for part in _with_whole_calls(_parts(content)):
+        if obj(get(part, "functionCall")):
+            parts.append(_call(draft, part))
         elif part.get("thought") and isinstance(part.get("text"), str):
             parts.append({**part, "text": draft.reasoning(part["text"])})
         else:
             parts.append(_part(draft, part, gap))
         gap = "" if part.get("text") is not None else "\n\n"
     return {**content, "parts": parts}
+
+
+def _call(draft: Draft, part: Json) -> Hole:
+    body = part[key := key_in(part, "functionCall")]
+    form, given = holed(body, id="id", name="name"), body.get("args")
+    arguments: Json | str = {}
+    if given is not None:
+        form["args"] = Hole("arguments")
+        arguments = given if isinstance(given, dict) else as_text(given)
+    if get(body, "willContinue"):
+        form, arguments = without(form, key_in(body, "willContinue")), cut_short(arguments)
+    return draft.call({**part, key: form}, body.get("name"), arguments, body.get("id"))
 
 
 def _part(draft: Draft, part: Json, gap: str = "\n") -> Json:
@@ -252,10 +274,8 @@ def _part(draft: Draft, part: Json, gap: str = "\n") -> Json:
 
 
 def _attachment(draft: Draft, part: Any) -> Json | None:
-    for outer, inner, read in (
-        ("inlineData", "data", draft.data),
-        ("fileData", "fileUri", draft.url),
-    ):
+    kinds = ("inlineData", "data", draft.data), ("fileData", "fileUri", draft.url)
+    for outer, inner, read in kinds:
         body = get(part, outer)
         if source := get(body, inner):
             hole = read(None, source, get(body, "mimeType"), get(body, "displayName"))
@@ -263,11 +283,8 @@ def _attachment(draft: Draft, part: Any) -> Json | None:
     return None
 
 
-_STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\]""")
-
-
-def with_whole_calls(parts: list[Json]) -> list[Json]:
-    """`parts` with each call in one part. One that never ended still has `willContinue`."""
+def _with_whole_calls(parts: list[Json]) -> list[Json]:
+    """Join the calls that Vertex AI streams in pieces. One that never ended has `willContinue`."""
     joined: list[Json] = []
     unfinished: Json | None = None
     for part in parts:
@@ -292,7 +309,7 @@ def with_whole_calls(parts: list[Json]) -> list[Json]:
 def _path(argument: Json) -> list[str | int]:
     path = string(get(argument, "jsonPath")) or ""
     if _STEP.sub("", path) != "$" or len(steps := _STEP.findall(path)) > 100:
-        raise unreadable("gemini", f"a call's argument has the path {path!r:.40}")
+        raise unreadable(NAME, f"a call's argument has the path {path!r:.40}")
     return [int(step[1]) if step[1] else "".join(step) for step in steps]
 
 
@@ -312,63 +329,41 @@ def _placed(held: Any, path: list[str | int], value: Any) -> Any:
         return {**obj(held), step: _placed(obj(held).get(step), rest, value)}
     items = held if isinstance(held, list) else []
     if step > len(items):
-        raise unreadable("gemini", "a piece of a call's arguments is missing")
+        raise unreadable(NAME, "a piece of a call's arguments is missing")
     items[step : step + 1] = [_placed(items[step] if step < len(items) else None, rest, value)]
     return items
 
 
-# Google's documented stand-in for the signature of a call that Gemini did not make.
-_FOREIGN = "skip_thought_signature_validator"
-_DATA = ("text", "inlineData", "fileData", "executableCode", "codeExecutionResult")
+class RequestWriter(Writer):
+    format, key, needs_ids = NAME, "contents", False
 
-
-class GeminiWriter(Writer):
-    format = NAME
-
-    def request(self, opening: Said | None, turns: list[Turn]) -> Json:
-        leading, turns = hoisted(opening, turns)
-        contents: list[Json] = []
-        for turn in turns:
-            if isinstance(turn, ModelTurn):
-                self._model(contents, turn)
-                self._results(contents, turn)
-            elif isinstance(turn.event, UserTurn):
-                self._user(contents, turn.seq, turn.event)
-            elif turn.event.text:
-                contents.append(_from_user(self.as_user_text(turn)))
-        if self.repair and not contents and (leading or turns):
-            contents.append(_from_user(self.placeholder(0)))
-        return {"contents": contents, **self._prompt(leading)}
-
-    def _prompt(self, leading: list[Said]) -> Json:
-        if len(leading) == 1 and (own := self.own(leading[0].seq, leading[0].event)):
+    def finish(self) -> Json:
+        if len(self.prompt) == 1 and (own := self.own(self.prompt[0])):
             return {"system_instruction": own}
-        parts = [{"text": said.event.text} for said in leading if said.event.text]
+        parts = [{"text": said.event.text} for said in self.prompt if said.event.text]
         return {"system_instruction": {"parts": parts}} if parts else {}
 
-    def _parts(self, seq: int, text: str, media: tuple[Media, ...]) -> list[Json]:
-        return ([{"text": text}] if text else []) + [self._media(seq, one) for one in media]
+    def from_user(self, content: Any) -> Json:
+        parts = [{"text": content}] if isinstance(content, str) else content
+        return {"role": "user", "parts": parts}
 
-    def _media(self, seq: int, media: Media) -> Json:
+    def text_part(self, text: str) -> Json:
+        return {"text": text}
+
+    def media_part(self, media: Media) -> Json | None:
         mime = mime_of(media)
         if media.data and mime:
             return {"inlineData": {"mimeType": mime, "data": padded(media)}}
-        if media.url:
-            return {"fileData": without_nulls({"mimeType": mime, "fileUri": media.url})}
-        return {"text": self.instead_of(seq, media)}
+        file = without_nulls({"mimeType": mime, "fileUri": media.url})
+        return {"fileData": file} if media.url else None
 
-    def _valid_parts(self, seq: int, parts: list[Any]) -> list[Any]:
-        if not self.repair:
-            return parts
-        valid = [part for part in parts if part is SLOT or _is_valid(part)]
-        if len(valid) < len(parts):
-            self.note("left_out", seq, "an empty or misplaced part")
-        return valid
+    def system(self, said: Said) -> None:
+        if said.event.text:
+            self.messages.append(self.system_as_user(said.seq, said.event.text))
 
-    def _user(self, contents: list[Json], seq: int, turn: UserTurn) -> None:
-        content = self.own(seq, turn)
-        if content is None:
-            content = {"role": "user", "parts": self._parts(seq, turn.text, turn.media)}
+    def user(self, said: Said, turn: UserTurn) -> None:
+        seq, contents = said.seq, self.messages
+        content = self.own(said) or self.from_user(self.parts(seq, turn.text, turn.media))
         parts = self._valid_parts(seq, content["parts"])
         if SLOT in parts:
             follows_results = contents and get(contents[-1]["parts"][-1], "functionResponse")
@@ -378,31 +373,34 @@ class GeminiWriter(Writer):
             parts = splice(parts, contents.pop()["parts"] if together else [])
         if self.repair and content.get("role") in ("function", "tool"):
             content["role"] = "user"
-        if not parts:
-            parts = [{"text": self.placeholder(seq) if self.repair else ""}]
+        parts = parts or [{"text": self.placeholder(seq) if self.repair else ""}]
         contents.append({**content, "parts": parts})
 
-    def _model(self, contents: list[Json], turn: ModelTurn) -> None:
+    def model_turn(self, turn: ModelTurn) -> None:
+        contents, calling = self.messages, bool(turn.calls)
         said = [(spoken, content) for spoken in turn.spoken if (content := self._reply(spoken))]
-        if not self.repair:
-            contents += [content for _, content in said]
-            return
-        given, calling = all(spoken.given_in(NAME) for spoken, _ in said), bool(turn.calls)
+        given = all(spoken.given_in(NAME) for spoken, _ in said)
         follows_user = bool(contents) and contents[-1].get("role") != "model"
-        if said and not follows_user and (calling or not (given or contents)):
-            contents.append(_from_user(self.placeholder(said[0][0].seq)))
+        needs_user = calling or not (given or contents)
+        if self.repair and said and needs_user and not follows_user:
+            contents.append(self.from_user(self.placeholder(said[0][0].seq)))
         for _, content in said:
             # A call has to follow the user or a result directly, so the model's contents are one.
-            if calling and not given and contents[-1].get("role") == "model":
+            if self.repair and calling and not given and contents[-1].get("role") == "model":
                 contents[-1]["parts"] += content["parts"]
             else:
                 contents.append(content)
+        self._results(turn.answers)
+
+    def _valid_parts(self, seq: int, parts: list[Any]) -> list[Any]:
+        valid = [part for part in parts if part is SLOT or not self.repair or _is_valid(part)]
+        if len(valid) < len(parts):
+            self.note("left_out", seq, "an empty or misplaced part")
+        return valid
 
     def _reply(self, spoken: Spoken) -> Json | None:
-        seq, reply = spoken.seq, spoken.event
-        content = self.own(seq, reply)
-        if content is None:
-            content = {"role": "model", "parts": self._parts(seq, reply.text, reply.media)}
+        seq, reply, own = spoken.seq, spoken.event, self.own(spoken)
+        content = own or {"role": "model", "parts": self.parts(seq, reply.text, reply.media)}
         calls = [self._call(call) for call in spoken.calls]
         intact = content["parts"].count(SLOT) == len(calls)
         if self.repair and calls and not intact and not get(calls[0], "thoughtSignature"):
@@ -414,55 +412,43 @@ class GeminiWriter(Writer):
         return {**content, "parts": parts} if parts else None
 
     def _call(self, call: Call) -> Json:
-        part: Json | None = self.own(call.seq, call.event, call.id, call.name)
-        if part is not None:
+        if part := self.own(call):
             if self.repair:
                 get(part, "functionCall")["name"] = call.name
-            return part
+            return obj(part)
         body = {"id": call.id, "name": call.name, "args": self.arguments_object(call)}
         return {"functionCall": without_nulls(body), "thoughtSignature": _FOREIGN}
 
-    def _results(self, contents: list[Json], turn: ModelTurn) -> None:
-        answers = turn.answers
-        if self.repair and not all(self.marks(a.event) and a.event.id for a in answers):
+    def _results(self, answers: list[Answer]) -> None:
+        if self.repair and not all(self.marks(a) and a.event.id for a in answers):
             # Without ids, only its place says which call a result answers.
             answers = sorted(answers, key=lambda answer: answer.call.seq if answer.call else 0)
         attachments = []
         for at, answer in enumerate(answers):
-            marks, result = self.marks(answer.event), answer.event
+            marks, result = self.marks(answer), answer.event
             if at == 0 or (marks and not marks.get("joins") and not self.repair):
-                contents.append(fill(marks.get("message") or {"role": "user", "parts": []}, None))
-            part = self._own_result(answer)
-            if part is None and result.media:
-                parts = self._parts(answer.seq, attached_to(answer), result.media)
-                attachments.append({"role": "user", "parts": parts})
-            contents[-1]["parts"].append(part or _built_result(answer))
-        contents += attachments
-
-    def _own_result(self, answer: Answer) -> Json | None:
-        def valid(part: Json) -> bool:
-            body = get(part, "functionResponse")
-            alone = not any(get(part, key) is not None for key in _DATA)
-            return alone and body.get("name") == answer.name and type(body.get("response")) is dict
-
-        name = answer.name if self.repair else answer.event.name
-        own = self.own(answer.seq, answer.event, answer.id, name)
-        part: Json | None = self.sound(answer.seq, own, valid)
-        return part
+                self.messages.append(fill(marks.get("message") or self.from_user([]), None))
+            name = answer.name if self.repair else result.name
+            own = self.own(answer, partial(_is_valid_result, name), name)
+            if not own and result.media:
+                parts = self.parts(answer.seq, answer.caption, result.media)
+                attachments.append(self.from_user(parts))
+            self.messages[-1]["parts"].append(own or _result_part(answer))
+        self.messages += attachments
 
 
-def _built_result(answer: Answer) -> Json:
+def _result_part(answer: Answer) -> Json:
     result = answer.event
-    if result.error is not None:
-        response = {"error": result.error}
-    else:
-        response = copied(obj(result.output) or {"output": result.output})
+    output = obj(result.output) or {"output": result.output}
+    response = copied(output) if result.error is None else {"error": result.error}
     body = {"id": answer.id, "name": answer.name, "response": response}
     return {"functionResponse": without_nulls(body)}
 
 
-def _from_user(text: str) -> Json:
-    return {"role": "user", "parts": [{"text": text}]}
+def _is_valid_result(name: str | None, part: Json) -> bool:
+    body = get(part, "functionResponse")
+    alone = all(get(part, key) is None for key in _DATA)
+    return alone and body.get("name") == name and type(body.get("response")) is dict
 
 
 def _is_valid(part: Json) -> bool:

@@ -1,6 +1,7 @@
 """Attachments: what kind they are, and which of them another provider can take."""
 
 import base64
+from contextlib import suppress
 from typing import Literal, TypeAlias
 
 from ..events import Media
@@ -23,16 +24,16 @@ _BY_SUFFIX = {
     "mp4": "video/mp4",
     "txt": "text/plain",
 }
-_BY_OPENING = {
-    "iVBOR": "image/png",
-    "/9j/": "image/jpeg",
-    "R0lGOD": "image/gif",
-    "JVBER": PDF,
-}
+_BY_OPENING = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "JVBER": PDF}
 
 
 def kind_for(mime: str | None) -> Kind:
     return _KINDS.get((mime or "").partition("/")[0], "document")
+
+
+def audio_mime(input_audio: dict[str, object]) -> str:
+    """The type of one of OpenAI's `input_audio` parts."""
+    return f"audio/{input_audio.get('format')}".replace("mp3", "mpeg")
 
 
 def standard(data: str) -> str:
@@ -81,10 +82,8 @@ def is_pdf(media: Media) -> bool:
 def as_words(media: Media) -> str:
     """What stands in for an attachment that cannot be sent: a text file's text, or a mention."""
     if media.data and (mime_of(media) or "").startswith("text/"):
-        try:
+        with suppress(ValueError):
             return f"{mention(media)}\n{base64.b64decode(padded(media)).decode()}"
-        except ValueError:
-            pass
     return f"{mention(media)[:-1]}, not available here]"
 
 
@@ -95,6 +94,5 @@ def mention(media: Media) -> str:
 
 def _is_public(media: Media) -> bool:
     url = media.url or ""
-    return url.startswith(("https://", "http://")) and not url.startswith(
-        "https://generativelanguage.googleapis.com/"
-    )
+    is_geminis = url.startswith("https://generativelanguage.googleapis.com/")
+    return url.startswith(("https://", "http://")) and not is_geminis

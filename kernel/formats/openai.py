@@ -1,14 +1,15 @@
-"""Reading OpenAI Chat Completions: the format named `openai`.
+"""OpenAI Chat Completions, the format named `openai`: reading its payloads, writing a request."""
 
-Writing a request for OpenAI Chat Completions.
-"""
-
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..events import Event, Instructions, Media, Reply, ToolCall, Usage, UserTurn
-from .media import address, is_image, is_pdf
+from ..events import Event, Media, Reply, ToolCall, Usage, UserTurn
+from .media import address, audio_mime, is_image, is_pdf
 from .payloads import (
     Json,
     as_text,
@@ -24,20 +25,16 @@ from .payloads import (
     without,
     without_nulls,
 )
-from .turns import Answer, Call, ModelTurn, Said, Spoken, Turn, Writer, attached_to
+from .turns import SAFE_WORD, Answer, Call, ModelTurn, Said, Spoken, Writer
 from .wire import SLOT, Draft, Hole, holed, identifier, splice, with_arguments
 
 NAME = "openai"
 
 _STOPS = {"stop": "end", "function_call": "tool_calls", "content_filter": "refusal"}
-MAX_ID = 40
-USER_PARTS = ("image_url", "input_audio", "file")
-_CACHE_HITS = (
-    "prompt_cache_hit_tokens",
-    "num_cached_tokens",
-    "cached_tokens",
-    "cache_read_input_tokens",
-)
+_MAX_ID, _MAX_CALLS = 40, 128
+_USER_PARTS = ("image_url", "input_audio", "file")
+# What servers that imitate OpenAI call the tokens that were read from a cache.
+_HITS = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens", "cache_read_input_tokens")
 # What the writer builds from neutral fields alone needs no wire.
 _USUAL = [
     {"form": form}
@@ -83,39 +80,33 @@ def read_response(response: Json) -> list[Event]:
     rest = {key: value for key in ("citations", "search_results") if (value := response.get(key))}
     if cost := obj(response.get("usage")).get("cost"):
         rest["usage"] = {"cost": cost}
-    events = draft.reply(
-        _assistant(draft, message),
-        {"aside": error or given.get("annotations"), "rest": rest},
-        id=string(response.get("id")) or None,
-        model=string(response.get("model")),
-        usage=read_usage(response, "prompt", "completion"),
-        stop="tool_calls" if stop == "end" and draft.calls else stop,
-    )
-    return [_lean(event) for event in events]
+    form = _assistant(draft, message)
+    marks = {"aside": error or given.get("annotations"), "rest": rest}
+    usage = read_usage(response, "prompt", "completion")
+    return [*map(_lean, draft.response(form, response, marks, usage=usage, stop=draft.stop(stop)))]
 
 
 def read_usage(response: Json, sent: str, received: str, **more_units: int) -> Usage | None:
     """OpenAI's two formats differ only in their words for what was `sent` and `received`."""
     if not (usage := obj(response.get("usage"))):
         return None
-    details = obj(usage.get(f"{sent}_tokens_details"))
-    cached = tokens(details, "cached_tokens") or max(tokens(usage, key) for key in _CACHE_HITS)
+    details, made = (obj(usage.get(f"{side}_tokens_details")) for side in (sent, received))
+    cached = tokens(details, "cached_tokens") or max(tokens(usage, key) for key in _HITS)
     written = tokens(details, "cache_write_tokens") or tokens(usage, "cache_creation_input_tokens")
     input, output = tokens(usage, f"{sent}_tokens"), tokens(usage, f"{received}_tokens")
     # Some servers leave thinking out of the output, so that only the total shows it.
     hidden = max(0, tokens(usage, "total_tokens") - input - output) if input else 0
-    reasoning = tokens(usage, f"{received}_tokens_details", "reasoning_tokens")
     return Usage(
         input=input,
         output=output + hidden,
         cached=cached,
-        reasoning=reasoning or hidden,
+        reasoning=tokens(made, "reasoning_tokens") or hidden,
         cache_write=written,
         tier=tier(response.get("service_tier") or usage.get("service_tier")),
         units=units(
             input_audio_tokens=tokens(details, "audio_tokens"),
-            output_audio_tokens=tokens(usage, f"{received}_tokens_details", "audio_tokens"),
-            output_image_tokens=tokens(usage, f"{received}_tokens_details", "image_tokens"),
+            output_audio_tokens=tokens(made, "audio_tokens"),
+            output_image_tokens=tokens(made, "image_tokens"),
             **more_units,
         ),
         partial=lacks(usage, f"{sent}_tokens", f"{received}_tokens"),
@@ -138,65 +129,56 @@ def _read(message: Json) -> list[Any]:
         return [draft.user(_with_content(draft, message))]
     if role in ("system", "developer"):
         return [draft.instructions(_with_content(draft, message))]
-    fields: Json = {
-        "id": identifier(message.get("tool_call_id")),
-        "name": string(message.get("name")),
-    }
+    id, name = identifier(message.get("tool_call_id")), string(message.get("name"))
     form, content = holed(message, id="tool_call_id", name="name"), message["content"]
-    if isinstance(content, str):
-        return [draft.result({**form, "content": Hole("text")}, output=content, **fields)]
     kinds = [kind_of(part) for part in objs(content)]
-    if all(kinds) and any(kind in ("text", *USER_PARTS) for kind in kinds):
-        return [draft.result(_with_content(draft, form), **fields)]
-    return [draft.result({**form, "content": Hole("output")}, output=content, **fields)]
+    if all(kinds) and any(kind in ("text", *_USER_PARTS) for kind in kinds):
+        return [draft.result(_with_content(draft, form), id=id, name=name)]
+    form["content"] = Hole("text" if isinstance(content, str) else "output")
+    return [draft.result(form, output=content, id=id, name=name)]
 
 
 def _lean(event: Any) -> Any:
+    """The event without its wire, if that is one of the usual ones."""
     # The wire of a call with a long id shows that a chat server issued it, and so takes it back.
-    if isinstance(event, ToolCall) and len(event.id or "") > MAX_ID:
+    if isinstance(event, ToolCall) and len(event.id or "") > _MAX_ID:
         return event
     return replace(event, wire=None) if event.wire.data in _USUAL else event
 
 
 def _with_content(draft: Draft, message: Json) -> Json:
-    form, content = dict(message), message.get("content")
-    if isinstance(content, list):
-        form["content"] = [_part(draft, part) for part in content]
-    elif not isinstance(content, str | None):
-        raise unreadable(NAME, f'"content" is {type(content).__name__}, not text or a list')
-    elif content:
-        form["content"] = draft.text(content)
+    form = draft.with_content(message, _part)
     if isinstance(images := form.get("images"), list):
         # Ollama gives them as base64, and OpenRouter as parts.
         form["images"] = [_part(draft, i) if kind_of(i) else draft.data("image", i) for i in images]
     return form
 
 
-def _part(draft: Draft, part: Any) -> Any:
-    if isinstance(part, str):
-        return draft.text(part)
-    kind = kind_of(part)
-    body = obj(part).get(kind)
-    if kind in ("text", "refusal") and isinstance(body, str):
-        return {**part, kind: draft.text(body)}
-    if kind == "image_url" and isinstance(body, str):
-        return {**part, kind: draft.url("image", body)}
-    if kind == "image_url" and "url" in obj(body):
-        return {**part, kind: {**obj(body), "url": draft.url("image", obj(body)["url"])}}
-    if kind == "input_audio" and isinstance(body, dict) and "data" in body:
-        mime = f"audio/{body.get('format')}".replace("mp3", "mpeg")
-        return {**part, kind: {**body, "data": draft.data("audio", body["data"], mime)}}
-    if kind == "file" and isinstance(body, dict):
-        return {**part, kind: draft.file(body)}
-    if kind == "thinking" and isinstance(body, list):
-        return {**part, kind: draft.thoughts(body)}
-    return draft.other(part)
+def _part(draft: Draft, part: Any, gap: str = "\n") -> Any:
+    body: Any = obj(part).get(kind := kind_of(part))
+    match kind, body:
+        case "text" | "refusal", str():
+            body = draft.text(body)
+        case "image_url", str():
+            body = draft.url("image", body)
+        case "image_url", {"url": url}:
+            body = {**body, "url": draft.url("image", url)}
+        case "input_audio", {"data": data}:
+            body = {**body, "data": draft.data("audio", data, audio_mime(body))}
+        case "file", dict():
+            body = draft.file(body)
+        case "thinking", list():
+            body = draft.thoughts(body)
+        case _:
+            return draft.other(part, gap)
+    return {**part, kind: body}
 
 
 def _assistant(draft: Draft, message: Json) -> Json:
-    if not message.keys() & {"content", "tool_calls", "function_call", "refusal", "audio"}:
+    if {"content", "tool_calls", "function_call", "refusal", "audio"}.isdisjoint(message):
         raise unreadable(NAME, 'an assistant message has no "content"')
-    form = _with_content(draft, without(message, "parsed"))
+    form = _with_content(draft, message)
+    form.pop("parsed", None)
     if "refusal" in form:
         form["refusal"] = draft.text(form["refusal"])
     # Some servers give the same thoughts under two keys.
@@ -225,111 +207,87 @@ def _call(draft: Draft, call: Json) -> Hole:
     return draft.call(form, body.get("name"), arguments, call.get("id"))
 
 
-_MAX_CALLS = 128
+class RequestWriter(Writer):
+    format, reuses_ids = NAME, True
+    valid_id, valid_name = re.compile(rf"[^\ud800-\udfff]{{1,{_MAX_ID}}}"), SAFE_WORD
 
+    def takes_id(self, call: Call) -> bool:
+        # Some chat servers issue longer ids than OpenAI takes, and may need them back.
+        return super().takes_id(call) or (not self.first_release and bool(self.marks(call)))
 
-class ChatWriter(Writer):
-    format = NAME
+    def new_ids(self, seq: int) -> Iterator[str]:
+        # Mistral takes only nine letters and digits.
+        return super().new_ids(seq) if self.first_release else (f"c{n:08}" for n in count(seq))
 
-    def request(self, opening: Said | None, turns: list[Turn]) -> Json:
-        messages = self.messages([opening, *turns] if opening else turns)
-        if self.repair and turns and not messages:
-            messages.append({"role": "user", "content": self.placeholder(0)})
-        return {"messages": messages}
+    def is_prompt(self, said: Said) -> bool:
+        return False
 
-    def messages(self, turns: list[Turn]) -> list[Json]:
-        messages = []
-        for turn in turns:
-            messages += [self._said(turn)] if isinstance(turn, Said) else self._model_turn(turn)
-        return messages
+    def system(self, said: Said) -> None:
+        own = self.own(said, _has_valid_content)
+        self.messages.append(own or {"role": "system", "content": said.event.text})
 
-    def _said(self, said: Said) -> Json:
-        event = said.event
-        own: Json | None = self.sound(said.seq, self.own(said.seq, event), _has_valid_content)
-        if own is not None:
-            return own
-        if isinstance(event, Instructions):
-            return {"role": "system", "content": event.text}
-        return self._user(said.seq, event)
+    def user(self, said: Said, turn: UserTurn) -> None:
+        own = self.own(said, _has_valid_content)
+        self.messages.append(own or self.from_user(self.content(said.seq, turn.text, turn.media)))
 
-    def _user(self, seq: int, turn: UserTurn) -> Json:
-        if not turn.media:
-            return {"role": "user", "content": turn.text}
-        text = [{"type": "text", "text": turn.text}] if turn.text else []
-        return {"role": "user", "content": text + [self._media(seq, m) for m in turn.media]}
-
-    def _media(self, seq: int, media: Media) -> Json:
+    def media_part(self, media: Media) -> Json | None:
         if is_image(media):
             return {"type": "image_url", "image_url": {"url": address(media)}}
         if is_pdf(media) and media.data:
             file = {"filename": media.name or "document.pdf", "file_data": address(media)}
             return {"type": "file", "file": file}
-        # Audio too: all but the audio models refuse it.
-        return {"type": "text", "text": self.instead_of(seq, media)}
+        return None  # Audio too: all but the audio models refuse it.
 
-    def _model_turn(self, turn: ModelTurn) -> list[Json]:
-        first = next((at for at, spoken in enumerate(turn.spoken) if spoken.calls), None)
-        if first is None or not self.repair:
-            return self._round(turn.spoken, turn.answers)
-        # Nothing may come between calls and their results, so what follows joins their message.
-        before, (last, *after) = turn.spoken[:first], turn.spoken[first:]
+    def model_turn(self, turn: ModelTurn) -> None:
         calls = turn.calls
-        if not after and len(calls) <= _MAX_CALLS:
-            return self._round(turn.spoken, turn.answers)
+        calls_come_last = len(calls) == len(turn.spoken[-1].calls) if calls else True
+        if not self.repair or (calls_come_last and len(calls) <= _MAX_CALLS):
+            self._round(turn.spoken, turn.answers)
+            return
+        # Nothing may come between calls and their results, so what follows joins their message.
+        first = next(at for at, spoken in enumerate(turn.spoken) if spoken.calls)
         texts = []
-        for spoken in (last, *after):
-            self.note_left_out(spoken.seq, spoken.event)
+        for spoken in turn.spoken[first:]:
+            self.note_left_out(spoken)
             texts.append(self.reply_text(spoken))
-        messages, text = self._round(before, []), "\n\n".join(filter(None, texts))
+        self._round(turn.spoken[:first], [])
         for at in range(0, len(calls), _MAX_CALLS):
-            batch = calls[at : at + _MAX_CALLS]
-            seqs = {call.seq for call in batch}
-            answers = [a for a in turn.answers if a.call and a.call.seq in seqs]
-            messages += self._round([Spoken(last.seq, Reply("" if at else text), batch)], answers)
-        return messages
+            batch = {call.seq: call for call in calls[at : at + _MAX_CALLS]}
+            reply = Reply("" if at else "\n\n".join(filter(None, texts)))
+            answers = [a for a in turn.answers if a.call and a.call.seq in batch]
+            self._round([Spoken(turn.spoken[first].seq, reply, [*batch.values()])], answers)
 
-    def _round(self, replies: list[Spoken], answers: list[Answer]) -> list[Json]:
-        messages = [message for spoken in replies if (message := self._assistant(spoken))]
+    def _round(self, replies: list[Spoken], answers: list[Answer]) -> None:
+        """Assistant messages, their results, and then the results' attachments from the user."""
+        messages = [*filter(None, map(self._assistant, replies))]
         legacy = bool(messages and messages[-1].get("function_call"))
         attachments = []
         for answer in answers:
-            own = self.own(answer.seq, answer.event, answer.id, answer.event.name)
-            message = self._result(answer, own, legacy)
-            messages.append(message)
-            if message is not own and answer.event.media:
-                attached = UserTurn(attached_to(answer), media=answer.event.media)
-                attachments.append(self._user(answer.seq, attached))
-        return messages + attachments
-
-    def _result(self, answer: Answer, own: Json | None, legacy: bool) -> Json:
-        target = {"role": "tool", "tool_call_id": answer.id}
-        if legacy:
-            target = {"role": "function", "name": answer.name}
-        own = self.sound(
-            answer.seq, own, lambda m: _has_valid_content(m) and target.items() <= m.items()
-        )
-        return own or {**target, "content": self.words(answer)}
+            target = {"role": "tool", "tool_call_id": answer.id}
+            target = {"role": "function", "name": answer.name} if legacy else target
+            own = self.own(answer, partial(_answers, target), answer.event.name)
+            messages.append(own or {**target, "content": self.result_text(answer)})
+            if not own and (media := answer.event.media):
+                attachments.append(self.from_user(self.parts(answer.seq, answer.caption, media)))
+        self.messages += messages + attachments
 
     def _assistant(self, spoken: Spoken) -> Json | None:
-        calls, own = spoken.calls, self.own(spoken.seq, spoken.event)
-        if own is not None and own.get("function_call") is SLOT:
+        calls, own = spoken.calls, self.own(spoken)
+        if own and own.get("function_call") is SLOT:
             if len(calls) == 1 and _is_legacy(calls[0].event):
-                body = self.own(calls[0].seq, calls[0].event, None, calls[0].name)
+                body = self.own(calls[0])
                 if not self.repair or isinstance(body.get("arguments"), str):
                     return {**own, "function_call": body}
             del own["function_call"]
-        if own is not None:
-            if calls or own.get("tool_calls"):
-                slots = own.get("tool_calls") or []
-                own["tool_calls"] = splice(slots, [self._call(call) for call in calls])
-            if self.repair and own.get("tool_calls") is not None and not calls:
-                del own["tool_calls"]
-        message: Json | None = self.sound(spoken.seq, own, _has_valid_content)
-        if message is not None:
-            return message
+        tool_calls = [self._call(call) for call in calls]
+        if own and (calls or own.get("tool_calls")):
+            own["tool_calls"] = splice(own.get("tool_calls") or [], tool_calls)
+        if own and self.repair and own.get("tool_calls") is not None and not calls:
+            del own["tool_calls"]
+        if own := self.checked(spoken, own, _has_valid_content):
+            return obj(own)
         text = self.reply_text(spoken)
         if calls:
-            tool_calls = [self._call(call) for call in calls]
             return {"role": "assistant", "content": text or None, "tool_calls": tool_calls}
         return {"role": "assistant", "content": text} if text else None
 
@@ -339,19 +297,21 @@ class ChatWriter(Writer):
             text = body.get("arguments", body.get("input"))
             return (own.get("id"), body.get("name")) == (call.id, call.name) and type(text) is str
 
-        own = self.own(call.seq, call.event, call.id, call.name)
+        if self.checked(call, own := self.own(call), valid):
+            return obj(own)
         # A server's own fields, such as Gemini's signature, stay on a call that has to be mended.
         keeps = own and not self.first_release and not _is_legacy(call.event)
         extra = without(own, "id", "type", "function", "custom", "index") if keeps else {}
-        return self.sound(call.seq, own, valid) or {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": as_text(call.event.arguments)},
-            **extra,
-        }
+        function = {"name": call.name, "arguments": as_text(call.event.arguments)}
+        return {"id": call.id, "type": "function", "function": function, **extra}
+
+
+def _answers(target: Json, message: Json) -> bool:
+    return _has_valid_content(message) and target.items() <= message.items()
 
 
 def _is_legacy(call: ToolCall) -> bool:
+    """Whether it came as a message's `function_call`, which OpenAI had before `tool_calls`."""
     wire = call.wire
     return wire is not None and wire.format == NAME and "name" in wire.data["form"]
 
@@ -362,13 +322,11 @@ def _has_valid_content(message: Json) -> bool:
         return any(message.get(key) for key in ("tool_calls", "audio", "refusal"))
     if not isinstance(content, list):
         return isinstance(content, str)
-    barred = {"user": ("refusal",), "assistant": USER_PARTS}.get(str(role))
+    others = ("refusal", *_USER_PARTS)
+    barred = {"user": ("refusal",), "assistant": _USER_PARTS}.get(str(role), others)
     for part in content:
         kind = kind_of(part)
-        if not kind or kind in (barred or ("refusal", *USER_PARTS)):
-            return False
-        if kind in ("text", "refusal") and not isinstance(part.get(kind), str):
-            return False
-        if kind in USER_PARTS and not isinstance(part.get(kind), dict):
+        body = str if kind in ("text", "refusal") else dict if kind in _USER_PARTS else object
+        if not kind or kind in barred or not isinstance(part.get(kind), body):
             return False
     return bool(content)

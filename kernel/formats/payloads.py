@@ -1,7 +1,4 @@
-"""What an SDK returns, as plain JSON data.
-
-A call's arguments: an object in the event, and JSON text in OpenAI's formats.
-"""
+"""What an SDK returns as plain JSON data, and ways to read data whose shape is not certain."""
 
 import base64
 import json
@@ -9,7 +6,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import cache
 from typing import Any, TypeAlias
 
 from ..errors import InvalidInput, LimitExceeded
@@ -17,11 +13,16 @@ from ..values import MAX_DEPTH, is_too_deep
 
 Json: TypeAlias = dict[str, Any]
 
-_SCALARS = (str, int, float, bool, type(None))
+_SCALARS = {str, int, float, bool, type(None)}
 _STANDARD_TIERS = {
     *("", "default", "standard", "auto", "on_demand"),
     *("unspecified", "traffic_type_unspecified"),
 }
+# Deeper arguments stay text, so that the event which holds them is within the log's limit.
+_MAX_DEPTH = 150
+_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^\s{}\[\],:"]+')
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+_spaced = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class _TooDeep(LimitExceeded, InvalidInput):
@@ -38,26 +39,30 @@ def as_data(value: Any, depth: int = 0) -> Any:
             "Flatten it, then record it again.",
             limit=MAX_DEPTH,
         )
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return {key: as_data(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [as_data(item, depth + 1) for item in value]
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, bytes | bytearray):
         return base64.b64encode(value).decode()
     if hasattr(value, "model_dump") and not isinstance(value, type):
-        return as_data(_dump(value), depth + 1)
+        # Dumped as Python, not JSON: google-genai's JSON has URL-safe base64, unlike its API.
+        omit = "exclude_none" if type(value).__module__.startswith("google.") else "exclude_unset"
+        return as_data(value.model_dump(by_alias=True, warnings=False, **{omit: True}), depth + 1)
     if depth == 0 and isinstance(value, Iterator):
         return as_data(list(value))
     return value
 
 
-def _dump(model: Any) -> Any:
-    # Dumped as Python, not JSON: google-genai's JSON has URL-safe base64, unlike its API.
-    if type(model).__module__.startswith("google."):
-        return model.model_dump(by_alias=True, exclude_none=True, warnings=False)
-    return model.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+def encodable(value: Any) -> Any:
+    """With U+FFFD in place of each lone surrogate, which UTF-8 cannot hold."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    return [encodable(item) for item in value] if isinstance(value, list) else value
 
 
 def obj(value: Any) -> Json:
@@ -74,21 +79,15 @@ def string(value: Any) -> str | None:
 
 def kind_of(value: Any) -> str:
     """The `type` of a block or item, or "" if it has none."""
-    return string(obj(value).get("type")) or ""
+    kind = value.get("type") if isinstance(value, dict) else None
+    return kind if isinstance(kind, str) else ""
 
 
-@cache
-def _snake(key: str) -> str:
-    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
-
-
-def key_in(value: Any, key: str) -> str:
-    """`key` as `value` spells it: Gemini's keys come in camel or snake case."""
-    return key if obj(value).get(key) is not None else _snake(key)
-
-
-def get(value: Any, key: str) -> Any:
-    return obj(value).get(key_in(value, key))
+def as_blocks(content: Any) -> list[Any]:
+    """A message's content as a list, whether it is one or plain text."""
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
 
 
 def count(usage: Any, *path: str) -> int | None:
@@ -133,20 +132,18 @@ def unreadable(format: str, cause: str) -> InvalidInput:
     )
 
 
-# Deeper arguments stay text, so that the event which holds them is within the log's limit.
-_MAX_DEPTH = 150
-_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^\s{}\[\],:"]+')
-_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
-_spaced = json.JSONEncoder(ensure_ascii=False, default=str).encode
-
-
 def read_arguments(text: str) -> tuple[Json | str, str]:
-    """The object that `text` holds (else the text), and the layout that gives the text back."""
+    """A call's arguments from their JSON text, and the layout that gives the text back.
+
+    They stay text unless they are an object. A layout is "" for compact JSON, "spaced", or the
+    text with `%` for each token (`~` if it was escaped to ASCII).
+    """
     try:
-        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        value = _decode(text)
     except (ValueError, RecursionError):
         return text, ""
-    if not isinstance(value, dict) or is_too_deep(value, _MAX_DEPTH):
+    may_be_deep = len(text) > 2 * _MAX_DEPTH
+    if not isinstance(value, dict) or (may_be_deep and is_too_deep(value, _MAX_DEPTH)):
         return text, ""
     if text == _compact(value):
         return value, ""
@@ -201,3 +198,6 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
     return number
+
+
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode

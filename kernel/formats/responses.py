@@ -1,23 +1,22 @@
-"""Reading the OpenAI Responses API: the format named `openai-responses`.
-
-Writing a request for the OpenAI Responses API.
-"""
+"""The OpenAI Responses API, the format named `openai-responses`: reading and writing it."""
 
 import re
 from collections import Counter
 from itertools import groupby
 from typing import Any
 
-from ..events import Event, Instructions, Media
+from msgspec import field
+
+from ..events import Event, Media, UserTurn
 from .media import address, is_image, is_pdf
 from .openai import read_usage
 from .payloads import Json, as_text, kind_of, obj, objs, string, unreadable, without, without_nulls
-from .turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn, Writer
+from .turns import ERASED, SAFE_WORD, Answer, Call, Check, ModelTurn, Said, Spoken, Writer
 from .wire import FUNCTION_CALLS, Draft, Hole, holed, identifier, splice, with_arguments
 
 NAME = "openai-responses"
 
-ROLES = ("system", "developer", "user", "assistant")
+_ROLES = ("system", "developer", "user", "assistant")
 _ALWAYS_HOSTED = ("clock_call", "clock_call_output", "program", "program_output")
 _FEES = {
     "web_search_call": "web_searches",
@@ -26,16 +25,18 @@ _FEES = {
     # The response does not say what these cost, so its cost is unknown.
     "image_generation_call": "generated_images",
 }
-_STOPS = {"max_output_tokens": "length", "content_filter": "refusal", "completed": "end"}
+_ITEM_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_PREFIXES = {"": "msg", "message": "msg", "reasoning": "rs", "function_call": "fc"}
+_ID_OPTIONAL = ("", "message", *FUNCTION_CALLS)
+STOPS = {"max_output_tokens": "length", "content_filter": "refusal", "completed": "end"}
 
 
 def read_request(request: Json) -> tuple[list[Event], Any]:
     """The events that a request holds outside its list of items, and that list."""
     events: list[Event] = []
+    draft, items = Draft(NAME), request.get("input")
     if isinstance(prompt := request.get("instructions"), str):
-        draft = Draft(NAME)
         events.append(draft.instructions(draft.text(prompt), inline=False))
-    items = request.get("input")
     if not isinstance(items, str):
         return events, items
     draft = Draft(NAME)
@@ -52,29 +53,21 @@ def read_response(response: Json) -> list[Event]:
         for item in output
     ]
     # A call whose output is in the same response was run by the server.
-    hosted = _hosted(items) | {
-        identifier(item.get("call_id")) for item in items if _is_output(item)
-    }
+    answered = {identifier(item.get("call_id")) for item in items if _is_output(item)}
+    hosted = _hosted(items) | answered
     form = [_model_item(draft, item, hosted) for item in items]
     status = string(response.get("status")) or "completed"
     reason = string(obj(response.get("incomplete_details")).get("reason")) or status
-    stop = "interrupted" if reason == "in_progress" and items else _STOPS.get(reason, reason)
+    stop = "interrupted" if reason == "in_progress" and items else STOPS.get(reason, reason)
     calls = [item for item in items if kind_of(item) in FUNCTION_CALLS]
     if stop == "end" and any(call.get("status") == "incomplete" for call in calls):
         stop = "incomplete"
     if any(kind_of(part) == "refusal" for item in items for part in objs(item.get("content"))):
         stop = "refusal"
     rest = {key: value for key in ("conversation", "background") if (value := response.get(key))}
-    return [
-        *draft.reply(
-            form,
-            {"aside": response.get("error"), "rest": rest},
-            id=string(response.get("id")) or None,
-            model=string(response.get("model")),
-            usage=read_usage(response, "input", "output", **fees(items)),
-            stop="tool_calls" if stop == "end" and draft.calls else stop,
-        )
-    ]
+    marks = {"aside": response.get("error"), "rest": rest}
+    usage = read_usage(response, "input", "output", **fees(items))
+    return draft.response(form, response, marks, usage=usage, stop=draft.stop(stop))
 
 
 def fees(items: list[Json]) -> Counter[str]:
@@ -120,7 +113,7 @@ def _is_from_model(item: Json, hosted: set[str | None]) -> bool:
     if kind in ("", "message"):
         if role is None and not kind and item.keys() == {"id"}:
             return True
-        if role not in ROLES:
+        if role not in _ROLES:
             raise unreadable(NAME, f"a message has the role {role!r:.40}")
         if not isinstance(item.get("content"), str | list):
             raise unreadable(NAME, f'a {role} message has no text or list as "content"')
@@ -137,7 +130,7 @@ def _said(item: Json) -> Event:
     draft = Draft(NAME)
     if kind_of(item) not in ("", "message"):
         draft.private(kind_of(item))
-    form = _with_parts(draft, item, "content")
+    form = draft.with_content(item, _part)
     return draft.user(form) if item["role"] == "user" else draft.instructions(form)
 
 
@@ -146,44 +139,29 @@ def _result(item: Json) -> Event:
     form, key = holed(item, id="call_id"), "tools" if "tools" in item else "output"
     output = item.get(key, "")
     if isinstance(output, str) or any(kind_of(p).startswith("input_") for p in objs(output)):
-        return draft.result(_with_parts(draft, form, key), id=id)
+        return draft.result(draft.with_content(form, _part, key=key), id=id)
     if kind_of(output) == "computer_screenshot":
         return draft.result({**form, key: _part(draft, output)}, id=id)
     return draft.result({**form, key: Hole("output")}, output=output, id=id)
 
 
-def _with_parts(draft: Draft, item: Json, key: str, gap: str = "\n") -> Json:
-    if key not in item:
-        return item
-    if isinstance(item[key], list):
-        return {**item, key: [_part(draft, part, gap) for part in item[key]]}
-    if not isinstance(item[key], str | None):
-        raise unreadable(NAME, f'"{key}" is {type(item[key]).__name__}, not text or a list')
-    return {**item, key: draft.text(item[key], gap)}
-
-
 def _part(draft: Draft, part: Any, gap: str = "\n") -> Any:
-    if isinstance(part, str):
-        return draft.text(part, gap)
     kind = kind_of(part)
     key = "refusal" if kind == "refusal" else "text"
     if kind in ("input_text", "output_text", "text", "refusal") and isinstance(part.get(key), str):
         return {**without(part, "parsed"), key: draft.text(part[key], gap)}
-    if kind in ("input_image", "computer_screenshot"):
-        if part.get("image_url"):
-            return {**part, "image_url": draft.url("image", part["image_url"])}
-        draft.attach(Media("image"))
-    elif kind == "input_file":
-        return draft.file(part)
-    else:
-        return draft.other(part, gap)
+    if kind not in ("input_image", "computer_screenshot"):
+        return draft.file(part) if kind == "input_file" else draft.other(part, gap)
+    if part.get("image_url"):
+        return {**part, "image_url": draft.url("image", part["image_url"])}
+    draft.attach(Media("image"))
     return part
 
 
 def _model_item(draft: Draft, item: Json, hosted: set[str | None]) -> Any:
     kind = kind_of(item)
     if kind in ("", "message") and "content" in item:
-        return _with_parts(draft, item, "content", "\n\n")
+        return draft.with_content(item, _part, "\n\n")
     is_call = kind in FUNCTION_CALLS or (kind.endswith("_call") and item.get("call_id"))
     if is_call and not _is_hosted(item, hosted):
         keys = ("arguments", "input", "action", "operation")
@@ -198,94 +176,71 @@ def _model_item(draft: Draft, item: Json, hosted: set[str | None]) -> Any:
     draft.private(kind)
     if kind != "reasoning":
         return item
-    thoughts = {
-        key: draft.thoughts(parts)
-        for key in ("summary", "content")
-        if isinstance(parts := item.get(key), list)
-    }
-    return {**item, **thoughts}
+    lists = [key for key in ("summary", "content") if isinstance(item.get(key), list)]
+    return item | {key: draft.thoughts(item[key]) for key in lists}
 
 
-_ITEM_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_PREFIXES = {"": "msg", "message": "msg", "reasoning": "rs", "function_call": "fc"}
-_ID_OPTIONAL = ("", "message", *FUNCTION_CALLS)
-
-
-class ResponsesWriter(Writer):
-    format = NAME
+class RequestWriter(Writer):
+    format, key, text_type = NAME, "input", "input_text"
+    valid_id, valid_name = re.compile(r"[^\ud800-\udfff]{1,64}"), SAFE_WORD
+    item_ids: set[str] = field(default_factory=set)
+    bare_text: str = ""
 
     def borrows(self, form: Any) -> bool:
-        return (
-            obj(form).keys() == {"role", "content"}
-            and form["role"] in ("user", "assistant", "developer")
-            and isinstance(form["content"], str)
-        )
+        match form:
+            case {"role": "user" | "assistant" | "developer", "content": str()}:
+                return len(form) == 2
+        return False
 
-    def request(self, opening: Said | None, turns: list[Turn]) -> Json:
-        self._ids: set[str] = set()
-        request: Json = {}
-        if opening and isinstance(self.marks(opening.event).get("form"), dict):
-            turns = [opening, *turns]
-        elif opening and (opening.event.text or self.marks(opening.event)):
-            request["instructions"] = opening.event.text
-        items: list[Json] = []
-        for turn in turns:
-            items += self._said(turn) if isinstance(turn, Said) else self._model_turn(turn)
-        if self.repair and not items and (opening or turns):
-            items.append({"role": "user", "content": self.placeholder(0)})
-        only = turns[0] if len(turns) == 1 else None
-        if isinstance(only, Said) and only.event.text and self.marks(only.event).get("bare"):
-            return {"input": only.event.text, **request}
-        return {"input": items, **request}
+    def is_prompt(self, said: Said) -> bool:
+        return said is self.opening and not isinstance(self.marks(said).get("form"), dict)
 
-    def _said(self, said: Said) -> list[Json]:
-        event = said.event
-        if own := self.sound(said.seq, self.own(said.seq, event), _has_valid_content):
-            return [self._with_valid_id(said.seq, own)]
-        if isinstance(event, Instructions):
-            return [{"role": "system", "content": event.text}] if event.text else []
-        return [{"role": "user", "content": self._content(said.seq, event.text, event.media)}]
+    def finish(self) -> Json:
+        # An input that was given as plain text goes back as that, while nothing follows it.
+        only_text = self.bare_text and self.added == len(self.prompt) + 1
+        rest = {"input": self.bare_text} if only_text else {}
+        if self.prompt and ((text := self.prompt[0].event.text) or self.marks(self.prompt[0])):
+            rest["instructions"] = text
+        return rest
 
-    def _content(self, seq: int, text: str, media: tuple[Media, ...]) -> str | list[Json]:
-        if not media:
-            return text
-        parts = [{"type": "input_text", "text": text}] if text else []
-        return parts + [self._media(seq, attachment) for attachment in media]
+    def system(self, said: Said) -> None:
+        if (own := self._own_item(said, _has_valid_content)) or said.event.text:
+            self.messages.append(own or {"role": "system", "content": said.event.text})
 
-    def _media(self, seq: int, media: Media) -> Json:
+    def user(self, said: Said, turn: UserTurn) -> None:
+        own = self._own_item(said, _has_valid_content)
+        self.messages.append(own or self.from_user(self.content(said.seq, turn.text, turn.media)))
+        self.bare_text = turn.text if self.marks(said).get("bare") else ""
+
+    def media_part(self, media: Media) -> Json | None:
         if is_image(media):
             return {"type": "input_image", "image_url": address(media), "detail": "auto"}
         if is_pdf(media) and media.data:
             name = media.name or "document.pdf"
             return {"type": "input_file", "filename": name, "file_data": address(media)}
-        if is_pdf(media):
-            return {"type": "input_file", "file_url": media.url}
-        return {"type": "input_text", "text": self.instead_of(seq, media)}
+        return {"type": "input_file", "file_url": media.url} if is_pdf(media) else None
 
-    def _model_turn(self, turn: ModelTurn) -> list[Json]:
-        answered = {a.call.seq for a in turn.answers if a.call and self.marks(a.event)}
+    def model_turn(self, turn: ModelTurn) -> None:
+        answered = {a.call.seq for a in turn.answers if a.call and self.marks(a)}
         calls = {call.seq: self._call(call, call.seq in answered) for call in turn.calls}
         said = [
             (spoken, splice(self._reply(spoken), [calls[call.seq] for call in spoken.calls]))
             for spoken in turn.spoken
         ]
         if self.repair:
-            sent = self._without_dangling_reasoning(self._with_valid_ids(said))
+            self.messages += self._without_dangling_reasoning(self._with_valid_ids(said))
         else:
-            sent = [item for _, items in said for item in items]
-        return sent + [
-            self._result(answer, calls.get(answer.call.seq) if answer.call else None)
-            for answer in turn.answers
-        ]
+            self.messages += [item for _, items in said for item in items]
+        for answer in turn.answers:
+            call = calls.get(answer.call.seq) if answer.call else None
+            self.messages.append(self._result(answer, call))
 
     def _reply(self, spoken: Spoken) -> list[Any]:
-        def valid(items: list[Any]) -> bool:
-            return all(map(_has_valid_content, objs(items)))
-
-        own = self.own(spoken.seq, spoken.event)
-        items: list[Any] | None = self.sound(spoken.seq, [own] if obj(own) else own, valid)
-        if items is not None:
-            return items
+        own = self.own(spoken)
+        own = [own] if obj(own) else own  # A message that is borrowed from chat is one item.
+        own = self.checked(spoken, own, lambda items: all(map(_has_valid_content, objs(items))))
+        if own is not None:
+            return list(own)
         text = self.reply_text(spoken)
         return [{"role": "assistant", "content": text}] if text else []
 
@@ -294,13 +249,10 @@ class ResponsesWriter(Writer):
             if kind_of(own) not in FUNCTION_CALLS:
                 # A built-in tool takes only its own kind of output, which we cannot make up.
                 return answered_in_kind and own.get("call_id") == call.id
-            text = own.get("arguments", own.get("input"))
-            return (own.get("call_id"), own.get("name")) == (call.id, call.name) and type(
-                text
-            ) is str
+            is_text = type(own.get("arguments", own.get("input"))) is str
+            return is_text and (own.get("call_id"), own.get("name")) == (call.id, call.name)
 
-        own = self.sound(call.seq, self.own(call.seq, call.event, call.id, call.name), valid)
-        return own or {
+        return self.own(call, valid) or {
             "type": "function_call",
             "call_id": call.id,
             "name": call.name,
@@ -314,21 +266,29 @@ class ResponsesWriter(Writer):
             fits = kind_of(call) not in FUNCTION_CALLS or kind_of(own) == f"{kind}_output"
             return fits and own.get("call_id") == answer.id and _has_valid_content(own)
 
-        if own := self.sound(answer.seq, self.own(answer.seq, answer.event, answer.id), valid):
-            return self._with_valid_id(answer.seq, own)
-        output = self._content(answer.seq, self.words(answer), answer.event.media)
+        if own := self._own_item(answer, valid):
+            return own
+        output = self.content(answer.seq, self.result_text(answer), answer.event.media)
         return {"type": f"{kind}_output", "call_id": answer.id, "output": output}
 
+    def _own_item(self, sent: Said | Answer, check: Check) -> Json | None:
+        """The item as it arrived, less an id that would be refused."""
+        item: Json | None = self.own(sent, check)
+        if not (item and self.repair) or item.get("id") is None or self._claim(item):
+            return item
+        self.note("left_out", sent.seq, "an item id")
+        return without(item, "id")
+
     def _with_valid_ids(self, said: list[tuple[Spoken, list[Json]]]) -> list[tuple[int, Json]]:
-        """An item's id goes only with the reasoning that led to it."""
+        """The items by seq. OpenAI refuses an item's id without the reasoning that led to it."""
         kept: list[tuple[int, Json]] = []
         lost = False
         for spoken, items in said:
             seq, lost = spoken.seq, lost or self._lost_reasoning(spoken)
             for item in items:
                 kind = kind_of(item)
-                bereft = lost and kind != "reasoning" and _may_follow_reasoning(item)
-                valid = item.get("id") is None or (not bereft and self._claim(item))
+                needs_lost = lost and kind != "reasoning" and _may_follow_reasoning(item)
+                valid = item.get("id") is None or (not needs_lost and self._claim(item))
                 if kind == "reasoning":
                     lost = not valid
                 if valid:
@@ -356,24 +316,18 @@ class ResponsesWriter(Writer):
         return sent[::-1]
 
     def _lost_reasoning(self, spoken: Spoken) -> bool:
-        if marks := self.marks(spoken.event):
+        if marks := self.marks(spoken):
             return bool(marks.get("unreasoned"))
         return bool(spoken.calls) or spoken.event.text == ERASED
 
     def _claim(self, item: Json) -> bool:
         """Whether the item's id is well formed and the first of its name."""
         id = item["id"]
-        if not isinstance(id, str) or id in self._ids or not _ITEM_ID.fullmatch(id):
+        if not isinstance(id, str) or id in self.item_ids or not _ITEM_ID.fullmatch(id):
             return False
-        self._ids.add(id)
+        self.item_ids.add(id)
         is_reference = item.keys() == {"id"}
         return is_reference or id.startswith(_PREFIXES.get(kind_of(item), ""))
-
-    def _with_valid_id(self, seq: int, item: Json) -> Json:
-        if not self.repair or item.get("id") is None or self._claim(item):
-            return item
-        self.note("left_out", seq, "an item id")
-        return without(item, "id")
 
 
 def _may_follow_reasoning(item: Json) -> bool:
@@ -385,7 +339,7 @@ def _has_valid_content(item: Json) -> bool:
     if kind_of(item).removesuffix("_output") in FUNCTION_CALLS:
         parts = item.get("output")
     elif kind_of(item) in ("", "message") and item.keys() != {"id"}:
-        if item.get("role") not in ROLES:
+        if item.get("role") not in _ROLES:
             return False
         parts = item.get("content")
     else:

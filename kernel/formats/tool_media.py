@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from ..events import Media, ToolResult, Wire
 from ..values import plain
-from .media import Kind, kind_for, mention, mime_of, standard, url_safe
+from .media import Kind, audio_mime, kind_for, mention, mime_of, standard, url_safe
 from .payloads import Json, kind_of, obj, string
 from .wire import Hole, fill, stored_form
 
@@ -102,7 +102,7 @@ def _attachment(block: Any, number: int) -> tuple[Media, Json] | None:
     elif kind_of(block) in _KINDS and kind_of(held) != "text":
         kind = _KINDS[kind_of(block)]
         if holder == "input_audio":
-            mime = f"audio/{held.get('format')}".replace("mp3", "mpeg")
+            mime = audio_mime(held)
     elif holder in _GEMINI or block.keys() == {"base64"}:  # The second is how `bytes` are stored.
         kind = None
     else:

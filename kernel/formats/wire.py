@@ -1,16 +1,16 @@
-"""The stored shape of a wire: a provider's message with holes where the event has the content.
+"""An event's wire: the provider's message, with holes where the event has the content.
 
 A hole is a string that begins with `$`; a real string that does is stored with one more.
 docs/storage-format.md lists the holes. They are part of the log's format and never change meaning.
-
-Taking one message apart: its content goes to an event, and holes are left where it was.
-
-Changed copies of events whose wire still fits them.
+A `Draft` takes a message apart, `fill` puts it together again, and `map_text` and
+`without_reasoning` change an event so that its wire still fits.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn, Wire
@@ -28,17 +28,25 @@ from .payloads import (
     without,
 )
 
+E = TypeVar("E", bound=Event)
+PartReader: TypeAlias = Callable[["Draft", Any, str], Any]
+
+THINKING = ("thinking", "redacted_thinking")
+FUNCTION_CALLS = ("function_call", "custom_tool_call")
+_READABLE = {"text", "reasoning", "arguments", "output", "error", "traceback"}
+_READABLE |= {"tags", "data", "detail", "value", "comment"}
+_OPAQUE = {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "file_id"}
+_OPAQUE |= {"signature", "thoughtSignature", "thought_signature"}
+_OPAQUE |= {"encrypted_content", "encrypted_index", "encrypted_stdout"}
+
 SLOT = object()
 """Left by `fill` where a message held a call or a result, which are events of their own."""
 
 
-class Hole:
+class Hole(Struct, eq=False):
     """A hole in a form that is still being drafted."""
 
-    __slots__ = ("name",)
-
-    def __init__(self, name: str) -> None:
-        self.name = name
+    name: str
 
 
 def stored_form(form: Any) -> Any:
@@ -91,18 +99,15 @@ def _content(hole: str, event: Any) -> Any:
 
 def splice(parts: list[Any], pieces: list[Any]) -> list[Any]:
     """`parts` with `pieces` in its slots. Spare pieces follow the last slot, or come last."""
-    waiting, slots = pieces[::-1], parts.count(SLOT)
-    spliced = []
+    waiting, slots = iter(pieces), parts.count(SLOT)
+    spliced: list[Any] = []
     for part in parts:
-        if part is not SLOT:
+        if part is SLOT:
+            slots -= 1
+            spliced += islice(waiting, 1 if slots else None)
+        else:
             spliced.append(part)
-            continue
-        slots -= 1
-        while waiting:
-            spliced.append(waiting.pop())
-            if slots:
-                break
-    return spliced + waiting[::-1]
+    return [*spliced, *waiting]
 
 
 class Draft:
@@ -126,6 +131,22 @@ class Draft:
 
     def reasoning(self, value: Any) -> Any:
         return self._piece("reasoning", value, "\n\n")
+
+    def content(self, value: Any, read: PartReader, gap: str = "\n", key: str = "content") -> Any:
+        """What a message has under `key`: text, or a list of parts, which are each `read`."""
+        if isinstance(value, list):
+            return [read(self, part, gap) for part in value]
+        if not isinstance(value, str):
+            raise unreadable(self.format, f'"{key}" is {type(value).__name__}, not text or a list')
+        return self.text(value, gap)
+
+    def with_content(
+        self, message: Json, read: PartReader, gap: str = "\n", key: str = "content"
+    ) -> Json:
+        """A copy of the message with holes in its content, which OpenAI's formats may leave out."""
+        if message.get(key) is None:
+            return dict(message)
+        return {**message, key: self.content(message[key], read, gap, key)}
 
     def thoughts(self, parts: list[Any]) -> list[Any]:
         """Parts whose text is reasoning."""
@@ -180,7 +201,9 @@ class Draft:
             self._private.append(kind)
 
     def other(self, part: Any, gap: str = "\n") -> Any:
-        """A part that its reader does not know. A new type is kept for its provider."""
+        """A part that its reader does not know: bare text, or a new type, kept for its provider."""
+        if isinstance(part, str):
+            return self.text(part, gap)
         kind = kind_of(part)
         if not kind and string(obj(part).get("text")):
             return {**part, "text": self.text(part["text"], gap)}
@@ -209,7 +232,7 @@ class Draft:
         key: str,
         envelope: Json,
         result: Callable[[Any, Json], Event | None],
-        other: Callable[["Draft", Any], Any],
+        other: PartReader,
     ) -> list[Event]:
         """The results among a user message's parts, under `key`, then a turn with the rest.
 
@@ -221,7 +244,7 @@ class Draft:
         for part in message[key]:
             if event := result(part, {"joins": True} if events else {"message": envelope}):
                 events.append(event)
-            parts.append(Hole("result") if event else other(self, part))
+            parts.append(Hole("result") if event else other(self, part, "\n"))
         if not events or len(parts) > len(events):
             events.append(self.user({**message, key: parts}))
         return events
@@ -231,6 +254,15 @@ class Draft:
         text, reasoning = self._joined("text"), self._joined("reasoning") or None
         wire = self._wire(form, marks or {})
         return [Reply(text, reasoning, media=tuple(self._media), wire=wire, **facts), *self.calls]
+
+    def response(self, form: Any, response: Json, marks: Json, **facts: Any) -> list[Event]:
+        """`reply`, with the id and the model that the response names."""
+        id, model = string(response.get("id")) or None, string(response.get("model"))
+        return [*self.reply(form, marks, id=id, model=model, **facts)]
+
+    def stop(self, stop: str) -> str:
+        """The stop of a response, for providers that may say "end" although it has calls."""
+        return "tool_calls" if stop == "end" and self.calls else stop
 
     def result(self, form: Any, marks: Json | None = None, **fields: Any) -> ToolResult:
         """A result whose output, or with `failed` whose error, is the collected text."""
@@ -242,29 +274,29 @@ class Draft:
         return ToolResult(media=tuple(self._media), wire=self._wire(form, marks or {}), **fields)
 
     def _joined(self, field: str) -> str:
-        pieces, end = self._pieces[field], 0
-        if len(pieces) > 1:
-            for hole, gap, value in pieces:
-                start, end = end + len(gap), end + len(gap) + len(value)
-                hole.name = f"{field}:{start}:{end}"
-        return "".join(gap + value for _, gap, value in pieces)
+        pieces, text = self._pieces[field], ""
+        for hole, gap, value in pieces:
+            text += gap + value
+            if len(pieces) > 1:
+                hole.name = f"{field}:{len(text) - len(value)}:{len(text)}"
+        return text
 
     def _wire(self, form: Any, marks: Json) -> Wire:
-        marks = {**marks, "private": self._private}
-        return Wire(
-            self.format, stored_form({"form": form, **{k: v for k, v in marks.items() if v}})
-        )
+        data = {"form": stored_form(form)}
+        for name, mark in (*marks.items(), ("private", self._private)):
+            if mark:
+                data[name] = stored_form(mark)
+        return Wire(self.format, data)
 
 
 def identifier(value: Any) -> str | None:
     """A call id. Some compatible servers send numbers."""
-    return str(value) if isinstance(value, str | int) and value != "" else None
+    return str(value) if isinstance(value, (str, int)) and value != "" else None
 
 
 def holed(value: Json, **keys: str) -> Json:
     """`value` with the hole of each given name in place of the string under its key."""
-    holes = {key: Hole(name) for name, key in keys.items() if string(value.get(key))}
-    return {**value, **holes}
+    return value | {key: Hole(name) for name, key in keys.items() if string(value.get(key))}
 
 
 def with_arguments(value: Json, key: str) -> tuple[Json, Json | str]:
@@ -278,30 +310,6 @@ def with_arguments(value: Json, key: str) -> tuple[Json, Json | str]:
     return value, {} if given is None else str(given)
 
 
-E = TypeVar("E", bound=Event)
-
-THINKING = ("thinking", "redacted_thinking")
-FUNCTION_CALLS = ("function_call", "custom_tool_call")
-_READABLE = (
-    "text",
-    "reasoning",
-    "arguments",
-    "output",
-    "error",
-    "traceback",
-    "tags",
-    "data",
-    "detail",
-    "value",
-    "comment",
-)
-_OPAQUE = frozenset(
-    {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "file_id", "signature"}
-    | {"thoughtSignature", "thought_signature"}
-    | {"encrypted_content", "encrypted_index", "encrypted_stdout"}
-)
-
-
 def map_text(event: E, fn: Callable[[str], str]) -> E:
     """`event` with `fn` applied to all its readable text, the wire's included.
 
@@ -309,9 +317,8 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
     """
     changes = {
         field: new
-        for field in _READABLE
-        if field in event.__struct_fields__
-        and (new := _map_strings(old := getattr(event, field), fn)) != old
+        for field in event.__struct_fields__
+        if field in _READABLE and (new := _map_strings(old := getattr(event, field), fn)) != old
     }
     changed = replace(event, **changes) if changes else event
     wire: Wire | None = getattr(event, "wire", None)
@@ -319,9 +326,8 @@ def map_text(event: E, fn: Callable[[str], str]) -> E:
         return changed
     holes: dict[str, str] = {}
     for field in ("text", "reasoning"):
-        if changes and (old := getattr(event, field, None)) != (
-            new := getattr(changed, field, None)
-        ):
+        old, new = (getattr(one, field, None) if changes else None for one in (event, changed))
+        if old != new:
             holes |= _moved(field, _holes(wire.data, f"${field}:"), old or "", new or "", fn)
     if "arguments" in changes:
         # A layout can hold a piece of the old text.

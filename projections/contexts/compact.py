@@ -1,7 +1,4 @@
-"""Store a summary of the old part of a session, by the built-in summariser or the user's own.
-
-`context` and `compact` for async code. Their work is done on a thread.
-"""
+"""`compact`: store a summary of a session's old part, by the built-in summariser or another."""
 
 import asyncio
 import inspect
@@ -33,10 +30,10 @@ from kernel.redaction.masking import mask
 from ..conversation import Conversation, masked
 from .assembly import Context
 from .context import context
-from .plan import cut_keeping, summary_size
-from .summary import summarise
+from .plan import Step, cut_keeping, steps_of, summary_size
+from .summary import summarise, without_memory
 from .tokens import estimate, start_of
-from .window import Step, history_after, pin_for, steps_of, summary_of, without_memory
+from .window import leading, pin_for, summary_of, without_leading
 
 SUMMARY_PROMPT = """\
 You keep the memory of an assistant. The text that follows is the older part of its conversation, \
@@ -103,7 +100,7 @@ def compact(
     view = stream.now()
     stored = summary_of(view.summary())
     previous, after = (stored.text, stored.upto) if stored else ("", 0)
-    records = history_after(view, after)
+    records = without_leading(view.history(after), leading(view, after))
     steps = steps_of(records, pin_for(view, records, after, stored), estimate)
     if estimate(previous) + sum(step.cost for step in steps) <= over:
         return None

@@ -1,7 +1,4 @@
-"""Rebuild a past context from the receipt on its reply.
-
-Rebuild what a captured model call was sent, from its `Request` event.
-"""
+"""What the model was sent for a past reply, rebuilt from its receipt or its captured request."""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -9,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel import receipts_v1 as first_release
+from kernel import receipts_v1
 from kernel.errors import NotFound
 from kernel.events import (
     Erased,
@@ -37,13 +34,11 @@ from kernel.runs.replies import settings_at
 from ..conversation import Conversation
 from ..memory.terms import searchable_text
 from ..wording import command_line
-from .assembly import Contents, Context, Fate, Part, assemble
-from .digest import salts_of
-from .inserts import notes_of
+from .assembly import Contents, Context, Fate, Part, assemble, notes_of
 from .shorten import shortened_as
 from .summary import summarise
 from .tokens import cost, counter, estimate, weights_of
-from .window import history_after, opening, summary_of, turn_at
+from .window import leading, opening, salts_of, summary_of, turn_at, without_leading
 
 
 def explain(chat: Session, seq: int) -> Context:
@@ -59,14 +54,15 @@ def explain(chat: Session, seq: int) -> Context:
     record = stream.record(seq)
     if record and (request := getattr(record.event, "request", None)):
         sent = Captured(stream, request)
-        sent.exact &= not any(map(lacks_key, salts_of(stream.journal, sent).values()))
+        sent.exact &= not any(map(lacks_key, salts_of(stream.at(seq), sent).values()))
         return sent
     if not (record and isinstance(record.event, Reply) and (receipt := record.event.receipt)):
         raise _no_receipt(stream.id, seq, record)
     view, count = stream.at(receipt.seen), counter(weights_of(receipt.version)(estimate))
-    history = history_after(view, receipt.cut)
-    if old := receipt.version == first_release.VERSION:
-        history = [first_release.as_read(record) for record in history]
+    first = leading(view)
+    history = without_leading(view.history(receipt.cut), first)
+    if old := receipt.version == receipts_v1.VERSION:
+        history = [receipts_v1.as_read(record) for record in history]
     summary = _summary(stream, receipt, seq)
     text = summary.text if summary else ""
     lengths = dict(receipt.shortened)
@@ -82,11 +78,12 @@ def explain(chat: Session, seq: int) -> Context:
         record
         for session, seqs in receipt.notes
         for note in seqs
-        if (record := _elsewhere(stream, session, note)) and isinstance(record.event, Note)
+        if (record := Stream(stream.journal, session).record(note))
+        and isinstance(record.event, Note)
     ]
     contents = Contents(
-        opening=opening(view),
-        notes=notes_of(stream.journal, notes, receipt.notes_left_out, count, dated=receipt.dated),
+        opening=opening(view, first),
+        notes=notes_of(view, notes, receipt.notes_left_out, count, dated=receipt.dated),
         summary=summary,
         summary_text=text,
         pin=turn_at(view, receipt.turn),
@@ -95,10 +92,11 @@ def explain(chat: Session, seq: int) -> Context:
         recalled=[
             (record, (start, end))
             for session, at, start, end in receipt.recalled
-            if (record := _elsewhere(stream, session, at)) and searchable_text(record.event)
+            if (record := Stream(stream.journal, session).record(at))
+            and searchable_text(record.event)
         ],
     )
-    context = assemble(view, receipt, contents, count)
+    context, _ = assemble(view, receipt, contents, count)
     context.settings = settings_at(stream.at(seq))
     return context
 
@@ -106,7 +104,7 @@ def explain(chat: Session, seq: int) -> Context:
 def last_reply(chat: Session) -> int:
     """The seq of the last reply that the model gave."""
     for record in stream_of(chat).read(backward=True):
-        if isinstance(first_release.as_meant(record.event), Reply):
+        if isinstance(receipts_v1.as_meant(record.event), Reply):
             return record.seq
     raise NotFound(
         f'Session "{chat.id}" has no reply yet. `kernel context` shows the next request.'
@@ -137,10 +135,6 @@ def _summary(stream: Stream, receipt: Receipt, reply: int) -> Summary | None:
         return summary_of(stream.record(receipt.summary))
     since = stream.read(receipt.seen, reply, backward=True)
     return summary_of(next((r for r in since if tag_of(r.event) == "summary"), None))
-
-
-def _elsewhere(stream: Stream, session: str, seq: int) -> Record | None:
-    return Stream(stream.journal, session).record(seq)
 
 
 class Captured(Context):

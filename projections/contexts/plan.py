@@ -1,17 +1,20 @@
-"""Decide what to cut and what to shorten.
+"""What to cut and what to shorten, decided over the history's steps.
 
 The plan is a fold: it replays the decision at every model call since the last summary. So each
 request repeats the one before it until the room runs out, and then moves once, by a long way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from kernel.events import tag_of
+from kernel.events import Record, ToolResult, UserTurn, tag_of
+from kernel.folds.alignment import SENT
 
-from .shorten import SHORTEST, needed_length
-from .window import Step
+from .shorten import SHORTEST, needed_length, without_pictures
+from .tokens import Count, answered_by, cost, costs
 
 _SMALL_SUMMARY = 700
 _LARGE_SUMMARY = 4000
@@ -20,18 +23,115 @@ _CALLS_PER_MOVE = 8
 _LEAST_KEPT = 800
 
 
-class Plan(Struct):
-    """Send the steps from `start` on, with the summary and the results in `caps` at these costs.
+class Bulky(Struct):
+    """An event that can be shortened: a result, or a user turn with pictures."""
 
-    `free` is the room that is left over, and `share` what the summary gets when no large step
-    squeezes it.
-    """
+    seq: int
+    event: ToolResult | UserTurn
+    cost: int
+    # Its cost without its attachments, if those are all pictures.
+    bare: int | None
+    # Filled in when they are first needed: its `needed_length`, and for a cap its short form.
+    needed: int | None = None
+    short: tuple[int, int, ToolResult | UserTurn] | None = None
 
-    start: int
-    summary: int
-    caps: dict[int, int]
-    free: int = 0
-    share: int = 0
+
+class Step(Struct):
+    """A user turn, or a reply with its calls and their results. Cuts fall only between steps."""
+
+    records: list[Record]
+    # Those of the records that are sent as messages.
+    tags: list[str]
+    cost: int
+    # The user turn that is current when the step ends, and its cost.
+    turn: Record | None
+    turn_cost: int
+    # A request that starts here has to open with its run's user turn, at this cost.
+    pin: Record | None = None
+    pin_cost: int = 0
+    results: list[Bulky] = []
+    pictures: list[Bulky] = []
+    has_early_result: bool = False
+
+    @property
+    def opens_run(self) -> bool:
+        return self.tags[:1] == ["user"]
+
+    @property
+    def asks(self) -> bool:
+        """Whether the model is called after it."""
+        return self.tags[-1:] != ["reply"]
+
+    @property
+    def output(self) -> int:
+        return sum([result.cost for result in self.results])
+
+    @property
+    def bulky(self) -> list[Bulky]:
+        return self.results + self.pictures
+
+
+def steps_of(
+    records: list[Record], pin: Record | None, count: Count, known: Mapping[int, Bulky] = {}
+) -> list[Step]:
+    """`pin` is the user turn of the run in which `records` begin. There is always one step."""
+    tags, prices = [tag_of(record.event) for record in records], costs(records, count)
+    # With no user turn to open it, a request gets a placeholder.
+    turn, turn_cost = pin, cost(pin.event if pin else UserTurn(""), count)
+    steps = []
+    for start, end in pairwise([0, *_boundaries(records, tags), len(records)]):
+        sent = [tag for tag in tags[start:end] if tag in SENT]
+        step = Step(records[start:end], sent, sum(prices[start:end]), turn, turn_cost)
+        if not step.opens_run:
+            step.pin, step.pin_cost = turn, turn_cost
+        for at in range(start, end):
+            seq, event = records[at].seq, records[at].event
+            if tags[at] == "user":
+                step.turn, step.turn_cost = turn, turn_cost = records[at], prices[at]
+            elif tags[at] == "tool_result" and (answered_by(event) or 0) > seq:
+                step.has_early_result = True
+            if type(event) is ToolResult:
+                step.results.append(known.get(seq) or _bulky(seq, event, count))
+            elif type(event) is UserTurn and _has_only_pictures(event):
+                step.pictures.append(known.get(seq) or _bulky(seq, event, count))
+        steps.append(step)
+    return steps
+
+
+def _bulky(seq: int, event: ToolResult | UserTurn, count: Count) -> Bulky:
+    bare = cost(without_pictures(event), count) if _has_only_pictures(event) else None
+    return Bulky(seq, event, cost(event, count), bare)
+
+
+def _has_only_pictures(event: ToolResult | UserTurn) -> bool:
+    return bool(event.media) and all(media.kind == "image" for media in event.media)
+
+
+def continued(steps: list[Step], new: list[Record], count: Count) -> list[Step] | None:
+    """The steps with `new` records after them, or None if those would change an earlier step."""
+    last = steps[-1]
+    begins_step = last.tags and tag_of(new[0].event) in ("user", "reply")
+    closed, records = (steps, new) if begins_step else (steps[:-1], last.records + new)
+    answers_old_call = any(0 < (answered_by(r.event) or 0) < records[0].seq for r in new)
+    if answers_old_call or any(step.has_early_result for step in closed):
+        return None
+    return closed + steps_of(records, last.turn if begins_step else last.pin, count)
+
+
+def _boundaries(records: list[Record], tags: list[str]) -> Iterator[int]:
+    """Where each step but the first begins: never between a call and its result."""
+    place = {record.seq: at for at, record in enumerate(records) if tags[at] == "tool_call"}
+    tied: dict[int, int] = {}
+    for at, record in enumerate(records):
+        if (call := place.get(answered_by(record.event) or 0)) is not None:
+            tied[min(at, call)] = max(at, call)
+    reach, previous = -1, None
+    for at, tag in enumerate(tags):
+        if tag in SENT:
+            joins = tag == "tool_call" and previous in ("reply", "tool_call")
+            if previous and at > reach and not joins:
+                yield at
+            reach, previous = max(reach, tied.get(at, 0)), tag
 
 
 def summary_size(room: int) -> int:
@@ -41,163 +141,146 @@ def summary_size(room: int) -> int:
 
 def cut_keeping(steps: Sequence[Step], start: int, end: int, keep: int) -> int:
     """The first step to keep so that those up to `end` cost about `keep`. The last one stays."""
-    first, cost = end - 1, steps[end - 1].cost
-    while first > start and cost + steps[first - 1].cost + steps[first - 1].behind <= keep:
+    first, kept = end - 1, steps[end - 1].cost
+    while first > start and kept + steps[first - 1].cost + steps[first - 1].pin_cost <= keep:
         first -= 1
-        cost += steps[first].cost
+        kept += steps[first].cost
     # Whole runs read best, but not at the price of the reply that the user is answering.
-    openings = [index for index in range(first, end) if steps[index].opens]
+    openings = [index for index in range(first, end) if steps[index].opens_run]
     return openings[0] if len(openings) > 1 else first
 
 
-class Planner:
-    """Plans for `room` tokens, less `spare` once anything is cut.
+def plan_for(
+    steps: list[Step], room: int, spare: int, share: int, summary: int | None, was_cut: bool
+) -> "Plan":
+    """The plan for all the steps, after a `summary` of that cost, or one yet to be written."""
+    summary = share if summary is None else summary
+    plan = Plan(steps, room, spare, share, summary, was_cut, end=len(steps))
+    if plan.free() >= 0:
+        return plan
+    plan.summary = min(summary, share)
+    replayed = replace(plan, end=0, caps={})
+    replayed.replay()
+    # A cut that an earlier call needed for its new output may not be needed any more.
+    return plan if replayed.start and plan.shortening_is_enough() else replayed
 
-    `id_lengths` holds, by seq, what `needed_length` has said of results so far.
+
+class Plan(Struct):
+    """Send the steps from `start` to `end`, with the `summary` and the `caps` at those costs.
+
+    It has `room` tokens, less `spare` once anything is cut. `share` is what the summary gets when
+    no large step squeezes it.
     """
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        room: int,
-        spare: int,
-        id_lengths: dict[int, int],
-        *,
-        summarising: bool,
-    ) -> None:
-        self._steps = steps
-        self._room = room
-        self._spare = spare
-        self._share = summary_size(room) if summarising else 0
-        # Behind a result that fills the room, the answer and the next question should fit too.
-        self._headroom = room // 16
-        self._plan = Plan(0, 0, {})
-        self._was_cut = False
-        self._end = 0
-        self._id_lengths = id_lengths
+    steps: list[Step]
+    room: int = 0
+    spare: int = 0
+    share: int = 0
+    summary: int = 0
+    was_cut: bool = False
+    start: int = 0
+    end: int = 0
+    caps: dict[int, int] = {}
 
-    def plan(self, summary: int | None, was_cut: bool) -> Plan:
-        """The plan for all the steps, after a summary of that cost, or one yet to be written."""
-        summary = self._share if summary is None else summary
-        self._restart(summary, was_cut, len(self._steps))
-        if self._free() < 0:
-            summary = min(summary, self._share)
-            self._restart(summary, was_cut, 0)
-            self._replay()
-        if self._plan.start:
-            # A cut that an earlier call needed for its new output may not be needed any more.
-            replayed = self._plan
-            self._restart(summary, was_cut, len(self._steps))
-            if not self._shortening_is_enough():
-                self._plan, self._was_cut = replayed, True
-        self._plan.free = self._free() + (self._spare if self._was_cut else 0)
-        self._plan.share = self._share
-        return self._plan
+    def free(self) -> int:
+        """The room that is left; negative if the request is too full."""
+        steps, kept, caps = self.steps, self.steps[self.start : self.end], self.caps
+        used = self.summary + sum([step.cost for step in kept])
+        if caps:
+            used -= sum([b.cost - caps[b.seq] for s in kept for b in s.bulky if b.seq in caps])
+        if self.start < len(steps) and (kept or not self.end):
+            used += steps[self.start].pin_cost
+        elif self.end:
+            used += steps[self.end - 1].turn_cost
+        return self.room - used - (self.spare if self.was_cut else 0)
 
-    def _restart(self, summary: int, was_cut: bool, end: int) -> None:
-        self._plan, self._was_cut, self._end = Plan(0, summary, {}), was_cut, end
-
-    def _replay(self) -> None:
-        free = self._free()
-        for end, step in enumerate(self._steps, 1):
-            self._end = end
+    def replay(self) -> None:
+        """Take in one step after another, and make room whenever a model call would not fit."""
+        free = self.free()
+        for step in self.steps:
+            self.end += 1
             free -= step.cost
-            if free < 0 and (step.asks or end == len(self._steps)):
-                if not self._shortening_is_enough():
+            if free < 0 and (step.asks or self.end == len(self.steps)):
+                if not self.shortening_is_enough():
                     self._cut()
-                free = self._free()
+                free = self.free()
 
-    def _free(self) -> int:
-        """The room that the plan leaves at the model call being replayed; negative if too full."""
-        plan, steps = self._plan, self._steps
-        kept = steps[plan.start : self._end]
-        used = plan.summary + sum([step.cost for step in kept])
-        if plan.caps:
-            used -= sum(
-                [step.saved_by(plan.caps) for step in kept if step.results or step.pictured]
-            )
-        if plan.start < len(steps) and (kept or not self._end):
-            used += steps[plan.start].behind
-        elif self._end:
-            used += steps[self._end - 1].turn
-        return self._room - used - (self._spare if self._was_cut else 0)
-
-    def _shortening_is_enough(self) -> bool:
-        """Shorten what can be shortened in the plan, and say whether that spares a cut."""
-        newest = self._steps[self._end - 1]
+    def shortening_is_enough(self) -> bool:
+        """Shorten what can be shortened, and say whether that spares a cut."""
+        *older, newest = self.steps[self.start : self.end]
         # Freeing only a little would move the start of the request again a moment later.
         by_cutting = self._after_summary() - newest.cost
-        lasting = min(self._stride(), by_cutting * 9 // 10) if self._plan.summary else 0
-        wanted = max(self._room * 2 // 5, lasting) if self._was_cut else 0
-        if self._drop_pictures() and self._free() >= wanted:
+        lasting = min(self._stride(), by_cutting * 9 // 10) if self.summary else 0
+        wanted = max(self.room * 2 // 5, lasting) if self.was_cut else 0
+        if self._drop_pictures(older, newest.turn) and self.free() >= wanted:
             return True
-        self._shorten(self._steps[self._plan.start : self._end - 1])
-        if self._free() >= wanted:
+        self._shorten([result for step in older for result in step.results])
+        if self.free() >= wanted:
             return True
         # Output that the model has yet to read is shortened only if no cut would make it fit.
-        left = newest.output + min(0, self._free())
-        if newest.output <= self._room - self._share or left < self._room // 2:
+        left = newest.output + min(0, self.free())
+        if newest.output <= self.room - self.share or left < self.room // 2:
             return False
         # The last request was planned before its summary came out a little under its share.
         # Giving that little to the result now would change what was sent.
-        unused = self._share - self._plan.summary
-        kept_free = self._headroom + (unused if 0 < unused < self._headroom else 0)
+        unused = self.share - self.summary
+        kept_free = self._headroom() + (unused if 0 < unused < self._headroom() else 0)
         self._squeeze(newest, left - kept_free if left < newest.output else left)
-        return self._free() >= 0
+        return self.free() >= 0
 
     def _after_summary(self) -> int:
-        return self._room - self._share - self._spare
+        return self.room - self.share - self.spare
+
+    def _headroom(self) -> int:
+        """Behind a result that fills the room, the answer and the next question should fit too."""
+        return self.room // 16
 
     def _stride(self) -> int:
         """The room that the next calls will take, going by the last ones."""
-        steps = self._steps[self._plan.start : self._end]
+        steps = self.steps[self.start : self.end]
         calls = max(1, sum(step.asks for step in steps))
         return sum(step.cost for step in steps) * _CALLS_PER_MOVE // calls
 
     def _cut(self) -> None:
-        plan, newest = self._plan, self._steps[self._end - 1]
-        keep = min(max(self._after_summary() - self._stride(), _LEAST_KEPT), self._room // 5)
-        plan.start = cut_keeping(self._steps, plan.start, self._end, keep)
-        plan.caps = {}
-        self._was_cut = self._was_cut or plan.start > 0
-        plan.summary = self._share if self._was_cut else 0
-        if self._free() < 0:
-            left = newest.output + self._free() - self._headroom
-            self._squeeze(newest, max(left, self._room // 4))
-        if self._free() < -plan.summary // 2 and not newest.is_turn:
-            plan.start, plan.caps, plan.summary = self._end, {}, self._share
-            self._was_cut = True
-        plan.summary = max(0, plan.summary + min(0, self._free()))
+        newest = self.steps[self.end - 1]
+        keep = min(max(self._after_summary() - self._stride(), _LEAST_KEPT), self.room // 5)
+        self.start, self.caps = cut_keeping(self.steps, self.start, self.end, keep), {}
+        self.was_cut = self.was_cut or self.start > 0
+        self.summary = self.share if self.was_cut else 0
+        if self.free() < 0:
+            left = newest.output + self.free() - self._headroom()
+            self._squeeze(newest, max(left, self.room // 4))
+        is_only_the_turn = newest.tags in ([], ["user"])
+        if self.free() < -self.summary // 2 and not is_only_the_turn:
+            self.start, self.caps, self.summary, self.was_cut = self.end, {}, self.share, True
+        self.summary = max(0, self.summary + min(0, self.free()))
 
-    def _drop_pictures(self) -> bool:
-        """Leave out all but those of the newest step and the current user turn. True if any go."""
-        steps, caps = self._steps[self._plan.start : self._end], self._plan.caps
-        if not (old := [each for step in steps[:-1] for each in step.pictured]):
-            return False
-        turn = max(
-            (r.seq for s in steps for r in s.records if tag_of(r.event) == "user"), default=0
-        )
+    def _drop_pictures(self, steps: list[Step], turn: Record | None) -> bool:
+        """Leave out the pictures of these steps, but not the current `turn`'s. True if any go."""
         bare = {
-            seq: bare for seq, _, cost, bare in old if seq != turn and bare < caps.get(seq, cost)
+            old.seq: old.bare
+            for step in steps
+            for old in step.bulky
+            if old.bare is not None and old.bare < self.caps.get(old.seq, old.cost)
         }
-        caps.update(bare)
+        bare.pop(turn.seq if turn else 0, None)
+        self.caps |= bare
         return bool(bare)
 
-    def _shorten(self, steps: Sequence[Step]) -> None:
-        caps = self._plan.caps
-        for seq, result, cost in (result for step in steps for result in step.results):
-            if cost > 2 * SHORTEST:
-                if seq not in self._id_lengths:
-                    self._id_lengths[seq] = needed_length(result)
-                stub = self._id_lengths[seq] or SHORTEST + self._room // 200
-                if stub < min(cost * 0.8, caps.get(seq, cost)):
-                    caps[seq] = stub
+    def _shorten(self, results: list[Bulky]) -> None:
+        for result in results:
+            if result.cost > 2 * SHORTEST:
+                if result.needed is None:
+                    result.needed = needed_length(result.event.text)
+                stub = result.needed or SHORTEST + self.room // 200
+                if stub < min(result.cost * 0.8, self.caps.get(result.seq, result.cost)):
+                    self.caps[result.seq] = stub
 
     def _squeeze(self, step: Step, room: int) -> None:
         """Share `room` among the results of `step`; what a small one leaves goes to the rest."""
-        results = sorted(step.results, key=lambda result: result[2])
-        for left, (seq, _, cost) in zip(range(len(results), 0, -1), results, strict=True):
-            cap = max(room // left, SHORTEST)
-            if cost > cap:
-                self._plan.caps[seq] = cap
-            room -= min(cost, cap)
+        results = sorted(step.results, key=lambda result: result.cost)
+        for done, result in enumerate(results):
+            cap = max(room // (len(results) - done), SHORTEST)
+            if result.cost > cap:
+                self.caps[result.seq] = cap
+            room -= min(result.cost, cap)

@@ -1,26 +1,28 @@
-"""Shorten a tool's output, keeping the lines that say how it went, and its labelled ids.
+"""Shortened results: what is kept of a tool's output, and the tool that reads the rest.
 
-The lines of a test or build log that say how it went: its exit code, its errors and its end.
+The lines that say how a test or a build went are kept first, and then labelled ids.
 """
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
-from typing import TypeAlias
+from typing import Any
 
 from msgspec.structs import replace
 
-from kernel import receipts_v1 as first_release
+from kernel import receipts_v1
 from kernel.error_rule import COLOUR, EXIT_KEYS, EXIT_LINE, structured
 from kernel.events import Receipt, ToolResult, UserTurn
+from kernel.log import Session, stream_of
+from kernel.redaction.masking import mask, redact
 from kernel.runs.notes import MEMORY_TOOLS
+from kernel.runs.terms import repeatable
 
 from .outline import DATE, Line, Piece, facts_in, outline, sentences, shape
 from .summary import appraise_call, data_pieces
 from .tokens import end_of, estimate, start_of, weight
-
-Bulky: TypeAlias = ToolResult | UserTurn
 
 SHORTEST = 50
 # In place of a length: the pictures go, and all the text stays.
@@ -28,9 +30,30 @@ TEXT_ONLY = -1
 _MOST_IDS = 30
 _OUTCOME_SHARE = 0.8
 _OLD_OUTCOME = 150
+_MOST_READ, _WIDTH = 1500, 400
+_ESCAPE = re.compile(r"\\.")
+_SHORTEST_LOG = 5
+_LAST_LINES = 8
+_LONGEST_LINE = 240
+_FLAGS = {"isError": True, "is_error": True, "success": False}
+# One of these is in every text worth taking apart. The first is a line break inside JSON.
+_HINTS = ("\\n", "exit", "return", "err", "fail", "fatal", "panic", "exception", "not ok", "fault")
+_FOREIGN = ("오류", "에러", "실패", "错误", "錯誤", "失败", "失敗", "エラー", *"✗✕✘✖❌")
+_ERROR = re.compile(
+    r"\b(?:FAIL(?:ED|URE)?|ERROR|FATAL|CRITICAL|Traceback|Segmentation fault)\b|ERR!|^E  |^not ok "
+    r"|^\s*[●×] |undefined reference to "
+    rf"|(?:Error|Exception)\b|\b(?:error|fatal|panic)(?::|\[| [A-Z]+\d)|{'|'.join(_FOREIGN)}"
+)
+_MAYBE_ERROR = re.compile(
+    r"(?<!\b0 )(?<!\bno )\b(?:errors?|fail(?:ed|ures?|ing)|panicked|exception)\b(?![:=] ?0\b)",
+    re.IGNORECASE,
+)
+_PASSED = re.compile(r"\bPASS(?:ED)?\b|^\s*(?:ok |[✓✔])|\.\.\. ok$")
 
 
-def shortened_as(receipt: Receipt, seq: int, event: Bulky, limit: int) -> Bulky:
+def shortened_as(
+    receipt: Receipt, seq: int, event: ToolResult | UserTurn, limit: int
+) -> ToolResult | UserTurn:
     """The event at `seq` in at most `limit` estimated tokens, marked, and with no attachments."""
     if limit == TEXT_ONLY or isinstance(event, UserTurn):
         return without_pictures(event)
@@ -41,8 +64,8 @@ def shortened_as(receipt: Receipt, seq: int, event: Bulky, limit: int) -> Bulky:
     mark = f"\n[shortened from {len(text)} characters{attached}{how}]"
     room = limit - weight(mark)
     if weight(text) > room:
-        old = receipt.version == first_release.VERSION
-        ending = "" if old else outcome_lines(text, room * _OUTCOME_SHARE)
+        old = receipt.version == receipts_v1.VERSION
+        ending = "" if old else _outcome_lines(text, room * _OUTCOME_SHARE)
         ending = ending and f"\n{ending}"
         room -= weight(ending)
         pieces = data_pieces(text, 400 + limit)
@@ -50,16 +73,15 @@ def shortened_as(receipt: Receipt, seq: int, event: Bulky, limit: int) -> Bulky:
     return _with_only(event, (text + mark).lstrip())
 
 
-def without_pictures(event: Bulky) -> Bulky:
+def without_pictures(event: ToolResult | UserTurn) -> ToolResult | UserTurn:
     mark = f"[{len(event.media)} old picture(s) left out]"
     return _with_only(event, f"{event.text}\n{mark}" if event.text else mark)
 
 
-def needed_length(result: ToolResult) -> int:
-    """A length that holds the outcome, ids and dates of `result`; 0 if it only lists too many."""
-    text = result.text
-    length = estimate(outcome_lines(text, _OLD_OUTCOME))
-    # Doubled, since `outcome_lines` gives each kind of line only a share of the room.
+def needed_length(text: str) -> int:
+    """A length that holds the outcome, ids and dates of a result; 0 if it only lists too many."""
+    length = estimate(_outcome_lines(text, _OLD_OUTCOME))
+    # Doubled, since `_outcome_lines` gives each kind of line only a share of the room.
     length = length and SHORTEST + min(2 * length, _OLD_OUTCOME)
     if len(text) > 20_000:
         return length
@@ -69,7 +91,7 @@ def needed_length(result: ToolResult) -> int:
     return max(length, SHORTEST) + estimate("".join(ids)) + 6 * len(ids)
 
 
-def _with_only(event: Bulky, text: str) -> Bulky:
+def _with_only(event: ToolResult | UserTurn, text: str) -> ToolResult | UserTurn:
     if isinstance(event, UserTurn):
         return replace(event, text=text, media=(), wire=None)
     if event.error is not None:
@@ -97,26 +119,7 @@ def _prose(text: str, room: float, with_end: bool) -> str:
     return start_of(text, room - weight(rest)) + rest
 
 
-_SHORTEST_LOG = 5
-_LAST_LINES = 8
-_LONGEST_LINE = 240
-_FLAGS = {"isError": True, "is_error": True, "success": False}
-# One of these is in every text worth taking apart. The first is a line break inside JSON.
-_HINTS = ("\\n", "exit", "return", "err", "fail", "fatal", "panic", "exception", "not ok", "fault")
-_FOREIGN = ("오류", "에러", "실패", "错误", "錯誤", "失败", "失敗", "エラー", *"✗✕✘✖❌")
-_ERROR = re.compile(
-    r"\b(?:FAIL(?:ED|URE)?|ERROR|FATAL|CRITICAL|Traceback|Segmentation fault)\b|ERR!|^E  |^not ok "
-    r"|^\s*[●×] |undefined reference to "
-    rf"|(?:Error|Exception)\b|\b(?:error|fatal|panic)(?::|\[| [A-Z]+\d)|{'|'.join(_FOREIGN)}"
-)
-_MAYBE_ERROR = re.compile(
-    r"(?<!\b0 )(?<!\bno )\b(?:errors?|fail(?:ed|ures?|ing)|panicked|exception)\b(?![:=] ?0\b)",
-    re.IGNORECASE,
-)
-_PASSED = re.compile(r"\bPASS(?:ED)?\b|^\s*(?:ok |[✓✔])|\.\.\. ok$")
-
-
-def outcome_lines(text: str, room: float) -> str:
+def _outcome_lines(text: str, room: float) -> str:
     """Those lines in their order, within `room` estimated tokens. Nothing if `text` has none."""
     lowered = text.lower()
     if not any(hint in lowered for hint in chain(_HINTS, _FOREIGN)):
@@ -227,3 +230,81 @@ def _clipped(line: str) -> str:
     found = _ERROR.search(line) or _MAYBE_ERROR.search(line)
     start = max(0, found.start() - _LONGEST_LINE // 3) if found else 0
     return f"{line[start : start + _LONGEST_LINE]}…"
+
+
+class ResultTools:
+    """Iterate over it for `read_result`: `chat.run_tools([run_tests, *results])`.
+
+    `schemas(format)` belongs in the request's tools.
+    """
+
+    def __init__(self, chat: Session) -> None:
+        self._stream = stream_of(chat)
+
+    def __iter__(self) -> Iterator[Callable[..., str]]:
+        return iter((self.read_result,))
+
+    def schemas(self, format: str) -> list[dict[str, Any]]:
+        """The tool's declaration, as entries for the `tools` of a request in this format."""
+        from ..memory.tools import schemas  # Slow to import, and a context does without it.
+
+        return schemas(format, list(self))
+
+    @repeatable
+    def read_result(self, seq: int, start: int = 1, match: str = "") -> str:
+        """Read a tool result that was shortened: a stretch of its lines, or those that match."""
+        if (result := self._visible(seq)) is None:
+            return f"Error: no tool result can be read at seq {seq}. Use the seq in its mark."
+        wanted = [text for text in match.casefold().split("|") if text]
+        lines = list(_lines(_safe_to_cut(result), max(map(len, wanted), default=0)))
+        first = max(len(lines) + start + 1 if start < 0 else start, 1)
+        shown, room, footer = [], _MOST_READ, "[no more lines]"
+        for number, (line, searched) in enumerate(lines[first - 1 :], first):
+            if not wanted or any(text in searched.casefold() for text in wanted):
+                entry = f"{number}: {line}\n"
+                if (room := room - estimate(entry)) < 0:
+                    footer = f"[more from start={number}]"
+                    break
+                shown.append(entry)
+        if wanted and not shown:
+            footer = "[no line matches; match is plain text, not a pattern]"
+        return f"Result {seq} has {len(lines)} lines.\n{''.join(shown)}{footer}"
+
+    def _visible(self, seq: int) -> ToolResult | None:
+        view = self._stream.now()
+        record = view.record(seq) if 0 < seq <= view.seq else None
+        if not (record and isinstance(result := record.event, ToolResult)):
+            return None
+        # A copy of what memory returned would outlive the withdrawal of a note.
+        if result.name in MEMORY_TOOLS:
+            return None
+        history = view.history(max(min(result.call or seq, seq) - 1, 0))
+        return result if any(other.seq == seq for other in history) else None
+
+
+def result_tools(chat: Session) -> ResultTools:
+    """`read_result` for a session: it reads the whole text of a result in that session's history.
+
+    Pass `read_result=True` to `context`, so that the mark on a shortened result names the tool.
+    """
+    return ResultTools(chat)
+
+
+def _safe_to_cut(result: ToolResult) -> str:
+    """Its text; masked, if a secret would lose its label or its start and so be stored unsealed."""
+    masked = redact(result).text
+    if masked == result.text:
+        return masked
+    by_line = "".join(mask(line) for line, _ in _lines(result.text, 0))
+    return result.text if by_line == "".join(line for line, _ in _lines(masked, 0)) else masked
+
+
+def _lines(text: str, overlap: int) -> Iterator[tuple[str, str]]:
+    """Each line, long ones in parts, and it with enough of the next part to find a match in."""
+    if (value := structured(text)) is not None and not text.startswith("{'"):
+        text = json.dumps(value, ensure_ascii=False, indent=1)
+    if value is not None:
+        text = _ESCAPE.sub(lambda found: "\n" if found[0] == "\\n" else found[0], text)
+    for line in text.splitlines():
+        for at in range(0, len(line) or 1, _WIDTH):
+            yield line[at : at + _WIDTH], line[at : at + _WIDTH + overlap]

@@ -9,8 +9,10 @@ Which of a user's sentences lay down a rule that holds from then on.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+
+from msgspec.structs import replace
 
 from kernel.events import (
     Damaged,
@@ -23,6 +25,7 @@ from kernel.events import (
     UserTurn,
 )
 from kernel.redaction.masking import mask, redact_record
+from kernel.runs.notes import MEMORY_TOOLS
 
 from ..conversation import MISSING
 from .outline import (
@@ -44,7 +47,7 @@ from .outline import (
     prose,
     shape,
 )
-from .tokens import weight
+from .tokens import answered_by, weight
 
 _USER, _ASSISTANT, _SYSTEM, _FAILED = "User: ", "Assistant: ", "Notice: ", "Run failed: "
 _HEAD = re.compile(
@@ -84,6 +87,24 @@ def summarise(previous: str, records: Iterable[Record], limit: int, *, rules: bo
     standing = [piece for piece in said if rules and is_standing_rule(piece.text)]
     # A label and its value may only now read as a secret.
     return mask(outline(lines, limit, [(_RULES_SHARE, standing), (_WISHES_SHARE, wishes)]))
+
+
+def without_memory(records: Sequence[Record]) -> list[Record]:
+    """With what went to and from the memory tools blanked.
+
+    In a summary it would outlive its source's erasure, and a held note would be in force.
+    """
+    calls = {
+        r.seq for r in records if isinstance(r.event, ToolCall) and r.event.name in MEMORY_TOOLS
+    }
+
+    def blanked(record: Record) -> Record:
+        if isinstance(event := record.event, ToolCall) and record.seq in calls:
+            return replace(record, event=ToolCall(event.name, {}, event.id))
+        call = answered_by(event)
+        return replace(record, event=ToolResult("", call=call)) if call in calls else record
+
+    return [blanked(record) for record in records]
 
 
 def data_pieces(text: str, most: int) -> list[Piece] | None:

@@ -1,14 +1,10 @@
-"""Count tokens without a tokenizer.
-
-What events cost once they are rendered, in whichever format.
-
-What an attachment costs: an image by its size, and a PDF by the page.
-"""
+"""Tokens: an estimate that needs no tokenizer, and what events cost in whichever format."""
 
 import base64
 import re
 import string
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -18,9 +14,9 @@ from numbers import Real
 from typing import TypeAlias, TypeVar
 
 from kernel import events as e
-from kernel import receipts_v1 as first_release
+from kernel import receipts_v1
 from kernel.errors import InvalidInput
-from kernel.events import Media, tag_of
+from kernel.events import tag_of
 from kernel.formats import unseen_text
 from kernel.formats.media import PDF, as_words, mime_of, padded
 from kernel.formats.payloads import as_text
@@ -29,6 +25,19 @@ from kernel.formats.turns import ERASED, NO_MESSAGE
 from ..conversation import MAY_HAVE_RUN, MISSING, notice
 
 Count: TypeAlias = Callable[[str], int]
+T = TypeVar("T")
+
+# What any message costs beside its text.
+MESSAGE = 4
+_AS_TEXT = "[Result from an earlier tool call of ]\n"
+_UNKNOWN_SIZE = 1600
+_BASE64_PER_TOKEN = 64
+# Claude's rate, and the most that its newer models take. OpenAI charges more for a small image.
+_PIXELS_PER_TOKEN, _LARGEST_IMAGE, _PER_IMAGE = 750, 4784, 300
+_PER_PAGE = 2500
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_OBJECT_STREAM = re.compile(rb"/Type\s*/ObjStm\b.{0,500}?stream\r?\n", re.DOTALL)
+_MOST_UNPACKED = 1 << 22
 
 # Hundredths of a token for each byte of UTF-8; a longer character is charged at its first byte.
 # Fitted to o200k, then raised by a quarter so that Claude's tokenizer is covered too. Newer
@@ -52,14 +61,14 @@ def _table(kinds: list[tuple[bytes | range, int]]) -> bytes:
     return bytes(weights.get(byte, 0) for byte in range(256))
 
 
-_WEIGHTS, _FIRST_WEIGHTS = _table(_WEIGHTS_BY_KIND), _table(first_release.WEIGHTS)
+_WEIGHTS, _FIRST_WEIGHTS = _table(_WEIGHTS_BY_KIND), _table(receipts_v1.WEIGHTS)
 _in_use = ContextVar("kernel_weights", default=_WEIGHTS)
 
 
 @contextmanager
 def weights_of(version: int) -> Iterator[None]:
     """Weigh text as for a receipt of this version, whose lengths are in those weights."""
-    token = _in_use.set(_FIRST_WEIGHTS if version == first_release.VERSION else _WEIGHTS)
+    token = _in_use.set(_FIRST_WEIGHTS if version == receipts_v1.VERSION else _WEIGHTS)
     try:
         yield
     finally:
@@ -78,14 +87,8 @@ def estimate(text: str) -> int:
 
 def start_of(text: str, tokens: float) -> str:
     """The longest start of `text` that is estimated at no more than `tokens`."""
-    low, high = 0, min(len(text), int(tokens * 10))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if weight(text[:middle]) <= tokens:
-            low = middle
-        else:
-            high = middle - 1
-    return text[:low]
+    lengths = range(1, min(len(text), int(tokens * 10)) + 1)
+    return text[: bisect_right(lengths, tokens, key=lambda length: weight(text[:length]))]
 
 
 def end_of(text: str, tokens: float) -> str:
@@ -93,58 +96,43 @@ def end_of(text: str, tokens: float) -> str:
     return start_of(text[::-1], tokens)[::-1]
 
 
-MESSAGE = 4
-_AS_TEXT = "[Result from an earlier tool call of ]\n"
-
-T = TypeVar("T")
-
-
-class _Counted(dict[str, int]):
-    """`functools.cache` takes longer to set up than a small context takes to count."""
-
-    def __init__(self, count: Count) -> None:
-        self.count = count
-
-    def __missing__(self, text: str) -> int:
-        tokens = self[text] = self.count(text)
-        return tokens
-
-
 def counter(count: Count | None) -> Count:
-    """`count` for one context: checked, and asked about each text once."""
-    if count is None:
-        return _Counted(estimate).__getitem__
-    if not callable(count):
+    """The caller's `count`, or the estimate, for one context: asked about each text once."""
+    if count is not None and not callable(count):
         raise InvalidInput("count must be a function from text to its number of tokens.")
+    known: dict[str, int] = {}
 
-    def checked(text: str) -> int:
-        tokens: object = count(text)
-        if not isinstance(tokens, Real) or not isfinite(tokens) or tokens < 0:
-            raise InvalidInput(
-                f"count must return a number of tokens, 0 or more, not {tokens!r:.40}. "
-                "For a tokenizer, pass lambda text: len(tokenizer.encode(text))."
-            )
-        return ceil(float(tokens))
+    def counted(text: str) -> int:
+        if text not in known:
+            known[text] = estimate(text) if count is None else _checked(count(text))
+        return known[text]
 
-    return _Counted(checked).__getitem__
+    return counted
+
+
+def _checked(tokens: object) -> int:
+    if not isinstance(tokens, Real) or not isfinite(tokens) or tokens < 0:
+        raise InvalidInput(
+            f"count must return a number of tokens, 0 or more, not {tokens!r:.40}. "
+            "For a tokenizer, pass lambda text: len(tokenizer.encode(text))."
+        )
+    return ceil(float(tokens))
 
 
 def costs(records: Sequence[e.Record], count: Count) -> list[int]:
     """Each record's cost, with that of the repair that it will need among these."""
     calls = {record.seq for record in records if type(record.event) is e.ToolCall}
-    answered = {answered_by(record.event) for record in records}
-    due = due_in(records)
-    found = []
-    for record in records:
-        event = record.event
-        tokens = cost(event, count)
-        if type(event) is e.ToolCall and record.seq not in answered:
+    targets = [answered_by(record.event) for record in records]
+    answered, due, found = set(targets), due_in(records), []
+    for record, target in zip(records, targets, strict=True):
+        tokens = cost(event := record.event, count)
+        if record.seq in calls and record.seq not in answered:
             tokens += cost(e.ToolResult(error=MAY_HAVE_RUN), count)
-        elif tag_of(event) == "tool_result" and answered_by(event) not in calls:
+        elif target not in calls and tag_of(event) == "tool_result":
             tokens += count(_AS_TEXT + (getattr(event, "name", None) or ""))
-        elif due and answered_by(event) in due:
-            erased = e.ToolResult(ERASED)
-            tokens += cost(notice(event if type(event) is e.ToolResult else erased), count)
+        elif target in due:
+            result = event if type(event) is e.ToolResult else e.ToolResult(ERASED)
+            tokens += cost(notice(result), count)
         found.append(tokens)
     return found
 
@@ -156,7 +144,9 @@ def due_in(records: Sequence[e.Record]) -> set[int]:
 
 def answered_by(event: e.Event) -> int | None:
     """The seq of the call that `event` answers, if it is a result."""
-    return getattr(event, "call", None) if tag_of(event) == "tool_result" else None
+    if type(event) is e.ToolResult or (type(event) is e.Erased and event.tag == "tool_result"):
+        return event.call
+    return None
 
 
 def cost(event: e.Event, count: Count) -> int:
@@ -179,7 +169,9 @@ def cost(event: e.Event, count: Count) -> int:
             return 0
     if event.wire and (unseen := unseen_text(event)):
         tokens += count(unseen)
-    return MESSAGE + tokens + sum(attachment_cost(m, count) for m in getattr(event, "media", ()))
+    for media in getattr(event, "media", ()):
+        tokens += _attachment(media, count)
+    return MESSAGE + tokens
 
 
 def fitted(
@@ -202,17 +194,8 @@ def _reasoning(reply: e.Reply, count: Count) -> int:
     return written
 
 
-_UNKNOWN_SIZE = 1600
-_BASE64_PER_TOKEN = 64
-# Claude's rate, and the most that its newer models take. OpenAI charges more for a small image.
-_PIXELS_PER_TOKEN, _LARGEST_IMAGE, _PER_IMAGE = 750, 4784, 300
-_PER_PAGE = 2500
-_PAGE = re.compile(rb"/Type\s*/Page\b")
-_OBJECT_STREAM = re.compile(rb"/Type\s*/ObjStm\b.{0,500}?stream\r?\n", re.DOTALL)
-_MOST_UNPACKED = 1 << 22
-
-
-def attachment_cost(media: Media, count: Count) -> int:
+def _attachment(media: e.Media, count: Count) -> int:
+    """An image costs by its size, and a PDF by the page."""
     if media.kind == "image":
         return _image(_content(media)) if media.data else _UNKNOWN_SIZE
     if mime_of(media) == PDF and (pages := _pages(_content(media))):
@@ -220,7 +203,7 @@ def attachment_cost(media: Media, count: Count) -> int:
     return max(_UNKNOWN_SIZE, len(media.data or "") // _BASE64_PER_TOKEN, count(as_words(media)))
 
 
-def _content(media: Media) -> bytes:
+def _content(media: e.Media) -> bytes:
     try:
         return base64.b64decode(padded(media))
     except ValueError:

@@ -1,152 +1,310 @@
-"""The end of a session, read no further back than one context needs.
+"""The window: the end of a session that a context needs, and what has been worked out from it.
 
-The little that a context needs from before its window: the opening, and a run's user turn.
-
-History in steps, which are the only places to cut: a call and its result are in one step.
+One request usually repeats the one before it. So the window is kept with the session's tail, and
+the next context prices, digests and renders only what is new. Nothing depends on its being kept.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, takewhile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from itertools import groupby, islice, takewhile
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from kernel.events import Instructions, Record, Summary, ToolCall, ToolResult, UserTurn, tag_of
-from kernel.folds.alignment import SENT
+from kernel import receipts_v1
+from kernel.events import (
+    Done,
+    Failure,
+    Instructions,
+    Receipt,
+    Record,
+    Reply,
+    Summary,
+    UserTurn,
+    tag_of,
+)
 from kernel.folds.history import History, since
+from kernel.formats import without_reasoning
+from kernel.formats.providers import writer_for
+from kernel.formats.turns import Spoken, Writer
 from kernel.journal.view import View
-from kernel.runs.notes import MEMORY_TOOLS
+from kernel.redaction.sealing import keyed
+from kernel.store.codec import dump
 
-from .shorten import Bulky, without_pictures
-from .tokens import Count, answered_by, cost, costs, counter, due_in
+from ..conversation import arrange
+from .plan import Step, continued, steps_of
+from .tokens import Count, answered_by, cost, costs, due_in
 
-_BULKY = (ToolResult, UserTurn)
+# How far back to look for what to send, when no stored summary is nearer.
+_HORIZON = 1024
+# A summary takes in all that lies before that, unless it is so much that the agent would stall.
+_MOST_SUMMARISED = 7000
+_FIRST_EVENTS = 64
+# System messages count as part of the opening only among this many first events.
+_OPENING = 16
+_NEARBY = 256
 
 
-class Step(Struct):
-    """A user turn, or a reply with its calls and their `results` (seq, event and cost).
+class Window(Struct):
+    """A session through seq `seen`, as contexts with these `options` need it."""
 
-    A window that starts here has to open with its run's user turn: that is `pin`, and costs
-    `behind`. `turn` is the cost of the user turn that is current when the step ends. An `early`
-    step holds a result that came before its call. `pictured` are its events that hold only
-    pictures and text: seq, event, cost, and cost without the pictures.
+    options: object
+    seen: int = 0
+    # Read again whenever the view is `revised`. The `stored` summary reaches seq `covered`.
+    revised: int = -1
+    leading: list[Record] = []
+    opening: list[Record] = []
+    opening_cost: int = 0
+    stored: Record | None = None
+    covered: int = 0
+    stored_cost: int | None = None
+    # The summary that was last sent: what it was made for, itself, and its length and text.
+    sent_summary: tuple[object, Summary | None, int | None, str] = (None, None, None, "")
+    # The history after seq `horizon`, folded from that many `visible` records.
+    horizon: int = 0
+    visible: int = 0
+    history: History = field(default_factory=History)
+    records: list[Record] = []
+    # What may be sent, which begins after seq `after`, and the same in steps.
+    after: int = 0
+    sendable: list[Record] = []
+    steps: list[Step] = []
+    prefix: "Prefix | None" = None
+
+    def advance(self, view: View, asked: Receipt, count: Count, *, summarising: bool) -> None:
+        """Take in what is new, reading no further back than the budget and turns `asked` need."""
+        if still_opening := self.seen < min(view.seq, _OPENING):
+            self.leading = leading(view)
+        if view.revised != self.revised or (still_opening and self.leading):
+            self.opening = opening(view, self.leading)
+            self.opening_cost = sum(cost(record.event, count) for record in self.opening)
+            self.stored, self.stored_cost = view.summary() if summarising else None, None
+            self.covered = summary.upto if (summary := summary_of(self.stored)) else 0
+            self.history, self.visible, self.sendable = History(), 0, []
+            self.sent_summary = (None, None, None, "")
+        self.seen, self.revised = view.seq, view.revised
+        budget, turns = asked.budget, asked.turns
+        # Only a budget lets a stored summary take the place of runs that were asked for.
+        least = self.covered if budget is not None or turns is None else 0
+        wanted = least if turns is None else max(least, _before_runs(view, turns, least))
+        oldest = min(self.covered, wanted) if summarising else wanted
+        reach = _HORIZON
+        while True:
+            # The horizon moves in strides, so that the start of the request does not creep.
+            stride, end = reach // 8, wanted if budget is None else self.seen
+            self._read(view, max(oldest, (end - reach) // stride * stride))
+            starts = (r.seq for r in self.records if tag_of(r.event) in ("user", "reply"))
+            self.after = wanted if wanted >= self.horizon else next(starts, self.seen + 1) - 1
+            self._divide(view, count, asked.past_tools)
+            if self.after == wanted or sum(s.cost - s.output for s in self.steps) > (budget or 0):
+                return
+            reach *= 4
+
+    def uncovered(self, view: View, cut: int) -> tuple[list[Record], range]:
+        """What a summary through seq `cut` adds to the stored one, and the seqs that it skips."""
+        records = [record for record in self.records if self.covered < record.seq <= cut]
+        if self.horizon <= self.covered:
+            return records, range(0)
+        whole = self.horizon - self.covered <= _MOST_SUMMARISED
+        reached = self.horizon if whole else self.covered + _FIRST_EVENTS
+        first = View.of_past(view, reached).history(self.covered)
+        first = [r for r in view.still_visible(first) if r not in self.opening]
+        return first + records, range(reached + 1, self.horizon + 1)
+
+    def _read(self, view: View, horizon: int) -> None:
+        if horizon != self.horizon:
+            self.horizon, self.history, self.visible = horizon, History(), 0
+        visible = view.visible(horizon)
+        self.history, self.visible = self.history.followed_by(visible[self.visible :]), len(visible)
+        self.records = without_leading(self.history.records, self.leading)
+
+    def _divide(self, view: View, count: Count, past_tools: bool) -> None:
+        """Only the steps that have changed since the last context are priced again."""
+        whole, known, steps = since(self.records, self.after), self.sendable, None
+        self.sendable = whole if past_tools else without_past_tools(whole)
+        if known and self.sendable[: len(known)] == known:
+            new = self.sendable[len(known) :]
+            steps = continued(self.steps, new, count) if new else self.steps
+        if steps is None:
+            pin = pin_for(view, whole, self.after, summary_of(self.stored))
+            bulky = {each.seq: each for step in self.steps for each in step.bulky}
+            steps = steps_of(self.sendable, pin, count, bulky)
+        self.steps = steps
+
+
+class Prefix(Struct):
+    """The first records of a request, with their tokens, their digest and their messages.
+
+    The digest runs through the request from its start. Where it reaches a reply with the value
+    that the reply's receipt holds, all before that reply is as the model saw it, so its signed
+    thinking may be sent back. Other replies are `sent` without it, unlike those that were `given`.
     """
 
-    records: list[Record]
-    tags: list[str]
-    cost: int
-    results: list[tuple[int, ToolResult, int]]
-    pin: Record | None
-    behind: int
-    turn: int
-    early: bool = False
-    pictured: tuple[tuple[int, Bulky, int, int], ...] = ()
+    version: int
+    # The seq up to which the request is the plain history, which a reply with no receipt saw.
+    plain_upto: int
+    # What is digested in place of the messages that the context adds, by their text.
+    stand_ins: Mapping[str, bytes]
+    # Those of them that come before the history.
+    key: list[bytes]
+    given: list[Record] = []
+    sent: list[Record] = []
+    tokens: int = 0
+    hash: Any = field(default_factory=sha256)
+    last_reply: int = 0
+    ends_on_a_reply: bool = False
+    # For each format, how many records are written, and their writer. Longer prefixes share it.
+    writers: dict[str, tuple[int, Writer]] = {}
 
-    @property
-    def opens(self) -> bool:
-        return self.tags[:1] == ["user"]
+    def through(
+        self, view: View, records: list[Record], lasting: int, count: Count, kept: "Prefix | None"
+    ) -> tuple["Prefix", "Prefix"]:
+        """From an empty prefix, that of all `records`, and one to keep for the next request.
 
-    @property
-    def is_turn(self) -> bool:
-        """Whether it holds nothing that could be left out."""
-        return self.tags in ([], ["user"])
+        Only the first `lasting` records may come again. The one that was `kept` is used if it fits.
+        """
+        start = self
+        if kept and kept.leads(records, lasting, self):
+            start = replace(kept, plain_upto=self.plain_upto, stand_ins=self.stand_ins)
+        if part := records[len(start.given) : lasting]:
+            longer, is_final = start.followed_by(view, part, count)
+            start = longer if is_final and longer.ends_before(records[lasting:]) else start
+        rest = records[len(start.given) :]
+        return start.followed_by(view, rest, count)[0] if rest else start, start
 
-    @property
-    def current(self) -> Record | None:
-        """The user turn that is current when the step ends."""
-        turns = (record for record in reversed(self.records) if tag_of(record.event) == "user")
-        return next(turns, self.pin)
+    def leads(self, records: list[Record], lasting: int, empty: "Prefix") -> bool:
+        """Whether `empty` would become this prefix on its way through `records`."""
+        size, last = len(self.given), self.last_reply
+        same_past = min(empty.plain_upto, last) == min(self.plain_upto, last)
+        begins = size <= lasting and records[:size] == self.given
+        return self.key == empty.key and same_past and begins and self.ends_before(records[size:])
 
-    @property
-    def asks(self) -> bool:
-        """Whether the model is called after it."""
-        return self.tags[-1:] != ["reply"]
+    def ends_before(self, rest: list[Record]) -> bool:
+        """Whether the `rest` of a request leaves the last of these turns as it is."""
+        kinds = (type(record.event) for record in rest)
+        kind = next((kind for kind in kinds if kind not in (Done, Failure)), UserTurn)
+        return kind is UserTurn or (kind is Reply and not self.ends_on_a_reply)
 
-    @property
-    def output(self) -> int:
-        return sum(cost for _, _, cost in self.results)
+    def followed_by(self, view: View, part: list[Record], count: Count) -> tuple["Prefix", bool]:
+        """With more records, and whether no later record can change how those are sent."""
+        arranged = arrange(part, version=self.version)
+        salts = {seq: salt for (_, seq), salt in salts_of(view, part).items()}
+        hash, stripped, last_reply = self.hash.copy(), {}, self.last_reply
+        on_a_reply = self.ends_on_a_reply
+        for each in arranged:
+            seq, event, on_a_reply = each.seq, each.event, type(each) is Spoken
+            if type(event) is Reply and event.wire and event.wire.format == "anthropic":
+                holds, last_reply = seq <= self.plain_upto, max(last_reply, seq)
+                if receipt := event.receipt:
+                    holds = receipt.digest == digest_of(hash, receipt.version)
+                if not holds and (bare := without_reasoning(event)) != event:
+                    stripped[seq] = event = bare
+            added = not seq and type(event) is UserTurn and self.stand_ins.get(event.text)
+            data = added or salts.get(seq, b"") + dump(event)
+            hash.update(len(data).to_bytes(8) + data)
+        sent = [replace(r, event=stripped[r.seq]) if r.seq in stripped else r for r in part]
+        longer = replace(
+            self,
+            given=self.given + part,
+            sent=self.sent + sent,
+            tokens=self.tokens + sum(costs(sent, count)),
+            hash=hash,
+            last_reply=last_reply,
+            ends_on_a_reply=on_a_reply,
+        )
+        awaits_result = any(repair.kind == "unanswered_call" for repair in arranged.repairs)
+        awaits_call = any((answered_by(record.event) or 0) > record.seq for record in part)
+        return longer, not (awaits_result or awaits_call)
 
-    @property
-    def bulky(self) -> Sequence[tuple[int, Bulky, int]]:
-        """What can be shortened: the results, and a user turn with pictures."""
-        if not self.pictured:
-            return self.results
-        return [*self.results, *(each[:3] for each in self.pictured if type(each[1]) is UserTurn)]
+    def request(self, format: str, records: Sequence[Record]) -> dict[str, Any]:
+        """The request for `records`, which begin with the ones that are `sent`."""
+        kind, size = writer_for(format), len(self.sent)
+        # It is taken out while it is written to, so that no other thread has it.
+        done, writer = self.writers.pop(format, (0, None))
+        if writer is None or done > size:
+            done, writer = 0, kind(version=self.version)
+        if done < size:
+            self._write(writer, self.sent[done:])
+        copy = writer.copy()
+        self.writers[format] = size, writer
+        if rest := records[size:]:
+            self._write(copy, rest)
+        return copy.request()
 
-    def saved_by(self, caps: Mapping[int, int]) -> int:
-        return sum([cost - caps[seq] for seq, _, cost in self.bulky if seq in caps])
-
-
-def steps_of(records: Sequence[Record], pin: Record | None, count: Count) -> list[Step]:
-    """`pin` is the user turn of the run in which `records` begin. There is always one step."""
-    tags = [tag_of(record.event) for record in records]
-    prices = costs(records, count)
-    # With no user turn to open it, a request gets a placeholder.
-    turn = cost(pin.event if pin else UserTurn(""), count)
-    starts = [0, *_boundaries(records, tags)]
-    steps = []
-    for start, end in zip(starts, [*starts[1:], len(records)], strict=True):
-        sent = [tag for tag in tags[start:end] if tag in SENT]
-        step = Step(list(records[start:end]), sent, sum(prices[start:end]), [], pin, turn, turn)
-        if step.opens:
-            step.pin, step.behind = None, 0
-        for at in range(start, end):
-            record = records[at]
-            if tags[at] == "user":
-                pin, turn = record, prices[at]
-            elif isinstance(record.event, ToolResult):
-                step.results.append((record.seq, record.event, cost(record.event, count)))
-            if tags[at] == "tool_result" and (answered_by(record.event) or 0) > record.seq:
-                step.early = True
-            event = record.event
-            if isinstance(event, _BULKY) and event.media and _all_pictures(event):
-                bare = cost(without_pictures(event), count)
-                step.pictured += ((record.seq, event, cost(event, count), bare),)
-        step.turn = turn
-        steps.append(step)
-    return steps
+    def _write(self, writer: Writer, records: Sequence[Record]) -> None:
+        arranged = arrange(records, version=self.version, opening=writer.opening)
+        writer.opening = arranged.opening
+        writer.add(arranged.turns)
 
 
-def _all_pictures(event: Bulky) -> bool:
-    return all(media.kind == "image" for media in event.media)
+def digest_of(hash: Any, version: int) -> str:
+    """The digest as a receipt of this version holds it.
+
+    The first release knows of no versions, so a later receipt's digest must never match there.
+    """
+    final = hash if version == receipts_v1.VERSION else sha256(hash.digest() + b"%d" % version)
+    return str(final.hexdigest()[:32])
 
 
-def continued(
-    steps: list[Step], known: list[Record], records: list[Record], count: Count
-) -> list[Step] | None:
-    """The steps of `records`, from the `steps` of those `known`. None if they cannot serve."""
-    if not known or records[: len(known)] != known:
+def salts_of(view: View, records: Iterable[Record]) -> dict[tuple[str, int], bytes]:
+    """The records' salts, by session and seq. An erased one has none."""
+    places = sorted({(record.session, record.seq) for record in records if record.seq})
+    salts: dict[tuple[str, int], bytes] = {}
+    for (session, _), near in groupby(places, lambda place: (place[0], place[1] // _NEARBY)):
+        seqs = [seq for _, seq in near]
+        found = view.journal.store.salts(session, seqs[0] - 1, seqs[-1])
+        salts |= {(session, seq): keyed(found.get(seq) or b"") for seq in seqs}
+    return salts
+
+
+def summary_of(record: Record | None) -> Summary | None:
+    return record.event if record and isinstance(record.event, Summary) else None
+
+
+def leading(view: View, after: int = 0) -> list[Record]:
+    """The system messages that came before the conversation, if any can follow seq `after`."""
+    first = View.of_past(view, min(view.seq, _OPENING)).history() if after < _OPENING else []
+    return list(takewhile(lambda record: isinstance(record.event, Instructions), first))
+
+
+def opening(view: View, leading: list[Record]) -> list[Record]:
+    """The instructions, and the `leading` system messages that still stand."""
+    return [*filter(None, [view.instructions()]), *view.still_visible(leading)]
+
+
+def without_leading(records: list[Record], leading: list[Record]) -> list[Record]:
+    seqs = {record.seq for record in leading}
+    return [record for record in records if record.seq not in seqs] if seqs else records
+
+
+def pin_for(view: View, records: list[Record], after: int, stored: Summary | None) -> Record | None:
+    """The user turn of the run that is under way where `records`, read from `after`, begin."""
+    if not after or (records and tag_of(records[0].event) == "user"):
         return None
-    if not (new := records[len(known) :]):
-        return steps
-    # The last step is priced again only if the new records may join it.
-    begins_step = steps[-1].tags and tag_of(new[0].event) in ("user", "reply")
-    closed, last = (steps, []) if begins_step else (steps[:-1], steps[-1].records)
-    start = (last or new)[0].seq
-    # A call and its result are in one step, so a far one joins steps that were apart.
-    if any(0 < (answered_by(record.event) or 0) < start for record in new):
-        return None
-    if any(step.early for step in closed):
-        return None
-    return closed + steps_of(last + new, steps[-1].pin if last else steps[-1].current, count)
+    if stored and stored.upto == after and stored.turn:
+        return turn_at(view, stored.turn)
+    return next((turn for turn in _user_turns(view) if turn.seq <= after), None)
 
 
-def _boundaries(records: Sequence[Record], tags: list[str]) -> Iterator[int]:
-    place = {record.seq: at for at, record in enumerate(records) if tags[at] == "tool_call"}
-    tied: dict[int, int] = {}
-    for at, record in enumerate(records):
-        if (
-            tags[at] == "tool_result"
-            and (call := place.get(answered_by(record.event) or 0)) is not None
-        ):
-            tied[min(at, call)] = max(at, call)
-    reach, previous = -1, None
-    for at, tag in enumerate(tags):
-        if tag in SENT:
-            joins = tag == "tool_call" and previous in ("reply", "tool_call")
-            if previous and at > reach and not joins:
-                yield at
-            reach, previous = max(reach, tied.get(at, 0)), tag
+def turn_at(view: View, seq: int | None) -> Record | None:
+    record = view.record(seq or 0)
+    return record if record and tag_of(record.event) == "user" else None
+
+
+def _user_turns(view: View, after: int = 0) -> Iterator[Record]:
+    """Newest first."""
+    newer = takewhile(lambda record: record.seq > after, view.backward())
+    return (record for record in newer if tag_of(record.event) == "user")
+
+
+def _before_runs(view: View, turns: int, after: int) -> int:
+    """The seq before the runs that `turns` asks for, or 0 if it asks for all since `after`."""
+    starts = list(islice(_user_turns(view, after), turns + 2))
+    if starts and view.state.status == "completed":
+        turns = max(turns - 1, 0)
+    older = len(starts) > turns + (0 if after else 1)
+    return starts[turns].seq - 1 if older else 0
 
 
 def without_past_tools(records: Sequence[Record]) -> list[Record]:
@@ -162,162 +320,3 @@ def without_past_tools(records: Sequence[Record]) -> list[Record]:
     # The result of a call that was allowed later is news, so it stays.
     past = {record.seq for record in records[:current]} - due_in(records)
     return kept[::-1] + [r for r in records[current:] if answered_by(r.event) not in past]
-
-
-def without_memory(records: Sequence[Record]) -> list[Record]:
-    """With what went to and from the memory tools blanked.
-
-    In a summary it would outlive its source's erasure, and a held note would be in force.
-    """
-    calls = {
-        r.seq for r in records if isinstance(r.event, ToolCall) and r.event.name in MEMORY_TOOLS
-    }
-
-    def blanked(record: Record) -> Record:
-        if isinstance(event := record.event, ToolCall) and record.seq in calls:
-            return replace(record, event=ToolCall(event.name, {}, event.id))
-        call = answered_by(event)
-        return replace(record, event=ToolResult("", call=call)) if call in calls else record
-
-    return [blanked(record) for record in records]
-
-
-# How far back to look for what to send, when no stored summary is nearer.
-_HORIZON = 1024
-# A summary takes in all that lies before that, unless it is so much that the agent would stall.
-_MOST_SUMMARISED = 7000
-_FIRST_EVENTS = 64
-
-
-class Recent:
-    """The `steps` after seq `after`, which may be sent, in a session that has reached `seen`.
-
-    `stored` is the summary that reaches seq `covered`. `records` go back to the `horizon`.
-    `given_count` is the caller's own `count`, on which all that is kept of tokens depends.
-    """
-
-    def __init__(
-        self,
-        view: View,
-        given_count: Count | None,
-        *,
-        budget: int | None,
-        turns: int | None,
-        past_tools: bool,
-        summarising: bool,
-    ) -> None:
-        self.view, self.seen = view, view.seq
-        self.given_count, self.count = given_count, counter(given_count)
-        self.opening = opening(view)
-        self.stored_record = view.summary() if summarising else None
-        self.stored = summary_of(self.stored_record)
-        self.covered = self.stored.upto if self.stored else 0
-        # Only a budget lets a stored summary take the place of runs that were asked for.
-        least = self.covered if budget is not None or turns is None else 0
-        wanted = least if turns is None else max(least, self._before_runs(turns, least))
-        oldest = min(self.covered, wanted) if summarising else wanted
-        reach = _HORIZON
-        while True:
-            # The horizon moves in strides, so that the start of the request does not creep.
-            stride, end = reach // 8, wanted if budget is None else self.seen
-            self.horizon = max(oldest, (end - reach) // stride * stride)
-            self.records = history_after(view, self.horizon)
-            self.after = wanted if wanted >= self.horizon else self._before_first_message()
-            sendable = since(self.records, self.after)
-            pin = pin_for(view, sendable, self.after, self.stored)
-            self.steps = self._steps(sendable if past_tools else without_past_tools(sendable), pin)
-            if self.after == wanted or sum(s.cost - s.output for s in self.steps) > (budget or 0):
-                return
-            reach *= 4
-
-    @property
-    def turn(self) -> Record | None:
-        """The current user turn."""
-        return self.steps[-1].current
-
-    def uncovered(self, cut: int) -> tuple[list[Record], range]:
-        """What a summary through seq `cut` adds to the stored one, and the seqs that it skips."""
-        records = [record for record in self.records if self.covered < record.seq <= cut]
-        if self.horizon <= self.covered:
-            return records, range(0)
-        whole = self.horizon - self.covered <= _MOST_SUMMARISED
-        reached = self.horizon if whole else self.covered + _FIRST_EVENTS
-        first = View.of_past(self.view, reached).history(self.covered)
-        first = [r for r in self.view.still_visible(first) if r not in self.opening]
-        return first + records, range(reached + 1, self.horizon + 1)
-
-    def _steps(self, records: list[Record], pin: Record | None) -> list[Step]:
-        """Only those that have changed since the last context are priced again."""
-        key, kept = (pin, self.given_count), self.view.derived.get("steps")
-        steps = kept and kept[0] == key and continued(kept[2], kept[1], records, self.count)
-        steps = steps or steps_of(records, pin, self.count)
-        self.view.derived["steps"] = key, records, steps
-        return steps
-
-    def _before_first_message(self) -> int:
-        starts = (r.seq for r in self.records if tag_of(r.event) in ("user", "reply"))
-        return next(starts, self.seen + 1) - 1
-
-    def _before_runs(self, turns: int, after: int) -> int:
-        """The seq before the runs that `turns` asks for, or 0 if it asks for all since `after`."""
-        starts = list(islice(user_turns(self.view, after), turns + 2))
-        if starts and self.view.state.status == "completed":
-            turns = max(turns - 1, 0)
-        older = len(starts) > turns + (0 if after else 1)
-        return starts[turns].seq - 1 if older else 0
-
-
-_OPENING = 16
-
-
-def summary_of(record: Record | None) -> Summary | None:
-    return record.event if record and isinstance(record.event, Summary) else None
-
-
-def opening(view: View) -> list[Record]:
-    """The instructions, and any more system messages that came before the conversation."""
-    upto = min(view.seq, _OPENING)
-
-    def read() -> list[Record]:
-        prompt, first = view.instructions(), View.of_past(view, upto).history()
-        more = list(takewhile(lambda record: isinstance(record.event, Instructions), first))
-        return [*([prompt] if prompt else []), *view.still_visible(more)]
-
-    return view.keep("opening", (view.revised, upto), read)
-
-
-def history_after(view: View, after: int) -> list[Record]:
-    """The history after a seq, less what belongs to the opening."""
-    key, visible = (after, view.revised), view.visible(after)
-    its_key, count, history = view.derived.get("history", (None, 0, None))
-    if its_key != key or count > len(visible):
-        count, history = 0, History()
-    history = history.followed_by(visible[count:])
-    view.derived["history"] = key, len(visible), history
-    prompt = {record.seq for record in opening(view) if record.seq > after}
-    records: list[Record] = history.records
-    return [record for record in records if record.seq not in prompt] if prompt else records
-
-
-def user_turns(view: View, after: int = 0) -> Iterator[Record]:
-    """Newest first."""
-    newer = takewhile(lambda record: record.seq > after, view.backward())
-    return (record for record in newer if tag_of(record.event) == "user")
-
-
-def pin_for(view: View, records: list[Record], after: int, stored: Summary | None) -> Record | None:
-    """The user turn of the run that is under way where `records`, read from `after`, begin."""
-    if not after or (records and tag_of(records[0].event) == "user"):
-        return None
-
-    def find() -> Record | None:
-        if stored and stored.upto == after and stored.turn:
-            return turn_at(view, stored.turn)
-        return next((turn for turn in user_turns(view) if turn.seq <= after), None)
-
-    return view.keep("pin", (view.revised, after, stored), find)
-
-
-def turn_at(view: View, seq: int | None) -> Record | None:
-    record = view.record(seq or 0)
-    return record if record and tag_of(record.event) == "user" else None

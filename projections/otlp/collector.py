@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from kernel.errors import InvalidInput, KernelError, missing_extra
 from kernel.events import Record, Score
-from kernel.formats.providers import encodable
+from kernel.formats.payloads import encodable
 from kernel.redaction.masking import mask, redact
 
 from ..reports.runs import shown

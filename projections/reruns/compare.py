@@ -38,8 +38,8 @@ from kernel.log import Session, stream_of
 from kernel.redaction.masking import redact
 from kernel.runs.replies import basis_of, offered, settings_at
 
+from ..contexts.assembly import recalled_message, undated
 from ..contexts.explain import explain, requested
-from ..contexts.inserts import recalled_message, undated
 from ..conversation import Conversation, history
 from .recording import CapturedRequest, RecordedStep, Setup
 

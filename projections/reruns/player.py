@@ -14,9 +14,8 @@ from kernel.capture.requests import is_queued, response_events
 from kernel.errors import InvalidInput
 from kernel.events import Event, Failure, Reply
 from kernel.formats.payloads import Json, kind_of, obj
-from kernel.formats.providers import response
-from kernel.formats.responses import FUNCTION_CALLS
-from kernel.formats.streams import EVENT_STREAM, JSON, body
+from kernel.formats.playback import EVENT_STREAM, JSON, body, response
+from kernel.formats.wire import FUNCTION_CALLS
 from kernel.journal.stream import Stream
 from kernel.runs import guard
 from kernel.runs.outcomes import Outcome

@@ -13,9 +13,9 @@ from ...errors import InvalidInput
 from ...events import Erased, Event, Record, Reply, ToolCall, ToolResult, UserTurn, Wire
 from ...folds.history import mark_of
 from ...formats.payloads import obj
-from ...formats.responses import FUNCTION_CALLS, NAME, ResponsesWriter, read_messages
+from ...formats.responses import NAME, RequestWriter, read_messages
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
-from ...formats.wire import stored_form
+from ...formats.wire import FUNCTION_CALLS, stored_form
 from ...store.codec import NO_TIME
 from ..calls import NOT_RUN, call_ids, with_their_calls
 
@@ -114,10 +114,9 @@ def grouped(records: Sequence[Record]) -> Iterator[tuple[list[Record], list[Any]
         for r in records
         if isinstance(r.event, ToolCall)
     }
-    writer = ResponsesWriter(repair=False)
     for group in with_their_calls(_in_order(records)):
         if turn := _turn(group, calls):
-            yield group, writer.request(None, [turn])["input"]
+            yield group, RequestWriter(repair=False).add([turn]).request()["input"]
 
 
 def _turn(group: list[Record], calls: dict[int, Call]) -> Turn | None:

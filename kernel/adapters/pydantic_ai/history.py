@@ -22,8 +22,7 @@ from ...events import Media, Record, Reply, ToolCall, ToolResult, call_of, tag_o
 from ...folds.alignment import as_ranges
 from ...folds.history import OWN_HISTORY, history, is_own_history
 from ...formats.media import as_words
-from ...formats.payloads import Json, read_arguments, without
-from ...formats.providers import encodable
+from ...formats.payloads import Json, encodable, read_arguments, without
 from ...formats.tool_media import text_and_media
 from ...formats.turns import ERASED
 from ...formats.wire import fill, splice

@@ -12,7 +12,7 @@ import projections
 from kernel import Custom, Media, Reply, ToolCall, ToolResult, UserTurn
 from kernel.redaction import sealing
 from kernel.store.chain import SALT_BYTES
-from projections.contexts import digest
+from projections.contexts import window
 from tests import processes
 from tests.kernel.upkeep.samples import overwrite
 
@@ -144,7 +144,7 @@ def test_a_receipt_is_exact_with_the_key_and_no_help_in_guessing_without(path, m
     for guess in (lambda salt: salt), (lambda salt: salt[:SALT_BYTES]):
         # Someone who has the log and guesses the password right, but lacks the key.
         with monkeypatch.context() as guessing, kernel.open(path) as log:
-            guessing.setattr(digest, "keyed", guess)
+            guessing.setattr(window, "keyed", guess)
             assert not projections.explain(log.session(), 2).exact
 
 
