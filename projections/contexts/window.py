@@ -253,7 +253,7 @@ def salts_of(view: View, records: Iterable[Record]) -> dict[tuple[str, int], byt
     salts: dict[tuple[str, int], bytes] = {}
     for (session, _), near in groupby(places, lambda place: (place[0], place[1] // _NEARBY)):
         seqs = [seq for _, seq in near]
-        found = view.journal.store.salts(session, seqs[0] - 1, seqs[-1])
+        found = view.salts(session, seqs[0] - 1, seqs[-1])
         salts |= {(session, seq): keyed(found.get(seq) or b"") for seq in seqs}
     return salts
 
