@@ -37,9 +37,8 @@ def by_session(holder: Holder) -> Iterator[tuple[str | None, Holder]]:
             (unanswered.add if is_turn else unanswered.discard)(session)
             yield places.setdefault(session, len(places)), at, entry
         if None in places:
-            holder.findings.warn(
-                "the rows that name no session were kept apart, in one of their own"
-            )
+            apart = "the rows that name no session were kept apart, in one of their own"
+            holder.findings.warn(apart)
 
     for _, own in groupby(_sorted(placed()), itemgetter(0)):
         one = replace(holder, entries=Spool(entry for _, entry in own))
@@ -139,7 +138,7 @@ def with_branches(holder: Holder, name: str | None) -> Iterable[Entry] | None:
         elif parent:
             awaited.add(parent)
         if not any(layer.keys() & PARENT_KEYS for layer in own):
-            parent = ""
+            parent = ""  # With no link at all, it follows the message before it.
         elif parent in (root, None):
             parent, roots = None, roots + 1
         nodes.append(tree.join(id, parent) if role == "tool" else tree.add(id, parent))

@@ -88,6 +88,23 @@ def export_log(log: Log, file: str | os.PathLike[str] | IO[bytes]) -> int:
     return count
 
 
+def copy_log(
+    source: Log | str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    progress: Callable[[int, int], object] | None = None,
+) -> Copied:
+    """Copy a log to a new path or URL, and verify that their chains are equal.
+
+    Agents may go on writing to the source. Copying again resumes, and brings later events and
+    erasures; a target with events of its own is refused. `progress` is given (done, total).
+    """
+    if not isinstance(source, Log):
+        with open_log(source or "", read_only=True) as log:
+            return copy_log(log, target, progress=progress)
+    return copy(journal_of(source).store, target, progress)
+
+
 def _lines(store: Store) -> Iterator[_Line]:
     until, after, limit = store.last_position(), 0, 16
     # Where writers interleave, a batch that began before `until` may end after it.
@@ -106,6 +123,7 @@ def _lines(store: Store) -> Iterator[_Line]:
                 warnings.warn(f"{problem} Run `kernel verify`.", DamageWarning, stacklevel=3)
         size = sum(len(row.body or b"") for _, row in page)
         after = max(page[-1][0], after + 1)
+        # Pages grow while their rows are small, so that the memory stays bounded.
         limit = max(1, min(limit * 4, 1024, limit * _BYTES_AT_ONCE // (size or 1)))
 
 
@@ -195,6 +213,8 @@ def _link_in(row: Row) -> Fork | Child | Parent | None:
 
 
 class _Restorer:
+    """Takes an export's lines in order, and inserts whole appends, many to a transaction."""
+
     def __init__(self, store: Store, findings: Findings, write: bool) -> None:
         self.store, self.findings, self.write = store, findings, write
         self.targets: dict[str, _Target] = {}
@@ -349,20 +369,3 @@ class _Restorer:
                 self.store.create_session(head)
             if not free or self.store.insert(rows) is None:
                 raise Conflict("A session was written to while it was restored. Import again.")
-
-
-def copy_log(
-    source: Log | str | os.PathLike[str],
-    target: str | os.PathLike[str],
-    *,
-    progress: Callable[[int, int], object] | None = None,
-) -> Copied:
-    """Copy a log to a new path or URL, and verify that their chains are equal.
-
-    Agents may go on writing to the source. Copying again resumes, and brings later events and
-    erasures; a target with events of its own is refused. `progress` is given (done, total).
-    """
-    if not isinstance(source, Log):
-        with open_log(source or "", read_only=True) as log:
-            return copy_log(log, target, progress=progress)
-    return copy(journal_of(source).store, target, progress)

@@ -69,6 +69,7 @@ def read(entries: Iterable[Entry]) -> Iterator[Transcript]:
             threads[session, agent].add(entry)
         else:
             entry.lose(f"the line has the unknown type {line.get('type')!r:.40}")
+    # Sub-agents come last, so that the calls which began them are stored by then.
     for (session, agent), thread in sorted(threads.items(), key=lambda one: bool(one[0][1])):
         found = Transcript(session, _FORMAT, thread.items(), grows=True, spawned=thread.spawned)
         if agent and session:
@@ -97,7 +98,7 @@ class _AgentLines:
             return
         parent = string(line.get("parentUuid", ""))
         if parent is None and line.get("subtype") == "compact_boundary":
-            parent = ""
+            parent = ""  # A compaction names no parent, but goes on from the line before it.
         self.call = string(line.get("parent_tool_use_id")) or self.call
         self._folder = self._folder or string(line.get("cwd"))
         if agent := string(obj(line.get("toolUseResult")).get("agentId")):

@@ -42,11 +42,9 @@ def _pydantic_ai_items(messages: Iterable[Entry]) -> Iterator[Item]:
             continue
         # Every request repeats the instructions.
         if (given := string(message.get("instructions"))) and given != prompt:
-            started = obj(next(iter(message["parts"]), None)).get("timestamp")
-            yield entry._replace(at=entry.at or time_of(started)).item(
-                Instructions(prompt := given)
-            )
-            first = False
+            started = time_of(obj(next(iter(message["parts"]), None)).get("timestamp"))
+            yield entry._replace(at=entry.at or started).item(Instructions(given))
+            prompt, first = given, False
         for part in map(obj, message["parts"]):
             own = entry.timed(part["timestamp"]) if part.get("timestamp") else whole
             yield from map(own.item, _request(Parts(own), part, first))
