@@ -11,15 +11,7 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import Conflict, CorruptLog, WrongUser
-from ..events import (
-    Event,
-    Note,
-    Record,
-    Reply,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-)
+from ..events import Event, Note, Record, Reply, ToolCall, ToolResult, UserTurn
 from ..folds.alignment import link
 from ..inputs import stamp
 from ..redaction.sealing import key_name
@@ -387,9 +379,8 @@ def _require_not_erased(view: View, encoded: Encoded) -> None:
     if any(_outlasted_its_run(view, event, erased_at) for event in events):
         raise erased_meanwhile(view)
     turn = view.state.turn
-    asked_since = any(
-        type(r) is Reply and r.receipt and r.receipt.seen >= erased_at for r in events
-    )
+    receipts = [event.receipt for event in events if type(event) is Reply and event.receipt]
+    asked_since = any(receipt.seen >= erased_at for receipt in receipts)
     # A session with no user turns has no runs, so there only a result belongs to what came before.
     if erased_at < turn or asked_since or (not turn and kinds != {ToolResult}):
         return

@@ -1,6 +1,7 @@
 """A session as it stands at one seq, and the tail of it that is kept between uses."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
@@ -83,12 +84,11 @@ class View:
     ) -> Iterator[Record]:
         """Records from the store, undone ones too, with a `Damaged` where events are lost."""
         upto = self.seq if upto is None else upto
+        # A read backward with no end to it usually stops after the first few records.
         page = page or ((2 if topic else 16) if backward and not after else 128)
-        return chain.from_iterable(
-            pages.session_pages(
-                self.journal.store, self.id, self.head, after, upto, backward, topic, page
-            )
-        )
+        store = self.journal.store
+        found = pages.session_pages(store, self.id, self.head, after, upto, backward, topic, page)
+        return chain.from_iterable(found)
 
     def record(self, seq: int) -> Record | None:
         """The record at `seq`, which holds `Damaged` if it is lost."""
@@ -157,16 +157,13 @@ class View:
         return None
 
     def latest(self, topic: Literal["instructions", "settings"]) -> Record | None:
-        return self.keep(
-            topic, self.revised, lambda: next(self.read(backward=True, topic=topic), None)
-        )
+        newest_first = partial(self.read, backward=True, topic=topic)
+        return self.keep(topic, self.revised, lambda: next(newest_first(), None))
 
     def due(self) -> list[OpenCall]:
         """The open calls of earlier runs that a person has allowed, for this run to answer."""
-        due, state = (
-            self.keep("due", self.revised, lambda: self.journal.store.due(self.id)),
-            self.state,
-        )
+        state = self.state
+        due = self.keep("due", self.revised, lambda: self.journal.store.due(self.id))
         earlier = (self.call(seq) for seq in sorted({*due, *state.allowed}) if seq < state.turn)
         # One that was tried in an earlier run has had its try, and waits for a person.
         calls = {c.seq: c for c in earlier if c and (c.seq in state.allowed or not c.doubt)}
@@ -200,9 +197,8 @@ class View:
 
     def reserve(self, after: int, extra: int) -> None:
         """The next use will want the records after a seq, and `derived` holds `extra` bytes."""
-        self._hold(
-            replace(self._tail, wanted=len(rules.since(self._tail.records, after)), extra=extra)
-        )
+        wanted = len(rules.since(self._tail.records, after))
+        self._hold(replace(self._tail, wanted=wanted, extra=extra))
 
     def conflict(
         self, message: str, expected: int | None = None, kind: type[Conflict] = Conflict
@@ -285,7 +281,7 @@ class Tail(Struct, frozen=True):
         salts: Sequence[bytes] = (),
         stored_bytes: int | None = None,
     ) -> "Tail":
-        """With the `new` records, which hold no erasure. Their writer knows the last two."""
+        """With the `new` records, which hold no erasure. Their writer gives salts and size."""
         revised, runs, undos = self.revised, self.runs, []
         for record in new:
             if type(event := record.event) in _REVISING:
@@ -339,10 +335,8 @@ def keep_written(
         return
     if not any(type(record.event) is Erasure for record in records):
         own, written = list(map(unshared, records)), list(map(Row._make, rows))
-        salts, size = (
-            [row.salt or b"" for row in written],
-            sum([len(r.body or b"") for r in written]),
-        )
+        salts = [row.salt or b"" for row in written]
+        size = sum([len(row.body or b"") for row in written])
         _cache(journal, id, kept.followed_by(own, own[-1].seq, written[-1].hash, salts, size))
 
 

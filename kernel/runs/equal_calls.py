@@ -11,14 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import events as e
-from ..events import (
-    CallRef,
-    Event,
-    Record,
-    UserTurn,
-    call_of,
-    tag_of,
-)
+from ..events import CallRef, Event, Record, UserTurn, call_of, tag_of
 from ..folds import effects
 from ..folds.calls import OpenCall
 from ..folds.effects import Effect, Ledger, Place

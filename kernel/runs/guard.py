@@ -15,16 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from msgspec.structs import replace
 
 from ..errors import Busy, InvalidInput, NotFound, UncertainCall
-from ..events import (
-    CallRef,
-    Decision,
-    Event,
-    Record,
-    ToolResult,
-    ToolStarted,
-    call_of,
-    tag_of,
-)
+from ..events import CallRef, Decision, Event, Record, ToolResult, ToolStarted, call_of, tag_of
 from ..folds.calls import OpenCall, open_calls_error, pending, uncertain_error, verdict
 from ..folds.effects import Effect, Place
 from ..journal import blocks
@@ -87,7 +78,7 @@ class Attempt:
         self.result: Record | None = None
         # An outcome that `find` has come upon, so that there is nothing to claim.
         self.known: Outcome | None = None
-        self.marks, self._family = Marks(stream.store), Marks(stream.store)
+        self.marks, self._family = HeldMarks(stream.store), HeldMarks(stream.store)
         self._outer = current.get()
         # The calls that `check` has been asked about, and what `hold` has said of this one.
         self._checked: set[Place] = set()
@@ -281,14 +272,14 @@ class Attempt:
         if step := self._to_check(call):
             return step
         may_run = self._verdict(call) == "run"
-        if may_run and self._held is None and not (call.allowed or call.attempts):
+        if may_run and terms.hold and self._held is None and not (call.allowed or call.attempts):
             # Asked once, and with no lock held, since it may take its time.
-            self._held = bool(terms.hold and terms.hold(pending([call])[0]))
+            self._held = bool(terms.hold(pending([call])[0]))
         with self.claiming(view, self.seq) if may_run else nullcontext(True) as may_write:
             if not may_write:
                 return "wait"
-            # A doubt may have been cleared by a worker that was still running at `view`.
-            basis, decide = None if call.doubt else view, partial(self._decide, call)
+            # Look again if `hold` took its time, or a worker has cleared the doubt since `view`.
+            basis, decide = None if terms.hold or call.doubt else view, partial(self._decide, call)
             written = outcomes.if_unchanged(self.stream, call, decide, may_run, basis)
             if written and isinstance(claim := written[0].event, ToolStarted):
                 self.won(claim, call.made.name)
@@ -472,7 +463,7 @@ class Attempt:
         return await to_its_end(self.end, value)
 
 
-class Marks:
+class HeldMarks:
     """The marks that one worker holds. Each says "a live worker has this", and dies with it."""
 
     def __init__(self, store: "Store") -> None:

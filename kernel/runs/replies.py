@@ -11,15 +11,7 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import InvalidInput
-from ..events import (
-    Event,
-    Instructions,
-    Late,
-    Record,
-    Reply,
-    ToolCall,
-    tag_of,
-)
+from ..events import Event, Instructions, Late, Record, Reply, ToolCall, tag_of
 from ..folds.alignment import fingerprint
 from ..folds.history import outdates
 from ..journal import blocks

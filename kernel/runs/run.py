@@ -12,14 +12,7 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import Conflict, InvalidInput, KernelError, NotFound, OpenCalls, UncertainCall
-from ..events import (
-    Event,
-    PendingCall,
-    Record,
-    Reply,
-    UserTurn,
-    tag_of,
-)
+from ..events import Event, PendingCall, Record, Reply, UserTurn, tag_of
 from ..folds.calls import pending, require_none_open
 from ..folds.state import fold
 from ..inputs import check_count, check_score

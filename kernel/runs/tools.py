@@ -9,16 +9,7 @@ from msgspec.structs import replace
 
 from .. import events as e
 from ..errors import InvalidInput, UncertainCall
-from ..events import (
-    Event,
-    PendingCall,
-    Record,
-    ToolCall,
-    ToolResult,
-    ToolStarted,
-    call_of,
-    tag_of,
-)
+from ..events import Event, PendingCall, Record, ToolCall, ToolResult, ToolStarted, call_of, tag_of
 from ..folds.calls import HOW_TO_REPORT, OpenCall, calls_in, pending, uncertain_error
 from ..folds.effects import comparable
 from ..folds.history import since
@@ -156,7 +147,7 @@ def _by_name(tools: Tools) -> dict[str, Tool]:
     return named
 
 
-def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall], bool]:
+def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall], bool] | None:
     if callable(hold) and hold not in tools.values():
         if is_async(hold):
             raise InvalidInput("hold cannot be async. Give it a plain function, or tool names.")
@@ -168,7 +159,7 @@ def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall],
         # A mistyped name would let through what was meant to wait.
         if pick not in [*tools, *tools.values()]:
             raise InvalidInput(f"hold names {pick!r}, which is not one of: {', '.join(tools)}.")
-    return lambda call: call.name in picked or tools[call.name] in picked
+    return (lambda call: call.name in picked or tools[call.name] in picked) if picked else None
 
 
 def call(stream: Stream, function: Tool, arguments: Mapping[str, Any] | None) -> Any:

@@ -29,8 +29,11 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..polling import pauses, poll, to_its_end
 from .equal_calls import is_current_turn
-from .guard import Marks, running_in
+from .guard import HeldMarks, running_in
 from .outcomes import is_running
+
+if TYPE_CHECKING:
+    from ..store.base import Store
 
 OnBusy: TypeAlias = Literal["replace", "wait", "reject"]
 
@@ -66,7 +69,7 @@ class Turn:
         self.waited = False
         # The process that has the turn. A forked child does not.
         self.holder: int | None = None
-        self._marks, self._gate = Marks(stream.store), Marks(stream.store)
+        self._marks, self._gate = HeldMarks(stream.store), HeldMarks(stream.store)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -154,7 +157,7 @@ class Turn:
         # Never reset, as a stream may end in another context. A released turn counts for nothing.
         _around.set((*(turn for turn in _around.get() if turn.holder), self))
 
-    def _hold(self, place: int, marks: Marks, shared: bool) -> None:
+    def _hold(self, place: int, marks: HeldMarks, shared: bool) -> None:
         """Take a mark, waiting if need be. Another worker keeps it from us only for an instant."""
         take = partial(marks.take, self.stream.id, place, shared=shared)
         if not (take() or poll(take, max(self.stream.store.options.timeout, 1))):
@@ -174,17 +177,13 @@ def _on_this_thread() -> WeakSet[Turn]:
     return turns
 
 
-if TYPE_CHECKING:
-    from ..store.base import Store
-
-
 def is_live(stream: Stream) -> bool:
     """Whether a worker is inside a run of the session, or runs one of the current run's calls."""
     if any(is_running(stream, call) for call in stream.now().state.calls.open.values()):
         return True
     if not stream.store.has_marks():
         return False
-    with Marks(stream.store) as gate:
+    with HeldMarks(stream.store) as gate:
         is_our_look = poll(partial(gate.take, stream.id, GATE), 1)
         return not (is_our_look and _is_free(stream, INSIDE) and _is_free(stream, WATCHED))
 

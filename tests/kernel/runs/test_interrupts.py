@@ -16,7 +16,7 @@ def interrupt_inside_release(moment):
 
     def profile(frame, event, _):
         stack = [caller.f_code.co_qualname for caller, _ in traceback.walk_stack(frame)]
-        releasing = {"Marks.release", "Turn.release", "Attempt.release"}.intersection(stack)
+        releasing = {"HeldMarks.release", "Turn.release", "Attempt.release"}.intersection(stack)
         if event in ("call", "c_return") and releasing and next(moments) == moment:
             raise KeyboardInterrupt
 
