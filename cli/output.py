@@ -1,9 +1,9 @@
 """Printing. Data goes to stdout, all else to stderr, and stored text is only ever text."""
 
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from threading import Timer
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import to_builtins
@@ -141,7 +141,7 @@ def progress_bar(description: str) -> Iterator[Advance]:
 
     bar = Progress(console=console(stderr=True), transient=True, redirect_stdout=False)
     bar.add_task(description, total=None)
-    (task,), delay = bar.tasks, threading.Timer(_SECONDS_BEFORE_A_BAR, bar.start)
+    (task,), delay = bar.tasks, Timer(_SECONDS_BEFORE_A_BAR, bar.start)
     delay.start()
     try:
         yield advance

@@ -124,9 +124,9 @@ def carry_out(journal: Journal, plan: Plan) -> None:
             journal.cache.clear()
             for session in filter(journal.unmasked.__contains__, touched):
                 Stream(journal, session).now()  # Forgets the real arguments of the erased calls.
+            advance(done := done + batch.places, done + len(plan.waiting))
             if not (plan.waiting or plan.released):
                 break
-            advance(done := done + batch.places, done + len(plan.waiting))
             time.sleep(_PAUSE)
     _clean_up(journal)
 

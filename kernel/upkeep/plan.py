@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from msgspec import Struct
 
@@ -82,6 +81,16 @@ class _Trail(Struct):
     arguments: list[object] = []
 
 
+class _Start(Struct):
+    """What `projections.reruns` has noted of one start of a captured command."""
+
+    records: list[Record] = []
+    sessions: set[str] = set()
+    user: str = ""
+    is_incomplete: bool = False
+    has_ended: bool = False
+
+
 class Plan:
     """What an erasure takes. It is made with no lock held, and `catch_up` keeps it true."""
 
@@ -117,9 +126,9 @@ class Plan:
                     self._take_first(record)
                 elif self._echoes.quotes(record):
                     self._quoted.append(Place(record.session, record.seq))
+            self._take_from_captures()
             for id in self.seen_from(self.erased):
                 self._follow(id)
-            self._take_from_captures()
 
     @property
     def quoted(self) -> list[Place]:
@@ -233,8 +242,7 @@ class Plan:
         if event := Stream(self._journal, row.session).record(seq):
             for id in self._family(row.session):
                 own = Stream(self._journal, id).read(self.heads[id].base)
-                for twin in (record for record in own if _repeats(event, record)):
-                    self._take_first(twin)
+                self._take_first(*(record for record in own if _repeats(event, record)))
 
     def _family(self, session: str) -> set[str]:
         """The session, its ancestors, and all their forks."""
@@ -300,7 +308,7 @@ class Plan:
                 if trail.lost_a_summary:
                     self._take_first(record)
             elif mark_of(event, SUMMARY) or any(_repeats(s, record) for s in trail.summaries):
-                self._take_first(record, "summary")
+                self._take_first(record, tag="summary")
                 trail.summaries.append(record)
             elif self._may_repeat(record, trail):
                 self._take_first(record)
@@ -319,28 +327,30 @@ class Plan:
     def _take_from_captures(self) -> None:
         """`kernel capture` notes each start of a command, and keeps spare copies of tool calls."""
         user = self.wanted.whole_user
-        for notes_of_start in _starts(self._journal, self.heads):
-            data = [record.event.data for record in notes_of_start]
-            if user and data[0].get("user") == hashed(user):
-                for record in notes_of_start:
-                    self._take_first(record)
-            sessions = {id for each in data for id in each.get("sessions", ())}
-            spares = {id for id in sessions if id.startswith(UNOWNED)}
-            if owners := self._echoes.asked.keys() & (sessions - spares):
-                is_all = not self.wanted.before and sessions - spares <= self._whole.keys()
-                for call in (call for id in spares for call in _calls(Stream(self._journal, id))):
-                    if is_all or any(self._echoes.repeats(record, owners) for record in call):
-                        for record in call:
-                            self._take_first(record)
+        for start in _starts(self._journal, self.heads):
+            if user and start.user == hashed(user) and not self._guards_a_tool(start):
+                self._take_first(*start.records)
+            spares = {id for id in start.sessions if id.startswith(UNOWNED)}
+            # Nothing says whose each is. They only serve to resume, which an erasure rules out.
+            if self._echoes.asked.keys() & (start.sessions - spares):
+                kept = (record for id in spares for record in Stream(self._journal, id).read())
+                self._take_first(*(r for r in kept if type(r.event) in (e.ToolCall, e.ToolResult)))
+
+    def _guards_a_tool(self, start: _Start) -> bool:
+        """Whether it died after a call. Without its notes, `--resume` would run that again."""
+        tags = (row.tag for id in start.sessions for _, row in own_rows(self._store, id))
+        has_called = start.is_incomplete or not {"tool_call", "child"}.isdisjoint(tags)
+        return has_called and not start.has_ended
 
     def _take(self, rows: Iterable[Row]) -> None:
         for row in rows:
             if self._is_new(row.session, row.seq, row.tag):
                 self.waiting.append((row.session, row.seq))
 
-    def _take_first(self, record: Record, tag: str | None = None) -> None:
-        if self._is_new(record.session, record.seq, tag or tag_of(record.event)):
-            self.waiting.appendleft((record.session, record.seq))
+    def _take_first(self, *records: Record, tag: str | None = None) -> None:
+        for record in records:
+            if self._is_new(record.session, record.seq, tag or tag_of(record.event)):
+                self.waiting.appendleft((record.session, record.seq))
 
     def _is_new(self, session: str, seq: int, tag: str) -> bool:
         """Notes that it goes."""
@@ -364,25 +374,19 @@ class Plan:
             raise _damaged(session)
 
 
-def _starts(journal: Journal, sessions: Iterable[str]) -> Iterable[list[Any]]:
-    """The records of each start of a captured command, as `projections.reruns` writes them."""
-    starts = defaultdict(list)
+def _starts(journal: Journal, sessions: Iterable[str]) -> Iterable[_Start]:
+    starts = defaultdict[tuple[str, int], _Start](_Start)
     for id in (id for id in sessions if id.startswith(CAPTURES)):
         for record in Stream(journal, id).read():
             if isinstance(record.event, e.State):
-                starts[id, record.event.data.get("launch", record.seq)].append(record)
+                data = record.event.data
+                start = starts[id, data.get("launch", record.seq)]
+                start.records.append(record)
+                start.sessions.update(data.get("sessions", ()))
+                start.user = data.get("user", start.user)
+                start.is_incomplete |= "incomplete" in data
+                start.has_ended |= "ended" in data
     return starts.values()
-
-
-def _calls(stream: Stream) -> Iterable[list[Record]]:
-    """The records of each tool call that still have content."""
-    calls = defaultdict(list)
-    for record in stream.read():
-        if isinstance(record.event, e.ToolCall):
-            calls[record.seq].append(record)
-        elif isinstance(record.event, e.ToolStarted | e.ToolResult):
-            calls[record.event.call or record.seq].append(record)
-    return calls.values()
 
 
 def _is_erasable(row: Row) -> bool:

@@ -91,10 +91,6 @@ class Echoes:
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
             owners.update(id for id, seq in shown if seq in self.asked.get(id, ()))
-        return self.repeats(record, owners)
-
-    def repeats(self, record: Record, owners: set[str]) -> bool:
-        """Whether it has a phrase, or an unusual word, of what goes from these sessions."""
         texts = list(_texts(record.event, (*_CONTENT, "traceback", "wire"))) if owners else []
         return any(self._marks_of(owner).are_in(text) for text in texts for owner in owners)
 
