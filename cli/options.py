@@ -163,8 +163,7 @@ def _filters(
 
 def _check_against(log: kernel.Log, filters: Filters, for_a_program: bool) -> None:
     """An empty report must not pass for good news. A program still gets its empty answer."""
-    from projections.reports.emptiness import unknown_filter, user_meant, why_empty
-    from projections.reports.scope import ReportScope
+    from projections.reports.scope import ReportScope, unknown_filter, user_meant, why_empty
 
     if user := filters.get("user"):
         filters["user"] = user_meant(log, user)

@@ -1,7 +1,4 @@
-"""`kernel replay` and `kernel tail`.
-
-`kernel view`.
-"""
+"""`kernel replay`, `tail` and `view`."""
 
 from collections.abc import Iterable
 from datetime import tzinfo
@@ -90,22 +87,21 @@ def replay(
             if start > (last := stream_of(chat).now().seq):
                 raise kernel.NotFound(f'Session "{chat.id}" ends at event {last}. Begin earlier.')
             records = (record for record in records if record.seq >= start)
-        if not secrets:
-            records = map(redact_record, records)
+        shown = records if secrets else map(redact_record, records)
         if to is not None:
             end = upto if run is None else max(record.seq for record in records)
             history = projections.history(chat, upto=end)
             print_json((history if secrets else masked(history)).to(to), secrets=True)
         elif as_json:
-            for record in records:
+            for record in shown:
                 if type(record.event) is not Damaged:
                     print_json(record, secrets=True)
         elif errors:
-            _show_errors(list(records), zone(tz), full)
+            _show_errors(list(shown), zone(tz), full)
         else:
             from .timeline import Timeline
 
-            Timeline(chat, upto, full, zone(tz)).draw(records)
+            Timeline(chat, upto, full, zone(tz)).draw(records, secrets)
 
 
 def _show_errors(records: list[kernel.Record], tz: tzinfo, full: bool) -> None:

@@ -9,8 +9,7 @@ import kernel
 from kernel import events as e
 from kernel.inputs import in_zone
 from kernel.log import stream_of
-from projections import timeline
-from projections.timeline import RETRY, Caption, caption, model_time, no_result
+from projections.timeline import Caption, Step, laid_out, model_time, no_result
 from projections.wording import safe
 
 from .output import STATUS_STYLES, console, one_line
@@ -28,46 +27,38 @@ class Timeline:
         self._view = view = stream_of(chat).at(upto)
         self._digits = max(3, len(str(view.head.seq if view.head else 0)))
 
-    def draw(self, records: Iterable[e.Record]) -> None:
+    def draw(self, records: Iterable[e.Record], secrets: bool) -> None:
         user = self._chat.user_id
         title = Text(one_line(self._chat.id), "bold")
         self._print(title.append(f"  user {one_line(user)}" if user else "", "not bold dim"))
-        for run in timeline.laid_out(self._view, list(records)):
+        for run in laid_out(self._view, list(records), secrets):
             self._print(Text())
             if run.start.run:
-                self._print(self._heading(run))
+                heading = Text(f"{run.title}  ", "bold")
+                heading.append(run.status, f"not bold {_STYLES.get(run.status, 'dim')}")
+                facts = [f"{in_zone(run.start.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *run.facts()]
+                self._print(heading.append("  " + one_line(" · ".join(facts)), "not bold dim"))
             for step in run.steps:
-                if step.attempt > 1:
-                    self._line(step.record.seq, RETRY, step.depth)
-                elif not step.quiet or (self._full and not step.attempt):
-                    self._draw_event(step)
+                if not step.quiet or (self._full and not step.attempt):
+                    self._draw_step(step)
                 if step.pending:
                     self._line(None, no_result(step.pending), step.depth)
 
-    def _heading(self, run: timeline.Stretch) -> Text:
-        heading = Text(f"{run.title}  ", "bold")
-        heading.append(run.status, f"not bold {_STYLES.get(run.status, 'dim')}")
-        facts = [f"{in_zone(run.start.at, self._tz):%Y-%m-%d %H:%M:%S %Z}", *timeline.facts(run)]
-        return heading.append("  " + one_line(" · ".join(facts)), "not bold dim")
-
-    def _draw_event(self, step: timeline.Placed) -> None:
-        record, depth, note = step.record, step.depth, one_line(", ".join(step.notes))
-        event, shown = record.event, caption(record.event)
-        if isinstance(event, e.ToolCall) and isinstance(event.arguments, dict):
-            shown = shown._replace(text=timeline.with_line_breaks(shown.text))
+    def _draw_step(self, step: Step) -> None:
+        seq, event, shown = step.record.seq, step.event, step.caption
+        note = one_line(", ".join(step.notes))
         if isinstance(event, e.Reply):
             if event.reasoning:
-                self._line(None if shown.text else record.seq, Caption("thinking", event.reasoning))
+                self._line(None if shown.text else seq, Caption("thinking", event.reasoning))
             note = model_time(event)
-            if not shown.text:
-                if event.stop == "end":
-                    self._line(record.seq, shown._replace(text="(empty)"), note=note)
-                elif note:
-                    self._line(record.seq, Caption("model", note))
-                return
-        self._line(record.seq, shown, depth, note)
+            if not shown.text and event.stop == "end":
+                shown = shown._replace(text="(empty)")
+            elif not shown.text:
+                shown, note = Caption("model", note), ""
+        if shown.text or not isinstance(event, e.Reply):
+            self._line(seq, shown, step.depth, note)
         if self._full and isinstance(event, e.ToolResult | e.Failure) and event.traceback:
-            self._line(None, Caption("", event.traceback), depth)
+            self._line(None, Caption("", event.traceback), step.depth)
 
     def _line(self, seq: int | None, shown: Caption, depth: int = 0, note: str = "") -> None:
         spoken = shown.label in ("user", "assistant")

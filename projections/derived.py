@@ -7,7 +7,7 @@ from kernel.log import Log, journal_of
 
 from .memory.index import INDEX
 from .reports import tables
-from .reports.projection import REPORTS
+from .reports.fold import REPORTS
 from .stored import Progress, is_built, query
 
 

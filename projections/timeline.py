@@ -1,7 +1,4 @@
-"""How `kernel replay` and the viewer lay a session out: run by run, each call with its result.
-
-One event as a label and a few words, for `replay`, `tail` and the viewer.
-"""
+"""A session as `kernel replay` and the viewer show it: run by run, each call with its result."""
 
 import json
 import re
@@ -15,30 +12,41 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from kernel import events as e
-from kernel import receipts_v1 as first_release
 from kernel.folds.calls import calls_in, meaning, pending
 from kernel.folds.history import history, is_undo, restated_run
 from kernel.folds.state import Status, fold, status_after
 from kernel.formats.settings import tools_of
 from kernel.journal.stream import Stream
 from kernel.journal.view import View
-from kernel.redaction.masking import redact
-from kernel.runs import workers as crashes
+from kernel.receipts_v1 import as_meant
+from kernel.redaction.masking import mask, redact
 from kernel.runs.outcomes import listed
+from kernel.runs.workers import crash_of, is_live
 
 from .wording import duration
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 
 
-class Placed(Struct):
-    """A record, nested in `depth` calls. It is `beside_call` if it is drawn under its own call.
+class Caption(NamedTuple):
+    """An event as a label and a few words."""
 
-    For the start of a call, `attempt` says which try it is, from 1. For all else it is 0. A
-    `quiet` one is drawn only on request. A call that has no result yet is `pending`.
+    label: str
+    text: str
+    style: str = "dim"
+
+
+class Step(Struct):
+    """A record, and its `event` as it is to be shown. It is nested in `depth` calls.
+
+    It is `beside_call` if it is drawn under its own call. For the start of a call, `attempt` says
+    which try it is, from 1. A `quiet` step is drawn only on request. A call that has no result
+    yet is `pending`.
     """
 
     record: e.Record
+    event: e.Event
+    caption: Caption
     depth: int = 0
     beside_call: bool = False
     attempt: int = 0
@@ -47,53 +55,103 @@ class Placed(Struct):
     pending: e.PendingCall | None = None
     notes: list[str] = []
 
+    @classmethod
+    def of(cls, record: e.Record, secrets: bool = False) -> "Step":
+        # Masked as an event, since some secrets are known only by the name of their field.
+        event = as_meant(record.event if secrets else redact(record.event))
+        shown = caption(event)
+        if isinstance(event, e.ToolCall) and isinstance(event.arguments, dict):
+            shown = shown._replace(text=with_line_breaks(shown.text))
+        return cls(record, event, shown)
+
+    @property
+    def tag(self) -> str:
+        return "erased" if isinstance(self.event, e.Erased) else e.tag_of(self.event)
+
 
 class Stretch(Struct):
     """A run from its `start`, or what follows an undo, which has the `status` "continued".
 
-    `records` is all of it, and `steps` what is to be drawn. If that is less, it is `partial`.
+    `records` is all of it, and `steps` what is to be drawn.
     """
 
-    title: str
     start: e.Record
     status: str
     records: list[e.Record]
-    steps: list[Placed]
-    partial: bool
+    steps: list[Step]
+
+    @property
+    def title(self) -> str:
+        first_in = _is_turn(self.start) and restated_run(self.start.event)
+        return f"Run {first_in} again" if first_in else f"Run {self.start.run}"
+
+    def timed(self) -> Iterator[tuple[str, str, float]]:
+        """Each timed reply and outermost call: "model" or "tools", its name, and its seconds."""
+        names: dict[int | None, str] = {}
+        for record in self.records:
+            match event := record.event:
+                case e.Reply() if event.duration:
+                    yield "model", event.model or "model", event.duration
+                case e.ToolCall() if not event.parent:
+                    names[record.seq] = event.name
+                case e.ToolResult() if event.duration and event.call in names:
+                    yield "tools", names[event.call], event.duration
+
+    def times(self) -> dict[str, float]:
+        """The seconds that the model took, and those of the tools."""
+        spent = dict.fromkeys(("model", "tools"), 0.0)
+        for kind, _, seconds in self.timed():
+            spent[kind] += seconds
+        return spent
+
+    def facts(self, *, times: bool = True) -> list[str]:
+        """A run's length, models, tokens and tags. With `times`, the model's and the tools' too."""
+        turn, found = self.start, list[str]()
+        if not _is_turn(turn):
+            return found
+        ends = [r.at for r in self.records if isinstance(r.event, e.Reply | e.Failure)]
+        if ends and ends[-1] > turn.at:
+            found.append(duration((ends[-1] - turn.at).total_seconds()))
+        if times and (spent := self.times())["model"]:
+            found += [f"{kind} {duration(seconds)}" for kind, seconds in spent.items() if seconds]
+        replies = [record.event for record in self.records if isinstance(record.event, e.Reply)]
+        found += map(mask, dict.fromkeys(reply.model for reply in replies if reply.model))
+        if used := [reply.usage for reply in replies if reply.usage]:
+            found.append(f"{sum(u.input for u in used):,} in, {sum(u.output for u in used):,} out")
+        if isinstance(turn.event, e.UserTurn):
+            tags = redact(e.UserTurn("", turn.event.tags)).tags or {}
+            found += [f"{name}={value}" for name, value in tags.items()]
+        return found + ["only a part of it is shown"] * (len(self.steps) < len(self.records))
 
 
-def laid_out(view: View, shown: list[e.Record]) -> Iterator[Stretch]:
+def laid_out(view: View, shown: list[e.Record], secrets: bool = False) -> Iterator[Stretch]:
     """Some records of a session, and under their calls all that came of them, however late."""
     if not shown:
         return
     seqs = {record.seq for record in shown}
     known = _with_outcomes(view, _whole_runs(view, shown), seqs)
     visible = view.still_visible(known)
-    kept, said = {record.seq for record in visible}, history(visible, nested=True)
-    calls = calls_in(said).values()
-    # Whether a worker has a call can only be told of the present.
-    stream, is_present = Stream(view.journal, view.id), view.head and view.head.seq <= view.seq
-    unanswered = listed(stream, calls) if is_present else pending(calls)
-    waiting = {call.seq: call for call in unanswered}
-    rewritten = _rewrites(view.read(known[0].seq, topic="retraction"))
+    said = history(visible, nested=True)
+    # What a framework has dropped from its history still stands.
+    undos = (record.event for record in view.read(known[0].seq, topic="retraction"))
+    rewritten = [range(u.first, u.last + 1) for u in undos if is_undo(u) and u.rewrite]
+    undone = {r.seq for r in known if not is_undo(r.event)} - {r.seq for r in visible}
+    undone = {seq for seq in undone if not any(seq in span for span in rewritten)}
     statuses = _statuses(known, said, rewritten)
+    # Whether a worker has a run or a call can only be told of the present.
+    stream, is_present = Stream(view.journal, view.id), view.head and view.head.seq <= view.seq
+    calls = calls_in(said).values()
+    waiting = {call.seq: call for call in (listed(stream, calls) if is_present else pending(calls))}
     if is_present and statuses.get(turn := stream.now().state.turn) == "unfinished":
-        if crashes.crash_of(stream):
+        if crash_of(stream):
             statuses[turn] = "crashed"
-        elif crashes.is_live(stream):
+        elif is_live(stream):
             statuses[turn] = "running"
-    kept |= {record.seq for record in known if any(record.seq in gone for gone in rewritten)}
-
-    for start, records in _regrouped(known, view.read(known[-1].seq, topic="child"), shown):
-        steps = list(_in_order(records, seqs, start.run))
-        for step in steps:
-            record = step.record
-            is_known = record.seq <= known[-1].seq
-            step.undone = is_known and record.seq not in kept and not is_undo(record.event)
-            step.pending = waiting.get(record.seq)
-        if steps:
-            status, partial = statuses.get(start.seq, "continued"), len(steps) < len(records)
-            yield Stretch(_title(start), start, status, records, steps, partial)
+    for start, records in _stretches(known, view.read(known[-1].seq, topic="child"), seqs):
+        if steps := list(_steps(records, seqs, start.run, secrets)):
+            for step in steps:
+                step.undone, step.pending = step.record.seq in undone, waiting.get(step.record.seq)
+            yield Stretch(start, statuses.get(start.seq, "continued"), records, steps)
 
 
 def _whole_runs(view: View, shown: list[e.Record]) -> list[e.Record]:
@@ -119,11 +177,10 @@ def _with_outcomes(view: View, records: list[e.Record], shown: set[int]) -> list
     return records if is_settled else [*records, *view.read(records[-1].seq)]
 
 
-def _regrouped(
-    known: list[e.Record], later_children: Iterable[e.Record], shown: list[e.Record]
+def _stretches(
+    known: list[e.Record], later_children: Iterable[e.Record], shown: set[int]
 ) -> list[tuple[e.Record, list[e.Record]]]:
     """Each stretch that is shown: its first record, and those that belong to it."""
-    seqs = {record.seq for record in shown}
     found: list[tuple[e.Record, list[e.Record]]] = []
     of_call: dict[int | None, list[e.Record]] = {}
     of_run: dict[int, list[e.Record]] = {}
@@ -140,7 +197,7 @@ def _regrouped(
             found.append((record, []))
         own, before = home(record.event) or found[-1][1], record.event
         own.append(record)
-        if record.seq in seqs or e.call_of(record.event) in of_call:
+        if record.seq in shown or e.call_of(record.event) in of_call:
             if record.run and own is found[-1][1]:
                 of_run[record.run] = own
             if e.tag_of(record.event) == "tool_call":
@@ -151,7 +208,7 @@ def _regrouped(
     return found
 
 
-def _in_order(records: list[e.Record], shown: set[int], run: int) -> Iterator[Placed]:
+def _steps(records: list[e.Record], shown: set[int], run: int, secrets: bool) -> Iterator[Step]:
     """What belongs to a call comes straight after it, and a sub-agent before the call's result."""
     calls = {r.seq for r in records if e.tag_of(r.event) == "tool_call"}
     under: dict[int | None, list[e.Record]] = defaultdict(list)
@@ -169,14 +226,17 @@ def _in_order(records: list[e.Record], shown: set[int], run: int) -> Iterator[Pl
         event, attempt = record.event, 0
         if isinstance(event, e.ToolStarted) and event.arguments is None:
             attempt = attempts[event.call] = attempts[event.call] + 1
-        is_child = isinstance(event, e.Child)
         of_this_run = isinstance(event, e.Child) and not event.call and event.run in (0, run)
         came_later = of_this_run and is_drawn and record.run != run
         if drawn := record.seq in shown or beside_call or came_later:
-            drawn_elsewhere = is_child and not (beside_call or of_this_run)
-            quiet = attempt == 1 or _is_bookkeeping(event) or drawn_elsewhere
-            notes = _notes(record, beside_call, run)
-            yield Placed(record, depth, beside_call, attempt, quiet, notes=notes)
+            step = Step.of(record, secrets)
+            step.depth, step.beside_call, step.attempt = depth, beside_call, attempt
+            drawn_elsewhere = isinstance(event, e.Child) and not (beside_call or of_this_run)
+            step.quiet = attempt == 1 or _is_bookkeeping(event) or drawn_elsewhere
+            step.notes = _notes(record, beside_call, run)
+            if attempt > 1:
+                step.caption = Caption("retry", "started again", "yellow")
+            yield step
         for inner in reversed(under[record.seq]):
             todo.append((inner, depth + isinstance(inner.event, e.ToolCall), drawn))
 
@@ -208,31 +268,6 @@ def _is_turn(record: e.Record) -> bool:
     return e.tag_of(record.event) == "user"
 
 
-def with_line_breaks(text: str) -> str:
-    """JSON, or a call's arguments, with each string of several lines written as a block."""
-
-    def block(literal: re.Match[str]) -> str:
-        with suppress(ValueError):
-            if "\\n" in literal[0] and "\n" in (value := json.loads(literal[0])).strip():
-                # Indented, so that no line of it can pose as the end of the block.
-                lines = indent(value.removesuffix("\n"), "  ")
-                return f'"""\n{lines}\n"""'
-        return literal[0]
-
-    return _JSON_STRING.sub(block, text)
-
-
-def _title(turn: e.Record) -> str:
-    first_in = _is_turn(turn) and restated_run(turn.event)
-    return f"Run {first_in} again" if first_in else f"Run {turn.run}"
-
-
-def _rewrites(retractions: Iterable[e.Record]) -> list[range]:
-    """The seqs that a framework dropped from its history. What happened there still stands."""
-    events = (record.event for record in retractions)
-    return [range(u.first, u.last + 1) for u in events if isinstance(u, e.Retraction) and u.rewrite]
-
-
 def _statuses(
     records: Iterable[e.Record], history: list[e.Record], rewritten: list[range]
 ) -> dict[int, str]:
@@ -256,31 +291,6 @@ def _statuses(
     return gone | dict(current.values())
 
 
-def facts(stretch: Stretch, *, times: bool = True) -> list[str]:
-    """A run's length, models, tokens and tags. With `times`, the model's and the tools' too."""
-    turn, run, found = stretch.start, stretch.records, list[str]()
-    if not _is_turn(turn):
-        return found
-    replies = [r for r in run if isinstance(r.event, e.Reply | e.Failure)]
-    if replies and replies[-1].at > turn.at:
-        found.append(duration((replies[-1].at - turn.at).total_seconds()))
-    spent = [r.event.duration for r in run if isinstance(r.event, e.Reply) and r.event.duration]
-    if times and spent:
-        found.append(f"model {duration(sum(spent))}")
-        outer = {r.seq for r in run if isinstance(r.event, e.ToolCall) and not r.event.parent}
-        results = [r.event for r in run if isinstance(r.event, e.ToolResult)]
-        if waited := sum(result.duration or 0 for result in results if result.call in outer):
-            found.append(f"tools {duration(waited)}")
-    models = [r.event.model for r in run if isinstance(r.event, e.Reply) and r.event.model]
-    found += dict.fromkeys(models)
-    if used := [r.event.usage for r in run if isinstance(r.event, e.Reply) and r.event.usage]:
-        found.append(f"{sum(u.input for u in used):,} in, {sum(u.output for u in used):,} out")
-    if isinstance(turn.event, e.UserTurn):
-        tags = redact(e.UserTurn("", turn.event.tags)).tags or {}
-        found += [f"{name}={value}" for name, value in tags.items()]
-    return found + ["only a part of it is shown"] * stretch.partial
-
-
 def what_went_wrong(records: list[e.Record]) -> Iterator[e.Record]:
     """Errors, failures, replies cut short and calls with no result, after what led to each."""
     calls = {r.seq for r in records if e.tag_of(r.event) == "tool_call"}
@@ -302,25 +312,14 @@ def _is_wrong(event: e.Event) -> bool:
     return e.tag_of(event) in ("failure", "damaged")
 
 
-class Caption(NamedTuple):
-    label: str
-    text: str
-    style: str = "dim"
-
-
-RETRY = Caption("retry", "started again", "yellow")
-
-
 def caption(event: e.Event) -> Caption:
-    match event := first_release.as_meant(event):
+    match event := as_meant(event):
         case e.Instructions():
             return Caption("system", event.text)
         case e.UserTurn():
             return Caption("user", _with_media(event.text, event.media), "cyan")
         case e.Reply():
-            stop = (
-                f"[stopped: {event.stop}]" if event.stop not in (None, "end", "tool_calls") else ""
-            )
+            stop = "" if event.stop in (None, "end", "tool_calls") else f"[stopped: {event.stop}]"
             text = "\n".join(filter(None, [_with_media(event.text, event.media), stop]))
             return Caption("assistant", text, "yellow" if stop else "green")
         case e.ToolCall():
@@ -335,49 +334,13 @@ def caption(event: e.Event) -> Caption:
         case e.Note():
             return Caption("note", f"({event.scope}{', held' * event.held}) {event.text}", "blue")
         case e.Summary():
-            return Caption(
-                "summary", f"of the events through {event.upto}, by {event.by}\n{event.text}"
-            )
-        case e.Score():
-            comment = f": {event.comment}" if event.comment else ""
-            return Caption(
-                "score", f"{event.name}={event.value} for run {event.run}{comment}", "blue"
-            )
-        case e.Custom():
-            return Caption(
-                "custom", f"{event.name} {'' if event.data is None else _json(event.data)}"
-            )
-    return _bookkeeping(event)
-
-
-def no_result(call: e.PendingCall) -> Caption:
-    if call.running:
-        return Caption("… open", "an equal call is running" if call.equals else "running", "yellow")
-    if call.equals:
-        return Caption("? unknown", "not run: an equal call may have run", "yellow")
-    if call.reason == "unguarded":
-        return Caption("? unknown", "no result: not known whether it ran", "yellow")
-    if call.uncertain:
-        return Caption("? unknown", "no result: it may have run", "yellow")
-    if call.held:
-        return Caption("… open", "waiting for approval", "yellow")
-    allowed = "allowed: it runs when the agent next resumes"
-    return Caption("… open", allowed if call.allowed else "not run", "yellow")
-
-
-def model_time(reply: e.Reply) -> str:
-    first = "" if reply.first_token is None else f", first token at {duration(reply.first_token)}"
-    return "" if reply.duration is None else duration(reply.duration) + first
-
-
-def signature(name: str, arguments: dict[str, Any] | str) -> str:
-    if isinstance(arguments, dict):
-        arguments = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
-    return f"{name}({arguments})"
-
-
-def _bookkeeping(event: e.Event) -> Caption:
-    match event:
+            about = f"of the events through {event.upto}, by {event.by}"
+            return Caption("summary", f"{about}\n{event.text}")
+        case e.Score(name, value, run, comment):
+            reason = f": {comment}" if comment else ""
+            return Caption("score", f"{name}={value} for run {run}{reason}", "blue")
+        case e.Custom(name, data):
+            return Caption("custom", f"{name} {'' if data is None else _json(data)}")
         case e.ToolStarted(name=str(name), arguments=dict(arguments)):
             return Caption("edited", signature(name, arguments), "yellow")
         case e.State("kernel", "crashed"):
@@ -431,6 +394,46 @@ def _bookkeeping(event: e.Event) -> Caption:
         case e.Unknown():
             return Caption("unknown", f"{event.tag}, version {event.version}")
     return Caption("✗ damaged", "unreadable or missing; run `kernel verify`", "red")
+
+
+def no_result(call: e.PendingCall) -> Caption:
+    if call.running:
+        return Caption("… open", "an equal call is running" if call.equals else "running", "yellow")
+    if call.equals:
+        return Caption("? unknown", "not run: an equal call may have run", "yellow")
+    if call.reason == "unguarded":
+        return Caption("? unknown", "no result: not known whether it ran", "yellow")
+    if call.uncertain:
+        return Caption("? unknown", "no result: it may have run", "yellow")
+    if call.held:
+        return Caption("… open", "waiting for approval", "yellow")
+    allowed = "allowed: it runs when the agent next resumes"
+    return Caption("… open", allowed if call.allowed else "not run", "yellow")
+
+
+def model_time(reply: e.Reply) -> str:
+    first = "" if reply.first_token is None else f", first token at {duration(reply.first_token)}"
+    return "" if reply.duration is None else duration(reply.duration) + first
+
+
+def signature(name: str, arguments: dict[str, Any] | str) -> str:
+    if isinstance(arguments, dict):
+        arguments = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+    return f"{name}({arguments})"
+
+
+def with_line_breaks(text: str) -> str:
+    """JSON, or a call's arguments, with each string of several lines written as a block."""
+
+    def block(literal: re.Match[str]) -> str:
+        with suppress(ValueError):
+            if "\\n" in literal[0] and "\n" in (value := json.loads(literal[0])).strip():
+                # Indented, so that no line of it can pose as the end of the block.
+                lines = indent(value.removesuffix("\n"), "  ")
+                return f'"""\n{lines}\n"""'
+        return literal[0]
+
+    return _JSON_STRING.sub(block, text)
 
 
 def settings(data: dict[str, Any]) -> str:

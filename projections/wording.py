@@ -30,8 +30,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
 
 
-def cost(known: float, *, complete: bool, places: int = 4) -> str:
+def version(value: str | None) -> str:
+    return "(none)" if value is None else value
+
+
+def cost(known: float | None, *, complete: bool, places: int = 4) -> str:
     """`known` dollars, which are only part of the cost unless it is `complete`."""
+    if known is None:
+        return "unknown"
     amount = "<$0.0001" if 0 < known < 0.0001 else f"${known:,.{places}f}"
     return amount if complete else f"{amount} + unknown"
 

@@ -13,8 +13,7 @@ from kernel.events import Record, Score
 from kernel.formats.payloads import encodable
 from kernel.redaction.masking import mask, redact
 
-from ..reports.runs import shown
-from ..reports.tables import micros
+from ..reports.tables import micros, shown
 from ..wording import counted
 from .spans import Attributes, Span
 

@@ -1,38 +1,29 @@
-"""Versions side by side, and what differs between them by more than chance.
-
-What each run of a period used, how it failed, and which version it belongs to.
-
-A comparison as a table of text, for the command and for the report page.
-"""
-
-from __future__ import annotations
+"""The report `compare`: versions side by side, and what differs by more than chance."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate, pairwise
 from math import log
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack
 
 from msgspec import Struct, field
 from msgspec.structs import replace
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Table, func, select
 
-from kernel.inputs import When, Zone
 from kernel.prices import PriceList
 
 from ..stored import unescape
 from ..wording import cost, duration, percent
 from . import tables
-from .filters import Kind, Scores, Tags, check_by
-from .measures import Rate, differ
-from .ratings import Rating, summed
-from .runs import scores_of, shown
+from .filters import Filters, Kind, Scores, check_by
+from .measures import Latency, Rate, Rating, differ, latency, ratings
 from .scope import ReportScope, Source
-from .state import Run
-from .trends import Latency, latency
+from .tables import Run
 from .usage import UsageRow, dollars, usage_in
 
+# More than this do not fit side by side.
+MOST_VERSIONS = 8
 _DIFFERENCES = 10
 _MUCH_SMALLER = 5
 _INSTANT = 1e-6
@@ -44,6 +35,10 @@ _MORE_IS_BETTER = {
 }
 
 Verdict: TypeAlias = Literal["better", "worse", "higher", "lower", "changed"]
+# A figure as text, with a verdict if it differs from the version before by more than chance.
+Cell: TypeAlias = tuple[str, Verdict | None]
+# A failure's kind, tool and pattern, by the number of its cause.
+_Causes: TypeAlias = dict[int, tuple[Kind, str | None, str]]
 
 
 class Version(Struct, kw_only=True):
@@ -94,6 +89,10 @@ class Difference(Struct, frozen=True):
     runs: int = 0
     runs_before: int = 0
 
+    @property
+    def verdict(self) -> Verdict:
+        return "worse" if self.rate > self.rate_before else "better"
+
 
 class Comparison(Struct, frozen=True):
     """Iterating gives the `rows`, in the order in which the versions first ran.
@@ -109,6 +108,22 @@ class Comparison(Struct, frozen=True):
         return iter(self.rows)
 
 
+class Sample(Struct, gc=False):
+    """One run, with all that happened in it, after the end of the period too."""
+
+    run: Run
+    scores: Scores
+    used: UsageRow = field(default_factory=UsageRow)
+    models: set[str] = set()
+    model_times: list[float] = []
+    tool_times: list[float] = []
+    causes: set[int] = set()
+
+    @property
+    def is_unpriced(self) -> bool:
+        return self.used.cost is None and bool(self.models or self.used.input or self.used.output)
+
+
 class _Side(Struct):
     """`rates` are by measure and, for a score that is a word, that word."""
 
@@ -117,26 +132,15 @@ class _Side(Struct):
     causes: Counter[int]
 
 
-def compare(
-    source: Source,
-    *,
-    by: str = "model",
-    since: When | None = None,
-    until: When | None = None,
-    user: str | None = None,
-    tags: Tags | None = None,
-    scores: Scores | None = None,
-    tz: Zone | None = None,
-) -> Comparison:
+def compare(source: Source, *, by: str = "model", **filters: Unpack[Filters]) -> Comparison:
     """Set the runs that began in a period side by side, by `tag:NAME`, `model` or `day`.
 
     Each version is tested against the one before it. Equal versions are said to differ in
     anything in about one comparison of a hundred at most.
     """
-    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
-    check_by(by)
-    found, causes = scope.answer(lambda connection: samples(connection, scope))
-    sides = [_side(value, its) for value, its in by_version(found, scope, by).items()]
+    scope = ReportScope.of(source, **filters)
+    found, causes = versions(scope, by)
+    sides = [_side(value, its) for value, its in found.items()]
     named = [side for side in sides if side.row.value is not None]
     # Where only one version has the tag, the runs without it are presumably the old one.
     tested = sides if len(named) == 1 and by != "model" else named
@@ -150,6 +154,68 @@ def compare(
     differences.sort(key=lambda d: (not d.supported, -abs(d.rate - d.rate_before), d.pattern))
     listed = max(_DIFFERENCES, sum(difference.supported for difference in differences))
     return Comparison(by, [side.row for side in sides], differences[:listed])
+
+
+def ways_to_compare(scope: ReportScope) -> list[str]:
+    """Each `by`, the most telling first. A tag is one unless every run has the same value."""
+    runs, found = scope.tag_counts()
+    varying = [name for name, values in found.items() if max(values.values()) < runs]
+    varying.sort(key=lambda name: (-found[name].total(), name))
+    # A tag with a new value for almost every run hardly names a version.
+    ids = {n for n in varying if len(found[n]) > max(MOST_VERSIONS, found[n].total() / 2)}
+    tags = [f"tag:{name}" for name in varying if name not in ids]
+    return [*tags, "model", "day", *(f"tag:{name}" for name in varying if name in ids)]
+
+
+def versions(scope: ReportScope, by: str) -> tuple[dict[str | None, list[Sample]], _Causes]:
+    """The runs of each version, in the order in which those first ran. None comes first."""
+    check_by(by)
+    samples, causes = scope.answer(lambda connection: _samples(connection, scope))
+    found: dict[str | None, list[Sample]] = defaultdict(list, {None: []})
+    tags = cache(tables.shown_labels)
+    for sample in samples:
+        if by == "day":
+            found[scope.day(sample.run.at).isoformat()].append(sample)
+        elif by == "model":
+            found[unescape(" + ".join(sorted(sample.models))) or None].append(sample)
+        else:
+            found[tags(sample.run.tags).get(by.removeprefix("tag:"))].append(sample)
+    return {value: its for value, its in found.items() if its}, causes
+
+
+def _samples(connection: Connection, scope: ReportScope) -> tuple[list[Sample], _Causes]:
+    """The runs that began in the period, oldest first."""
+    c, session, scores = tables.runs.c, tables.sessions.c, cache(tables.shown_labels)
+    runs = (Run(*row) for row in connection.execute(scope.begun().order_by(c.at, c.position)))
+    found = {(run.session, run.run): Sample(run, scores(run.scores)) for run in runs}
+    causes: _Causes = {}
+    if not found:
+        return [], causes
+    if scope.until is not None:
+        end = select(func.max(session.last_at)).where(session.session.in_(scope.begun(c.session)))
+        scope = replace(scope, until=connection.execute(end).scalar_one() + 1)
+
+    def rows(table: Table, names: str, *only: Any) -> Iterator[tuple[Any, ...]]:
+        """Some columns of the table's rows in order, each after the sample of its run."""
+        wanted = scope.select(table, *table.c["session", "run", *names.split()]).where(*only)
+        for id, run, *values in connection.execute(wanted.order_by(table.c.at, table.c.position)):
+            if sample := found.get((id, run)):
+                yield sample, *values
+
+    for used in usage_in(connection, scope, "run", PriceList()):
+        if sample := found.get((used.session or "", used.run or 0)):
+            sample.used = used
+    for sample, model, took in rows(tables.replies, "model duration", tables.replies.c.part == 0):
+        if model:
+            sample.models.add(model)
+        if took is not None:
+            sample.model_times.append(took)
+    for sample, took in rows(tables.calls, "duration", tables.calls.c.duration.is_not(None)):
+        sample.tool_times.append(took)
+    for sample, cause, kind, tool, pattern in rows(tables.failures, "cause kind tool pattern"):
+        sample.causes.add(cause)
+        causes[cause] = kind, tool and unescape(tool), unescape(pattern)
+    return list(found.values()), causes
 
 
 def _pairs(sides: list[_Side]) -> Iterator[tuple[_Side, _Side]]:
@@ -184,7 +250,7 @@ def _side(value: str | None, found: list[Sample]) -> _Side:
 
 def _version(value: str | None, found: list[Sample]) -> Version:
     runs = [sample.run for sample in found]
-    outcomes = Counter(run.status for run in runs)
+    outcomes = Counter(outcome for run in runs for outcome in run.outcomes)
     calls, errors = sum(run.tool_calls for run in runs), sum(run.tool_errors for run in runs)
     costs = [s.used.known_cost for s in found if s.used.known_cost is not None]
     known = dollars(sum(costs)) if costs else None
@@ -193,7 +259,7 @@ def _version(value: str | None, found: list[Sample]) -> Version:
         runs=len(runs),
         completed=outcomes["completed"],
         failed=outcomes["failed"],
-        hung_up=sum(run.hung_up for run in runs if run.status == "failed"),
+        hung_up=outcomes["hung_up"],
         unfinished=outcomes["unfinished"],
         tool_calls=calls,
         tool_errors=errors,
@@ -205,7 +271,7 @@ def _version(value: str | None, found: list[Sample]) -> Version:
         known_cost=known,
         model_time=latency(took for sample in found for took in sample.model_times),
         tool_time=latency(took for sample in found for took in sample.tool_times),
-        scores=summed(sample.scores for sample in found),
+        scores=ratings(sample.scores for sample in found),
     )
 
 
@@ -223,14 +289,14 @@ def _verdicts(old: _Side, new: _Side, questions: int) -> Iterator[tuple[str, Ver
         (measure, word), was, now = key, rate(old, key), rate(new, key)
         if not differ(was, now, questions):
             continue
-        rose = now.amount / now.base > was.amount / was.base
+        rose = now.exceeds(was)
         if measure in _MORE_IS_BETTER:
             yield measure, "better" if rose == _MORE_IS_BETTER[measure] else "worse"
         else:
             yield measure, "changed" if word else "higher" if rose else "lower"
 
 
-def _failures(old: _Side, new: _Side, causes: Causes, questions: int) -> Iterator[Difference]:
+def _failures(old: _Side, new: _Side, causes: _Causes, questions: int) -> Iterator[Difference]:
     for cause in sorted(old.causes | new.causes):
         was, now = (Rate.share(side.causes[cause], side.row.runs) for side in (old, new))
         if was.value != now.value:
@@ -246,199 +312,42 @@ def _failures(old: _Side, new: _Side, causes: Causes, questions: int) -> Iterato
             )
 
 
-# More than this do not fit side by side.
-MOST_VERSIONS = 8
-
-# A failure's kind, tool and pattern, by the number of its cause.
-Causes: TypeAlias = dict[int, tuple[Kind, str | None, str]]
-
-
-class Sample(Struct, gc=False):
-    """One run, with all that happened in it, after the end of the period too."""
-
-    run: Run
-    used: UsageRow = field(default_factory=UsageRow)
-    models: set[str] = set()
-    model_times: list[float] = []
-    tool_times: list[float] = []
-    causes: set[int] = set()
-    scores: dict[str, float | str] = {}
-
-    @property
-    def is_unpriced(self) -> bool:
-        return self.used.cost is None and bool(self.models or self.used.input or self.used.output)
+def lines(rows: list[Version]) -> Iterator[tuple[str, list[Cell]]]:
+    """A table for the command and the pages: each figure that any version has, as text."""
+    if any(new.before not in (None, old.value) for old, new in pairwise(rows)):
+        yield "set against", [(row.before or "–", None) for row in rows]
+    scores = sorted({name for row in rows for name in row.scores})
+    for line in zip(*(_figures(row, scores) for row in rows), strict=True):
+        if any(text for _, text, _ in line):
+            yield line[0][0], [(text or "–", verdict) for _, text, verdict in line]
 
 
-def samples(connection: Connection, scope: ReportScope) -> tuple[list[Sample], Causes]:
-    """The runs that began in the period, oldest first."""
-    runs, sessions = tables.runs, tables.sessions
-    chosen = select(runs).where(runs.c.shared == 0, *scope.covers(runs))
-    rows = connection.execute(chosen.order_by(runs.c.at, runs.c.position))
-    found = {(row[0], row[1]): Sample(Run(*row)) for row in rows}
-    causes: Causes = {}
-    if not found:
-        return [], causes
-    for key, scores in scores_of(connection, chosen.subquery()).items():
-        found[key].scores = scores
-    if scope.until is not None:
-        theirs = sessions.c.session.in_(select(chosen.subquery().c.session))
-        end = connection.execute(select(func.max(sessions.c.last_at)).where(theirs)).scalar_one()
-        scope = replace(scope, until=end + 1)
+def _figures(row: Version, scores: list[str]) -> Iterator[tuple[str, str | None, Verdict | None]]:
+    """A version's column: for each line its label, its text if it has any, and its verdict."""
+    runs, tokens, verdict = row.runs, row.input + row.output, row.verdicts.get
 
-    for used in usage_in(connection, scope, "run", PriceList()):
-        if sample := found.get((used.session, used.run)):
-            sample.used = used
-    c = tables.replies.c
-    replies = select(c.session, c.run, c.model, c.duration).where(c.part == 0)
-    replies = replies.where(*scope.covers(tables.replies))
-    for session, run, model, took in connection.execute(replies):
-        if sample := found.get((session, run)):
-            if model:
-                sample.models.add(model)
-            if took is not None:
-                sample.model_times.append(took)
-    c = tables.calls.c
-    timed = select(c.session, c.run, c.duration).where(c.duration.is_not(None))
-    for session, run, took in connection.execute(timed.where(*scope.covers(tables.calls))):
-        if sample := found.get((session, run)):
-            sample.tool_times.append(took)
-    c = tables.failures.c
-    faults = select(c.session, c.run, c.cause, c.kind, c.tool, c.pattern)
-    faults = faults.where(*scope.covers(tables.failures)).order_by(c.at, c.position)
-    for session, run, cause, kind, tool, pattern in connection.execute(faults):
-        if sample := found.get((session, run)):
-            sample.causes.add(cause)
-            causes[cause] = kind, tool and unescape(tool), unescape(pattern)
-    return list(found.values()), causes
+    def share(count: int) -> str | None:
+        return percent(count / runs) if count else None
 
-
-def by_version(found: list[Sample], scope: ReportScope, by: str) -> dict[str | None, list[Sample]]:
-    """In the order in which they first ran, after the runs that have no version."""
-    name = by.removeprefix("tag:")
-
-    @cache
-    def tag(lines: str) -> str | None:
-        value = tables.tags_in(lines).get(name)
-        return value and shown(name, value)
-
-    def version(sample: Sample) -> str | None:
-        if by == "day":
-            return scope.day(sample.run.at).isoformat()
-        if by == "model":
-            return unescape(" + ".join(sorted(sample.models))) or None
-        return tag(sample.run.tags)
-
-    versions: defaultdict[str | None, list[Sample]] = defaultdict(list, {None: []})
-    for sample in found:
-        versions[version(sample)].append(sample)
-    return {value: its for value, its in versions.items() if its}
-
-
-def tag_counts(scope: ReportScope) -> tuple[int, dict[str, Counter[str]]]:
-    """How many runs there are, and for each tag, how many have each of its values."""
-    c = tables.runs.c
-    counts = select(c.tags, func.count()).where(c.shared == 0, *scope.covers(tables.runs))
-    total, found = 0, defaultdict[str, Counter[str]](Counter)
-    for lines, count in scope.answer(lambda held: held.execute(counts.group_by(c.tags)).all()):
-        total += count
-        for name, value in tables.tags_in(lines).items():
-            found[name][value] += count
-    return total, found
-
-
-def ways_to_compare(scope: ReportScope) -> list[str]:
-    """Each `by`, the most telling first. A tag is one unless every run has the same value."""
-    runs, found = tag_counts(scope)
-    varying = [name for name, values in found.items() if max(values.values()) < runs]
-    varying.sort(key=lambda name: (-found[name].total(), name))
-    # A tag with a new value for almost every run hardly names a version.
-    ids = {n for n in varying if len(found[n]) > max(MOST_VERSIONS, found[n].total() / 2)}
-    versions = [f"tag:{name}" for name in varying if name not in ids]
-    return [*versions, "model", "day", *(f"tag:{name}" for name in varying if name in ids)]
-
-
-_WORDS = 3
-
-
-class Cell(NamedTuple):
-    """It has a `verdict` if it differs from the version before by more than chance explains."""
-
-    text: str
-    verdict: Verdict | None = None
-
-
-def latest(found: Comparison, most: int | None) -> Comparison:
-    """The versions that began last, and the supported differences that came with them."""
-    rows = found.rows[-(most or MOST_VERSIONS) :]
-    values = {row.value for row in rows}
-    theirs = [each for each in found.differences if each.supported and each.value in values]
-    return Comparison(found.by, rows, theirs)
-
-
-def name(value: str | None) -> str:
-    return "(none)" if value is None else value
-
-
-def rating(given: Rating) -> str:
-    parts = [] if given.mean is None else [f"{given.mean:,.2f}"]
-    parts += [f"{word} {count / given.runs:.0%}" for word, count in [*given.words.items()][:_WORDS]]
-    return ", ".join(parts) + ", …" * (len(given.words) > _WORDS)
-
-
-def lines(found: Comparison) -> Iterator[tuple[str, list[Cell]]]:
-    """Each measure that any version has, with a cell for each version."""
-    if any(new.before not in (None, old.value) for old, new in pairwise(found)):
-        yield "set against", [Cell(row.before or "–") for row in found]
-    for label, measure, word in _LINES:
-        texts = [word(row) for row in found]
-        if any(texts):
-            cells = zip(texts, found, strict=True)
-            yield label, [Cell(text or "–", row.verdicts.get(measure or "")) for text, row in cells]
-    for score in sorted({score for row in found for score in row.scores}):
-        yield f"score {score}", [_score(row, score) for row in found]
-
-
-def _score(row: Version, score: str) -> Cell:
-    given = row.scores.get(score)
-    text = f"{rating(given)} ({given.runs:,} rated)" if given else "–"
-    return Cell(text, row.verdicts.get(f"score:{score}"))
-
-
-def _cost(row: Version) -> str | None:
-    if row.known_cost is None:
-        return "unknown" if row.input or row.output else None
-    return cost(row.known_cost / row.runs, complete=row.cost is not None)
-
-
-def _tokens(row: Version) -> str | None:
-    return f"{total / row.runs:,.0f}" if (total := row.input + row.output) else None
-
-
-def _time(took: Latency | None, tail: bool = False) -> str | None:
-    return duration(took.p95 if tail else took.median) if took else None
-
-
-def _share(count: int, row: Version) -> str | None:
-    return percent(count / row.runs) if count else None
-
-
-# The label, the measure that is tested, if one is, and the text.
-_LINES: list[tuple[str, str | None, Callable[[Version], str | None]]] = [
-    ("runs", None, lambda v: f"{v.runs:,}"),
-    ("completed", "completed", lambda v: percent(v.completed / v.runs)),
-    ("failed", "failed", lambda v: _share(v.failed - v.hung_up, v)),
-    ("client hung up", None, lambda v: _share(v.hung_up, v)),
-    ("unfinished", None, lambda v: _share(v.unfinished, v)),
-    (
-        "tool error rate",
-        "tool_error_rate",
-        lambda v: None if v.tool_error_rate is None else percent(v.tool_error_rate),
-    ),
-    ("tool calls a run", "tool_calls", lambda v: f"{v.tool_calls / v.runs:,.2f}"),
-    ("tokens a run", "tokens", _tokens),
-    ("cost a run", "cost", _cost),
-    ("model time, median", "model_time", lambda v: _time(v.model_time)),
-    ("model time, 95th", None, lambda v: _time(v.model_time, tail=True)),
-    ("tool time, median", "tool_time", lambda v: _time(v.tool_time)),
-    ("tool time, 95th", None, lambda v: _time(v.tool_time, tail=True)),
-]
+    yield "runs", f"{runs:,}", None
+    yield "completed", percent(row.completed / runs), verdict("completed")
+    yield "failed", share(row.failed - row.hung_up), verdict("failed")
+    yield "client hung up", share(row.hung_up), None
+    yield "unfinished", share(row.unfinished), None
+    errors = None if row.tool_error_rate is None else percent(row.tool_error_rate)
+    yield "tool error rate", errors, verdict("tool_error_rate")
+    yield "tool calls a run", f"{row.tool_calls / runs:,.2f}", verdict("tool_calls")
+    yield "tokens a run", f"{tokens / runs:,.0f}" if tokens else None, verdict("tokens")
+    each = cost(row.known_cost and row.known_cost / runs, complete=row.cost is not None)
+    yield "cost a run", each if tokens or row.known_cost is not None else None, verdict("cost")
+    for what, took in ("model", row.model_time), ("tool", row.tool_time):
+        yield (
+            f"{what} time, median",
+            duration(took.median) if took else None,
+            verdict(f"{what}_time"),
+        )
+        yield f"{what} time, 95th", duration(took.p95) if took else None, None
+    for name in scores:
+        given = row.scores.get(name)
+        text = f"{given} ({given.runs:,} rated)" if given else None
+        yield f"score {name}", text, verdict(f"score:{name}")

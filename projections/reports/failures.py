@@ -1,9 +1,9 @@
-"""What fails, how often, since when and where."""
+"""The report `failures`: what fails, how often, since when and where."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from datetime import UTC, datetime
-from typing import Literal, get_args
+from typing import Literal, Unpack, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,16 +11,17 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from kernel.errors import InvalidInput
 from kernel.events import ToolResult
-from kernel.inputs import When, Zone
 from kernel.journal.stream import Stream
 
 from ..stored import unescape
 from . import tables
-from .figures import runs_to_check, unbacked_numbers
-from .filters import Kind, Scores, Tags
+from .figures import unbacked_numbers
+from .filters import Filters, Kind, check_choice
 from .measures import Rate, differ
 from .scope import ReportScope, Source
-from .state import Fault
+from .tables import Fault
+
+_RunKey = tuple[str, int]
 
 _EXAMPLES = 5
 _LISTED_IF_ANY = ("hung_up", "crashed", "limit_exceeded", "unbacked_number")
@@ -94,16 +95,11 @@ class Failures(Struct, frozen=True):
 def failures(
     source: Source,
     *,
-    since: When | None = None,
-    until: When | None = None,
-    user: str | None = None,
-    tags: Tags | None = None,
-    scores: Scores | None = None,
-    tz: Zone | None = None,
     tool: str | None = None,
     kind: Kind | None = None,
     unbacked: bool = False,
     is_error: Callable[[ToolResult], object] | None = None,
+    **filters: Unpack[Filters],
 ) -> Failures:
     """Group the failures of a period by kind, tool and pattern. Secrets are masked.
 
@@ -113,31 +109,31 @@ def failures(
     whole log or session is then read. `unbacked` also reads the period's sessions for replies
     that state a figure which nothing before them supports.
     """
-    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
+    scope = ReportScope.of(source, **filters)
     if is_error is not None and not callable(is_error):
         raise InvalidInput("is_error must be a function that takes a ToolResult.")
-    if kind is not None and kind not in get_args(Kind):
-        raise InvalidInput(f"kind must be one of {', '.join(get_args(Kind))}, not {kind!r}.")
+    check_choice("kind", kind, Kind)
     if not isinstance(tool, str | None):
         raise InvalidInput(f"tool must be the name of a tool, not {tool!r}.")
     unbacked = unbacked or kind == "unbacked_number"
+    name, reply = tables.calls.c.tool, tables.replies.c
+    called = scope.select(tables.calls, name, func.count()).group_by(name)
+    replied = scope.select(tables.replies, reply.session, reply.run).distinct()
 
-    def ask(connection: Connection) -> tuple[list[FailureGroup], Counter[str], dict[str, set[int]]]:
-        to_check = runs_to_check(connection, scope) if unbacked else {}
-        rated = _with_rates(connection, scope, _stored_groups(connection, scope))
-        return list(rated), _calls(connection, scope), to_check
+    def ask(connection: Connection) -> tuple[list[FailureGroup], Counter[str], set[_RunKey]]:
+        groups = _with_rates(connection, scope, _stored_groups(connection, scope))
+        calls = Counter({unescape(tool): count for tool, count in connection.execute(called)})
+        runs = connection.execute(replied) if unbacked else ()
+        return groups, calls, {(session, run) for session, run in runs}
 
     groups, calls, to_check = scope.answer(ask, is_error)
     groups += _unbacked_groups(scope, to_check)
     tools = [found for found in _tools(calls, groups) if tool in (None, found.tool)]
-    groups = [
-        group for group in groups if tool in (None, group.tool) and kind in (None, group.kind)
-    ]
-    groups.sort(key=_most_often_first)
+    groups = [each for each in groups if tool in (None, each.tool) and kind in (None, each.kind)]
     by_kind = {each: 0 for each in get_args(Kind) if each not in _LISTED_IF_ANY}
     if unbacked:
         by_kind["unbacked_number"] = 0
-    for group in groups:
+    for group in (groups := sorted(groups, key=_most_often_first)):
         by_kind[group.kind] = by_kind.get(group.kind, 0) + group.count
     return Failures(sum(by_kind.values()), by_kind, groups, tools)
 
@@ -159,12 +155,12 @@ def _most_often_first(group: FailureGroup) -> tuple[bool, int, str, str, str]:
     return group.kind == "hung_up", -group.count, group.kind, group.tool or "", group.pattern
 
 
-class _Tally:
+class _Cause:
     """The failures of one cause, added oldest first."""
 
     def __init__(self) -> None:
         self.count = self.recovered = 0
-        self.runs: set[tuple[str, int]] = set()
+        self.runs: set[_RunKey] = set()
         self.latest: deque[tuple[Fault, bool]] = deque(maxlen=_EXAMPLES)
 
     def add(self, fault: Fault, recovered: bool) -> None:
@@ -173,7 +169,7 @@ class _Tally:
         self.runs.add((fault.session, fault.run))
         self.latest.appendleft((fault, recovered))
 
-    def group(self, scope: ReportScope, first_seen: int, since: int | None) -> FailureGroup:
+    def group(self, scope: ReportScope, first_seen: int) -> FailureGroup:
         last = self.latest[0][0]
         return FailureGroup(
             kind=last.kind,
@@ -182,7 +178,7 @@ class _Tally:
             count=self.count,
             sessions=len({session for session, _ in self.runs}),
             recovered=self.recovered,
-            new=since is not None and first_seen >= since,
+            new=scope.since is not None and first_seen >= scope.since,
             first_seen=scope.time(first_seen),
             last_seen=scope.time(last.at),
             examples=[_example(scope, *found) for found in self.latest],
@@ -198,64 +194,48 @@ def _example(scope: ReportScope, fault: Fault, recovered: bool) -> Example:
 
 
 def _stored_groups(connection: Connection, scope: ReportScope) -> dict[int, FailureGroup]:
-    table, runs = tables.failures, tables.runs
-    its_run = (runs.c.session == table.c.session) & (runs.c.run == table.c.run)
-    found = (
-        select(table, runs.c.answer)
-        .select_from(table.outerjoin(runs, its_run))
-        .where(*scope.covers(table))
-        .order_by(table.c.at, table.c.position)
-    )
-    tallies: defaultdict[int, _Tally] = defaultdict(_Tally)
+    table, c, run = tables.failures, tables.failures.c, tables.runs.c
+    found = scope.select(table, table, run.answer).order_by(c.at, c.position)
+    found = found.outerjoin(tables.runs, (run.session == c.session) & (run.run == c.run))
+    causes = defaultdict[int, _Cause](_Cause)
     for *fields, answer in connection.execute(found):
         fault = Fault(*fields)
-        tallies[fault.cause].add(fault, (answer or 0) > fault.seq)
-    earliest = (
-        select(table.c.at)
-        .where(table.c.cause == bindparam("of"), *scope.at_any_time(table))
-        .order_by(table.c.at)
-        .limit(1)
-    )
+        causes[fault.cause].add(fault, recovered=(answer or 0) > fault.seq)
+    earliest = select(c.at).where(c.cause == bindparam("of"), *scope.at_any_time(table))
+    earliest = earliest.order_by(c.at).limit(1)
     return {
-        cause: tally.group(
-            scope, connection.execute(earliest, {"of": cause}).scalar_one(), scope.since
-        )
-        for cause, tally in tallies.items()
+        number: cause.group(scope, connection.execute(earliest, {"of": number}).scalar_one())
+        for number, cause in causes.items()
     }
 
 
 def _with_rates(
     connection: Connection, scope: ReportScope, groups: dict[int, FailureGroup]
-) -> Iterator[FailureGroup]:
+) -> list[FailureGroup]:
     if not groups:
-        return
-    now, before = _Period(connection, scope), None
-    if scope.since is not None:
-        end = tables.micros(datetime.now(UTC)) if scope.until is None else scope.until
-        before = _Period(connection, replace(scope, since=2 * scope.since - end, until=scope.since))
+        return []
+    now = _Period(connection, scope)
+    if scope.since is None:
+        return [replace(group, rate=now.rate(cause).value) for cause, group in groups.items()]
+    end = tables.micros(datetime.now(UTC)) if scope.until is None else scope.until
+    before = _Period(connection, replace(scope, since=2 * scope.since - end, until=scope.since))
+    rated = []
     for cause, group in groups.items():
-        rate = now.rate(cause)
-        group = replace(group, rate=rate.value)
-        if before:
-            was = before.rate(cause)
-            group = replace(group, rate_before=was.value, count_before=before.counts[cause])
-            if differ(was, rate, len(groups)):
-                group = replace(
-                    group, trend="up" if (rate.value or 0) > (was.value or 0) else "down"
-                )
-        yield group
+        was, rate, count = before.rate(cause), now.rate(cause), before.counts[cause]
+        group = replace(group, rate=rate.value, rate_before=was.value, count_before=count)
+        if differ(was, rate, len(groups)):
+            group = replace(group, trend="up" if rate.exceeds(was) else "down")
+        rated.append(group)
+    return rated
 
 
 class _Period:
     """How often each cause came, and in how many of the runs."""
 
     def __init__(self, connection: Connection, scope: ReportScope) -> None:
-        runs, c = tables.runs, tables.failures.c
-        begun = select(func.count()).where(runs.c.shared == 0, *scope.covers(runs))
-        self._runs: int = connection.execute(begun).scalar_one()
-        self._struck: Counter[int] = Counter()
-        self.counts: Counter[int] = Counter()
-        each = select(c.cause, func.count()).where(*scope.covers(tables.failures))
+        self._runs: int = connection.execute(scope.begun(func.count())).scalar_one()
+        self._struck, self.counts, c = Counter[int](), Counter[int](), tables.failures.c
+        each = scope.select(tables.failures, c.cause, func.count())
         for cause, count in connection.execute(each.group_by(c.session, c.run, c.cause)):
             self._struck[cause] += 1
             self.counts[cause] += count
@@ -264,34 +244,27 @@ class _Period:
         return Rate.share(self._struck[cause], self._runs)
 
 
-def _unbacked_groups(scope: ReportScope, to_check: dict[str, set[int]]) -> list[FailureGroup]:
-    found = sorted(
+def _unbacked_groups(scope: ReportScope, runs: set[_RunKey]) -> list[FailureGroup]:
+    found = [
         fault
-        for session, runs in to_check.items()
+        for session in {session for session, _ in runs}
         for fault in unbacked_numbers(Stream(scope.journal, session), scope.session is not None)
-        if fault.run in runs and scope.holds(fault.at)
-    )
-    tally = _Tally()
+        if (session, fault.run) in runs and scope.holds(fault.at)
+    ]
+    found.sort(key=lambda fault: (fault.at, fault.position))
+    cause = _Cause()
     for fault in found:
-        tally.add(fault, recovered=False)
+        cause.add(fault, recovered=False)
     # Earlier sessions are not read, so this is never said to be new.
-    return [tally.group(scope, found[0].at, since=None)] if found else []
+    return [replace(cause.group(scope, found[0].at), new=False)] if found else []
 
 
-def _calls(connection: Connection, scope: ReportScope) -> Counter[str]:
-    table = tables.calls
-    counts = select(table.c.tool, func.count()).where(*scope.covers(table)).group_by(table.c.tool)
-    return Counter({unescape(tool): count for tool, count in connection.execute(counts)})
-
-
-def _tools(calls: Counter[str], groups: Iterable[FailureGroup]) -> list[ToolErrors]:
-    errors: Counter[str] = Counter()
+def _tools(calls: Counter[str], groups: list[FailureGroup]) -> list[ToolErrors]:
+    errors = Counter[str]()
     for group in groups:
         if group.kind == "tool_error":
             errors[group.tool or ""] += group.count
     # An error's call may lie before the period, or before the start of an imported file.
-    tools = [
-        ToolErrors(tool, count, errors[tool], errors[tool] / count)
-        for tool, count in (calls | errors).items()
-    ]
+    counts = (calls | errors).items()
+    tools = [ToolErrors(tool, count, errors[tool], errors[tool] / count) for tool, count in counts]
     return sorted(tools, key=lambda found: (-found.errors, -found.calls, found.tool))

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal, TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict, get_args
 
 from kernel.errors import InvalidInput
 from kernel.inputs import When, Zone
 
-Tags: TypeAlias = Mapping[str, object]
 Scores: TypeAlias = Mapping[str, float | str]
 Kind: TypeAlias = Literal[
     "tool_error",
@@ -24,12 +23,12 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
 
 
 class Filters(TypedDict, total=False):
-    """For code that hands them on, as in `runs(source, **filters)`."""
+    """A period, a user, the tags and scores that a run must have, and the zone of its days."""
 
     since: When | None
     until: When | None
     user: str | None
-    tags: Tags | None
+    tags: Mapping[str, object] | None
     scores: Scores | None
     tz: Zone | None
 
@@ -56,6 +55,11 @@ def pairs(texts: Iterable[str]) -> dict[str, str] | None:
             raise InvalidInput(f"{pair!r} is not NAME=VALUE.")
         found[name] = value
     return found or None
+
+
+def check_choice(name: str, value: object, literal: object) -> None:
+    if value not in (None, *get_args(literal)):
+        raise InvalidInput(f"{name} must be one of {', '.join(get_args(literal))}, not {value!r}.")
 
 
 def check_by(by: object) -> None:

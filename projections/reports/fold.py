@@ -1,42 +1,43 @@
-"""From records to runs, calls, tokens and failures: the definition of what the reports count."""
+"""From records to rows of runs, calls and failures: the definition of what the reports count.
 
-from collections.abc import Callable
-from typing import Any
+A run's status and its open calls are not worked out here. They come from the kernel's own fold.
+"""
 
+import json
+from collections.abc import Callable, Iterator
+from hashlib import blake2b
+from itertools import islice
+from typing import Any, TypeAlias
+
+import msgspec
 from msgspec.structs import replace
+from sqlalchemy import Connection
+from sqlalchemy.exc import InvalidRequestError
 
 from kernel import events as e
-from kernel import receipts_v1 as first_release
 from kernel.events import Record, tag_of
 from kernel.folds.calls import meaning
-from kernel.folds.history import is_from_a_file, is_history, restated_run
-from kernel.folds.state import reopens, status_after
-from kernel.inputs import MAX_NAME, MAX_SCORE
+from kernel.folds.history import is_from_a_file, is_rewritten, restated_run
+from kernel.folds.state import SessionState, fold, state_after, status_after
+from kernel.inputs import MAX_NAME, MAX_SCORE, RESERVED
+from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
+from kernel.journal.view import View
+from kernel.receipts_v1 import as_meant
+from kernel.redaction.masking import redact_record
 from kernel.runs.workers import CRASHED
 
-from ..stored import escape
-from . import rewinding
+from ..stored import Stored, escape
 from .filters import Kind
-from .metering import checksum, meter
 from .patterns import message, pattern, result_message
-from .state import (
-    CRASH,
-    Call,
-    Fold,
-    Run,
-    SessionState,
-    advance,
-    count_repeat,
-    fault,
-    leave,
-    place,
-    take_back,
-    wait_for,
-)
-from .tables import micros, score_text, tag_lines
+from .replies import Meter, checksum
+from .tables import Batch, Call, Place, Run, Tally, fault, label_lines, labels_in, micros, reset
 
-_ERASED = "(erased)"
+ErrorRule: TypeAlias = Callable[[e.ToolResult], object]
+
+CRASH = "its worker died before the run had ended"
+# Records held at a time: enough to load their sessions in one query, few in case they are large.
+_CHUNK = 128
 _LOOP = 3
 # What stops a handler when its client goes away: in asyncio, in a generator that streams the
 # answer, and in web frameworks.
@@ -47,283 +48,361 @@ _HANG_UPS = {
 # Written about a conversation, perhaps long after it, so they do not show that it is active.
 _AFTERWARDS = {"erasure", "score", "import", "child", "parent"}
 _NEVER = -(2**62)
-
-
-def begin(record: Record) -> SessionState:
-    """The state of a session before its first record."""
-    at = micros(record.at)
-    return SessionState(Run(record.session, 0, at, record.position, 0, at), at, _NEVER)
-
-
-def step(fold: Fold, state: SessionState, record: Record) -> None:
-    at, event = micros(record.at), first_release.as_meant(record.event)
-    fold.changes.events += 1
-    state.events += 1
-    tag = tag_of(event)
-    if at > state.last_at and tag not in _AFTERWARDS:
-        state.last_at = at
-    if at < state.first_at:
-        state.first_at = at
-    if state.erased is not False and tag in ("user", "reply", "tool_call"):
-        state.erased = type(event) is e.Erased
-    if type(event) is e.Erased:
-        event = _stand_in(event)
-    if getattr(event, "wire", None) and type(first_in := restated_run(event)) is int:
-        rewinding.restate(fold, state, record, first_in)
-        return
-    kind = type(event)
-    # A run begins with its number and not with its user turn, which damage may have taken.
-    if record.run != state.number and kind is not e.Retraction and kind is not e.Fork:
-        if record.run > state.highest:
-            _begin_run(fold, state, record, at)
-        else:
-            rewinding.go_back(fold, state, record)
-    if state.stop and kind is not e.ToolCall and is_history(event):
-        state.stop = None
-    if handle := _HANDLERS.get(kind):
-        handle(fold, state, record, event, at)
-    state.previous_at = at
-
-
-def _begin_run(fold: Fold, state: SessionState, record: Record, at: int) -> None:
-    if state.waiting:
-        leave(fold, state)
-    state.run = run = Run(record.session, record.run, at, record.position, record.seq, at)
-    state.asked, state.reply = None, (0, 0)
-    if type(turn := record.event) is e.UserTurn:
-        state.asked = checksum(turn.text)
-        run.tags = tag_lines(turn.tags) if turn.tags else ""
-    state.number = state.highest = record.run
-    state.runs += 1
-    state.open.clear()
-    state.repeats.clear()
-    fold.changes.runs[record.session, record.run] = run
-
-
-def _reply(fold: Fold, state: SessionState, record: Record, reply: e.Reply, at: int) -> None:
-    run = state.run
-    run.last_at = at
-    advance(state, record.seq, reply)
-    state.stop, state.reply = reply.stop, (at, record.position)
-    if why := meaning(reply.stop).fault:
-        run.hung_up = 0
-        kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
-        _report(fold, state, record, kind, None, why)
-    state.model = escape(reply.model) if reply.model else None
-    meter(fold, state, run, record, reply, at)
-
-
-def _done(fold: Fold, state: SessionState, record: Record, done: e.Done, at: int) -> None:
-    state.run.last_at = at
-    advance(state, record.seq, done)
-
-
-def _call(fold: Fold, state: SessionState, record: Record, call: e.ToolCall, at: int) -> None:
-    run, tool = state.run, escape(call.name)
-    run.tool_calls += 1
-    if early := record.seq in state.early:
-        state.early.remove(record.seq)
-    else:
-        wait_for(state, record, call, at)
-    if early or record.seq in state.open:
-        advance(state, record.seq, call)
-        run.last_at = at
-    model, reply = (None, (0, 0)) if call.direct else (state.model, state.reply)
-    row = (at, record.position, run.session, run.run, *reply, model, tool, None)
-    fold.changes.calls[record.position] = row
-    erased = call is not record.event
-    if run.run and not erased and count_repeat(state, call) == _LOOP:
-        why = "called three times in a run with the same arguments"
-        _report(fold, state, record, "loop", tool, why)
-
-
-def _result(fold: Fold, state: SessionState, record: Record, result: e.ToolResult, at: int) -> None:
-    if result.late:
-        return
-    run, seq = state.run, result.call or 0
-    state.tended.discard(seq)
-    call = state.waiting.pop(seq, None) or take_back(fold, state, seq)
-    tool = call.tool if call else _tool_of_stray(fold, state, record, result)
-    if call and result.duration is not None and seq > state.base:
-        _time(fold, call, result.duration)
-    if seq in state.open or result.call is None or seq >= record.seq:
-        state.open.discard(seq)
-        advance(state, record.seq, result)
-        run.last_at = at
-    if tool is None:
-        return
-    if fold.is_error is None:
-        failed: object = result.failed
-    else:
-        failed = result is record.event and fold.is_error(replace(result, name=tool))
-    if failed:
-        run.tool_errors += 1
-        line = result_message(result)
-        _report(fold, state, record, "tool_error", tool, pattern(line), line, result.origin)
-
-
-def _tool_of_stray(
-    fold: Fold, state: SessionState, record: Record, result: e.ToolResult
-) -> str | None:
-    """The tool of a result that no call waits for. None if it is a call's second result."""
-    name, seq = result.name or "(unknown)", result.call
-    if seq is None or not 0 < seq < 2**63:
-        return escape(name)
-    found = Stream(fold.journal, record.session).record(seq)
-    call = found.event if found and tag_of(found.event) == "tool_call" else None
-    if seq > record.seq:
-        state.early.add(seq)
-    elif call is not None and seq > state.base:
-        return None
-    return escape(getattr(call, "name", name))
-
-
-def _time(fold: Fold, call: Call, duration: float) -> None:
-    if run := fold.run(call.session, call.run):
-        run.tool_time = (run.tool_time or 0) + duration
-    if row := fold.changes.calls.get(call.position):
-        fold.changes.calls[call.position] = (*row[:-1], duration)
-    else:
-        fold.changes.durations.append((call, duration))
-
-
-def _failure(fold: Fold, state: SessionState, record: Record, failure: e.Failure, at: int) -> None:
-    advance(state, record.seq, failure)
-    if state.run.status != "failed":
-        return
-    state.run.last_at = at
-    leave(fold, state)
-    _failed(fold, state.run, record, failure)
-
-
-def _failed(fold: Fold, run: Run, record: Record, failure: e.Failure) -> None:
-    run.hung_up = int((failure.error_type or "").rpartition(".")[2] in _HANG_UPS)
-    kind: Kind = "hung_up" if run.hung_up else "run_failed"
-    kind = "limit_exceeded" if failure.error_type == "LimitExceeded" else kind
-    line = message(failure.error, failure.error_type)
-    fold.changes.faults.append(fault(place(record, run.run), kind, None, pattern(line), line))
-
-
-def _decision(fold: Fold, state: SessionState, record: Record, made: e.Decision, at: int) -> None:
-    call = state.waiting.get(made.target) or state.left.get(made.target)
-    if call and not made.scope:
-        state.tended.add(made.target)
-    # Allowing a call of a stopped reply makes it an ordinary one.
-    stopped = call and made.target > state.run.seq and not (call.nested or call.direct)
-    allowed = made.allow and not made.scope and stopped and made.target not in state.open
-    if allowed or reopens(made, state.run.seq):
-        state.open.add(made.target)
-        advance(state, record.seq, made)
-
-
-def _claim(fold: Fold, state: SessionState, record: Record, claim: e.ToolStarted, at: int) -> None:
-    if claim.call in state.waiting or claim.call in state.left:
-        state.tended.add(claim.call)
-
-
-def _import(fold: Fold, state: SessionState, record: Record, made: e.Import, at: int) -> None:
-    if not is_from_a_file(made):
-        state.tended.update(state.waiting)
-    leave(fold, state)
-
-
-def _retraction(
-    fold: Fold, state: SessionState, record: Record, undo: e.Retraction, at: int
-) -> None:
-    if undo.scope is None:
-        state.tended = {seq for seq in state.tended if not undo.first <= seq <= undo.last}
-    rewinding.retract(fold, state, record, undo)
-
-
-def _state(fold: Fold, state: SessionState, record: Record, said: e.State, at: int) -> None:
-    if said == CRASHED:
-        # The worker died after the event before this one, however much later that was noticed.
-        where = replace(place(record, state.run.run), at=state.previous_at)
-        fold.changes.faults.append(fault(where, "crashed", None, CRASH))
-
-
-def _late(fold: Fold, state: SessionState, record: Record, late: e.Late, at: int) -> None:
-    # An imported branch may have been abandoned before the first run.
-    if (run := fold.run(record.session, late.run) if late.run else state.run) is None:
-        return
-    meter(fold, state, run, record, late.reply, at)
-    if (failure := late.failure) and status_after(run.status, failure, False) == "failed":
-        run.status, run.answer = "failed", 0
-        _failed(fold, run, record, failure)
-
-
-def _score(fold: Fold, state: SessionState, record: Record, score: e.Score, at: int) -> None:
-    if not 0 < score.run <= state.highest:
-        return
-    key = record.session, score.run
-    run = fold.run(*key)
-    if run is None or (run.shared and run.last_at == run.at):
-        # It is counted elsewhere: in the session that was forked, or under its first number.
-        earlier = Stream(fold.journal, record.session).read(upto=record.seq, backward=True)
-        turns = (r for r in earlier if r.run == score.run and tag_of(r.event) == "user")
-        if turn := next(turns, None):
-            key = turn.session, restated_run(turn.event) or turn.run
-    value = score.value
-    number = None if isinstance(value, str) or abs(value) > MAX_SCORE else float(value)
-    fold.changes.scores[*key, escape(score.name[:MAX_NAME])] = score_text(value), number
-
-
-def _summary(fold: Fold, state: SessionState, record: Record, made: e.Summary, at: int) -> None:
-    meter(fold, state, state.run, record, made.reply, at)
-
-
-def _report(
-    fold: Fold,
-    state: SessionState,
-    record: Record,
-    kind: Kind,
-    tool: str | None,
-    pattern: str,
-    line: str | None = None,
-    origin: str | None = None,
-) -> None:
-    fold.changes.faults.append(
-        fault(place(record, state.run.run), kind, tool, pattern, line, origin)
-    )
-
-
-_HANDLERS: dict[type[e.Event], Callable[[Fold, SessionState, Record, Any, int], None]] = {
-    e.Reply: _reply,
-    e.ToolCall: _call,
-    e.ToolResult: _result,
-    e.Failure: _failure,
-    e.Decision: _decision,
-    e.Late: _late,
-    e.Done: _done,
-    e.Summary: _summary,
-    e.Score: _score,
-    e.ToolStarted: _claim,
-    e.State: _state,
-    e.Import: _import,
-    e.Fork: lambda fold, state, record, *_: rewinding.fork(fold, state, record),
-    e.Retraction: _retraction,
+_ERASED = "(erased)"
+# An erased event still counts as what it was.
+_STAND_INS = {
+    "reply": e.Reply(""),
+    "late": e.Late(0),
+    "summary": e.Summary("", 0),
+    "tool_call": e.ToolCall(_ERASED, {}),
+    "tool_result": e.ToolResult(),
+    "failure": e.Failure(_ERASED),
+    "import": e.Import(_ERASED, _ERASED),
+    "fork": e.Fork(_ERASED, 0),
 }
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-def _stand_in(erased: e.Erased) -> e.Event:
-    """An erased event still counts as what it was."""
-    match erased.tag:
-        case "reply":
-            return e.Reply("")
-        case "late":
-            return e.Late(0)
-        case "summary":
-            return e.Summary("", 0)
-        case "tool_call":
-            return e.ToolCall(_ERASED, {}, parent=erased.call)
-        case "tool_result":
-            return e.ToolResult(call=erased.call)
-        case "failure":
-            return e.Failure(_ERASED)
-        case "done":
-            return e.Done()
-        case "import":
-            return e.Import(_ERASED, _ERASED)
-        case "fork":
-            return e.Fork(_ERASED, 0)
-    return erased
+def apply(
+    journal: Journal,
+    connection: Connection,
+    records: Iterator[Record],
+    is_error: ErrorRule | None = None,
+) -> None:
+    counter = _Counter(batch := Batch(journal, connection), is_error)
+    while chunk := list(islice(records, _CHUNK)):
+        firsts = {record.session: record.seq for record in reversed(chunk)}
+        batch.load(session for session, seq in firsts.items() if seq > 1)
+        for record in chunk:
+            if not record.session.startswith(RESERVED):
+                counter.add(record)
+    batch.save()
+    counter.meter.save(connection)
+
+
+# Tallies hold the kernel's `SessionState`, so raise the version when that changes too.
+REPORTS = Stored(
+    "reports",
+    10,
+    reset,
+    apply,
+    damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
+)
+
+
+class _Counter:
+    """Counts records into a batch."""
+
+    # The record that is being counted, its time, and the tally of its session.
+    record: Record
+    at: int
+    tally: Tally
+
+    def __init__(self, batch: Batch, is_error: ErrorRule | None) -> None:
+        self.batch, self.is_error, self.meter = batch, is_error, Meter(batch.journal)
+        # For each session that has gone back to an earlier run, what was read of it then.
+        self.views: dict[str, View] = {}
+
+    def add(self, record: Record) -> None:
+        at, tag, event = micros(record.at), tag_of(record.event), as_meant(record.event)
+        if (tally := self.batch.tallies.get(record.session)) is None:
+            no_run = Run(at, record.position, record.session, 0, 0, at)
+            tally = self.batch.tallies[record.session] = Tally(no_run, at, _NEVER)
+        self.record, self.at, self.tally = record, at, tally
+        self.batch.events += 1
+        tally.events += 1
+        if at > tally.last_at and tag not in _AFTERWARDS:
+            tally.last_at = at
+        if at < tally.first_at:
+            tally.first_at = at
+        if tally.erased is not False and tag in ("user", "reply", "tool_call"):
+            tally.erased = type(event) is e.Erased
+        if type(event) is e.Erased:
+            event = _STAND_INS.get(tag, event)
+        if getattr(event, "wire", None) and type(first_in := restated_run(event)) is int:
+            self._restate(first_in)
+            return
+        # A run begins with its number and not with its user turn, which damage may have taken.
+        if record.run != tally.number and not isinstance(event, e.Retraction | e.Fork):
+            if record.run > tally.highest:
+                self._begin_run()
+            else:
+                self._go_back(past_lost_undo=True)
+        tally.state = state = state_after(tally.state, record)
+        if state.stepped == record.seq:
+            run = tally.run
+            run.status, run.answer = state.status, state.answer
+            if tag != "decision" and (tag != "failure" or run.status == "failed"):
+                run.last_at = at
+        if count := _COUNTERS.get(type(event)):
+            count(self, event)
+        tally.previous_at = at
+
+    def _begin_run(self) -> None:
+        record, tally, at = self.record, self.tally, self.at
+        self._leave()
+        tally.run = run = Run(at, record.position, record.session, record.run, record.seq, at)
+        self.batch.runs[record.session, record.run] = run
+        tally.state, tally.repeats = SessionState(record.seq, record.run), {}
+        tally.number = tally.highest = record.run
+        tally.runs += 1
+        tally.asked, tally.reply = None, (0, 0)
+        if type(turn := record.event) is e.UserTurn:
+            tally.asked, run.tags = checksum(turn.text), label_lines(turn.tags) if turn.tags else ""
+
+    def reply(self, reply: e.Reply) -> None:
+        tally, run = self.tally, self.tally.run
+        tally.reply, tally.model = (
+            (self.at, self.record.position),
+            reply.model and escape(reply.model),
+        )
+        if why := meaning(reply.stop).fault:
+            run.client_left = 0
+            self._report(run, "run_failed" if run.status == "failed" else "cut_off", None, why)
+        self.meter.add(self.record, self.at, tally, run, reply)
+
+    def summary(self, summary: e.Summary) -> None:
+        self.meter.add(self.record, self.at, self.tally, self.tally.run, summary.reply)
+
+    def call(self, call: e.ToolCall) -> None:
+        record, tally, run = self.record, self.tally, self.tally.run
+        row = self.batch.calls[record.position] = self._wait_for(record, self.at, call)
+        run.tool_calls += 1
+        if not call.direct:
+            (row.reply_at, row.reply), row.model = tally.reply, tally.model or None
+        is_erased = call is not record.event
+        if run.run and not is_erased and self._count_repeat(call) == _LOOP:
+            why = "called three times in a run with the same arguments"
+            self._report(run, "loop", row.tool, why)
+
+    def result(self, result: e.ToolResult) -> None:
+        if result.late:
+            return
+        tally, seq = self.tally, e.call_of(self.record.event) or 0
+        tally.tended.discard(seq)
+        call = self._answer(seq)
+        if call and result.duration is not None and seq > tally.base:
+            self._time(call, result.duration)
+        if (tool := call.tool if call else self._tool_of_stray(seq, result)) is None:
+            return
+        if self.is_error is None:
+            failed: object = result.failed
+        else:
+            failed = result is self.record.event and self.is_error(replace(result, name=tool))
+        if failed:
+            tally.run.tool_errors += 1
+            line = result_message(result)
+            self._report(tally.run, "tool_error", tool, pattern(line), line, result.origin)
+
+    def _tool_of_stray(self, seq: int, result: e.ToolResult) -> str | None:
+        """The tool of a result that no call waits for. None if it is a call's second result."""
+        found = self._stream().record(seq) if 0 < seq < 2**63 else None
+        call = found.event if found and tag_of(found.event) == "tool_call" else None
+        if call is not None and self.tally.base < seq <= self.record.seq:
+            return None
+        return escape(getattr(call, "name", result.name or "(unknown)"))
+
+    def _time(self, call: Call, duration: float) -> None:
+        if run := self.batch.run(call.session, call.run):
+            run.tool_time = (run.tool_time or 0) + duration
+        if row := self.batch.calls.get(call.position):
+            row.duration = duration
+        else:
+            self.batch.durations.append((call.at, call.position, duration))
+
+    def failure(self, failure: e.Failure) -> None:
+        if self.tally.run.status == "failed":
+            self._leave()
+            self._fail(self.tally.run, failure)
+
+    def late(self, late: e.Late) -> None:
+        # An imported branch may have been abandoned before the first run.
+        run = self.batch.run(self.record.session, late.run) if late.run else self.tally.run
+        if run is None:
+            return
+        self.meter.add(self.record, self.at, self.tally, run, late.reply)
+        if late.failure and status_after(run.status, late.failure, False) == "failed":
+            run.status, run.answer = "failed", 0
+            self._fail(run, late.failure)
+
+    def _fail(self, run: Run, failure: e.Failure) -> None:
+        run.client_left = int((failure.error_type or "").rpartition(".")[2] in _HANG_UPS)
+        kind: Kind = "hung_up" if run.client_left else "run_failed"
+        kind = "limit_exceeded" if failure.error_type == "LimitExceeded" else kind
+        line = message(failure.error, failure.error_type)
+        self._report(run, kind, None, pattern(line), line)
+
+    def crash(self, state: e.State) -> None:
+        if state == CRASHED:
+            # The worker died after the event before this one, however much later that was noticed.
+            self._report(self.tally.run, "crashed", None, CRASH, at=self.tally.previous_at)
+
+    def claim_or_decision(self, event: e.ToolStarted | e.Decision) -> None:
+        tally, seq = self.tally, e.call_of(event) or 0
+        if seq in tally.waiting or seq in tally.left:
+            tally.tended.add(seq)
+
+    def end_of_import(self, made: e.Import) -> None:
+        if not is_from_a_file(made):
+            self.tally.tended.update(self.tally.waiting)
+        self._leave()
+
+    def score(self, score: e.Score) -> None:
+        if not 0 < score.run <= self.tally.highest:
+            return
+        run = self.batch.run(self.record.session, score.run)
+        if run is None or (run.shared and run.last_at == run.at):
+            # It is counted elsewhere: in the session that was forked, or under its first number.
+            earlier = self._stream().read(upto=self.record.seq, backward=True)
+            turns = (r for r in earlier if r.run == score.run and tag_of(r.event) == "user")
+            if turn := next(turns, None):
+                run = self.batch.run(turn.session, restated_run(turn.event) or turn.run)
+        if run is None:
+            return
+        if not isinstance(value := score.value, str):
+            value = int(value) if value % 1 == 0 else value
+            value = value if abs(value) <= MAX_SCORE else str(score.value).removesuffix(".0")
+        scores = labels_in(run.scores) | {score.name[:MAX_NAME]: value}
+        run.scores = label_lines(dict(sorted(scores.items())))
+
+    # A fork, an undo and a restated event return to an earlier run. They count nothing, since all
+    # of that was counted when it first happened.
+
+    def fork(self, fork: e.Fork) -> None:
+        # It is not the first record when a fork is reported alone, with the shared past as its own.
+        if self.tally.events == 1:
+            self.tally.base, self.tally.highest = self.record.seq - 1, self.record.run
+            self._go_back()
+
+    def retraction(self, undo: e.Retraction) -> None:
+        if undo.scope is not None:
+            return
+        record, tally, gone = self.record, self.tally, range(undo.first, undo.last + 1)
+        tally.tended = {seq for seq in tally.tended if seq not in gone}
+        if undo.rewrite:
+            # The run goes on, even if its own turn has left the history.
+            tally.number, tally.repeats, calls = record.run, {}, tally.state.calls
+            calls.open = {seq: call for seq, call in calls.open.items() if seq not in gone}
+            tally.waiting = {seq: call for seq, call in tally.waiting.items() if seq not in gone}
+        else:
+            first, last = (min(max(seq, 0), record.seq) for seq in (undo.first, undo.last))
+            self.batch.undone.append({"of": record.session, "first": first, "last": last})
+            self._go_back()
+
+    def _go_back(self, past_lost_undo: bool = False) -> None:
+        """Go on from the run that is current at this record, as the log shows it to stand."""
+        record, tally, seen = self.record, self.tally, self.views.get(self.record.session)
+        view = seen.moved_to(record.seq) if seen else self._stream().at(record.seq)
+        self.views[record.session] = view
+        turns = (r for r in view.backward() if tag_of(r.event) == "user" and r.run <= record.run)
+        turn = next(map(redact_record, turns), None)
+        if record.run != tally.number:
+            self._enter((turn and restated_run(turn.event)) or record.run, turn)
+        steps = view.history(turn.seq - 1 if turn else 0, nested=True)
+        if past_lost_undo:
+            # Only the run numbers still tell of an undo that is erased or damaged.
+            steps = [step for step in steps if step.run == record.run and step.seq < record.seq]
+        tally.state, tally.waiting, tally.repeats = fold(steps), {}, {}
+        tally.run.status, tally.run.answer = tally.state.status, tally.state.answer
+        for step in steps:
+            if isinstance(step.event, e.ToolCall):
+                self._expect_again(redact_record(step))
+
+    def _restate(self, first_in: int) -> None:
+        """Follow an event that was first recorded in run `first_in`, was retracted, and is back."""
+        record, tally = self.record, self.tally
+        tally.state = state = state_after(tally.state, record)
+        match record.event:
+            case e.UserTurn():
+                self._enter(first_in, record)
+                tally.run.seq, tally.run.undone, tally.repeats = record.seq, 0, {}
+            case e.ToolCall(name):
+                same = first_in, escape(name)
+                self._answer(next((s for s, c in tally.left.items() if (c.run, c.tool) == same), 0))
+                self._expect_again(record)
+            case e.ToolResult(call=int(seq)):
+                self._answer(seq)
+        if state.stepped == record.seq and not is_rewritten(record.event):
+            tally.run.status, tally.run.answer = state.status, state.answer
+
+    def _enter(self, number: int, turn: Record | None) -> None:
+        """Make an earlier run the current one. If a parent began it, it gets a shared row."""
+        record, tally, at = self.record, self.tally, self.at
+        self._leave()
+        if (run := self.batch.run(record.session, number)) is None:
+            tags = label_lines(getattr(turn and turn.event, "tags", None) or {})
+            seq = turn.seq if turn else 0
+            run = Run(at, record.position, record.session, number, seq, at, tags, shared=1)
+        if number:
+            self.batch.runs[record.session, number] = run
+        tally.run, tally.number = run, record.run
+        tally.highest = max(tally.highest, record.run, number)
+
+    def _wait_for(self, record: Record, at: int, call: e.ToolCall) -> Call:
+        """The row of a call, which is noted as waiting if it has no result yet."""
+        tally, seq = self.tally, record.seq
+        row = Call(at, record.position, record.session, tally.run.run, seq, escape(call.name))
+        if seq in tally.state.calls.open and seq not in tally.left:
+            tally.waiting[seq] = row
+        return row
+
+    def _expect_again(self, record: Record) -> None:
+        assert isinstance(record.event, e.ToolCall)
+        self._count_repeat(record.event)
+        self._wait_for(record, micros(record.at), record.event)
+
+    def _leave(self) -> None:
+        """The run has been left, so the calls that still wait are unanswered."""
+        tally, why = self.tally, "the run was left before the call had a result"
+        for seq, call in tally.waiting.items():
+            tally.left[seq] = call
+            if seq > tally.base:
+                left = fault(call, "unanswered_call", call.tool, why)
+                self.batch.faults[call.at, call.position, left.kind] = left
+        tally.waiting.clear()
+
+    def _answer(self, seq: int) -> Call | None:
+        """The call at `seq`, if it had no result. If it had been left, that no longer counts."""
+        if call := self.tally.waiting.pop(seq, None):
+            return call
+        if (call := self.tally.left.pop(seq, None)) and seq > self.tally.base:
+            key: tuple[int, int, Kind] = call.at, call.position, "unanswered_call"
+            if not self.batch.faults.pop(key, None):
+                self.batch.withdrawn.append(key)
+        return call
+
+    def _count_repeat(self, call: e.ToolCall) -> int:
+        """How many times the run has now made this call."""
+        try:
+            text = _sorted_json((call.name, call.arguments))
+        except UnicodeEncodeError:
+            text = json.dumps((call.name, call.arguments), sort_keys=True).encode()
+        digest, repeats = blake2b(text, digest_size=8).digest(), self.tally.repeats
+        count = repeats[digest] = repeats.get(digest, 0) + 1
+        return count
+
+    def _report(self, run: Run, kind: Kind, *about: Any, at: int | None = None) -> None:
+        """Count this record as a failure. `about` is as for `fault`."""
+        record, at = self.record, self.at if at is None else at
+        place = Place(at, record.position, record.session, run.run, record.seq)
+        self.batch.faults[at, record.position, kind] = fault(place, kind, *about)
+
+    def _stream(self) -> Stream:
+        return Stream(self.batch.journal, self.record.session)
+
+
+_COUNTERS: dict[type[e.Event], Callable[[_Counter, Any], None]] = {
+    e.Reply: _Counter.reply,
+    e.Summary: _Counter.summary,
+    e.ToolCall: _Counter.call,
+    e.ToolResult: _Counter.result,
+    e.Failure: _Counter.failure,
+    e.Late: _Counter.late,
+    e.State: _Counter.crash,
+    e.ToolStarted: _Counter.claim_or_decision,
+    e.Decision: _Counter.claim_or_decision,
+    e.Import: _Counter.end_of_import,
+    e.Score: _Counter.score,
+    e.Fork: _Counter.fork,
+    e.Retraction: _Counter.retraction,
+}

@@ -1,14 +1,60 @@
-"""Whether two sets of runs differ by more than chance explains."""
+"""Summing up many runs: times, scores, and whether two rates differ by more than chance."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from math import erfc, isclose, sqrt
+from math import ceil, erfc, isclose, sqrt
+from statistics import fmean, median
 from typing import Self
 
 from msgspec import Struct
 
+from .filters import Scores
+
 # How often equal versions may be said to differ, in any of the things that one report tests.
 _FALSE_ALARMS = 0.01
 _FEWEST_RUNS = 5
+_WORDS_SHOWN = 3
+
+
+class Latency(Struct, frozen=True):
+    """The seconds that a tool or a model took, over the calls that were `timed`."""
+
+    timed: int
+    median: float
+    p95: float
+
+
+def latency(durations: Iterable[float]) -> Latency | None:
+    if not (ordered := sorted(durations)):
+        return None
+    return Latency(len(ordered), median(ordered), ordered[ceil(len(ordered) * 0.95) - 1])
+
+
+class Rating(Struct, frozen=True):
+    """Of the `runs` that have a score: the `mean` of its numbers, and how often each word came."""
+
+    runs: int
+    mean: float | None
+    words: dict[str, int]
+
+    def __str__(self) -> str:
+        commonest = list(self.words.items())[:_WORDS_SHOWN]
+        parts = [] if self.mean is None else [f"{self.mean:,.2f}"]
+        parts += [f"{word} {count / self.runs:.0%}" for word, count in commonest]
+        return ", ".join(parts) + ", …" * (len(self.words) > _WORDS_SHOWN)
+
+
+def ratings(runs: Iterable[Scores]) -> dict[str, Rating]:
+    """The scores of some runs, by name."""
+    given, found = defaultdict(list), {}
+    for scores in runs:
+        for name, value in scores.items():
+            given[name].append(value)
+    for name, values in sorted(given.items()):
+        numbers = [value for value in values if not isinstance(value, str)]
+        words = Counter(sorted(value for value in values if isinstance(value, str))).most_common()
+        found[name] = Rating(len(values), fmean(numbers) if numbers else None, dict(words))
+    return found
 
 
 class Rate(Struct, frozen=True):
@@ -46,6 +92,9 @@ class Rate(Struct, frozen=True):
     @property
     def value(self) -> float | None:
         return self.amount / self.base if self.base else None
+
+    def exceeds(self, other: "Rate") -> bool:
+        return (self.value or 0) > (other.value or 0)
 
     def scatter(self, around: float) -> float:
         """The sum of each run's squared distance from this rate."""

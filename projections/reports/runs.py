@@ -1,34 +1,25 @@
-"""How many runs there were, how they ended, and the latest of them.
-
-The sessions of a log.
-"""
+"""The reports `runs` and `sessions`: how many there are, and where each stands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from datetime import datetime
-from functools import cache
-from typing import Any, get_args
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime
+from typing import Unpack, get_args
 
 from msgspec import Struct
-from msgspec.structs import replace
-from sqlalchemy import Connection, Subquery, func, select, tuple_
+from sqlalchemy import BigInteger, Connection, func, literal_column, select
 
-from kernel.errors import InvalidInput
 from kernel.events import UserTurn
 from kernel.folds.state import Status
-from kernel.inputs import When, Zone, check_count
-from kernel.journal.journal import Journal
+from kernel.inputs import check_count
 from kernel.journal.stream import Stream
-from kernel.redaction.masking import MASK, mask
-from kernel.redaction.secrets import is_secret_field
 
-from ..stored import escape, query, unescape
+from ..stored import query
 from . import tables
-from .filters import Scores, Tags
+from .filters import Filters, check_choice
+from .fold import REPORTS
 from .patterns import excerpt
-from .projection import REPORTS
-from .scope import Conditions, ReportScope, Source
-from .state import Attention, Run
+from .scope import ReportScope, Source
+from .tables import Attention, Run, shown_labels
 
 
 class RunInfo(Struct, frozen=True):
@@ -71,129 +62,6 @@ class Runs(Struct, frozen=True):
         return iter(self.latest)
 
 
-def runs(
-    source: Source,
-    *,
-    since: When | None = None,
-    until: When | None = None,
-    user: str | None = None,
-    tags: Tags | None = None,
-    scores: Scores | None = None,
-    tz: Zone | None = None,
-    status: Status | None = None,
-    limit: int | None = 20,
-) -> Runs:
-    """Count the runs that began in a period, and list the latest `limit` (None: all).
-
-    With `status`, only those that have it. An undone run still counts. A run that forks share
-    counts once.
-    """
-    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
-    if limit is not None:
-        check_count("limit", limit)
-    c = tables.runs.c
-    _check_status(status)
-    only: Conditions = [] if status is None else [c.status == status]
-    covered = [c.shared == 0, *scope.covers(tables.runs), *only]
-    called = scope.covers(tables.calls)
-    if only:
-        its = (c.session == tables.calls.c.session) & (c.run == tables.calls.c.run)
-        called.append(select(c.run).where(its, *only).exists())
-    newest = select(tables.runs).where(*covered).order_by(c.at.desc(), c.position.desc())
-    newest = newest.limit(limit)
-
-    def ask(connection: Connection) -> tuple[dict[str, int], list[RunInfo]]:
-        if scope.is_everything and not only:
-            counts = connection.execute(select(tables.totals)).one()._asdict()
-        else:
-            by_status = select(c.status, func.count(), func.sum(c.hung_up)).where(*covered)
-            found = connection.execute(by_status.group_by(c.status)).all()
-            counts = {name: count for name, count, _ in found}
-            counts["hung_up"] = sum(int(gone) for name, _, gone in found if name == "failed")
-            calls = select(func.count()).select_from(tables.calls)
-            counts["tool_calls"] = connection.scalar(calls.where(*called))
-        rated = scores_of(connection, newest.subquery())
-        listed = [Run(*row) for row in connection.execute(newest)]
-        return counts, [_describe(scope, run, rated[run.session, run.run]) for run in listed]
-
-    return _summed(scope, *scope.answer(ask))
-
-
-def runs_among(scope: ReportScope, rows: list[Run], status: Status | None, limit: int) -> Runs:
-    """As `runs`, of just these rows: those that some figure was counted from."""
-    _check_status(status)
-    rows = [run for run in rows if status in (None, run.status)]
-    counts = Counter[str](run.status for run in rows)
-    counts["hung_up"] = sum(run.hung_up for run in rows if run.status == "failed")
-    counts["tool_calls"] = sum(run.tool_calls for run in rows)
-    newest = sorted(rows, key=lambda run: (run.at, run.position), reverse=True)[:limit]
-    c = tables.runs.c
-    keys = tuple_(c.session, c.run).in_([(run.session, run.run) for run in newest])
-    rated = scope.answer(lambda held: scores_of(held, select(tables.runs).where(keys).subquery()))
-    return _summed(scope, counts, [_describe(scope, r, rated[r.session, r.run]) for r in newest])
-
-
-def _check_status(status: Status | None) -> None:
-    if status not in (None, *get_args(Status)):
-        raise InvalidInput(f"status must be one of {', '.join(get_args(Status))}, not {status!r}.")
-
-
-def _summed(scope: ReportScope, counts: dict[str, int], latest: list[RunInfo]) -> Runs:
-    completed, failed, unfinished = (counts.get(name, 0) for name in get_args(Status))
-    listed = [replace(run, text=_text(scope.journal, run)) for run in latest]
-    total = completed + failed + unfinished
-    return Runs(
-        total, completed, failed, unfinished, counts["tool_calls"], listed, counts["hung_up"]
-    )
-
-
-def scores_of(
-    connection: Connection, chosen: Subquery
-) -> defaultdict[tuple[str, int], dict[str, float | str]]:
-    """The scores of some rows of the table of runs, by session and run. Secrets are masked."""
-    c = tables.scores.c
-    its = (c.session == chosen.c.session) & (c.run == chosen.c.run)
-    rows = connection.execute(select(tables.scores).join(chosen, its).order_by(c.name))
-    found: defaultdict[tuple[str, int], dict[str, float | str]] = defaultdict(dict)
-    words = cache(lambda name, text: shown(name, unescape(text)))
-    for session, run, name, text, number in rows:
-        if number is not None and number.is_integer():
-            number = int(number)
-        found[session, run][unescape(name)] = words(name, text) if number is None else number
-    return found
-
-
-def shown(name: str, value: str) -> str:
-    """The value of a tag or a score, unless it is a secret."""
-    return MASK if is_secret_field(name, value) else mask(value)
-
-
-def _text(journal: Journal, run: RunInfo) -> str:
-    found = Stream(journal, run.session).record(run.seq)
-    turn = found and found.event
-    return excerpt(turn.text) if isinstance(turn, UserTurn) else ""
-
-
-def _describe(scope: ReportScope, run: Run, scores: dict[str, float | str]) -> RunInfo:
-    return RunInfo(
-        session=run.session,
-        run=run.run,
-        seq=run.seq,
-        at=scope.time(run.at),
-        status=run.status,
-        undone=bool(run.undone),
-        duration=max(0, run.last_at - run.at) / 1e6,
-        tool_calls=run.tool_calls,
-        tool_errors=run.tool_errors,
-        tags={name: shown(name, text) for name, text in tables.tags_in(run.tags).items()},
-        text="",
-        hung_up=run.status == "failed" and bool(run.hung_up),
-        scores=scores,
-        model_time=run.model_time and round(run.model_time, 6),
-        tool_time=run.tool_time and round(run.tool_time, 6),
-    )
-
-
 class SessionInfo(Struct, frozen=True):
     """A session, with the `status` of its current run (None before the first).
 
@@ -211,17 +79,105 @@ class SessionInfo(Struct, frozen=True):
     parent: str | None
 
 
+def runs(
+    source: Source,
+    *,
+    status: Status | None = None,
+    limit: int | None = 20,
+    **filters: Unpack[Filters],
+) -> Runs:
+    """Count the runs that began in a period, and list the latest `limit` (None: all).
+
+    With `status`, only those that have it. An undone run still counts. A run that forks share
+    counts once.
+    """
+    scope, c, calls = ReportScope.of(source, **filters), tables.runs.c, tables.calls
+    if limit is not None:
+        check_count("limit", limit)
+    check_choice("status", status, Status)
+    chosen, called = scope.begun(), scope.select(calls, func.count())
+    if status:
+        chosen = chosen.where(c.status == status)
+        its = c.session == calls.c.session, c.run == calls.c.run, c.status == status
+        called = called.where(select(c.run).where(*its).exists())
+    newest = chosen.order_by(c.at.desc(), c.position.desc()).limit(limit)
+    by_status = chosen.with_only_columns(c.status, func.count(), func.sum(c.client_left))
+
+    def ask(connection: Connection) -> tuple[Counter[str], list[Run]]:
+        if scope.is_everything and not status:
+            counts = Counter(connection.execute(select(tables.totals)).one()._asdict())
+        else:
+            counts = Counter(tool_calls=connection.execute(called).scalar_one())
+            for outcome, count, clients_left in connection.execute(by_status.group_by(c.status)):
+                counts[outcome] = count
+                counts["hung_up"] += int(clients_left) if outcome == "failed" else 0
+        return counts, [Run(*row) for row in connection.execute(newest)]
+
+    return _summed(scope, *scope.answer(ask))
+
+
+def runs_among(scope: ReportScope, rows: Iterable[Run], status: Status | None, limit: int) -> Runs:
+    """As `runs`, of just these rows: those that some figure was counted from."""
+    check_choice("status", status, Status)
+    rows = [run for run in rows if status in (None, run.status)]
+    rows.sort(key=lambda run: (run.at, run.position), reverse=True)
+    counts = Counter(outcome for run in rows for outcome in run.outcomes)
+    counts["tool_calls"] = sum(run.tool_calls for run in rows)
+    return _summed(scope, counts, rows[:limit])
+
+
+def _summed(scope: ReportScope, counts: Counter[str], latest: list[Run]) -> Runs:
+    completed, failed, unfinished = outcomes = [counts[name] for name in get_args(Status)]
+    listed, calls = [_info(scope, run) for run in latest], counts["tool_calls"]
+    return Runs(sum(outcomes), completed, failed, unfinished, calls, listed, counts["hung_up"])
+
+
+def _info(scope: ReportScope, run: Run) -> RunInfo:
+    turn = Stream(scope.journal, run.session).record(run.seq)
+    return RunInfo(
+        session=run.session,
+        run=run.run,
+        seq=run.seq,
+        at=scope.time(run.at),
+        status=run.status,
+        undone=bool(run.undone),
+        duration=max(0, run.last_at - run.at) / 1e6,
+        tool_calls=run.tool_calls,
+        tool_errors=run.tool_errors,
+        tags=shown_labels(run.tags),
+        text=excerpt(turn.event.text) if turn and isinstance(turn.event, UserTurn) else "",
+        hung_up=run.hung_up,
+        scores=shown_labels(run.scores),
+        model_time=run.model_time and round(run.model_time, 6),
+        tool_time=run.tool_time and round(run.tool_time, 6),
+    )
+
+
+def days(scope: ReportScope) -> dict[date, Counter[str]]:
+    """For each day, the runs that began on it by status, and its `failures` of every kind."""
+    runs, failures, key = tables.runs.c, tables.failures.c, literal_column("key", BigInteger)
+    begun = scope.begun(scope.within_a_day(runs.at).label("key"), runs.status, func.count())
+    failed = scope.select(
+        tables.failures, scope.within_a_day(failures.at).label("key"), func.count()
+    )
+
+    def ask(connection: Connection) -> dict[date, Counter[str]]:
+        counts = defaultdict[date, Counter[str]](Counter)
+        for at, status, count in connection.execute(begun.group_by(key, runs.status)):
+            counts[scope.day(at)][status] += count
+        for at, count in connection.execute(failed.group_by(key)):
+            counts[scope.day(at)]["failures"] += count
+        return counts
+
+    return scope.answer(ask)
+
+
 def sessions(
     source: Source,
     *,
-    since: When | None = None,
-    until: When | None = None,
-    user: str | None = None,
-    tags: Tags | None = None,
-    scores: Scores | None = None,
-    tz: Zone | None = None,
     unfinished: bool = False,
     limit: int | None = None,
+    **filters: Unpack[Filters],
 ) -> list[SessionInfo]:
     """The sessions that were going on in a period, the most recently active first.
 
@@ -229,12 +185,12 @@ def sessions(
     With `unfinished`, those that have work to resume: the current run is unfinished or has a call
     with no result, or an earlier run has a held or uncertain one. An erased session has none.
     """
-    scope = ReportScope.of(source, since, until, user, tags, scores, tz)
-    c = tables.sessions.c
-    wanted = select(
-        *(c.session, c.user_id, c.events, c.runs, c.status, c.open_calls),
-        *(c.first_at, c.last_at, c.parent),
-    ).where(*scope.at_any_time(tables.sessions))
+    scope, c = ReportScope.of(source, **filters), tables.sessions.c
+    if limit is not None:
+        check_count("limit", limit)
+    facts = c.session, c.user_id, c.events, c.runs, c.status, c.open_calls
+    wanted = select(*facts, c.first_at, c.last_at, c.parent)
+    wanted = wanted.where(*scope.at_any_time(tables.sessions))
     if scope.since is not None:
         wanted = wanted.where(c.last_at >= scope.since)
     if scope.until is not None:
@@ -242,27 +198,13 @@ def sessions(
     if unfinished:
         waits = (c.open_calls > 0) | (c.attention >= int(Attention.CALLS))
         wanted = wanted.where((c.status == "unfinished") | waits, c.erased == 0)
-    if limit is not None:
-        check_count("limit", limit)
     wanted = wanted.order_by(c.last_at.desc(), c.session).limit(limit)
-    return query(
-        scope.journal,
-        REPORTS,
-        lambda held: [_session_info(scope, row) for row in held.execute(wanted)],
-    )
 
+    def ask(connection: Connection) -> list[SessionInfo]:
+        rows, time = connection.execute(wanted), scope.time
+        return [
+            SessionInfo(id, user, events, runs, status, calls, time(first), time(last), parent)
+            for id, user, events, runs, status, calls, first, last, parent in rows
+        ]
 
-def ids_beginning(scope: ReportScope, start: str, limit: int) -> list[str]:
-    """The ids that begin so, whatever the filters: the id itself first, and then the latest."""
-    c = tables.sessions.c
-    # LIKE would ignore case on one backend and not on the other.
-    wanted = select(c.session).where(func.substr(c.session, 1, len(start)) == escape(start))
-    wanted = wanted.order_by(c.session != escape(start), c.last_at.desc(), c.session).limit(limit)
-    return query(scope.journal, REPORTS, lambda held: list(held.scalars(wanted)))
-
-
-def _session_info(scope: ReportScope, row: Sequence[Any]) -> SessionInfo:
-    id, user, events, runs, status, calls, first, last, parent = row
-    return SessionInfo(
-        id, user, events, runs, status, calls, scope.time(first), scope.time(last), parent
-    )
+    return query(scope.journal, REPORTS, ask)

@@ -27,9 +27,9 @@ from kernel.polling import to_its_end
 from kernel.runs import workers
 from kernel.runs.terms import is_async
 
-from ..reports.attention import flagged
 from ..reports.patterns import message
-from ..reports.state import Attention
+from ..reports.scope import flagged
+from ..reports.tables import Attention
 
 Reason = Literal["crashed", "failed", "settled", "uncertain"]
 

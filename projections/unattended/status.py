@@ -17,10 +17,9 @@ from kernel.log import Log, journal_of
 from kernel.runs import workers
 from kernel.runs.outcomes import in_session
 
-from ..reports.attention import flagged
 from ..reports.failures import FailureGroup, new_or_rising
-from ..reports.scope import ReportScope
-from ..reports.state import Attention
+from ..reports.scope import ReportScope, flagged
+from ..reports.tables import Attention
 
 # The keys of this session say what each receiver has been told.
 _SENT = f"{RESERVED}alerts"

@@ -1,5 +1,6 @@
-"""The addresses of pages: writing one, and reading what one asks for."""
+"""The addresses of the viewer's pages: writing one, and reading what one asks for."""
 
+from functools import cached_property
 from hashlib import sha256
 from typing import TYPE_CHECKING
 from urllib.parse import urlencode
@@ -12,14 +13,14 @@ from kernel.journal.stream import Stream
 from kernel.log import Log, Session, journal_of
 from kernel.redaction.masking import mask
 
-from ..reports.emptiness import user_meant
 from ..reports.filters import Filters, pairs, scores_in
-from ..reports.scope import ReportScope
+from ..reports.scope import ReportScope, user_meant
 
 if TYPE_CHECKING:
     from starlette.datastructures import QueryParams
 
 _FILTERS = ("since", "until", "user", "tag", "score", "tz")
+_ROWS = 50
 _HASHED = "masked:"
 # What an open page adds when it asks for itself again. No link carries these on.
 _OF_ONE_REQUEST = ("token", "seen", "follow", "first", "last")
@@ -71,6 +72,7 @@ class Asked:
             raise InvalidInput(f"{name} must be a whole number from 1 up, not {text!r}.")
         return int(text) if text else None
 
+    @cached_property
     def filters(self) -> Filters:
         user = self.text("user")
         return Filters(
@@ -82,9 +84,15 @@ class Asked:
             tz=self.trimmed("tz"),
         )
 
+    @cached_property
     def scope(self) -> ReportScope:
-        return ReportScope.of(self.log, **self.filters())
+        return ReportScope.of(self.log, **self.filters)
 
+    @property
+    def limit(self) -> int:
+        return self.number("limit") or _ROWS
+
+    @cached_property
     def session(self) -> Session:
         id, store = self.query.get("id", ""), self.journal.store
         check_name("session id", id)

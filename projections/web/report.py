@@ -1,44 +1,40 @@
-"""The reports as one HTML page that needs nothing else.
-
-The conversation around a failure, cut down to what a reader can take in.
-"""
+"""The report page: a period's reports as one HTML file that needs nothing else."""
 
 import json
 import os
-from datetime import datetime
+from datetime import date, datetime, time, timedelta
 from functools import cache
-from importlib.resources import files
-from importlib.util import find_spec
 from itertools import islice, takewhile
-from typing import Unpack
+from typing import Any, NamedTuple, Unpack
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from markupsafe import Markup
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel import events as e
 from kernel.events import tag_of
 from kernel.files.output import replacing
-from kernel.inputs import When, Zone
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
-from kernel.log import Session
 from kernel.redaction.masking import mask, redact
 
-from ..reports import tables, trends
+from ..reports import tables
 from ..reports.compare import compare, ways_to_compare
-from ..reports.failures import Example, FailureGroup, Failures, failures
-from ..reports.filters import Filters, Scores, Tags
-from ..reports.ratings import ratings
-from ..reports.runs import Runs, runs
+from ..reports.failures import Example, failures
+from ..reports.filters import Filters
+from ..reports.measures import ratings
+from ..reports.runs import days, runs
 from ..reports.scope import ReportScope, Source
-from ..reports.usage import UsageReport, usage
-from ..wording import safe
-from . import charts as page_charts
-from . import templating as page_words
+from ..reports.usage import latencies, usage
+from .charts import Calendar, chart, tokens_by_day
+from .templating import day, environment, minute
 
 _GROUPS = 50
+# An excerpt has so many steps before and after its failure, among this many events on each side.
+_BEFORE, _AFTER, _SEARCHED = 6, 3, 200
+# Characters. Far more are read than kept, so that a secret is masked before it can be cut in two.
+_KEPT, _READ = 600, 8000
+
+_template = cache(lambda: environment().get_template("report.html"))
 
 
 class Written(Struct, frozen=True):
@@ -54,119 +50,8 @@ class Written(Struct, frozen=True):
     cost: float | None
 
 
-class _Page(Struct, frozen=True):
-    html: str
-    runs: Runs
-    failures: Failures
-    usage: UsageReport
-
-
-def report(
-    source: Source,
-    *,
-    since: When | None = None,
-    until: When | None = None,
-    user: str | None = None,
-    tags: Tags | None = None,
-    scores: Scores | None = None,
-    tz: Zone | None = None,
-    content: bool = False,
-) -> str:
-    """A self-contained HTML page of a period's runs, failures, tools, tokens and scores.
-
-    With `content`, it quotes the conversation around each group's latest failure, with secrets
-    masked. Save it as UTF-8.
-    """
-    filters = Filters(since=since, until=until, user=user, tags=tags, scores=scores, tz=tz)
-    return _page(ReportScope.of(source, **filters), source, filters, content).html
-
-
-def write_page(
-    source: Source, out: str | os.PathLike[str], content: bool = False, **filters: Unpack[Filters]
-) -> Written:
-    scope = ReportScope.of(source, **filters)
-    with replacing(scope.journal, out) as file:
-        page = _page(scope, source, filters, content)
-        file.write(page.html.encode())
-    used = page.usage
-    tokens = used.input, used.output, used.cached, used.reasoning
-    return Written(os.fspath(out), page.runs.total, page.failures.total, *tokens, used.cost)
-
-
-def _page(scope: ReportScope, source: Source, filters: Filters, content: bool) -> _Page:
-    # An age such as "7d" has been resolved once, so that every figure is of the same period.
-    since, until = (None if at is None else scope.time(at) for at in (scope.since, scope.until))
-    filters = filters | Filters(since=since, until=until)
-    now = datetime.now(scope.tz)
-    counted = runs(source, **filters, limit=0)
-    failed = failures(source, **filters)
-    by_day = usage(source, by="day", **filters)
-    by_model = usage(source, by="model", **filters)
-    days = trends.days(scope)
-    active = [day.day for day in days] + [row.day for row in by_day if row.day]
-    calendar = page_charts.Calendar.covering(active, since, until, now)
-    chips = [f"session {source.id}"] if isinstance(source, Session) else []
-    chips += [] if scope.user is None else [f"user {scope.user}"]
-    chips += [f"{name}={value}" for name, value in (filters.get("tags") or {}).items()]
-    chips += [f"score {name}={value}" for name, value in scope.scores]
-    by = ways_to_compare(scope)[0]
-    groups = failed.groups[:_GROUPS]
-    html = _template().render(
-        now=now,
-        period=page_words.period(since, until, active, now),
-        filters=chips,
-        zone=str(scope.tz),
-        runs=counted,
-        failures=failed,
-        usage=by_model,
-        models=[row for row in by_model if row.input or row.output or row.model_time],
-        model_times=trends.latencies(scope.with_children(), tables.replies.c.model),
-        compared=compare(source, by=by, **filters) if by.startswith("tag:") else None,
-        scores=ratings(scope),
-        charts=calendar and page_charts.charts(calendar, days, by_day.rows),
-        latencies=trends.latencies(scope),
-        groups=with_excerpts(scope.journal, groups) if content else [(g, []) for g in groups],
-        content=content,
-    )
-    return _Page(html, counted, failed, by_model)
-
-
-def environment() -> Environment:
-    """For the report page and the viewer. A template is named by its path in `projections`."""
-    made = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        finalize=_inert,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    made.filters.update(page_words.FILTERS)
-    made.globals["is_installed"] = find_spec
-    return made
-
-
-@cache
-def _template() -> Template:
-    style = Markup((files(__package__) / "templates/page.css").read_text("utf-8"))
-    return environment().get_template("report.html", globals={"style": style})
-
-
-def _inert(value: object) -> object:
-    """Every value on the page passes through here, and is then escaped."""
-    if not isinstance(value, str) or isinstance(value, Markup):
-        return value
-    return safe(mask(value))
-
-
-_BEFORE, _AFTER = 6, 3
-_SEARCHED = 200
-_KEPT = 600
-_READ = 8000  # far more than is kept, so that a secret is masked before it can be cut in two
-
-
-class Line(Struct, frozen=True):
-    """One event. `after_gap` says that steps before it were left out."""
+class Line(NamedTuple):
+    """One event of an excerpt. `after_gap` says that steps before it were left out."""
 
     role: str
     text: str
@@ -174,13 +59,77 @@ class Line(Struct, frozen=True):
     after_gap: bool = False
 
 
-def with_excerpts(
-    journal: Journal, groups: list[FailureGroup]
-) -> list[tuple[FailureGroup, list[Line]]]:
-    return [(group, _around(journal, group.examples[0])) for group in groups]
+def report(source: Source, *, content: bool = False, **filters: Unpack[Filters]) -> str:
+    """A self-contained HTML page of a period's runs, failures, tools, tokens and scores.
+
+    With `content`, it quotes the conversation around each group's latest failure, with secrets
+    masked. Save it as UTF-8.
+    """
+    return _template().render(_figures(source, filters, content))
 
 
-def _around(journal: Journal, example: Example) -> list[Line]:
+def write_page(
+    source: Source, out: str | os.PathLike[str], content: bool = False, **filters: Unpack[Filters]
+) -> Written:
+    with replacing(ReportScope.of(source, **filters).journal, out) as file:
+        page = _figures(source, filters, content)
+        file.write(_template().render(page).encode())
+    used = page["usage"]
+    tokens = used.input, used.output, used.cached, used.reasoning
+    return Written(os.fspath(out), page["runs"].total, page["failures"].total, *tokens, used.cost)
+
+
+def _figures(source: Source, filters: Filters, content: bool) -> dict[str, Any]:
+    scope = ReportScope.of(source, **filters)
+    # An age such as "7d" is resolved once, so that every figure is of the same period.
+    since, until = (None if at is None else scope.time(at) for at in (scope.since, scope.until))
+    filters, now = filters | Filters(since=since, until=until), datetime.now(scope.tz)
+    failed, by_model = failures(source, **filters), usage(source, by="model", **filters)
+    counts, tokens = days(scope), tokens_by_day(usage(source, by="day", **filters))
+    by_day, active = {"Runs": counts, "Failures": counts, "Tokens": tokens}, [*counts, *tokens]
+    calendar, by = Calendar.covering(active, since, until, now), ways_to_compare(scope)[0]
+    scores = scope.select(tables.runs, tables.runs.c.scores).where(tables.runs.c.scores != "")
+    return {
+        "scope": scope,
+        "now": now,
+        "period": _period(since, until, active, now),
+        "content": content,
+        "runs": runs(source, **filters, limit=0),
+        "failures": failed,
+        "groups": [
+            (group, excerpt_of(scope.journal, group.examples[0]) if content else [])
+            for group in failed.groups[:_GROUPS]
+        ],
+        "latencies": latencies(scope),
+        "usage": by_model,
+        "models": [row for row in by_model if row.input or row.output or row.model_time],
+        "model_times": latencies(scope.with_children(), tables.replies.c.model),
+        "compared": compare(source, by=by, **filters) if by.startswith("tag:") else None,
+        "scores": ratings(map(cache(tables.shown_labels), (s for (s,) in scope.rows(scores)))),
+        "charts": calendar and [chart(name, calendar, its) for name, its in by_day.items()],
+    }
+
+
+def _period(
+    since: datetime | None, until: datetime | None, active: list[date], now: datetime
+) -> str:
+    """What was asked for and, at an end that was left open, the days that have something."""
+    start = end = None
+    if since:
+        start = day(since) if since.time() == time() else minute(since)
+    elif active:
+        start = day(min(active))
+    if until:
+        whole_day = until.time() == time() and until.date() > date.min
+        end = day(until - timedelta(days=1)) if whole_day else minute(until)
+    elif active:
+        end = day(max([*active, now.date()] if since else active))
+    if start and end:
+        return start if start == end else f"{start} – {end}"
+    return f"Since {start}" if start else f"Through {end}" if end else "All time"
+
+
+def excerpt_of(journal: Journal, example: Example) -> list[Line]:
     """The run's user turn, the steps that led to the example, and those that came of it."""
     stream = Stream(journal, example.session)
     earlier: list[e.Record] = []
@@ -193,10 +142,9 @@ def _around(journal: Journal, example: Example) -> list[Line]:
     same_run = takewhile(lambda record: tag_of(record.event) != "user", following)
     shown = [*reversed(earlier[: _BEFORE + 1]), *islice(filter(_is_step, same_run), _AFTER)]
     lines = [_line(record, example) for record in shown]
-    left_out = earlier[_BEFORE + 1 :]
-    if left_out:
+    if left_out := earlier[_BEFORE + 1 :]:
         has_turn = tag_of(left_out[-1].event) == "user"
-        lines[0] = replace(lines[0], after_gap=len(left_out) > has_turn)
+        lines[0] = lines[0]._replace(after_gap=len(left_out) > has_turn)
         if has_turn:
             lines.insert(0, _line(left_out[-1], example))
     return lines

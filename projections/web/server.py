@@ -1,14 +1,10 @@
-"""The web application, and the rules that keep the log's content on this machine.
-
-What a person can do on a page, with `--write`. Each gives the sentence that confirms it.
-"""
+"""The viewer's server, the rules that keep the log on this machine, and what `--write` allows."""
 
 import secrets
 import time
-from base64 import b64decode
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
+from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import PurePath
@@ -49,48 +45,8 @@ except ImportError as error:
     raise missing_extra("view", "The viewer") from error
 
 from ..unattended.status import status
-from . import pages as listings
-from . import session as session_page
-from . import session as steps
-from .report import environment
-from .templating import minute
-
-
-def state_of(call: PendingCall) -> str:
-    """What the person saw when deciding. It changes with every attempt."""
-    return key(call.attempts, call.held, call.allowed, call.uncertain, call.running)
-
-
-def settle(asked: Asked, form: Mapping[str, str]) -> str:
-    chat, seq = asked.session(), asked.number("event") or 0
-    # An Allow that was meant for a held call must not allow a second try of one that has run since.
-    if not any(call.seq == seq and state_of(call) == form.get("state") for call in chat.pending()):
-        raise InvalidInput(f"Call {seq} has changed since it was shown. Look at it again.")
-    # A form sends every line break as CR LF.
-    way, text = form.get("way"), form.get("text", "").replace("\r\n", "\n").strip()
-    if way == "allow":
-        chat.settle(seq, allow=True)
-        return f"Call {seq} is allowed. It runs when the agent next resumes."
-    if way == "deny":
-        chat.settle(seq, allow=False, error=text or None)
-        return f"Call {seq} is denied."
-    if way not in ("output", "error") or not text:
-        raise InvalidInput(
-            "Write what the call returned, or how it failed. The model is told that."
-        )
-    if way == "output":
-        chat.settle(seq, output=text)
-    else:
-        chat.settle(seq, error=text)
-    return f"Call {seq} is answered."
-
-
-def rate(asked: Asked, form: Mapping[str, str]) -> str:
-    name, value, comment = (form.get(field, "").strip() for field in ("name", "value", "comment"))
-    run = asked.number("run")
-    asked.session().score(name, score_value(value), run=run, comment=comment or None)
-    return f"Run {run} is rated {name}={value}."
-
+from . import pages, session
+from .templating import environment, minute
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -109,26 +65,17 @@ _NO_TOKEN = (
 )
 # Each gives what its template needs.
 _PAGES: dict[str, tuple[str, Callable[[Asked], dict[str, Any]]]] = {
-    "/status": ("status", listings.status_lists),
-    "/sessions": ("sessions", listings.session_list),
-    "/runs": ("runs", listings.run_list),
-    "/failures": ("failures", listings.failure_list),
-    "/compare": ("compare", listings.comparison),
-    "/usage": ("usage", listings.usage_table),
-    "/session": ("session", session_page.conversation),
-    "/saw": ("session", session_page.with_request),
-    "/event": ("event", session_page.whole_event),
+    "/status": ("status", pages.status_lists),
+    "/sessions": ("sessions", pages.session_list),
+    "/runs": ("runs", pages.run_list),
+    "/failures": ("failures", pages.failure_list),
+    "/compare": ("compare", pages.comparison),
+    "/usage": ("usage", pages.usage_table),
+    "/session": ("session", session.conversation),
+    "/saw": ("session", session.with_request),
+    "/event": ("event", session.whole_event),
 }
-_FILES = {
-    "/page.css": ("page.css", "text/css"),
-    "/viewer.css": ("viewer.css", "text/css"),
-    "/viewer.js": ("viewer.js", "text/javascript"),
-    "/idiomorph.js": ("idiomorph.min.js", "text/javascript"),
-}
-_ACTIONS: dict[str, Callable[[Asked, Mapping[str, str]], str]] = {
-    "/settle": settle,
-    "/rate": rate,
-}
+_SCRIPTS = ("/viewer.js", "/idiomorph.min.js")
 _STATUSES = {InvalidInput: 400, LimitExceeded: 400, NotFound: 404, Conflict: 409}
 # A worker's death and the passing of time append nothing, so a page is drawn this often anyway.
 _SECONDS_FRESH = 5
@@ -141,9 +88,9 @@ def ticket_for(token: str) -> str:
 
 def serve(log: Log, token: str, listener: socket, log_option: str | None, write: bool) -> None:
     """Until interrupted. `log_option` is the `--log` that the commands on a page need."""
-    pages = application(log, token, log_option, write)
+    app = application(log, token, log_option, write)
     # No access log: every address holds the token.
-    config = uvicorn.Config(pages, log_level="warning", access_log=False, ws="none")
+    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 
@@ -151,8 +98,9 @@ def serve(log: Log, token: str, listener: socket, log_option: str | None, write:
 def application(log: Log, token: str, log_option: str | None, write: bool) -> Starlette:
     templates, log_name = environment(), PurePath(journal_of(log).store.name).name
     templates.globals.update(token=escape(token), log_option=log_option, log_name=log_name)
-    templates.globals.update(write=write, key=key)
-    templates.filters.update(steps.FILTERS, cause=listings.cause, state=state_of)
+    templates.globals.update(write=write, key=key, viewer=True)
+    templates.filters.update(cause=pages.cause, marked=pages.marked, state=_state_of)
+    templates.filters.update(is_picture=session.is_picture, slices=session.slices)
     templates.filters["minute"] = lambda at: f"{minute(at)} {at.tzname()}"
     tickets = [ticket_for(token)]
 
@@ -195,10 +143,7 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
             asked.path = "/status" if has_news else "/sessions"
         name, content = _PAGES[asked.path]
         tz = zone(asked.trimmed("tz"))
-
-        def local(at: datetime) -> datetime:
-            return in_zone(at, tz)
-
+        local = partial(in_zone, tz=tz)
         return render(name, asked, {"stamp": stamp, "local": local, "zone": tz, **content(asked)})
 
     async def act(request: Request) -> Response:
@@ -214,8 +159,9 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
         except KernelError as error:
             return PlainTextResponse(mask(str(error)), _status_of(error))
 
-    routes = dict.fromkeys(["/", *_PAGES], page) | dict.fromkeys(_FILES, _file)
-    routes["/picture"] = _picture
+    routes = dict.fromkeys(["/", *_PAGES], page) | dict.fromkeys(_SCRIPTS, _script)
+    style = templates.get_template("style.css").render()
+    routes |= {"/picture": _picture, "/style.css": lambda _: Response(style, media_type="text/css")}
     hosts = ["127.0.0.1", "localhost"]
     return Starlette(
         routes=[
@@ -233,15 +179,51 @@ def _status_of(error: KernelError) -> int:
     return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 503)
 
 
-def _file(asked: Asked) -> Response:
-    name, kind = _FILES[asked.path]
-    return Response((files(__package__) / "templates" / name).read_bytes(), media_type=kind)
+def _script(asked: Asked) -> Response:
+    script = files(__package__) / "templates" / asked.path.removeprefix("/")
+    return Response(script.read_bytes(), media_type="text/javascript")
 
 
 def _picture(asked: Asked) -> Response:
-    event, at = session_page.record_of(asked).event, asked.number("n") or 1
-    for item in getattr(getattr(event, "event", event), "media", ())[at - 1 : at]:
-        if steps.is_picture(item):
-            with suppress(ValueError):
-                return Response(b64decode(item.data), media_type=item.mime)
-    raise NotFound("That event holds no such picture.")
+    content, kind = session.picture(asked)
+    return Response(content, media_type=kind)
+
+
+def _state_of(call: PendingCall) -> str:
+    """What the person saw when deciding. It changes with every attempt."""
+    return key(call.attempts, call.held, call.allowed, call.uncertain, call.running)
+
+
+def _settle(asked: Asked, form: Mapping[str, str]) -> str:
+    chat, seq = asked.session, asked.number("event") or 0
+    # An Allow that was meant for a held call must not allow a second try of one that has run since.
+    if not any(call.seq == seq and _state_of(call) == form.get("state") for call in chat.pending()):
+        raise InvalidInput(f"Call {seq} has changed since it was shown. Look at it again.")
+    # A form sends every line break as CR LF.
+    way, text = form.get("way"), form.get("text", "").replace("\r\n", "\n").strip()
+    if way == "allow":
+        chat.settle(seq, allow=True)
+        return f"Call {seq} is allowed. It runs when the agent next resumes."
+    if way == "deny":
+        chat.settle(seq, allow=False, error=text or None)
+        return f"Call {seq} is denied."
+    if way not in ("output", "error") or not text:
+        raise InvalidInput(
+            "Write what the call returned, or how it failed. The model is told that."
+        )
+    if way == "output":
+        chat.settle(seq, output=text)
+    else:
+        chat.settle(seq, error=text)
+    return f"Call {seq} is answered."
+
+
+def _rate(asked: Asked, form: Mapping[str, str]) -> str:
+    name, value, comment = (form.get(field, "").strip() for field in ("name", "value", "comment"))
+    run = asked.number("run")
+    asked.session.score(name, score_value(value), run=run, comment=comment or None)
+    return f"Run {run} is rated {name}={value}."
+
+
+# Each action takes a form, and gives the sentence that confirms it.
+_ACTIONS = {"/settle": _settle, "/rate": _rate}

@@ -1,14 +1,10 @@
-"""The pages about one session. Each reads only the stretch of it that it shows.
-
-A part of a session as it is drawn: runs, their steps, and where their time went.
-
-What the model saw for a reply, and how that differs from the request before.
-"""
+"""The viewer's pages about one session. Each reads only the stretch of it that it shows."""
 
 import json
 import re
+from base64 import b64decode
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from os.path import commonprefix
@@ -17,7 +13,6 @@ from typing import Any, NamedTuple
 from msgspec import Struct, to_builtins
 
 from kernel import events as e
-from kernel import receipts_v1 as first_release
 from kernel.errors import NotFound
 from kernel.events import Record, tag_of
 from kernel.formats import FORMATS
@@ -25,28 +20,73 @@ from kernel.formats.settings import reply_continued
 from kernel.journal.pages import runs_begun
 from kernel.journal.view import View
 from kernel.log import Session, stream_of
-from kernel.redaction.masking import redact, redact_data
+from kernel.redaction.masking import redact_data
 
-from .. import timeline
 from ..contexts.assembly import Context, Part
 from ..contexts.explain import Captured, explain
-from ..memory.terms import best_span, matches, query_terms
-from ..timeline import RETRY, Caption, caption, model_time, no_result
-from ..wording import command_line
+from ..timeline import Step, Stretch, laid_out
 from .links import Asked
 
 # A page holds this many runs, unless they have more events than this.
 _RUNS, _EVENTS = 12, 500
 # While it is open, it grows to this many.
 _GROWN = 2 * _EVENTS
+# With more, a slice of the time bar would be too thin to point at.
+_MOST_SLICES = 200
+# How many events back the request before is looked for.
+_SEARCHED = 2000
+# Settings that name the reply before, and so differ in every request.
+_POINTERS = ("previous_response_id", "thread")
+# Characters shown ahead of the first one that differs, and from that one on.
+_LEAD, _SHOWN = 60, 220
+# Never SVG, which can hold a script or name another file.
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1000,}={0,2}")
+
+
+class Slice(NamedTuple):
+    """A part of a run's time bar. `x` and `width` are percentages."""
+
+    kind: str
+    label: str
+    seconds: float
+    x: float
+    width: float
+
+
+class Change(NamedTuple):
+    """Two texts from a little ahead of where they part. `same` is the start that they share."""
+
+    name: str
+    same: str
+    before: str
+    now: str
+
+
+class SinceBefore(Struct):
+    """How a request differs from the one before, which was made for the event at `seq`.
+
+    Their first `shared` messages are equal, and `broken` is the first of the old ones that changed.
+    `causes` are the parts that are newly cut or added. A request that `follows` a response which
+    the provider keeps repeats no message, and so breaks nothing.
+    """
+
+    seq: int
+    exact: bool
+    settings: list[Change]
+    shared: int
+    added: int
+    broken: Change | None
+    causes: list[Part]
+    follows: bool
 
 
 def conversation(asked: Asked) -> dict[str, Any]:
     """The end of a session, or the part `before` a seq, or that from a `run` or an `event` on."""
-    chat = asked.session()
+    chat = asked.session
     now = stream_of(chat).now()
     view = View.of_past(now, now.seq)
-    target = record_of(asked).seq if asked.text("event") else _turn_of(view, asked.number("run"))
+    target = _record_of(asked).seq if asked.text("event") else _turn_of(view, asked.number("run"))
     if first := asked.number("first"):
         records = _still_open(view, first, asked.number("last"), bool(asked.text("follow")))
     elif target:
@@ -61,7 +101,7 @@ def conversation(asked: Asked) -> dict[str, Any]:
     return {
         "id": chat.id,
         "user": chat.user_id,
-        "runs": list(runs_of(view, records)),
+        "runs": list(laid_out(view, records)),
         "forks": view.journal.store.forks(chat.id),
         "first": first,
         "last": last,
@@ -79,22 +119,31 @@ def _still_open(view: View, first: int, last: int | None, follows: bool) -> list
 
 
 def with_request(asked: Asked) -> dict[str, Any]:
-    record, page = record_of(asked), conversation(asked)
+    """The conversation, beside what the model saw for one of its replies."""
+    record, page = _record_of(asked), conversation(asked)
     try:
-        saw = seen_for(asked.session(), record, asked.text("to"))
-        return {**page, "saw": saw, "formats": list(FORMATS)}
+        return {**page, "saw": _seen_for(asked.session, record, asked.text("to"))}
     except NotFound as error:
         return {**page, "saw": None, "unknown": str(error)}
 
 
 def whole_event(asked: Asked) -> dict[str, Any]:
-    record = record_of(asked)
-    step = step_of(record)
-    return {"id": asked.session().id, "step": step, "stored": as_json(step.event)}
+    step = Step.of(_record_of(asked))
+    return {"id": asked.session.id, "step": step, "stored": _as_json(step.event)}
 
 
-def record_of(asked: Asked) -> Record:
-    view, seq = stream_of(asked.session()).now(), asked.number("event") or 0
+def picture(asked: Asked) -> tuple[bytes, str | None]:
+    """The bytes and the type of an event's `n`th attachment."""
+    event, at = _record_of(asked).event, asked.number("n") or 1
+    for item in getattr(getattr(event, "event", event), "media", ())[at - 1 : at]:
+        if is_picture(item):
+            with suppress(ValueError):
+                return b64decode(item.data), item.mime
+    raise NotFound("That event holds no such picture.")
+
+
+def _record_of(asked: Asked) -> Record:
+    view, seq = stream_of(asked.session).now(), asked.number("event") or 0
     if (record := view.record(seq)) is None:
         raise NotFound(f'Session "{view.id}" has events 1 to {view.seq}. Ask for one of those.')
     return record
@@ -132,199 +181,58 @@ def _forward(view: View, start: int) -> Iterator[Record]:
         yield record
 
 
-# Never SVG, which can hold a script or name another file.
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1000,}={0,2}")
-# With more, a slice of the time bar would be too thin to point at.
-_MOST_SLICES = 200
-_MOST_SEARCHED = 1_000_000
-
-
-class Step(Struct):
-    """A record with its `event` masked, and its `place` in the conversation."""
-
-    record: e.Record
-    event: e.Event
-    tag: str
-    caption: Caption
-    place: timeline.Placed
-
-
-class Slice(NamedTuple):
-    """A part of a run's time bar. `x` and `width` are percentages."""
-
-    kind: str
-    label: str
-    seconds: float
-    x: float
-    width: float
-
-
-class DrawnRun(NamedTuple):
-    stretch: timeline.Stretch
-    facts: list[str]
-    steps: list[Step]
-    slices: list[Slice]
-
-
-def step_of(record: e.Record, place: timeline.Placed | None = None) -> Step:
-    # Masked as an event, since some secrets are known only by the name of their field.
-    event, place = redact(first_release.as_meant(record.event)), place or timeline.Placed(record)
-    tag = "erased" if isinstance(event, e.Erased) else e.tag_of(event)
-    shown = RETRY if place.attempt > 1 else caption(event)
-    if isinstance(event, e.ToolCall) and isinstance(event.arguments, dict):
-        shown = shown._replace(text=timeline.with_line_breaks(shown.text))
-    return Step(record, event, tag, shown, place)
-
-
-def runs_of(view: View, records: list[e.Record]) -> Iterator[DrawnRun]:
-    for run in timeline.laid_out(view, records):
-        steps = [step_of(place.record, place) for place in run.steps]
-        slices = [] if run.status == "continued" else _slices(run)
-        yield DrawnRun(run, timeline.facts(run, times=False), steps, slices)
-
-
-def _slices(run: timeline.Stretch) -> list[Slice]:
+def slices(run: Stretch) -> list[Slice]:
     """Each timed model call and tool, in order, and then the rest of the run's time."""
-    calls = {r.seq: r.event for r in run.records if isinstance(r.event, e.ToolCall)}
-    names = {seq: call.name for seq, call in calls.items() if not call.parent}
-    spent, end = [], run.start.at
-    for record in run.records:
-        if isinstance(event := record.event, e.Reply) and event.duration:
-            spent.append(("model", event.model or "model", event.duration))
-        elif isinstance(event, e.ToolResult) and event.duration and event.call in names:
-            spent.append(("tools", names[event.call], event.duration))
-        if isinstance(event, e.Reply | e.ToolResult) and record.run == run.start.run:
-            end = max(end, record.at)
-    timed = sum(seconds for *_, seconds in spent)
-    if timed <= 0:
+    spent, timed = list(run.timed()), sum(run.times().values())
+    if timed <= 0 or run.status == "continued":
         return []
     if len(spent) > _MOST_SLICES:
-        spent = [(k, k, sum(s for kind, _, s in spent if kind == k)) for k in ("model", "tools")]
-    rest = (end - run.start.at).total_seconds() - timed
+        spent = [(kind, kind, seconds) for kind, seconds in run.times().items()]
+    own = (r for r in run.records if r.run == run.start.run)
+    ends = (r.at for r in own if isinstance(r.event, e.Reply | e.ToolResult))
+    rest = (max(ends, default=run.start.at) - run.start.at).total_seconds() - timed
     if rest > timed / 20:
         spent.append(("rest", "neither model nor tools", rest))
-    slices, x, total = [], 0.0, sum(seconds for *_, seconds in spent)
+    found, x, total = [], 0.0, sum(seconds for *_, seconds in spent)
     for kind, label, seconds in spent:
-        slices.append(Slice(kind, label, seconds, round(x, 2), round(100 * seconds / total, 2)))
+        found.append(Slice(kind, label, seconds, round(x, 2), round(100 * seconds / total, 2)))
         x += 100 * seconds / total
-    return slices
-
-
-def marked(text: str, query: str, length: int) -> list[tuple[str, bool]]:
-    """So much of a masked text, around its best match, in pieces that say whether they match."""
-    terms = dict.fromkeys(query_terms(query) or query_terms(query, stop_words=True), 1.0)
-    done = 0
-    if len(text) > length:
-        low, high = best_span(text[:_MOST_SEARCHED], terms)
-        first = low + next(matches(text[low:high], terms), (0,))[0]
-        done = max(0, min(first - length // 4, len(text) - length))
-    pieces, shown, at = [("…" * bool(done), False)], text[done : done + length], 0
-    for start, end, _ in matches(shown, terms):
-        if end > at:
-            pieces += [(shown[at:start], False), (shown[max(at, start) : end], True)]
-            at = end
-    return [*pieces, (shown[at:] + "…" * (len(text) > done + length), False)]
+    return found
 
 
 def is_picture(item: e.Media) -> bool:
     return bool(item.data) and item.mime in _PICTURES
 
 
-def as_json(value: object, indent: int | None = 2) -> str:
+def _as_json(value: object, indent: int | None = 2) -> str:
     text = json.dumps(to_builtins(value), ensure_ascii=False, indent=indent)
     return _BASE64.sub(lambda found: f"[{len(found[0]):,} characters of base64]", text)
 
 
-def _readable(text: str) -> str:
-    """JSON is laid out if it is long, and Korean that was written as escapes is shown as itself."""
-    long = len(text) > 200
-    if text.startswith(("[", "{")) and (long or "\\" in text):
-        with suppress(ValueError, RecursionError):
-            laid_out = json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
-            return timeline.with_line_breaks(laid_out)
-    return text
-
-
-FILTERS: dict[str, Callable[..., Any]] = {
-    "command_line": command_line,
-    "is_picture": is_picture,
-    "marked": marked,
-    "model_time": model_time,
-    "no_result": no_result,
-    "readable": _readable,
-}
-
-
-_SEARCHED = 2000
-# Settings that name the reply before, and so differ in every request.
-_POINTERS = ("previous_response_id", "thread")
-# Characters shown ahead of the first one that differs, and from that one on.
-_LEAD, _SHOWN = 60, 220
-
-
-class Change(NamedTuple):
-    """Two texts from a little ahead of where they part. `same` is the start that they share."""
-
-    name: str
-    same: str
-    before: str
-    now: str
-
-
-class SinceBefore(Struct):
-    """How a request differs from the one before, which was made for the event at `seq`.
-
-    Their first `shared` messages are equal, and `broken` is the first of the old ones that changed.
-    `causes` are the parts that are newly cut or added. A request that `follows` a response which
-    the provider keeps repeats no message, and so breaks nothing.
-    """
-
-    seq: int
-    exact: bool
-    settings: list[Change]
-    shared: int
-    added: int
-    broken: Change | None
-    causes: list[Part]
-    follows: bool
-
-
-class Seen(Struct):
-    """`request` is masked JSON. Each of the `parts` has the step that was sent for it, if any."""
-
-    reply: Step
-    context: Context
-    format: str
-    settings: dict[str, str]
-    request: str
-    parts: list[tuple[Part, Step | None]]
-    changes: SinceBefore | None
-
-
-def seen_for(chat: Session, record: Record, format: str | None) -> Seen:
+def _seen_for(chat: Session, record: Record, format: str | None) -> dict[str, Any]:
     """With no `format`, the request is written in the one that the log points to."""
     context = explain(chat, record.seq)
     wire = getattr(record.event, "wire", None)
     own = getattr(context, "format", wire.format if wire and wire.format in FORMATS else "openai")
-    format = format or own
-    return Seen(
-        step_of(record),
-        context,
-        format,
-        _settings(context),
-        as_json(redact_data(context.settings | context.to(format))),
-        list(_parts(context)),
-        _changes(chat, record.seq, context, own),
-    )
+    return {
+        "usage": getattr(record.event, "usage", None),
+        "context": context,
+        "format": format or own,
+        "formats": list(FORMATS),
+        "settings": _settings(context),
+        "request": _as_json(redact_data(context.settings | context.to(format or own))),
+        "parts": list(_parts(context)),
+        "changes": _changes(chat, record.seq, context, own),
+    }
 
 
 def _settings(context: Context) -> dict[str, str]:
-    return {name: as_json(value, None) for name, value in redact_data(context.settings).items()}
+    return {name: _as_json(value, None) for name, value in redact_data(context.settings).items()}
 
 
 def _parts(context: Context) -> Iterator[tuple[Part, Step | None]]:
-    steps = [step_of(record) for record in context]
+    """Each part of a request, with the step that was sent for it, if any."""
+    steps = [Step.of(record) for record in context]
     if isinstance(context, Captured):
         yield from zip(context.parts, steps, strict=True)
         return
@@ -360,7 +268,7 @@ def _compared(seq: int, before: Context, now: Context, format: str) -> SinceBefo
     shared, broken = len(commonprefix(written)), None  # noqa: RUF071
     if shared < len(old):
         texts = [
-            as_json(redact_data(one[shared]), None) if one[shared:] else "" for one in (old, new)
+            _as_json(redact_data(one[shared]), None) if one[shared:] else "" for one in (old, new)
         ]
         broken = _change(f"message {shared + 1}", *texts)
     causes = [part for part in now.parts if part.fate != "kept" and part not in before.parts]

@@ -1,11 +1,17 @@
-"""Numbers, times and kinds of failure, as the page words them."""
+"""The templates of the report page and the viewer, and the filters that word their values."""
 
-from collections.abc import Callable, Sequence
-from datetime import date, datetime, time, timedelta
-from typing import Any
+import json
+from contextlib import suppress
+from datetime import date, datetime
+from importlib.util import find_spec
 
-from .. import wording
-from ..reports import compare as comparison_words
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from kernel.redaction.masking import mask
+
+from .. import timeline, wording
+from ..reports.compare import MOST_VERSIONS, lines
 from ..reports.usage import UsageReport, UsageRow
 
 # Not strftime's, which follow the program's locale while the rest of the page does not.
@@ -20,6 +26,41 @@ _KINDS = {
     "crashed": "Worker crashed",
     "limit_exceeded": "Limit reached",
 }
+
+
+def environment() -> Environment:
+    made = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_inert,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.globals.update(is_installed=find_spec, most_versions=MOST_VERSIONS)
+    made.filters.update(
+        brief=_brief,
+        command_line=wording.command_line,
+        cost=_cost,
+        counted=wording.counted,
+        duration=wording.duration,
+        kind=_KINDS.__getitem__,
+        lines=lines,
+        minute=minute,
+        model_time=timeline.model_time,
+        no_result=timeline.no_result,
+        number="{:,}".format,
+        percent=lambda share: wording.percent(share).replace(".0%", "%"),
+        readable=_readable,
+        version=wording.version,
+    )
+    return made
+
+
+def _inert(value: object) -> object:
+    """Every value on a page passes through here, and is then escaped."""
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return wording.safe(mask(str(value))) if is_text else value
 
 
 def month(at: date) -> str:
@@ -38,26 +79,7 @@ def minute(at: datetime) -> str:
     return f"{day(at)}, {at:%H:%M}"
 
 
-def period(
-    since: datetime | None, until: datetime | None, active: Sequence[date], now: datetime
-) -> str:
-    """What was asked for and, at an end that was left open, the days that have something."""
-    start = end = None
-    if since:
-        start = day(since) if since.time() == time() else minute(since)
-    elif active:
-        start = day(min(active))
-    if until:
-        whole_day = until.time() == time() and until.date() > date.min
-        end = day(until - timedelta(days=1)) if whole_day else minute(until)
-    elif active:
-        end = day(max([*active, now.date()] if since else active))
-    if start and end:
-        return start if start == end else f"{start} – {end}"
-    return f"Since {start}" if start else f"Through {end}" if end else "All time"
-
-
-def brief(number: float) -> str:
+def _brief(number: float) -> str:
     """Three figures at most, such as 12.4k."""
     rounded = float(f"{number:.3g}")
     for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
@@ -67,23 +89,15 @@ def brief(number: float) -> str:
 
 
 def _cost(used: UsageRow | UsageReport) -> str:
-    if used.known_cost is None:
-        return "unknown"
-    places = 4 if 0 < used.known_cost < 0.1 else 2
+    places = 4 if 0 < (used.known_cost or 0) < 0.1 else 2
     return wording.cost(used.known_cost, complete=used.cost is not None, places=places)
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    "brief": brief,
-    "cost": _cost,
-    "counted": wording.counted,
-    "duration": wording.duration,
-    "kind": _KINDS.__getitem__,
-    "latest": comparison_words.latest,
-    "lines": comparison_words.lines,
-    "minute": minute,
-    "number": "{:,}".format,
-    "percent": lambda share: wording.percent(share).replace(".0%", "%"),
-    "rating": comparison_words.rating,
-    "version": comparison_words.name,
-}
+def _readable(text: str) -> str:
+    """JSON is laid out if it is long, and Korean that was written as escapes is shown as itself."""
+    long = len(text) > 200
+    if text.startswith(("[", "{")) and (long or "\\" in text):
+        with suppress(ValueError, RecursionError):
+            laid_out = json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
+            return timeline.with_line_breaks(laid_out)
+    return text

@@ -14,7 +14,7 @@ import projections
 from kernel import Reply, UserTurn
 from kernel.log import journal_of, stream_of
 from projections import stored
-from projections.reports.projection import REPORTS
+from projections.reports.fold import REPORTS
 from tests import processes
 from tests.kernel.upkeep.samples import PAGE, overwrite
 from tests.projections.reports.stories import anything, every_report, outcomes, used
