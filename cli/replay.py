@@ -26,12 +26,15 @@ from .options import (
     SecretsOption,
     ToOption,
     TzOption,
+    argument,
     filtered,
     find_session,
+    flag,
+    option,
     reading,
     writing,
 )
-from .output import one_line, print_json, say
+from .output import one_line, print_json, say, show, tell
 
 app = typer.Typer()
 
@@ -39,23 +42,16 @@ app = typer.Typer()
 @app.command()
 def replay(
     session: LatestSessionArgument = None,
-    start: Annotated[
-        int | None, typer.Option("--from", min=1, metavar="SEQ", help="Begin at this event.")
-    ] = None,
-    upto: Annotated[
-        int | None, typer.Option(min=1, metavar="SEQ", help="Stop after this event.")
-    ] = None,
-    run: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this run.")] = None,
+    start: Annotated[int | None, option("SEQ", "Begin at this event.", "--from", min=1)] = None,
+    upto: Annotated[int | None, option("SEQ", "Stop after this event.", min=1)] = None,
+    run: Annotated[int | None, option("N", "Only this run.", min=1)] = None,
     errors: Annotated[
-        bool,
-        typer.Option("--errors", help="List only what went wrong, with its call and user turn."),
+        bool, flag("--errors", "List only what went wrong, with its call and user turn.")
     ] = False,
-    full: Annotated[
-        bool, typer.Option("--full", help="Fold nothing, and show tracebacks.")
-    ] = False,
+    full: Annotated[bool, flag("--full", "Fold nothing, and show tracebacks.")] = False,
     to: ToOption = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Rebuild every projection and print the totals.")
+        bool, flag("--all", "Rebuild every projection and print the totals.")
     ] = False,
     tz: TzOption = None,
     secrets: SecretsOption = False,
@@ -118,9 +114,7 @@ def _show_errors(records: list[kernel.Record], tz: tzinfo, full: bool) -> None:
 @app.command()
 def tail(
     session: EverySessionArgument = None,
-    lines: Annotated[
-        int, typer.Option("--lines", "-n", min=0, metavar="N", help="How many events.")
-    ] = 20,
+    lines: Annotated[int, option("N", "How many events.", "--lines", "-n", min=0)] = 20,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing events as they come.")
     ] = False,
@@ -131,7 +125,7 @@ def tail(
 ) -> None:
     """Show the last events."""
 
-    def show(record: kernel.Record) -> None:
+    def emit(record: kernel.Record) -> None:
         record = record if secrets else redact_record(record)
         print_json(record, secrets=True) if as_json else _show(record, zone(tz))
 
@@ -140,12 +134,12 @@ def tail(
         end = journal_of(log).store.settled(0)
         last = list(chat.events(last=lines)) if chat else _last(log, lines, end)
         for record in last:
-            show(record)
+            emit(record)
         if follow:
             try:
                 for record in log.follow(max([end, *(record.position for record in last)])):
                     if chat is None or record.session == chat.id:
-                        show(record)
+                        emit(record)
             except KeyboardInterrupt:
                 return
 
@@ -177,27 +171,18 @@ def _show(record: kernel.Record, tz: tzinfo, full: bool = False) -> None:
 def _rebuild(log: kernel.Log, as_json: bool) -> None:
     with stage("Replaying") as advance:
         totals = projections.refresh(log, rebuild=True, progress=advance)
-    if as_json:
-        print_json(totals)
-        return
-    say(
-        f"Replayed {counted(totals.events, 'event')}: {counted(totals.sessions, 'session')}, "
-        f"{counted(totals.runs, 'run')}, {counted(totals.tool_calls, 'tool call')}, "
-        f"{counted(totals.failures, 'failure')}."
-    )
+    numbers = totals.sessions, totals.runs, totals.tool_calls, totals.failures
+    held = ", ".join(map(counted, numbers, ("session", "run", "tool call", "failure")))
+    show(totals, as_json, f"Replayed {counted(totals.events, 'event')}: {held}.")
 
 
 @app.command()
 @filtered
 def view(
-    session: Annotated[str | None, typer.Argument(help="Open at this session.")] = None,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")
-    ] = 0,
-    no_open: Annotated[bool, typer.Option("--no-open", help="Do not open a browser.")] = False,
-    write: Annotated[
-        bool, typer.Option("--write", help="Let the page settle calls and rate runs.")
-    ] = False,
+    session: Annotated[str | None, argument("Open at this session.")] = None,
+    port: Annotated[int, option("N", "The port. 0 picks a free one.", min=0, max=65535)] = 0,
+    no_open: Annotated[bool, flag("--no-open", "Do not open a browser.")] = False,
+    write: Annotated[bool, flag("--write", "Let the page settle calls and rate runs.")] = False,
     *,
     filters: Filters,
     target: LogOption = None,
@@ -230,8 +215,7 @@ def view(
             else:
                 print(url, flush=True)
                 can = "read the log, and allow its calls" if write else "read the log"
-                typer.echo(f"Anyone on this machine with this link can {can}.", err=True)
-                typer.echo("Press Ctrl+C to stop.", err=True)
+                tell(f"Anyone on this machine with this link can {can}.\nPress Ctrl+C to stop.")
             if not no_open:
                 once = url.replace(token, ticket_for(token))
                 # A browser that runs in the terminal would keep the server from starting.

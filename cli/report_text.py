@@ -1,29 +1,37 @@
-"""The reports as a person reads them."""
+"""The reports as a person reads them in a terminal, and as CSV."""
 
-from collections.abc import Sequence
-from datetime import datetime
+from __future__ import annotations
+
+import csv
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime
 from importlib.util import find_spec
 from math import ceil
 from typing import TYPE_CHECKING
 
 from kernel.errors import missing_extra
-from projections.wording import command_line, cost, counted, duration, percent
+from projections.wording import command_line, cost, counted, duration, percent, version
 
 from .output import STATUS_STYLES, Styled, one_line, print_columns, say
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from projections import FailureGroup, Failures, Runs, SessionInfo, UsageReport
+    from projections import Comparison, FailureGroup, Failures, Runs, SessionInfo, UsageReport
     from projections.reports.usage import UsageRow
 
 _TREND_STYLES = {"up": "bold yellow", "down": "green"}
+_VERDICT_STYLES = {"worse": "bold red", "better": "green"}
 _TEXT_CELLS = 60
 _COMMANDS = 3
 _BAR_CELLS = 10
+# What fits a terminal. With more versions than this, each gets a line instead of a column.
+_COLUMNS = 4
+_FORMULA = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
-def show_sessions(found: "list[SessionInfo]") -> None:
+def show_sessions(found: list[SessionInfo]) -> None:
     if not found:
         say("No sessions.")
         return
@@ -41,7 +49,7 @@ def show_sessions(found: "list[SessionInfo]") -> None:
     )
 
 
-def show_runs(found: "Runs") -> None:
+def show_runs(found: Runs) -> None:
     line = _text(counted(found.total, "run"), "bold")
     for number, (status, style) in enumerate(STATUS_STYLES.items()):
         count = getattr(found, status)
@@ -75,7 +83,7 @@ def show_runs(found: "Runs") -> None:
         say(f"… and {found.total - len(latest):,} earlier. --limit N lists more.", "dim")
 
 
-def show_failures(found: "Failures", log: str | None, only: str | None) -> None:
+def show_failures(found: Failures, log: str | None, only: str | None) -> None:
     """`log` is what the examples must name with --log, and `only` the tool that was chosen."""
     calls = sum(tool.calls for tool in found.tools)
     if only is not None and not (found.total or calls):
@@ -105,7 +113,7 @@ def show_failures(found: "Failures", log: str | None, only: str | None) -> None:
             say(f"{counted(others, 'other tool')} had no errors.", "dim")
 
 
-def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
+def _show_group(group: FailureGroup, width: int, log: str | None) -> None:
     margin = " " * (width + 3)
     style = "dim" if group.kind == "hung_up" else "red"
     title = _text(f"{group.count:>{width},}×", f"bold {style}").append("  ")
@@ -145,7 +153,7 @@ def _show_group(group: "FailureGroup", width: int, log: str | None) -> None:
         say(margin + command_line("export", latest.session, *options, log=log), "cyan")
 
 
-def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
+def show_usage(found: UsageReport, keys: Sequence[str]) -> None:
     if not found.rows:
         say("No replies or tool calls.")
         return
@@ -178,24 +186,94 @@ def show_usage(found: "UsageReport", keys: Sequence[str]) -> None:
         say(f"Token counts are missing for {found.unmetered:,} of the replies.", "dim")
 
 
-def _name(row: "UsageRow", key: str) -> object:
+def _name(row: UsageRow, key: str) -> object:
     value = getattr(row, key)
     return Styled("(none)", "dim") if value is None else value
 
 
-def _cost(row: "UsageRow | UsageReport") -> str | Styled | None:
-    if row.known_cost is None:
-        return Styled("unknown", "yellow") if row.replies else None
-    amount = cost(row.known_cost, complete=row.cost is not None)
-    return amount if row.cost is not None else Styled(amount, "yellow")
+def _cost(row: UsageRow | UsageReport) -> Styled | None:
+    amount = Styled(
+        cost(row.known_cost, complete=row.cost is not None), "yellow" * (row.cost is None)
+    )
+    return amount if row.replies or row.known_cost is not None else None
+
+
+def show_comparison(found: Comparison, choices: list[str]) -> None:
+    """`choices` are the ways to compare these runs, for when `found` has only one version."""
+    if not found.rows:
+        say("No runs.")
+        return
+    _show_versions(found)
+    if any(row.differs for row in found):
+        say("* differs from the version before by more than chance. The rest may be noise.", "dim")
+    elif len(found.rows) == 1:
+        why = "have no" if found.rows[0].value is None else "do not differ by"
+        others = ", ".join(by for by in choices if by != found.by)
+        say(one_line(f"These runs {why} {found.by}. Choose another --by: {others}."))
+    else:
+        say("None of these differs by more than chance explains, with this many runs.")
+    if listed := found.differences:
+        verdicts = [d.verdict if d.supported else "may be noise" for d in listed]
+        columns: dict[str, Sequence[object]] = {
+            "versions": [f"{version(d.before)} → {version(d.value)}" for d in listed],
+            "share of runs": [f"{percent(d.rate_before)} → {percent(d.rate)}" for d in listed],
+            "verdict": [Styled(word, _VERDICT_STYLES.get(word, "dim")) for word in verdicts],
+            "kind": [d.kind for d in listed],
+            "tool": [d.tool for d in listed],
+            "failure": [d.pattern for d in listed],
+        }
+        say()
+        print_columns(columns, right=["share of runs"])
+
+
+def _show_versions(found: Comparison) -> None:
+    from projections.reports.compare import lines
+
+    def cell(text: str, verdict: str | None) -> Styled:
+        if verdict is None:
+            return Styled(f"{one_line(text)}  ")
+        return Styled(f"{verdict} {one_line(text)} *", _VERDICT_STYLES.get(verdict, "bold yellow"))
+
+    names = [one_line(version(row.value)) for row in found]
+    table = {one_line(label): [cell(*each) for each in its] for label, its in lines(found.rows)}
+    first, headers, figures = names, list(table), list(table.values())
+    if len(set(names)) == len(names) <= _COLUMNS:
+        first, headers, figures = headers, names, [*map(list, zip(*figures, strict=True))]
+    # The headers leave room for the mark, as the figures do.
+    columns = [(f"{header}  ", cells) for header, cells in zip(headers, figures, strict=True)]
+    for start in range(0, len(columns), _COLUMNS):
+        some = dict(columns[start : start + _COLUMNS])
+        print_columns({one_line(found.by): first, **some}, right=some)
+        say()
+
+
+def print_csv(fields: Sequence[str], rows: Iterable[object]) -> None:
+    """A header, then these attributes of each row. No stored text can act as a formula."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(fields)
+    writer.writerows([_cell(getattr(row, field)) for field in fields] for row in rows)
+
+
+def _cell(value: object) -> object:
+    match value:
+        case bool():
+            return str(value).lower()
+        case date():
+            return value.isoformat()
+        case dict():
+            return _cell(" ".join(f"{name}={item}" for name, item in value.items()))
+        case list():
+            return _cell(" ".join(item.origin or f"{item.session}:{item.seq}" for item in value))
+        case str():
+            # Where the separator is a semicolon, a spreadsheet begins a new cell after one.
+            parts = one_line(value).split(";")
+            return ";".join("'" * part.lstrip(' "').startswith(_FORMULA) + part for part in parts)
+    return value
 
 
 def _status(status: str, undone: bool = False) -> Styled:
-    return (
-        Styled(f"{status}, undone", "dim")
-        if undone
-        else Styled(status, STATUS_STYLES.get(status, "dim"))
-    )
+    word = f"{status}, undone" if undone else status
+    return Styled(word, STATUS_STYLES.get(word, "dim"))
 
 
 def _took(seconds: float | None) -> str | None:
@@ -206,7 +284,7 @@ def _minute(at: datetime) -> str:
     return at.isoformat(" ", "minutes")[:16]
 
 
-def _text(text: str, style: str = "") -> "Text":
+def _text(text: str, style: str = "") -> Text:
     from rich.text import Text
 
     return Text.assemble((text, style))

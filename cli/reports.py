@@ -1,16 +1,8 @@
-"""`kernel sessions`, `runs`, `failures`, `usage` and `report`.
+"""`kernel sessions`, `runs`, `failures`, `usage`, `compare`, `report` and `score`."""
 
-`kernel compare` and `kernel score`.
-
-CSV in which no stored text can act as a formula.
-"""
-
-import csv
 import re
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from datetime import date
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, cast
 
 import typer
 
@@ -18,30 +10,30 @@ import kernel
 import projections
 from kernel.log import journal_of
 from projections.reports.filters import Filters, Kind, check_by, score_value
-from projections.wording import counted, percent
+from projections.wording import counted
 
+from . import report_text as text
 from .options import (
     EverySessionArgument,
     JsonOption,
     LogOption,
     SessionArgument,
     StatusOption,
+    argument,
     checked_by,
     filtered,
     find_session,
     find_source,
+    flag,
+    option,
     reading,
     writing,
 )
-from .output import Styled, one_line, print_columns, print_json, say
-from .report_text import show_failures, show_runs, show_sessions, show_usage
-
-if TYPE_CHECKING:
-    from projections import Comparison
+from .output import one_line, show
 
 app = typer.Typer()
 
-_Csv = Annotated[bool, typer.Option("--csv", help="Print CSV, a row for each line of the report.")]
+_Csv = Annotated[bool, flag("--csv", "Print CSV, a row for each line of the report.")]
 _LATEST_RUNS = 20
 
 
@@ -50,14 +42,12 @@ _LATEST_RUNS = 20
 def sessions(
     unfinished: Annotated[
         bool,
-        typer.Option(
+        flag(
             "--unfinished",
-            help="Only those with work to resume: an unfinished run, or a call with no result.",
+            "Only those with work to resume: an unfinished run, or a call with no result.",
         ),
     ] = False,
-    limit: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Only the latest N.")
-    ] = None,
+    limit: Annotated[int | None, option("N", "Only the latest N.", min=0)] = None,
     *,
     filters: Filters,
     target: LogOption = None,
@@ -66,10 +56,7 @@ def sessions(
     """List sessions, the most recently active first."""
     with reading(target) as log:
         found = projections.sessions(log, **filters, unfinished=unfinished, limit=limit)
-    if as_json:
-        print_json(found)
-    else:
-        show_sessions(found)
+    show(found, as_json, text.show_sessions)
 
 
 @app.command()
@@ -78,11 +65,7 @@ def runs(
     session: EverySessionArgument = None,
     limit: Annotated[
         int | None,
-        typer.Option(
-            min=0,
-            metavar="N",
-            help=f"List the latest N. By default {_LATEST_RUNS}; all with --csv.",
-        ),
+        option("N", f"List the latest N. By default {_LATEST_RUNS}; all with --csv.", min=0),
     ] = None,
     status: StatusOption = None,
     *,
@@ -97,31 +80,23 @@ def runs(
         limit = _LATEST_RUNS
     with reading(target) as log:
         found = projections.runs(find_source(log, session), **filters, status=status, limit=limit)
-    if as_json:
-        print_json(found)
-    elif as_csv:
-        print_csv(projections.RunInfo.__struct_fields__, found)
+    if as_csv:
+        text.print_csv(projections.RunInfo.__struct_fields__, found)
     else:
-        show_runs(found)
+        show(found, as_json, text.show_runs)
 
 
 @app.command()
 @filtered
 def failures(
     session: EverySessionArgument = None,
-    tool: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tool's.")] = None,
+    tool: Annotated[str | None, option("NAME", "Only this tool's.")] = None,
     kind: Annotated[Kind | None, typer.Option(help="Only those of this kind.")] = None,
     unbacked: Annotated[
-        bool,
-        typer.Option(
-            "--unbacked", help="Also list replies that state a figure which nothing supports."
-        ),
+        bool, flag("--unbacked", "Also list replies that state a figure which nothing supports.")
     ] = False,
     error_pattern: Annotated[
-        str | None,
-        typer.Option(
-            metavar="REGEX", help="Also count a tool result as an error if its text has this."
-        ),
+        str | None, option("REGEX", "Also count a tool result as an error if its text has this.")
     ] = None,
     *,
     filters: Filters,
@@ -133,17 +108,22 @@ def failures(
     _one_format(as_json, as_csv)
     rule = None if error_pattern is None else _error_rule(error_pattern)
     with reading(target) as log:
-        source = find_source(log, session)
+        source, name = find_source(log, session), target and journal_of(log).store.name
         found = projections.failures(
             source, **filters, tool=tool, kind=kind, unbacked=unbacked, is_error=rule
         )
-        name = journal_of(log).store.name
-    if as_json:
-        print_json(found)
-    elif as_csv:
-        print_csv(projections.FailureGroup.__struct_fields__, found)
+    if as_csv:
+        text.print_csv(projections.FailureGroup.__struct_fields__, found)
     else:
-        show_failures(found, name if target else None, tool)
+        show(found, as_json, lambda _: text.show_failures(found, name, tool))
+
+
+def _error_rule(regex: str) -> Callable[[kernel.ToolResult], object]:
+    try:
+        pattern = re.compile(regex)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise typer.BadParameter(f"{error}.", param_hint="--error-pattern") from None
+    return lambda result: result.failed or pattern.search(result.text)
 
 
 @app.command()
@@ -151,15 +131,11 @@ def failures(
 def usage(
     session: EverySessionArgument = None,
     by: Annotated[
-        str,
-        typer.Option(
-            metavar="WHAT", help="One row for each run, session, day, model, user or tag:NAME."
-        ),
+        str, option("WHAT", "One row for each run, session, day, model, user or tag:NAME.")
     ] = "model",
     sort: Annotated[Literal["cost"] | None, typer.Option(help="The dearest first.")] = None,
     prices: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Your own prices, as JSON. Default: $KERNEL_PRICES."),
+        str | None, option("FILE", "Your own prices, as JSON. Default: $KERNEL_PRICES.")
     ] = None,
     *,
     filters: Filters,
@@ -179,63 +155,15 @@ def usage(
         found = projections.usage(find_source(log, session), by=by, prices=prices, **filters)
     if sort:
         found.rows[:] = dearest_first(found.rows)
-    if as_json:
-        print_json(found)
-    elif as_csv:
-        print_csv((*keys, *MEASURES), found)
+    if as_csv:
+        text.print_csv((*keys, *MEASURES), found)
     else:
-        show_usage(found, keys)
-
-
-@app.command()
-@filtered
-def report(
-    session: EverySessionArgument = None,
-    out: Annotated[
-        str, typer.Option(metavar="FILE", help="Where to write the page, or - for stdout.")
-    ] = "report.html",
-    content: Annotated[
-        bool, typer.Option("--content", help="Quote the conversation around each failure.")
-    ] = False,
-    *,
-    filters: Filters,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Write runs, failures, tools and tokens as one HTML page. It needs no other file."""
-    from projections.web import report as page
-
-    if out == "-" and as_json:
-        raise typer.BadParameter("stdout cannot take both the page and --json.", param_hint="--out")
-    with reading(target) as log:
-        source = find_source(log, session)
-        if out == "-":
-            print(page.report(source, content=content, **filters))
-            return
-        done = page.write_page(source, out, content, **filters)
-    if as_json:
-        print_json(done)
-    else:
-        found = f"{counted(done.runs, 'run')}, {counted(done.failures, 'failure')}"
-        say(f"Wrote {one_line(done.out)}: {found}.")
+        show(found, as_json, lambda _: text.show_usage(found, keys))
 
 
 def _one_format(as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise typer.BadParameter("choose it or --json, not both.", param_hint="--csv")
-
-
-def _error_rule(text: str) -> Callable[[kernel.ToolResult], object]:
-    try:
-        pattern = re.compile(text)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise typer.BadParameter(f"{error}.", param_hint="--error-pattern") from None
-    return lambda result: result.failed or pattern.search(result.text)
-
-
-# What fits a terminal. With more versions than this, each gets a line instead of a column.
-_COLUMNS = 4
-_VERDICT_STYLES = {"worse": "bold red", "better": "green"}
 
 
 @app.command()
@@ -244,10 +172,8 @@ def compare(
     session: EverySessionArgument = None,
     by: Annotated[
         str,
-        typer.Option(
-            metavar="tag:NAME|model|day",
-            callback=checked_by(check_by),
-            help="What tells the versions apart.",
+        option(
+            "tag:NAME|model|day", "What tells the versions apart.", callback=checked_by(check_by)
         ),
     ] = "model",
     *,
@@ -263,25 +189,47 @@ def compare(
         source = find_source(log, session)
         found = projections.compare(source, by=by, **filters)
         choices = ways_to_compare(ReportScope.of(source, **filters)) if len(found.rows) == 1 else []
-    if as_json:
-        print_json(found)
-    elif not found.rows:
-        say("No runs.")
-    else:
-        _show_versions(found, choices)
-        _show_differences(found)
+    show(found, as_json, lambda _: text.show_comparison(found, choices))
+
+
+@app.command()
+@filtered
+def report(
+    session: EverySessionArgument = None,
+    out: Annotated[
+        str, option("FILE", "Where to write the page, or - for stdout.")
+    ] = "report.html",
+    content: Annotated[
+        bool, flag("--content", "Quote the conversation around each failure.")
+    ] = False,
+    *,
+    filters: Filters,
+    target: LogOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write runs, failures, tools and tokens as one HTML page. It needs no other file."""
+    from projections.web.report import write_page
+
+    if out == "-" and as_json:
+        raise typer.BadParameter("stdout cannot take both the page and --json.", param_hint="--out")
+    with reading(target) as log:
+        source = find_source(log, session)
+        if out == "-":
+            print(projections.report(source, content=content, **filters))
+            return
+        done = write_page(source, out, content, **filters)
+    found = f"{counted(done.runs, 'run')}, {counted(done.failures, 'failure')}"
+    show(done, as_json, f"Wrote {one_line(done.out)}: {found}.")
 
 
 # A negative score would otherwise be taken for an option.
 @app.command(context_settings={"ignore_unknown_options": True})
 def score(
     session: SessionArgument,
-    name: Annotated[str, typer.Argument(help="What is rated, such as thumbs. Or NAME=VALUE.")],
-    value: Annotated[str | None, typer.Argument(help="A number or a word.")] = None,
-    run: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The run. By default, the current one.")
-    ] = None,
-    comment: Annotated[str | None, typer.Option(metavar="TEXT", help="The reason for it.")] = None,
+    name: Annotated[str, argument("What is rated, such as thumbs. Or NAME=VALUE.")],
+    value: Annotated[str | None, argument("A number or a word.")] = None,
+    run: Annotated[int | None, option("N", "The run. By default, the current one.", min=1)] = None,
+    comment: Annotated[str | None, option("TEXT", "The reason for it.")] = None,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -293,95 +241,8 @@ def score(
     if not (name and value):
         raise typer.BadParameter("give a name and a value, such as: thumbs -1.")
     with writing(target) as log:
-        record = find_session(log, session).score(
-            name, score_value(value), run=run, comment=comment
-        )
-    if as_json:
-        print_json(record)
-    elif isinstance(given := record.event, kernel.Score):
-        say(one_line(f"Scored run {given.run} of {record.session}: {given.name}={given.value}."))
-
-
-def _show_versions(found: "Comparison", choices: list[str]) -> None:
-    from projections.reports.compare import lines, name
-
-    names = [one_line(name(row.value)) for row in found]
-    table = {
-        one_line(label): [
-            Styled(f"{verdict} {one_line(text)} *", _VERDICT_STYLES.get(verdict, "bold yellow"))
-            if verdict
-            else Styled(f"{one_line(text)}  ")
-            for text, verdict in cells
-        ]
-        for label, cells in lines(found)
-    }
-    first, headers, figures = names, list(table), list(table.values())
-    if len(set(names)) == len(names) <= _COLUMNS:
-        first, headers, figures = headers, names, [*map(list, zip(*figures, strict=True))]
-    # The headers leave room for the mark, as the figures do.
-    columns = [(f"{header}  ", cells) for header, cells in zip(headers, figures, strict=True)]
-    for start in range(0, len(columns), _COLUMNS):
-        some = dict(columns[start : start + _COLUMNS])
-        print_columns({one_line(found.by): first, **some}, right=some)
-        say()
-    if any(row.differs for row in found):
-        say("* differs from the version before by more than chance. The rest may be noise.", "dim")
-    elif len(names) == 1:
-        why = "have no" if found.rows[0].value is None else "do not differ by"
-        others = ", ".join(by for by in choices if by != found.by)
-        say(one_line(f"These runs {why} {found.by}. Choose another --by: {others}."))
-    else:
-        say("None of these differs by more than chance explains, with this many runs.")
-
-
-def _show_differences(found: "Comparison") -> None:
-    from projections.reports.compare import name
-
-    if not (listed := found.differences):
-        return
-    say()
-    print_columns(
-        {
-            "versions": [f"{name(d.before)} → {name(d.value)}" for d in listed],
-            "share of runs": [f"{percent(d.rate_before)} → {percent(d.rate)}" for d in listed],
-            "verdict": [
-                Styled("may be noise", "dim")
-                if not d.supported
-                else Styled(
-                    word := "worse" if d.rate > d.rate_before else "better", _VERDICT_STYLES[word]
-                )
-                for d in listed
-            ],
-            "kind": [d.kind for d in listed],
-            "tool": [d.tool for d in listed],
-            "failure": [d.pattern for d in listed],
-        },
-        right=["share of runs"],
-    )
-
-
-_FORMULA = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
-
-
-def print_csv(fields: Sequence[str], rows: Iterable[object]) -> None:
-    """A header, then these attributes of each row."""
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(fields)
-    writer.writerows([_cell(getattr(row, field)) for field in fields] for row in rows)
-
-
-def _cell(value: object) -> object:
-    match value:
-        case bool():
-            return str(value).lower()
-        case date():
-            return value.isoformat()
-        case dict():
-            return _cell(" ".join(f"{name}={item}" for name, item in value.items()))
-        case list():
-            return _cell(" ".join(item.origin or f"{item.session}:{item.seq}" for item in value))
-        case str():
-            # Where the separator is a semicolon, a spreadsheet begins a new cell after one.
-            parts = one_line(value).split(";")
-            return ";".join("'" * part.lstrip(' "').startswith(_FORMULA) + part for part in parts)
-    return value
+        chat = find_session(log, session)
+        record = chat.score(name, score_value(value), run=run, comment=comment)
+    given = cast(kernel.Score, record.event)
+    said = f"Scored run {given.run} of {record.session}: {given.name}={given.value}."
+    show(record, as_json, one_line(said))

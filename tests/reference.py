@@ -4,6 +4,7 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from typing import Unpack, get_args, get_origin
 
 import msgspec
 import typer
@@ -68,7 +69,15 @@ def constructed(name, kind):
 
 
 def parameters(function):
-    return [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    """With the keywords that `**filters` stands for, such as `since`."""
+    found = []
+    for p in inspect.signature(function).parameters.values():
+        if get_origin(p.annotation) is Unpack:
+            names = get_args(p.annotation)[0].__annotations__
+            found += [inspect.Parameter(name, p.KEYWORD_ONLY, default=None) for name in names]
+        elif p.name != "self":
+            found.append(p)
+    return found
 
 
 def signature(name, function):

@@ -245,10 +245,9 @@ def fault(
     origin: str | None = None,
 ) -> Fault:
     pattern, message = escape(pattern), escape(message or pattern)
-    return Fault(
-        *(place.at, place.position, place.session, place.run, place.seq),
-        *(kind, cause_of(kind, tool, pattern), tool, pattern, message, origin and escape(origin)),
-    )
+    where = place.at, place.position, place.session, place.run, place.seq
+    cause = cause_of(kind, tool, pattern)
+    return Fault(*where, kind, cause, tool, pattern, message, origin and escape(origin))
 
 
 def label_lines(labels: Mapping[str, float | str]) -> str:

@@ -284,8 +284,8 @@ def _measure(
 ) -> _Tariff | None:
     """Find the rates by pricing requests with an input of this size."""
 
-    def more(base: float, per: int, *counts: Any, **parts: Any) -> float | None:
-        cost = prices.cost(model, Usage(*counts, **parts, tier=tier), at)
+    def more(base: float, per: int, input: int = 0, output: int = 0, **parts: Any) -> float | None:
+        cost = prices.cost(model, Usage(input, output, **parts, tier=tier), at)
         return None if cost is None else (cost - base) / per
 
     if (request := more(0, 1)) is None:

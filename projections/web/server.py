@@ -161,7 +161,10 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
 
     routes = dict.fromkeys(["/", *_PAGES], page) | dict.fromkeys(_SCRIPTS, _script)
     style = templates.get_template("style.css").render()
-    routes |= {"/picture": _picture, "/style.css": lambda _: Response(style, media_type="text/css")}
+    routes |= {
+        "/picture": _picture,
+        "/style.css": lambda asked: Response(style, media_type="text/css"),
+    }
     hosts = ["127.0.0.1", "localhost"]
     return Starlette(
         routes=[

@@ -197,3 +197,10 @@ def test_a_call_is_running_and_then_allowed_but_not_uncertain(cli, shop):
     assert "… open     running" in out and "may have run" not in out.partition("session ")[0]
     shop.settle(9, allow=True)
     assert "allowed: it runs when" in cli("replay", "--run", 2).out
+
+
+def test_a_result_that_came_during_a_later_run_is_masked_under_its_call(cli, shop):
+    key = "sk-proj-" + "a1B2c3D4" * 5
+    shop.append(UserTurn("Well?"), ToolResult(f"refunded with {key}", call=9))
+    assert "refunded with [REDACTED]" in cli("replay", "--run", 2).out
+    assert key in cli("replay", "--run", 2, "--secrets").out

@@ -155,9 +155,7 @@ def zero_all_but_the_first_page(file):
         zero_all_but_the_first_page,
         lambda file: file.write_bytes(file.read_bytes().replace(b"completed", b"compl\xffted")),
         lambda file: file.write_bytes(file.read_bytes().replace(b"report_runs", b"report_ruin")),
-        lambda file: file.write_bytes(
-            file.read_bytes().replace(b"\xa9completed", b"\xa9complXted")
-        ),
+        lambda file: file.write_bytes(file.read_bytes().replace(b'"completed"', b'"complXted"')),
     ],
 )
 def test_a_lost_or_damaged_derived_file_is_rebuilt(path, harm):

@@ -8,8 +8,9 @@ import projections
 from kernel import Custom, Failure, Reply, ToolCall, ToolResult, Usage, UserTurn
 from kernel.events import Import
 from kernel.log import journal_of, stream_of
-from projections.reports import trends
+from projections.reports.runs import days
 from projections.reports.scope import ReportScope
+from projections.reports.usage import latencies
 
 
 def day(number, hour=12):
@@ -43,8 +44,8 @@ def every_report(log):
         projections.usage(log, by="model"),
         projections.runs(log, scores={"thumbs": 1}),
         projections.compare(log, by="tag:prompt"),
-        trends.days(scope),
-        trends.latencies(scope),
+        days(scope),
+        latencies(scope),
     ]
 
 

@@ -5,8 +5,10 @@ import projections
 from kernel import Failure, Reply, ToolCall, ToolResult, UserTurn
 from kernel.events import Import
 from kernel.log import journal_of, stream_of
-from projections.reports import trends
+from projections.reports.measures import Latency
+from projections.reports.runs import days
 from projections.reports.scope import ReportScope
+from projections.reports.usage import latencies
 from tests.projections.reports.stories import day, kinds, used
 
 KEY = "sk-" + "aB3dE5gH7jK9mN1pQ3sT5vW7yZ9bC1dE3fG5hJ7kL9mN1pQ3"
@@ -135,13 +137,11 @@ def test_runs_and_failures_by_day_and_latency_by_tool(log, chat):
     chat.append(ToolResult("ok", name="t", duration=20), at=day(1))
     timed = [event for n in range(1, 20) for event in used("t", duration=n, n=n)]
     chat.append(UserTurn("b"), *timed, *used("untimed"), Reply("done"), at=day(3))
-    assert trends.days(ReportScope(journal_of(log))) == [
-        trends.Day(day(1).date(), completed=0, failed=0, unfinished=1, failures=1),
-        trends.Day(day(3).date(), completed=1, failed=0, unfinished=0, failures=0),
-    ]
-    assert trends.latencies(ReportScope(journal_of(log))) == {
-        "t": trends.Latency(timed=20, median=10.5, p95=19)
+    assert days(ReportScope(journal_of(log))) == {
+        day(1).date(): {"unfinished": 1, "failures": 1},
+        day(3).date(): {"completed": 1},
     }
+    assert latencies(ReportScope(journal_of(log))) == {"t": Latency(timed=20, median=10.5, p95=19)}
 
 
 LIMIT = kernel.Instructions("한도는 1회 2만 원입니다."), UserTurn("10번이면 얼마야?")
