@@ -91,7 +91,6 @@ def capture(
             tags=tags,
             resume=False if command else resume,
             live_tools=live_tool or (),
-            say=lambda line: print(line, file=sys.stderr),
         )
         # A URL may hold a password.
         name = "URL" if "://" in (target or "") else target
@@ -118,7 +117,7 @@ def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str |
     finally:
         if has_begun and not capturing.stopped:
             grew = any(log.read(start))
-            _say_where([*capturing.recorder.written], name, _NONE_HOOKED, grew=grew)
+            _say_where([*capturing.written], name, _NONE_HOOKED, grew=grew)
 
 
 def _relay(command: "Command", capturing: "Supervised", name: str | None) -> None:
@@ -126,10 +125,10 @@ def _relay(command: "Command", capturing: "Supervised", name: str | None) -> Non
         code = command.run_relayed()
         if code < 0 and -code != signal.SIGINT:
             # It was killed and we were not, so its runs must be left as a kill would leave them.
-            capturing.recorder.presence.end(on_purpose=False)
+            capturing.presence.end(on_purpose=False)
         elif code:
             raise SystemExit(code)  # As a script would, so that its unfinished run fails.
-    _say_where([*capturing.recorder.written], name, _NONE_RELAYED, grew=False)
+    _say_where([*capturing.written], name, _NONE_RELAYED, grew=False)
     raise typer.Exit(128 - code if code < 0 else code)
 
 

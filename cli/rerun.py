@@ -1,35 +1,42 @@
 """`kernel rerun`."""
 
-import io
-import os
-import stat
-import sys
+from .options import JsonOption
+from .options import LogOption
+from .options import StatusOption
+from .options import filtered
+from .options import find_source
+from .options import reading
+from .output import one_line
+from .output import print_json
+from .output import say
+from .output import warn
+from .program import ModuleOption
+from .program import Program
+from .program import ProgramLast
+from .program import ToolOption
+from .program import command_given
+from .program import is_python
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack
+from contextlib import redirect_stdout
 from functools import cache
 from importlib import import_module
-from pathlib import Path
-from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
-
-import kernel
-import projections
 from kernel.progress import stage
+from pathlib import Path
 from projections.reports.filters import Filters
 from projections.wording import counted
-
-from .options import (
-    JsonOption,
-    LogOption,
-    StatusOption,
-    filtered,
-    find_source,
-    reading,
-)
-from .output import one_line, print_json, say, warn
-from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, is_python
+from tempfile import TemporaryFile
+from typing import Annotated
+from typing import Any
+from typing import TYPE_CHECKING
+import io
+import kernel
+import os
+import projections
+import stat
+import sys
+import typer
 
 if TYPE_CHECKING:
     from kernel.capture.relay import Command
@@ -148,17 +155,18 @@ def rerun(
                 last_capture = rerun_of_program(log, agent.command, **options)
             for name in () if last_capture else dict.fromkeys(names) or [None]:
                 sources += batch.chosen(find_source(log, name), status, filters)
-        reruns = batch.Batch(again if agent else _function(program), live=live)
-        if last_capture:
-            reruns.run(last_capture, None)
-        with stage("Rerunning") as advance:
-            for done, each in enumerate(sources):
+
+        def each_source() -> Iterator[tuple[projections.Rerun, str | None]]:
+            advance = opened.enter_context(stage("Rerunning"))
+            for done, source in enumerate(sources):
                 advance(done, len(sources))
-                one = projections.rerun(each, run=run, update=update, **options)
-                reruns.run(one, str(each) if isinstance(each, Path) else None)
-    for name in sorted({*(live_tool or ())} - reruns.called) if sources or last_capture else ():
+                file = str(source) if isinstance(source, Path) else None
+                yield projections.rerun(source, run=run, update=update, **options), file
+
+        reruns = [(last_capture, None)] if last_capture else each_source()
+        found, called = batch.rerun_each(again if agent else _function(program), reruns, live=live)
+    for name in sorted({*(live_tool or ())} - called) if found.total else ():
         warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
-    found = reruns.summary()
     print_json(found) if as_json else _show(found)
     if command and any(group.field == "unguarded" for group in found.groups):
         warn("The relay cannot keep a tool from running. Name each that may in --live-tool.")
@@ -255,7 +263,7 @@ def _function(name: str) -> Callable[[Any], object]:
 
 
 def _show(found: "Reruns") -> None:
-    from projections.reruns.progress import report
+    from projections.reruns.rerun import report
 
     if not found.total:
         say("No recording to rerun. `kernel runs` lists what there is.")

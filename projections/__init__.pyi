@@ -14,8 +14,7 @@ from .reports.compare import Comparison, compare
 from .reports.failures import FailureGroup, Failures, failures
 from .reports.runs import RunInfo, Runs, SessionInfo, runs, sessions
 from .reports.usage import UsageReport, usage
-from .reruns.progress import Changes
-from .reruns.rerun import Rerun, rerun
+from .reruns.rerun import Changes, Rerun, rerun
 from .stored import Projection
 from .unattended.resume import Resumed, aresume, resume
 from .unattended.status import Status, status

@@ -1,19 +1,21 @@
-"""The hook on `send` of httpx2 and httpx, and what it asks of whoever listens to it."""
+"""The hook on `send` of httpx2 and httpx: which requests are model calls, and who gets each."""
 
 import asyncio
 import gc
+import inspect
 import re
 import sys
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from types import FrameType
@@ -24,19 +26,17 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ..errors import KernelError
-from ..polling import to_its_end
+from ..polling import seconds_since, to_its_end
 from ..runs import terms as stand_ins
-from ..runs.terms import Tool
 
-# The end of each path, the format of its messages, their key, and what else its body must have.
+# The end of each path, the format of its messages, and their key in the body.
 _ROUTES = (
-    (re.compile(r"/chat/completions$"), "openai", "messages", ()),
-    (re.compile(r"/api/chat$"), "openai", "messages", ("model",)),
-    (re.compile(r"/responses(?:/compact)?$"), "openai-responses", "input", ()),
-    (re.compile(r"/v1/messages$"), "anthropic", "messages", ()),
-    (re.compile(r"/(?!count-tokens:)([^/]+):(?:streamR|r)awPredict$"), "anthropic", "messages", ()),
-    (re.compile(r"/model/(.+)/invoke(?:-with-response-stream)?$"), "anthropic", "messages", ()),
-    (re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "gemini", "contents", ()),
+    (re.compile(r"/chat/completions$|/api/chat$"), "openai", "messages"),
+    (re.compile(r"/responses(?:/compact)?$"), "openai-responses", "input"),
+    (re.compile(r"/v1/messages$"), "anthropic", "messages"),
+    (re.compile(r"/(?!count-tokens:)([^/]+):(?:streamR|r)awPredict$"), "anthropic", "messages"),
+    (re.compile(r"/model/(.+)/invoke(?:-with-response-stream)?$"), "anthropic", "messages"),
+    (re.compile(r"/([^/]+):(?:streamG|g)enerateContent$"), "gemini", "contents"),
 )
 # The other ways in which the same SDKs ask a model.
 _UNREAD = re.compile(
@@ -44,61 +44,25 @@ _UNREAD = re.compile(
     r"|/v1\w*/(?:.+/)?interactions$|/api/generate$|[gG]enerateContent$"
 )
 _POLL = re.compile(r"/responses/(resp_[^/]+)(/cancel)?$")
+# With one of these, a Responses request may lean wholly on what the server has stored.
+_STORED_INPUT = {"previous_response_id", "prompt", "conversation"}
 # The extension of a request in which the relay gives its session and user.
 NAMES = "kernel_names"
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
+# Where the last model call of this thread or task went, which tells the equal tool calls of
+# concurrent agents apart. A handler adds to the list, since it may be in a copy of the context.
+last_place: ContextVar[list[object]] = ContextVar("kernel_last_place")
+# The names of the functions that carry `@kernel.tool`.
+tool_names: set[str] = set()
+# Each says whether its adapter will record the model call that this context is making.
+adapters: list[Callable[[], bool]] = []
+# What was given to thread pools while a whole process was being listened to, until it is done.
+pool_jobs: set["Future[Any]"] = set()
 
-class ModelCall:
-    """A request to a model. `model` is set if the URL names it, and `key` holds the messages."""
-
-    # The id of an earlier response, if this only asks how that is getting on, or cancels it.
-    polls: str | None = None
-    # Whose it is, if whoever saw the request knows that.
-    session: str | None = None
-    user: str | None = None
-    # The path of its URL. Ollama and Bedrock frame their responses in their own ways.
-    path = ""
-
-    def __init__(
-        self, format: str, key: str, members: dict[str, Raw], model: str | None, streamed: bool
-    ) -> None:
-        self.format, self.key, self.model, self.streamed = format, key, model, streamed
-        # The body, with each value still as JSON text.
-        self.members = members
-
-    @cached_property
-    def body(self) -> dict[str, Any]:
-        return {name: msgspec.json.decode(value) for name, value in self.members.items()}
-
-
-def recognised(path: str, content: bytes) -> ModelCall | None:
-    """The call that a POST of `content` to `path` makes, if it is one to a model."""
-    for route, format, key, needed in _ROUTES:
-        if found := route.search(path):
-            try:
-                members = _members(content)
-            except (ValueError, RecursionError):
-                return None
-            # A Responses request may lean wholly on what the server has stored.
-            stored = members.keys() & {"previous_response_id", "prompt", "conversation"}
-            if (key in members or (key == "input" and stored)) and members.keys() >= {*needed}:
-                usual = b"true" if path.endswith("/api/chat") else b""
-                by_path = ":stream" in path or path.endswith("-stream")
-                streamed = by_path or bytes(members.get("stream", usual)) == b"true"
-                call = ModelCall(format, key, members, next(iter(found.groups()), None), streamed)
-                call.path = path
-                return call
-    return None
-
-
-def recognised_poll(method: str, path: str, streamed: bool) -> ModelCall | None:
-    """The call, if it asks after a response that the Responses API is making in the background."""
-    if not (found := _POLL.search(path)) or method != ("POST" if found[2] else "GET"):
-        return None
-    call = ModelCall("openai-responses", "input", {}, None, streamed)
-    call.polls = found[1]
-    return call
+_loops, _loops_lock = WeakSet[asyncio.AbstractEventLoop](), threading.RLock()
+# Whether the garbage collector is running on this thread, and the streams that it has closed.
+_collecting, _collected = threading.local(), deque["Tap"]()
 
 
 class MadeResponse(Struct, frozen=True):
@@ -127,34 +91,134 @@ class Ending(Struct, frozen=True):
     error: BaseException | None = None
 
 
-class Watcher(Protocol):
-    """Follows a request that is sent. Its methods must not raise."""
+class Tap:
+    """A copy of as much of a response as the program has read.
 
-    def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
-        """The program has begun to read a stream. `cut` ends the watch with what came `so_far`."""
+    Each of the `listeners` is told once how it ended, before the program sees that, and must not
+    raise. `first_token` is set once the program has begun to read a stream.
+    """
 
-    def ended(self, ending: Ending) -> None:
-        """Called at most once, before the program sees the end of the response."""
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Ending], None]] = []
+        self.start, self._last_chunk = time.perf_counter(), 0.0
+        self.first_token: float | None = None
+        self._status: int | None = None
+        self._chunks: list[bytes] = []
+        self._decoded: Callable[[list[bytes]], bytes] = b"".join
+        self._ending = threading.RLock()
+
+    def follow(self, http: Any, response: Any) -> bool:
+        """Copy the response as it is read. False if it has been read already."""
+        self._status = response.status_code
+        if response.is_closed:
+            self._chunks.append(response.content)
+            return False
+        if encoding := response.headers.get("content-encoding"):
+            self._decoded = partial(_decompressed, http, encoding)
+        response.stream = _stream_of(http, _TappedStream)(self, response.stream)
+        return True
+
+    def copy(self, chunk: bytes) -> bytes:
+        self._chunks.append(chunk)
+        self._last_chunk = seconds_since(self.start)
+        self.first_token = self.first_token or self._last_chunk
+        return chunk
+
+    def so_far(self, error: BaseException | None = None) -> Ending:
+        duration = (not error and self._last_chunk) or seconds_since(self.start)
+        content = self._decoded(self._chunks.copy())
+        return Ending(self._status, content, duration, self.first_token, error)
+
+    def end(self, error: BaseException | None = None) -> None:
+        # The collector may close a stream in the middle of a write to the log. It is ended later.
+        if getattr(_collecting, "now", False):
+            _collected.append(self)
+            return
+        # Whoever ends it a second time must wait until it is stored.
+        with self._ending:
+            if self.listeners:
+                self.tell(self.so_far(error))
+
+    async def aend(self, error: BaseException | None = None) -> None:
+        if self.listeners:
+            await to_its_end(self.end, error)
+
+    def tell(self, ending: Ending) -> None:
+        while self.listeners:
+            self.listeners.pop(0)(ending)
+
+
+@dataclass(eq=False)
+class ModelCall:
+    """A request to a model. `members` is its body, with each value still as JSON text.
+
+    `key` is the member that holds the messages, and `model` is set if the URL's `path` names it.
+    A call that `polls` only asks how the response with that id is getting on, or cancels it.
+    `session` and `user` say whose it is, if whoever saw the request knows that.
+    """
+
+    format: str
+    key: str
+    members: dict[str, Raw]
+    streamed: bool = False
+    path: str = ""
+    model: str | None = None
+    polls: str | None = None
+    session: str | None = None
+    user: str | None = None
+    response: Tap = field(default_factory=Tap)
+
+    @cached_property
+    def body(self) -> dict[str, Any]:
+        return {name: msgspec.json.decode(value) for name, value in self.members.items()}
+
+
+def recognised(path: str, content: bytes) -> ModelCall | None:
+    """The call that a POST of `content` to `path` makes, if it is one to a model."""
+    for route, format, key in _ROUTES:
+        if not (found := route.search(path)):
+            continue
+        try:
+            members = _members(content)
+        except (ValueError, RecursionError):
+            return None
+        has_input = key in members or (key == "input" and _STORED_INPUT & members.keys())
+        # Ollama streams unless it is told not to. Many applications have a route of its name too.
+        is_ollama = path.endswith("/api/chat")
+        if has_input and (not is_ollama or "model" in members):
+            asked = bytes(members["stream"]) == b"true" if "stream" in members else is_ollama
+            streamed = asked or ":stream" in path or path.endswith("-stream")
+            return ModelCall(format, key, members, streamed, path, *found.groups())
+    return None
+
+
+def model_call_in(http: Any, request: Any) -> ModelCall | None:
+    """The call that a request makes. `http` is its module, httpx2 or httpx."""
+    url, poll = request.url, _POLL.search(request.url.path)
+    if poll and request.method == ("POST" if poll[2] else "GET"):
+        return ModelCall(
+            "openai-responses", "input", {}, b"stream=true" in url.query, polls=poll[1]
+        )
+    if request.method == "POST" and isinstance(request.stream, http.ByteStream):
+        return recognised(url.path, request.read())
+    return None
 
 
 class Handler(Protocol):
-    def model(self, call: ModelCall) -> MadeResponse | Watcher | None:
-        """Answer the call, let it be sent, or refuse it with a `KernelError`.
+    """A capture, a rerun or a resumption."""
 
-        For an async client this runs on a thread.
+    def model(self, call: ModelCall) -> MadeResponse | None:
+        """Answer the call, refuse it with a `KernelError`, or let it be sent.
+
+        It may listen to the `response` of one that is sent. In async code it runs on a thread.
         """
 
-    def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        """What a `@kernel.tool` gives. `run` calls it with the `arguments`, named here."""
-
-    async def atool(
-        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
-    ) -> Any:
-        """`tool` for an async function."""
+    def tool(self, call: Any) -> AbstractContextManager[None]:
+        """Surrounds a `MarkedCall`, and says in it what is to become of it."""
 
 
 class _Scope:
-    """A block that a handler listens to. Once it has ended, the `outer` one has its stragglers."""
+    """A block that a handler listens to. Work that outlasts it falls to the `outer` one."""
 
     def __init__(self, handler: Handler) -> None:
         self.handler: Handler | None = handler
@@ -167,24 +231,8 @@ _in_context = ContextVar("kernel_scope", default=(None, None))
 # A generator has no context of its own, and shares whichever resumes it. So a scope that it opens
 # holds only while its frame is on the stack.
 _in_frame: dict[FrameType, _Scope] = {}
-# Where the last model call of this thread or task went, which tells the equal tool calls of
-# concurrent agents apart. A handler adds to the list, since it may be in a copy of the context.
-last_place: ContextVar[list[object]] = ContextVar("kernel_last_place")
-# Every handler that is open, and those that also take the calls which are in no scope.
-_listening: list[Handler] = []
+# The handlers that also take the calls which are in no scope.
 _in_process: list[Handler] = []
-# The names of the functions that carry `@kernel.tool`.
-tool_names: set[str] = set()
-# Each says whether its adapter will record the model call that this context is making.
-adapters: list[Callable[[], bool]] = []
-# What was given to thread pools while a whole process was being listened to, until it is done.
-pool_jobs: set["Future[Any]"] = set()
-
-_lock = threading.RLock()
-_installed = ExitStack()
-_collecting = threading.local()
-_collected: deque["_Tap"] = deque()
-_loops = WeakSet[asyncio.AbstractEventLoop]()
 
 
 def active() -> Handler | None:
@@ -192,6 +240,24 @@ def active() -> Handler | None:
     if rerun := stand_ins.rerun():
         return cast(Handler, rerun)
     return ((scope := _scope()) and scope.handler) or next(reversed(_in_process), None)
+
+
+@contextmanager
+def handled_by(
+    handler: Handler, *, every_thread: bool = False, generator: FrameType | None = None
+) -> Iterator[None]:
+    """Give `handler` the model calls and tools of this block, and of the work that it starts.
+
+    `generator` is the block's frame, if that may yield. With `every_thread` the handler also gets
+    the calls that have no other.
+    """
+    scope = _Scope(handler)
+    with _hook.held(scope), _within(scope, generator), ExitStack() as leaving:
+        leaving.callback(setattr, scope, "handler", None)
+        if every_thread:
+            _in_process.append(handler)
+            leaving.callback(_in_process.remove, handler)
+        yield
 
 
 def warn(message: str) -> None:
@@ -202,36 +268,8 @@ def warn(message: str) -> None:
 
 def warn_if_missed(what: str) -> None:
     """For a call with no handler, which a capture on another thread may have been meant for."""
-    if _listening and threading.current_thread() is not threading.main_thread():
+    if _hook.holders and threading.current_thread() is not threading.main_thread():
         warn(f"{what} was not recorded, because its thread was not started inside a capture.")
-
-
-@contextmanager
-def handled_by(
-    handler: Handler, *, every_thread: bool = False, generator: FrameType | None = None
-) -> Iterator[None]:
-    """Give `handler` the model calls and tools of this block, and of the work that it starts.
-
-    `generator` is the block's frame, if that may yield. With `every_thread` the handler also gets
-    the calls that have no other. The last to leave removes the hook.
-    """
-    lists = [_listening, _in_process] if every_thread else [_listening]
-    with _lock:
-        if not _listening:
-            _install()
-        for listed in lists:
-            listed.append(handler)
-    scope = _Scope(handler)
-    try:
-        with _within(scope, generator):
-            yield
-    finally:
-        scope.handler = None
-        with _lock:
-            for listed in lists:
-                listed.remove(handler)
-            if not _listening:
-                _installed.close()
 
 
 @contextmanager
@@ -244,10 +282,14 @@ def never_raising(what: str) -> Iterator[None]:
 
 def pending_tasks() -> "set[asyncio.Task[Any]]":
     """Those of this event loop, and of any that has made a model call, running or not."""
-    with _lock:
-        with suppress(RuntimeError):
-            _loops.add(asyncio.get_running_loop())
+    _note_loop()
+    with _loops_lock:
         return {task for loop in _loops if not loop.is_closed() for task in asyncio.all_tasks(loop)}
+
+
+def _note_loop() -> None:
+    with suppress(RuntimeError), _loops_lock:
+        _loops.add(asyncio.get_running_loop())
 
 
 def _scope() -> _Scope | None:
@@ -298,6 +340,76 @@ def _carried(work: Callable[..., Any], *, one_job: bool) -> Callable[..., Any]:
     return carried
 
 
+class Patches:
+    """Changes to other libraries, which `install` makes. They last while anyone holds them."""
+
+    def __init__(self, install: Callable[[], None]) -> None:
+        self.holders: dict[object, Any] = {}
+        self.undo = ExitStack()
+        self._install, self._lock = install, threading.RLock()
+
+    @contextmanager
+    def held(self, holder: object, value: object = None) -> Iterator[None]:
+        with self._lock:
+            if not self.holders:
+                self._install()
+            self.holders[holder] = value
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self.holders[holder]
+                if not self.holders:
+                    self.undo.close()
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        if name in vars(owner):
+            self.undo.callback(setattr, owner, name, getattr(owner, name))
+        else:
+            self.undo.callback(delattr, owner, name)  # It was inherited.
+        setattr(owner, name, value)
+
+    def around(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` is given the original function, and then its arguments."""
+        original = getattr(owner, name)
+
+        async def awaited(*given: Any, **named: Any) -> Any:
+            return await wrapper(original, *given, **named)
+
+        def plain(*given: Any, **named: Any) -> Any:
+            return wrapper(original, *given, **named)
+
+        patched = awaited if inspect.iscoroutinefunction(wrapper) else plain
+        self.replace(owner, name, wraps(original)(patched))
+
+
+def http_modules() -> list[Any]:
+    return [import_module(name) for name in ("httpx2", "httpx") if find_spec(name)]
+
+
+def _install() -> None:
+    for http in http_modules():
+        _hook.around(http.Client, "send", partial(_send, http))
+        _hook.around(http.AsyncClient, "send", partial(_asend, http))
+    if find_spec("anyio"):
+        _hook.around(import_module("anyio.to_thread"), "run_sync", _run_sync)
+    _hook.around(threading.Thread, "start", _start_thread)
+    _hook.around(ThreadPoolExecutor, "submit", _submit)
+    _hook.around(asyncio.BaseEventLoop, "create_task", _create_task)
+    if uvloop := sys.modules.get("uvloop"):
+        _hook.around(uvloop.Loop, "create_task", _create_task)
+    # Gemini's async client would go round the hook, through aiohttp, if that is installed.
+    if all(map(find_spec, ("aiohttp", "google", "google.genai"))):
+        gemini = import_module("google.genai._api_client")
+        _hook.replace(gemini, "has_aiohttp", False)
+        _hook.around(gemini.BaseApiClient, "__init__", _new_gemini_client)
+    gc.callbacks.append(_note_collection)
+    _hook.undo.callback(gc.callbacks.remove, _note_collection)
+
+
+_hook = Patches(_install)
+
+
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
     if _scope():
         thread.run = _carried(thread.run, one_job=False)
@@ -332,161 +444,72 @@ def _new_gemini_client(init: Any, client: Any, *given: Any, **named: Any) -> Non
     init(client, *given, **named)
 
 
-def _install() -> None:
-    for http in (import_module(name) for name in ("httpx2", "httpx") if find_spec(name)):
-        for client, hooked in ((http.Client, _send), (http.AsyncClient, _asend)):
-            _replace(client, "send", wraps(client.send)(hooked(http, client.send)))
-    if find_spec("anyio"):
-        _around(import_module("anyio.to_thread"), "run_sync", _run_sync)
-    _around(threading.Thread, "start", _start_thread)
-    _around(ThreadPoolExecutor, "submit", _submit)
-    _around(asyncio.BaseEventLoop, "create_task", _create_task)
-    if uvloop := sys.modules.get("uvloop"):
-        _around(uvloop.Loop, "create_task", _create_task)
-    # Gemini's async client would go round the hook, through aiohttp, if that is installed.
-    if all(map(find_spec, ("aiohttp", "google", "google.genai"))):
-        gemini = import_module("google.genai._api_client")
-        _replace(gemini, "has_aiohttp", False)
-        _around(gemini.BaseApiClient, "__init__", _new_gemini_client)
-    gc.callbacks.append(_note_collection)
-    _installed.callback(gc.callbacks.remove, _note_collection)
-
-
-def _replace(holder: object, name: str, value: object) -> None:
-    _installed.callback(setattr, holder, name, getattr(holder, name))
-    setattr(holder, name, value)
-
-
-def _around(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is given the original, and then its arguments."""
-    original = getattr(holder, name)
-    _replace(holder, name, wraps(original)(lambda *a, **named: wrapper(original, *a, **named)))
-
-
 def _note_collection(phase: str, info: object) -> None:
     _collecting.now = phase == "start"
 
 
-def _model_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
-    url, handler = request.url, active()
-    call = recognised_poll(request.method, url.path, b"stream=true" in url.query)
-    if not call and request.method == "POST" and isinstance(request.stream, http.ByteStream):
-        call = recognised(url.path, request.read())
-    if call and not handler:
+def _send(http: Any, send: Any, client: object, request: Any, **options: Any) -> Any:
+    if not (found := _handled_call(http, request)):
+        return send(client, request, **options)
+    tap = found[1].response
+    try:
+        response = _answer(http, request, *found) or send(client, request, **options)
+    except BaseException as error:
+        tap.end(error)
+        raise
+    if tap.listeners and not tap.follow(http, response):
+        tap.end()
+    return response
+
+
+async def _asend(http: Any, send: Any, client: object, request: Any, **options: Any) -> Any:
+    if not (found := _handled_call(http, request)):
+        return await send(client, request, **options)
+    tap = found[1].response
+    try:
+        made = await to_its_end(_answer, http, request, *found)
+        response = made or await send(client, request, **options)
+    except BaseException as error:
+        # Even if it was cancelled before it was sent, the request has been stored.
+        await tap.aend(error)
+        raise
+    if tap.listeners and not tap.follow(http, response):
+        await tap.aend()
+    return response
+
+
+def _handled_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
+    handler, call, path = active(), model_call_in(http, request), request.url.path
+    _note_loop()
+    if not call:
+        if handler and request.method == "POST" and _UNREAD.search(path):
+            warn(f"A model call to {path} was not recorded: capture cannot read such a request.")
+        return None
+    last_place.set([])
+    if not handler:
         warn_if_missed("A model call")
-    elif handler and not call and request.method == "POST" and _UNREAD.search(url.path):
-        warn(f"A model call to {url.path} was not recorded: capture cannot read such a request.")
-    if call:
-        last_place.set([])
-    if call and not stand_ins.rerun():
+        return None
+    if not stand_ins.rerun():
         call.session, call.user = request.extensions.get(NAMES, (None, None))
-    with suppress(RuntimeError), _lock:
-        _loops.add(asyncio.get_running_loop())
-    return (handler, call) if handler and call else None
+    return handler, call
 
 
-def _ask(handler: Handler, call: ModelCall) -> MadeResponse | Watcher | None:
+def _answer(http: Any, request: Any, handler: Handler, call: ModelCall) -> Any:
+    """The handler's own response, or None if the request is to be sent."""
     with suppress(IndexError):
         while _collected:
             _collected.popleft().end()
-    return handler.model(call)
-
-
-def _send(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
-    class Tap(_Tap, http.SyncByteStream):  # type: ignore[misc]
-        def __iter__(self) -> Iterator[bytes]:
-            try:
-                for chunk in self.inner:
-                    yield self.passing(chunk)
-            except Exception as error:
-                self.end(error)
-                raise
-
-        def close(self) -> None:
-            try:
-                self.inner.close()
-            finally:
-                self.end()
-
-    def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        found = _model_call(http, request)
-        try:
-            watcher = _ask(*found) if found else None
-        except KernelError as error:
-            return _refused(http, request, error)
-        if watcher is None:
-            return send(client, request, stream=stream, **options)
-        if isinstance(watcher, MadeResponse):
-            return _response(http, request, watcher)
-        tap = Tap(http, watcher)
-        try:
-            response = send(client, request, stream=stream, **options)
-        except BaseException as error:
-            tap.end(error)
-            raise
-        if not tap.attach(response):
-            tap.end()
-        return response
-
-    return hooked
-
-
-def _asend(http: Any, send: Callable[..., Any]) -> Callable[..., Any]:
-    class Tap(_Tap, http.AsyncByteStream):  # type: ignore[misc]
-        async def __aiter__(self) -> AsyncIterator[bytes]:
-            try:
-                async for chunk in self.inner:
-                    yield self.passing(chunk)
-            except Exception as error:
-                await to_its_end(self.end, error)
-                raise
-
-        async def aclose(self) -> None:
-            try:
-                await self.inner.aclose()
-            finally:
-                if self.unended:
-                    await to_its_end(self.end)
-
-    async def ask(handler: Handler, call: ModelCall) -> MadeResponse | Watcher | None:
-        answers: list[MadeResponse | Watcher | None] = [None]
-        try:
-            await to_its_end(lambda: answers.append(_ask(handler, call)))
-        except asyncio.CancelledError as error:
-            # Its request has been stored all the same, and would stay in flight for ever.
-            if not isinstance(watcher := answers[-1], MadeResponse | None):
-                await to_its_end(Tap(http, watcher).end, error)
-            raise
-        return answers[-1]
-
-    async def hooked(client: Any, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        found = _model_call(http, request)
-        try:
-            watcher = await ask(*found) if found else None
-        except KernelError as error:
-            return _refused(http, request, error)
-        if watcher is None:
-            return await send(client, request, stream=stream, **options)
-        if isinstance(watcher, MadeResponse):
-            return _response(http, request, watcher)
-        tap = Tap(http, watcher)
-        try:
-            response = await send(client, request, stream=stream, **options)
-        except BaseException as error:
-            await to_its_end(tap.end, error)
-            raise
-        if not tap.attach(response):
-            await to_its_end(tap.end)
-        return response
-
-    return hooked
-
-
-def _response(http: Any, request: Any, answer: MadeResponse) -> Any:
-    headers = {"content-type": answer.content_type, **answer.headers}
-    body = {"stream": _broken(http, answer.content, answer.error)} if answer.error else {}
+    try:
+        made = handler.model(call)
+    except KernelError as error:
+        return _refused(http, request, error)
+    if not made:
+        call.response.start = time.perf_counter()
+        return None
+    headers = {"content-type": made.content_type, **made.headers}
+    stream = _stream_of(http, _BrokenStream)(made.content, made.error) if made.error else None
     response = http.Response(
-        answer.status, headers=headers, content=answer.content, request=request, **body
+        made.status, headers=headers, content=made.content, stream=stream, request=request
     )
     response.elapsed = timedelta()
     return response
@@ -509,72 +532,66 @@ def _refused(http: Any, request: Any, error: KernelError) -> Any:
     return Refused(400, json={"error": {"message": str(error)}}, request=request)
 
 
-def _broken(http: Any, content: bytes, error: Exception) -> Any:
-    class Broken(http.SyncByteStream, http.AsyncByteStream):  # type: ignore[misc]
-        def __iter__(self) -> Iterator[bytes]:
-            yield content
-            raise error
-
-        async def __aiter__(self) -> AsyncIterator[bytes]:
-            yield content
-            raise error
-
-    return Broken()
+def _decompressed(http: Any, encoding: str, chunks: list[bytes]) -> bytes:
+    packed = http.Response(200, headers={"content-encoding": encoding}, content=iter(chunks))
+    unpacked: list[bytes] = []
+    # A stream that was left early lacks its trailer, which is an error only at the end.
+    with suppress(http.DecodingError):
+        unpacked.extend(packed.iter_bytes())
+    return b"".join(unpacked)
 
 
-class _Tap:
-    """Stands in for a response's stream, and keeps a copy of what the program reads from it."""
+@cache
+def _stream_of(http: Any, kind: type) -> Any:
+    """Each of the two libraries takes only streams of its own classes."""
+    return type(kind.__name__, (kind, http.SyncByteStream, http.AsyncByteStream), {})
 
-    def __init__(self, http: Any, watcher: Watcher) -> None:
-        self.inner: Any = None
-        self.unended, self._ending = [watcher], threading.RLock()
-        self._http, self._start = http, time.perf_counter()
-        self._status: int | None = None
-        self._encoding = ""
-        self._chunks: list[bytes] = []
-        self._first: float | None = None
-        self._last = 0.0
+
+class _TappedStream:
+    def __init__(self, tap: Tap, inner: Any) -> None:
+        self._tap, self._inner = tap, inner
 
     def __getattr__(self, name: str) -> Any:
-        # httpx2 reads `elapsed` from the stream.
-        return getattr(self.inner, name)
+        return getattr(self._inner, name)  # httpx2 reads `elapsed` from the stream.
 
-    def attach(self, response: Any) -> bool:
-        """False if the response has been read already."""
-        self._status = response.status_code
-        if response.is_closed:
-            self._chunks.append(response.content)
-            return False
-        self._encoding = response.headers.get("content-encoding", "")
-        self.inner, response.stream = response.stream, self
-        return True
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for chunk in self._inner:
+                yield self._tap.copy(chunk)
+        except Exception as error:
+            self._tap.end(error)
+            raise
 
-    def passing(self, chunk: bytes) -> bytes:
-        self._chunks.append(chunk)
-        self._last = time.perf_counter() - self._start
-        if self._first is None:
-            self._first = round(self._last, 6)
-            for watcher in self.unended:
-                watcher.streaming(self.end, self.so_far)
-        return chunk
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._inner:
+                yield self._tap.copy(chunk)
+        except Exception as error:
+            await self._tap.aend(error)
+            raise
 
-    def end(self, error: BaseException | None = None) -> None:
-        # The collector may close a stream in the middle of a write to the log. It is ended later.
-        if getattr(_collecting, "now", False):
-            _collected.append(self)
-            return
-        # Whoever cuts the stream while it is ending must find it stored.
-        with self._ending:
-            if self.unended:
-                self.unended.pop().ended(self.so_far(error))
+    def close(self) -> None:
+        try:
+            self._inner.close()
+        finally:
+            self._tap.end()
 
-    def so_far(self, error: BaseException | None = None) -> Ending:
-        duration = (not error and self._last) or time.perf_counter() - self._start
-        chunks = self._chunks.copy()
-        if self._encoding:
-            headers = {"content-encoding": self._encoding}
-            packed, chunks = self._http.Response(200, headers=headers, content=iter(chunks)), []
-            # A stream that was left early lacks its trailer, which is an error only at the end.
-            with suppress(self._http.DecodingError):
-                chunks.extend(packed.iter_bytes())
-        return Ending(self._status, b"".join(chunks), round(duration, 6), self._first, error)
+    async def aclose(self) -> None:
+        try:
+            await self._inner.aclose()
+        finally:
+            await self._tap.aend()
+
+
+@dataclass
+class _BrokenStream:
+    content: bytes
+    error: Exception
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self.content
+        raise self.error
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self.content
+        raise self.error

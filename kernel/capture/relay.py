@@ -1,9 +1,7 @@
 """The relay: a loopback server that makes another program's model calls from this process.
 
 It reads no request itself. It sends each through httpx2, where the hook of the capture or the
-rerun around it sees the call like any other.
-
-A program in any language, run as a child process whose model calls come through the relay.
+rerun around it sees the call like any other. A `Command` is a program that we start behind it.
 """
 
 import hmac
@@ -22,7 +20,7 @@ from functools import lru_cache
 from typing import IO, NamedTuple, Self
 from urllib.parse import unquote_to_bytes
 
-from ..errors import InvalidInput, KernelError, NotFound, missing_extra
+from ..errors import InvalidInput, KernelError, NotFound, WrongUser, missing_extra
 from ..inputs import check_name, check_session_id
 from ..redaction.masking import mask
 from .http import NAMES
@@ -172,13 +170,12 @@ class Relay:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, address = Request(scope, receive), _ADDRESS.fullmatch(scope["raw_path"])
-        provider = address[2].decode() if address else ""
         try:
             outgoing = await self._outgoing(request, self._admitted(request, address))
         except ClientDisconnect:
             return
         except _Refused as refused:
-            await _error(provider, refused)(scope, receive, send)
+            await _error(address, refused)(scope, receive, send)
             return
 
         async def until_it_hangs_up() -> None:
@@ -188,10 +185,9 @@ class Relay:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(until_it_hangs_up)
             try:
-                with _as_refusals(outgoing.url):
-                    response = await self._client.send(outgoing, stream=True)
-            except _Refused as refused:
-                await _error(provider, refused)(scope, receive, send)
+                response = await self._client.send(outgoing, stream=True)
+            except (KernelError, httpx2.RequestError) as error:
+                await _error(address, _as_refusal(error, outgoing.url))(scope, receive, send)
             else:
                 await _pass_on(response, send)
             tasks.cancel_scope.cancel()
@@ -284,16 +280,12 @@ def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> _Headers:
     return [(name, value) for name, value in headers if name.lower() not in _HOP_BY_HOP]
 
 
-@contextmanager
-def _as_refusals(url: httpx2.URL) -> Iterator[None]:
-    try:
-        yield
-    except KernelError as error:
-        # A limit was reached, or a rerun has diverged. No SDK tries a 400 again.
-        raise _Refused(400, mask(str(error))) from None
-    except httpx2.RequestError as error:
-        cause = mask(f"{type(error).__name__}: {error}".rstrip(": "))
-        raise _Refused(502, f"The relay got no answer from {url.host} ({cause}).") from None
+def _as_refusal(error: Exception, url: httpx2.URL) -> _Refused:
+    if isinstance(error, KernelError):
+        # The session is another's, a limit was reached, or a rerun diverged. No SDK retries these.
+        return _Refused(403 if isinstance(error, WrongUser) else 400, mask(str(error)))
+    cause = mask(f"{type(error).__name__}: {error}".rstrip(": "))
+    return _Refused(502, f"The relay got no answer from {url.host} ({cause}).")
 
 
 async def _pass_on(response: httpx2.Response, send: Send) -> None:
@@ -316,7 +308,7 @@ async def _pass_on(response: httpx2.Response, send: Send) -> None:
     await send({"type": "http.response.body", "body": last})
 
 
-def _error(provider: str, refused: _Refused) -> JSONResponse:
+def _error(address: re.Match[bytes] | None, refused: _Refused) -> JSONResponse:
     """In the provider's own shape, so that its SDK shows the message."""
     status, message = refused.status, str(refused)
     kind, google_kind = _ERRORS.get(status, _INVALID)
@@ -326,6 +318,7 @@ def _error(provider: str, refused: _Refused) -> JSONResponse:
         "gemini": {"error": {"code": status, "message": message, "status": google_kind}},
         "ollama": {"error": message},
     }
+    provider = address[2].decode() if address else "openai"
     return JSONResponse(shapes.get(provider, shapes["openai"]), status)
 
 

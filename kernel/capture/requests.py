@@ -1,101 +1,91 @@
-"""A request and its response as events. Of a request, only what has changed is parsed."""
+"""One model call as events: reading its request, and storing its response."""
 
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from http.client import responses
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from ..errors import LimitExceeded
+from ..errors import Conflict, LimitExceeded
 from ..events import (
-    Erased,
-    Erasure,
+    CallRef,
+    Done,
     Event,
-    Extra,
     Failure,
     Instructions,
-    Item,
-    Record,
     Reply,
+    Request,
     ToolCall,
     ToolResult,
     UserTurn,
-    call_of,
-    tag_of,
+    Wire,
 )
-from ..folds.alignment import (
-    CLIPPED,
-    LOST,
-    SENT,
-    Index,
-    align,
-    as_sent,
-    fingerprint,
-    items_after,
-    seq_of,
-)
-from ..folds.history import is_history, is_undo, visible
-from ..formats import flat, parse
-from ..formats.flat import Extent, Flat
+from ..folds.alignment import CLIPPED
+from ..folds.history import RESTATES
+from ..formats import parse
 from ..formats.payloads import kind_of, obj, objs, string
 from ..formats.settings import PROMPT, reply_continued, settings_of
 from ..formats.streams import pieces_in
 from ..inputs import MAX_NAME
+from ..journal import blocks
 from ..journal.journal import Policy, masked
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..polling import seconds_since
+from ..runs import replies
 from ..runs.outcomes import describe_error, fitted
-from ..store.codec import dump
-from .http import Ending, ModelCall
+from .http import Ending, ModelCall, never_raising, tool_names
+from .tools import Captured
 
+# The calls by which smolagents, Pydantic AI and Google's ADK take a run's answer.
+ANSWER = re.compile(r"final_answer|final_result(?:_\w+)?|set_model_response")
 # A short request may equal the last by chance, and is quick to parse.
 _SHORTEST_PREFIX = 8
 _MOST_OF_AN_ERROR = 4000
-# How frameworks begin a tool's result that they send as the user's text, and how a reply with no
-# call of its own asks for a tool.
+# How frameworks begin a tool's result that they send as the user's text.
 _OBSERVATION = re.compile(
     r"\s*(?:Observation:|Call id: .*\n|Tool (?:result|output|response)s?:|(?=<returncode>)"
     r"|<(?:tool_response|tool_result|function_results)>)\s*",
     re.IGNORECASE,
 )
+# How a reply with no call of its own asks for a tool.
+_ACTION = re.compile(r"Action|Calling tools:|```|<code>|<tool_|<function_|\A\Z")
 # smolagents joins a failed step, as it does the next task, to the user message before it.
 _FAILED_STEP, _NEXT_TASK = "try a completely different approach.", "\nNew task:\n"
-_ACTION = re.compile(r"Action|Calling tools:|```|<code>|<tool_|<function_|\A\Z")
 _decode, _entries = msgspec.json.decode, msgspec.json.Decoder(list[Raw]).decode
-_BYTES_PER_EVENT = 250
 
 
-class LastRequest(Struct):
-    """The last request: a hash of each message, and the items that stood for them.
+class Parsed(Struct):
+    """What is kept of a request, so that the messages it shares with the next are parsed once.
 
-    `stops` gives, at some counts of messages, the count of items so far. Parsing can resume there.
+    `hashes` has one for each message, and `values` whatever was made of the messages. Parsing can
+    resume at each count of messages in `stops`, which gives the count of values up to there.
     """
 
-    messages: list[int] = []
-    items: list[Item] = []
+    hashes: list[int] = []
+    values: list[Any] = []
     stops: dict[int, int] = {}
 
-
-class Rest(Struct, frozen=True):
-    """A request's last messages. `stops` gives, at some counts of messages, the events so far."""
-
-    events: list[Any]
-    stops: dict[int, int]
+    def before(self, start: int) -> list[Any]:
+        """The values of the first `start` messages."""
+        return self.values[: self.stops[start]] if start else []
 
 
 class Reading:
-    """A request. `opening` is its system prompt, and `messages` has a hash of each message."""
+    """A request. `opening` is its system prompt, and its other messages are parsed on demand.
+
+    `follows` is its `previous_response_id`. `continues` is that, or another provider's like of it.
+    """
 
     def __init__(self, call: ModelCall, policy: Policy) -> None:
-        self.format, self._key, self._policy = call.format, call.key, policy
-        self.streamed = call.streamed
+        self.call, self.format, self._policy = call, call.format, policy
         rest = {name: _decode(raw) for name, raw in call.members.items() if name != call.key}
         self.settings = settings_of({"model": call.model, **rest} if call.model else rest)
         self.follows = string(rest.get("previous_response_id"))
@@ -104,64 +94,60 @@ class Reading:
         users = map(string, (call.user, *named, obj(rest.get("metadata")).get("user_id")))
         self.user = next((user[:MAX_NAME] for user in users if user), None)
         self._may_be_too_large = sum(map(len, call.members.values())) > policy.max_event_bytes // 4
+
         given = call.members.get(call.key, Raw(b"[]"))
-        listed = bytes(memoryview(given)[:1]) == b"["
-        self._raw = _entries(given) if listed else []
-        lead = {name: rest[name] for name in PROMPT & rest.keys()}
-        first = [obj(_decode(raw)) for raw in self._raw[:1] if not any(lead.values())]
-        if first and first[0].get("role") in ("system", "developer"):
-            del self._raw[0]
-        else:
-            first = []
-        self._lone = self._parse({**lead, call.key: first if listed else _decode(given)})
+        is_list = bytes(memoryview(given)[:1]) == b"["
+        self._raw = _entries(given) if is_list else []
+        prompt = {name: rest[name] for name in PROMPT & rest.keys()}
+        first = obj(_decode(self._raw[0])) if self._raw and not any(prompt.values()) else {}
+        system = [_decode(self._raw.pop(0))] if first.get("role") in ("system", "developer") else []
+        # What stands outside the list: the prompt, and an input that is one bare text.
+        self._lone = self._parse({**prompt, call.key: system if is_list else _decode(given)})
         opens = self._lone and isinstance(self._lone[0], Instructions)
         self.opening: Instructions | None = self._lone.pop(0) if opens else None
-        self._rests: dict[int, Rest] = {}
+        self._parsed: dict[int, Parsed] = {}
 
     @cached_property
-    def messages(self) -> list[int]:
+    def hashes(self) -> list[int]:
         return list(map(hash, map(bytes, self._raw)))
 
-    def known(self, last: LastRequest) -> int:
+    def shared_with(self, last: Parsed) -> int:
         """How many of the first messages need no parsing, since the last request had them."""
         stops = sorted((n for n in last.stops if n >= _SHORTEST_PREFIX), reverse=True)
-        return next((n for n in stops if self.messages[:n] == last.messages[:n]), 0)
+        return next((n for n in stops if self.hashes[:n] == last.hashes[:n]), 0)
 
-    def after(self, start: int) -> Rest:
-        if start not in self._rests:
+    def after(self, start: int) -> Parsed:
+        """With the events of all but the first `start` messages as its values."""
+        if start not in self._parsed:
             entries = [_decode(raw) for raw in self._raw[start:]]
-            roles = [obj(entry).get("role") for entry in entries]
             # A cache mark that moves changes the end of a request, so also stop before that.
-            steps = range(1, len(roles))
-            turns = (n for n in steps if roles[n - 1] == "user" and roles[n] == "assistant")
-            cut = max(turns, default=0)
-            events = [*self._lone, *self._messages(entries[:cut])]
-            stops = {start + cut: len(events)}
-            events += self._messages(entries[cut:])
-            self._rests[start] = Rest(events, stops | {len(self._raw): len(events)})
-        return self._rests[start]
+            roles = enumerate(pairwise(obj(entry).get("role") for entry in entries), 1)
+            cut = max((n for n, pair in roles if pair == ("user", "assistant")), default=0)
+            older = [*self._lone, *self._messages(entries[:cut])]
+            events = older + self._messages(entries[cut:])
+            stops = {start + cut: len(older), len(self._raw): len(events)}
+            self._parsed[start] = Parsed(self.hashes, events, stops)
+        return self._parsed[start]
 
     def chunked(self, events: list[Any]) -> list[list[int]]:
-        """In other formats, replies in a row come from several calls."""
-        return list(chunked(events)) if self.format == "gemini" else []
+        """Only Gemini sends a reply back in chunks. Elsewhere, replies in a row are several."""
+        return replies_in_a_row(events) if self.format == "gemini" else []
 
     def _messages(self, entries: list[Any]) -> list[Any]:
-        events = self._parse({self._key: entries}) if entries else []
+        events = self._parse({self.call.key: entries}) if entries else []
         if events and isinstance(events[0], Instructions):
             events[0] = replace(events[0], inline=True)
         return events
 
     def _parse(self, request: dict[str, Any]) -> list[Any]:
-        events = parse(request, self.format)
+        events, policy = parse(request, self.format), self._policy
         # A secret that is cut in two could not be masked, now or in an export.
-        replies = ((row, whole(events, row)) for row in self.chunked(events))
-        if secret := [row for row, reply in replies if masked(reply) != reply]:
+        wholes = ((row, whole(events, row)) for row in self.chunked(events))
+        if secret := [row for row, reply in wholes if masked(reply) != reply]:
             events = joined(events, secret)
         if self._may_be_too_large:
-            events = [clipped(self._policy, event) for event in events]
-        return (
-            [event for event, _ in self._policy.encode(events)] if self._policy.redact else events
-        )
+            events = [_clipped(policy, event) for event in events]
+        return [event for event, _ in policy.encode(events)] if policy.redact else events
 
 
 def observations(events: Sequence[Any]) -> dict[int, tuple[UserTurn | None, str]]:
@@ -181,69 +167,11 @@ def observations(events: Sequence[Any]) -> dict[int, tuple[UserTurn | None, str]
     return found
 
 
-def clipped(policy: Policy, event: Any) -> Any:
-    """The event, or its start if it is too large for the log."""
-    # Room is left for what recording adds to it.
-    policy = replace(policy, max_event_bytes=policy.max_event_bytes * 7 // 8)
-    with suppress(LimitExceeded):
-        policy.encode([event])
-        return event
-    if type(event) is ToolResult:
-        return fitted(policy, event)
-    said = str(event.arguments) if type(event) is ToolCall else event.text
-    start = said[: policy.max_event_bytes // 8] + CLIPPED
-    if type(event) is Reply:
-        return replace(event, text=start, reasoning=None, media=(), wire=None)
-    return ToolCall(event.name, start, event.id) if type(event) is ToolCall else type(event)(start)
-
-
-def response_events(format: str, ending: Ending) -> list[Event]:
-    """A reply and its calls, or else the `Failure` of a call that brought none."""
-    answered = ending.status is not None and ending.status < 300
-    events = _body_events(format, ending.content) if answered else []
-    return events if events and isinstance(events[0], Reply) else [failure_of(ending)]
-
-
-def is_queued(event: Event) -> bool:
-    """Whether it only says that the real reply is still being made in the background."""
-    return isinstance(event, Reply) and event.stop in ("queued", "in_progress")
-
-
-def _body_events(format: str, content: bytes) -> list[Event]:
-    pieces = pieces_in(content)
-    if all(obj(p).keys() <= {"error", "type", "request_id", "user_id"} for p in pieces):
-        return []
-    if (first := obj(pieces[0])).get("object") == "response.compaction":
-        # Beside the summary it repeats the messages that it has kept.
-        pieces = [
-            first | {"output": [i for i in objs(first["output"]) if "compaction" in kind_of(i)]}
-        ]
-    return parse(pieces, format)
-
-
-def failure_of(ending: Ending) -> Failure:
-    if ending.error and (ending.status or 0) < 400:
-        text, kind, _ = describe_error(ending.error)
-        return Failure(text[:_MOST_OF_AN_ERROR], kind)
-    body = ending.content.decode(errors="replace")[:_MOST_OF_AN_ERROR]
-    error = obj(next(iter(pieces_in(ending.content)), None)).get("error")
-    said = string(obj(error).get("message")) or string(error) or body or "no reply came"
-    status = ending.status or 0
-    kind = responses.get(status, "HTTP Error").replace(" ", "") if status >= 400 else "NoReply"
-    text = f"{kind}: {said[:_MOST_OF_AN_ERROR]} (HTTP {status})"
-    return Failure(text, kind, body, status=status)
-
-
-def chunked(events: Sequence[Any]) -> Iterator[list[int]]:
+def replies_in_a_row(events: Sequence[Any]) -> list[list[int]]:
     """The indexes of each row of replies that have nothing but their calls between them."""
-    row: list[int] = []
-    for at, event in enumerate((*events, None)):
-        if type(event) is Reply:
-            row.append(at)
-        elif row and type(event) is not ToolCall:
-            if len(row) > 1:
-                yield row
-            row = []
+    spoken = (at for at, event in enumerate(events) if type(event) is not ToolCall)
+    groups = groupby(spoken, lambda at: type(events[at]) is Reply)
+    return [row for are_replies, group in groups if are_replies and len(row := list(group)) > 1]
 
 
 def whole(events: Sequence[Any], row: list[int]) -> Reply:
@@ -257,252 +185,177 @@ def joined(events: Sequence[Any], rows: list[list[int]]) -> list[Any]:
     return [first.get(at, event) for at, event in enumerate(events) if at not in later]
 
 
-def content(event: Any) -> int:
-    """The same for two events that differ only in their ids and in their provider's form."""
-    if isinstance(event, ToolCall):
-        return fingerprint(event)
-    return hash((type(event), event.text, getattr(event, "media", getattr(event, "inline", 0))))
+class Watch:
+    """A call in flight, which stores its response in `stream`.
 
-
-def exact(event: Any) -> int:
-    return hash(dump(as_sent(event)))
-
-
-class SessionIndex(Index):
-    """A session through `seq`, so that a request is matched without reading it again.
-
-    `items` are those of its last request, which is `asking` until something comes of it.
-    `claimed` is the last call that a marked tool took. Hold `lock` in and after `catch_up`.
+    `request` is the seq of its `Request`, or 0 if it sent one of the kernel's own `context`s. A
+    response that is `queued` in the background, under that id, stays in flight until a poll brings
+    the real reply. `early` has, by their place in the reply, the calls whose tools the program ran
+    before it had all come. `afterwards` is closed when the call is over.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.lock = threading.RLock()
-        self.seq = self.claimed = 0
-        self.asking = False
-        self.hashes: dict[int, tuple[int, int]] = {}
-        self.extras: dict[int, int] = {}
-        self.reply_ids: set[str] = set()
-        self.items: list[Item] = []
-        self.parsed = LastRequest()
-
-    def catch_up(self, view: View) -> bool:
-        """False if an undo or an erasure has come, after which it has to be made anew."""
-        new = list(view.read(self.seq)) if view.seq > self.seq else []
-        if self.seq and any(is_undo(r.event) or type(r.event) is Erasure for r in new):
-            return False
-        shown = {record.seq for record in visible(reversed(new))}
-        for record in new:
-            self._take(record, record.seq in shown)
-        self.seq = max(self.seq, view.seq)
-        view.journal.cache.put((SessionIndex, view.id), self, self.seq * _BYTES_PER_EVENT)
-        return True
-
-    def _take(self, record: Record, shown: bool) -> None:
-        event, seq, tag = record.event, record.seq, tag_of(record.event)
-        self.asking = tag == "request" or (self.asking and tag not in ("reply", "failure"))
-        if shown and (tag == "tool_started" or getattr(event, "repeats", None)):
-            self.claimed = max(self.claimed, call_of(event) or 0)
-        if tag in ("request", "damaged"):
-            self.items = items_after(self.items, record)
-        elif type(event) is Extra:
-            self.extras[exact(event.event)] = seq
-        elif shown and tag in SENT and is_history(event) and not getattr(event, "direct", False):
-            self.add(seq, event)
-            if type(event) is not Erased:
-                self.hashes[seq] = exact(event), content(event)
-            if type(event) is Reply and event.id:
-                self.reply_ids.add(event.id)
-
-
-class Match:
-    """A request against a session. Its first `start` messages are those of the `last` one.
-
-    `events` are the rest, and these go by index in it. `question` is the user message that the
-    model is to answer. `twins` gives the seq of the stored event that one repeats, and `new` has
-    those that join the history. `calls` gives the seq of the call that a result answers, and
-    `observed` the results that came as user text. `flats` has the user messages that quote the
-    conversation, and `asked` is the new turn inside such a message. The first `withheld` events
-    may hold erased text, and are not to be stored. Nor, if it `is_wary`, is what a text quotes.
-
-    `shared` counts the request's turns that the session has. It is `anchored` if it holds the
-    session's last reply, and `follows` if it names a reply of the session by its id. With `adopts`,
-    an empty session takes in the past that the request brings.
-    """
-
-    def __init__(self, stream: Stream, reading: Reading, *, adopts: bool = False) -> None:
-        self.stream, self.reading = stream, reading
-        self.twins: dict[int, int] = {}
-        self.new: set[int] = set()
-        self.flats: dict[int, Flat] = {}
-        self.asked: Extent | None = None
-        self.index: SessionIndex = (
-            stream.journal.cache.get((SessionIndex, stream.id)) or SessionIndex()
-        )
-        with self.index.lock:
-            self.view = stream.now()
-            while not self.index.catch_up(self.view):
-                self.index = SessionIndex()
-            self._match(adopts)
-        self.owner = self.view.head and self.view.head.user
-        latest = self.view.latest("settings")
-        self.held: dict[str, Any] = getattr(latest.event, "data", {}) if latest else {}
+    def __init__(
+        self,
+        stream: Stream,
+        reading: Reading,
+        request: int,
+        context: replies.HasBasis | None = None,
+    ) -> None:
+        self.stream, self.reading, self._request, self._context = stream, reading, request, context
+        self.queued: str | None = None
+        self.early: dict[int, Captured] = {}
+        self.afterwards = ExitStack()
+        self._tap = reading.call.response
+        self._placeholder: tuple[list[Event], Ending] | None = None
+        self._once = threading.Lock()
 
     @property
-    def begins_a_run(self) -> bool:
-        return self.question in self.new
+    def has_begun(self) -> bool:
+        """Whether some of the response has come."""
+        return bool(self.queued or self._tap.first_token)
 
-    @property
-    def contradicts(self) -> bool:
-        """Whether it has a past that the session never had, or lacks a turn that is unanswered."""
-        index, events = self.index, self.events
-        if (turn := index.last("user")) > index.last("reply") and turn not in self.twins.values():
-            return True
-        turns = (at for at in self.twins if type(events[at]) is UserTurn)
-        return any(
-            at not in self.twins
-            and type(events[at]) in (UserTurn, Reply)
-            and not self._is_context(at)
-            and exact(events[at]) not in index.extras
-            for at in range(self.withheld, max(turns, default=0))
-        )
+    def so_far(self, holding: str = "") -> list[Any]:
+        """The reply and the calls that a stream has brought, if this text is in them."""
+        if self.has_begun and not self.queued:
+            with suppress(Exception):  # `ended` warns of what cannot be read.
+                ending = self._tap.so_far()
+                is_binary = ending.content[0] == 0  # Bedrock's frames hide their text.
+                if is_binary or holding.encode() in ending.content:
+                    events = response_events(self.reading.format, ending)
+                    return events if type(events[0]) is Reply else []
+        return []
 
-    def withhold_the_past(self) -> None:
-        if replies := [at for at, event in enumerate(self.events) if type(event) is Reply]:
-            self.withheld = (
-                len(self.events) if (self.question or 0) < replies[-1] else replies[-1] + 1
-            )
-        quoting = (flat.turns_in(self.events[at].text) for at in self.flats)
-        self.is_wary = any(len(turns) > 1 for turns in quoting)
-
-    def went_back_to(self, *, restarted: bool) -> int:
-        """The seq from which the program has lost steps that ran a tool, or 0 if it has not.
-
-        Only one that has `restarted` goes back by more than a run, or with another prompt.
-        """
-        index, events, held = self.index, self.events, self.view.instructions()
-        same_prompt = (held and content(held.event)) == (
-            self.reading.opening and content(self.reading.opening)
-        )
-        if not (index.claimed and (restarted or same_prompt)) or self.follows or self.observed:
-            return 0
-        if len(events) - 1 in self.twins and not self.new:
-            quoted = (span.seq for found in self.flats.values() for span in found.quoted)
-            reached = max(*self.twins.values(), *quoted, 0)
-            lost = (seq for seq in index.by_tag["reply"] if seq > reached >= self.view.state.turn)
-            back = next(lost, 0)
-        elif restarted and len(events) == 1 and self.view.state.status != "completed":
-            sent = set(map(seq_of, index.items))
-            back = min(sent.intersection(index.by_tag["user"]), default=0)
-            back = back if index.keys.get(back) == fingerprint(events[0]) and not self.start else 0
+    def cut(self) -> None:
+        """Store what has come, since the program has gone on without the rest."""
+        if self._placeholder:
+            self._store(*self._placeholder)
         else:
-            return 0
-        return back if back < index.claimed else 0
+            self._tap.end()
 
-    def _match(self, adopts: bool) -> None:
-        index, reading = self.index, self.reading
-        self.last = index.parsed
-        self.start = reading.known(self.last)
-        self.events = events = reading.after(self.start).events
-        self.observed = observations(events)
-        spoken = [at for at, event in enumerate(events) if type(event) in (UserTurn, Reply)]
-        said = [at for at in spoken if at not in self.observed]
-        given = [None if type(event) is Instructions else event for event in events]
-        # A reply that came back in chunks is matched whole, at its first.
-        rows = reading.chunked(events)
-        for row in rows:
-            for at in row:
-                given[at] = whole(events, row) if at == row[0] else None
-        if len(events) - 1 in self.observed:
-            said = [at for at in said if type(events[at]) is Reply]
-        elif said and type(events[-1]) is Reply:
-            last = next(at for at in reversed(said) if given[at])
-            if self._is_prefill(given[last]):
-                given[last], said = None, said[: said.index(last)]
-        self.question = said[-1] if said and type(events[said[-1]]) is UserTurn else None
-        for at, (turn_inside, _) in self.observed.items():
-            given[at] = turn_inside
-        if self.question is not None:
-            given[self.question] = None
-        found = align(index, given)
-        self.twins = {at: seq for at, seq in enumerate(found.seqs) if seq}
-        self.twins |= {at: self.twins[row[0]] for row in rows if row[0] in self.twins for at in row}
-        first_is_strange = events and type(given[0]) is UserTurn and 0 not in self.twins
-        if first_is_strange and (turn := self._quotes(0).turn):
-            self.twins[0] = turn
-        self._match_question(said)
+    def ended(self, ending: Ending) -> None:
+        """Listens to the response, and to those of its polls."""
+        events: list[Event] = []
+        with never_raising("A model's response"):
+            events = response_events(self.reading.format, ending)
+        reply = events[0] if events and isinstance(events[0], Reply) else None
+        is_left = reply and reply.stop == "interrupted" and self.reading.settings.get("background")
+        goes_on = reply and (is_queued(reply) or is_left)
+        if self.queued:
+            # A poll that fails, or finds no reply yet, says nothing about the call.
+            if reply and not goes_on:
+                self._store(events, replace(ending, duration=seconds_since(self._tap.start)))
+        elif reply and reply.id and goes_on:
+            self._placeholder, self.queued = (events, ending), reply.id
+        else:
+            self._store(events, ending)
 
-        reply = index.last("reply")
-        anchors = [at for at, seq in self.twins.items() if seq >= reply and seq in index.keys]
-        self.anchored = bool(anchors) or (reply > 0 and reply in self.twins.values())
-        if (anchors or (adopts and not index.last("user") and not reply)) and not self.observed:
-            self._adopt(max(anchors, default=-1), said)
-        self.calls = found.answers
-        self.new.update(self.calls)
-        self.shared = self.start + sum(self.twins.get(at, 0) in index.keys for at in spoken)
-        self.shared += sum(len(found.quoted) for found in self.flats.values())
-        self.follows = reading.continues in index.reply_ids
-        if self.follows or self.calls:
-            self.shared, self.anchored = self.shared + 1, True
-        # What comes before an erased message, or before a past that was withheld, may repeat it.
-        erased = [at for at, seq in self.twins.items() if index.is_erased(seq)]
-        self.withheld = max(erased, default=0)
-        self.is_wary = LOST in index.items
-        if self.is_wary:
-            self.withheld = max(self.withheld, min(self.twins, default=0))
+    def _store(self, events: list[Event], ending: Ending) -> None:
+        # Two polls, or a poll and a cut, may end together.
+        if self._once.acquire(blocking=False) and events:
+            # After a conflict, `chat.record` raises it to the loop that can act on it.
+            with never_raising("A model's response"), suppress(Conflict):
+                self._write(events, ending)
+        with never_raising("The end of a model call"):
+            self.afterwards.close()
 
-    def _is_prefill(self, last: Any) -> bool:
-        """Whether a last reply is the start of an answer, and not the one that the model gave."""
-        index, state = self.index, self.view.state
-        is_paused = index.last("reply") == state.spoken > 0 and not (
-            state.replied or state.unanswered
-        )
-        is_paused = is_paused and index.last("tool_result") < state.spoken
-        return not (is_paused or index.keys.get(index.last("reply")) == fingerprint(last))
-
-    def _match_question(self, said: list[int]) -> None:
-        if (at := self.question) is None:
+    def _write(self, events: list[Any], ending: Ending) -> None:
+        stream, request, policy = self.stream, self._request, self.stream.journal.policy
+        if not isinstance(events[0], Reply):
+            refusal = replace(events[0], request=request or None)
+            stream.transact(lambda view: self._unless_erased(view, refusal))
             return
-        index, event, state = self.index, self.events[at], self.view.state
-        turn, reply = index.last("user"), index.last("reply")
-        last_matched = max(self.twins.values(), default=0)
-        # The same request again: after an error, for another answer, or for the rest of one.
-        succeeded = state.replied and state.status != "failed"
-        last_turn_unanswered = reply < turn
-        stops_before_last_turn = 0 < last_matched < turn
-        sent_alone_after_no_success = not last_matched and not succeeded
-        is_retry = last_turn_unanswered or stops_before_last_turn or sent_alone_after_no_success
-        is_retry = is_retry or "continuationToken" in self.reading.settings
-        if is_retry and last_matched < turn and index.keys.get(turn) == fingerprint(event):
-            self.twins[at] = turn
-            return
-        alone = said == [at] and not self.start
-        if alone or last_turn_unanswered:
-            found = self._quotes(at)
-            if alone and not event.media:
-                self.asked = flat.new_turn(event.text, found.quoted, answered=state.replied)
-            if found.turn == turn > 0 and not (self.asked or state.replied):
-                self.twins[at] = turn
-                return
-        self.new.add(at)
+        if len(ending.content) > policy.max_event_bytes // 4:
+            events = [_clipped(policy, event) for event in events]
+        reply, *calls = events
+        first = ending.first_token if self.reading.call.streamed else None
+        reply = replace(reply, duration=ending.duration, first_token=first, request=request)
+        # A stream that the program left is no failure, but one whose connection broke is.
+        broke = request and reply.stop == "interrupted" and isinstance(ending.error, Exception)
+        failure = [replace(_failure_of(ending), request=request, overrules=True)] if broke else []
+        if self._context:
+            if not blocks.replaced(stream.now()):
+                replies.answer(stream, [reply, *calls], self._context, self.reading.settings)
+        elif blocks.around(stream.journal, stream.id):
+            if kept := self._unless_erased(stream.now(), reply, *calls, *failure):
+                replies.answer(stream, kept)
+        else:
+            stream.transact(
+                lambda view: self._unless_erased(view, reply, *self._calls(calls, view), *failure)
+            )
 
-    def _quotes(self, at: int) -> Flat:
-        event = self.events[at]
-        found = flat.quoted_in(event.text, () if event.media else self.view.backward())
-        if not event.media:
-            self.flats[at] = found
-        return found
+    def _unless_erased(self, view: View, *events: Event) -> list[Event]:
+        """A response may repeat what was erased while the model wrote it. Only its cost is kept."""
+        if view.seq == self._request or not any(view.read(self._request, topic="erasure")):
+            return list(events)
+        asked, reply = view.record(self._request), events[0]
+        if not (asked and type(asked.event) is Request and type(reply) is Reply):
+            return []
+        return [replace(reply, text="", reasoning=None, media=(), wire=None, stop="interrupted")]
 
-    def _is_context(self, at: int) -> bool:
-        """Of several user messages in a row, the first are a summary or other context."""
-        return [type(event) for event in self.events[at : at + 2]] == [UserTurn, UserTurn]
+    def _calls(self, calls: list[ToolCall], view: View) -> list[Event]:
+        """The calls of a reply that is to follow `view`, and what is known of their ends."""
+        made: list[Event] = []
+        ends: list[Event] = []
+        for at, call in enumerate(calls):
+            seq, guarded = view.seq + 2 + at, call.name in tool_names
+            if early := self.early.get(at):
+                # It is stored already, as the program's own call, and must not count twice.
+                restated = Wire("capture", {RESTATES: view.state.run})
+                wire = call.wire or restated
+                call = replace(call, wire=Wire(wire.format, wire.data | restated.data))
+                result: Any = early.result and early.result.event
+                if guarded := result is not None:
+                    ran = CallRef(view.id, early.seq)
+                    ends += [replace(result, call=seq, duration=None, repeats=ran, wire=restated)]
+            elif len(calls) == 1 and ANSWER.fullmatch(call.name) and not guarded:
+                ends = [ToolResult("", call=seq, name=call.name), Done()]
+            made.append(call if guarded else replace(call, guarded=False))
+        return made + ends
 
-    def _adopt(self, anchor: int, said: list[int]) -> None:
-        """Take in the turns that were made while nothing was recording."""
-        adopted = False
-        for at, event in enumerate(self.events):
-            if type(event) in (UserTurn, Reply):
-                is_strange = at > anchor and at not in self.twins
-                adopted = is_strange and at <= max(said, default=-1) and not self._is_context(at)
-            if adopted and type(event) is not Instructions and at not in self.twins:
-                self.new.add(at)
+
+def response_events(format: str, ending: Ending) -> list[Event]:
+    """A reply and its calls, or else the `Failure` of a call that brought none."""
+    is_answered = ending.status is not None and ending.status < 300
+    pieces = pieces_in(ending.content) if is_answered else []
+    if all(obj(piece).keys() <= {"error", "type", "request_id", "user_id"} for piece in pieces):
+        return [_failure_of(ending)]
+    if (first := obj(pieces[0])).get("object") == "response.compaction":
+        # Beside the summary it repeats the messages that it has kept.
+        summary = [item for item in objs(first["output"]) if "compaction" in kind_of(item)]
+        pieces = [first | {"output": summary}]
+    events = parse(pieces, format)
+    return events if events and isinstance(events[0], Reply) else [_failure_of(ending)]
+
+
+def is_queued(event: Event) -> bool:
+    """Whether it only says that the real reply is still being made in the background."""
+    return isinstance(event, Reply) and event.stop in ("queued", "in_progress")
+
+
+def _failure_of(ending: Ending) -> Failure:
+    if ending.error and (ending.status or 0) < 400:
+        text, kind, _ = describe_error(ending.error)
+        return Failure(text[:_MOST_OF_AN_ERROR], kind)
+    body = ending.content.decode(errors="replace")[:_MOST_OF_AN_ERROR]
+    error = obj(next(iter(pieces_in(ending.content)), None)).get("error")
+    said = string(obj(error).get("message")) or string(error) or body or "no reply came"
+    status = ending.status or 0
+    kind = responses.get(status, "HTTP Error").replace(" ", "") if status >= 400 else "NoReply"
+    text = f"{kind}: {said[:_MOST_OF_AN_ERROR]} (HTTP {status})"
+    return Failure(text, kind, body, status=status)
+
+
+def _clipped(policy: Policy, event: Any) -> Any:
+    """The event, or its start if it is too large for the log."""
+    # Room is left for what recording adds to it.
+    policy = replace(policy, max_event_bytes=policy.max_event_bytes * 7 // 8)
+    with suppress(LimitExceeded):
+        policy.encode([event])
+        return event
+    if type(event) is ToolResult:
+        return fitted(policy, event)
+    said = str(event.arguments) if type(event) is ToolCall else event.text
+    start = said[: policy.max_event_bytes // 8] + CLIPPED
+    if type(event) is Reply:
+        return replace(event, text=start, reasoning=None, media=(), wire=None)
+    return ToolCall(event.name, start, event.id) if type(event) is ToolCall else type(event)(start)

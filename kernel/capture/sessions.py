@@ -12,6 +12,8 @@ from itertools import count, islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from msgspec import Struct
+
 from ..events import (
     Child,
     Erased,
@@ -34,10 +36,12 @@ from ..formats.payloads import obj
 from ..journal.journal import Journal
 from ..journal.pages import log_records
 from ..journal.stream import Stream
-from ..runs import branches as children
-from ..runs import guard
-from .requests import Match, Reading, observations
+from ..runs import branches, guard
+from .matches import Match
+from .requests import Reading, observations
 
+# Begins the id of a session for the calls of marked tools that no one conversation owns.
+UNOWNED = "calls-"
 _UNNAMED = re.compile(r"capture-\d{8}-\d{6}-[0-9a-f]+")
 # How far back the log is read for conversations, and how many of them and their keys are kept.
 _MOST_EVENTS, _MOST_SESSIONS, _MOST_KEYS = 10_000, 20_000, 200_000
@@ -48,7 +52,6 @@ _SHORTEST_QUESTION, _SHORTEST_ID = 10, 16
 # For so long, the program may yet run a tool that another process's model asked for.
 _CALLS_LAST = timedelta(hours=1)
 _MOST_CHILDREN = 32
-_ANSWERS = (Reply, ToolCall, ToolResult)
 _WORD = re.compile(r"[^\W\d]+")
 _ALIKE = 0.6
 
@@ -56,14 +59,18 @@ _ALIKE = 0.6
 class Trail:
     """The end of a conversation, as hashes. A session's events and a request's give the same one.
 
-    An exchange is a question and the latest reply to it. `_past` has those before the last.
+    An exchange is a question and the latest reply to it. A key is a hash of the user and some of
+    the trail, under which a request looks for its session.
     """
 
     def __init__(self, user: str | None, events: Iterable[Any] = ()) -> None:
         self.user, self.prompt, self.question, self.is_greeting = user, 0, 0, True
+        # The three exchanges before the last one, latest first.
         self._past: tuple[int, ...] = ()
-        self._reply: Any = None
-        self._call, self._is_closed = 0, False
+        # The latest reply's text, its calls, and the id of its last call if that looks random.
+        self._reply: blake2b | None = None
+        self._calls = self._call_id = 0
+        self._has_result = False
         for event in events:
             self.add(event)
 
@@ -73,66 +80,72 @@ class Trail:
                 self.prompt = fingerprint(event)
             case UserTurn():
                 self._past = (self.exchange, *self._past[:2]) if self._reply else self._past
-                self.question, self._reply, self._call = fingerprint(event), None, 0
+                self.question, self._reply = fingerprint(event), None
                 self.is_greeting = len(event.text.strip()) < _SHORTEST_QUESTION
             case Reply():
                 # A reply that came in chunks, or was continued, goes on until a result comes.
-                if self._is_closed or not self._reply:
-                    self._reply, self._call, self._is_closed = [blake2b(digest_size=8), 0], 0, False
-                self._reply[0].update("".join(event.text.split()).encode(errors="replace"))
-            case ToolCall(direct=False) if self._reply:
-                self._reply[1] = hash((self._reply[1], fingerprint(event)))
-                is_random = len(event.id or "") >= _SHORTEST_ID
-                self._call = hash(event.id) if is_random else 0
+                if self._has_result or not self._reply:
+                    self._reply, self._has_result = blake2b(digest_size=8), False
+                    self._calls = self._call_id = 0
+                self._reply.update("".join(event.text.split()).encode(errors="replace"))
+            case ToolCall(direct=False):
+                self._calls = hash((self._calls, fingerprint(event)))
+                self._call_id = hash(event.id) if len(event.id or "") >= _SHORTEST_ID else 0
             case ToolResult():
-                self._is_closed = True
+                self._has_result = True
 
     @property
     def exchange(self) -> int:
-        return hash((self.question, self._reply[0].digest(), self._reply[1])) if self._reply else 0
+        return hash((self.question, self._reply.digest(), self._calls)) if self._reply else 0
 
     def keys(self) -> dict[int, bool]:
         """The most specific first, each with whether it tells one person from another."""
-        if not self._reply:
+        if not (exchange := self.exchange):
             return {}
-        keys = {self.key(self._call): True} if self._call else {}
+        keys = {self.key(self._call_id): True} if self._call_id else {}
         for depth in (3, 1):
             if len(self._past) >= depth:
-                keys[self.key(self.exchange, *self._past[:depth])] = True
-        last = self.key(self.exchange, "under", self.prompt), self.key(self.exchange)
+                keys[self.key(exchange, *self._past[:depth])] = True
+        last = self.key(exchange, "under", self.prompt), self.key(exchange)
         return keys | dict.fromkeys(last, not self.is_greeting)
 
     def key(self, *parts: object) -> int:
         return hash((self.user, *parts))
 
-    def run_key(self, why: str) -> int:
+    def question_key(self, why: str) -> int:
         return self.key(why, self.prompt, self.question)
 
 
-def trail_of(reading: Reading, answer: Iterable[Any] = ()) -> tuple[Trail, int]:
-    """A request's trail through its last reply or result, and its key as a retry."""
-    events = [*reading.after(0).events, *answer]
+def trail_of(reading: Reading, answer: Iterable[Any] = ()) -> Trail:
+    """A request's trail through its last reply or result, or through the `answer` to it."""
+    events = _as_history([*reading.after(0).values, *answer])
+    while events and type(events[-1]) not in (Reply, ToolCall, ToolResult):
+        events.pop()
+    return Trail(reading.user, [reading.opening, *events])
+
+
+def _as_history(events: list[Any]) -> list[Any]:
+    """With results that came as user text, and a conversation that came as one, taken apart."""
+    events = list(events)
     for at, (turn, _) in reversed(observations(events).items()):
         events[at : at + 1] = turn, ToolResult()
     if events and type(events[0]) is UserTurn:
         events[:1] = flat.turns_in(events[0].text) or events[:1]
-    asked = [at for at, event in enumerate(events) if type(event) is UserTurn]
-    answered = [at for at, event in enumerate(events) if type(event) in _ANSWERS]
-    trail = Trail(reading.user, [reading.opening, *events[: max(answered, default=-1) + 1]])
-    whole = Trail(reading.user, [reading.opening, *(events[at] for at in asked[-1:])])
-    return trail, whole.run_key("retry")
+    return events
 
 
-class Waiting:
-    """A conversation: the `keys` that continue it, and those of its last `calls`."""
+class _Conversation(Struct):
+    """An unnamed session, last written `at`. It is filed under its `keys`, and its last `calls`.
 
-    def __init__(self, user: str | None) -> None:
-        self.trail, self.has_begun = Trail(user), False
-        self.keys: list[int] = []
-        self.calls: list[int] = []
-        # Those of the keys that do not depend on what the last reply said.
-        self.own: list[int] = []
-        self.at = datetime.now(UTC)
+    `own` has those of the keys that do not depend on what the last reply said.
+    """
+
+    trail: Trail
+    at: datetime
+    has_begun: bool = False
+    keys: list[int] = []
+    calls: list[int] = []
+    own: list[int] = []
 
 
 class Directory:
@@ -144,23 +157,22 @@ class Directory:
     def __init__(self) -> None:
         self.has_erasures = False
         self._lock, self._position = threading.RLock(), -1
-        self._sessions: OrderedDict[str, Waiting] = OrderedDict()
+        self._sessions: OrderedDict[str, _Conversation] = OrderedDict()
+        # The sessions that a request with each key would continue, latest last.
         self._waiting: dict[int, dict[str, None]] = {}
-        # The only session that ever had each key, or "" if several have.
         self._owners: OrderedDict[int, str] = OrderedDict()
         # For each tool, the sets of arguments with which models have called it.
         self._signatures: dict[str, set[tuple[str, ...]]] = {}
 
     def catch_up(self, journal: Journal) -> None:
-        upto = journal.store.settled(
-            max(self._position, journal.store.last_position() - _MOST_EVENTS)
-        )
+        store = journal.store
+        upto = store.settled(max(self._position, store.last_position() - _MOST_EVENTS))
         with self._lock:
             after = max(self._position, upto - _MOST_EVENTS, 0)
             if after > self._position:
                 erased = (record.session for record in journal.topic("erasure"))
                 self.has_erasures = any(map(_UNNAMED.match, erased))
-            for record in log_records(journal.store, after, upto):
+            for record in log_records(store, after, upto):
                 if _UNNAMED.fullmatch(record.session):
                     self._add(journal, record)
             self._position = max(after, upto)
@@ -171,8 +183,10 @@ class Directory:
             latest = list(islice(reversed(self._waiting.get(key, {})), _MOST_TRIED))
             return latest, bool(self._owners.get(key))
 
-    def knows(self, key: int) -> bool:
-        return key in self._owners
+    def owner(self, key: int) -> str | None:
+        """The only session that ever had the key. It is "" if several have, and None if none."""
+        with self._lock:
+            return self._owners.get(key)
 
     def callers(self, wanted: ToolCall, own: Mapping[str, None]) -> set[str]:
         """Some of the sessions whose last reply has such a call: more than one, if there are."""
@@ -188,7 +202,7 @@ class Directory:
         id, event = record.session, record.event
         if not (one := self._sessions.pop(id, None)):
             head = journal.store.head(id)
-            one = Waiting(head.user if head else None)
+            one = _Conversation(Trail(head.user if head else None), record.at)
         self._sessions[id], one.at, trail = one, record.at, one.trail
         # What the first request brought along is its past. Later extras are variations on it.
         trail.add(event.event if type(event) is Extra and not one.has_begun else event)
@@ -196,9 +210,10 @@ class Directory:
         keys, calls = one.keys, one.calls
         match event:
             case Reply():
-                one.own = [trail.run_key("observed"), trail.key("reply", event.id or id)]
+                one.own = [trail.question_key("observed"), trail.key("reply", event.id or id)]
                 # Gemini's SDK asks for the rest of a reply by sending the same request again.
-                one.own += [trail.run_key("retry")] * (event.stop == "length")
+                if event.stop == "length":
+                    one.own.append(trail.question_key("retry"))
                 keys = [*trail.keys(), *one.own]
             case ToolCall(direct=False):
                 keys = [*trail.keys(), *one.own]
@@ -206,7 +221,7 @@ class Directory:
                 self._signatures.setdefault(event.name, set()).add(names)
                 calls = [*calls, _call_key(event, names)]
             case Failure():
-                keys = [*keys, trail.run_key("retry")]
+                keys = [*keys, trail.question_key("retry")]
             case Request():
                 calls = []
             case Retraction():
@@ -221,10 +236,7 @@ class Directory:
         if len(self._sessions) > _MOST_SESSIONS:
             self._file(*self._sessions.popitem(last=False), [], [])
 
-    def kept_as(self, key: int) -> str:
-        return self._owners.get(key, "")
-
-    def _file(self, id: str, one: Waiting, keys: list[int], calls: list[int]) -> None:
+    def _file(self, id: str, one: _Conversation, keys: list[int], calls: list[int]) -> None:
         old, new = {*one.keys, *one.calls}, {*keys, *calls}
         for key in old - new:
             del self._waiting[key][id]
@@ -251,26 +263,21 @@ def directory_of(journal: Journal) -> Directory:
 
 
 def place_unnamed(
-    journal: Journal, reading: Reading, tags: dict[str, str] | None, cut: Callable[[int], bool]
+    journal: Journal, reading: Reading, tags: dict[str, str] | None, cut: Callable[[Reading], None]
 ) -> Match:
     """The session that a request proves to be its own, or a child of that, or else a new one.
 
-    `cut` stores the stream, if there is one, that the program left at an exchange.
+    `cut` stores the stream, if there is one, that the program left to send this request.
     """
-    directory, (trail, retry) = directory_of(journal), trail_of(reading)
-    keys = trail.keys()
-    if keys and not directory.knows(trail.key(trail.exchange)):
-        cut(trail.exchange)
+    directory, trail = directory_of(journal), trail_of(reading)
+    if trail.exchange and directory.owner(trail.key(trail.exchange)) is None:
+        cut(reading)
         # Also if there was nothing to cut: the stream may have been stored a moment ago.
         directory.catch_up(journal)
-    kept = directory.kept_as(trail.key("conversation", _kept_as(reading.settings)))
+    kept = directory.owner(trail.key("conversation", _kept_as(reading.settings)))
     if kept and (match := Match(Stream(journal, kept), reading)).owner == reading.user:
         return match
-    if observations(reading.after(0).events):
-        # Such a framework rewrites its replies too, so only the question is left to go by.
-        keys[trail.run_key("observed")] = not trail.is_greeting
-    by_id = trail.key("reply", reading.continues)
-    for key, is_telling in {by_id: True, **keys, retry: False}.items():
+    for key, is_telling in _keys_of(reading, trail):
         ids, is_unique = directory.holders(key)
         for match in (Match(Stream(journal, id), reading) for id in ids):
             if match.owner != reading.user or match.index.asking or match.contradicts:
@@ -280,23 +287,36 @@ def place_unnamed(
                 return match
             if is_proven:
                 return _child(match.stream, None, reading)
-    id = f"capture-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(6)}"
-    match = Match(Stream(journal, id, reading.user), reading)
+    match = Match(Stream(journal, new_session_id("capture-"), reading.user), reading)
     if directory.has_erasures:
         # Nothing is left to tell an erased conversation by, so any past may be one.
         match.withhold_the_past()
     return match
 
 
+def new_session_id(prefix: str) -> str:
+    return f"{prefix}{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(6)}"
+
+
+def _keys_of(reading: Reading, trail: Trail) -> Iterator[tuple[int, bool]]:
+    """Where to look for a request's session, and whether each key tells one person from another."""
+    yield trail.key("reply", reading.continues), True
+    yield from trail.keys().items()
+    events = reading.after(0).values
+    if observations(events):
+        # Such a framework rewrites its replies too, so only the question is left to go by.
+        yield trail.question_key("observed"), not trail.is_greeting
+    asked = [event for event in _as_history(events) if type(event) is UserTurn]
+    yield Trail(reading.user, [reading.opening, *asked[-1:]]).question_key("retry"), False
+
+
 def _holds_all_of(match: Match, tags: dict[str, str] | None) -> bool:
     """Whether the session has nothing that the request lacks, so that joining leaks nothing."""
-    reading, view = match.reading, match.view
-    differs = (
-        match.held.get(k) != reading.settings.get(k) for k in ("metadata", "prompt_cache_key")
-    )
+    reading, view, held = match.reading, match.view, match.held_settings
+    differs = (held.get(k) != reading.settings.get(k) for k in ("metadata", "prompt_cache_key"))
     if view.seq > _MOST_COMPARED or any(differs):
         return False
-    sent = [*filter(None, [reading.opening]), *reading.after(0).events]
+    sent = [*filter(None, [reading.opening]), *reading.after(0).values]
     replies = "".join(event.text for event in sent if type(event) is Reply)
     text = "\n".join(getattr(event, "text", "") for event in sent)
     calls = {fingerprint(event) for event in sent if type(event) is ToolCall}
@@ -315,9 +335,8 @@ def _holds_all_of(match: Match, tags: dict[str, str] | None) -> bool:
                 is_retried = record.seq == view.state.spoken and not match.new
                 return is_retried or event.text.strip() in replies + text
             case Instructions() | UserTurn() | Reply() | ToolResult():
-                is_said = flat.is_only_labels(event.text) or flat.has_whole(
-                    text, event.text.strip()
-                )
+                said = event.text
+                is_said = flat.is_only_labels(said) or flat.has_whole(text, said.strip())
                 return is_said and media.issuperset(getattr(event, "media", ()))
         return True
 
@@ -354,49 +373,47 @@ class Family:
         return [child for child, call in self.children if call == inside]
 
     def place(self, reading: Reading, running: guard.Attempt | None, busy: set[str]) -> Match:
-        """The `busy` sessions are waiting for a response."""
-        # Concurrent conversations may make equal calls, so one that shares no more comes second.
-        fitting = []
-        if not running:
-            match = Match(self.root, reading, adopts=True)
-            is_free = self.root.id not in busy
-            # Two calls may begin at once with the same words.
-            is_twin = match.shared == 1 and match.question in match.twins
-            starts_over = self.is_restarted and match.went_back_to(restarted=True)
-            if (is_free or not is_twin) and (
-                _continues(match) or (starts_over and _same_prompt(match))
-            ):
-                if _shares_a_turn(match):
-                    return match
-                fitting.append(match)
+        """The session or child that a request goes to. The `busy` are waiting for a response."""
+        # Inside a tool, a request is never the conversation's own.
+        main = None if running else Match(self.root, reading, adopts=True)
+        is_free = self.root.id not in busy
+        fitting = [main] if main and self._goes_on(main, is_free) else []
+        # Concurrent conversations may make equal calls, so one that shares a turn comes first.
+        if fitting and _shares_a_turn(fitting[0]):
+            return fitting[0]
         sides = []
-        for side in (Match(child, reading) for child in self.members(running)):
-            sides += [side] * (is_idle := side.stream.id not in busy)
-            same = side.follows or (_same_prompt(side) and not side.contradicts)
-            if is_idle and same and _continues(side):
+        for child in (child for child in self.members(running) if child.id not in busy):
+            sides.append(side := Match(child, reading))
+            is_its_own = side.follows or (_same_prompt(side) and not side.contradicts)
+            if is_its_own and _continues(side):
                 if _shares_a_turn(side):
                     return side
                 fitting.append(side)
         if fitting:
             return fitting[0]
-        if not running:
-            if is_free and not match.shared and _follows_on(match):
-                return match
-            # Side calls of one kind share a child, so that what they repeat is stored once.
-            for side in () if match.view.state.unanswered else sides:
-                if side.view.state.done and _same_agent(side):
-                    return side
+        if main and is_free and not main.shared and _follows_on(main):
+            return main
+        # Side calls of one kind share a child, so that what they repeat is stored once.
+        for side in sides if main and not main.view.state.unanswered else ():
+            if side.view.state.done and _same_agent(side):
+                return side
         parent, call = (running.stream, running.seq) if running else (self.root, None)
         match = _child(parent, call, reading)
         entry = match.stream, (parent.id, call) if call else None
         self.children = [entry, *self.children[:_MOST_CHILDREN]]
         return match
 
+    def _goes_on(self, main: Match, is_free: bool) -> bool:
+        if not is_free and main.shared == 1 and main.question in main.twins:
+            return False  # Two calls have begun at once with the same words.
+        starts_over = self.is_restarted and main.went_back_to(restarted=True)
+        return _continues(main) or bool(starts_over and _same_prompt(main))
+
 
 def _child(parent: Stream, call: int | None, reading: Reading) -> Match:
     state = parent.now().state
     names: Iterator[str] = ("side" if number == 1 else f"side{number}" for number in count(1))
-    made = (children.child_at(parent, name, state.run, state.turn, call) for name in names)
+    made = (branches.child_at(parent, name, state.run, state.turn, call) for name in names)
     match = Match(next(child for child in made if child.now().seq == 1), reading)
     if any(parent.read(topic="erasure")):
         match.withhold_the_past()
@@ -404,13 +421,12 @@ def _child(parent: Stream, call: int | None, reading: Reading) -> Match:
 
 
 def _shares_a_turn(match: Match) -> bool:
-    turns = (at for at in match.twins if type(match.events[at]) is UserTurn)
-    return bool(match.start or match.follows or [*turns])
+    return bool(match.start or match.follows or match.repeated_turns)
 
 
 def _continues(match: Match) -> bool:
     """Whether it repeats part of the session and takes that further. A side call does not."""
-    held, settings = match.held, match.reading.settings
+    held, settings = match.held_settings, match.reading.settings
     if match.follows or not match.shared:
         return match.follows or _kept_as(held) == _kept_as(settings) != ""
     asked = match.flats.get(-1 if match.question is None else match.question)
@@ -444,12 +460,11 @@ def _follows_on(match: Match) -> bool:
 
 
 def _same_agent(match: Match) -> bool:
-    held, settings = match.held, match.reading.settings
+    held, settings = match.held_settings, match.reading.settings
     same_model = match.reading.opening or held.get("model") == settings.get("model")
     # The request that brought the results of a tool may have left the tools out.
-    same_tools = ("tools" in held) == ("tools" in settings) or (
-        "tools" in settings and match.index.last("tool_call")
-    )
+    offers_again = "tools" in settings and match.index.last("tool_call")
+    same_tools = offers_again or ("tools" in held) == ("tools" in settings)
     return bool(same_model and same_tools) and _same_prompt(match)
 
 

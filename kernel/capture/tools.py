@@ -4,23 +4,28 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sized
-from functools import partial, wraps
-from typing import Any, TypeVar, overload
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial, wraps
+from typing import Any, NamedTuple, TypeVar, overload
 
 from msgspec.structs import replace
 
-from ..errors import InvalidInput, KernelError
+from ..errors import InvalidInput
 from ..events import CallRef, Record, ToolCall, tag_of
 from ..folds.alignment import fingerprint
 from ..folds.calls import OpenCall
 from ..folds.effects import Effect, comparable
 from ..journal.stream import Stream
 from ..journal.view import View
+from ..polling import to_its_end
+from ..runs import guard
 from ..runs.equal_calls import effect_at
 from ..runs.guard import Attempt
+from ..runs.outcomes import Outcome
 from ..runs.terms import Check, Terms, Tool, declare, is_async, is_repeatable
 from ..runs.tools import DirectCall
-from .http import active, tool_names, warn, warn_if_missed
+from ..values import plain
+from .http import active, never_raising, tool_names, warn_if_missed
 
 _T = TypeVar("_T", bound=Tool)
 _MOST_REMEMBERED = 4096
@@ -51,51 +56,105 @@ def tool(
         raise InvalidInput("Put @kernel.tool on a def or an async def, below other decorators.")
 
     @wraps(function)
-    def plain(*given: Any, **named: Any) -> Any:
-        if (handler := active()) is None:
-            warn_if_missed(f"The call to {function.__name__}")
-            return function(*given, **named)
-        return handler.tool(
-            plain, _by_name(function, given, named), lambda: function(*given, **named)
-        )
+    def called(*given: Any, **named: Any) -> Any:
+        with (call := MarkedCall(called, partial(function, *given, **named))).handled():
+            return call.run()
 
     @wraps(function)
     async def awaited(*given: Any, **named: Any) -> Any:
-        if (handler := active()) is None:
-            warn_if_missed(f"The call to {function.__name__}")
-            return await function(*given, **named)
-        arguments = _by_name(function, given, named)
-        return await handler.atool(awaited, arguments, lambda: function(*given, **named))
+        with (call := MarkedCall(awaited, partial(function, *given, **named))).handled():
+            return await call.arun()
 
     tool_names.add(function.__name__)
-    declare(marked := awaited if is_async(function) else plain, identity, check)
+    declare(marked := awaited if is_async(function) else called, identity, check)
     return marked
 
 
-def _by_name(function: Tool, given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that were passed, less `self`."""
-    try:
-        bound = inspect.signature(function).bind_partial(*given).arguments
-    except TypeError:
-        bound = {"args": given}  # The function raises its own error when it is run.
-    return {name: value for name, value in bound.items() if name not in ("self", "cls")} | named
+class MarkedCall:
+    """One call of a `@kernel.tool`. Unless its handler sets one of these, the function just runs.
+
+    `recorded` is an outcome to give in place of running it. `find` looks for the guard's attempt
+    at it, and may wait for the log. Afterwards, `value` is what it returned.
+    """
+
+    def __init__(self, function: Tool, bound: "partial[Any]") -> None:
+        self.function, self.name, self._bound = function, function.__name__, bound
+        self.recorded: Outcome | None = None
+        self.find: Callable[[MarkedCall], Attempt | None] | None = None
+        self.value: Any = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that were passed, by name, less `self`."""
+        given = self._bound.args
+        try:
+            named = inspect.signature(self.function).bind_partial(*given).arguments
+        except TypeError:
+            named = {"args": given}  # The function raises its own error when it is run.
+        return {k: v for k, v in named.items() if k not in ("self", "cls")} | self._bound.keywords
+
+    @cached_property
+    def made(self) -> ToolCall:
+        return ToolCall(self.name, plain(self.arguments, lenient=True), direct=True)
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether the kernel's own loop, or an adapter, has taken it through the guard already."""
+        running = guard.current.get()
+        return running is not None and running.name == self.name
+
+    def handled(self) -> AbstractContextManager[None]:
+        if handler := active():
+            return handler.tool(self)
+        warn_if_missed(f"The call to {self.name}")
+        return nullcontext()
+
+    def run(self) -> Any:
+        attempt = self.find(self) if self.find else None
+        give = self.recorded.give if self.recorded else self._bound
+        self.value = attempt.run(give).give() if attempt else give()
+        return self.value
+
+    async def arun(self) -> Any:
+        async def give() -> Any:
+            return self.recorded.give() if self.recorded else await self._bound()
+
+        attempt = await to_its_end(self.find, self) if self.find else None
+        self.value = (await attempt.arun(give)).give() if attempt else await give()
+        return self.value
 
 
 class Captured(Attempt):
-    """Once the program's function has run, a fault in recording cannot change how it ended."""
+    """The guard's attempt at a marked tool."""
 
     # An equal call, if the caller knows of one that the program has lost the result of.
     repeats: CallRef | None = None
+    # False if nobody has said whose session this is. The program is then given nothing out of it.
+    is_named = True
+    # Whether the capture has seen all that ran since the model asked for the call.
+    was_watched = False
 
     def precedent(self, view: View, call: OpenCall) -> Effect | None:
         earlier = self.repeats and effect_at(view.journal, self.repeats)
-        return earlier or super().precedent(view, call)
+        earlier = earlier or super().precedent(view, call)
+        may_be_given = self.is_named or self.repeats
+        return None if earlier and earlier.state == "succeeded" and not may_be_given else earlier
+
+    def _verdict(self, call: OpenCall) -> str:
+        # The function may have been marked only after the reply was stored.
+        is_clear = self.was_watched and call.doubt == "unguarded"
+        return super()._verdict(replace(call, doubt=None) if is_clear else call)
 
     def returned(self, value: Any, duration: float) -> Record | None:
-        return _or_warn(super().returned, value, duration)
+        """The function has run, so a fault in recording must not change how it ended."""
+        with never_raising("A tool's result"):
+            return super().returned(value, duration)
+        return None
 
     def raised(self, error: Exception, duration: float) -> Record | None:
-        return _or_warn(super().raised, error, duration)
+        with never_raising("A tool's result"):
+            return super().raised(error, duration)
+        return None
 
 
 class Unasked(Captured, DirectCall):
@@ -104,38 +163,9 @@ class Unasked(Captured, DirectCall):
     It has the `id` of the model's call, if that is in a reply which is still streaming.
     """
 
-    def __init__(
-        self, stream: Stream, function: Tool, given: dict[str, Any], id: str | None = None
-    ) -> None:
-        super().__init__(stream, function, given)
+    def __init__(self, stream: Stream, call: MarkedCall, id: str | None = None) -> None:
+        super().__init__(stream, call.function, call.arguments)
         self._wanted = replace(self._wanted, id=id)
-
-
-class _Asked(Captured):
-    """At a call of the model. If it `was_watched`, nothing has run since its reply came."""
-
-    was_watched = False
-
-    def _verdict(self, call: OpenCall) -> str:
-        # The function may have been marked only after the reply was stored.
-        is_clear = self.was_watched and call.doubt == "unguarded"
-        return super()._verdict(replace(call, doubt=None) if is_clear else call)
-
-
-class _Unnamed(_Asked):
-    """Nobody has said whose session this is, so the program is given nothing out of it."""
-
-    def precedent(self, view: View, call: OpenCall) -> Effect | None:
-        earlier = super().precedent(view, call)
-        return None if earlier and earlier.state == "succeeded" and not self.repeats else earlier
-
-
-def _or_warn(store: Callable[..., Record | None], *arguments: Any) -> Record | None:
-    try:
-        return store(*arguments)
-    except KernelError as fault:
-        warn(f"A tool's result was not recorded: {type(fault).__name__}: {fault}")
-        return None
 
 
 def is_alike(made: ToolCall, wanted: ToolCall) -> bool:
@@ -146,67 +176,60 @@ def is_alike(made: ToolCall, wanted: ToolCall) -> bool:
     return all(given.get(name) == value for name, value in comparable(made.arguments).items())
 
 
+class _Asked(NamedTuple):
+    """A call of the model. It is `open` until it has a result, and may be `alike` the program's."""
+
+    stream: Stream
+    seq: int
+    open: OpenCall | None
+    alike: bool
+
+    @property
+    def is_untried(self) -> bool:
+        return self.open is not None and not self.open.attempts
+
+
 class Claims:
-    """Pairs the runs of marked tools with the calls of the model, each call with one run."""
+    """Pairs the runs of marked tools with the calls of the model, each call with one run.
+
+    `written` has the sessions that the capture has recorded in. With none, it has only just begun.
+    """
 
     def __init__(self, written: Sized) -> None:
-        # The sessions that the capture has recorded in. With none, it has only just begun.
-        self._written = written
-        self._lock = threading.Lock()
-        # By session and seq, the arguments with which each call was really run.
+        self._written, self._lock = written, threading.Lock()
+        # By session and seq, a fingerprint of the arguments with which each call was really run.
         self._ran_with: OrderedDict[tuple[str, int], int] = OrderedDict()
 
-    def fresh(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Captured | None:
-        """At a call with these arguments that nothing has run yet."""
-        for stream, seq, made, call in _last_calls(streams, wanted.name, "reply"):
-            is_untried = call and not call.attempts
-            if is_untried and is_alike(made, wanted) and self._take(stream, seq, wanted):
-                return self._at(_Asked, function, stream, seq)
-        return None
+    def fresh(self, streams: Iterable[Stream], wanted: ToolCall) -> _Asked | None:
+        """A call with these arguments that nothing has run yet."""
+        return self._first_untried((c for c in _last_calls(streams, wanted) if c.alike), wanted)
 
-    def other(self, streams: Iterable[Stream], function: Tool, wanted: ToolCall) -> Captured | None:
-        """At a call that this one repeats, or else at an open one with other arguments.
-
-        A program that has just restarted may have lost the later replies of its run.
-        """
-        key = fingerprint(wanted)
+    def other(self, streams: Iterable[Stream], wanted: ToolCall, function: Tool) -> _Asked | None:
+        """A call that this one repeats, or else an open one whose arguments the program changed."""
+        key, once = fingerprint(wanted), not is_repeatable(function)
         calls = [
-            (stream, seq, is_alike(made, wanted), call)
-            for stream, seq, made, call in _last_calls(
-                streams, wanted.name, "reply" if self._written else "user"
-            )
+            call
+            # A program that has just restarted may have lost the later replies of its run.
+            for call in _last_calls(streams, wanted, since="reply" if self._written else "user")
             # With other arguments it is another call, such as the same message to another person.
-            if self._ran_with.get((stream.id, seq), key) == key
+            if self._ran_with.get((call.stream.id, call.seq), key) == key
         ]
-        once = not is_repeatable(function)
-        repeated = ((s, seq) for s, seq, alike, call in calls if alike and (call or once))
-        untried = ((s, seq) for s, seq, _, call in calls if call and not call.attempts)
-        tried = ((s, seq) for s, seq, _, call in calls if call)
-        converted = (pair for pair in untried if self._take(*pair, wanted))
-        found = next(repeated, None) or next(converted, None) or next(tried, None)
-        return self._at(_Asked, function, *found) if found else None
+        repeated = (call for call in calls if call.alike and (call.open or once))
+        tried = (call for call in calls if call.open)
+        return next(repeated, None) or self._first_untried(calls, wanted) or next(tried, None)
 
-    def only(self, stream: Stream, function: Tool, wanted: ToolCall) -> Captured | None:
-        """In an unnamed session, at a call that has no result and that nothing is running."""
-        doubted = None
-        for _, seq, made, call in _last_calls([stream], wanted.name, "reply"):
-            if call and is_alike(made, wanted):
-                if not call.attempts and self._take(stream, seq, wanted):
-                    return self._at(_Unnamed, function, stream, seq)
-                doubted = doubted if stream.store.is_marked(stream.id, seq) else seq
-        return self._at(_Unnamed, function, stream, doubted) if doubted else None
+    def doubted(self, stream: Stream, wanted: ToolCall) -> _Asked | None:
+        """A call with these arguments that has no result, and that nothing is running."""
+        calls = [call for call in _last_calls([stream], wanted) if call.open and call.alike]
+        return next((c for c in calls[::-1] if not stream.store.is_marked(stream.id, c.seq)), None)
 
-    def known(self, stream: Stream, seq: int, function: Tool, wanted: ToolCall) -> Captured:
-        """At the call that the caller has paired it with."""
-        self._take(stream, seq, wanted)
-        return self._at(_Asked, function, stream, seq)
-
-    def _at(self, kind: type[_Asked], function: Tool, stream: Stream, seq: int) -> Captured:
-        attempt = kind(stream, Terms(function, how_to_report="an error result"), seq)
+    def attempt_at(self, stream: Stream, seq: int, function: Tool) -> Captured:
+        attempt = Captured(stream, Terms(function, how_to_report="an error result"), seq)
         attempt.was_watched = bool(self._written)
         return attempt
 
-    def _take(self, stream: Stream, seq: int, wanted: ToolCall) -> bool:
+    def take(self, stream: Stream, seq: int, wanted: ToolCall) -> bool:
+        """Pair the call at `seq` with this run. False if another run has it."""
         with self._lock:
             if (stream.id, seq) in self._ran_with:
                 return False
@@ -215,16 +238,20 @@ class Claims:
                 self._ran_with.popitem(last=False)
             return True
 
+    def _first_untried(self, calls: Iterable[_Asked], wanted: ToolCall) -> _Asked | None:
+        return next((c for c in calls if c.is_untried and self.take(c.stream, c.seq, wanted)), None)
+
 
 def _last_calls(
-    streams: Iterable[Stream], name: str, since: str
-) -> Iterator[tuple[Stream, int, ToolCall, OpenCall | None]]:
+    streams: Iterable[Stream], wanted: ToolCall, since: str = "reply"
+) -> Iterator[_Asked]:
     """The model's calls to a tool since the last user turn, or the last event tagged `since`."""
     for stream in streams:
         view, calls = stream.now(), []
         for record in view.backward():
-            if tag_of(event := record.event) in ("user", since):
+            if tag_of(made := record.event) in ("user", since):
                 break
-            if isinstance(event, ToolCall) and event.name == name and not event.direct:
-                calls.append((stream, record.seq, event, view.call(record.seq)))
+            if isinstance(made, ToolCall) and made.name == wanted.name and not made.direct:
+                seq = record.seq
+                calls.append(_Asked(stream, seq, view.call(seq), is_alike(made, wanted)))
         yield from reversed(calls)

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,7 @@ from kernel.runs.outcomes import describe_error
 from ..reports.filters import Filters
 from ..reports.runs import runs
 from .fixtures import SUFFIX
-from .progress import Tally
-from .rerun import Rerun, recording_of
+from .rerun import Rerun, Tally, recording_of
 
 _WORD = re.compile(r"[^\W\d]+")
 
@@ -48,7 +47,7 @@ class Changed(Struct, frozen=True):
     new: Tally
 
 
-class Reruns(Struct, frozen=True, omit_defaults=True):
+class Reruns(Struct, omit_defaults=True):
     """The fixtures that were `updated` are neither the `same` nor in a group."""
 
     total: int
@@ -76,56 +75,46 @@ def fixtures_at(path: Path) -> list[Path]:
     return found
 
 
-class Batch:
-    """Runs the `agent` once in each rerun. `called` has the tools that the recordings call."""
-
-    def __init__(self, agent: Callable[[Rerun], object], *, live: bool) -> None:
-        self._agent, self._live, self._total = agent, live, 0
-        self._alike: dict[object, Group] = {}
-        self._updated: list[str] = []
-        self._changes: list[Changed] = []
-        self.called: set[str] = set()
-
-    def run(self, rerun: Rerun, file: str | None) -> None:
-        recording, error = recording_of(rerun), self._failure(rerun)
-        self._total += 1
-        self.called |= {call.made.name for call in recording.calls}
-        if self._live:
+def rerun_each(
+    agent: Callable[[Rerun], object], reruns: Iterable[tuple[Rerun, str | None]], *, live: bool
+) -> tuple[Reruns, set[str]]:
+    """Run the agent in each rerun, which may have a file. Also gives the tools that they call."""
+    found, alike, called = Reruns(0, 0, []), dict[object, Group](), set[str]()
+    for rerun, file in reruns:
+        recording, error = recording_of(rerun), _difference(agent, rerun)
+        found.total += 1
+        called |= {call.made.name for call in recording.calls}
+        if live:
             changes = rerun.changes
-            self._changes.append(Changed(file or recording.chat.id, changes.recorded, changes.new))
+            found.changes.append(Changed(file or recording.chat.id, changes.recorded, changes.new))
             error = error or changes.first
         if rerun.updated:
-            self._updated.append(str(file))
+            found.updated.append(str(file))
         elif error:
-            self._add(error, file)
+            new = Group(error.field, 0, str(error).partition("\n")[0], error.diff, [])
+            group = alike.setdefault((error.field, _changed_words(error)), new)
+            group.count += 1
+            group.examples.append(Occurrence(error.session, error.seq, file))
+        else:
+            found.same += 1
+    found.groups = sorted(alike.values(), key=lambda group: -group.count)
+    return found, called
 
-    def summary(self) -> Reruns:
-        groups = sorted(self._alike.values(), key=lambda group: -group.count)
-        same = self._total - len(self._updated) - sum(group.count for group in groups)
-        return Reruns(self._total, same, groups, self._updated, self._changes)
 
-    def _failure(self, rerun: Rerun) -> Diverged | None:
-        """An exception counts as a difference, unless the recording has it too."""
-        recording = recording_of(rerun)
-        try:
-            with rerun:
-                if inspect.iscoroutine(running := self._agent(rerun)):
-                    asyncio.run(running)
-        except Diverged as error:
-            return error
-        except (Exception, SystemExit) as error:
-            if not recording.raised_too(error):
-                (text, kind, _), id = describe_error(error), recording.chat.id
-                message, diff = f'The agent raised {kind} on session "{id}".', f"+ {mask(text)}"
-                return Diverged(message, session=id, seq=None, field="exception", diff=diff)
-        return None
-
-    def _add(self, error: Diverged, file: str | None) -> None:
-        message = str(error).partition("\n")[0]
-        new = Group(error.field, 0, message, error.diff, [])
-        group = self._alike.setdefault((error.field, _changed_words(error)), new)
-        group.count += 1
-        group.examples.append(Occurrence(error.session, error.seq, file))
+def _difference(agent: Callable[[Rerun], object], rerun: Rerun) -> Diverged | None:
+    """An exception counts as a difference, unless the recording has it too."""
+    try:
+        with rerun:
+            if inspect.iscoroutine(running := agent(rerun)):
+                asyncio.run(running)
+    except Diverged as error:
+        return error
+    except (Exception, SystemExit) as error:
+        if not (recording := recording_of(rerun)).raised_too(error):
+            (text, kind, _), id = describe_error(error), recording.chat.id
+            message, diff = f'The agent raised {kind} on session "{id}".', f"+ {mask(text)}"
+            return Diverged(message, session=id, seq=None, field="exception", diff=diff)
+    return None
 
 
 def _changed_words(error: Diverged) -> frozenset[str]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kernel.capture.http import ModelCall
-from kernel.capture.requests import LastRequest, Reading, chunked, joined
+from kernel.capture.requests import Parsed, Reading, joined, replies_in_a_row
 from kernel.errors import InvalidInput, NotFound
 from kernel.events import (
     Custom,
@@ -41,7 +41,7 @@ from kernel.runs.replies import basis_of, offered, settings_at
 from ..contexts.assembly import recalled_message, undated
 from ..contexts.explain import explain, requested
 from ..conversation import Conversation, history
-from .recording import CapturedRequest, RecordedStep, Setup
+from .recording import RecordedCall, RecordedStep, Setup
 
 # Stands in a recorded result whose words, as the model read them, are not known.
 _ANY_ERROR = "Error: \ue000"
@@ -77,48 +77,50 @@ class SentRequest:
             if not (isinstance(e, UserTurn) and e.text.startswith(_RECALLED))
         ]
         # A rerun does not stream a reply in the chunks that it first came in.
-        if rows := list(chunked(self.messages)):
+        if rows := replies_in_a_row(self.messages):
             self.messages = joined(self.messages, rows)
         opens = self.messages and isinstance(self.messages[0], Instructions)
         self.prompt: str | None = self.messages.pop(0).text if opens else None
         self.settings, self.follows = settings, follows
 
-    @classmethod
-    def of_capture(cls, asked: CapturedRequest) -> "SentRequest":
-        held, _ = requested(asked.request, asked.among.items_of(asked.request), asked.among.stored)
-        follows = getattr(asked.request.event, "follows", None)
-        return cls((record.event for record in held), asked.settings | asked.own, follows)
-
     @cached_property
     def tools(self) -> dict[str, Json]:
         """The schemas of the tools that the program runs, by name."""
-        return {n: s for n, s in _schemas(self.settings).items() if not _is_hosted(s)}
+        return {
+            n: s for n, s in _schemas(self.settings).items() if not kind_of(s).startswith(_HOSTED)
+        }
+
+
+def request_of(step: RecordedStep) -> SentRequest:
+    """What a captured step sent."""
+    assert step.asked is not None
+    request, among, settings, own = step.asked
+    held, _ = requested(request, among.items_of(request), among.stored)
+    follows = getattr(request.event, "follows", None)
+    return SentRequest((record.event for record in held), settings | own, follows)
 
 
 class RequestReader:
     """Reads an agent's requests. What one shares with the one before is not parsed again."""
 
     def __init__(self) -> None:
-        self._last, self._events = LastRequest(), list[Any]()
-        # The last request's other members as they came, and what was read from them.
-        self._stated: object = None
-        self._settings: Json = {}
-        self._follows: str | None = None
+        self._last = Parsed()
+        # The last request's other members as they came, such as its schemas, and their reading.
+        self._stated: tuple[object, Reading] | None = None
 
     def read(self, call: ModelCall) -> SentRequest:
         said = {name: raw for name, raw in call.members.items() if name in (call.key, *PROMPT)}
         stated = call.model, [(n, bytes(raw)) for n, raw in call.members.items() if n not in said]
-        known = stated == self._stated
-        unread = ModelCall(call.format, call.key, said, None, False) if known else call
-        reading = Reading(unread, Policy(redact=False))
-        if not known:
-            self._stated, self._settings, self._follows = stated, reading.settings, reading.follows
-        start = reading.known(self._last)
-        kept, rest = self._events[: self._last.stops[start]] if start else [], reading.after(start)
+        if self._stated and self._stated[0] == stated:
+            reading = Reading(ModelCall(call.format, call.key, said), Policy(redact=False))
+        else:
+            self._stated = stated, (reading := Reading(call, Policy(redact=False)))
+        start, of_settings = reading.shared_with(self._last), self._stated[1]
+        kept, rest = self._last.before(start), reading.after(start)
         stops = {at: len(kept) + count for at, count in rest.stops.items()}
-        self._last, self._events = LastRequest(reading.messages, [], stops), kept + rest.events
-        events = [*filter(None, [reading.opening]), *self._events]
-        return SentRequest(events, self._settings, self._follows)
+        self._last = Parsed(reading.hashes, kept + rest.values, stops)
+        events = [*filter(None, [reading.opening]), *self._last.values]
+        return SentRequest(events, of_settings.settings, of_settings.follows)
 
 
 class Comparison(NamedTuple):
@@ -175,17 +177,21 @@ class Comparer:
         return not any(self._messages(*pair, exact=False) for pair in pairs)
 
     def request(
-        self, step: RecordedStep, sent: SentRequest, format: str, live: Collection[int], whole: bool
+        self,
+        step: RecordedStep,
+        sent: SentRequest,
+        format: str = "",
+        live: Collection[int] = (),
+        *,
+        whole: bool = False,
     ) -> Comparison:
         """Hold a request to as much as the recording knows of the step's.
 
-        `live` has the calls whose results may be new, by seq. Settings that were not captured are
-        held to the request only if they are `whole`: a framework records them in its own terms.
+        The rest matters only if the step was not captured. Its request is then rebuilt in `format`,
+        and `live` has the calls whose results may be new, by seq. Its settings are held to the
+        request only if they are `whole`: a framework records them in its own terms.
         """
-        if step.asked:
-            old, known = SentRequest.of_capture(step.asked), True
-        else:
-            old, known = _rebuilt(step, format, live)
+        old, known = (request_of(step), True) if step.asked else _rebuilt(step, format, live)
         was, now = (m if known else _last_run(m) for m in (old.messages, sent.messages))
         stored = Setup([old.prompt, *_later_prompts(was)], old.settings)
         expected = step.setup or stored
@@ -213,16 +219,26 @@ class Comparer:
             texts=(_gist(expected.prompts[0], was), _gist(sent.prompt, now)),
         )
 
+    def same_call(
+        self, made: ToolCall, calls: list[RecordedCall], *, exact: bool = False
+    ) -> RecordedCall | None:
+        """The first with these arguments. Unless `exact`, a program may add to the model's."""
+
+        def has(call: RecordedCall, given: object) -> bool:
+            return not self.values("", {"of": call.made.arguments or {}}, {"of": given})
+
+        same = (call for call in calls if has(call, made.arguments or {}))
+        asked = (call for call in calls if not (exact or call.made.direct))
+        loose = (c for c in asked if has(c, _as_asked(c.made.arguments or {}, made.arguments)))
+        return next(same, None) or next(loose, None)
+
     def settings(self, old: Json, new: Json) -> Iterator[Mismatch]:
         for name in dict.fromkeys([*old, *new]):
             was, now = old.get(name), new.get(name)
-            if was == now or name in _DELIVERY:
-                continue
-            if not (found := self.values(name, {name: was}, {name: now})):
-                continue
-            if name == "tools":
-                found = self.values(name, _schemas(old), _schemas(new)) or found
-            yield found
+            if name not in _DELIVERY and (found := self.values(name, {name: was}, {name: now})):
+                # The diff of the tools is easier to read by their names than by their places.
+                by_name = name == "tools" and self.values(name, _schemas(old), _schemas(new))
+                yield by_name or found
 
     def values(self, field: str, old: object, new: object) -> Mismatch | None:
         """For JSON. Each line of the diff has the path to a value."""
@@ -243,9 +259,8 @@ class Comparer:
         if type(was) is type(now) and _facts(was) == _facts(now):
             return None
         loosely = not exact and isinstance(was, ToolResult) and isinstance(now, ToolResult)
-        if loosely and (
-            _ANY_ERROR in was.text or (_data(was), was.media) == (_data(now), now.media)
-        ):
+        is_any_error = loosely and _ANY_ERROR in was.text
+        if is_any_error or (loosely and (_data(was), was.media) == (_data(now), now.media)):
             return None
         field, other = tag_of(was or now), type(was) is not type(now)
         if isinstance(was, Erased) or ERASED in getattr(was, "text", ""):
@@ -270,6 +285,17 @@ def _rebuilt(step: RecordedStep, format: str, live: Collection[int]) -> tuple[Se
         records = list(explain(chat, seq))
     said = Conversation(_less_errors(records or list(history(chat, upto=seq - 1)), live))
     return _as_request(said, format, settings_at(stream_of(chat).at(seq))), records is not None
+
+
+def _as_asked(asked: Any, given: Any) -> Any:
+    """What a program passed, less what it added to the model's arguments or converted in them."""
+    if isinstance(asked, dict) and isinstance(given, dict):
+        if asked and asked.keys().isdisjoint(given):
+            given = next((item for item in given.values() if isinstance(item, dict)), given)
+        return {name: _as_asked(asked[name], given[name]) for name in asked if name in given}
+    if isinstance(asked, list) and isinstance(given, list) and len(asked) == len(given):
+        return list(map(_as_asked, asked, given))
+    return asked if str(asked) == str(given) else given
 
 
 def _as_request(said: Conversation, format: str, settings: Json | None = None) -> SentRequest:
@@ -352,32 +378,29 @@ def _words(event: Any, *, labelled: bool) -> str:
         f"[{media.kind} {media.url or sha256((media.data or '').encode()).hexdigest()[:8]}]"
         for media in getattr(event, "media", ())
     )
-    text = "\n".join(
-        filter(None, [getattr(event, "text", None) or getattr(event, "error", ""), *attached])
-    )
+    said = getattr(event, "text", None) or getattr(event, "error", "")
+    text = "\n".join(filter(None, [said, *attached]))
     return f"{tag_of(event)}: {text}" if labelled and (text or type(event) is not Reply) else text
 
 
 def _data(result: ToolResult) -> object:
     """A result's JSON value, without the object that Gemini needs around it."""
-    value = result.text
     try:
-        data = json.loads(value)
+        data = json.loads(result.text)
     except ValueError:
-        return value
+        return result.text
     return next(iter(data.values())) if obj(data).keys() in ({"result"}, {"output"}) else data
 
 
 def _in_order(events: list[Any]) -> Iterator[Any]:
     """With each round's results in the order of their calls, whichever finished first."""
     places: dict[str | None, int] = {}
+
+    def order(result: ToolResult) -> tuple[int, str, str]:
+        return places.get(result.id, -1), result.id or result.name or "", result.text
+
     for are_results, group in groupby(events, lambda event: isinstance(event, ToolResult)):
-        if are_results:
-            yield from sorted(
-                group, key=lambda r: (places.get(r.id, -1), r.id or r.name or "", r.text)
-            )
-            continue
-        for event in group:
+        for event in sorted(group, key=order) if are_results else group:
             if isinstance(event, ToolCall) and event.id:
                 places[event.id] = len(places)
             yield event
@@ -402,7 +425,3 @@ def _schemas(settings: Json) -> dict[str, Json]:
         elif (kind := kind_of(tool).removesuffix("_use_preview")) in _BUILT_IN:
             found[kind] = tool
     return found
-
-
-def _is_hosted(tool: Json) -> bool:
-    return kind_of(tool).startswith(_HOSTED)

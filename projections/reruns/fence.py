@@ -22,13 +22,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context, ContextVar
 from fnmatch import fnmatchcase
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
 from multiprocessing.process import BaseProcess
 from pathlib import PureWindowsPath
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakSet
 
 from kernel.capture import http
@@ -36,10 +33,14 @@ from kernel.errors import InvalidInput
 from kernel.redaction.masking import mask
 from kernel.runs import terms as stand_ins
 
-from .compare import Mismatch, diff
-from .player import COUNTS_TOKENS, Player
+from .compare import diff
+from .player import Player
 
 _POLL_SECONDS = 0.05
+# The ends of the paths at which the providers count a request's tokens.
+_COUNTS_TOKENS = re.compile(
+    r"/count_tokens$|/count-tokens:rawPredict$|:countTokens$|/input_tokens$"
+)
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 # Code that reaches no further than it seems to: the SDKs ask `platform` and `distro` which system
 # this is, which may run `uname`; on Windows an event loop wakes itself through a loopback
@@ -50,8 +51,6 @@ _HARMLESS = re.compile(
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
-_fences: dict[object, "Fence"] = {}
-_patches, _lock = ExitStack(), threading.Lock()
 # What has been let out, such as a request, may look up its host and connect.
 _let_out: ContextVar[bool] = ContextVar("kernel_let_out", default=False)
 # The threads that are working for a live tool.
@@ -71,8 +70,8 @@ class Fence:
         # The names by which each address was looked up, and the jobs that pools have yet to end.
         self.names: dict[str, set[str]] = {}
         self.jobs: set[Future[Any]] = set()
-        calls = player.progress.recording.calls
-        self._unguarded = {*player.progress.live_tools} - {c.made.name for c in calls if c.claimed}
+        claimed = {call.made.name for call in player.recording.calls if call.claimed}
+        self._unguarded = {*player.live_tools} - claimed
 
     def is_open(self) -> bool:
         """Whether the running code has been let out, or is part of a live tool."""
@@ -80,7 +79,7 @@ class Fence:
             return True
         # Only its name tells that a live tool with no mark and no guard is running.
         unseen = self._unguarded - http.tool_names
-        return self.player.tools.is_inside_live() or any(
+        return self.player.is_inside_live_tool() or any(
             frame.f_code.co_name in unseen and not frame.f_code.co_filename.startswith(_LIBRARIES)
             for frame in (_frames() if unseen else ())
         )
@@ -113,10 +112,10 @@ class Fence:
         callers = (f"{f.f_globals.get('__name__')}:{f.f_code.co_name}" for f in _frames())
         if self.is_open() or any(map(_HARMLESS.match, callers)):
             return
-        progress, found = self.player.progress, Mismatch("outside", diff("", mask(tried)))
-        saying = f"the agent reached outside. Do that in a tool, or pass allow=[{name!r}]"
-        with progress.lock:
-            progress.differs(*progress.due, found, stop=True, saying=f"{saying} or --allow {name}")
+        how = f"Do that in a tool, or pass allow=[{name!r}] or --allow {name}"
+        player, saying = self.player, f"the agent reached outside. {how}"
+        with player.lock:
+            player.differs(player.due, "outside", diff("", mask(tried)), stop=True, saying=saying)
 
 
 @contextmanager
@@ -126,7 +125,7 @@ def in_charge(fence: Fence) -> Iterator[None]:
     # The hook finds a rerun by itself, so it may be removed from any context.
     apart = Context()
     apart.run(hooks.enter_context, http.handled_by(player))
-    hooks.enter_context(_patched(fence))
+    hooks.enter_context(_patches.held(player, fence))
     outer = stand_ins.in_context.get()
     stand_ins.in_context.set(player)
     stand_ins.in_process.append(player)
@@ -148,22 +147,6 @@ def in_charge(fence: Fence) -> Iterator[None]:
         threading.Thread(target=unhook, daemon=True).start() if is_outlived() else unhook()
 
 
-@contextmanager
-def _patched(fence: Fence) -> Iterator[None]:
-    """Reruns that overlap share the patches, and the last to leave removes them."""
-    with _lock:
-        if not _fences:
-            _install()
-        _fences[fence.player] = fence
-    try:
-        yield
-    finally:
-        with _lock:
-            del _fences[fence.player]
-            if not _fences:
-                _patches.close()
-
-
 def _install() -> None:
     _add_audit_hook()
     _around(threading.Thread, "start", _start_thread)
@@ -173,36 +156,38 @@ def _install() -> None:
     # No audit event tells of a write to a connection that was open before the rerun.
     for name in ("send", "sendall", "sendfile"):
         _around(socket.socket, name, _write)
-    _around(ssl.SSLSocket, "send", _write)
-    _around(ssl.SSLSocket, "write", _write)
+    for name in ("send", "write"):
+        _around(ssl.SSLSocket, name, _write)
     # Nor of anything that the event loop of Windows does with a socket.
     _around(proactor_events.BaseProactorEventLoop, "sock_connect", _connect_on_windows)
     _around(proactor_events._ProactorBaseWritePipeTransport, "write", _write)  # noqa: SLF001
-    for client in (import_module(name) for name in ("httpx2", "httpx") if find_spec(name)):
+    for client in http.http_modules():
         # It comes after the hook that answers model calls, and again for each redirect.
         _around(client.Client, "_send_single_request", partial(_send, client))
         _around(client.AsyncClient, "_send_single_request", partial(_asend, client))
 
 
-def _around(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
+_patches = http.Patches(_install)
+
+
+def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """While a rerun is in charge, `wrapper` gets its fence, the original and the arguments."""
-    original = getattr(holder, name)
 
-    def patched(*given: Any, **named: Any) -> Any:
-        if fence := _fences.get(stand_ins.rerun()):
-            return wrapper(fence, original, *given, **named)
-        return original(*given, **named)
+    def fenced(original: Any, /, *given: Any, **named: Any) -> Any:
+        fence = _patches.holders.get(stand_ins.rerun())
+        return wrapper(fence, original, *given, **named) if fence else original(*given, **named)
 
-    _patches.enter_context(patch.object(holder, name, patched))
+    _patches.around(owner, name, fenced)
 
 
 @cache
 def _add_audit_hook() -> None:
     """Once, since it cannot be taken away."""
+    fences = _patches.holders
 
     def hook(event: str, given: tuple[Any, ...]) -> None:
-        may_be_ours = _fences and event.startswith(("socket.", "http.", "subprocess.", "os."))
-        if may_be_ours and (fence := _fences.get(stand_ins.rerun())):
+        may_be_ours = fences and event.startswith(("socket.", "http.", "subprocess.", "os."))
+        if may_be_ours and (fence := fences.get(stand_ins.rerun())):
             _audit(fence, event, given)
 
     sys.addaudithook(hook)
@@ -304,20 +289,15 @@ async def _asend(module: Any, fence: Fence, send: Any, client: object, request: 
 
 def _judged(module: Any, fence: Fence, request: Any) -> Any:
     """A response to stand for a request of httpx, or None if it may be sent. Else it raises."""
-    url, progress = request.url, fence.player.progress
-    port, counts = (
-        url.port or (443 if url.scheme == "https" else 80),
-        COUNTS_TOKENS.search(url.path),
-    )
+    url, player = request.url, fence.player
+    port = url.port or (443 if url.scheme == "https" else 80)
     if fence.allows_host(url.host, port) or fence.is_open():
         return None
-    if progress.first and not progress.stopped:
-        body = request.read() if isinstance(request.stream, module.ByteStream) else b""
-        polls = http.recognised_poll(request.method, url.path, False)
-        if counts or polls or http.recognised(url.path, body):
-            return None  # The rerun has turned live, and this is for the model.
+    has_turned_live, counts = player.first and not player.stopped, _COUNTS_TOKENS.search(url.path)
+    if has_turned_live and (counts or http.model_call_in(module, request)):
+        return None
     if counts:
-        return module.Response(200, json=fence.player.token_count(), request=request)
+        return module.Response(200, json=player.token_count(), request=request)
     fence.check_host(f"{request.method} {url.scheme}://{url.host}{url.path}", url.host, port)
     return None
 

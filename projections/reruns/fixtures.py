@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from hashlib import sha256
 from itertools import count
@@ -123,16 +123,21 @@ class Fixture:
         self._setups = {place: each.setup for each in head.overrides for place in each.places}
         self._windows = dict(head.windows)
 
-    def apply_updates(self, recording: Recording) -> None:
+    def recording(self, run: int | None, live_tools: Collection[str]) -> Recording:
+        """With what earlier updates have left in the header."""
+        recording = Recording(self.chat, run, live_tools)
         for step in recording.steps:
             step.setup, step.window = self._setups.get(step.place), self._windows.get(step.place)
+        return recording
 
-    def update(self, steps: Mapping[RecordedStep, tuple[Setup, Setup]]) -> None:
-        """Rewrite the file. Each step has its stored setup and the one it needs.
+    def update(self, steps: Mapping[RecordedStep, tuple[Setup, Setup]]) -> bool:
+        """Rewrite the file if it is outdated. Each step has its stored setup and the one it needs.
 
         An event takes the new value that the first of its steps needs. Events are never added,
         since they name each other by seq: a step that needs yet another value gets an override.
         """
+        if all(wanted == (step.setup or stored) for step, (stored, wanted) in steps.items()):
+            return False
         held = {(r.session, _content(r.event)) for r in self._records}
         renewed: dict[tuple[str, object], Any] = {}
         setups = dict(self._setups)
@@ -143,9 +148,8 @@ class Fixture:
 
         for step, (stored, wanted) in steps.items():
             # What a captured request has of its own stays there, out of the session's settings.
-            shared, own = (
-                (asked.settings, asked.own) if (asked := step.asked) else (stored.settings, {})
-            )
+            shared = step.asked.settings if step.asked else stored.settings
+            own = step.asked.own if step.asked else {}
             new = {k: v for k, v in wanted.settings.items() if k not in own or k in shared}
             new |= {name: shared[name] for name in own.keys() & shared.keys()}
             pairs = zip(stored.prompts, wanted.prompts, strict=False)
@@ -164,6 +168,7 @@ class Fixture:
             for r in self._records
         )
         self.write(_text(head, lines))
+        return True
 
     def write(self, text: str) -> None:
         with replacing(journal_of(self.chat.log), self.file) as out:

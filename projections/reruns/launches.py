@@ -1,31 +1,43 @@
-"""What `kernel capture` puts around a program: it begins a capture, or resumes one that died.
-
-The starts of a captured command: which sessions each wrote to, and whether it died.
+"""The launches of a captured command, by which `kernel capture` finds and resumes one that died.
 
 They are kept in a reserved session for each command, or for each named session. It holds ids and
 seqs, and its own id is a hash, so nothing of a command line is stored.
 """
 
-import secrets
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Self
-
-from msgspec import Struct
-
-from kernel.capture.http import handled_by, never_raising
+from collections.abc import Collection
+from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import ExitStack
+from contextlib import contextmanager
+from functools import cached_property
+from kernel.capture.http import handled_by
+from kernel.capture.http import never_raising
 from kernel.capture.recorder import Recorder
-from kernel.errors import KernelError, StorageError
-from kernel.events import Record, State, ToolStarted
-from kernel.inputs import CAPTURES, UNOWNED, hashed
+from kernel.capture.recorder import is_clean_exit
+from kernel.capture.sessions import UNOWNED
+from kernel.capture.sessions import new_session_id
+from kernel.capture.tools import Captured
+from kernel.capture.tools import MarkedCall
+from kernel.capture.tools import Unasked
+from kernel.errors import KernelError
+from kernel.errors import StorageError
+from kernel.events import State
+from kernel.events import ToolStarted
+from kernel.inputs import CAPTURES
+from kernel.inputs import UNOWNED
+from kernel.inputs import hashed
 from kernel.journal import family
-from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
-from kernel.log import Log, journal_of, stream_of
+from kernel.log import Log
+from kernel.log import journal_of
+from kernel.log import stream_of
 from kernel.polling import tries
-from kernel.runs import workers as crashes
+from kernel.runs import workers
+from msgspec import Struct
+from typing import Any
+from typing import Self
+from typing import TYPE_CHECKING
+import threading
 
 if TYPE_CHECKING:
     from .resume import Resumer
@@ -45,9 +57,14 @@ class Launch(Struct):
     incomplete: bool = False
     ended: bool = False
 
+    def change(self, changes: dict[str, Any]) -> None:
+        self.sessions.update(changes.get("sessions", {}))
+        for name in changes.keys() & {"left", "incomplete", "ended"}:
+            setattr(self, name, changes[name])
 
-class Supervised:
-    """For `with`. `resume` is True or False if the user has said, and `say` tells them of it."""
+
+class Supervised(Recorder):
+    """For `with` around a whole program. `resume` is True or False if the user has said."""
 
     def __init__(
         self,
@@ -59,97 +76,118 @@ class Supervised:
         tags: Mapping[str, object] | None,
         resume: bool | None,
         live_tools: Collection[str],
-        say: Callable[[str], None],
     ) -> None:
-        self._log, self._journal, self._user = log, journal_of(log), user
-        self._root = None if session is None else stream_of(log.session(session, user=user))
-        self._resume, self._live_tools, self._say = resume, live_tools, say
-        self.recorder = Recorder(self._journal, self._root, tags, user, supervisor=self)
-        self._launches = Launches(self._journal, command, session)
+        root = None if session is None else stream_of(log.session(session, user=user))
+        super().__init__(journal_of(log), root, tags, user)
+        self._log, self._resume, self._live_tools = log, resume, live_tools
+        # A named session has one user, whether or not the command says who that is.
+        self._launches, self._whose = (
+            _book(log, session or command),
+            _hashed(None if root else user),
+        )
         self._resumer: Resumer | None = None
-        self._marks, self._hooked, self._lock = ExitStack(), ExitStack(), threading.RLock()
-        self._unowned: Stream | None = None
+        self._marks, self._hooked, self._noting = ExitStack(), ExitStack(), threading.RLock()
 
     @property
     def stopped(self) -> KernelError | None:
         """Why the program was not allowed to go on."""
-        return (self._resumer and self._resumer.stopped) or self.recorder.exceeded
+        return (self._resumer and self._resumer.stopped) or self.exceeded
 
     def __enter__(self) -> Self:
-        if self._root:
-            self._root.now()  # Raises if it is another user's.
-        # A named session has one user, whether or not the command says who that is.
-        with self._launches.dead(None if self._root else self._user) as dead:
-            dead.sort(key=lambda launch: not launch.sessions)
+        if self.root:
+            self.root.now()  # Raises if it is another user's.
+        with self._dead() as dead:
             if dead and self._is_to_resume(dead):
                 self._resumer = self._resumer_of(dead[0])
             if self._resumer:
-                self._launch = self._launches.take(dead[0], self._marks)
+                self._take(dead[0])
             else:
-                self._begin(dead)
-        self._hooked.enter_context(handled_by(self._resumer or self.recorder, every_thread=True))
+                self._start_over(dead)
+        self._hooked.enter_context(handled_by(self._resumer or self, every_thread=True))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._hooked.close()
         with self._marks:
-            if self._resumer and self._resumer.stopped:
-                self.recorder.presence.end(on_purpose=False)  # Its runs are as crashed as before.
-                self.recorder.finish(None)
-            else:
-                self.recorder.finish(error)
+            if was_refused := self._resumer and self._resumer.stopped:
+                self.presence.end(on_purpose=False)  # Its runs are as crashed as before.
+            self.finish(None if was_refused else error)
             if self._resumer:
                 self._resumer.report()
             if self.stopped:
                 raise self.stopped
             with never_raising("The end of a capture"):
-                self._end(error)
+                statuses = (_status(Stream(self.journal, id)) for id in self.written)
+                if is_clean_exit(error) and "unfinished" not in statuses:
+                    self._note(self._launch, ended=True)
+                elif is_clean_exit(error) or isinstance(error, KeyboardInterrupt | EOFError):
+                    self._note(self._launch, left=True)  # That is how a person leaves a chat.
 
     def writes_to(self, stream: Stream, after: int) -> None:
-        with self._lock:
-            if stream.id not in self._launch.sessions:
-                self._launches.note(self._launch, sessions={stream.id: after})
+        with self._noting:
+            if not (self.root or stream.id in self._launch.sessions):
+                self._note(self._launch, sessions={stream.id: after})
 
-    def home_of_unowned(self, *, mixes_users: bool) -> Stream | None:
-        with self._lock:
-            if mixes_users:
-                # Erasing the user that the call was made for would not reach it.
+    def unowned_attempt(self, call: MarkedCall) -> Captured | None:
+        with self._noting:
+            if self.mixes_users:
+                # It is not recorded, since erasing the user that it is for would not reach it.
                 if not self._launch.incomplete:
-                    self._launches.note(self._launch, incomplete=True)
+                    self._note(self._launch, incomplete=True)
                 return None
-            if not self._unowned:
-                id = next(filter(is_unowned, self._launch.sessions), None) or new_unowned()
-                self.writes_to(stream := Stream(self._journal, id, self._user), 0)
-                self._unowned = stream
-            return self._unowned
+            return Unasked(self._unowned, call)
 
-    def _begin(self, dead: list[Launch]) -> None:
+    @cached_property
+    def _unowned(self) -> Stream:
+        earlier = (id for id in self._launch.sessions if id.startswith(UNOWNED))
+        id = next(earlier, None) or new_session_id(UNOWNED)
+        self.writes_to(stream := Stream(self.journal, id, self.user), 0)
+        return stream
+
+    @contextmanager
+    def _dead(self) -> Iterator[list[Launch]]:
+        """This user's dead launches. No other process begins or takes one during the block."""
+        store, id = self._launches.store, self._launches.id
+        for _ in tries(max(store.options.timeout, 60)):
+            with store.mark(id, 0) as ours:
+                if ours:
+                    own = (one for one in _open(self._launches) if one.user == self._whose)
+                    dead = (one for one in own if not store.is_marked(id, one.seq))
+                    # First comes the latest that recorded anything.
+                    yield sorted(dead, key=lambda one: (not one.sessions, -one.seq))
+                    return
+        raise StorageError("Another capture of this command is still starting. Try again.")
+
+    def _start_over(self, dead: list[Launch]) -> None:
         for launch in dead:
             # A named session may be a loop's or an adapter's, which can still be resumed.
-            for id in () if self._root else launch.sessions:
-                crashes.give_up(Stream(self._journal, id))
-            self._launches.note(launch, ended=True)
-        self._launch = self._launches.begin(None if self._root else self._user, self._marks)
-        if self._root:
-            self.writes_to(self._root, self._root.now().seq)
+            for id in () if self.root else launch.sessions:
+                workers.give_up(Stream(self.journal, id))
+            self._note(launch, ended=True)
+        oldest = min((one.seq for one in _open(self._launches)), default=0)
+        began = State("kernel", "began", {"oldest": oldest, "user": self._whose})
+        self._take(Launch(self._launches.append(began)[0].seq, self._whose))
+        if self.root:
+            self._note(self._launch, sessions={self.root.id: self.root.now().seq})
 
-    def _begin_anew(self) -> None:
-        with self._launches.dead(None):
-            self._begin([self._launch])
+    def _decline(self) -> None:
+        with self._dead():
+            self._start_over([self._launch])
 
-    def _end(self, error: BaseException | None) -> None:
-        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        streams = (Stream(self._journal, id) for id in self.recorder.written)
-        if is_clean and not any(_status(stream) == "unfinished" for stream in streams):
-            self._launches.note(self._launch, ended=True)
-        elif is_clean or isinstance(error, KeyboardInterrupt | EOFError):
-            # That is also how a person leaves a chat.
-            self._launches.note(self._launch, left=True)
+    def _take(self, launch: Launch) -> None:
+        self._marks.enter_context(self._launches.store.mark(self._launches.id, launch.seq))
+        self._launch = launch
+        if launch.left:
+            self._note(launch, left=False)
+
+    def _note(self, launch: Launch, **changes: Any) -> None:
+        self._launches.append(State("kernel", "changed", {"launch": launch.seq, **changes}))
+        launch.change(changes)
 
     def _is_to_resume(self, dead: list[Launch]) -> bool:
         if self._resume is not None:
             return self._resume
-        if self._root:
+        if self.root:
             return not dead[0].left or self._is_half_done(dead[0])
         if any(map(self._is_half_done, dead)):
             raise KernelError(
@@ -159,7 +197,7 @@ class Supervised:
         return False
 
     def _is_half_done(self, launch: Launch) -> bool:
-        streams = {Stream(self._journal, id): after for id, after in launch.sessions.items()}
+        streams = {Stream(self.journal, id): after for id, after in launch.sessions.items()}
         if launch.left and all(_status(stream) == "completed" for stream in streams):
             return False
         return launch.incomplete or any(_started_a_tool(*each) for each in streams.items())
@@ -173,21 +211,57 @@ class Supervised:
                 "The capture that died served several users, and ran a tool that it could not tie "
                 "to one of them. Resuming could run that again. Pass --fresh to start over."
             )
-        if not (recording := Recording.of_sessions(self._log, launch.sessions, ())):
+        recording = Recording.of_sessions(self._log, launch.sessions, ())
+        if not recording or (recording.lost and not self._resume):
             return None
-        if self._root and not all(step.asked for step in recording.steps):
+        if self.root and not all(step.asked for step in recording.steps):
             return None  # The kernel's loop or an adapter has the session, and resumes by itself.
-        if recording.lost and not self._resume:
-            return None
         for record in recording.lost[:1]:
             raise KernelError(
                 f'Event {record.seq} of session "{record.session}" is erased or damaged, so the '
                 "capture that died cannot be resumed. Pass --fresh to start over."
             )
-        declined = None if self._resume else self._begin_anew
-        return Resumer(
-            recording, launch.sessions, self.recorder, self._live_tools, self._say, declined
-        )
+        declined = None if self._resume else self._decline
+        return Resumer(recording, launch.sessions, self, self._live_tools, declined)
+
+
+def last_sessions(log: Log, command: list[str]) -> dict[str, int]:
+    """The `sessions` of the command's last launch that recorded anything."""
+    launches = _book(log, command)
+    wrote = (data["launch"] for _, data in _read(launches, backward=True) if "sessions" in data)
+    found = _since(launches, seq) if (seq := next(wrote, 0)) else []
+    return found[0].sessions if found else {}
+
+
+def _book(log: Log, name: str | list[str]) -> Stream:
+    return Stream(journal_of(log), CAPTURES + _hashed(name))
+
+
+def _open(launches: Stream) -> list[Launch]:
+    """Each start says how far back the open ones go, so the rest are never read again."""
+    starts = (
+        data["oldest"] or at for at, data in _read(launches, backward=True) if "oldest" in data
+    )
+    return [one for one in _since(launches, next(starts, 1)) if not one.ended]
+
+
+def _since(launches: Stream, first: int) -> list[Launch]:
+    found: dict[int, Launch] = {}
+    for seq, data in _read(launches, first - 1):
+        if "oldest" in data:
+            found[seq] = Launch(seq, data["user"])
+        elif launch := found.get(data["launch"]):
+            launch.change(data)
+    return list(found.values())
+
+
+def _read(launches: Stream, after: int = 0, *, backward: bool = False) -> Iterator[tuple[int, Any]]:
+    records = launches.read(after, backward=backward)
+    return ((r.seq, r.event.data) for r in records if isinstance(r.event, State))
+
+
+def _hashed(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _status(stream: Stream) -> str:
@@ -199,77 +273,3 @@ def _started_a_tool(stream: Stream, after: int) -> bool:
     below = (Stream(stream.journal, id) for id in family.descendants(stream.journal, stream.id))
     parts = [stream.read(after), *(child.read() for child in below)]
     return any(type(record.event) is ToolStarted for part in parts for record in part)
-
-
-class Launches:
-    def __init__(self, journal: Journal, command: list[str], session: str | None = None) -> None:
-        self._stream = Stream(journal, CAPTURES + hashed(session or command))
-
-    @contextmanager
-    def dead(self, user: str | None) -> Iterator[list[Launch]]:
-        """This user's, latest first. No other process begins or takes one during the block."""
-        store, id = self._stream.store, self._stream.id
-        for _ in tries(max(store.options.timeout, 60)):
-            with store.mark(id, 0) as ours:
-                if ours:
-                    own = (one for one in reversed(self._open()) if one.user == hashed(user))
-                    yield [one for one in own if not store.is_marked(id, one.seq)]
-                    return
-        raise StorageError("Another capture of this command is still starting. Try again.")
-
-    def begin(self, user: str | None, marks: ExitStack) -> Launch:
-        oldest = min((one.seq for one in self._open()), default=0)
-        began = State("kernel", "began", {"oldest": oldest, "user": hashed(user)})
-        (record,) = self._stream.append(began)
-        return self.take(Launch(record.seq, hashed(user)), marks)
-
-    def take(self, launch: Launch, marks: ExitStack) -> Launch:
-        marks.enter_context(self._stream.store.mark(self._stream.id, launch.seq))
-        if launch.left:
-            self.note(launch, left=False)
-        return launch
-
-    def note(self, launch: Launch, **changes: Any) -> None:
-        self._stream.append(State("kernel", "changed", {"launch": launch.seq, **changes}))
-        _change(launch, changes)
-
-    def latest(self) -> Launch | None:
-        """The last that recorded anything."""
-        wrote = (data for _, data in self._read(0, backward=True) if "sessions" in data)
-        last = next(wrote, None)
-        return next(iter(self._since(last["launch"])), None) if last else None
-
-    def _open(self) -> list[Launch]:
-        """Each start says how far back the open ones go, so the rest are never read again."""
-        for record, data in self._read(0, backward=True):
-            if "oldest" in data:
-                return [one for one in self._since(data["oldest"] or record.seq) if not one.ended]
-        return []
-
-    def _since(self, seq: int) -> list[Launch]:
-        found: dict[int, Launch] = {}
-        for record, data in self._read(seq - 1):
-            if "oldest" in data:
-                found[record.seq] = Launch(record.seq, data["user"])
-            elif launch := found.get(data["launch"]):
-                _change(launch, data)
-        return list(found.values())
-
-    def _read(self, after: int, *, backward: bool = False) -> Iterator[tuple[Record, Any]]:
-        records = self._stream.read(after, backward=backward)
-        return ((r, r.event.data) for r in records if isinstance(r.event, State))
-
-
-def new_unowned() -> str:
-    """The id of a session for the calls of marked tools that no one conversation owns."""
-    return f"{UNOWNED}{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(6)}"
-
-
-def is_unowned(session: str) -> bool:
-    return session.startswith(UNOWNED)
-
-
-def _change(launch: Launch, changes: dict[str, Any]) -> None:
-    launch.sessions.update(changes.get("sessions", {}))
-    for name in changes.keys() & {"left", "incomplete", "ended"}:
-        setattr(launch, name, changes[name])

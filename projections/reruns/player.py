@@ -1,307 +1,397 @@
-"""The handler of a rerun: it finds the recorded step that a request repeats, and answers it."""
+"""The handler of a rerun: it answers each request and tool, and reports the first difference."""
 
-import json
-import re
-import sys
-from collections.abc import Awaitable, Callable, Iterator
-from functools import cached_property
-from typing import Any
-
-from kernel.capture import http
-from kernel.capture.http import Ending, MadeResponse, ModelCall, Watcher, never_raising
-from kernel.capture.recorder import ANSWER
-from kernel.capture.requests import is_queued, response_events
+from .compare import Comparer
+from .compare import Comparison
+from .compare import SentRequest
+from .compare import described
+from .compare import diff
+from .playback import NOT_RUN
+from .playback import Playback
+from .playback import as_response
+from .playback import outcome_of
+from .recording import RecordedCall
+from .recording import RecordedStep
+from .recording import Recording
+from .recording import Setup
+from .scratch import Scratch
+from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice
+from kernel.capture.http import Ending
+from kernel.capture.http import MadeResponse
+from kernel.capture.http import ModelCall
+from kernel.capture.http import last_place
+from kernel.capture.http import never_raising
+from kernel.capture.http import tool_names
+from kernel.capture.requests import ANSWER
+from kernel.capture.requests import is_queued
+from kernel.capture.requests import response_events
+from kernel.capture.tools import MarkedCall
+from kernel.errors import Diverged
 from kernel.errors import InvalidInput
-from kernel.events import Event, Failure, Reply
-from kernel.formats.payloads import Json, kind_of, obj
-from kernel.formats.playback import EVENT_STREAM, JSON, body, response
+from kernel.errors import ToolFailed
+from kernel.events import Event
+from kernel.events import Failure
+from kernel.events import Reply
+from kernel.events import ToolCall
+from kernel.events import ToolResult
+from kernel.folds.effects import Place
+from kernel.formats.payloads import Json
+from kernel.formats.payloads import kind_of
+from kernel.formats.payloads import obj
+from kernel.formats.playback import EVENT_STREAM
+from kernel.formats.playback import JSON
+from kernel.formats.playback import body
+from kernel.formats.playback import response
 from kernel.formats.wire import FUNCTION_CALLS
 from kernel.journal.stream import Stream
 from kernel.runs import guard
+from kernel.runs import outcomes
 from kernel.runs.outcomes import Outcome
 from kernel.runs.terms import Tool
+from kernel.store.codec import dump
+from kernel.store.codec import unshared
+from msgspec.structs import replace
 
-from .compare import Comparer, Comparison, Mismatch, RequestReader, SentRequest, described, diff
-from .progress import Progress
-from .recording import RecordedCall, RecordedStep
-from .scratch import Scratch
-from .tools import RecordedTools, message_of
+_SAYINGS = {
+    "extra step": "the agent took a step that was not recorded",
+    "unused step": "the agent did not take this recorded step",
+    "erased": "this step needs an event that was erased",
+    "damaged": "this event is damaged",
+    "system": "the system prompt differs",
+    "user": "a user message differs",
+    "reply": "an assistant message differs",
+    "tool_call": "a call in the request differs",
+    "tool_result": "a tool's result differs",
+    "arguments": "a tool was called with other arguments",
+    "no result": "this call has no recorded result. Name its tool in live_tools to run it",
+    "unguarded": "the model may ask for a tool that would really run. Put @kernel.tool on a "
+    "function of that name, run it through rerun.chat, or name it in live_tools",
+}
+# The `@kernel.tool` that the running code is inside.
+_marked: ContextVar[Tool | None] = ContextVar("kernel_marked_tool", default=None)
 
-# The ends of the paths at which the providers count a request's tokens.
-COUNTS_TOKENS = re.compile(
-    r"(?:/count_tokens|/count-tokens:rawPredict|:countTokens|/input_tokens)$"
-)
-_NO_RETRY, _RETRY_AT_ONCE = {"x-should-retry": "false"}, {"retry-after-ms": "1"}
 
+class Player(Playback):
+    """It is both the `Handler` of the HTTP hook and the `StandIn` of the guard.
 
-class Player:
-    """It is both the `Handler` of the HTTP hook and the `StandIn` of the guard."""
+    `events` is what the new run has done, and `first` its first difference. After that, one that is
+    `live` asks the real model. One that `renews` a fixture takes a new prompt or setting for no
+    difference: `setups` has each step's stored setup, and the one that it needs.
+    """
 
-    def __init__(self, progress: Progress, scratch: Scratch) -> None:
-        self.progress, self._scratch, self.tools = progress, scratch, RecordedTools(progress)
-        self._reader = RequestReader()
+    def __init__(
+        self,
+        recording: Recording,
+        comparer: Comparer,
+        live_tools: Collection[str],
+        *,
+        live: bool,
+        update: bool = False,
+    ) -> None:
+        super().__init__(recording, comparer, live_tools)
+        self.live, self.renews = live, update and not live
+        self.scratch = Scratch(self, kept=update and live)
+        self.events: list[Event] = []
+        self.first: Diverged | None = None
+        self.setups: dict[RecordedStep, tuple[Setup, Setup]] = {}
+        self._distinct_setups: dict[bytes, Setup] = {}
         # Whether the agent has set up the kernel's guard, and whether through a framework.
         self._guarded = self._framework = False
         # Anthropic keeps a thread's tools, so only its first request lists them.
         self._thread_tools: dict[str, Json] = {}
+        # The calls that the guard was let to really run, each with its recorded one.
+        self._let_run: list[tuple[Stream, int, RecordedCall]] = []
+
+    # Differences
+
+    @property
+    def end(self) -> Place:
+        return self.recording.chat.id, self.recording.last
+
+    @property
+    def due(self) -> Place:
+        """Where to report what was not recorded: at the next step, or at the recording's end."""
+        return next((step.place for step in self.unused()), self.end)
+
+    def differs(
+        self, place: Place, field: str, diff: str, *, stop: bool = False, saying: str = ""
+    ) -> None:
+        """Report a difference. It is raised, unless the rerun is live and need not `stop`."""
+        session, seq = place
+        saying = saying or _SAYINGS.get(field, f'the setting "{field}" differs')
+        message = f'Diverged at event {seq} of session "{session}": {saying}.\n{diff}'.rstrip()
+        error = Diverged(message, session=session, seq=seq, field=field, diff=diff)
+        self.first = self.first or error
+        if stop or not self.live:
+            self.stop(error)
+        self.require_going()
+
+    def left_out(self) -> tuple[Place, str] | None:
+        """The first recorded step or call that was not taken, and the diff that shows it."""
+        unseen = {*self.live_tools} - tool_names  # A live tool with no mark runs unseen.
+        missed = (call for call in self.recording.calls if call.claimed and not call.used)
+        unused: list[tuple[Place, list[Event]]]
+        unused = [(call.place, [call.made]) for call in missed if call.made.name not in unseen]
+        if step := next(self.unused(), None):
+            unused.append((step.place, step.events))
+        if not unused:
+            return None
+        # Seqs compare only within a session, so the step's own session comes first.
+        session = unused[-1][0][0]
+        place, events = min((one for one in unused if one[0][0] == session), key=lambda one: one[0])
+        return place, diff(described(events), "")
+
+    def check_settings(self) -> None:
+        """Compare the settings that the agent stored with each reply to the recorded ones."""
+        for step, old, new in () if self.first else self.scratch.stored_settings():
+            for found in self.comparer.settings(old, new):
+                if self.renews:
+                    stored, wanted = self.setups[step]
+                    self._needs(step, stored, replace(wanted, settings=new))
+                else:
+                    self.differs(step.place, *found)
+
+    def _extra(self, what: str) -> None:
+        self.differs(self.due, "extra step", diff("", what))
+
+    def _needs(self, step: RecordedStep, stored: Setup, wanted: Setup) -> None:
+        """Steps that have the same setup share one copy of it."""
+        stored, wanted = (self._distinct_setups.setdefault(dump(s), s) for s in (stored, wanted))
+        self.setups[step] = stored, wanted
+
+    # Model calls
+
+    def model(self, call: ModelCall) -> MadeResponse | None:
+        with self.lock:
+            self.require_going()
+            if made := self._polled(call) if call.polls else self._answer(call):
+                return made
+            call.response.listeners.append(partial(self._note_live_response, call.format))
+            self.scratch.sent(call)
+            return None
+
+    def token_count(self) -> Json:
+        """A count is not recorded. Most are of the request that comes next, whose tokens are."""
+        with self.lock:
+            self.require_going()
+            steps = *self.unused(), *reversed(self.taken)
+        usage = next(filter(None, (getattr(step.event, "usage", None) for step in steps)), None)
+        return dict.fromkeys(["input_tokens", "totalTokens"], usage.input if usage else 0)
+
+    def _answer(self, call: ModelCall) -> MadeResponse | None:
+        self.scratch.begin_step()
+        self.check_settings()
+        try:
+            sent = self.reader.read(call)
+        except InvalidInput as error:
+            self._extra(str(error))
+            sent = SentRequest((), call.body)
+        offered = sent.tools
+        if "thread" in sent.settings:
+            offered = self._thread_tools = self._thread_tools | offered
+        if self.first or not (step := self._match(sent, call.format)):
+            if names := [
+                name for name, tool in offered.items() if not self._intercepts(name, tool)
+            ]:
+                self.differs(self.end, "unguarded", diff("", ", ".join(names)), stop=True)
+            return None
+        for each in step.calls:
+            if not self._intercepts_call(each, step, sent):
+                self.differs(each.place, "unguarded", diff("", described([each.made])), stop=True)
+        self.events += [] if step.used else step.events
+        self.scratch.took(step, call, made := self.hand_over(step, call))
+        return made
+
+    def _polled(self, call: ModelCall) -> MadeResponse | None:
+        """A response that was made in the background is recorded as it was when it finished."""
+        for step in self.taken:
+            reply = step.event
+            if type(reply) is Reply and reply.id == call.polls and not is_queued(reply):
+                return as_response(step, reply, call)
+        if not self.first:
+            self._extra(f"a poll of {call.polls}")
+        return None
+
+    def _note_live_response(self, format: str, ending: Ending) -> None:
+        with never_raising("A model's response"):
+            self.events += [e for e in response_events(format, ending) if not is_queued(e)]
+
+    def _match(self, sent: SentRequest, format: str) -> RecordedStep | None:
+        """The recorded step that a request repeats. None if the rerun goes on live."""
+        tried: dict[RecordedStep, Comparison] = {}
+        for step in (step for step in self._candidates(sent) if step not in tried):
+            tried[step] = self._compare(step, sent, format)
+            if not tried[step].found:
+                break
+        else:
+            if not (near := [s for s, found in tried.items() if not s.used or found.only_setup]):
+                self._extra(described(sent.messages[-1:]))
+                return None
+            step = min(near, key=lambda step: tried[step].distance())
+            if not (self.renews and tried[step].only_setup):
+                # What an update cannot take in is found last.
+                self.differs(step.place, *tried[step].found[-1 if self.renews else 0])
+                return None
+        if self.renews:
+            self._needs(step, tried[step].stored, tried[step].wanted)
+        return step
+
+    def _candidates(self, sent: SentRequest) -> Iterator[RecordedStep]:
+        """The steps that a request may repeat, the likeliest first."""
+        yield from islice(self.unused(), 1)
+        # Concurrent tasks need not come in the recorded order, so a captured step goes by content.
+        yield from self.unused_like(sent, self.comparer)
+        # Other steps are known too little for that, and are taken in the order of their session.
+        heads: dict[str, RecordedStep] = {}
+        yield from (s for s in self.unused() if heads.setdefault(s.chat.id, s) is s)
+        # The kernel's own loop recorded one failure for all of an SDK's tries.
+        yield from (s for s in self.taken[-1:] if type(s.event) is Failure and not s.asked)
+
+    def _compare(self, step: RecordedStep, sent: SentRequest, format: str) -> Comparison:
+        own_loop = not self._framework and self.scratch.has_own_loop()
+        live = () if step.asked else self._may_differ(step.chat.id)
+        compared = self.comparer.request(step, sent, format, live, whole=own_loop)
+        new_prompt = compared.wanted.prompts != (step.setup or compared.stored).prompts
+        may_refit = self.renews and new_prompt and not (compared.only_setup or step.asked)
+        if may_refit and self.comparer.is_refitted(step, sent, format, self.scratch.chat):
+            step.window = self.comparer.digest(sent)
+            return self.comparer.request(step, sent, format, live, whole=own_loop)
+        return compared
+
+    def _intercepts(self, name: str, schema: Json) -> bool:
+        """Whether a call that the real model may make would be kept from running."""
+        if name in self.live_tools or ANSWER.fullmatch(name):
+            return True
+        if self._framework and "name" not in schema:
+            return False
+        had_guard = any(c.guarded for s in self.recording.steps if not s.asked for c in s.calls)
+        return self._guarded or name in tool_names or (had_guard and self.scratch.has_own_loop())
+
+    def _intercepts_call(self, call: RecordedCall, step: RecordedStep, sent: SentRequest) -> bool:
+        """The same for a recorded call."""
+        name, wire = call.made.name, call.made.wire
+        if name in self.live_tools:
+            return True
+        form = obj(wire.data).get("form") if wire and wire.format == "openai-responses" else None
+        if self._framework and form and kind_of(form) not in FUNCTION_CALLS:
+            return False  # It runs a shell or a computer by itself, whatever the guard says.
+        if name in tool_names or (step.asked and ANSWER.fullmatch(name) and not call.guarded):
+            return True
+        if call.is_made_up(sent.tools):
+            return self._guarded or not call.guarded
+        if step.asked:
+            return self._guarded and call.guarded
+        # The kernel's own loop may come to `run_tools` only after the reply.
+        return self._guarded or (call.guarded and self.scratch.has_own_loop())
+
+    # Tools
 
     def guarded(self, *, framework: bool) -> None:
         self._guarded, self._framework = True, self._framework or framework
 
     def answers(self, name: str) -> bool:
-        return name not in self.progress.live_tools
+        return name not in self.live_tools
 
     def claimed(self, stream: Stream, seq: int, tool: Tool | None) -> Outcome | None:
-        return self.tools.claimed(stream, seq, tool)
+        """Record the outcome of a call that the guard has claimed. None if its tool is to run."""
+        if tool and tool is _marked.get():
+            return None  # It has been answered as a marked tool. The guard only writes that down.
+        made = (record := stream.record(seq)) and record.event
+        assert isinstance(made, ToolCall)
+        call = self._take(made, exact=True)
+        if made.name in self.live_tools:
+            self._let_run.append((stream, seq, call))
+            return None
+        result = call.result or NOT_RUN
+        id = made.id if result.id else None
+        answered = replace(result, call=seq, id=id, late=False, origin=None, repeats=None)
+        if call.wrote:
+            stream.append(*call.wrote)
+        outcome = replace(
+            outcome_of(call, tool), record=unshared(outcomes.finish(stream, answered))
+        )
+        if outcome.error and tool is None and call.fatal:
+            raise outcome.error  # A framework would show the model an error that had ended the run.
+        return outcome
 
-    def tool(self, function: Tool, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-        if _was_let_through(function):
-            return run()
-        self._scratch.begin_step()
-        with self.tools.marked(function, arguments) as ended:
-            give, recorder = ended[0].give if ended else run, self._scratch.recorder
-            value = recorder.tool(function, arguments, give) if recorder else give()
-            ended.append(Outcome(None, value))
-        return value
-
-    async def atool(
-        self, function: Tool, arguments: dict[str, Any], run: Callable[[], Awaitable[Any]]
-    ) -> Any:
-        async def give() -> Any:
-            return ended[0].give() if ended else await run()
-
-        if _was_let_through(function):
-            return await run()
-        self._scratch.begin_step()
-        with self.tools.marked(function, arguments) as ended:
-            recorder = self._scratch.recorder
-            value = await (recorder.atool(function, arguments, give) if recorder else give())
-            ended.append(Outcome(None, value))
-        return value
-
-    def model(self, call: ModelCall) -> MadeResponse | Watcher:
-        progress = self.progress
-        with progress.lock:
-            progress.require_going()
-            if call.polls:
-                return self._polled(call)
-            self._scratch.begin_step()
-            self._scratch.check_settings()
-            sent = self._read(call)
-            offered = sent.tools
-            if "thread" in sent.settings:
-                offered = self._thread_tools = self._thread_tools | offered
-            step = None if progress.first else self._match(sent, call.format)
-            if step is None:
-                if names := [n for n, tool in offered.items() if not self._intercepts(n, tool)]:
-                    found = Mismatch("unguarded", diff("", ", ".join(names)))
-                    progress.differs(*progress.end, found, stop=True)
-                return _Live(call.format, progress.events, self._scratch.watch(call))
-            for each in step.calls:
-                if not self._intercepts_call(each, step, sent):
-                    found = Mismatch("unguarded", diff("", described([each.made])))
-                    progress.differs(each.session, each.seq, found, stop=True)
-            if not step.used:
-                step.used = True
-                progress.taken.append(step)
-                progress.events += [step.event, *(each.made for each in step.calls)]
-            self._scratch.took(step, call, made := self.hand_over(step, call))
-            return made
-
-    def hand_over(self, step: RecordedStep, call: ModelCall) -> MadeResponse:
-        http.last_place.get([]).append(step.place)
-        if isinstance(step.event, Failure):
-            return _failure(step.event, retried=self._was_retried(step))
-        return _reply(step, step.event, call)
-
-    def token_count(self) -> Json:
-        """A count is not recorded. Most are of the request that comes next, whose tokens are."""
-        with self.progress.lock:
-            self.progress.require_going()
-            steps = *self.progress.unused(), *reversed(self.progress.taken)
-        usage = next(filter(None, (getattr(step.event, "usage", None) for step in steps)), None)
-        return dict.fromkeys(["input_tokens", "totalTokens"], usage.input if usage else 0)
-
-    def _polled(self, call: ModelCall) -> MadeResponse | Watcher:
-        """A response that was made in the background is recorded as it was when it finished."""
-        progress = self.progress
-        for step in progress.taken:
-            if (
-                type(reply := step.event) is Reply
-                and reply.id == call.polls
-                and not is_queued(reply)
-            ):
-                return _reply(step, reply, call)
-        if not progress.first:
-            progress.extra(diff("", f"a poll of {call.polls}"))
-        return _Live(call.format, progress.events, self._scratch.watch(call))
-
-    def _read(self, call: ModelCall) -> SentRequest:
+    @contextmanager
+    def tool(self, call: MarkedCall) -> Iterator[None]:
+        if call.is_claimed:  # The guard lets only a live tool through.
+            yield
+            return
+        self.scratch.begin_step()
+        recorded, is_live = self._take(call.made, exact=False), call.name in self.live_tools
+        call.recorded = None if is_live else outcome_of(recorded, call.function)
+        call.find = self.scratch.recorder.attempt if self.scratch.recorder else None
+        token = _marked.set(call.function)
         try:
-            return self._reader.read(call)
-        except InvalidInput as error:
-            self.progress.extra(diff("", str(error)))
-            return SentRequest((), call.body)
+            yield
+            self.events += [outcomes.returned(0, call.name, call.value, None)] if is_live else []
+        except Exception as error:
+            self.events += [outcomes.raised(0, call.name, error, None)] if is_live else []
+            raise
+        finally:
+            _marked.reset(token)
 
-    def _match(self, sent: SentRequest, format: str) -> RecordedStep | None:
-        """The recorded step that a request repeats. None if the rerun goes on live."""
-        progress, tried = self.progress, dict[RecordedStep, Comparison]()
-        for step in self._candidates(sent):
-            if step not in tried:
-                tried[step] = self._compare(step, sent, format)
-                if not tried[step].found:
-                    break
+    def is_inside_live_tool(self) -> bool:
+        """Whether the running code is inside a live tool that is marked or guarded."""
+        marked, attempt = _marked.get(), guard.current.get()
+        names = marked and marked.__name__, attempt and attempt.name
+        return any(name in self.live_tools for name in names)
+
+    def live_results(self) -> Iterator[tuple[RecordedCall, ToolResult]]:
+        """The new results of the calls that the guard really ran."""
+        for stream, seq, call in self._let_run:
+            results = (r.event for r in stream.read(seq) if isinstance(r.event, ToolResult))
+            if result := next((result for result in results if result.call == seq), None):
+                yield call, result
+
+    def _may_differ(self, session: str) -> set[int]:
+        """The seqs of the calls to live tools, less those that ended in the same error again."""
+        live = (call for call in self.recording.calls if call.made.name in self.live_tools)
+        same = [c for c, new in self.live_results() if c.result and c.result.error == new.error]
+        return {call.seq for call in live if call.session == session and call not in same}
+
+    def _take(self, made: ToolCall, *, exact: bool) -> RecordedCall:
+        """The recorded call that this one repeats, or one with no result if there is none."""
+        with self.lock:
+            self.require_going()
+            is_live, due = made.name in self.live_tools, self._due(made.name)
+            call = self.comparer.same_call(made, [c for c in due if not c.used], exact=exact)
+            if call is None and self.first:
+                named = sorted(self.recording.calls_to(made.name), key=lambda c: c.used)
+                call = self.comparer.same_call(made, named, exact=exact)
+            elif call is None and not (is_live and self.is_inside_live_tool()):
+                self._report_call(made, due, exact=exact)
+            if made.direct and (call.made.direct if call else exact):
+                self.events.append(made)
+            if call:
+                call.used = True
+                if not (call.result or is_live):
+                    self.differs(call.place, "no result", diff(described([call.made]), ""))
+            self.events += [] if is_live else [(call and call.result) or NOT_RUN]
+            return call or RecordedCall(*self.end, made)
+
+    def _due(self, name: str) -> list[RecordedCall]:
+        """The calls that the model has asked for, the latest reply's first; then the program's.
+
+        Concurrent agents may make equal calls with different results, so a task's own come first.
+        """
+        own = last_place.get(())
+        steps = sorted(self.taken[::-1], key=lambda step: step.place not in own)
+        asked = [c for step in steps for c in (*step.early, *step.calls) if c.made.name == name]
+        return asked + [call for call in self.recording.calls_to(name) if call.made.direct]
+
+    def _report_call(self, made: ToolCall, due: list[RecordedCall], *, exact: bool) -> None:
+        again = self.comparer.same_call(made, due[:1], exact=exact)
+        if again and not again.made.direct and again.result and again.result.error is not None:
+            # A capture, too, tells a program that tries again that the call has ended.
+            raise ToolFailed(again.result.error, session=again.session, seq=again.seq)
+        if call := next((call for call in due if not call.used), None):
+            self.differs(call.place, "arguments", diff(described([call.made]), described([made])))
         else:
-            near = [s for s, found in tried.items() if not s.used or found.only_setup]
-            if not near:
-                progress.extra(diff("", described(sent.messages[-1:])))
-                return None
-            step = min(near, key=lambda step: tried[step].distance())
-            if not (progress.renews and tried[step].only_setup):
-                # What an update cannot take in comes last.
-                progress.differs(*step.place, tried[step].found[-1 if progress.renews else 0])
-                return None
-        if progress.renews:
-            progress.needs(step, tried[step].stored, tried[step].wanted)
-        return step
-
-    def _compare(self, step: RecordedStep, sent: SentRequest, format: str) -> Comparison:
-        comparer = self.progress.comparer
-        own_loop = not self._framework and self._scratch.has_own_loop()
-        live = () if step.asked else self.tools.may_differ(step.chat.id)
-        compared = comparer.request(step, sent, format, live, own_loop)
-        new_prompt = compared.wanted.prompts != (step.setup or compared.stored).prompts
-        may_refit = self.progress.renews and new_prompt and not (compared.only_setup or step.asked)
-        if may_refit and comparer.is_refitted(step, sent, format, self._scratch.chat):
-            step.window = comparer.digest(sent)
-            return comparer.request(step, sent, format, live, own_loop)
-        return compared
-
-    def _candidates(self, sent: SentRequest) -> Iterator[RecordedStep]:
-        """The steps that a request may repeat, the likeliest first."""
-        progress = self.progress
-        if first := next(progress.unused(), None):
-            yield first
-        # Concurrent tasks need not come in the recorded order, so a captured step goes by content.
-        alike = self._by_outline.get(progress.comparer.outline(sent), [])
-        yield from (step for step in alike if not step.used)
-        # Other steps are known too little for that, and are taken in the order of their session.
-        heads: dict[str, RecordedStep] = {}
-        yield from (s for s in progress.unused() if heads.setdefault(s.chat.id, s) is s)
-        # The kernel's own loop recorded one failure for all of an SDK's tries.
-        yield from (s for s in progress.taken[-1:] if type(s.event) is Failure and not s.asked)
-
-    @cached_property
-    def _by_outline(self) -> dict[int, list[RecordedStep]]:
-        return self.by_outline(self.progress.comparer)
-
-    def by_outline(self, comparer: Comparer) -> dict[int, list[RecordedStep]]:
-        found: dict[int, list[RecordedStep]] = {}
-        for step in self.progress.unused():
-            if step.asked:
-                outline = comparer.outline(SentRequest.of_capture(step.asked))
-                found.setdefault(outline, []).append(step)
-        return found
-
-    def _was_retried(self, step: RecordedStep) -> bool:
-        """Whether the same request was sent again. The headers that decided that are not stored."""
-        if not step.asked:
-            return False
-        comparer, sent = self.progress.comparer, SentRequest.of_capture(step.asked)
-        later = (s for s in self._by_outline.get(comparer.outline(sent), []) if not s.used)
-        compared = (comparer.request(other, sent, "", (), True) for other in later)
-        return any(each.only_setup and each.stored.settings == sent.settings for each in compared)
-
-    def _intercepts(self, name: str, schema: Json) -> bool:
-        """Whether a call that the real model may make would be kept from running."""
-        if name in self.progress.live_tools or ANSWER.fullmatch(name):
-            return True
-        if self._framework and "name" not in schema:
-            return False
-        steps = self.progress.recording.steps
-        claimed = any(c.claimed or c.spared for s in steps if not s.asked for c in s.calls)
-        guarded = self._guarded or (claimed and self._scratch.has_own_loop())
-        return guarded or name in http.tool_names
-
-    def _intercepts_call(self, call: RecordedCall, step: RecordedStep, sent: SentRequest) -> bool:
-        name, wire, was_guarded = call.made.name, call.made.wire, call.claimed or call.spared
-        if name in self.progress.live_tools:
-            return True
-        form = obj(wire.data).get("form") if wire and wire.format == "openai-responses" else None
-        if self._framework and form and kind_of(form) not in FUNCTION_CALLS:
-            return False  # It runs a shell or a computer by itself, whatever the guard says.
-        if name in http.tool_names or (step.asked and ANSWER.fullmatch(name) and not was_guarded):
-            return True
-        if sent.tools and name not in sent.tools and call.result and call.result.failed:
-            return not was_guarded or self._guarded  # The model made the name up.
-        if step.asked:
-            return self._guarded and was_guarded
-        # The kernel's own loop may come to `run_tools` only after the reply.
-        return self._guarded or (was_guarded and self._scratch.has_own_loop())
-
-
-class _Live:
-    """Follows a request that is really sent."""
-
-    def __init__(self, format: str, events: list[Event], recorder: Watcher | None) -> None:
-        self._format, self._events, self._recorder = format, events, recorder
-
-    def streaming(self, cut: Callable[[], None], so_far: Callable[[], Ending]) -> None:
-        if self._recorder:
-            self._recorder.streaming(cut, so_far)
-
-    def ended(self, ending: Ending) -> None:
-        with never_raising("A model's response"):
-            self._events += [e for e in response_events(self._format, ending) if not is_queued(e)]
-        if self._recorder:
-            self._recorder.ended(ending)
-
-
-def _was_let_through(function: Tool) -> bool:
-    """Whether the guard has claimed this very tool, which it does only for a live one."""
-    running = guard.current.get()
-    return running is not None and running.name == function.__name__
-
-
-def _reply(step: RecordedStep, reply: Reply, call: ModelCall) -> MadeResponse:
-    calls = [(each.seq, each.made) for each in step.calls]
-    whole = response(call.format, step.record.seq, reply, calls)
-    error = _lost_connection(step.broke) if step.broke else None
-    if error and not call.streamed:
-        raise error
-    request = call.body if call.streamed else None
-    content, kind = body(call.format, call.path, whole, request, ends=not error)
-    return MadeResponse(content, content_type=kind, error=error)
-
-
-def _refusal(message: str, status: int) -> MadeResponse:
-    """An error that no SDK tries again."""
-    error = {"type": "error", "error": {"code": status, "message": message}}
-    return MadeResponse(json.dumps(error).encode(), status, headers=_NO_RETRY)
-
-
-def _failure(failure: Failure, *, retried: bool) -> MadeResponse:
-    """Raises the HTTP client's error if the recorded call brought no response."""
-    if failure.status is None:
-        raise _lost_connection(failure)
-    if failure.traceback is None:
-        return _refusal(failure.error, failure.status)
-    streamed = failure.traceback.lstrip().startswith(("data:", "event:"))
-    kind = EVENT_STREAM if streamed else JSON
-    headers = _RETRY_AT_ONCE if retried else _NO_RETRY
-    if found := re.search(r'"request_id": ?"([\w-]+)"', failure.traceback, re.ASCII):
-        headers = {**headers, "request-id": found[1]}
-    return MadeResponse(failure.traceback.encode(), failure.status, kind, headers)
-
-
-def _lost_connection(failure: Failure) -> Exception:
-    """An error of both httpx2 and httpx, since an SDK catches only those of the one it knows."""
-    name, bases = failure.error_type or "", list[type[Exception]]()
-    for client in filter(None, map(sys.modules.get, ("httpx2", "httpx"))):
-        named = getattr(client, name, None)
-        if not (isinstance(named, type) and issubclass(named, client.TransportError)):
-            named = client.ReadTimeout if "Timeout" in name else client.ConnectError
-        bases += [] if named in bases else [named]
-    kinds = tuple(bases) or (ConnectionError,)
-    error: Exception = type(kinds[0].__name__, kinds, {})(message_of(failure))
-    return error
+            self._extra(described([made]))

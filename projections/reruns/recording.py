@@ -34,6 +34,7 @@ from kernel.events import (
     tag_of,
 )
 from kernel.folds.alignment import items_after
+from kernel.folds.effects import Place
 from kernel.folds.history import is_rewritten, is_undo, visible
 from kernel.inputs import SCOPES
 from kernel.journal.family import parent_of
@@ -77,6 +78,19 @@ class RecordedCall:
     wrote: list[Event] = field(default_factory=list)
     used: bool = False
 
+    @property
+    def place(self) -> Place:
+        return self.session, self.seq
+
+    @property
+    def guarded(self) -> bool:
+        return self.claimed or self.spared
+
+    def is_made_up(self, offered: Collection[str]) -> bool:
+        """Whether it failed since the model asked for a tool that is none of those `offered`."""
+        is_unknown = offered and self.made.name not in offered
+        return bool(is_unknown and self.result and self.result.failed)
+
 
 class Setup(Struct, frozen=True):
     """A request less its conversation: the system prompt, any later ones, and the settings."""
@@ -108,10 +122,7 @@ class Requests:
 
 
 class CapturedRequest(NamedTuple):
-    """A captured `request`, one `among` those of its session, and the `settings` in force.
-
-    It differs from those in its `own`.
-    """
+    """A `request`, one `among` its session's, with the session's `settings` and its `own`."""
 
     request: Record
     among: Requests
@@ -141,8 +152,12 @@ class RecordedStep:
     used: bool = False
 
     @property
-    def place(self) -> tuple[str, int]:
+    def place(self) -> Place:
         return self.record.session, self.record.seq
+
+    @property
+    def events(self) -> list[Event]:
+        return [self.event, *(call.made for call in self.calls)]
 
 
 class Recording:
@@ -166,12 +181,8 @@ class Recording:
             raise NotFound(f'Session "{chat.id}" has no events. `kernel sessions` lists others.')
         opening, last = (after + 1, len(records)) if after else _bounds(chat.id, records, run)
         # A program may use a tool to make its first request, such as a search.
-        own = (
-            r.seq
-            for r in records[after:opening]
-            if run is None and getattr(r.event, "direct", False)
-        )
-        first = next(own, opening)
+        direct = (r.seq for r in records[after:opening] if getattr(r.event, "direct", False))
+        first = next(direct, opening) if run is None else opening
         self.before, self.last = records[: first - 1], last
         self._start = records[first - 1].position
         self._end = records[last].position if last < len(records) else inf
@@ -194,12 +205,16 @@ class Recording:
         """What one program did in these sessions, each after the seq that is given."""
         chats = ((log.session(id), after) for id, after in sessions.items())
         parts = [cls(c, None, live_tools, at) for c, at in chats if stream_of(c).now().seq > at]
-        for part in parts[1:]:
-            for name in ("steps", "calls", "lost", "unanswered", "inputs", "records"):
-                getattr(parts[0], name).extend(getattr(part, name))
-        for joined in parts[:1]:
-            joined.steps.sort(key=_as_sent)
-        return next(iter(parts), None)
+        if not parts:
+            return None
+        joined, *others = parts
+        for name in ("steps", "calls", "lost", "unanswered", "inputs", "records"):
+            getattr(joined, name).extend(each for part in others for each in getattr(part, name))
+        joined.steps.sort(key=_as_sent)
+        return joined
+
+    def calls_to(self, name: str) -> list[RecordedCall]:
+        return [call for call in self.calls if call.made.name == name]
 
     def raised_too(self, error: BaseException) -> bool:
         """Whether the recorded agent ended a run with this exception."""
@@ -233,62 +248,57 @@ class Recording:
         skipped: set[int] = set()
         running, taken = None, []
         step: RecordedStep | None = None
-        for record in shown[sum(r.seq < first for r in shown) :]:
-            event = record.event
-            if chat is not self.chat and not self._start <= record.position < self._end:
+        for record in shown:
+            is_in_time = chat is self.chat or self._start <= record.position < self._end
+            if record.seq < first or not is_in_time:
                 continue
-            outer, tag = call_of(event), tag_of(event)
-            inside = outer in skipped or (
-                tag == "tool_call" and outer and not self._runs(calls.get(outer))
-            )
-            if running and not running.result and (inside or tag in ("custom", "note", "child")):
+            event, outer, tag = record.event, call_of(record.event), tag_of(record.event)
+            call = calls.get(outer)
+            is_inside = outer in skipped or (tag == "tool_call" and outer and not self._runs(call))
+            if running and not running.result and (is_inside or tag in ("custom", "note", "child")):
                 # Each keeps its place, since a context may name later events by their seq.
                 running.wrote.append(event if type(event) is Custom else Custom(tag))
-            if inside:
+            if is_inside:
                 skipped.add(record.seq)
                 continue
             taken.append(record)
-            if isinstance(event, Erased | Damaged) and tag in _NEEDED:
-                self.lost.append(record)
-            elif requests and type(event) is Reply and (event.request, event.stop) == (None, None):
-                step = None  # A captured request brought it along. No model call gave it here.
-            elif (
-                type(event) is Failure
-                and step
-                and step.asked
-                and event.request == step.event.request
-            ):
-                step.broke = event
-            elif said := event if isinstance(event, Reply) else _as_refusal(event):
-                step = RecordedStep(chat, record, said, requests.get(said.request))
-                self.steps.append(step)
-                since = range(said.request or record.seq, record.seq)
-                step.early = [calls[at] for at in since if at in calls and calls[at].made.direct]
-            elif isinstance(made := record.event, ToolCall):
-                call = calls[record.seq] = RecordedCall(chat.id, record.seq, made)
-                self.calls.append(call)
-                if step and not made.direct:
-                    step.calls.append(call)
-            elif isinstance(failure := record.event, Failure):
-                for call in calls.values():
-                    call.fatal |= bool(call.result and call.result.error == failure.error)
-            elif outer in calls and isinstance(record.event, ToolStarted):
-                running = calls[outer]
-                running.claimed = True
-            elif outer in calls and isinstance(record.event, ToolResult):
-                if not (call := calls[outer]).result:
-                    call.result, call.ended = record.event, record.seq
-                    call.spared |= record.event.repeats is not None
-            elif outer in calls and isinstance(record.event, Decision):
-                calls[outer].spared |= record.event.equals is not None
+            match _as_refusal(event) or event:
+                case Erased() | Damaged() if tag in _NEEDED:
+                    self.lost.append(record)
+                case Reply(request=None, stop=None) if requests:
+                    step = None  # A captured request brought it along. No model call gave it here.
+                case Failure() as broke if (
+                    step and step.asked and broke.request == step.event.request
+                ):
+                    step.broke = broke
+                case Failure(error=error) if not _as_refusal(event):
+                    for each in calls.values():
+                        each.fatal |= bool(each.result and each.result.error == error)
+                case Reply() | Failure() as said:
+                    step = RecordedStep(chat, record, said, requests.get(said.request))
+                    self.steps.append(step)
+                    since = range(said.request or record.seq, record.seq)
+                    step.early = [
+                        calls[at] for at in since if at in calls and calls[at].made.direct
+                    ]
+                case ToolCall() as made:
+                    call = calls[record.seq] = RecordedCall(chat.id, record.seq, made)
+                    self.calls.append(call)
+                    if step and not made.direct:
+                        step.calls.append(call)
+                case ToolStarted() if call:
+                    running, call.claimed = call, True
+                case ToolResult() as result if call and not call.result:
+                    call.result, call.ended = result, record.seq
+                    call.spared |= result.repeats is not None
+                case Decision(equals=equal) if call:
+                    call.spared |= equal is not None
         last = next((r for r in reversed(taken) if type(r.event) is Request), None)
         if last and not (step and step.event.request == last.seq):
             nothing = Failure("No response came.", request=last.seq)
             self.unanswered.append(RecordedStep(chat, last, nothing, requests[last.seq]))
-        for record in shown:
-            if isinstance(link := record.event, Child) and (
-                link.call is None or self._runs(calls.get(link.call))
-            ):
+        for link in (record.event for record in shown if isinstance(record.event, Child)):
+            if link.call is None or self._runs(calls.get(link.call)):
                 child = chat.log.session(link.session)
                 if parent_of(stream_of(child)):
                     self._take(child, whole(stream_of(child)), 1)
@@ -305,16 +315,12 @@ def _as_sent(step: RecordedStep) -> int:
 
 def whole(stream: Stream) -> list[Record]:
     """A record for every seq, each under the session's own name although a fork shares it."""
-    return list(_without_gaps(stream))
-
-
-def _without_gaps(stream: Stream) -> Iterator[Record]:
-    seq = 0
+    records: list[Record] = []
     for record in stream.read():
         record = replace(record, session=stream.id)
-        yield from (replace(record, seq=at, event=Damaged()) for at in range(seq + 1, record.seq))
-        yield record
-        seq = record.seq
+        lost = range(len(records) + 1, record.seq)
+        records += [*(replace(record, seq=seq, event=Damaged()) for seq in lost), record]
+    return records
 
 
 def _requests(records: list[Record]) -> Iterator[tuple[int | None, CapturedRequest]]:

@@ -263,13 +263,12 @@ def test_a_stream_that_breaks_upstream_breaks_for_the_client(send, upstream, log
     ]
 
 
-@pytest.mark.parametrize("step", ["_record", "_write"])
+@pytest.mark.parametrize("step", ["recorder.Recorder._record", "requests.Watch._write"])
 def test_a_fault_in_recording_does_not_fail_the_call(send, monkeypatch, step):
     def full(*_):
         raise OSError("The disk is full.")
 
-    holder = "Recorder" if step == "_record" else "Watch"
-    monkeypatch.setattr(f"kernel.capture.recorder.{holder}.{step}", full)
+    monkeypatch.setattr(f"kernel.capture.{step}", full)
     with pytest.warns(RuntimeWarning, match="not recorded.*disk is full"):
         assert send().read() == answer()
 
@@ -356,6 +355,16 @@ def test_a_header_or_the_url_names_the_session_and_the_user(send, upstream, log)
     assert [len(of(chat, kernel.Reply)) for chat in chats] == [1, 1, 1]
     assert {seen.line[1] for seen in upstream.seen} == {f"/v1{CHAT}"}
     assert not any("kernel" in str(seen.headers).lower() for seen in upstream.seen)
+
+
+def test_a_request_that_names_another_users_session_is_refused(send, upstream, log):
+    send(headers={"X-Kernel-Session": "one", "X-Kernel-User": "kim"}).read()
+    stored = list(log.read())
+    response = send(headers={"X-Kernel-Session": "one", "X-Kernel-User": "lee"})
+    error = json.load(response)["error"]
+    assert (response.status, error["type"]) == (403, "permission_error")
+    assert "belongs to another user" in error["message"]
+    assert (len(upstream.seen), list(log.read())) == (1, stored)
 
 
 def test_many_people_at_once_each_get_a_session(start, upstream, target):

@@ -146,9 +146,10 @@ def test_a_recorder_needs_no_hook_and_takes_the_names_that_a_request_is_given(lo
     for session, whose, text in (("a", "kim", "1"), ("b", None, "2"), ("a", "kim", "3")):
         call = recognised("/v1/chat/completions", json.dumps({"messages": [user(text)]}).encode())
         call.session, call.user = session, whose
-        recorder.model(call).ended(Ending(200, reply, 0.1))
+        recorder.model(call)
+        call.response.tell(Ending(200, reply, 0.1))
     call.user = "lee"
-    with pytest.warns(RuntimeWarning, match="another user"):
-        assert recorder.model(call) is None
+    with pytest.raises(kernel.WrongUser, match="another user"):
+        recorder.model(call)
     assert texts(log.session("a", user="kim"), kernel.UserTurn) == ["1", "3"]
     assert list(recorder.written) == ["a", "b"]
