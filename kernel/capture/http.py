@@ -188,7 +188,7 @@ def recognised(path: str, content: bytes) -> ModelCall | None:
         if has_input and (not is_ollama or "model" in members):
             asked = bytes(members["stream"]) == b"true" if "stream" in members else is_ollama
             streamed = asked or ":stream" in path or path.endswith("-stream")
-            return ModelCall(format, key, members, streamed, path, *found.groups())
+            return ModelCall(format, key, members, streamed, path, next(iter(found.groups()), None))
     return None
 
 
