@@ -20,7 +20,10 @@ from .options import (
     MaxTokensOption,
     RedactOption,
     RunTagOption,
+    argument,
+    flag,
     limits_of,
+    option,
     parse_tags,
 )
 from .output import print_json
@@ -32,6 +35,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_RESUME = "If this command last died, go on from where it was, or start over."
+_LIVE_TOOL = "On resuming, let this unmarked tool run again."
+_SESSION = "Record in this session, not one for each conversation."
+_USER = "Whose sessions they are. Else each request may say."
 _NONE_HOOKED = "No call through the openai, anthropic, google-genai or ollama SDK was recorded"
 _NONE_RELAYED = (
     "No call to the URL in OPENAI_BASE_URL, ANTHROPIC_BASE_URL, GOOGLE_GEMINI_BASE_URL or "
@@ -42,33 +49,14 @@ _NONE_RELAYED = (
 @app.command(cls=ProgramLast)
 def capture(
     ctx: typer.Context,
-    program: Annotated[
-        str, typer.Argument(help="A Python file, with -m a module, or after -- any command.")
-    ],
-    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
+    program: Annotated[str, argument("A Python file, with -m a module, or after -- any command.")],
+    arguments: Annotated[list[str] | None, argument("Passed on to it.")] = None,
     module: ModuleOption = False,
     tool: ToolOption = None,
-    resume: Annotated[
-        bool | None,
-        typer.Option(
-            "--resume/--fresh",
-            help="If this command last died, go on from where it was, or start over.",
-        ),
-    ] = None,
-    live_tool: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--live-tool", metavar="NAME", help="On resuming, let this unmarked tool run again."
-        ),
-    ] = None,
-    session: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="Record in this session, not one for each conversation."),
-    ] = None,
-    user: Annotated[
-        str | None,
-        typer.Option(metavar="USER", help="Whose sessions they are. Else each request may say."),
-    ] = None,
+    resume: Annotated[bool | None, flag("--resume/--fresh", _RESUME)] = None,
+    live_tool: Annotated[list[str] | None, option("NAME", _LIVE_TOOL)] = None,
+    session: Annotated[str | None, option("ID", _SESSION)] = None,
+    user: Annotated[str | None, option("USER", _USER, "--user")] = None,
     tag: RunTagOption = None,
     redact: RedactOption = False,
     max_steps: MaxStepsOption = None,
@@ -158,9 +146,7 @@ def _say_where(sessions: list[str], log: str | None, missed: str, *, grew: bool)
 
 @app.command()
 def proxy(
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="The port. 0 picks a free one.")
-    ] = 8431,
+    port: Annotated[int, option("N", "The port. 0 picks a free one.", min=0, max=65535)] = 8431,
     tag: RunTagOption = None,
     redact: RedactOption = False,
     max_steps: MaxStepsOption = None,

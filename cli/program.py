@@ -5,6 +5,7 @@ follows `--` runs behind the relay.
 """
 
 import ast
+import io
 import os
 import re
 import runpy
@@ -12,9 +13,10 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,18 +26,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from .options import flag, option
+
 if TYPE_CHECKING:
     from kernel.capture.relay import Command
 
-ModuleOption = Annotated[bool, typer.Option("-m", help="The program is a module, as for python.")]
-ToolOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--tool",
-        metavar="NAME",
-        help="Treat the program's function of this name as a @kernel.tool. May be repeated.",
-    ),
-]
+ModuleOption = Annotated[bool, flag("-m", "The program is a module, as for python.")]
+_TOOL = "Treat the program's function of this name as a @kernel.tool. May be repeated."
+ToolOption = Annotated[list[str] | None, option("NAME", _TOOL, "--tool")]
 
 _OURS = [Path(__file__).parents[1] / name for name in ("kernel", "projections", "cli")]
 _INSTALLED = re.compile(r"[\\/](?:site|dist)-packages[\\/]")
@@ -99,12 +97,22 @@ class Program:
                 raise typer.BadParameter(f"No module named {name!r} can be imported from here.")
             self._package = [*(spec.submodule_search_locations or [spec.origin or top])]
         self._require_tools()
+        stdin = sys.stdin
+        self._piped = cache(lambda: b"" if stdin is None or stdin.isatty() else stdin.buffer.read())
 
     def run(self) -> None:
         """In this process, so that its input, output and signals need no passing on."""
+        from kernel.capture.http import tool_names
+
         sys.argv = [str(self._script), *self._arguments]
         earlier = set(threading.enumerate())
-        with self._marking(), ExitStack() as ending:
+        with ExitStack() as ending:
+            if self._tools:
+                # A reply may ask for one before its module is imported.
+                ending.callback(tool_names.difference_update, self._tools - tool_names)
+                tool_names.update(self._tools)
+                sys.meta_path.insert(0, self)
+                ending.callback(sys.meta_path.remove, self)
             ending.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             ending.callback(_wait_for_its_work, earlier)
             if self._module:
@@ -114,12 +122,23 @@ class Program:
                 main.__file__ = path = str(self._script)
                 exec(_compiled(self._script.read_bytes(), path, self._tools), vars(main))
 
-    def run_afresh(self) -> None:
-        """`run`, leaving nothing in its modules or its folder for the next time to find."""
-        imported, folder = set(sys.modules), os.getcwd()
+    def rerun(self, typed: bytes) -> None:
+        """`run`, leaving nothing in its modules or its folder for the next time to find.
+
+        It reads what is piped to the command or, with nothing there, what is `typed`.
+        """
+        imported, folder, stdin = set(sys.modules), os.getcwd(), sys.stdin
+        given = _Input(lambda: self._piped() or typed)
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(given), "utf-8")
         try:
             self.run()
+        except EOFError:
+            pass  # The word that ended a chat was never sent to the model.
+        except SystemExit as error:
+            if error.code:
+                raise
         finally:
+            sys.stdin = stdin
             os.chdir(folder)
             for name in sys.modules.keys() - imported:
                 if self._is_own(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
@@ -132,19 +151,6 @@ class Program:
         if spec and type(spec.loader) is SourceFileLoader and self._is_own(spec.origin):
             spec.loader = _Marking(name, spec.loader.path, self._tools)
         return spec
-
-    @contextmanager
-    def _marking(self) -> Iterator[None]:
-        from kernel.capture.http import tool_names
-
-        with ExitStack() as ending:
-            if self._tools:
-                # A reply may ask for one before its module is imported.
-                ending.callback(tool_names.difference_update, self._tools - tool_names)
-                tool_names.update(self._tools)
-                sys.meta_path.insert(0, self)
-                ending.callback(sys.meta_path.remove, self)
-            yield
 
     def _is_own(self, path: str | None) -> bool:
         if not isinstance(path, str):
@@ -173,6 +179,19 @@ class Program:
                 inside[:] = [name for name in inside if is_own and name.isidentifier()]
                 sources = (Path(folder, name) for name in names if is_own and name.endswith(".py"))
                 yield from filter(Path.is_file, sources)
+
+
+class _Input(io.RawIOBase):
+    """Made at the first read, so that a program with no input does not wait for an open pipe."""
+
+    def __init__(self, make: Callable[[], bytes]) -> None:
+        self._content = cache(lambda: io.BytesIO(make()))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._content().readinto(buffer)
 
 
 class _Marking(SourceFileLoader):

@@ -1,105 +1,72 @@
 """`kernel rerun`."""
 
-from .options import JsonOption
-from .options import LogOption
-from .options import StatusOption
-from .options import filtered
-from .options import find_source
-from .options import reading
-from .output import one_line
-from .output import print_json
-from .output import say
-from .output import warn
-from .program import ModuleOption
-from .program import Program
-from .program import ProgramLast
-from .program import ToolOption
-from .program import command_given
-from .program import is_python
-from collections.abc import Callable
-from collections.abc import Iterator
-from contextlib import ExitStack
-from contextlib import redirect_stdout
-from functools import cache
-from importlib import import_module
-from kernel.progress import stage
-from pathlib import Path
-from projections.reports.filters import Filters
-from projections.wording import counted
-from tempfile import TemporaryFile
-from typing import Annotated
-from typing import Any
-from typing import TYPE_CHECKING
-import io
-import kernel
 import os
-import projections
-import stat
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, redirect_stdout
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+import kernel
+import projections
+from kernel.progress import stage
+from projections.reports.filters import Filters
+from projections.wording import counted
+
+from .options import (
+    JsonOption,
+    LogOption,
+    StatusOption,
+    argument,
+    filtered,
+    find_source,
+    flag,
+    option,
+    reading,
+)
+from .output import one_line, print_json, say, warn
+from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, is_python
+
 if TYPE_CHECKING:
-    from kernel.capture.relay import Command
     from projections.reruns.batch import Reruns
 
 app = typer.Typer()
 
 _EXAMPLES = 3
+_PROGRAM = (
+    "A Python file, with -m a module, after -- any command, or MODULE:FUNCTION for a function that "
+    "takes a rerun and runs your agent."
+)
+_ARGUMENTS = "Passed on to the program. After MODULE:FUNCTION, a session."
+_RECORDING = "A session, a fixture or a folder of fixtures. May be repeated."
+_UPDATE = (
+    "Rewrite each fixture in which only prompts, schemas or settings differ. With --live, store "
+    "the new run."
+)
+_LIVE = "Ask the real model from the first difference on."
+_Many = list[str] | None
 
 
 @app.command(cls=ProgramLast)
 @filtered
 def rerun(
     ctx: typer.Context,
-    program: Annotated[
-        str,
-        typer.Argument(
-            help="A Python file, with -m a module, after -- any command, or MODULE:FUNCTION for a "
-            "function that takes a rerun and runs your agent.",
-        ),
-    ],
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(help="Passed on to the program. After MODULE:FUNCTION, a session."),
-    ] = None,
+    program: Annotated[str, argument(_PROGRAM)],
+    arguments: Annotated[_Many, argument(_ARGUMENTS)] = None,
     module: ModuleOption = False,
     tool: ToolOption = None,
-    recording: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--recording",
-            metavar="SESSION|FILE|FOLDER",
-            help="A session, a fixture or a folder of fixtures. May be repeated.",
-        ),
-    ] = None,
-    run: Annotated[
-        int | None, typer.Option("--run", min=1, metavar="N", help="Only this run of the session.")
-    ] = None,
-    live_tool: Annotated[
-        list[str] | None,
-        typer.Option("--live-tool", metavar="NAME", help="Really run this tool. May be repeated."),
-    ] = None,
-    ignore: Annotated[
-        list[str] | None,
-        typer.Option("--ignore", metavar="REGEX", help="Text that may differ. May be repeated."),
-    ] = None,
+    recording: Annotated[_Many, option("SESSION|FILE|FOLDER", _RECORDING)] = None,
+    run: Annotated[int | None, option("N", "Only this run of the session.", min=1)] = None,
+    live_tool: Annotated[_Many, option("NAME", "Really run this tool. May be repeated.")] = None,
+    ignore: Annotated[_Many, option("REGEX", "Text that may differ. May be repeated.")] = None,
     allow: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--allow", metavar="WHAT", help="A host or program to let out. May be repeated."
-        ),
+        _Many, option("WHAT", "A host or program to let out. May be repeated.")
     ] = None,
-    update: Annotated[
-        bool,
-        typer.Option(
-            "--update",
-            help="Rewrite each fixture in which only prompts, schemas or settings differ. With "
-            "--live, store the new run.",
-        ),
-    ] = False,
-    live: Annotated[
-        bool, typer.Option("--live", help="Ask the real model from the first difference on.")
-    ] = False,
+    update: Annotated[bool, flag("--update", _UPDATE)] = False,
+    live: Annotated[bool, flag("--live", _LIVE)] = False,
     status: StatusOption = None,
     *,
     filters: Filters,
@@ -115,26 +82,19 @@ def rerun(
     from projections.reruns import batch
     from projections.reruns.rerun import rerun_of_program
 
-    agent: Program | Command | None = None
-    session = None
-    if command := command_given(ctx, module, tool):
-        agent, again = command, _behind_the_relay(command)
-    elif is_python(program, module):
-        agent = Program(program, arguments or [], is_module=module, tools=tool or [])
-        again = _as_function(agent)
-    elif tool or len(arguments or ()) > 1:
+    command, arguments = command_given(ctx, module, tool), arguments or []
+    is_own = not command and is_python(program, module)
+    agent = Program(program, arguments, is_module=module, tools=tool or []) if is_own else command
+    if not agent and (tool or len(arguments) > 1):
         raise typer.BadParameter(
             f"{program!r} is no Python file, so it takes no --tool or arguments. A command goes "
             "after `--`."
         )
-    elif arguments:
-        (session,) = arguments
-    options: dict[str, Any] = {"live": live, "live_tools": live_tool or ()}
-    options |= {"ignore": ignore or (), "allow": allow or ()}
     # After --recording, a file or folder comes before a session of the same name.
     paths = {name: Path(name).expanduser() for name in recording or () if _is_path(name)}
-    names = [name for name in recording or () if name not in paths] + [*filter(None, [session])]
     files = list(dict.fromkeys(file for at in paths.values() for file in batch.fixtures_at(at)))
+    names = [name for name in recording or () if name not in paths]
+    names += [] if agent else filter(None, arguments)
     if run is not None and len(names) + len(files) != 1:
         raise typer.BadParameter("name the session or file that has this run.", param_hint="--run")
     if files and (filters or status):
@@ -145,6 +105,8 @@ def rerun(
             "FOLDER`, and pass --recording FOLDER.",
             param_hint="--update",
         )
+    options: dict[str, Any] = {"live": live, "live_tools": live_tool or ()}
+    options |= {"ignore": ignore or (), "allow": allow or ()}
     # The agent's own printing is no part of the report.
     with ExitStack() as opened, redirect_stdout(sys.stderr):
         sources: list[kernel.Session | Path] = [*files]
@@ -156,15 +118,17 @@ def rerun(
             for name in () if last_capture else dict.fromkeys(names) or [None]:
                 sources += batch.chosen(find_source(log, name), status, filters)
 
-        def each_source() -> Iterator[tuple[projections.Rerun, str | None]]:
-            advance = opened.enter_context(stage("Rerunning"))
+        def each_rerun(advance: Any) -> Iterator[tuple[projections.Rerun, str | None]]:
+            if last_capture:
+                yield last_capture, None
             for done, source in enumerate(sources):
                 advance(done, len(sources))
                 file = str(source) if isinstance(source, Path) else None
                 yield projections.rerun(source, run=run, update=update, **options), file
 
-        reruns = [(last_capture, None)] if last_capture else each_source()
-        found, called = batch.rerun_each(again if agent else _function(program), reruns, live=live)
+        again = (lambda one: agent.rerun(_typed(one))) if agent else _function(program)
+        with stage("Rerunning") as advance:
+            found, called = batch.rerun_each(again, each_rerun(advance), live=live)
     for name in sorted({*(live_tool or ())} - called) if found.total else ():
         warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
     print_json(found) if as_json else _show(found)
@@ -186,61 +150,8 @@ def _is_path(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name)) or name.endswith((".jsonl", "/", os.sep))
 
 
-def _as_function(program: Program) -> Callable[[Any], object]:
-    """It reads what is piped to the command or, with none, the recorded user's turns as lines."""
-    stdin = sys.stdin
-    piped = cache(lambda: b"" if stdin is None or stdin.isatty() else stdin.buffer.read())
-
-    def again(rerun: projections.Rerun) -> None:
-        typed = _typed(rerun)
-        sys.stdin = io.TextIOWrapper(io.BufferedReader(_Input(lambda: piped() or typed)), "utf-8")
-        try:
-            program.run_afresh()
-        except EOFError:
-            pass  # The word that ended a chat was never sent to the model.
-        except SystemExit as error:
-            if error.code:
-                raise
-        finally:
-            sys.stdin = stdin
-
-    return again
-
-
-def _behind_the_relay(command: "Command") -> Callable[[Any], object]:
-    """It reads what is piped to us or, from a terminal or the null device, the recorded turns."""
-
-    def again(rerun: projections.Rerun) -> None:
-        # A server ends only when it is told to. That rerun is judged, and no other begins.
-        if command.interrupted:
-            raise KeyboardInterrupt
-        with TemporaryFile() as typed:
-            typed.write(_typed(rerun))
-            typed.seek(0)
-            code = command.run_relayed(
-                typed if stat.S_ISCHR(os.fstat(0).st_mode) else None, stdout=2
-            )
-        if code and not command.interrupted:
-            raise SystemExit(code)
-
-    return again
-
-
 def _typed(rerun: projections.Rerun) -> bytes:
     return "".join(f"{text}\n" for text in rerun.inputs).encode(errors="replace")
-
-
-class _Input(io.RawIOBase):
-    """Made at the first read, so that a program with no input does not wait for an open pipe."""
-
-    def __init__(self, make: Callable[[], bytes]) -> None:
-        self._content = cache(lambda: io.BytesIO(make()))
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._content().readinto(buffer)
 
 
 def _function(name: str) -> Callable[[Any], object]:

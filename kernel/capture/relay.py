@@ -11,12 +11,14 @@ import secrets
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context
 from functools import lru_cache
+from tempfile import TemporaryFile
 from typing import IO, NamedTuple, Self
 from urllib.parse import unquote_to_bytes
 
@@ -357,6 +359,18 @@ class Command:
 
             with handling(_SIGNALS, pass_on):
                 return child.wait()
+
+    def rerun(self, typed: bytes) -> None:
+        """It reads what is piped to us or, from a terminal or the null device, what is `typed`."""
+        # A server ends only when it is told to. That rerun is judged, and no other begins.
+        if self.interrupted:
+            raise KeyboardInterrupt
+        with TemporaryFile() as file:
+            file.write(typed)
+            file.seek(0)
+            code = self.run_relayed(file if stat.S_ISCHR(os.fstat(0).st_mode) else None, stdout=2)
+        if code and not self.interrupted:
+            raise SystemExit(code)
 
 
 @contextmanager

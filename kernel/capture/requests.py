@@ -129,6 +129,12 @@ class Reading:
             self._parsed[start] = Parsed(self.hashes, events, stops)
         return self._parsed[start]
 
+    def reply_before_last(self, count: int) -> int:
+        """A `start` at one of the model's messages that leaves at least `count`, or else 0."""
+        starts = range(len(self._raw) - count, 0, -1)
+        roles = ((at, obj(_decode(self._raw[at])).get("role")) for at in starts)
+        return next((at for at, role in roles if role in ("assistant", "model")), 0)
+
     def chunked(self, events: list[Any]) -> list[list[int]]:
         """Only Gemini sends a reply back in chunks. Elsewhere, replies in a row are several."""
         return replies_in_a_row(events) if self.format == "gemini" else []

@@ -5,7 +5,7 @@ import re
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from hashlib import blake2b
 from itertools import count, islice
@@ -51,8 +51,11 @@ _MOST_TRIED, _MOST_COMPARED = 4, 200
 _SHORTEST_QUESTION, _SHORTEST_ID = 10, 16
 # For so long, the program may yet run a tool that another process's model asked for.
 _CALLS_LAST = timedelta(hours=1)
+# How many exchanges before the last one a key may hold.
+_DEPTH = 3
 _MOST_CHILDREN = 32
 _WORD = re.compile(r"[^\W\d]+")
+# The share of their words in which the prompts of one agent agree.
 _ALIKE = 0.6
 
 
@@ -65,8 +68,8 @@ class Trail:
 
     def __init__(self, user: str | None, events: Iterable[Any] = ()) -> None:
         self.user, self.prompt, self.question, self.is_greeting = user, 0, 0, True
-        # The three exchanges before the last one, latest first.
-        self._past: tuple[int, ...] = ()
+        # A few of the exchanges before the last one, latest first.
+        self.past: tuple[int, ...] = ()
         # The latest reply's text, its calls, and the id of its last call if that looks random.
         self._reply: blake2b | None = None
         self._calls = self._call_id = 0
@@ -79,7 +82,7 @@ class Trail:
             case Instructions(inline=False):
                 self.prompt = fingerprint(event)
             case UserTurn():
-                self._past = (self.exchange, *self._past[:2]) if self._reply else self._past
+                self.past = (self.exchange, *self.past[:_DEPTH]) if self._reply else self.past
                 self.question, self._reply = fingerprint(event), None
                 self.is_greeting = len(event.text.strip()) < _SHORTEST_QUESTION
             case Reply():
@@ -103,9 +106,9 @@ class Trail:
         if not (exchange := self.exchange):
             return {}
         keys = {self.key(self._call_id): True} if self._call_id else {}
-        for depth in (3, 1):
-            if len(self._past) >= depth:
-                keys[self.key(exchange, *self._past[:depth])] = True
+        for depth in (_DEPTH, 1):
+            if len(self.past) >= depth:
+                keys[self.key(exchange, *self.past[:depth])] = True
         last = self.key(exchange, "under", self.prompt), self.key(exchange)
         return keys | dict.fromkeys(last, not self.is_greeting)
 
@@ -116,12 +119,22 @@ class Trail:
         return self.key(why, self.prompt, self.question)
 
 
-def trail_of(reading: Reading, answer: Iterable[Any] = ()) -> Trail:
-    """A request's trail through its last reply or result, or through the `answer` to it."""
-    events = _as_history([*reading.after(0).values, *answer])
-    while events and type(events[-1]) not in (Reply, ToolCall, ToolResult):
-        events.pop()
-    return Trail(reading.user, [reading.opening, *events])
+def trail_of(reading: Reading, answer: Sequence[Any] = ()) -> Trail:
+    """A request's trail through its last reply or result, or through the `answer` to it.
+
+    Only as much of its end is parsed as that takes.
+    """
+    count = 2 * (_DEPTH + 2)
+    while True:
+        start = reading.reply_before_last(count)
+        events = _as_history([*reading.after(start).values, *answer])
+        while events and type(events[-1]) not in (Reply, ToolCall, ToolResult):
+            events.pop()
+        trail = Trail(reading.user, [reading.opening, *events])
+        # The first exchange after `start` lacks its question, so it must lie beyond the depth.
+        if not start or len(trail.past) > _DEPTH:
+            return trail
+        count *= 8
 
 
 def _as_history(events: list[Any]) -> list[Any]:

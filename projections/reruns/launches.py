@@ -4,40 +4,26 @@ They are kept in a reserved session for each command, or for each named session.
 seqs, and its own id is a hash, so nothing of a command line is stored.
 """
 
-from collections.abc import Collection
-from collections.abc import Iterator
-from collections.abc import Mapping
-from contextlib import ExitStack
-from contextlib import contextmanager
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from kernel.capture.http import handled_by
-from kernel.capture.http import never_raising
-from kernel.capture.recorder import Recorder
-from kernel.capture.recorder import is_clean_exit
-from kernel.capture.sessions import UNOWNED
-from kernel.capture.sessions import new_session_id
-from kernel.capture.tools import Captured
-from kernel.capture.tools import MarkedCall
-from kernel.capture.tools import Unasked
-from kernel.errors import KernelError
-from kernel.errors import StorageError
-from kernel.events import State
-from kernel.events import ToolStarted
-from kernel.inputs import CAPTURES
-from kernel.inputs import UNOWNED
-from kernel.inputs import hashed
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec import Struct
+
+from kernel.capture.http import handled_by, never_raising
+from kernel.capture.recorder import Recorder, is_clean_exit
+from kernel.capture.sessions import UNOWNED, new_session_id
+from kernel.capture.tools import Captured, MarkedCall, Unasked
+from kernel.errors import KernelError, StorageError
+from kernel.events import State, ToolStarted
+from kernel.inputs import CAPTURES, UNOWNED
 from kernel.journal import family
 from kernel.journal.stream import Stream
-from kernel.log import Log
-from kernel.log import journal_of
-from kernel.log import stream_of
+from kernel.log import Log, journal_of, stream_of
 from kernel.polling import tries
 from kernel.runs import workers
-from msgspec import Struct
-from typing import Any
-from typing import Self
-from typing import TYPE_CHECKING
-import threading
 
 if TYPE_CHECKING:
     from .resume import Resumer

@@ -1,60 +1,37 @@
 """The handler of a rerun: it answers each request and tool, and reports the first difference."""
 
-from .compare import Comparer
-from .compare import Comparison
-from .compare import SentRequest
-from .compare import described
-from .compare import diff
-from .playback import NOT_RUN
-from .playback import Playback
-from .playback import as_response
-from .playback import outcome_of
-from .recording import RecordedCall
-from .recording import RecordedStep
-from .recording import Recording
-from .recording import Setup
-from .scratch import Scratch
-from collections.abc import Collection
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
-from kernel.capture.http import Ending
-from kernel.capture.http import MadeResponse
-from kernel.capture.http import ModelCall
-from kernel.capture.http import last_place
-from kernel.capture.http import never_raising
-from kernel.capture.http import tool_names
-from kernel.capture.requests import ANSWER
-from kernel.capture.requests import is_queued
-from kernel.capture.requests import response_events
+
+from msgspec.structs import replace
+
+from kernel.capture.http import (
+    Ending,
+    MadeResponse,
+    ModelCall,
+    last_place,
+    never_raising,
+    tool_names,
+)
+from kernel.capture.requests import ANSWER, is_queued, response_events
 from kernel.capture.tools import MarkedCall
-from kernel.errors import Diverged
-from kernel.errors import InvalidInput
-from kernel.errors import ToolFailed
-from kernel.events import Event
-from kernel.events import Failure
-from kernel.events import Reply
-from kernel.events import ToolCall
-from kernel.events import ToolResult
+from kernel.errors import Diverged, InvalidInput, ToolFailed
+from kernel.events import Event, Failure, Reply, ToolCall, ToolResult
 from kernel.folds.effects import Place
-from kernel.formats.payloads import Json
-from kernel.formats.payloads import kind_of
-from kernel.formats.payloads import obj
-from kernel.formats.playback import EVENT_STREAM
-from kernel.formats.playback import JSON
-from kernel.formats.playback import body
-from kernel.formats.playback import response
+from kernel.formats.payloads import Json, kind_of, obj
 from kernel.formats.wire import FUNCTION_CALLS
 from kernel.journal.stream import Stream
-from kernel.runs import guard
-from kernel.runs import outcomes
+from kernel.runs import guard, outcomes
 from kernel.runs.outcomes import Outcome
 from kernel.runs.terms import Tool
-from kernel.store.codec import dump
-from kernel.store.codec import unshared
-from msgspec.structs import replace
+from kernel.store.codec import dump, unshared
+
+from .compare import Comparer, Comparison, SentRequest, described, diff
+from .playback import NOT_RUN, Playback, Scratch, as_response, outcome_of
+from .recording import RecordedCall, RecordedStep, Recording, Setup
 
 _SAYINGS = {
     "extra step": "the agent took a step that was not recorded",
@@ -382,7 +359,8 @@ class Player(Playback):
         Concurrent agents may make equal calls with different results, so a task's own come first.
         """
         own = last_place.get(())
-        steps = sorted(self.taken[::-1], key=lambda step: step.place not in own)
+        steps = self.taken[::-1]
+        steps.sort(key=lambda step: step.place not in own)
         asked = [c for step in steps for c in (*step.early, *step.calls) if c.made.name == name]
         return asked + [call for call in self.recording.calls_to(name) if call.made.direct]
 

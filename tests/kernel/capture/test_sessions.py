@@ -153,3 +153,28 @@ def test_a_recorder_needs_no_hook_and_takes_the_names_that_a_request_is_given(lo
         recorder.model(call)
     assert texts(log.session("a", user="kim"), kernel.UserTurn) == ["1", "3"]
     assert list(recorder.written) == ["a", "b"]
+
+
+@pytest.mark.parametrize("calls", [0, 6])
+def test_long_conversations_that_end_alike_are_told_apart_by_earlier_turns(log, calls):
+    recorder, histories = Recorder(journal_of(log), None), {"Ann": [], "Bob": []}
+
+    def send(messages, message):
+        body = json.dumps({"messages": messages}).encode()
+        recorder.model(call := recognised("/v1/chat/completions", body))
+        reply = {"choices": [{"message": message, "finish_reason": "stop"}]}
+        call.response.tell(Ending(200, json.dumps(reply).encode(), 0.1))
+        messages.append(message)
+
+    script = [*(f"I am {{}}, part {n}." for n in range(5)), "Go on.", "More.", "And?", "Bye, {}."]
+    for text in script:
+        for name, messages in histories.items():
+            messages.append(user(text.format(name)))
+            for number in range(calls):
+                asking = says(None, ("find", {"page": number}))
+                asking["tool_calls"][0]["id"] = "1"
+                send(messages, asking)
+                messages.append({"role": "tool", "tool_call_id": "1", "content": "Nothing."})
+            send(messages, says("ok"))
+    stored = [texts(log.session(id), kernel.UserTurn) for id in recorder.written]
+    assert stored == [[text.format(name) for text in script] for name in histories]
