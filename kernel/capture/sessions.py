@@ -40,8 +40,6 @@ from ..runs import branches, guard
 from .matches import Match
 from .requests import Reading, observations
 
-# Begins the id of a session for the calls of marked tools that no one conversation owns.
-UNOWNED = "calls-"
 _UNNAMED = re.compile(r"capture-\d{8}-\d{6}-[0-9a-f]+")
 # How far back the log is read for conversations, and how many of them and their keys are kept.
 _MOST_EVENTS, _MOST_SESSIONS, _MOST_KEYS = 10_000, 20_000, 200_000

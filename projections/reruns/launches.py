@@ -14,11 +14,11 @@ from msgspec import Struct
 
 from kernel.capture.http import handled_by, never_raising
 from kernel.capture.recorder import Recorder, is_clean_exit
-from kernel.capture.sessions import UNOWNED, new_session_id
+from kernel.capture.sessions import new_session_id
 from kernel.capture.tools import Captured, MarkedCall, Unasked
 from kernel.errors import KernelError, StorageError
 from kernel.events import State, ToolStarted
-from kernel.inputs import CAPTURES, UNOWNED
+from kernel.inputs import CAPTURES, UNOWNED, hashed
 from kernel.journal import family
 from kernel.journal.stream import Stream
 from kernel.log import Log, journal_of, stream_of
@@ -69,7 +69,7 @@ class Supervised(Recorder):
         # A named session has one user, whether or not the command says who that is.
         self._launches, self._whose = (
             _book(log, session or command),
-            _hashed(None if root else user),
+            hashed(None if root else user),
         )
         self._resumer: Resumer | None = None
         self._marks, self._hooked, self._noting = ExitStack(), ExitStack(), threading.RLock()
@@ -220,7 +220,7 @@ def last_sessions(log: Log, command: list[str]) -> dict[str, int]:
 
 
 def _book(log: Log, name: str | list[str]) -> Stream:
-    return Stream(journal_of(log), CAPTURES + _hashed(name))
+    return Stream(journal_of(log), CAPTURES + hashed(name))
 
 
 def _open(launches: Stream) -> list[Launch]:
@@ -244,10 +244,6 @@ def _since(launches: Stream, first: int) -> list[Launch]:
 def _read(launches: Stream, after: int = 0, *, backward: bool = False) -> Iterator[tuple[int, Any]]:
     records = launches.read(after, backward=backward)
     return ((r.seq, r.event.data) for r in records if isinstance(r.event, State))
-
-
-def _hashed(value: object) -> str:
-    return sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _status(stream: Stream) -> str:

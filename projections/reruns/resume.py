@@ -8,13 +8,13 @@ from difflib import SequenceMatcher
 from kernel.capture.http import MadeResponse, ModelCall, adapters, last_place, tool_names
 from kernel.capture.recorder import Recorder
 from kernel.capture.requests import ANSWER
-from kernel.capture.sessions import UNOWNED
 from kernel.capture.tools import Captured, MarkedCall
 from kernel.errors import InvalidInput, KernelError, UncertainCall
 from kernel.events import CallRef, Reply, ToolCall, ToolStarted, UserTurn
 from kernel.folds.calls import pending, uncertain_error
 from kernel.folds.effects import comparable
 from kernel.formats.payloads import obj
+from kernel.inputs import UNOWNED
 from kernel.journal.family import root_of
 from kernel.journal.stream import Stream
 from kernel.log import stream_of
