@@ -37,6 +37,12 @@ if TYPE_CHECKING:
     from ..store.base import Store
 
 _POLL_SECONDS = 0.05
+# In bytes: the most that the cache keeps of one value, and in one generation.
+LARGEST = 16 << 20
+_GENERATION = 20 << 20
+# Estimates of the bytes that a record takes as objects, with what is worked out from it.
+_PER_RECORD, _PER_STORED_BYTE = 700, 3
+_PER_VALUE = 2000
 
 
 class Journal:
@@ -180,13 +186,6 @@ def masked(event: Event) -> Event:
 def _as_it_looks(text: str) -> str:
     visible = (char for char in text if unicodedata.category(char) != "Cf")
     return unicodedata.normalize("NFKC", "".join(visible))
-
-
-LARGEST = 16 << 20
-_GENERATION = 20 << 20
-# Estimates of the bytes that a record takes as objects, with what is worked out from it.
-_PER_RECORD, _PER_STORED_BYTE = 700, 3
-_PER_VALUE = 2000
 
 
 def size_of(records: Sequence[Record], stored_bytes: int | None = None) -> int:

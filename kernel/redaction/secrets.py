@@ -155,7 +155,7 @@ _LABEL_HINTS = _forms(
 )
 _HINTS = set(chain(_LABEL_HINTS, *(hints for _, hints, _ in _PREFIXED + _SHAPES)))
 # Common in events, and never the sign of a secret, although each has one hint in it.
-_DECOYS = ['tokens":', '"idempotency_key":', "ping"]
+_DECOYS = ['tokens":', '"idempotency_key":', "ping", "passe"]
 # In a stored body, the backslashes of a hint are doubled.
 _WORDS = [*_DECOYS, *_HINTS | {hint.replace("\\", "\\\\") for hint in _HINTS}]
 _find_words = BytesAhoCorasick(

@@ -209,11 +209,8 @@ def _has_doubts(journal: Journal, link: Record) -> bool:
     if (child := family.child_of(journal, link)) is None:
         return False
     ledger = _whole(child)
-    if any(
-        one.late or not one.ended or one.state == "uncertain" for one in ledger.effects.values()
-    ):
-        return True
-    return any(_has_doubts(journal, below) for below in ledger.children.values())
+    own = (one.late or not one.ended or one.state == "uncertain" for one in ledger.effects.values())
+    return any(own) or any(_has_doubts(journal, below) for below in ledger.children.values())
 
 
 def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:

@@ -138,10 +138,9 @@ def _spent(view: View, after: int, priced: bool) -> Iterator[_Spent]:
 
 
 def is_a_nodes_own(reply: Reply) -> bool:
-    """Whether it is a LangChain message that shows no sign of a model call."""
-    return bool(
-        reply.wire and reply.wire.format == "langchain" and not (reply.model or reply.usage)
-    )
+    """Whether a graph's node wrote it: a LangChain message with no sign of a model call."""
+    is_langchains = reply.wire is not None and reply.wire.format == "langchain"
+    return is_langchains and not (reply.model or reply.usage)
 
 
 def _cost(view: View, reply: Reply, at: datetime) -> float | None:

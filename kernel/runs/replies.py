@@ -70,18 +70,17 @@ def instruct(stream: Stream, text: str) -> Record:
 def record(
     stream: Stream, payload: object, format: str | None, context: HasBasis | None, request: object
 ) -> list[Record]:
-    from ..formats import parse
-    from ..formats.payloads import as_data
-    from ..formats.providers import is_request
-    from ..formats.settings import settings_of
+    # The formats are slow to import, and a program that only appends does without them.
+    from ..formats import payloads, providers, settings
 
-    events = parse(payload, format)
-    view = stream.now() if events and type(events[0]) is Reply else None
-    if view and (stored := _captured(view, events)):
-        return stored
-    if events and isinstance(first := events[0], Instructions) and not is_request(as_data(payload)):
-        events[0] = replace(first, inline=_is_inline(stream.now(), first))
-    return answer(stream, events, context, None if request is None else settings_of(request), view)
+    events, view = providers.parse(payload, format), None
+    match events:
+        case [Reply(), *_] if stored := _captured(view := stream.now(), events):
+            return stored
+        case [Instructions() as first, *_] if not providers.is_request(payloads.as_data(payload)):
+            events[0] = replace(first, inline=_is_inline(stream.now(), first))
+    stated = None if request is None else settings.settings_of(request)
+    return answer(stream, events, context, stated, view)
 
 
 def _captured(view: View, events: Sequence[Event]) -> list[Record]:
@@ -116,7 +115,8 @@ def answer(
     """Append a model's response, after the settings if they are new and the context's summary.
 
     Raises `Conflict` if the session has moved on. If that is because the caller's run was
-    replaced, the response is first stored as `Late`, since it has been paid for.
+    replaced, the response is first stored as `Late`, since it has been paid for. `view` is the
+    session, if the caller has just read it.
     """
     replies = bool(events) and type(events[0]) is Reply
     in_a_run = replies and blocks.around(stream.journal, stream.id)

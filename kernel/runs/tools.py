@@ -185,9 +185,8 @@ class DirectCall(Attempt):
         super().__init__(stream, Terms(function, refusal=refusal))
         self._inside = outer = running_in(stream)
         self._run = run = None if outer else blocks.find(stream.journal, stream.id)
-        self._used = (
-            outer.taken if outer else run.taken if run else _in_flight.setdefault(stream, {})
-        )
+        around = outer or run
+        self._used = around.taken if around else _in_flight.setdefault(stream, {})
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self._wanted = ToolCall(name, arguments, direct=True, parent=outer.seq if outer else None)
         # Stands for this call in `_used`, without keeping it and its arguments alive.
@@ -241,10 +240,8 @@ class DirectCall(Attempt):
         """The calls that this one may repeat, whichever worker made them."""
         run, unanswered = self._run, calls_in(records)
         calls = [(r, r.event) for r in records if isinstance(r.event, ToolCall)]
-        replayed = self._inside or run
-        found = [
-            (r, made) for r, made in calls if r.seq in unanswered or (made.direct and replayed)
-        ]
+        replays = self._inside or run
+        found = [(r, made) for r, made in calls if r.seq in unanswered or (made.direct and replays)]
         if not (run and records):
             return found
         # Another worker may have run a call of the model that this program still takes for open:
