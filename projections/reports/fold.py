@@ -123,13 +123,15 @@ class _Counter:
             self._restate(first_in)
             return
         # A run begins with its number and not with its user turn, which damage may have taken.
-        if record.run != tally.number and not isinstance(event, e.Retraction | e.Fork):
+        if record.run != tally.number and type(event) not in (e.Retraction, e.Fork):
             if record.run > tally.highest:
                 self._begin_run()
             else:
                 self._go_back(past_lost_undo=True)
-        tally.state = state = state_after(tally.state, record)
-        if state.stepped == record.seq:
+        # A claim bears on whether its call may run again, which is nothing to the reports.
+        if tag != "tool_started":
+            tally.state = state_after(tally.state, record)
+        if (state := tally.state).stepped == record.seq:
             run = tally.run
             run.status, run.answer = state.status, state.answer
             if tag != "decision" and (tag != "failure" or run.status == "failed"):
@@ -140,15 +142,17 @@ class _Counter:
 
     def _begin_run(self) -> None:
         record, tally, at = self.record, self.tally, self.at
-        self._leave()
+        if tally.waiting:
+            self._leave()
         tally.run = run = Run(at, record.position, record.session, record.run, record.seq, at)
         self.batch.runs[record.session, record.run] = run
-        tally.state, tally.repeats = SessionState(record.seq, record.run), {}
         tally.number = tally.highest = record.run
         tally.runs += 1
-        tally.asked, tally.reply = None, (0, 0)
+        tally.asked, tally.reply, tally.repeats = None, (0, 0), {}
         if type(turn := record.event) is e.UserTurn:
             tally.asked, run.tags = checksum(turn.text), label_lines(turn.tags) if turn.tags else ""
+        else:
+            tally.state = SessionState(record.seq, record.run)
 
     def reply(self, reply: e.Reply) -> None:
         tally, run = self.tally, self.tally.run
