@@ -14,7 +14,7 @@ from msgspec import Struct
 from kernel import events as e
 from kernel.folds.calls import calls_in, meaning, pending
 from kernel.folds.history import history, is_undo, restated_run
-from kernel.folds.state import Status, fold, status_after
+from kernel.folds.state import Status, fails, fold
 from kernel.formats.settings import tools_of
 from kernel.journal.stream import Stream
 from kernel.journal.view import View
@@ -281,7 +281,7 @@ def _statuses(
         event, seq = record.event, record.seq
         if isinstance(event, e.Late) and event.failure and event.run in current:
             turn, status = current[event.run]
-            current[event.run] = turn, status_after(status, event.failure, False)
+            current[event.run] = turn, "failed" if fails(status, event.failure) else status
         elif e.tag_of(event) != "user":
             continue
         elif record in by_run[record.run][:1]:

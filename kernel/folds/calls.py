@@ -1,6 +1,7 @@
 """Which calls are open, whether each may run, and what a reply's stop reason means for them."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
@@ -266,6 +267,7 @@ _WORDS = {
 STOPS = {word: stop for stop, words in _WORDS.items() for word in words.split()}
 
 
+@lru_cache(256)
 def meaning(stop: str | None) -> Stop:
     """A reason that is not known may have cut a call short, but does not fail the run."""
     return STOPS.get((stop or "end").lower(), STOPS["finish_reason_unspecified"])

@@ -45,7 +45,8 @@ class SessionState(Struct):
 
     @property
     def awaits_results(self) -> bool:
-        return bool(self.due) or not all(call.aside for call in self.calls.open.values())
+        calls = self.calls.open
+        return bool(self.due or (calls and not all(call.aside for call in calls.values())))
 
     @property
     def awaits_approval(self) -> bool:
@@ -84,32 +85,14 @@ def state_after(state: SessionState, record: Record) -> SessionState:
             state = SessionState(state.gap, record.run, spoken=state.gap, replied=True)
             state.calls.after_damage = True
         state.gap = 0
-    if is_history(event):
+    if tag in ("reply", "tool_call") or is_history(event):
         _step(state, record, tag)
     return state
 
 
-def status_after(status: Status, event: Event, awaits_results: bool) -> Status:
-    """The status of a run after one more of its steps."""
-    match tag_of(event):
-        case "reply":
-            stop = meaning(getattr(event, "stop", None))
-            if stop.failed:
-                return "failed"
-            return "unfinished" if stop.goes_on or awaits_results else "completed"
-        case "done":
-            return status if awaits_results else "completed"
-        case "failure":
-            stands = status == "completed" and not getattr(event, "overrules", False)
-            return status if stands else "failed"
-        case "user" | "tool_call" | "tool_result" | "decision":
-            return "unfinished"
-    return status
-
-
-def reopens(event: Event, turn: int) -> bool:
-    """Whether it allows a call of a run before the one that began at seq `turn`."""
-    return type(event) is Decision and event.due and event.target < turn
+def fails(status: Status, failure: Event) -> bool:
+    """Whether a `Failure` fails a run with this status. A completed one stands, as a rule."""
+    return status != "completed" or getattr(failure, "overrules", False)
 
 
 def _begins_lost_run(state: SessionState, record: Record, tag: str) -> bool:
@@ -120,37 +103,42 @@ def _begins_lost_run(state: SessionState, record: Record, tag: str) -> bool:
 
 
 def _step(state: SessionState, record: Record, tag: str) -> None:
-    event, seq = record.event, call_of(record.event)
-    closed = state.calls.open.get(seq or 0)
-    state.calls.add(record)
+    event, calls = record.event, state.calls
+    seq = call_of(event) if tag in ("tool_result", "decision") else None
+    before = calls.open.get(seq) if seq else None
+    calls.add(record)
     match tag:
         case "reply":
             stop = meaning(getattr(event, "stop", None))
             state.spoken, state.replied = record.seq, not stop.goes_on
             state.cut_short = stop.fault is not None
+            state.status = "failed" if stop.failed else "completed" if state.done else "unfinished"
         case "done":
             state.spoken, state.replied, state.cut_short = record.seq, True, False
+            state.status = "completed" if state.done else state.status
+        case "failure":
+            state.status = "failed" if fails(state.status, event) else state.status
         case "tool_call":
-            if (opened := state.calls.open.get(record.seq)) and opened.aside:
+            if (opened := calls.open.get(record.seq)) and opened.aside:
                 return
-            state.replied = False
+            state.status, state.replied = "unfinished", False
         case "tool_result":
             answers_nothing = seq is None or seq >= record.seq
-            is_step = not closed.aside if closed else answers_nothing or seq in state.due
+            is_step = not before.aside if before else answers_nothing or seq in state.due
             if state.allowed or state.due:
                 state.allowed, state.due = state.allowed - {seq}, state.due - {seq}
             if not is_step:
                 return
-            state.replied = False
+            state.status, state.replied = "unfinished", False
         case "decision":
             assert type(event) is Decision
             if event.allow and 0 < event.target < state.turn:
                 state.allowed |= {event.target}
-            if reopens(event, state.turn):
+            if event.due and event.target < state.turn:
                 state.due |= {event.target}
-            elif not (closed and closed.aside and not state.calls.open[closed.seq].aside):
-                return
-        case _ if tag != "failure":
+            elif not (before and before.aside and not calls.open[before.seq].aside):
+                return  # Unless it has made an ordinary call of one that its reply had stopped.
+            state.status = "unfinished"
+        case _:
             return
-    awaits = tag in ("reply", "done") and state.awaits_results
-    state.status, state.stepped = status_after(state.status, event, awaits), record.seq
+    state.stepped = record.seq

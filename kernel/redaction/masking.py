@@ -1,7 +1,6 @@
 """Find secrets in text, and mask them in text and in events."""
 
 import re
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -52,9 +51,12 @@ def mask(text: str) -> str:
 
 def redact(event: E) -> E:
     """`event` with its secrets masked. Signatures and the data of media stay as they are."""
-    with suppress(TypeError):  # An event that is not stored yet may hold what JSON cannot.
+    # Not `suppress`, which is slow: every event of a rebuild comes through here.
+    try:
         if not may_hold_secret(dump(event)):
             return event
+    except TypeError:
+        pass  # An event that is not stored yet may hold what JSON cannot.
     if isinstance(event, Extra):
         return replace(event, event=redact(event.event))
     if isinstance(event, Late):
@@ -67,7 +69,8 @@ def redact(event: E) -> E:
 
 def redact_record(record: Record) -> Record:
     """`record` as it may be shown outside its session."""
-    return replace(record, event=redact(record.event))
+    event = redact(record.event)
+    return record if event is record.event else replace(record, event=event)
 
 
 def redact_data(data: Any) -> Any:

@@ -18,7 +18,7 @@ from kernel import events as e
 from kernel.events import Record, tag_of
 from kernel.folds.calls import meaning
 from kernel.folds.history import is_from_a_file, is_rewritten, restated_run
-from kernel.folds.state import SessionState, fold, state_after, status_after
+from kernel.folds.state import SessionState, fails, fold, state_after
 from kernel.inputs import MAX_NAME, MAX_SCORE, RESERVED
 from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
@@ -104,7 +104,7 @@ class _Counter:
         self.views: dict[str, View] = {}
 
     def add(self, record: Record) -> None:
-        at, tag, event = micros(record.at), tag_of(record.event), as_meant(record.event)
+        at, tag, event = micros(record.at), tag_of(record.event), record.event
         if (tally := self.batch.tallies.get(record.session)) is None:
             no_run = Run(at, record.position, record.session, 0, 0, at)
             tally = self.batch.tallies[record.session] = Tally(no_run, at, _NEVER)
@@ -155,6 +155,8 @@ class _Counter:
             tally.state = SessionState(record.seq, record.run)
 
     def reply(self, reply: e.Reply) -> None:
+        if as_meant(reply) is not reply:
+            return
         tally, run = self.tally, self.tally.run
         tally.reply, tally.model = (
             (self.at, self.record.position),
@@ -225,7 +227,7 @@ class _Counter:
         if run is None:
             return
         self.meter.add(self.record, self.at, self.tally, run, late.reply)
-        if late.failure and status_after(run.status, late.failure, False) == "failed":
+        if late.failure and fails(run.status, late.failure):
             run.status, run.answer = "failed", 0
             self._fail(run, late.failure)
 

@@ -22,9 +22,9 @@ from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.prices import COUNTS, requests
 
-from ..stored import escape
+from ..stored import escape, insert_rows
 from . import tables
-from .tables import ModelCall, Run, Sighting, Tally, Witness
+from .tables import Run, Sighting, Tally, Witness
 
 # Far above any real count, and low enough that a sum of them fits the database's integers.
 _MOST_TOKENS = 2**36
@@ -40,7 +40,7 @@ class Meter:
     """Counts the model calls of one batch."""
 
     def __init__(self, journal: Journal) -> None:
-        self._rows: list[ModelCall] = []
+        self._rows: list[tuple[Any, ...]] = []
         self._sightings: list[Sighting] = []
         self._is_from_codex = cache(lambda id: is_from_codex(Stream(journal, id).read))
         self._erased_calls = cache(lambda id: _erased_calls(Stream(journal, id)))
@@ -62,13 +62,13 @@ class Meter:
         parts = requests(spent.model, usage) if usage and usage.inner else [(spent.model, usage)]
         for part, (model, used) in enumerate(parts):
             name, took = escape(model) if model else None, None if part else spent.duration
-            self._rows.append(ModelCall(*place, part, name, took, *_columns(used) if used else ()))
+            self._rows.append((*place, part, name, took, 0, *_columns(used)))
         if spent.response is not None:
             self._sightings.append(_sighting(record, at, tally, spent, reply or Reply("")))
 
     def save(self, connection: Connection) -> None:
         """Store the rows, and set `copy` on the replies of each response that they bear on."""
-        tables.insert(connection, tables.replies, self._rows)
+        insert_rows(connection, tables.replies, self._rows)
         tables.insert(connection, tables.sightings, self._sightings)
         c, keys = tables.sightings.c, list({one.response for one in self._sightings})
         shared = select(c.response).where(c.response.in_(bindparam("keys", expanding=True)))
@@ -94,15 +94,17 @@ def _erased_calls(stream: Stream) -> dict[int, Spent]:
     return {spent.seq: spent for event in events if type(event) is Erasure for spent in event.spent}
 
 
-def _columns(used: Usage) -> tuple[Any, ...]:
-    """The fields of a `ModelCall` from `input` through `usage`."""
+def _columns(used: Usage | None) -> tuple[Any, ...]:
+    """Those from `input` on. The driver is much quicker to bind an empty text than a None."""
+    if used is None:
+        return *[None] * len(COUNTS), "", ""
     counts = _counts(used)
     if min(counts) < 0 or max(counts) > _MOST_TOKENS:
         counts = tuple(min(max(count, 0), _MOST_TOKENS) for count in counts)
     adds_up = used.cached + used.cache_write <= used.input and used.reasoning <= used.output
     is_plain = adds_up and not (used.units or used.partial)
-    whole = None if is_plain else json.dumps(to_builtins(used))
-    return (*counts, used.tier and escape(used.tier), whole)
+    whole = "" if is_plain else json.dumps(to_builtins(used))
+    return (*counts, escape(used.tier) if used.tier else "", whole)
 
 
 def _sighting(record: Record, at: int, tally: Tally, spent: Spent, reply: Reply) -> Sighting:
@@ -114,7 +116,7 @@ def _sighting(record: Record, at: int, tally: Tally, spent: Spent, reply: Reply)
     # A graph passes a reply on to agents that were asked something else.
     is_passed_on = mark_of(reply, "message") is not None
     asked = None if witness or is_passed_on else tally.asked
-    input, output = _columns(spent.usage)[:2] if spent.usage else (None, None)
+    input, output = _columns(spent.usage)[:2]
     where = spent.response or 0, record.position, at, record.session
     said, thread = checksum(reply.text), checksum(mark_of(reply, THREAD))
     return Sighting(*where, witness, spent.duration, input, output, said, asked, thread)

@@ -31,7 +31,6 @@ from .patterns import shape
 
 DAY = 86_400_000_000
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_MICROSECOND = timedelta(microseconds=1)
 
 # `capture` and `timer` each watched a call being made, and so see no response twice. A `restamped`
 # reply came too soon after the event before it for a model to have answered.
@@ -96,7 +95,7 @@ class Call(Place):
     duration: float | None = None
 
 
-class ModelCall(Place):
+class _ModelCall(Place):
     """Part 0 is a reply. Each request that the server made by itself for it is another part.
 
     `usage` is the whole `Usage`, as JSON, if tokens and tier do not say what it costs. A `copy`
@@ -106,15 +105,15 @@ class ModelCall(Place):
     part: int
     model: str | None
     duration: float | None
-    input: int | None = None
-    output: int | None = None
-    cached: int | None = None
-    reasoning: int | None = None
-    cache_write: int | None = None
-    cache_write_1h: int | None = None
-    tier: str | None = None
-    usage: str | None = None
-    copy: int = 0
+    copy: int
+    input: int | None
+    output: int | None
+    cached: int | None
+    reasoning: int | None
+    cache_write: int | None
+    cache_write_1h: int | None
+    tier: str
+    usage: str
 
 
 class Sighting(Struct, gc=False):
@@ -185,7 +184,7 @@ totals = _table("totals", _Totals, rowid=True)
 sessions = _table("sessions", _SessionRow, "session", rowid=True)
 runs = _table("runs", Run, "session", "run")
 calls = _table("calls", Call, "at", "position")
-replies = _table("replies", ModelCall, "at", "position", "part")
+replies = _table("replies", _ModelCall, "at", "position", "part")
 sightings = _table("sightings", Sighting, "response", "position")
 failures = _table("failures", Fault, "at", "position", "kind")
 
@@ -219,7 +218,8 @@ def amend(
 
 
 def micros(at: datetime) -> int:
-    return (at - _EPOCH) // _MICROSECOND
+    since = at - _EPOCH
+    return since.days * DAY + since.seconds * 1_000_000 + since.microseconds
 
 
 def time_of(micros: int) -> datetime:
@@ -252,15 +252,15 @@ def fault(
 
 def label_lines(labels: Mapping[str, float | str]) -> str:
     """A run's tags or scores, each as a JSON list on a line: its name, its text and any number."""
-    return "".join(
-        label_start(name, value) + ("]" if isinstance(value, str) else f",{value}]")
-        for name, value in labels.items()
-    )
+    lines = ""
+    for name, value in labels.items():
+        lines += label_start(name, value) + ("]" if isinstance(value, str) else f",{value}]")
+    return lines
 
 
 def label_start(name: str, value: float | str) -> str:
     """The substring that a run's lines have if it has this label. 1, 1.0 and "1" are the same."""
-    text = value if isinstance(value, str) else str(value).removesuffix(".0")
+    text = value if isinstance(value, str) else str(value + 0).removesuffix(".0")
     return f"\n[{_quoted(name)},{_quoted(text)}"
 
 
@@ -349,8 +349,9 @@ class Batch:
 
     def run(self, session: str, number: int) -> Run | None:
         """The row of a run, which is saved with whatever is changed in it."""
-        # A tally holds the row of its current run, and the two must stay one.
-        self.load([session])
+        if session not in self.tallies:
+            # A tally holds the row of its current run, and the two must stay one.
+            self.load([session])
         if run := self.runs.get((session, number)):
             return run
         wanted = sql.select(runs).where(runs.c.session == session, runs.c.run == number)

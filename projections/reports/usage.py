@@ -143,7 +143,7 @@ def usage_in(connection: Connection, scope: ReportScope, by: str, prices: PriceL
             each = convert(json.loads(whole), Usage)
             cost = prices.cost(name, each, tables.time_of(half_hour * _HALF_HOUR))
             cost, metered = cost and cost * count, 0 if each.partial else metered
-        elif metered and (tariff := tariff_of(name, half_hour, tier and unescape(tier), above)):
+        elif metered and (tariff := tariff_of(name, half_hour, unescape(tier) or None, above)):
             cost = tariff.cost(metered, used)
         if metered and cost is None:
             unpriced.add(name or "(unnamed)")
