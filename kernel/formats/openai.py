@@ -118,7 +118,10 @@ def read_messages(messages: list[Json]) -> list[Event]:
 
 
 def _read(message: Json) -> list[Any]:
-    draft, role = Draft(NAME), message.get("role")
+    role, text = message.get("role"), string(message.get("content"))
+    if text and len(message) == 2 and role in ("user", "assistant"):
+        return [UserTurn(text) if role == "user" else Reply(text)]
+    draft = Draft(NAME)
     if role == "assistant":
         return draft.reply(_assistant(draft, message))
     if role not in ("system", "developer", "user", "tool", "function"):
@@ -141,7 +144,7 @@ def _read(message: Json) -> list[Any]:
 def _lean(event: Any) -> Any:
     """The event without its wire, if that is one of the usual ones."""
     # The wire of a call with a long id shows that a chat server issued it, and so takes it back.
-    if isinstance(event, ToolCall) and len(event.id or "") > _MAX_ID:
+    if event.wire is None or (isinstance(event, ToolCall) and len(event.id or "") > _MAX_ID):
         return event
     return replace(event, wire=None) if event.wire.data in _USUAL else event
 

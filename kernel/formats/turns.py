@@ -123,6 +123,8 @@ class Writer(Struct):
     added: int = 0
     # The call ids that were sent, each with whether it may come again.
     call_ids: dict[str, bool] = {}
+    # Whether a message has had lone surrogates, found as they are added to spare later copies.
+    had_surrogates: bool = False
 
     @property
     def first_release(self) -> bool:
@@ -131,6 +133,7 @@ class Writer(Struct):
 
     def add(self, turns: Iterable[Turn]) -> Self:
         """Write more turns. Their calls are renamed in place, where the format needs that."""
+        unchanged = max(len(self.messages) - 1, 0)
         for turn in [self.opening, *turns] if self.opening and not self.added else turns:
             if isinstance(turn, ModelTurn):
                 self._name_calls(turn)
@@ -142,6 +145,7 @@ class Writer(Struct):
             else:
                 self.system(turn)
             self.added += 1
+        self.had_surrogates |= self.repair and _has_surrogates(self.messages[unchanged:])
         return self
 
     def request(self) -> Json:
@@ -150,10 +154,7 @@ class Writer(Struct):
         if self.repair and self.added and not self.messages:
             self.messages.append(self.from_user(self.placeholder(0)))
         request = {self.key: self.messages, **rest}
-        try:
-            if self.repair:
-                msgspec.json.encode(request, enc_hook=str)
-        except UnicodeEncodeError:
+        if self.repair and _has_surrogates(request if self.had_surrogates else rest):
             # The SDKs encode a request as UTF-8, and would raise here too.
             self.note("text", 0, "lone surrogates were replaced with U+FFFD")
             request = encodable(request)
@@ -277,7 +278,7 @@ class Writer(Struct):
 
     def _name_calls(self, turn: ModelTurn) -> None:
         """Give each call an id and a name that fit. Only earlier calls decide, so prefixes hold."""
-        taken, in_turn = self.call_ids, set[str]()
+        taken, in_turn = self.call_ids, set()
         for spoken in turn.spoken:
             for call in spoken.calls:
                 # If a request was handed in with an id twice, its provider has taken that.
@@ -297,3 +298,11 @@ class Writer(Struct):
                 if self.repair and not self.valid_name.fullmatch(call.name):
                     was, call.name = call.name, re.sub("[^A-Za-z0-9_-]", "_", call.name) or "tool"
                     self.note("call_name", call.seq, f"{was!r} is sent as {call.name!r}")
+
+
+def _has_surrogates(value: object) -> bool:
+    try:
+        msgspec.json.encode(value, enc_hook=str)
+    except UnicodeEncodeError:
+        return True
+    return False

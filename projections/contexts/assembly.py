@@ -37,7 +37,7 @@ from kernel.store.codec import NO_TIME, unshared
 from ..conversation import Conversation
 from ..memory.terms import excerpt
 from .shorten import TEXT_ONLY
-from .tokens import Count, cost, costs, counter
+from .tokens import Count, Meter
 from .window import Prefix, digest_of, salts_of, without_past_tools
 
 Recalled: TypeAlias = tuple[Record, tuple[int, int]]
@@ -143,13 +143,13 @@ class Contents(Struct):
 
 
 def assemble(
-    view: View, receipt: Receipt, contents: Contents, count: Count, kept: Prefix | None = None
+    view: View, receipt: Receipt, contents: Contents, meter: Meter, kept: Prefix | None = None
 ) -> tuple[Context, Prefix]:
     """The context, and the prefix to be `kept` for the next one.
 
     A receipt that has no digest yet gets one, and its count of tokens.
     """
-    history, shortened, left_out = contents.history, contents.shortened, set[int]()
+    history, shortened, left_out = contents.history, contents.shortened, set()
     if not receipt.past_tools:
         history = without_past_tools(history)
         left_out = {record.seq for record in contents.history} - {record.seq for record in history}
@@ -159,7 +159,8 @@ def assemble(
     current = last_run(body)
 
     # The messages that are added `ahead` of the history, each with what is digested for it.
-    ahead, late = dict[str, bytes](), dict[str, bytes]()
+    ahead: dict[str, bytes] = {}
+    late: dict[str, bytes] = {}
     if message := contents.notes.message:
         ahead[message.text] = contents.notes.stand_in
     if (summary := contents.summary) and (text := contents.summary_text):
@@ -179,7 +180,7 @@ def assemble(
     # What is recalled, and the current run's tools if past ones are left out, will not come again.
     lasting = len(before) if late or not receipt.past_tools else len(records)
     empty = Prefix(receipt.version, min([receipt.seen, *changed]), ahead | late, [*ahead.values()])
-    whole, start = empty.through(view, records, lasting, count, kept)
+    whole, start = empty.through(view, records, lasting, meter, kept)
 
     digest = digest_of(whole.hash, receipt.version)
     # A later release may have written the same events in other words.
@@ -187,13 +188,13 @@ def assemble(
     if not receipt.digest:
         receipt = replace(receipt, digest=digest, tokens=whole.tokens)
     basis = Basis(view.id, receipt, summary if receipt.summary == 0 else None)
-    parts = partial(_parts, receipt, contents, whole, count)
+    parts = partial(_parts, receipt, contents, whole, meter)
     return Context(whole, start, parts, basis, exact), start
 
 
-def _parts(receipt: Receipt, contents: Contents, request: Prefix, count: Count) -> list[Part]:
+def _parts(receipt: Receipt, contents: Contents, request: Prefix, meter: Meter) -> list[Part]:
     """The opening, the notes, what became of the old history, and then each event after it."""
-    events, prices = [], costs(request.sent, count)
+    events, prices = [], meter.costs(request.sent)
     for given, sent, tokens in zip(request.given, request.sent, prices, strict=True):
         if sent.seq and ((tag := tag_of(sent.event)) in SENT or tag == "damaged"):
             fate, why = _fate(sent, receipt, contents, stripped=sent != given)
@@ -209,7 +210,7 @@ def _parts(receipt: Receipt, contents: Contents, request: Prefix, count: Count) 
 
     if message := contents.notes.message:
         why = f"{sum(len(seqs) for _, seqs in contents.notes.places)} in force"
-        parts.append(Part(None, None, "notes", "added", why, cost(message, count)))
+        parts.append(Part(None, None, "notes", "added", why, meter.cost(message)))
     if receipt.notes_left_out:
         why = f"{receipt.notes_left_out} over their share of the budget"
         parts.append(Part(None, None, "notes", "dropped", why, 0))
@@ -219,13 +220,13 @@ def _parts(receipt: Receipt, contents: Contents, request: Prefix, count: Count) 
     if (summary := contents.summary) and (text := contents.summary_text):
         why, covered = f"{why_cut}; summary by {summary.by}", summary.upto
         why += "" if receipt.summary_length is None else ", shortened to fit"
-        tokens = cost(summary_message(text), count)
+        tokens = meter.cost(summary_message(text))
         parts.append(Part(1, covered, "history", "summarised", why, tokens))
     if receipt.cut > covered:
         parts.append(Part(covered + 1, receipt.cut, "history", "dropped", why_cut, 0))
     if recalled := contents.recalled:
         why = "relevant: " + ", ".join(f"{record.session} {record.seq}" for record, _ in recalled)
-        part = Part(None, None, "recalled", "added", why, cost(recalled_message(recalled), count))
+        part = Part(None, None, "recalled", "added", why, meter.cost(recalled_message(recalled)))
         turns = [at for at, each in enumerate(events) if each.kind == "user"]
         events.insert(max(turns, default=0), part)
     return parts + events
@@ -276,37 +277,35 @@ def _stand_in(view: View, message: UserTurn, sources: Sequence[Record]) -> bytes
 
 
 def notes_of(
-    view: View, chosen: list[Record], left_out: int, count: Count, *, dated: bool = True
+    view: View, chosen: list[Record], left_out: int, meter: Meter, *, dated: bool = True
 ) -> Notes:
     if not chosen:
         return Notes(left_out=left_out)
     by_session = groupby(sorted((r.session, r.seq) for r in chosen), lambda place: place[0])
     places = tuple((session, tuple(seq for _, seq in found)) for session, found in by_session)
     message = _notes_message(chosen) if dated else undated(_notes_message(chosen))
-    return Notes(places, message, _stand_in(view, message, chosen), cost(message, count), left_out)
+    return Notes(places, message, _stand_in(view, message, chosen), meter.cost(message), left_out)
 
 
-def notes_within(
-    view: View, user: str | None, room: int | None, given_count: Count | None
-) -> Notes:
+def notes_within(view: View, user: str | None, room: int | None, count: Count | None) -> Notes:
     """The notes that fit, the user's own and the newest first."""
     project, own = saved.stamps(journal := view.journal, user).values()
     if project == own == saved.NO_NOTES:
         return Notes()
     # Users who have no notes of their own all get the same.
     place = ("chosen notes", None if own == saved.NO_NOTES else user)
-    key, kept = (project, own, room, given_count), journal.cache.get(place)
+    key, kept = (project, own, room, count), journal.cache.get(place)
     if kept and kept[0] == key:
         return cast(Notes, kept[1])
-    notes, count = saved.in_force(journal, user)[::-1], counter(given_count)
-    chosen = notes if room is None else _within(notes, _notes_message, room, count)
-    made = notes_of(view, chosen, len(notes) - len(chosen), count)
+    notes, meter = saved.in_force(journal, user)[::-1], Meter(count)
+    chosen = notes if room is None else _within(notes, _notes_message, room, meter)
+    made = notes_of(view, chosen, len(notes) - len(chosen), meter)
     journal.cache.put(place, (key, made), size_of(chosen))
     return made
 
 
 def recalled_within(
-    stream: Stream, question: str, before: int, pin: Record | None, room: int, count: Count
+    stream: Stream, question: str, before: int, pin: Record | None, room: int, meter: Meter
 ) -> list[Recalled]:
     """The most relevant turns that fit, read from the log so that `explain` finds the same."""
     from ..memory.search import recall
@@ -318,19 +317,19 @@ def recalled_within(
         and record != pin
         and excerpt(record.event, hit.span).strip("…")
     ]
-    return _within(found, recalled_message, room, count)
+    return _within(found, recalled_message, room, meter)
 
 
 def _within(
-    items: list[T], message: Callable[[list[T]], UserTurn], room: int, count: Count
+    items: list[T], message: Callable[[list[T]], UserTurn], room: int, meter: Meter
 ) -> list[T]:
-    heading = cost(message([]), count)
+    heading = meter.cost(message([]))
     chosen, left = [], room - heading
     for item in items:
-        if (price := cost(message([item]), count) - heading) <= left:
+        if (price := meter.cost(message([item])) - heading) <= left:
             chosen.append(item)
             left -= price
-    while chosen and cost(message(chosen), count) > room:
+    while chosen and meter.cost(message(chosen)) > room:
         chosen.pop()
     return chosen
 

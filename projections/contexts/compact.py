@@ -32,7 +32,7 @@ from .assembly import Context
 from .context import context
 from .plan import Step, cut_keeping, steps_of, summary_size
 from .summary import summarise, without_memory
-from .tokens import estimate, start_of
+from .tokens import Meter, estimate, start_of
 from .window import leading, pin_for, summary_of, without_leading
 
 SUMMARY_PROMPT = """\
@@ -101,7 +101,7 @@ def compact(
     stored = summary_of(view.summary())
     previous, after = (stored.text, stored.upto) if stored else ("", 0)
     records = without_leading(view.history(after), leading(view, after))
-    steps = steps_of(records, pin_for(view, records, after, stored), estimate)
+    steps = steps_of(records, pin_for(view, records, after, stored), Meter())
     if estimate(previous) + sum(step.cost for step in steps) <= over:
         return None
     start = min(cut_keeping(steps, 0, len(steps), keep), _first_open(steps, view))

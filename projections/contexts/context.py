@@ -27,7 +27,7 @@ from .assembly import (
 from .plan import Bulky, Plan, plan_for, summary_size
 from .shorten import TEXT_ONLY, shortened_as
 from .summary import summarise, without_memory
-from .tokens import Count, cost, counter, estimate, fitted
+from .tokens import Meter, estimate, fitted
 from .window import Window, summary_of
 
 _SMALL_NOTES = 400
@@ -68,7 +68,7 @@ def context(
     for name, value in ("budget", budget), ("turns", turns):
         if value is not None:
             check_count(name, value)
-    view, counted = stream.now(), counter(count)
+    view, meter = stream.now(), Meter(count)
     require_model_turn(view)
     receipt = Receipt(
         view.seq,
@@ -82,13 +82,13 @@ def context(
     options, window = (count, summary, read_result), view.derived.pop("window", None)
     if window is None or window.options != options or window.seen > view.seq:
         window = Window(options)
-    window.advance(view, receipt, counted, summarising=summary)
+    window.advance(view, receipt, meter, summarising=summary)
 
     room, turn = _room(window, budget), window.steps[-1].turn_cost
     user = stream.user or (view.head and view.head.user) or None
     share = room and _room_for_notes(room, turn)
     noted = notes_within(view, user, share, count) if notes else Notes()
-    builder = _Builder(stream, view, window, receipt, counted, noted, summary)
+    builder = _Builder(stream, view, window, receipt, meter, noted, summary)
     made = (
         builder.unlimited(recall) if room is None else builder.within(room - noted.tokens, recall)
     )
@@ -122,7 +122,7 @@ class _Builder(Struct):
     view: View
     window: Window
     receipt: Receipt
-    count: Count
+    meter: Meter
     notes: Notes
     summarising: bool
 
@@ -153,7 +153,7 @@ class _Builder(Struct):
         summary, length, text = self._sent_summary(cut, pin, plan)
         recalled = []
         if recall_room > 0 and turn and (question := getattr(turn.event, "text", "")):
-            recalled = recalled_within(self.stream, question, cut + 1, pin, recall_room, self.count)
+            recalled = recalled_within(self.stream, question, cut + 1, pin, recall_room, self.meter)
         stored = window.stored.seq if window.stored and summary is window.stored.event else 0
         receipt = replace(
             self.receipt,
@@ -171,7 +171,7 @@ class _Builder(Struct):
         contents = Contents(
             window.opening, self.notes, summary, text, pin, history, events, recalled
         )
-        made, window.prefix = assemble(self.view, receipt, contents, self.count, window.prefix)
+        made, window.prefix = assemble(self.view, receipt, contents, self.meter, window.prefix)
         return made
 
     def _short(self, bulky: Bulky, cap: int) -> tuple[int, ToolResult | UserTurn]:
@@ -181,7 +181,7 @@ class _Builder(Struct):
             if bulky.bare is not None and bulky.bare <= cap:
                 bulky.short = cap, TEXT_ONLY, make(TEXT_ONLY)
             else:
-                bulky.short = cap, *fitted(make, partial(cost, count=self.count), cap)
+                bulky.short = cap, *fitted(make, self.meter.cost, cap)
         return bulky.short[1:]
 
     def _stored_cost(self) -> int | None:
@@ -228,7 +228,7 @@ class _Builder(Struct):
         return Summary(text, cut, turn=pin.seq if pin else None) if text else None
 
     def _fitted(self, make: Callable[[int], str], room: int) -> tuple[int, str]:
-        return fitted(make, self._summary_cost, room, cost(summary_message(""), self.count) + 1)
+        return fitted(make, self._summary_cost, room, self.meter.cost(summary_message("")) + 1)
 
     def _summary_cost(self, text: str) -> int:
-        return cost(summary_message(text), self.count) if text else 0
+        return self.meter.cost(summary_message(text)) if text else 0

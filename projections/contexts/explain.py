@@ -37,7 +37,7 @@ from ..wording import command_line
 from .assembly import Contents, Context, Fate, Part, assemble, notes_of
 from .shorten import shortened_as
 from .summary import summarise
-from .tokens import cost, counter, estimate, weights_of
+from .tokens import Meter, estimate, weights_of
 from .window import leading, opening, salts_of, summary_of, turn_at, without_leading
 
 
@@ -58,7 +58,7 @@ def explain(chat: Session, seq: int) -> Context:
         return sent
     if not (record and isinstance(record.event, Reply) and (receipt := record.event.receipt)):
         raise _no_receipt(stream.id, seq, record)
-    view, count = stream.at(receipt.seen), counter(weights_of(receipt.version)(estimate))
+    view, meter = stream.at(receipt.seen), Meter(weights_of(receipt.version)(estimate))
     first = leading(view)
     history = without_leading(view.history(receipt.cut), first)
     if old := receipt.version == receipts_v1.VERSION:
@@ -83,7 +83,7 @@ def explain(chat: Session, seq: int) -> Context:
     ]
     contents = Contents(
         opening=opening(view, first),
-        notes=notes_of(view, notes, receipt.notes_left_out, count, dated=receipt.dated),
+        notes=notes_of(view, notes, receipt.notes_left_out, meter, dated=receipt.dated),
         summary=summary,
         summary_text=text,
         pin=turn_at(view, receipt.turn),
@@ -96,7 +96,7 @@ def explain(chat: Session, seq: int) -> Context:
             and searchable_text(record.event)
         ],
     )
-    context, _ = assemble(view, receipt, contents, count)
+    context, _ = assemble(view, receipt, contents, meter)
     context.settings = settings_at(stream.at(seq))
     return context
 
@@ -151,11 +151,11 @@ class Captured(Context):
                 f'The request at event {seq} of session "{stream.id}" is erased or damaged. '
                 "Pick another reply."
             )
-        items, count = items_of(requests), counter(None)
+        items, meter = items_of(requests), Meter()
         stored = {record.seq: record for record in _read(stream, {*map(seq_of, items)} - {0})}
         records, parts = requested(requests[-1], items, stored)
         parts = [
-            replace(p, tokens=cost(r.event, count)) for p, r in zip(parts, records, strict=True)
+            replace(p, tokens=meter.cost(r.event)) for p, r in zip(parts, records, strict=True)
         ]
         self._records, self._parts, self.format = tuple(records), tuple(parts), sent.format
         self.tokens, self.budget = sum(part.tokens for part in parts), None

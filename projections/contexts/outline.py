@@ -1,27 +1,32 @@
-"""Choose the pieces that tell the most for their tokens, and write them out in order.
+"""An outline: prose and JSON in small pieces, of which the most telling are written out.
 
-Break prose and JSON into small pieces, and say what each is worth remembering for.
+Summaries and shortened results are outlines. Receipts name them only by their length, so a change
+to what is chosen here needs a new `RECEIPT_VERSION`.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from heapq import heapify, heappop, heappush
-from itertools import chain, count
+from itertools import chain, count, islice, takewhile
 
 from msgspec import Struct
 
 from .tokens import weight
 
-ID = 10.0
-_WORD_LIKE_ID = 7.0
-_SHORT_ID = 6.5
-DATE = 6.0
-AMOUNT = 2.0
-
+# What a word is worth remembering for. From a date up, it counts as an id.
+_ID, _WORD_LIKE_ID, _SHORT_ID, _DATE, _AMOUNT = 10.0, 7.0, 6.5, 6.0, 2.0
+# The marks in a tool's line.
+AGAIN, GIVEN, OUTPUT, GROUPS, FIELDS, VALUES = "Again", " with ", " → ", " | ", "; ", ", "
+_VALUES_PER_LABEL = 4
+# After this many of a kind the next is worth half, so that no list crowds out the rest.
+_SAMENESS = 24
 _LONGEST_SENTENCE = 200
 _NESTED = (dict, list)
+_STOPS = (".", "!", "?", "。")
 _INSIDE = r"[A-Za-z0-9_@./:+#-]"
 # Plain words are worth nothing, so a run of them is passed over at once and found as "".
 _WORD = re.compile(
@@ -33,7 +38,7 @@ _FIGURE = re.compile(
     r"|(?P<date>\d{4}[-./]\d\d?[-./]\d\d?|\d\d?/\d\d?/\d{2,4})"
     r"|[$€£₩].*|\d{1,3}(?:,\d{3})*|[\d,]+\.\d+|\d{1,3}-?[a-z]{1,7}|\d+000"
 )
-_FIGURE_WORTH: dict[str | None, float] = {"time": AMOUNT / 3, "date": DATE}
+_FIGURE_WORTH: dict[str | None, float] = {"time": _AMOUNT / 3, "date": _DATE}
 _NAMED = re.compile(r"\S+@\S+|[A-Z]{5,12}|\S*/\S+\.\w+|https?:.*")
 _DIGITS = re.compile(r"\d\d*")  # `re` scans faster for this than for \d+.
 # For text whose spaces are single.
@@ -46,137 +51,27 @@ _OUTCOME_LABEL = re.compile(r"error|status|message|result|reason|answer|상태|�
 
 
 class Piece(Struct, eq=False, gc=False):
-    """A sentence, or a value under its `label`.
-
-    `facts` are what it tells, each with its worth. Pieces of one `group` came from one object
-    or list item, and the first that `names` an id says which.
-    """
+    """A sentence, or a value under its `label`, and what it `cost`s to write."""
 
     text: str
-    facts: dict[str, float]
-    label: str = ""
+    cost: float
+    # What it is one more of: its label, or else its shape.
+    kind: str
+    # Its ids and dates with their worth, and the worth of its other figures together.
+    ids: dict[str, float]
+    figures: float
+    # A group came from one object or list item. Its first piece that `names` an id says which.
+    names: bool
     group: int = 0
-    names: bool = False
-
-
-def facts_in(text: str) -> dict[str, float]:
-    """The ids, dates and amounts in `text`."""
-    facts = {}
-    for word in _WORD.findall(text):
-        if word and word not in facts and (worth := _worth(word)):
-            facts[word] = worth
-    return facts
-
-
-def _worth(word: str) -> float:
-    if len(word) > 120:
-        return 0
-    if not _DIGITS.search(word):
-        return _WORD_LIKE_ID if len(word) > 4 and _NAMED.fullmatch(word) else 0
-    if figure := _FIGURE.fullmatch(word):
-        return _FIGURE_WORTH.get(figure.lastgroup, AMOUNT)
-    return _SHORT_ID if len(word) < 5 else ID
-
-
-def shape(text: str) -> str:
-    """`text` without its numbers, to tell when much the same is said again."""
-    return _DIGITS.sub("0", text)
-
-
-def sentences(text: str) -> Iterator[str]:
-    """The sentences of `text`, each on one line. A long one comes in parts."""
-    if "\n" in text or "*" in text or "`" in text or not text[:1].isalpha():
-        text = _MARKUP.sub("", text)
-    for line in text.splitlines():
-        for sentence in _SENTENCE_END.split(" ".join(line.split())):
-            start = 0
-            while len(sentence) - start > _LONGEST_SENTENCE * 1.25:
-                low, high = start + _LONGEST_SENTENCE // 3, start + _LONGEST_SENTENCE
-                end = sentence.rfind(", ", low, high) + 1 or sentence.rfind(" ", low, high) + 1
-                yield sentence[start : end or high].strip()
-                start = end or high
-            if rest := sentence[start:].strip():
-                yield rest
-
-
-def prose(text: str) -> Iterator[Piece]:
-    """Its sentences. List items that follow one with an id are taken to be about that id."""
-    group, groups = 0, count(1)
-    for sentence in sentences(text):
-        facts = facts_in(sentence)
-        names = bool(facts) and max(facts.values()) > DATE
-        if is_whole(sentence):
-            group = 0
-        elif names:
-            group = next(groups)
-        yield Piece(sentence, facts, "", group, names)
-
-
-def is_whole(sentence: str) -> bool:
-    return sentence.endswith((".", "!", "?", "。"))
-
-
-def field(label: str, text: str, group: int) -> Piece:
-    """One value of a tool's arguments or output."""
-    if label.endswith(_ID_ENDINGS) and text and " " not in text and _ID_LABEL.search(label):
-        return Piece(text, {text: ID}, label, group, True)
-    facts = facts_in(text)
-    worth = facts.get(text, 0.0)
-    if worth == _SHORT_ID and label:
-        facts[text] = worth = AMOUNT  # Under a label that names no id, 1250 is a quantity.
-    return Piece(text, facts, label, group, worth > DATE)
-
-
-def is_outcome(piece: Piece) -> bool:
-    return not piece.group and bool(_OUTCOME_LABEL.search(piece.label.lower()))
-
-
-def fields(value: object) -> Iterator[Piece]:
-    """The values in what `json.loads` gave, each labelled by its key."""
-    return _fields(value, "", 0, count(1))
-
-
-def _fields(value: object, label: str, group: int, groups: Iterator[int]) -> Iterator[Piece]:
-    if isinstance(value, dict):
-        in_table = label and _is_table(value)
-        for key, item in value.items():
-            name = (key if key.isidentifier() else "_".join(key.replace("=", " ").split()))[:40]
-            if isinstance(item, _NESTED) and _worth(name) >= DATE:
-                own = next(groups)
-                yield field(label or "id", name, own)
-                yield from _fields(item, label, own, groups)
-                continue
-            if label and (in_table or name in _VAGUE_LABELS):
-                name = f"{label.rpartition('.')[2]}.{name}"
-            yield from _fields(item, name, group, groups)
-    elif isinstance(value, list):
-        for item in value:
-            own = next(groups) if isinstance(item, _NESTED) else group
-            yield from _fields(item, label, own, groups)
-    elif isinstance(value, str):
-        if " " in value or "\n" in value:
-            for sentence in sentences(value):
-                yield field(label, sentence, group)
-        elif value:
-            yield field(label, " ".join(value[:200].split()), group)
-    elif value is not None:
-        yield field(label, str(value).lower(), group)
-
-
-def _is_table(value: dict[object, object]) -> bool:
-    """Whether its keys only make sense under their parent, as in prices: {economy: 121}."""
-    return {int, float, bool}.issuperset(map(type, value.values()))
-
-
-AGAIN = "Again"
-GIVEN = " with "
-OUTPUT = " → "
-GROUPS = " | "
-FIELDS = "; "
-VALUES = ", "
-_VALUES_PER_LABEL = 4
-# After this many of a kind the next is worth half, so that no list crowds out the rest.
-_SAMENESS = 24
+    label: str = ""
+    is_outcome: bool = False
+    # What it tells, each with its worth, once its line is appraised.
+    facts: dict[str, float] = {}
+    # The pieces that it makes no sense without: a price needs the id of its item.
+    needs: tuple["Piece", ...] = ()
+    # Its place in the outline.
+    line: int = 0
+    index: int = 0
 
 
 class Line(Struct):
@@ -185,6 +80,15 @@ class Line(Struct):
     head: str
     pieces: list[Piece]
     arguments: list[Piece] | None = None
+
+    def __post_init__(self) -> None:
+        subject = tuple([piece for piece in self.arguments or () if piece.names][:1])
+        for side in self.arguments or [], self.pieces:
+            anchors = {p.group: (*subject, p) for p in reversed(side) if p.names and p.group}
+            for piece in side:
+                piece.needs = needs = anchors.get(piece.group, subject)
+                if piece.names and piece in needs:
+                    piece.needs = tuple([other for other in needs if other is not piece])
 
 
 def outline(
@@ -195,11 +99,10 @@ def outline(
     Each list of `favoured` pieces comes with a share of the limit that no other can take.
     """
     choice = _Choice(lines)
+    hopeful = list(chain(*choice.by_line))
     for share, pieces in favoured:
-        if first := set(pieces):
-            choice.spend(limit * share, [o for o in choice.options if o.piece in first])
-    text = choice.text() if choice.chosen else ""
-    hopeful = list(choice.options)
+        choice.spend(limit * share, pieces)
+    text = choice.text()
     # Costs are guessed high, as pieces share their labels; later rounds spend what that saved.
     for _ in range(3):
         if not choice.spend(limit - weight(text), hopeful):
@@ -212,85 +115,47 @@ def outline(
     return text
 
 
-def anchors(line: Line) -> Iterator[tuple[Piece, list[Piece]]]:
-    """Each piece with those it makes no sense without: a price needs the id of its item."""
-    subject = [piece for piece in line.arguments if piece.names][:1] if line.arguments else []
-    for side in line.arguments or (), line.pieces:
-        of_group: dict[int, list[Piece]] = {}
-        for piece in side:
-            if piece.names and piece.group and piece.group not in of_group:
-                of_group[piece.group] = [*subject, piece]
-        for piece in side:
-            needs = of_group.get(piece.group, subject)
-            if piece.names and piece in needs:
-                needs = [other for other in needs if other is not piece]
-            yield piece, needs
-
-
-class _Option(Struct, gc=False):
-    """A piece of a `line`. Its `cost` leaves out the line's head and what it `needs`."""
-
-    index: int
-    line: int
-    piece: Piece
-    needs: list[Piece]
-    kind: str
-    cost: float
-
-
 class _Choice:
     """Greedy budgeted coverage: a fact counts once, wherever it is told most cheaply."""
 
     def __init__(self, lines: list[Line]) -> None:
-        self.lines = lines
-        self.options: list[_Option] = []
-        # What is still to pay for each line's head and for each piece.
+        self.lines, indexes = lines, count()
+        self.by_line = [[*(line.arguments or ()), *line.pieces] for line in lines]
+        # What is still to pay for each line's head.
         self.heads = [weight(line.head) + (1 if line.arguments is None else 3) for line in lines]
-        self.unpaid: dict[Piece, float] = {}
-        self.in_line: list[list[_Option]] = []
-        self.needing: dict[Piece, list[_Option]] = defaultdict(list)
-        weigh = cache(weight)  # Labels repeat. Only for this call: erased text must not stay.
-        for number, line in enumerate(lines):
-            start = len(self.options)
-            for index, (piece, needs) in enumerate(anchors(line), start):
-                label, text = piece.label, piece.text
-                joint = 1.2 if label else 0.3 if is_whole(text) else 1.4
-                self.unpaid[piece] = cost = weigh(label) + weigh(text) + joint
-                option = _Option(index, number, piece, needs, label or shape(text), cost)
-                self.options.append(option)
-                if needs:  # Any need before the last is paid for with the line's head.
-                    self.needing[needs[-1]].append(option)
-            self.in_line.append(self.options[start:])
+        self.needing: dict[Piece, list[Piece]] = defaultdict(list)
+        for number, pieces in enumerate(self.by_line):
+            for piece in pieces:
+                piece.line, piece.index = number, next(indexes)
+                if piece.needs:  # Any need before the last is paid for with the line's head.
+                    self.needing[piece.needs[-1]].append(piece)
         self.chosen: dict[Piece, float] = {}
         self.told: set[str] = set()
         self.alike: dict[str, int] = defaultdict(int)
         self.sameness: dict[str, float] = {}
 
-    def spend(self, limit: float, hopeful: list[_Option]) -> bool:
-        """Choose more of the `hopeful` options for `limit` tokens, and say if there were any."""
-        before, options = len(self.chosen), self.options
+    def spend(self, limit: float, hopeful: list[Piece]) -> bool:
+        """Choose more of the `hopeful` pieces for `limit` tokens, and say if there were any."""
+        before, ranked = len(self.chosen), self._ranked
         if limit < 5:
             return False
         # What has no worth or no room now will have none in a later round.
-        ranks = [self._ranked(option) for option in hopeful if option.cost <= limit]
-        queue = [rank for rank in ranks if rank[0] and rank[2] <= limit]
-        hopeful[:] = [options[index] for _, index, _ in queue]
+        queue = [rank for rank in ranked(hopeful, limit) if rank[2] <= limit]
+        hopeful[:] = [rank[3] for rank in queue]
         heapify(queue)
         while queue and limit > 2:
-            promised, index, _ = heappop(queue)
-            if options[index].cost > limit:
+            promised, _, _, piece = heappop(queue)
+            if piece.cost > limit:
                 # The room is running out: drop at once all that can no longer fit.
-                queue = [rank for rank in queue if options[rank[1]].cost <= limit]
-                heapify(queue)
-                continue
-            density, _, cost = now = self._ranked(options[index])
-            if density > promised * 0.9 and density:
-                heappush(queue, now)
-            elif density and cost <= limit:
-                limit -= cost
-                for cheaper in self._take(options[index]):
-                    if cheaper.cost <= limit and (now := self._ranked(cheaper))[0]:
-                        heappush(queue, now)
+                heapify(queue := [rank for rank in queue if rank[3].cost <= limit])
+            elif piece not in self.chosen:
+                for rank in ranked([piece], limit):
+                    if rank[0] > promised * 0.9:
+                        heappush(queue, rank)
+                    elif rank[2] <= limit:
+                        limit -= rank[2]
+                        for cheaper in ranked(self._take(piece), limit):
+                            heappush(queue, cheaper)
         return len(self.chosen) > before
 
     def text(self) -> str:
@@ -303,39 +168,43 @@ class _Choice:
                 last = line.head
         return "\n".join(written)
 
-    def _ranked(self, option: _Option) -> tuple[float, int, float]:
-        gain, facts = 0.0, option.piece.facts
-        for fact in facts:
-            if fact not in self.told:
-                gain += facts[fact]
-        if not gain:
-            return 0.0, option.index, 0.0
-        cost = self.heads[option.line]
-        for other in option.needs:
-            cost += self.unpaid[other]
-        cost += option.cost
-        return -gain / cost / self.sameness.get(option.kind, 1.0), option.index, cost
+    def _ranked(self, pieces: list[Piece], limit: float) -> list[tuple[float, int, float, Piece]]:
+        """Those that may fit and tell something new: minus worth per token, place, full cost."""
+        told, chosen, heads, sameness, ranks = self.told, self.chosen, self.heads, self.sameness, []
+        for piece in pieces:
+            if piece.cost > limit:
+                continue
+            gain, facts, cost = 0.0, piece.facts, heads[piece.line]
+            for fact in facts:
+                if fact not in told:
+                    gain += facts[fact]
+            if gain:
+                for other in piece.needs:
+                    if other not in chosen:
+                        cost += other.cost
+                cost += piece.cost
+                density = -gain / cost / sameness.get(piece.kind, 1.0)
+                ranks.append((density, piece.index, cost, piece))
+        return ranks
 
-    def _take(self, option: _Option) -> list[_Option]:
-        """Choose an option, and return those whose head or anchor it has paid for."""
-        self.alike[option.kind] += 1
-        self.sameness[option.kind] = 1 + (self.alike[option.kind] / _SAMENESS) ** 2
-        cheaper: list[_Option] = []
-        for part in (*option.needs, option.piece):
+    def _take(self, piece: Piece) -> list[Piece]:
+        """Choose a piece, and return those whose head or anchor it has paid for."""
+        self.alike[piece.kind] += 1
+        self.sameness[piece.kind] = 1 + (self.alike[piece.kind] / _SAMENESS) ** 2
+        cheaper: list[Piece] = []
+        for part in (*piece.needs, piece):
             if part not in self.chosen:
-                self.chosen[part], self.unpaid[part] = self.unpaid[part], 0.0
+                self.chosen[part] = part.cost
                 self.told.update(part.facts)
                 cheaper += self.needing.get(part, [])
-        if self.heads[option.line]:
-            self.heads[option.line] = 0.0
-            return self.in_line[option.line]
-        return cheaper
+        opens_line, self.heads[piece.line] = self.heads[piece.line], 0.0
+        return self.by_line[piece.line] if opens_line else cheaper
 
 
 def _body(line: Line, chosen: Container[Piece]) -> str:
     pieces = [piece for piece in line.pieces if piece in chosen]
     if line.arguments is None:
-        said = "".join(piece.text + (" " if is_whole(piece.text) else " · ") for piece in pieces)
+        said = "".join([p.text + (" " if p.text.endswith(_STOPS) else " · ") for p in pieces])
         return said.removesuffix(" · ").rstrip()
     given = _listed([piece for piece in line.arguments if piece in chosen])
     output = _listed(pieces)
@@ -346,16 +215,9 @@ def _listed(pieces: list[Piece]) -> str:
     groups: dict[int, list[Piece]] = {}
     for piece in pieces:
         groups.setdefault(piece.group, []).append(piece)
-    text: list[str] = []
-    last: Piece | None = None
-    listed = 0
+    text, last, listed = "", None, 0
     for piece in chain(*groups.values()):
-        if last is None:
-            gap = ""
-        elif piece.group == last.group:
-            gap = FIELDS
-        else:
-            gap = GROUPS
+        gap = "" if last is None else FIELDS if piece.group == last.group else GROUPS
         if (
             last
             and piece.label == last.label != ""
@@ -363,10 +225,170 @@ def _listed(pieces: list[Piece]) -> str:
             and " " not in piece.text + last.text
             and (gap == FIELDS or len(groups[piece.group]) == len(groups[last.group]) == 1)
         ):
-            text += [VALUES, piece.text]
-            listed += 1
+            text, listed = text + VALUES + piece.text, listed + 1
         else:
-            text += [gap, f"{piece.label}={piece.text}" if piece.label else piece.text]
+            text += f"{gap}{piece.label}={piece.text}" if piece.label else gap + piece.text
             listed = 1
         last = piece
-    return "".join(text)
+    return text
+
+
+def sentence(text: str, telling: str | None = None) -> Piece:
+    """A piece of prose. Its ids and figures are those in `telling`, by default all of its own."""
+    words = _words_in(text if telling is None else telling)
+    cost = weight(text) + (0.3 if text.endswith(_STOPS) else 1.4)
+    names = bool(words) and max(words.values()) > _DATE
+    return Piece(text, cost, shape(text), *_ids_and_figures(words), names)
+
+
+def _ids_and_figures(words: dict[str, float]) -> tuple[dict[str, float], float]:
+    ids, figures = {}, []
+    for word, worth in words.items():
+        if worth < _DATE:
+            figures.append(worth)
+        else:
+            # An id cannot be worked out again, and a long one is needed no less than a short one.
+            ids[word] = worth * (1 + min(weight(word), 15) / 4)
+    return ids, sum(figures)
+
+
+def _words_in(text: str) -> dict[str, float]:
+    """The ids, dates and amounts in `text`, with their worth."""
+    words = {}
+    for word in _WORD.findall(text):
+        if word and word not in words and (worth := _worth(word)):
+            words[word] = worth
+    return words
+
+
+def ids_in(text: str) -> dict[str, float]:
+    return {word: worth for word, worth in _words_in(text).items() if worth >= _DATE}
+
+
+def _worth(word: str) -> float:
+    if len(word) > 120:
+        return 0
+    if not _DIGITS.search(word):
+        return _WORD_LIKE_ID if len(word) > 4 and _NAMED.fullmatch(word) else 0
+    if figure := _FIGURE.fullmatch(word):
+        return _FIGURE_WORTH.get(figure.lastgroup, _AMOUNT)
+    return _SHORT_ID if len(word) < 5 else _ID
+
+
+def shape(text: str) -> str:
+    """`text` without its numbers, to tell when much the same is said again."""
+    return _DIGITS.sub("0", text)
+
+
+def sentences(text: str) -> Iterator[str]:
+    """The sentences of `text`, each on one line. A long one comes in parts."""
+    if "\n" in text or "*" in text or "`" in text or not text[:1].isalpha():
+        text = _MARKUP.sub("", text)
+    for line in text.splitlines():
+        for whole in _SENTENCE_END.split(" ".join(line.split())):
+            start = 0
+            while len(whole) - start > _LONGEST_SENTENCE * 1.25:
+                low, high = start + _LONGEST_SENTENCE // 3, start + _LONGEST_SENTENCE
+                end = whole.rfind(", ", low, high) + 1 or whole.rfind(" ", low, high) + 1
+                yield whole[start : end or high].strip()
+                start = end or high
+            if rest := whole[start:].strip():
+                yield rest
+
+
+def prose(text: str, most: int) -> list[Piece]:
+    """Its first sentences. List items that follow one with an id are taken to be about that id."""
+    pieces, group, groups = [*map(sentence, islice(sentences(text), most))], 0, count(1)
+    for piece in pieces:
+        group = 0 if piece.text.endswith(_STOPS) else next(groups) if piece.names else group
+        piece.group = group
+    return pieces
+
+
+class Fields:
+    """Makes pieces of the values in tools' arguments and output. A repeated value is read once."""
+
+    def __init__(self) -> None:
+        # Never kept longer than one outline, since erased text must not stay in memory.
+        self._label, self._value = cache(_label), cache(_value)
+        self._found: list[Piece] = []
+
+    def one(self, label: str, text: str, group: int) -> Piece:
+        names_id, is_outcome, label_cost = self._label(label)
+        cost, ids, figures, names = self._value(text, names_id, label != "")
+        cost = label_cost + cost + (1.2 if label else 0.3 if text.endswith(_STOPS) else 1.4)
+        kind = label or shape(text)
+        return Piece(text, cost, kind, ids, figures, names, group, label, is_outcome and not group)
+
+    def of(self, text: str, most: int) -> list[Piece] | None:
+        """The first values in `text`, each labelled by its key, if it is a JSON object or list."""
+        self._found, self._most, self._groups = [], most, count(1)
+        if text.lstrip().startswith(("{", "[")):
+            with suppress(ValueError, RecursionError):
+                self._add(json.loads(text), "", 0)
+                return self._found[:most]
+        return None
+
+    def _add(self, value: object, label: str, group: int) -> None:
+        found = self._found
+        if type(value) is str:
+            if " " in value or "\n" in value:
+                found += [self.one(label, s, group) for s in islice(sentences(value), self._most)]
+            elif value:
+                found.append(self.one(label, " ".join(value[:200].split()), group))
+        elif type(value) is dict:
+            # The keys of a table only make sense under their parent, as in prices: {economy: 121}.
+            in_table = label and {int, float, bool}.issuperset(map(type, value.values()))
+            for key, item in value.items():
+                if len(found) >= self._most:
+                    break
+                name = (key if key.isidentifier() else "_".join(key.replace("=", " ").split()))[:40]
+                if type(item) in _NESTED and _worth(name) >= _DATE:
+                    found.append(self.one(label or "id", name, own := next(self._groups)))
+                    self._add(item, label, own)
+                elif label and (in_table or name in _VAGUE_LABELS):
+                    self._add(item, f"{label.rpartition('.')[2]}.{name}", group)
+                else:
+                    self._add(item, name, group)
+        elif type(value) is list:
+            for item in takewhile(lambda _: len(found) < self._most, value):
+                self._add(item, label, next(self._groups) if type(item) in _NESTED else group)
+        elif value is not None:
+            found.append(self.one(label, str(value).lower(), group))
+
+
+def _label(label: str) -> tuple[bool, bool, float]:
+    """Whether its value is an id, whether that is an outcome, and its cost."""
+    names_id = label.endswith(_ID_ENDINGS) and _ID_LABEL.search(label)
+    return bool(names_id), bool(_OUTCOME_LABEL.search(label.lower())), weight(label)
+
+
+def _value(text: str, is_id: bool, labelled: bool) -> tuple[float, dict[str, float], float, bool]:
+    """Its cost, its ids, its figures, and whether it is itself an id."""
+    words = {text: _ID} if is_id and text and " " not in text else _words_in(text)
+    if labelled and words.get(text) == _SHORT_ID:
+        words[text] = _AMOUNT  # Under a label that names no id, 1250 is a quantity.
+    return weight(text), *_ids_and_figures(words), words.get(text, 0) > _DATE
+
+
+def appraise_call(line: Line) -> None:
+    """Weigh each field: an id for itself, anything else for what it says of its object."""
+    failed, arguments = line.head.endswith(" failed"), line.arguments or []
+    call = f"{line.head} " + " ".join([piece.text for piece in arguments[:3]])
+    for side in arguments, line.pieces:
+        told = 0
+        for piece in side:
+            piece.facts = facts = piece.ids.copy()
+            if piece.text in facts:
+                continue
+            if side is arguments:
+                worth = 3.0 if len(piece.text) < 30 else 1.0
+            else:
+                worth = 25.0 if failed else 5.0 if not piece.label or piece.is_outcome else 1.0
+            worth += piece.figures if piece.figures < 1 else 1
+            owner = piece.needs[-1].text if piece.needs and not failed else f"{call}{piece.group}"
+            # The first few fields of a call say what it did; the hundredth adds little.
+            facts[f"{owner} {piece.label}={piece.text}"] = worth * (0.3 + 1 / (told := told + 1))
+    # That the call was made is a fact too. Any of its output tells it, and its outcome best.
+    for piece in line.pieces or arguments[:1] if line.head else ():
+        piece.facts[call] = 8.0 if piece.names or piece.is_outcome else 4.0

@@ -14,7 +14,7 @@ from kernel.events import Record, ToolResult, UserTurn, tag_of
 from kernel.folds.alignment import SENT
 
 from .shorten import SHORTEST, needed_length, without_pictures
-from .tokens import Count, answered_by, cost, costs
+from .tokens import Meter, answered_by
 
 _SMALL_SUMMARY = 700
 _LARGE_SUMMARY = 4000
@@ -72,12 +72,12 @@ class Step(Struct):
 
 
 def steps_of(
-    records: list[Record], pin: Record | None, count: Count, known: Mapping[int, Bulky] = {}
+    records: list[Record], pin: Record | None, meter: Meter, known: Mapping[int, Bulky] = {}
 ) -> list[Step]:
     """`pin` is the user turn of the run in which `records` begin. There is always one step."""
-    tags, prices = [tag_of(record.event) for record in records], costs(records, count)
+    tags, prices = [tag_of(record.event) for record in records], meter.costs(records)
     # With no user turn to open it, a request gets a placeholder.
-    turn, turn_cost = pin, cost(pin.event if pin else UserTurn(""), count)
+    turn, turn_cost = pin, meter.cost(pin.event if pin else UserTurn(""))
     steps = []
     for start, end in pairwise([0, *_boundaries(records, tags), len(records)]):
         sent = [tag for tag in tags[start:end] if tag in SENT]
@@ -91,23 +91,23 @@ def steps_of(
             elif tags[at] == "tool_result" and (answered_by(event) or 0) > seq:
                 step.has_early_result = True
             if type(event) is ToolResult:
-                step.results.append(known.get(seq) or _bulky(seq, event, count))
+                step.results.append(known.get(seq) or _bulky(seq, event, meter))
             elif type(event) is UserTurn and _has_only_pictures(event):
-                step.pictures.append(known.get(seq) or _bulky(seq, event, count))
+                step.pictures.append(known.get(seq) or _bulky(seq, event, meter))
         steps.append(step)
     return steps
 
 
-def _bulky(seq: int, event: ToolResult | UserTurn, count: Count) -> Bulky:
-    bare = cost(without_pictures(event), count) if _has_only_pictures(event) else None
-    return Bulky(seq, event, cost(event, count), bare)
+def _bulky(seq: int, event: ToolResult | UserTurn, meter: Meter) -> Bulky:
+    bare = meter.cost(without_pictures(event)) if _has_only_pictures(event) else None
+    return Bulky(seq, event, meter.cost(event), bare)
 
 
 def _has_only_pictures(event: ToolResult | UserTurn) -> bool:
     return bool(event.media) and all(media.kind == "image" for media in event.media)
 
 
-def continued(steps: list[Step], new: list[Record], count: Count) -> list[Step] | None:
+def continued(steps: list[Step], new: list[Record], meter: Meter) -> list[Step] | None:
     """The steps with `new` records after them, or None if those would change an earlier step."""
     last = steps[-1]
     begins_step = last.tags and tag_of(new[0].event) in ("user", "reply")
@@ -115,7 +115,7 @@ def continued(steps: list[Step], new: list[Record], count: Count) -> list[Step] 
     answers_old_call = any(0 < (answered_by(r.event) or 0) < records[0].seq for r in new)
     if answers_old_call or any(step.has_early_result for step in closed):
         return None
-    return closed + steps_of(records, last.turn if begins_step else last.pin, count)
+    return closed + steps_of(records, last.turn if begins_step else last.pin, meter)
 
 
 def _boundaries(records: list[Record], tags: list[str]) -> Iterator[int]:
@@ -214,12 +214,18 @@ class Plan(Struct):
         wanted = max(self.room * 2 // 5, lasting) if self.was_cut else 0
         if self._drop_pictures(older, newest.turn) and self.free() >= wanted:
             return True
-        self._shorten([result for step in older for result in step.results])
+        results = [result for step in older for result in step.results]
+        fits_after_cut = newest.output <= self.room - self.share
+        # Finding what each result needs is slow, and useless if their least would be too much.
+        at_most = sum([max(result.cost - SHORTEST, 0) for result in results])
+        if fits_after_cut and self.free() + at_most < wanted:
+            return False
+        self._shorten(results)
         if self.free() >= wanted:
             return True
         # Output that the model has yet to read is shortened only if no cut would make it fit.
         left = newest.output + min(0, self.free())
-        if newest.output <= self.room - self.share or left < self.room // 2:
+        if fits_after_cut or left < self.room // 2:
             return False
         # The last request was planned before its summary came out a little under its share.
         # Giving that little to the result now would change what was sent.

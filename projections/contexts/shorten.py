@@ -20,8 +20,7 @@ from kernel.redaction.masking import mask, redact
 from kernel.runs.notes import MEMORY_TOOLS
 from kernel.runs.terms import repeatable
 
-from .outline import DATE, Line, Piece, facts_in, outline, sentences, shape
-from .summary import appraise_call, data_pieces
+from .outline import Fields, Line, appraise_call, ids_in, outline, sentence, sentences, shape
 from .tokens import end_of, estimate, start_of, weight
 
 SHORTEST = 50
@@ -68,8 +67,11 @@ def shortened_as(
         ending = "" if old else _outcome_lines(text, room * _OUTCOME_SHARE)
         ending = ending and f"\n{ending}"
         room -= weight(ending)
-        pieces = data_pieces(text, 400 + limit)
-        text = (_fields(pieces, room) if pieces else _prose(text, room, not ending)) + ending
+        if pieces := Fields().of(text, 400 + limit):
+            appraise_call(line := Line("", pieces, []))
+            text = outline([line], room) + ending
+        else:
+            text = _prose(text, room, not ending) + ending
     return _with_only(event, (text + mark).lstrip())
 
 
@@ -83,10 +85,7 @@ def needed_length(text: str) -> int:
     length = estimate(_outcome_lines(text, _OLD_OUTCOME))
     # Doubled, since `_outcome_lines` gives each kind of line only a share of the room.
     length = length and SHORTEST + min(2 * length, _OLD_OUTCOME)
-    if len(text) > 20_000:
-        return length
-    ids = [fact for fact, worth in facts_in(text).items() if worth >= DATE]
-    if len(ids) > _MOST_IDS:
+    if len(text) > 20_000 or len(ids := ids_in(text)) > _MOST_IDS:
         return length
     return max(length, SHORTEST) + estimate("".join(ids)) + 6 * len(ids)
 
@@ -99,21 +98,11 @@ def _with_only(event: ToolResult | UserTurn, text: str) -> ToolResult | UserTurn
     return replace(event, output=text, media=(), wire=None)
 
 
-def _fields(pieces: list[Piece], room: float) -> str:
-    line = Line("", pieces, [])
-    appraise_call(line)
-    return outline([line], room)
-
-
 def _prose(text: str, room: float, with_end: bool) -> str:
     """Its start and its end, around those sentences between them that name an id."""
     start, end = start_of(text, room * 0.4), end_of(text, room * 0.15) if with_end else ""
     between = text[len(start) : len(text) - len(end)][:200_000]
-    pieces = [
-        Piece(sentence, ids)
-        for sentence in sentences(between)
-        if (ids := {fact: worth for fact, worth in facts_in(sentence).items() if worth >= DATE})
-    ]
+    pieces = [replace(sentence(s, ""), facts=ids) for s in sentences(between) if (ids := ids_in(s))]
     middle = outline([Line("", pieces)], room * 0.4)
     rest = f" … {middle} … {end}" if middle else f" … {end}"
     return start_of(text, room - weight(rest)) + rest

@@ -2,15 +2,12 @@
 
 A summary has a line for each message or tool call that it keeps something of. The next summary
 reads those lines back, so old and new compete for the room on equal terms.
-
-Which of a user's sentences lay down a rule that holds from then on.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -24,28 +21,25 @@ from kernel.events import (
     ToolResult,
     UserTurn,
 )
+from kernel.formats.payloads import Json, as_text
 from kernel.redaction.masking import mask, redact_record
 from kernel.runs.notes import MEMORY_TOOLS
 
 from ..conversation import MISSING
 from .outline import (
     AGAIN,
-    DATE,
     FIELDS,
     GIVEN,
     GROUPS,
     OUTPUT,
     VALUES,
+    Fields,
     Line,
     Piece,
-    anchors,
-    facts_in,
-    field,
-    fields,
-    is_outcome,
+    appraise_call,
     outline,
     prose,
-    shape,
+    sentence,
 )
 from .tokens import answered_by, weight
 
@@ -66,8 +60,20 @@ _COURTESY = re.compile(
     r"|anything else)\b|감사|고마|안녕|죄송|천만에|언제든"
 )
 _CONSENTS = re.compile(r"(?:yes|no|ok|okay|네|예|응|아니요?|아뇨|좋아요?|그래)\b", re.IGNORECASE)
+# An order begins its clause: "never push", but not "I never got it" or "I don't know".
+_ORDER = r"(?:^\W*|[,;:)–—-] ?\W*|\b(?:and|but|please|just|so|also|you|to|should|must) )"
+_RULE = re.compile(
+    rf"{_ORDER}(?:never(?! ?mind)|always|avoid|only ever|(?:do not|don['’]?t)"
+    r"(?! (?:worry|mind|know|have|need|think|see|you|remember)\b))[*,]* "
+    r"|\b(?:from now on|from here on|going forward|in (?:the )?future,|at all times|henceforth"
+    r"|under no circumstances|no matter what|whatever happens|(?:whenever|every time) you"
+    r"|must(?: not|n['’]t)|not allowed to)\b"
+    r"|항상|언제나|절대|반드시|무조건|매번|앞으로[는도 ]|이제부터|지금부터|금지|면 안 ?[돼됩된]"
+    r"|(?<!걱정하)지 ?(?:마(?:[라요]|세요|십시오)?(?![가-힣])|말[아고것 ])"
+    r"|永远|始终|总是|千万|从现在|以后都|不要|禁止|常に|必ず|絶対|今後|これからは|ないで"
+)
 _MOST_CHARACTERS = 40_000
-_MOST_PIECES = 400
+_MOST_PIECES, _MOST_SENTENCES = 400, 1200
 _CALLS_READ_IN_FULL = 30
 # What the user first asked for is usually the task.
 _OPENING = 3
@@ -79,7 +85,8 @@ def summarise(previous: str, records: Iterable[Record], limit: int, *, rules: bo
 
     Without `rules`, as in the first release, standing rules have no share of their own.
     """
-    lines = [*_read_back(mask(previous)), *_lines(list(records))]
+    fields = Fields()
+    lines = [*_read_back(mask(previous), fields), *_lines([*map(redact_record, records)], fields)]
     _appraise(lines)
     # Tools can be asked for their ids again; what the user wants is told only once.
     said = [piece for line in lines if line.head == _USER for piece in line.pieces]
@@ -107,58 +114,7 @@ def without_memory(records: Sequence[Record]) -> list[Record]:
     return [blanked(record) for record in records]
 
 
-def data_pieces(text: str, most: int) -> list[Piece] | None:
-    """The first fields of `text`, if it is a JSON object or list."""
-    if not text.lstrip().startswith(("{", "[")):
-        return None
-    try:
-        return list(islice(fields(json.loads(text)), most))
-    except (ValueError, RecursionError):
-        return None
-
-
-def appraise_call(line: Line) -> None:
-    """Weigh each field: an id for itself, anything else for what it says of its object."""
-    failed = line.head.endswith(" failed")
-    arguments = line.arguments or []
-    call = f"{line.head} " + " ".join([piece.text for piece in arguments[:3]])
-    told = [0, 0]  # Of the output, and of the arguments.
-    for at, (piece, needs) in enumerate(anchors(line)):
-        figures = _weigh_ids(piece) if piece.facts else 0
-        if piece.text in piece.facts:
-            continue
-        if argument := at < len(arguments):
-            worth = 3.0 if len(piece.text) < 30 else 1.0
-        elif failed:
-            worth = 25
-        else:
-            worth = 5.0 if not piece.label or is_outcome(piece) else 1.0
-        worth += figures if figures < 1 else 1
-        # The first few fields of a call say what it did; the hundredth adds little.
-        worth *= 0.3 + 1 / (1 + told[argument])
-        told[argument] += 1
-        owner = needs[-1].text if needs and not failed else f"{call}{piece.group}"
-        piece.facts[f"{owner} {piece.label}={piece.text}"] = worth
-    # That the call was made is a fact too. Any of its output tells it, and its outcome best.
-    for piece in line.pieces or arguments[:1] if line.head else ():
-        piece.facts[call] = 8.0 if piece.names or is_outcome(piece) else 4.0
-
-
-def _weigh_ids(piece: Piece) -> float:
-    """Leave only its ids and dates as facts, and return the worth of its other figures."""
-    ids, figures = {}, []
-    for fact, worth in piece.facts.items():
-        if worth < DATE:
-            figures.append(worth)
-        else:
-            # An id cannot be worked out again, and a long one is needed no less than a short one.
-            ids[fact] = worth * (1 + min(weight(fact), 15) / 4)
-    piece.facts = ids
-    return sum(figures)
-
-
-def _lines(records: list[Record]) -> Iterator[Line]:
-    records = [redact_record(record) for record in records]
+def _lines(records: list[Record], fields: Fields) -> Iterator[Line]:
     results = {r.event.call: r.event for r in records if isinstance(r.event, ToolResult)}
     calls = {record.seq for record in records if isinstance(record.event, ToolCall)}
     # Far less than this of an older result could win a place, so no more of it is read.
@@ -176,9 +132,9 @@ def _lines(records: list[Record]) -> Iterator[Line]:
                 question = (asked or [piece.text for piece in line.pieces] or [""])[-1]
             case ToolCall():
                 most = _MOST_PIECES if record.seq in newest else _MOST_PIECES // 10
-                yield _call(event.name, event.arguments, results.get(record.seq), most)
+                yield _call(fields, event.name, event.arguments, results.get(record.seq), most)
             case ToolResult() if event.call not in calls:
-                yield _call(event.name or "result", {}, event, _MOST_PIECES)
+                yield _call(fields, event.name or "result", {}, event, _MOST_PIECES)
             case Instructions():
                 yield _prose(_SYSTEM, event.text)
             case Damaged():
@@ -188,7 +144,7 @@ def _lines(records: list[Record]) -> Iterator[Line]:
 
 
 def _prose(head: str, text: str) -> Line:
-    return Line(head, _sentence_pieces(_clipped(text)))
+    return Line(head, prose(_clipped(text), _MOST_SENTENCES))
 
 
 def _clipped(text: str) -> str:
@@ -197,97 +153,87 @@ def _clipped(text: str) -> str:
     return f"{text[: _MOST_CHARACTERS * 3 // 4]}\n{text[-_MOST_CHARACTERS // 4 :]}"
 
 
-def _sentence_pieces(text: str) -> list[Piece]:
-    return list(islice(prose(text), _MOST_PIECES * 3))
-
-
 def _answer(line: Line, question: str) -> Line:
     """Put its question before an answer, such as "Yes" or "A7731", that means nothing alone."""
     text = " ".join(piece.text for piece in line.pieces)
     bare = len(text.split()) <= 2 or (_CONSENTS.match(text) and weight(text) < 16)
     if question and text and bare:
         asked = re.sub(r"[.!?。]", "", " ".join(question.split()[-12:]))
-        line.pieces = [Piece(f"(to “{asked}”) {text}", facts_in(text))]
+        return Line(line.head, [sentence(f"(to “{asked}”) {text}", text)])
     return line
 
 
-def _call(name: str, arguments: object, result: ToolResult | None, most: int) -> Line:
-    given = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    output = _data(result.text, most) if result else [Piece("no result", {})]
-    failed = " failed" if result and result.failed else ""
-    head, inputs = f"Tool {'_'.join(name.split()) or '?'}{failed}", _data(given, most)
-    return Line(head, output if output or inputs else [Piece("no output", {})], inputs)
+def _call(
+    fields: Fields, name: str, arguments: Json | str, result: ToolResult | None, most: int
+) -> Line:
+    def pieces(text: str) -> list[Piece]:
+        found = fields.of(text := _clipped(text), most)
+        return prose(text, _MOST_SENTENCES) if found is None else found
+
+    inputs = pieces(as_text(arguments, "spaced"))
+    output = pieces(result.text) if result else [sentence("no result")]
+    head = f"Tool {'_'.join(name.split()) or '?'}{' failed' if result and result.failed else ''}"
+    return Line(head, output if output or inputs else [sentence("no output")], inputs)
 
 
-def _data(text: str, most: int) -> list[Piece]:
-    text = _clipped(text)
-    pieces = data_pieces(text, most)
-    return _sentence_pieces(text) if pieces is None else pieces
-
-
-def _read_back(summary: str) -> Iterator[Line]:
+def _read_back(summary: str, fields: Fields) -> Iterator[Line]:
     tool = ""
     for text in summary.splitlines():
         if tool and text.startswith(AGAIN):
             text = tool + text.removeprefix(AGAIN)
         head = _HEAD.match(text)
         tool = head[1] if head else ""
-        if head is None:
-            yield Line("", _sentence_pieces(text))
-        elif tool:
+        if head and tool:
             given, _, output = text[head.end() :].removeprefix(GIVEN).partition(OUTPUT)
-            yield Line(tool, list(_read_fields(output)), list(_read_fields(given)))
+            yield Line(tool, [*_read_fields(output, fields)], [*_read_fields(given, fields)])
         else:
-            yield Line(head[0], _sentence_pieces(text[head.end() :]))
+            speaker = head[0] if head else ""
+            yield Line(speaker, prose(text.removeprefix(speaker), _MOST_SENTENCES))
 
 
-def _read_fields(text: str) -> Iterator[Piece]:
+def _read_fields(text: str, fields: Fields) -> Iterator[Piece]:
     for group, listed in enumerate(text.strip().split(GROUPS)):
         for item in filter(None, listed.split(FIELDS)):
             found = _LABELLED.fullmatch(item)
             label, value = found.groups() if found else ("", item)
             values = value.split(VALUES)
             for each in values if label and not any(" " in v for v in values) else [value]:
-                yield field(label, each, group)
+                yield fields.one(label, each, group)
 
 
 def _appraise(lines: list[Line]) -> None:
     """Weigh every fact by who told it, how lately, and how often it came up."""
     spoken = [piece for line in lines if line.arguments is None for piece in line.pieces]
     terms_of = {piece: set(_TERM.findall(piece.text.lower())) for piece in spoken}
-    shape_of = {piece: shape(piece.text) for piece in spoken}
-    terms, shapes = Counter(chain(*terms_of.values())), Counter(shape_of.values())
+    terms, shapes = Counter(chain(*terms_of.values())), Counter([piece.kind for piece in spoken])
     opening = next((line for line in lines if line.head == _USER), None)
-    best_interest: dict[str, float] = {}
-    for age, line in zip(range(len(lines) - 1, -1, -1), lines, strict=True):
+    sides: list[tuple[float, list[Piece]]] = []
+    for age, line in enumerate(reversed(lines)):
         recency = _OPENING if line is opening else 0.5 + 4 / (8 + age) - 0.1 * age / len(lines)
-        if line.arguments is None:
-            for piece in line.pieces:
-                novelty = min(4, sum([1 / terms[term] for term in terms_of[piece]]))
-                _appraise_sentence(piece, line.head, novelty, shapes[shape_of[piece]])
-        else:
+        sides.append((recency * 1.5 if line.head == _USER else recency, line.pieces))
+        if line.arguments is not None:
             appraise_call(line)
-        interest = recency * 1.5 if line.head == _USER else recency
-        for pieces, level in (line.pieces, interest), (line.arguments or (), recency * 1.5):
-            for piece in pieces:
-                for fact in piece.facts:
-                    if best_interest.get(fact, 0.0) < level:
-                        best_interest[fact] = level
-    for line in lines:
-        for piece in (*(line.arguments or ()), *line.pieces):
-            for fact in piece.facts:
-                piece.facts[fact] *= best_interest[fact]
+            sides.append((recency * 1.5, line.arguments))
+            continue
+        for piece in line.pieces:
+            novelty = min(4, sum([1 / terms[term] for term in terms_of[piece]]))
+            _appraise_sentence(piece, line.head, novelty, shapes[piece.kind])
+    # A fact has the highest interest of any place where it is told, which is the first here.
+    interest: dict[str, float] = {}
+    for level, pieces in sorted(sides, key=lambda side: -side[0]):
+        for piece in pieces:
+            for fact in (facts := piece.facts):
+                facts[fact] *= interest.setdefault(fact, level)
 
 
 def _appraise_sentence(piece: Piece, head: str, novelty: float, repeats: int) -> None:
-    text = piece.text
-    figures = min(4, _weigh_ids(piece)) if piece.facts else 0
+    text, figures, piece.facts = piece.text, min(4, piece.figures), piece.ids
     if not head:
         worth = weight(text) * 0.8  # Another summariser already chose these words.
     elif head == _FAILED:
         worth = 25
     elif head == _ASSISTANT:
-        piece.facts = {fact: worth * 0.4 for fact, worth in piece.facts.items()}
+        piece.facts = {fact: worth * 0.4 for fact, worth in piece.ids.items()}
         worth = (0.3 + novelty + figures) * (0.15 if text.endswith(("?", ":")) else 0.5)
     else:
         worth = 1 + novelty + figures + (6 if _has(_DECIDES, text) else 0)
@@ -301,19 +247,6 @@ def _has(words: re.Pattern[str], text: str) -> bool:
     return bool(words.search(text.replace("İ", "i").lower().replace("ı", "i").replace("ſ", "s")))
 
 
-# An order begins its clause: "never push", but not "I never got it" or "I don't know".
-_ORDER = r"(?:^\W*|[,;:)–—-] ?\W*|\b(?:and|but|please|just|so|also|you|to|should|must) )"
-_RULE = re.compile(
-    rf"{_ORDER}(?:never(?! ?mind)|always|avoid|only ever|(?:do not|don['’]?t)"
-    r"(?! (?:worry|mind|know|have|need|think|see|you|remember)\b))[*,]* "
-    r"|\b(?:from now on|from here on|going forward|in (?:the )?future,|at all times|henceforth"
-    r"|under no circumstances|no matter what|whatever happens|(?:whenever|every time) you"
-    r"|must(?: not|n['’]t)|not allowed to)\b"
-    r"|항상|언제나|절대|반드시|무조건|매번|앞으로[는도 ]|이제부터|지금부터|금지|면 안 ?[돼됩된]"
-    r"|(?<!걱정하)지 ?(?:마(?:[라요]|세요|십시오)?(?![가-힣])|말[아고것 ])"
-    r"|永远|始终|总是|千万|从现在|以后都|不要|禁止|常に|必ず|絶対|今後|これからは|ないで"
-)
-
-
-def is_standing_rule(sentence: str) -> bool:
-    return not sentence.endswith("?") and bool(_RULE.search(sentence.lower()))
+def is_standing_rule(text: str) -> bool:
+    """Whether a user's sentence lays down a rule that holds from then on."""
+    return not text.endswith("?") and bool(_RULE.search(text.lower()))

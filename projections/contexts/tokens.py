@@ -30,6 +30,7 @@ T = TypeVar("T")
 # What any message costs beside its text.
 MESSAGE = 4
 _AS_TEXT = "[Result from an earlier tool call of ]\n"
+_ERASED = e.ToolResult(ERASED)
 _UNKNOWN_SIZE = 1600
 _BASE64_PER_TOKEN = 64
 # Claude's rate, and the most that its newer models take. OpenAI charges more for a small image.
@@ -96,45 +97,50 @@ def end_of(text: str, tokens: float) -> str:
     return start_of(text[::-1], tokens)[::-1]
 
 
-def counter(count: Count | None) -> Count:
-    """The caller's `count`, or the estimate, for one context: asked about each text once."""
-    if count is not None and not callable(count):
-        raise InvalidInput("count must be a function from text to its number of tokens.")
-    known: dict[str, int] = {}
+class Meter:
+    """Prices events for one context, by the caller's `count` or the estimate, each only once."""
 
-    def counted(text: str) -> int:
-        if text not in known:
-            known[text] = estimate(text) if count is None else _checked(count(text))
-        return known[text]
+    def __init__(self, count: Count | None = None) -> None:
+        if count is not None and not callable(count):
+            raise InvalidInput("count must be a function from text to its number of tokens.")
+        self._count = count
+        self._texts: dict[str, int] = {}
+        # By `id`. Each event is held too, so that no other can get its id.
+        self._events: dict[int, tuple[int, e.Event]] = {}
 
-    return counted
+    def count(self, text: str) -> int:
+        if self._count is None:
+            return estimate(text)
+        if text not in self._texts:
+            tokens: object = self._count(text)
+            if not isinstance(tokens, Real) or not isfinite(tokens) or tokens < 0:
+                raise InvalidInput(
+                    f"count must return a number of tokens, 0 or more, not {tokens!r:.40}. "
+                    "For a tokenizer, pass lambda text: len(tokenizer.encode(text))."
+                )
+            self._texts[text] = ceil(float(tokens))
+        return self._texts[text]
 
+    def cost(self, event: e.Event) -> int:
+        if (known := self._events.get(id(event))) is None:
+            known = self._events[id(event)] = _cost(event, self.count), event
+        return known[0]
 
-def _checked(tokens: object) -> int:
-    if not isinstance(tokens, Real) or not isfinite(tokens) or tokens < 0:
-        raise InvalidInput(
-            f"count must return a number of tokens, 0 or more, not {tokens!r:.40}. "
-            "For a tokenizer, pass lambda text: len(tokenizer.encode(text))."
-        )
-    return ceil(float(tokens))
-
-
-def costs(records: Sequence[e.Record], count: Count) -> list[int]:
-    """Each record's cost, with that of the repair that it will need among these."""
-    calls = {record.seq for record in records if type(record.event) is e.ToolCall}
-    targets = [answered_by(record.event) for record in records]
-    answered, due, found = set(targets), due_in(records), []
-    for record, target in zip(records, targets, strict=True):
-        tokens = cost(event := record.event, count)
-        if record.seq in calls and record.seq not in answered:
-            tokens += cost(e.ToolResult(error=MAY_HAVE_RUN), count)
-        elif target not in calls and tag_of(event) == "tool_result":
-            tokens += count(_AS_TEXT + (getattr(event, "name", None) or ""))
-        elif target in due:
-            result = event if type(event) is e.ToolResult else e.ToolResult(ERASED)
-            tokens += cost(notice(result), count)
-        found.append(tokens)
-    return found
+    def costs(self, records: Sequence[e.Record]) -> list[int]:
+        """Each record's cost, with that of the repair that it will need among these."""
+        calls = {record.seq for record in records if type(record.event) is e.ToolCall}
+        targets = [answered_by(record.event) for record in records]
+        answered, due, found = set(targets), due_in(records), []
+        for record, target in zip(records, targets, strict=True):
+            tokens = self.cost(event := record.event)
+            if record.seq in calls and record.seq not in answered:
+                tokens += self.cost(e.ToolResult(error=MAY_HAVE_RUN))
+            elif target not in calls and tag_of(event) == "tool_result":
+                tokens += self.count(_AS_TEXT + (getattr(event, "name", None) or ""))
+            elif target in due:
+                tokens += self.cost(notice(event if type(event) is e.ToolResult else _ERASED))
+            found.append(tokens)
+        return found
 
 
 def due_in(records: Sequence[e.Record]) -> set[int]:
@@ -149,7 +155,18 @@ def answered_by(event: e.Event) -> int | None:
     return None
 
 
-def cost(event: e.Event, count: Count) -> int:
+def fitted(
+    make: Callable[[int], T], price: Callable[[T], int], room: int, overhead: int = MESSAGE
+) -> tuple[int, T]:
+    """A length at which what `make` gives is priced within `room`, else 0, and what it gives."""
+    length = max(room - overhead, 0)
+    while (tokens := price(made := make(length))) > room and length:
+        scale = (room - overhead) / max(tokens - overhead, 1)
+        length = max(0, int(length * min(scale, 1) * 0.98) - 1)
+    return length, made
+
+
+def _cost(event: e.Event, count: Count) -> int:
     match event:
         case e.UserTurn():
             tokens = count(event.text if event.text.strip() else event.text + NO_MESSAGE)
@@ -161,10 +178,8 @@ def cost(event: e.Event, count: Count) -> int:
             tokens = count(event.text if event.error is None else f"Error: {event.error}")
         case e.Instructions():
             tokens = count(f"<system>\n{event.text}\n</system>" if event.inline else event.text)
-        case e.Erased("user" | "reply" | "tool_result"):
-            return MESSAGE + count(ERASED)
-        case e.Damaged():
-            return MESSAGE + count(MISSING)
+        case e.Erased("user" | "reply" | "tool_result") | e.Damaged():
+            return MESSAGE + count(ERASED if type(event) is e.Erased else MISSING)
         case _:
             return 0
     if event.wire and (unseen := unseen_text(event)):
@@ -172,17 +187,6 @@ def cost(event: e.Event, count: Count) -> int:
     for media in getattr(event, "media", ()):
         tokens += _attachment(media, count)
     return MESSAGE + tokens
-
-
-def fitted(
-    make: Callable[[int], T], price: Callable[[T], int], room: int, overhead: int = MESSAGE
-) -> tuple[int, T]:
-    """A length at which what `make` gives is priced within `room`, else 0, and what it gives."""
-    length = max(room - overhead, 0)
-    while (tokens := price(made := make(length))) > room and length:
-        scale = (room - overhead) / max(tokens - overhead, 1)
-        length = max(0, int(length * min(scale, 1) * 0.98) - 1)
-    return length, made
 
 
 def _reasoning(reply: e.Reply, count: Count) -> int:

@@ -34,7 +34,7 @@ from kernel.store.codec import dump
 
 from ..conversation import arrange
 from .plan import Step, continued, steps_of
-from .tokens import Count, answered_by, cost, costs, due_in
+from .tokens import Meter, answered_by, due_in
 
 # How far back to look for what to send, when no stored summary is nearer.
 _HORIZON = 1024
@@ -72,13 +72,13 @@ class Window(Struct):
     steps: list[Step] = []
     prefix: "Prefix | None" = None
 
-    def advance(self, view: View, asked: Receipt, count: Count, *, summarising: bool) -> None:
+    def advance(self, view: View, asked: Receipt, meter: Meter, *, summarising: bool) -> None:
         """Take in what is new, reading no further back than the budget and turns `asked` need."""
         if still_opening := self.seen < min(view.seq, _OPENING):
             self.leading = leading(view)
         if view.revised != self.revised or (still_opening and self.leading):
             self.opening = opening(view, self.leading)
-            self.opening_cost = sum(cost(record.event, count) for record in self.opening)
+            self.opening_cost = sum(meter.cost(record.event) for record in self.opening)
             self.stored, self.stored_cost = view.summary() if summarising else None, None
             self.covered = summary.upto if (summary := summary_of(self.stored)) else 0
             self.history, self.visible, self.sendable = History(), 0, []
@@ -96,7 +96,7 @@ class Window(Struct):
             self._read(view, max(oldest, (end - reach) // stride * stride))
             starts = (r.seq for r in self.records if tag_of(r.event) in ("user", "reply"))
             self.after = wanted if wanted >= self.horizon else next(starts, self.seen + 1) - 1
-            self._divide(view, count, asked.past_tools)
+            self._divide(view, meter, asked.past_tools)
             if self.after == wanted or sum(s.cost - s.output for s in self.steps) > (budget or 0):
                 return
             reach *= 4
@@ -119,17 +119,17 @@ class Window(Struct):
         self.history, self.visible = self.history.followed_by(visible[self.visible :]), len(visible)
         self.records = without_leading(self.history.records, self.leading)
 
-    def _divide(self, view: View, count: Count, past_tools: bool) -> None:
+    def _divide(self, view: View, meter: Meter, past_tools: bool) -> None:
         """Only the steps that have changed since the last context are priced again."""
         whole, known, steps = since(self.records, self.after), self.sendable, None
         self.sendable = whole if past_tools else without_past_tools(whole)
         if known and self.sendable[: len(known)] == known:
             new = self.sendable[len(known) :]
-            steps = continued(self.steps, new, count) if new else self.steps
+            steps = continued(self.steps, new, meter) if new else self.steps
         if steps is None:
             pin = pin_for(view, whole, self.after, summary_of(self.stored))
             bulky = {each.seq: each for step in self.steps for each in step.bulky}
-            steps = steps_of(self.sendable, pin, count, bulky)
+            steps = steps_of(self.sendable, pin, meter, bulky)
         self.steps = steps
 
 
@@ -158,7 +158,7 @@ class Prefix(Struct):
     writers: dict[str, tuple[int, Writer]] = {}
 
     def through(
-        self, view: View, records: list[Record], lasting: int, count: Count, kept: "Prefix | None"
+        self, view: View, records: list[Record], lasting: int, meter: Meter, kept: "Prefix | None"
     ) -> tuple["Prefix", "Prefix"]:
         """From an empty prefix, that of all `records`, and one to keep for the next request.
 
@@ -168,10 +168,10 @@ class Prefix(Struct):
         if kept and kept.leads(records, lasting, self):
             start = replace(kept, plain_upto=self.plain_upto, stand_ins=self.stand_ins)
         if part := records[len(start.given) : lasting]:
-            longer, is_final = start.followed_by(view, part, count)
+            longer, is_final = start.followed_by(view, part, meter)
             start = longer if is_final and longer.ends_before(records[lasting:]) else start
         rest = records[len(start.given) :]
-        return start.followed_by(view, rest, count)[0] if rest else start, start
+        return start.followed_by(view, rest, meter)[0] if rest else start, start
 
     def leads(self, records: list[Record], lasting: int, empty: "Prefix") -> bool:
         """Whether `empty` would become this prefix on its way through `records`."""
@@ -186,7 +186,7 @@ class Prefix(Struct):
         kind = next((kind for kind in kinds if kind not in (Done, Failure)), UserTurn)
         return kind is UserTurn or (kind is Reply and not self.ends_on_a_reply)
 
-    def followed_by(self, view: View, part: list[Record], count: Count) -> tuple["Prefix", bool]:
+    def followed_by(self, view: View, part: list[Record], meter: Meter) -> tuple["Prefix", bool]:
         """With more records, and whether no later record can change how those are sent."""
         arranged = arrange(part, version=self.version)
         salts = {seq: salt for (_, seq), salt in salts_of(view, part).items()}
@@ -208,7 +208,7 @@ class Prefix(Struct):
             self,
             given=self.given + part,
             sent=self.sent + sent,
-            tokens=self.tokens + sum(costs(sent, count)),
+            tokens=self.tokens + sum(meter.costs(sent)),
             hash=hash,
             last_reply=last_reply,
             ends_on_a_reply=on_a_reply,
