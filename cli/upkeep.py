@@ -77,7 +77,7 @@ def restore(
 
     What was erased since is erased again, and no call that ran since runs again by itself.
     """
-    from kernel.upkeep.restore import restore
+    from kernel.upkeep.backup import restore
 
     done = restore(backup, target)
     _show(

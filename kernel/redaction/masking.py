@@ -5,21 +5,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from ..events import (
-    Custom,
-    Event,
-    Extra,
-    Late,
-    Record,
-    Settings,
-    State,
-    ToolCall,
-    ToolResult,
-    ToolStarted,
-    UserTurn,
-    Wire,
-)
-from ..store.codec import dump, load
+from ..events import Custom, Event, Extra, Late, Record, Wire
+from ..store.codec import JSON_FIELD, dump, load
 from .secrets import is_secret_field, may_hold_secret, spans
 
 MASK = "[REDACTED]"
@@ -89,15 +76,8 @@ def stands_for_a_secret(data: Any) -> bool:
 
 def _mask_fields_of(event: E) -> E:
     changes: dict[str, Any] = {}
-    match event:
-        case ToolCall() | ToolStarted():
-            changes["arguments"] = _mask_fields(event.arguments)
-        case ToolResult():
-            changes["output"] = _mask_fields(event.output)
-        case UserTurn():
-            changes["tags"] = _mask_fields(event.tags)
-        case Custom() | State() | Settings():
-            changes["data"] = _mask_fields(event.data)
+    if field := JSON_FIELD.get(type(event)):
+        changes[field] = _mask_fields(getattr(event, field))
     if media := getattr(event, "media", ()):
         changes["media"] = tuple(replace(item, url=item.url and mask(item.url)) for item in media)
     if wire := getattr(event, "wire", None):

@@ -26,6 +26,7 @@ STORED: tuple[type[e.Event], ...] = (
 TAGS = {kind: str(kind.__struct_config__.tag) for kind in STORED}
 
 _ANY_EVENT: Any = Union[STORED]  # noqa: UP007
+# The fields that name other events, or runs, by number.
 _NUMBERS: dict[type[e.Event], tuple[str, ...]] = {
     e.ToolCall: ("parent",), e.ToolStarted: ("call",), e.ToolResult: ("call",),
     e.Summary: ("upto", "turn"), e.Decision: ("target",), e.Retraction: ("first", "last", "run"),
@@ -33,6 +34,7 @@ _NUMBERS: dict[type[e.Event], tuple[str, ...]] = {
     e.Late: ("run", "calls"), e.Child: ("run", "call"), e.Parent: ("seq",),
     e.Request: ("items",),
 }  # fmt: skip
+# The field of an event that can hold any JSON value, and the one that holds a dict or a list.
 _DATA_FIELD = {
     e.ToolCall: "arguments",
     e.ToolResult: "output",
@@ -40,7 +42,7 @@ _DATA_FIELD = {
     e.Custom: "data",
     e.Settings: "data",
 }
-_MUTABLE_FIELD = _DATA_FIELD | {e.UserTurn: "tags", e.ToolStarted: "arguments"}
+JSON_FIELD = _DATA_FIELD | {e.UserTurn: "tags", e.ToolStarted: "arguments"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
 
@@ -109,7 +111,7 @@ def unshared(record: Record) -> Record:
     """The record with its own copy of every dict and list."""
     event = record.event
     changes = {}
-    field = _MUTABLE_FIELD.get(type(event))
+    field = JSON_FIELD.get(type(event))
     if field and isinstance(value := getattr(event, field), dict | list):
         changes[field] = copied(value)
     if wire := getattr(event, "wire", None):

@@ -17,7 +17,7 @@ from ..journal.journal import EncodedEvent, Journal
 from ..journal.stream import Stream
 from ..polling import tries
 from ..progress import stage
-from ..runs import run as keys
+from ..runs.run import digest
 from ..store import codec
 from ..store.base import Store, own_rows, row_at
 from ..store.chain import RELEASED, Row
@@ -35,23 +35,11 @@ _WAIT_FOR_ERASURE = 3600.0
 # The search index is slow to rebuild, so it only loses the erased entries. Its tables are made in
 # `projections/memory/index.py`, which mends its counts afterwards. Any other version is dropped.
 SEARCH, SEARCH_VERSION = "search", 3
-
-_ENTRIES = table("search_entries", column("position"))
-_NUMBER = "(SELECT number FROM search_sessions WHERE id = :id)"
-_DELETE_ENTRIES = text(
-    f"DELETE FROM search_entries WHERE session = {_NUMBER} AND seq BETWEEN :first AND :last"
-)
+_DELETE_ENTRIES = """DELETE FROM search_entries WHERE seq BETWEEN :first AND :last
+    AND session = (SELECT number FROM search_sessions WHERE id = :id)"""
 # A session's row names its user, who is erased only together with all of its entries.
-_DELETE_EMPTY_SESSIONS = text(
-    "DELETE FROM search_sessions "
-    "WHERE NOT EXISTS (SELECT 1 FROM search_entries WHERE session = number)"
-)
-_CHECKPOINT = text(
-    "SELECT * FROM checkpoints WHERE name = :name AND version = :version"
-).bindparams(name=SEARCH, version=SEARCH_VERSION)
-_DELETE_OTHER_CHECKPOINTS = text("DELETE FROM checkpoints WHERE name <> :name").bindparams(
-    name=SEARCH
-)
+_DELETE_EMPTY_SESSIONS = """DELETE FROM search_sessions
+    WHERE NOT EXISTS (SELECT 1 FROM search_entries WHERE session = number)"""
 
 
 class ErasureReport(Struct, frozen=True):
@@ -159,7 +147,8 @@ def _record(journal: Journal, plan: Plan, batch: _Batch) -> list[str]:
     for head in heads:
         if head.id in released:
             store.set_user(head, RELEASED)
-        digests = [keys.digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
+        # By these, a retry of an erased append is refused and not done again.
+        digests = [digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
         # Not through the policy: no limit on size may stop an erasure.
         event = Erasure(ranges(gone.get(head.id, ())), tuple(digests), spent.get(head.id, ()))
         Stream(journal, head.id).append(EncodedEvent(event, codec.dump(event)), head=head)
@@ -222,7 +211,7 @@ def clear_derived(store: Store, source: Store) -> None:
         erasures = records(source.read_topic("erasure", None))
         if _has_index(store, connection) and all(type(r.event) is Erasure for r in erasures):
             remove_entries(store, connection, erasures)
-            connection.execute(_DELETE_OTHER_CHECKPOINTS)
+            connection.execute(text(f"DELETE FROM checkpoints WHERE name <> '{SEARCH}'"))
             derived.keep_only(connection, ("search_", "checkpoints"))
             return
     derived.drop()
@@ -238,14 +227,16 @@ def remove_entries(store: Store, connection: Connection, erasures: Sequence[Reco
         # Anyone can append an `Erasure`. It counts only if the events have lost their salts.
         if 0 < first <= last < record.seq and not store.salts(record.session, first - 1, last)
     ]
-    if spans and connection.execute(_DELETE_ENTRIES, spans).rowcount:
-        connection.execute(_DELETE_EMPTY_SESSIONS)
-        store.derived().text_index().retain(connection, select(_ENTRIES.c.position))
+    if spans and connection.execute(text(_DELETE_ENTRIES), spans).rowcount:
+        connection.execute(text(_DELETE_EMPTY_SESSIONS))
+        entries = table("search_entries", column("position"))
+        store.derived().text_index().retain(connection, select(entries))
 
 
 def _has_index(store: Store, connection: Connection) -> bool:
     """An index from before a restore or a recovery does not count: its events may be gone."""
-    found = inspect(connection).has_table("checkpoints") and connection.execute(_CHECKPOINT).first()
+    ours = text(f"SELECT * FROM checkpoints WHERE name = '{SEARCH}' AND version = {SEARCH_VERSION}")
+    found = inspect(connection).has_table("checkpoints") and connection.execute(ours).first()
     if not found or found.fingerprint != store.fingerprint(found.position):
         return False
     return all(position <= found.begun for position, _ in own_rows(store, RECOVERIES))

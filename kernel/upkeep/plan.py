@@ -110,6 +110,7 @@ class Plan:
         self.heads: dict[str, Head] = {}
         # For each session, the forks that share its rows, and through which seq.
         self._sharers: dict[str, dict[str, int]] = defaultdict(dict)
+        # The lowest of each session's seqs in `erased`.
         self._lowest: dict[str, int] = {}
         # The sessions that go whole, each with the seq through which it has been taken.
         self._whole: dict[str, int] = {}
@@ -161,19 +162,17 @@ class Plan:
                 self._spare(record.session)
             if self._echoes.may_be_copy(record):
                 self._take_first(record)
-        for head in moved:
-            self._take_users([head])
-            if head.id in self._whole:
-                self._take_sessions([head.id])
-        parents = (
-            r for r in new if isinstance(r.event, e.Parent) and r.event.session in self._whole
-        )
-        self._take_sessions(record.session for record in parents)
+        self._take_users(moved)
+        self._take_sessions(head.id for head in moved if head.id in self._whole)
+        for record in new:
+            if isinstance(record.event, e.Parent) and record.event.session in self._whole:
+                self._take_sessions([record.session])
         for head in moved:
             self._follow(head.id)
         return before != (len(self.waiting), len(self._echoes.asked))
 
     def _meet(self, heads: Iterable[Head]) -> None:
+        """Learn of new or moved sessions, and of the rows that they share."""
         for head in heads:
             if head.crc != head_checksum(head):
                 raise _damaged(head.id)
@@ -344,16 +343,16 @@ class Plan:
 
     def _take(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            if self._is_new(row.session, row.seq, row.tag):
+            if self._add(row.session, row.seq, row.tag):
                 self.waiting.append((row.session, row.seq))
 
     def _take_first(self, *records: Record, tag: str | None = None) -> None:
         for record in records:
-            if self._is_new(record.session, record.seq, tag or tag_of(record.event)):
+            if self._add(record.session, record.seq, tag or tag_of(record.event)):
                 self.waiting.appendleft((record.session, record.seq))
 
-    def _is_new(self, session: str, seq: int, tag: str) -> bool:
-        """Notes that it goes."""
+    def _add(self, session: str, seq: int, tag: str) -> bool:
+        """Note that it goes. False if that was known."""
         new = seq not in self.erased[session]
         self.erased[session][seq] = tag
         self._lowest[session] = min(seq, self._lowest.get(session, seq))
@@ -366,8 +365,8 @@ class Plan:
         """A row that cannot be reached cannot be erased, so none may be missing."""
         for _, row in own_rows(self._store, session, after, upto):
             after += 1
-            shaped = type(row.salt) is bytes or row.body is None
-            if (row.session, row.seq) != (session, after) or not shaped:
+            lacks_salt = row.body is not None and type(row.salt) is not bytes
+            if (row.session, row.seq) != (session, after) or lacks_salt:
                 raise _damaged(session)
             yield row
         if after < upto:

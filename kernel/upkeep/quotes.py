@@ -25,21 +25,23 @@ _WRITES_A_NOTE = "append_memory"
 _SHOW_MEMORY = set(MEMORY_TOOLS) - {_WRITES_A_NOTE}
 # The words in a row that suggest a quote, and those that show a copy.
 _PHRASE, _PASSAGE = 3, 8
+# A made-up word that stands for the end of a line.
 _END = "0end0"
 _STRETCH = re.compile(r".{1,65536}[\w@.-]{0,65536}", re.DOTALL)
 _PACK = struct.Struct("q").pack
 
 
 class Echoes:
-    """`asked` gives the seqs that go, by the session that owns their rows."""
+    """Compares events that stay with those `asked` to go: seqs, by the session that owns them."""
 
     def __init__(
         self, journal: Journal, heads: Mapping[str, Head], asked: dict[str, set[int]]
     ) -> None:
         self.asked = asked
         self._journal, self._store, self._heads = journal, journal.store, heads
-        self._marks: dict[object, _Marks] = {}
-        self._lines: dict[str, list[str]] = {}
+        self._known: dict[object, _Phrases] = {}
+        self._known_owners: dict[str, list[str]] = {}
+        # The sessions that lose events, and the project's notes that go, which any user may see.
         self._by_user: dict[str | None, list[str]] = defaultdict(list)
         for id in asked:
             self._by_user[heads[id].user].append(id)
@@ -52,11 +54,10 @@ class Echoes:
         firsts = (self._store.rows_of(id, 0, max(seqs), 1) for id, seqs in self.asked.items())
         start = min((position - 1 for rows in firsts for position, _ in rows), default=upto)
         for record in log_records(self._store, start, upto):
-            event = record.event
-            reaches_out = type(event) in (e.ToolCall, e.ToolResult) or getattr(
-                event, "receipt", None
-            )
-            if (reaches_out or self._line(record.session)) and not self._goes(record):
+            # Tools and recalled text can bring erased words into any session.
+            is_tool = type(record.event) in (e.ToolCall, e.ToolResult)
+            may_repeat = is_tool or _receipt(record) or self._owners(record.session)
+            if may_repeat and not self._goes(record):
                 yield record
 
     def is_copy(self, record: Record) -> bool:
@@ -66,13 +67,13 @@ class Echoes:
             return self.may_be_copy(record)
         user = self._head(record.session).user
         kinds = (e.Note,) if isinstance(event, e.ToolCall) else _REMEMBERED
-        if (key := (kinds, user)) not in self._marks:
+        if (key := (kinds, user)) not in self._known:
             records = chain(self._project, *map(self._records, self._by_user.get(user, ())))
             said = (r.event for r in records if isinstance(r.event, kinds))
             texts = [form for one in said for text in _shown(one) for form in {text, mask(text)}]
-            self._marks[key] = _Marks(texts, _passages)
+            self._known[key] = _Phrases(texts, _passages)
         lines = (line for text in _shown(event) for line in (text, *text.splitlines()))
-        return any(self._marks[key].are_in(f"{line} {_END}") for line in lines)
+        return any(self._known[key].are_in(f"{line} {_END}") for line in lines)
 
     def may_be_copy(self, record: Record) -> bool:
         """`is_copy` for a record that came during the erasure, with no text left to compare."""
@@ -86,36 +87,36 @@ class Echoes:
 
     def quotes(self, record: Record) -> bool:
         """A hint, not a proof. It looks in the sessions touched, and at replies shown the text."""
-        owners = set(self._line(record.session))
-        if isinstance(record.event, e.Reply) and (receipt := record.event.receipt):
+        owners = set(self._owners(record.session))
+        if receipt := _receipt(record):
             shown = [(owner, seq) for owner, seqs in receipt.notes for seq in seqs]
             shown += [hit[:2] for hit in receipt.recalled]
             owners.update(id for id, seq in shown if seq in self.asked.get(id, ()))
         texts = list(_texts(record.event, (*_CONTENT, "traceback", "wire"))) if owners else []
-        return any(self._marks_of(owner).are_in(text) for text in texts for owner in owners)
+        return any(self._phrases_of(owner).are_in(text) for text in texts for owner in owners)
 
-    def _marks_of(self, owner: str) -> "_Marks":
-        if owner not in self._marks:
+    def _phrases_of(self, owner: str) -> "_Phrases":
+        if owner not in self._known:
             texts = [text for r in self._records(owner) for text in _texts(r.event, _CONTENT)]
-            self._marks[owner] = _Marks(texts, _marks)
-        return self._marks[owner]
+            self._known[owner] = _Phrases(texts, _telling)
+        return self._known[owner]
 
     def _loses_result(self, call: e.CallRef) -> bool:
-        if not self._line(call.session):
+        if not self._owners(call.session):
             return False
         since = Stream(self._journal, call.session).read(call.seq)
         results = (r for r in since if tag_of(r.event) == "tool_result")
         return any(self._goes(r) for r in results if call_of(r.event) == call.seq)
 
-    def _line(self, session: str) -> list[str]:
+    def _owners(self, session: str) -> list[str]:
         """The sessions that own erased rows of this one's history."""
-        if session not in self._lines:
+        if session not in self._known_owners:
             head = self._head(session)
             parts = lineage(self._store, head, 0, head.seq)
-            self._lines[session] = [
+            self._known_owners[session] = [
                 id for id, _, upto in parts if min(self.asked.get(id, [END])) <= upto
             ]
-        return self._lines[session]
+        return self._known_owners[session]
 
     def _head(self, session: str) -> Head:
         return self._heads.get(session) or Head(session)
@@ -126,6 +127,10 @@ class Echoes:
 
     def _goes(self, record: Record) -> bool:
         return record.seq in self.asked.get(record.session, ())
+
+
+def _receipt(record: Record) -> e.Receipt | None:
+    return record.event.receipt if isinstance(record.event, e.Reply) else None
 
 
 def _is_of_memory(event: Event) -> bool:
@@ -152,18 +157,18 @@ def _texts(event: Event, fields: tuple[str, ...]) -> Iterator[str]:
             yield str(value)
 
 
-class _Marks:
+class _Phrases:
     """The phrases by which some texts are known. A set would take 50 times the texts' room.
 
     So each phrase is kept as the 8 bytes of its hash, in one of many short strings of bytes.
     """
 
-    def __init__(self, texts: list[str], marks: Callable[[str], Iterator[str]]) -> None:
+    def __init__(self, texts: list[str], pick: Callable[[str], Iterator[str]]) -> None:
         self._lengths: set[int] = set()
         self._buckets = [bytearray() for _ in range(1 + sum(map(len, texts)) // 256)]
-        for mark in (mark for text in texts for mark in marks(text)):
-            self._lengths.add(mark.count(" ") + 1)
-            bucket, code = self._place(mark)
+        for phrase in chain.from_iterable(map(pick, texts)):
+            self._lengths.add(phrase.count(" ") + 1)
+            bucket, code = self._place(phrase)
             if code not in bucket:
                 bucket += code
 
@@ -181,7 +186,7 @@ class _Marks:
         return self._buckets[code % len(self._buckets)], _PACK(code)
 
 
-def _marks(text: str) -> Iterator[str]:
+def _telling(text: str) -> Iterator[str]:
     """A text's phrases and unusual words, or all of it if it is short."""
     for words in _stretches(text):
         phrases = _phrases(words, min(_PHRASE, len(words)))

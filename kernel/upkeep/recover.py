@@ -1,15 +1,10 @@
-"""Carrying every readable event of a damaged file into a fresh log. Nothing is deleted.
-
-A database and its WAL cannot be renamed in one step, and either is wrong without the other. So
-the fresh file is built in a folder, and `PATH-recovery` is written before anything is moved. While
-that exists nobody opens the log, and recovering again finishes the swap. A restore swaps so too.
-"""
+"""Carrying every readable event of a damaged file into a fresh log. Nothing is deleted."""
 
 import os
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,15 +13,16 @@ import msgspec
 from msgspec import Struct
 
 from ..errors import CorruptLog, DamageWarning, InvalidInput, LockTimeout, NotFound, WrongUser
-from ..events import Erasure, Import, State
+from ..events import Erasure, Event, Import, State
 from ..folds.history import RECOVERY
 from ..journal.journal import Journal
 from ..journal.stream import Stream
 from ..progress import stage
-from ..runs import outcomes as pending
+from ..runs import outcomes
 from ..runs.run import LOST_KEY
 from ..store import locate, open_store
 from ..store.base import Options, Store
+from ..store.chain import Head
 from ..store.disk import FileLock, beside, create_private, holding, lock, sync
 from ..store.sqlite.database import translating
 from ..store.sqlite.pages import pages_of
@@ -69,16 +65,16 @@ def recover(target: Target = None) -> Recovery:
     # Refuses what is not a log before anything is made beside it.
     with suppress(CorruptLog, LockTimeout):
         SQLiteStore(path, READING).close()
-    with in_charge_of(path):
+    with (swap := Swap(path, DAMAGED)).in_charge():
         with suppress(CorruptLog), closing(SQLiteStore(path, READING)) as store:
             if found := verify(store):
                 return Recovery(None, found.events, found.lost, [])
-        with alone(path):
-            if not beside(path, "-recovery").exists():
-                with drafting(path) as fresh:
-                    done = _rebuild(path, fresh)
-                begin_swap(path, done)
-            return finish_swap(path)
+        with swap.alone():
+            if not swap.note.exists():
+                with swap.drafting():
+                    done = _rebuild(path, swap.fresh, swap.kept)
+                swap.begin(done)
+            return swap.finish()
 
 
 def open_recovered(target: Target, options: Options) -> Store:
@@ -110,8 +106,7 @@ def file_of(target: Target) -> Path | None:
     return Path(name).expanduser().resolve() if backend == "sqlite" and name != ":memory:" else None
 
 
-def _rebuild(path: Path, fresh: Path) -> Recovery:
-    kept = kept_name(path, DAMAGED)
+def _rebuild(path: Path, fresh: Path, kept: Path) -> Recovery:
     # Where only a WAL is left, an empty file is kept with it.
     create_private(path)
     with closing(SQLiteStore(fresh, Options(durable=False))) as store:
@@ -120,100 +115,105 @@ def _rebuild(path: Path, fresh: Path) -> Recovery:
             salvage = Salvage(pages)
             salvage.write_to(store)
         for session, seqs in salvage.unrecorded.items():
-            Stream(journal, session).append(Erasure(ranges(seqs)))
+            append_to(journal, Head(session), Erasure(ranges(seqs)))
         for (session, seq), key in salvage.lost_keys.items():
             # Or a retry would be taken for new, and its side effects would happen again.
             with suppress(WrongUser):
                 Stream(journal, session).append(State("kernel", LOST_KEY, {"seq": seq}), key=key)
-        # What was lost may have been a claim or a result, so any open call may have run.
-        doubt = Import(kept.name, RECOVERY)
-        for head in store.sessions():
-            if pending.in_session(stream := Stream(journal, head.id)):
-                stream.append(doubt)
-        Stream(journal, RECOVERIES).append(doubt)
+        streams = (Stream(journal, head.id) for head in store.sessions())
+        cast_doubt(journal, kept.name, [each.id for each in streams if outcomes.in_session(each)])
         found = require_sound(store, f"Recovery failed, and {path} is unchanged.")
     return Recovery(str(kept), salvage.events, found.lost, salvage.ownerless)
 
 
-@contextmanager
-def in_charge_of(path: Path) -> Iterator[None]:
-    """Around a recovery or a restore: one at a time, and with the system's errors as ours."""
-    lock_file = beside(path, "-recovery-lock")
-    with translating(path, _WAIT_FOR_RECOVERY), holding(lock_file, _WAIT_FOR_RECOVERY):
-        _hand_over(lock_file, path)
-        yield
+def cast_doubt(journal: Journal, source: str, sessions: Iterable[str]) -> None:
+    """Make their open calls uncertain, since what was lost may have been a claim or a result."""
+    for id in [*sorted(set(sessions)), RECOVERIES]:
+        append_to(journal, Head(id), Import(source, RECOVERY))
 
 
-@contextmanager
-def alone(path: Path) -> Iterator[None]:
-    """Keep everyone from opening the log. Raises `LockTimeout` if anyone has it open."""
-    with closing(FileLock(beside(path, "-live"))) as live:
-        try:
-            live.acquire(_WAIT_FOR_VISITORS)
-            is_free = not (path.exists() and _is_open_in_another_program(path))
-        except LockTimeout:
+def append_to(journal: Journal, head: Head, *events: Event) -> None:
+    """Whoever the session's user is. One that the log lacks is begun, for the user of `head`."""
+    with journal.store.exclusive(head.id):
+        if (known := journal.store.head(head.id)) is None:
+            journal.store.create_session(known := Head(head.id, head.user))
+        Stream(journal, head.id).append(*events, head=known)
+
+
+class Swap:
+    """Puts a `fresh` file in a log's place, so that a crash at any step loses nothing.
+
+    A database and its WAL cannot be renamed in one step, and either is wrong without the other.
+    So a `note` is written first. While it exists nobody opens the log, and `finish` goes on.
+    """
+
+    def __init__(self, path: Path, why: str) -> None:
+        self._path, self.note = path, beside(path, "-recovery")
+        self.fresh = beside(path, "-recovering") / path.name
+        self.kept = beside(path, f"{why}{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z")
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """Around a recovery or a restore: one at a time, and with the system's errors as ours."""
+        lock_file = beside(self._path, "-recovery-lock")
+        with translating(self._path, _WAIT_FOR_RECOVERY), holding(lock_file, _WAIT_FOR_RECOVERY):
+            _hand_over(lock_file, self._path)
+            yield
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keep everyone from opening the log. Raises `LockTimeout` if anyone has it open."""
+        with closing(FileLock(beside(self._path, "-live"))) as live:
             is_free = False
-        if not is_free:
-            raise LockTimeout(
-                f"{path} has to be replaced, and is open elsewhere, so it was left as it is. Stop "
-                "every program that uses it, then try again."
-            )
-        yield
+            with suppress(LockTimeout):
+                live.acquire(_WAIT_FOR_VISITORS)
+                is_free = not (self._path.exists() and _is_open_in_another_program(self._path))
+            if not is_free:
+                raise LockTimeout(
+                    f"{self._path} has to be replaced, and is open elsewhere, so it was left as it "
+                    "is. Stop every program that uses it, then try again."
+                )
+            yield
 
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        """Around building the fresh file. An error removes all that was built."""
+        self._remove_draft()
+        try:
+            yield
+        except BaseException:
+            self._remove_draft()
+            raise
 
-@contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Gives the place at which to build the replacement. An error removes all that was built."""
-    _remove_draft(path)
-    try:
-        yield _draft(path)
-    except BaseException:
-        _remove_draft(path)
-        raise
+    def begin(self, done: Recovery) -> None:
+        """From here on there is no way back. `done` is noted for whoever has to finish."""
+        (note := beside(self.fresh, "-recovery")).touch(0o600)
+        note.write_bytes(msgspec.json.encode(done))
+        for written in (self.fresh, note, self.fresh.parent):
+            sync(written)
+        note.replace(self.note)
+        sync(self._path.parent)
 
-
-def begin_swap(path: Path, done: Recovery) -> None:
-    """From here on there is no way back. `done` is kept for whoever has to finish."""
-    fresh = _draft(path)
-    (note := beside(fresh, "-recovery")).touch(0o600)
-    note.write_bytes(msgspec.json.encode(done))
-    for written in (fresh, note, fresh.parent):
-        sync(written)
-    note.replace(beside(path, "-recovery"))
-    sync(path.parent)
-
-
-def finish_swap(path: Path) -> Recovery:
-    """Safe to repeat after a crash at any step."""
-    fresh, note = _draft(path), beside(path, "-recovery")
-    done = msgspec.json.decode(note.read_bytes(), type=Recovery)
-    kept = path.with_name(Path(done.kept or "").name)
-    if fresh.exists():
-        for suffix in ("-wal", "-shm", "-journal", ""):
-            if beside(path, suffix).exists():
-                beside(path, suffix).replace(beside(kept, suffix))
+    def finish(self) -> Recovery:
+        done = msgspec.json.decode(self.note.read_bytes(), type=Recovery)
+        path, kept = self._path, self._path.with_name(Path(done.kept or "").name)
+        if self.fresh.exists():
+            for suffix in ("-wal", "-shm", "-journal", ""):
+                if beside(path, suffix).exists():
+                    beside(path, suffix).replace(beside(kept, suffix))
+            sync(path.parent)
+            for made in (self.fresh, beside(path, "-live")):
+                _hand_over(made, kept)
+            self.fresh.replace(path)
+            sync(path.parent)
+        self._remove_draft()
+        self.note.unlink()
         sync(path.parent)
-        for made in (fresh, beside(path, "-live")):
-            _hand_over(made, kept)
-        fresh.replace(path)
-        sync(path.parent)
-    _remove_draft(path)
-    note.unlink()
-    sync(path.parent)
-    return done
+        return done
 
-
-def kept_name(path: Path, why: str) -> Path:
-    return beside(path, f"{why}{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z")
-
-
-def _draft(path: Path) -> Path:
-    return beside(path, "-recovering") / path.name
-
-
-def _remove_draft(path: Path) -> None:
-    if _draft(path).parent.exists():
-        shutil.rmtree(_draft(path).parent)
+    def _remove_draft(self) -> None:
+        if self.fresh.parent.exists():
+            shutil.rmtree(self.fresh.parent)
 
 
 def _hand_over(made: Path, log: Path) -> None:

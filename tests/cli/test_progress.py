@@ -14,7 +14,7 @@ pytestmark = pytest.mark.posix("a pseudo-terminal")
 STAGES = {
     "verify": ["Checking the database", "Reading the log", "Checking the chains"],
     "backup copy.db": ["Copying", "Checking the chains"],
-    "restore monday.db": ["Unpacking the backup", "Looking for later calls"],
+    "restore monday.db": ["Copying", "Looking for later calls"],
     "erase --user kim --yes": ["Finding what to erase", "Erasing", "Clearing the traces"],
     "copy {log} copy.db": ["Checking the chains", "Copying"],
     "runs": ["Reading the log for reports"],

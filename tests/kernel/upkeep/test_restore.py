@@ -8,7 +8,8 @@ import pytest
 import kernel
 import projections
 from kernel import Erased, ToolCall, UserTurn
-from kernel.upkeep.restore import restore
+from kernel.upkeep.backup import restore
+from kernel.upkeep.recover import Swap
 from tests import processes
 from tests.kernel.upkeep.samples import PAGE, converse, holding, overwrite
 
@@ -142,7 +143,7 @@ def test_a_log_in_use_or_a_bad_backup_changes_nothing(path, backup, tmp_path):
 
 def test_a_restore_that_is_killed_is_finished_by_the_next(path, backup):
     def die():
-        kernel.upkeep.restore.finish_swap = lambda *_: processes.kill()
+        Swap.finish = lambda *_: processes.kill()
         restore(backup, path)
 
     with kernel.open(path) as log:
