@@ -1,7 +1,6 @@
 """The stored projection behind search: terms and places, but no text.
 
-A hit's text is read from the log, so what was erased or damaged there is never shown.
-These tables outlive an erasure: `kernel/upkeep/traces.py` deletes from them what it must.
+Unlike other derived data, these tables outlive an erasure, which deletes from them what it must.
 """
 
 import zlib
@@ -22,20 +21,8 @@ from sqlalchemy import (
     select,
 )
 
-from kernel.events import (
-    Decision,
-    Erased,
-    Erasure,
-    Failure,
-    Note,
-    Record,
-    Reply,
-    Retraction,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-    call_of,
-)
+from kernel import events as e
+from kernel.events import Record, call_of
 from kernel.folds.history import hides_at, is_history, is_undo
 from kernel.inputs import RESERVED
 from kernel.journal.journal import Journal
@@ -57,7 +44,7 @@ sessions = Table(
     Column("user_id", Text, index=True),
     Column("texts", BigInteger, nullable=False),
     Column("length", BigInteger, nullable=False),
-    # Of its latest text.
+    # The place and the day of its latest text.
     Column("place", BigInteger, nullable=False),
     Column("day", Integer, nullable=False),
 )
@@ -80,15 +67,28 @@ entries = Table(
     Column("hidden", Boolean, nullable=False),
     Index("search_entries_by_seq", "session", "seq"),
 )
+_HIDE = entries.update().where(entries.c.position == bindparam("at")).values(hidden=True)
+_SESSION = select(sessions).where(sessions.c.id == bindparam("id"))
+_MOVE = entries.update().where(entries.c.position == bindparam("at")).values(place=bindparam("to"))
+_ENTRIES_OF = (
+    select(entries, sessions.c.user_id)
+    .where(sessions.c.id == bindparam("id"), entries.c.session == sessions.c.number)
+    .order_by(entries.c.seq)
+)
 
 
 def owner(name: str) -> str:
-    """Terms are filed under a session's user or else its id: for speed, and not as a guard."""
+    """What a user's terms are filed under, or a session's if it has none.
+
+    It only makes a search fast. Two names may share one, so it keeps nobody's text private.
+    """
     return f"{zlib.crc32(name.encode()):x}"
 
 
 @dataclass
 class _Tally:
+    """A row of `sessions`."""
+
     number: int
     id: str
     user_id: str | None
@@ -102,7 +102,7 @@ class _Tally:
         self.texts += 1
         self.length += length
         if aside:
-            # Next to no other text, so that it does not part a question from its answer.
+            # A place far from every other, so that it does not part a question from its answer.
             return -self.texts * (1 + APART)
         self.place += 1 if day == self.day else 1 + APART
         self.day = day
@@ -110,9 +110,11 @@ class _Tally:
 
 
 class _Batch:
+    """The rows that some records add, which are stored together."""
+
     def __init__(self, journal: Journal, connection: Connection) -> None:
         self.journal, self.connection = journal, connection
-        self.tallies: dict[str, tuple[_Tally, str]] = {}
+        self.tallies: dict[str, _Tally] = {}
         self.tools: dict[tuple[str, int | None], str] = {}
         self.rows: list[tuple[object, ...]] = []
         self.terms: list[tuple[int, str, list[str]]] = []
@@ -120,83 +122,76 @@ class _Batch:
 
     def take(self, record: Record) -> None:
         match record.event:
-            case Note():
+            case e.Note():
                 self.add(record)
-            case Retraction() | Decision(scope="project" | "user"):
+            case e.Retraction() | e.Decision(scope="project" | "user"):
                 self.reviews.append(record)
             case _ if record.session.startswith(RESERVED):
                 pass
-            case ToolCall(name=name):
+            case e.ToolCall(name=name):
                 self.tools[record.session, record.seq] = name
                 if name not in MEMORY_TOOLS:
                     self.add(record)
-            case ToolResult() as result if self.tool(record.session, result) in MEMORY_TOOLS:
-                pass  # It would outlive the withdrawal of what it repeats.
-            case UserTurn() | Reply() | ToolResult() | Failure() if is_history(record.event):
+            case e.ToolResult() as result if self.tool(record.session, result) in MEMORY_TOOLS:
+                pass  # It repeats notes, and would be found after they were withdrawn.
+            case e.UserTurn() | e.Reply() | e.ToolResult() | e.Failure() if is_history(
+                record.event
+            ):
                 self.add(record)
 
-    def tool(self, session: str, result: ToolResult) -> str | None:
+    def tool(self, session: str, result: e.ToolResult) -> str | None:
         name = self.tools.get((session, result.call))
         if name is None and result.call is not None:
             call = Stream(self.journal, session).record(result.call)
-            name = call.event.name if call and isinstance(call.event, ToolCall) else None
+            name = call.event.name if call and isinstance(call.event, e.ToolCall) else None
         return name or result.name
 
     def add(self, record: Record) -> None:
         text = searchable_text(record.event)
         if not (terms := text_terms(text)):
             return
-        tally, filed_under = self.tallies.get(record.session) or self.load(record)
-        day, aside = record.at.toordinal(), isinstance(record.event, ToolCall | Failure)
+        tally = self.tallies.get(record.session) or self.load(record)
+        day, aside = record.at.toordinal(), isinstance(record.event, e.ToolCall | e.Failure)
         place = tally.count(len(terms), day, aside)
-        note = record.event if isinstance(record.event, Note) else None
+        note = record.event if isinstance(record.event, e.Note) else None
         where = (record.position, tally.number, record.seq, call_of(record.event), place)
         what = (len(terms), topic_term(text), "?" in text, day, aside)
         self.rows.append((*where, *what, note is not None, note is not None and note.held))
+        filed_under = owner(tally.user_id or tally.id)
         self.terms.append((record.position, filed_under, list(dict.fromkeys(terms))))
 
-    def load(self, record: Record) -> tuple[_Tally, str]:
+    def load(self, record: Record) -> _Tally:
         id, user = record.session, Stream(self.journal, record.session).user_id()
         row = self.connection.execute(_SESSION, {"id": id}).first()
-        tally = _Tally(*row) if row else _Tally(record.position, id, user)
+        tally = self.tallies[id] = _Tally(*row) if row else _Tally(record.position, id, user)
         # A session whose user was erased can be taken over by another.
         tally.user_id = user
-        self.tallies[id] = tally, owner(user or id)
-        return self.tallies[id]
+        return tally
 
     def store(self) -> None:
         if self.rows:
-            _save(self.connection, [tally for tally, _ in self.tallies.values()])
+            _save(self.connection, list(self.tallies.values()))
             insert_rows(self.connection, entries, self.rows)
             self.journal.store.derived().text_index().add(self.connection, self.terms)
         for record in self.reviews:
             self.review(record)
 
     def review(self, record: Record) -> None:
+        """Hide what an undo takes back, and hide or show a note as was decided."""
         number = select(sessions.c.number).where(sessions.c.id == record.session)
         own = entries.c.session == number.scalar_subquery()
         match record.event:
-            case Retraction() as undo if is_undo(undo):
+            case e.Retraction() as undo if is_undo(undo):
                 near = select(entries.c.position, entries.c.seq, entries.c.call).where(
                     own, entries.c.seq.between(undo.first, undo.last), ~entries.c.note
                 )
                 found = self.connection.execute(near.where(~entries.c.hidden))
                 if taken := [{"at": at} for at, seq, call in found if hides_at(undo, seq, call)]:
                     self.connection.execute(_HIDE, taken)
-            case Retraction(first=seq) | Decision(target=seq):
-                hidden = not getattr(record.event, "allow", False)
+            case e.Retraction(first=seq) | e.Decision(target=seq):
+                hidden = not (isinstance(record.event, e.Decision) and record.event.allow)
                 note = entries.update().where(own, entries.c.seq == seq, entries.c.note)
                 self.connection.execute(note.values(hidden=hidden))
-
-
-_HIDE = entries.update().where(entries.c.position == bindparam("at")).values(hidden=True)
-_SESSION = select(sessions).where(sessions.c.id == bindparam("id"))
-_MOVE = entries.update().where(entries.c.position == bindparam("at")).values(place=bindparam("to"))
-_ENTRIES_OF = (
-    select(entries, sessions.c.user_id)
-    .where(sessions.c.id == bindparam("id"), entries.c.session == sessions.c.number)
-    .order_by(entries.c.seq)
-)
 
 
 def _reset(journal: Journal, connection: Connection) -> None:
@@ -218,7 +213,10 @@ def _save(connection: Connection, tallies: list[_Tally]) -> None:
 
 
 def _mend(journal: Journal, connection: Connection, erasures: list[Record]) -> bool:
-    """Close the gaps that erased texts leave in their sessions' places and counts."""
+    """Close the gaps that erased texts leave in their sessions' places and counts.
+
+    False if the index must be built again instead.
+    """
     # Erasing has done this already, unless it is still under way or was interrupted.
     remove_entries(journal.store, connection, erasures)
     for erasure in erasures:
@@ -238,17 +236,18 @@ def _mend(journal: Journal, connection: Connection, erasures: list[Record]) -> b
     return True
 
 
-def _results_of_erased_calls(journal: Journal, erasure: Record) -> Iterator[tuple[int, ToolResult]]:
-    assert isinstance(erasure.event, Erasure)
+def _results_of_erased_calls(
+    journal: Journal, erasure: Record
+) -> Iterator[tuple[int, e.ToolResult]]:
+    assert isinstance(erasure.event, e.Erasure)
     first, _ = min(erasure.event.ranges, default=(erasure.seq, 0))
     erased: set[int] = set()
-    for record in Stream(journal, erasure.session).read(
-        min(max(first, 1), erasure.seq) - 1, erasure.seq
-    ):
+    after = min(max(first, 1), erasure.seq) - 1
+    for record in Stream(journal, erasure.session).read(after, erasure.seq):
         match record.event:
-            case Erased():
+            case e.Erased():
                 erased.add(record.seq)
-            case ToolResult(call=call) if call in erased and record.session == erasure.session:
+            case e.ToolResult(call=call) if call in erased and record.session == erasure.session:
                 yield record.seq, record.event
 
 
