@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import kernel
+import projections
 from kernel.events import Scope
 from kernel.inputs import SCOPES
 from kernel.log import journal_of
@@ -181,10 +182,10 @@ def search(
     as_json: JsonOption = False,
 ) -> None:
     """Find past turns, calls, results, failures and notes, best first."""
-    from projections.memory.search import find
-
     with reading(target) as log:
-        hits = find(find_source(log, session), " ".join(query), user, limit)
+        hits = projections.search(
+            find_source(log, session), " ".join(query), user=user, limit=limit
+        )
     show(hits, as_json, _show_hits if hits else "Nothing found.")
 
 

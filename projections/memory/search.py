@@ -70,26 +70,17 @@ def search(
 
     `query` is plain text in which nothing is an operator.
     """
-    return find(log_or_chat, query, user, limit)
-
-
-def find(
-    source: Log | Session,
-    query: str,
-    user: str | None,
-    limit: int,
-) -> list[Hit]:
     if not isinstance(query, str):
         raise InvalidInput(f"A query is a str, not {type(query).__name__}.")
     check_count("limit", limit)
     if user is not None:
         check_name("user", user)
-    if isinstance(source, Session):
-        reach = _of_session(Stream(journal_of(source.log), source.id, user))
-    elif isinstance(source, Log):
-        reach = _of_log(journal_of(source), user)
+    if isinstance(log_or_chat, Session):
+        reach = _of_session(Stream(journal_of(log_or_chat.log), log_or_chat.id, user))
+    elif isinstance(log_or_chat, Log):
+        reach = _of_log(journal_of(log_or_chat), user)
     else:
-        raise InvalidInput(f"search takes a log or a session, not {type(source).__name__}.")
+        raise InvalidInput(f"search takes a log or a session, not {type(log_or_chat).__name__}.")
     terms = query_terms(query) or query_terms(query, stop_words=True)
     ranked, rarity = _ranked(reach, query, terms, max(limit, _SHORTLIST))
     return list(islice(_hits(reach, ranked, rarity), limit))

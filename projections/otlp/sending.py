@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from threading import Event
@@ -14,17 +15,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.errors import ConnectionLost, LockTimeout
-from kernel.events import Custom, Record, Score
+from kernel.events import Custom, Late, Record, Score, call_of, tag_of
+from kernel.folds.history import restated_run
 from kernel.inputs import RESERVED, moment, zone
 from kernel.journal.family import descendants
 from kernel.journal.pages import log_records
 from kernel.journal.stream import Stream
 from kernel.log import Log, Session, journal_of, stream_of
+from kernel.store.chain import END
 
 from ..reports.filters import Filters
 from ..reports.runs import RunInfo, runs
 from .collector import Collector, Rejected, Undelivered
-from .spans import RunKey, Span, Touched, spans_of, turn_of
+from .spans import RunKey, Span, spans_of, turn_of
 
 SESSION = f"{RESERVED}otlp"
 # A run or a call that has stood open this long is sent as it is.
@@ -58,7 +61,7 @@ def send(source: Log | Session, collector: Collector, filters: Filters) -> int:
 class Checkpoint(Struct, frozen=True, array_like=True):
     """All through `position` is sent, but for the open spans whose last records are at `waiting`.
 
-    `since` is that filter as it was at the start, so that an age does not pass over an outage.
+    `since` is that filter as a fixed time: an age would move on, and skip the runs of an outage.
     It holds no name and no text, so an erasure need not reach it.
     """
 
@@ -127,9 +130,10 @@ class Follower:
         self._collector.raise_for_losses()
 
     def _step(self, at: Checkpoint, upto: int) -> tuple[Checkpoint, int]:
+        """Send the spans that have changed between `at` and `upto`, or have waited too long."""
         log, store, overdue = self._log, self._store, datetime.now(UTC) - _PATIENCE
         filters = self._filters | Filters(since=at.since)
-        touched = defaultdict[str, Touched](Touched)
+        touched = defaultdict[str, _Touched](_Touched)
         rated: set[RunKey] = set()
         for record in log_records(store, at.position, upto):
             # Working out a session's spans is slow, and an old record is in no run that is wanted.
@@ -141,7 +145,7 @@ class Follower:
         children = {child for id, _ in rated for child in descendants(journal_of(log), id)}
         waiting = [r for position in at.waiting for r in log_records(store, position - 1, position)]
         sessions = {*touched, *children, *(r.session for r in waiting if r.at < overdue)}
-        left = {record.position for record in waiting if record.session not in sessions}
+        still_waiting = {record.position for record in waiting if record.session not in sessions}
         for record in waiting:
             touched[record.session].add(record)
         chosen = _Runs(log, filters)
@@ -155,19 +159,19 @@ class Follower:
                 picked = chosen if any(filters.values()) else known
                 for span in spans_of(chat, known.of, start.seq - 1 if start else 0):
                     last = span.last.position
-                    new = last > at.position or last in at.waiting or rated & span.place.runs
-                    if last > upto or not new or not any(map(picked.of, span.place.turns)):
+                    unsent = last > at.position or last in at.waiting or rated & span.place.runs
+                    if not (unsent and last <= upto and any(map(picked.of, span.place.turns))):
                         continue
                     if span.open and span.last.at >= overdue:
-                        left.add(last)
+                        still_waiting.add(last)
                     else:
                         yield span
 
         count = self._collector.send(due())
-        return Checkpoint(at.since, upto, self._fingerprint(upto), frozenset(left)), count
+        return Checkpoint(at.since, upto, self._fingerprint(upto), frozenset(still_waiting)), count
 
     def _newly_rated(self, record: Record) -> list[Record]:
-        """The turn of a run that this record may have brought into the filter: it is sent whole."""
+        """If this score may have brought its run into the filter, that run's turn."""
         score = record.event
         if not (isinstance(score, Score) and score.name in (self._filters.get("scores") or {})):
             return []
@@ -196,6 +200,34 @@ class Follower:
 
     def _fingerprint(self, position: int) -> str:
         return (self._store.fingerprint(position) or b"").hex()[:16]
+
+
+@dataclass
+class _Touched:
+    """The runs and calls of a session that some new records belong to, and their `first` seq."""
+
+    runs: set[int] = field(default_factory=set)
+    calls: set[int | None] = field(default_factory=set)
+    first: int = END
+
+    def add(self, record: Record) -> None:
+        event = record.event
+        self.runs.add(event.run if isinstance(event, Late | Score) else record.run)
+        self.calls.add(call := call_of(event))
+        self.first = min(self.first, call or record.seq)
+
+    def start(self, stream: Stream) -> Record | None:
+        """The record from which the session must be read to have each of those runs whole."""
+        for record in stream.read(backward=True):
+            if record.seq in self.calls:
+                self.add(record)
+            if tag_of(record.event) == "user" and record.run in self.runs:
+                self.runs.remove(record.run)
+                self.runs.add(restated_run(record.event) or 0)
+            # Run 0 is what comes before any turn.
+            if record.seq <= self.first and self.runs <= {0}:
+                return record
+        return None
 
 
 class _Runs:

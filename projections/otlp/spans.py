@@ -1,40 +1,28 @@
-"""What spans say, by version 1.41.1 of the GenAI conventions. Events come here masked.
+"""From a session to spans: one for each run, and under it one for each model call and tool call.
 
-From a session to spans: one for each run, and under it one for each model call and tool call.
+Their attributes follow version 1.41.1 of OpenTelemetry's GenAI conventions. All text is masked.
 """
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
 from hashlib import sha256
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel import events as e
-from kernel import receipts_v1 as first_release
-from kernel.events import (
-    Event,
-    Instructions,
-    Record,
-    Reply,
-    ToolCall,
-    ToolResult,
-    UserTurn,
-    call_of,
-    tag_of,
-)
+from kernel.events import Event, Record, call_of, tag_of
 from kernel.folds.calls import meaning
 from kernel.folds.history import restated_run
 from kernel.formats.media import mention
 from kernel.formats.payloads import Json, obj
-from kernel.journal.family import parent_of
+from kernel.journal.family import origin
 from kernel.journal.stream import Stream, undamaged
 from kernel.log import Session, stream_of
+from kernel.receipts_v1 import as_meant
 from kernel.redaction.masking import mask, redact
-from kernel.store.chain import END
 
 from ..conversation import Conversation, events_of
 from ..dataset import calls_after, prompt_of, tools_in
@@ -43,7 +31,9 @@ from ..reports.tables import micros
 
 # A value of None is not sent.
 Attributes: TypeAlias = dict[str, Any]
+RunKey: TypeAlias = tuple[str, int]
 
+_STEPS = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "late", "score"}
 _BY_FORMAT = {"openai-responses": "openai", "gemini": "gcp.gemini"}
 _BY_MODEL = {"claude": "anthropic", "gemini": "gcp.gemini", "gpt": "openai"}
 _SAMPLING = {
@@ -54,97 +44,7 @@ _SAMPLING = {
     "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens"),
 }
 _FINISH = {"end": "stop", "tool_calls": "tool_call", "refusal": "content_filter"}
-_ROLES = {Instructions: "system", UserTurn: "user", Reply: "assistant"}
-
-
-def provider(reply: Reply | None, settings: Json) -> str:
-    """By the model's name or, failing that, by the format in which it answered."""
-    model = (reply and reply.model) or str(settings.get("model"))
-    format = reply.wire.format if reply and reply.wire else ""
-    named = (name for word, name in _BY_MODEL.items() if word in model)
-    spoken = format if format in ("openai", "anthropic") else _BY_FORMAT.get(format, "unknown")
-    return next(named, spoken)
-
-
-def of_model_call(reply: Reply, settings: Json) -> Attributes:
-    asked = settings.get("model")
-    found: Attributes = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": provider(reply, settings),
-        "gen_ai.request.model": asked if isinstance(asked, str) else reply.model,
-        "gen_ai.response.model": reply.model,
-        "gen_ai.response.id": reply.id,
-        "gen_ai.response.finish_reasons": reply.stop and [_FINISH.get(reply.stop, reply.stop)],
-    }
-    given = settings | obj(settings.get("config")) | obj(settings.get("generationConfig"))
-    for name, keys in _SAMPLING.items():
-        numbers = (given[key] for key in keys if type(given.get(key)) in (int, float))
-        found[f"gen_ai.request.{name}"] = next(numbers, None)
-    if usage := reply.usage:
-        found |= {
-            "gen_ai.usage.input_tokens": usage.input,
-            "gen_ai.usage.output_tokens": usage.output,
-            "gen_ai.usage.cache_read.input_tokens": usage.cached or None,
-            "gen_ai.usage.reasoning.output_tokens": usage.reasoning or None,
-            # Later conventions renamed it, and collectors know one name or the other.
-            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write or None,
-            "gen_ai.usage.cache_write.input_tokens": usage.cache_write or None,
-        }
-    return found
-
-
-def as_sent(prompt: Conversation, captured: bool) -> Iterator[Event]:
-    """Its events, in which each result has the id of its call. Nothing mended a captured one."""
-    ids = {record.seq: record.event.id for record in prompt if isinstance(record.event, ToolCall)}
-    for event in (record.event for record in prompt) if captured else events_of(prompt):
-        if isinstance(event, ToolResult):
-            event = replace(event, id=ids.get(call_of(event) or 0, event.id))
-        yield event
-
-
-def of_content(seen: Iterable[Event], answer: list[Event], settings: Json) -> Attributes:
-    """`answer` is a reply and its calls, or nothing."""
-    given, said = _messages(seen), _messages(answer)
-    system = given.pop(0)["parts"] if given and given[0]["role"] == "system" else None
-    if said and isinstance(reply := answer[0], Reply):
-        stop = reply.stop or ("tool_calls" if answer[1:] else "end")
-        said[0]["finish_reason"] = "error" if meaning(stop).failed else _FINISH.get(stop, stop)
-    found = {
-        "gen_ai.system_instructions": system,
-        "gen_ai.input.messages": given,
-        "gen_ai.output.messages": said,
-        "gen_ai.tool.definitions": [{"type": "function", **tool} for tool in tools_in(settings)],
-    }
-    return {name: as_json(value) for name, value in found.items() if value}
-
-
-def as_json(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def result_text(result: ToolResult) -> str:
-    return "\n".join(filter(None, [result.text, *map(mention, result.media)]))
-
-
-def _messages(events: Iterable[Event]) -> list[Json]:
-    messages: list[Json] = []
-    for event in events:
-        if isinstance(event, Instructions | UserTurn | Reply):
-            texts = [("reasoning", getattr(event, "reasoning", None)), ("text", event.text)]
-            texts += [("text", mention(media)) for media in getattr(event, "media", ())]
-            parts = [{"type": kind, "content": text} for kind, text in texts if text]
-            messages.append({"role": _ROLES[type(event)], "parts": parts})
-        elif isinstance(event, ToolCall) and messages:
-            call = {"id": event.id, "name": event.name, "arguments": event.arguments}
-            messages[-1]["parts"].append({"type": "tool_call", **call})
-        elif isinstance(event, ToolResult):
-            result = {"type": "tool_call_response", "id": event.id, "response": result_text(event)}
-            messages.append({"role": "tool", "parts": [result]})
-    return messages
-
-
-RunKey = tuple[str, int]
-_STEPS = {"user", "reply", "tool_call", "tool_started", "tool_result", "failure", "late", "score"}
+_ROLES = {e.Instructions: "system", e.UserTurn: "user", e.Reply: "assistant"}
 
 
 class SpanPlace(Struct, frozen=True):
@@ -178,34 +78,6 @@ class Span(Struct, frozen=True):
     error: str | None = None
     open: bool = False
     scores: tuple[Record, ...] = ()
-
-
-@dataclass
-class Touched:
-    """The runs and the seqs that some of a session's records are in or speak of."""
-
-    runs: set[int] = field(default_factory=set)
-    calls: set[int | None] = field(default_factory=set)
-    first: int = END
-
-    def add(self, record: Record) -> None:
-        event = record.event
-        self.runs.add(event.run if isinstance(event, e.Late | e.Score) else record.run)
-        self.calls.add(call := call_of(event))
-        self.first = min(self.first, call or record.seq)
-
-    def start(self, stream: Stream) -> Record | None:
-        """The record from which the session must be read to have each of those runs whole."""
-        for record in stream.read(backward=True):
-            if record.seq in self.calls:
-                self.add(record)
-            if tag_of(record.event) == "user" and record.run in self.runs:
-                self.runs.remove(record.run)
-                self.runs.add(restated_run(record.event) or 0)
-            # Run 0 is what comes before any turn.
-            if record.seq <= self.first and self.runs <= {0}:
-                return record
-        return None
 
 
 def spans_of(
@@ -247,20 +119,20 @@ def turn_of(stream: Stream, run: int, before: int) -> Record | None:
     return None
 
 
-def _steps(stream: Stream, after: int) -> tuple[dict[int, list[Record]], dict[int, e.Settings]]:
+def _steps(stream: Stream, after: int) -> tuple[dict[int, list[Record]], dict[int, Json]]:
     """Each run's records, undone ones too, and by seq the settings of each model call."""
     steps: dict[int, list[Record]] = {}
-    settings, stated = {}, e.Settings({})
-    before = next(stream.read(upto=after, backward=True, topic="settings", page=1), None)
-    if before and isinstance(before.event, e.Settings):
-        stated = redact(before.event)
-    varied: dict[int | None, dict[str, object]] = {}
+    settings: dict[int, Json] = {}
+    stated: Json = {}
+    # The settings that each request changed, and the run that each restated run repeats.
+    varied: dict[int | None, Json] = {}
     first_in: dict[int, int] = {}
     run_of_call: dict[int | None, int] = {}
-    for record in undamaged(stream.read(after)):
-        event = first_release.as_meant(record.event)
+    settings_before = islice(stream.read(upto=after, backward=True, topic="settings", page=1), 1)
+    for record in undamaged(chain(settings_before, stream.read(after))):
+        event = as_meant(record.event)
         if isinstance(event, e.Settings):
-            stated = redact(event)
+            stated = redact(event).data
         elif isinstance(event, e.Request):
             varied[record.seq] = event.settings or {}
         elif again := restated_run(event):
@@ -273,8 +145,7 @@ def _steps(stream: Stream, after: int) -> tuple[dict[int, list[Record]], dict[in
             if isinstance(event, e.ToolCall):
                 run_of_call[record.seq] = run
             elif _outcome(event):
-                own = varied.get(getattr(event, "request", None), {})
-                settings[record.seq] = e.Settings(stated.data | own)
+                settings[record.seq] = stated | varied.get(getattr(event, "request", None), {})
     return steps, settings
 
 
@@ -298,11 +169,10 @@ def _inside(outer: SpanPlace, turn: Record) -> SpanPlace:
 
 def _place_of_session(stream: Stream) -> SpanPlace:
     """A child's runs go under the call, or else the run, that began it."""
-    if (id := parent_of(stream)) is None:
+    if (begun_by := origin(stream.now())) is None:
         return SpanPlace()
-    parent, first = Stream(stream.journal, id), stream.record(1)
-    link = parent.record(getattr(first and first.event, "seq", 0))
-    if not (link and isinstance(child := link.event, e.Child)):
+    parent = Stream(stream.journal, begun_by.session)
+    if not ((link := parent.record(begun_by.seq)) and isinstance(child := link.event, e.Child)):
         return SpanPlace()
     place = _place_of_session(parent)
     if turn := turn_of(parent, child.run, link.seq):
@@ -316,7 +186,7 @@ def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
     reply = next((event for event in reversed(events) if isinstance(event, e.Reply)), None)
     found: Attributes = {
         "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.provider.name": provider(reply, {}),
+        "gen_ai.provider.name": _provider(reply, {}),
         "gen_ai.agent.name": place.agent,
         "kernel.run": run.run,
         "kernel.run.status": run.status,
@@ -332,7 +202,7 @@ def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
 
     def content() -> Attributes:
         answer: list[Event] = [redact(reply)] if reply and run.status == "completed" else []
-        return of_content([redact(events[0])], answer, {})
+        return _of_content([redact(events[0])], answer, {})
 
     start = micros(records[0].at)
     return Span(
@@ -351,13 +221,13 @@ def _run(run: RunInfo, records: list[Record], place: SpanPlace) -> Span:
 
 
 def _model_call(
-    chat: Session, record: Record, calls: list[Event], settings: e.Settings, place: SpanPlace
+    chat: Session, record: Record, calls: list[Event], settings: Json, place: SpanPlace
 ) -> Span:
     late = record.event if isinstance(record.event, e.Late) else None
     outcome = _outcome(record.event)
     assert outcome
     reply = outcome if isinstance(outcome, e.Reply) else e.Reply("")
-    found, error = of_model_call(reply, settings.data), None
+    found, error = _of_model_call(reply, settings), None
     end = micros(record.at)
     if isinstance(outcome, e.Failure):
         found["error.type"], error = outcome.error_type or "_OTHER", outcome.error
@@ -366,11 +236,11 @@ def _model_call(
         found["error.type"] = reply.stop
 
     def content() -> Attributes:
-        # The log does not say what a worker that was replaced had sent.
+        # A late reply's worker had been replaced, and the log does not say what it had sent.
         prompt = None if late else prompt_of(chat, record.seq)[0]
-        seen = as_sent(prompt, bool(outcome.request)) if prompt else ()
+        seen = _as_sent(prompt, bool(outcome.request)) if prompt else ()
         answer = [] if error else [reply, *(late.calls if late else calls)]
-        return of_content(seen, [*map(redact, answer)], settings.data)
+        return _of_content(seen, [*map(redact, answer)], settings)
 
     name = f"chat {found['gen_ai.request.model'] or ''}".strip()
     return Span(
@@ -400,18 +270,101 @@ def _tool_call(records: list[Record], calls: dict[int, list[Record]], place: Spa
         start = _before(end, result.duration)
     if call.parent in calls:
         place = replace(place, under=_id(calls[call.parent][0]))
-    content = partial(_tool_content, call, result)
+
+    def content() -> Attributes:
+        answer = _result_text(redact(result)) if result and not result.failed else None
+        arguments = _as_json(redact(call).arguments)
+        return {"gen_ai.tool.call.arguments": arguments, "gen_ai.tool.call.result": answer}
+
     name, id = f"execute_tool {call.name}", _id(records[0])
     return Span(name, id, place, start, end, last, found, content, error, open=result is None)
 
 
-def _tool_content(call: e.ToolCall, result: e.ToolResult | None) -> Attributes:
-    answer = result_text(redact(result)) if result and not result.failed else None
-    return {
-        "gen_ai.tool.call.arguments": as_json(redact(call).arguments),
-        "gen_ai.tool.call.result": answer,
-    }
-
-
 def _before(end: int, seconds: float | None) -> int:
     return end - round(min(max(seconds or 0, 0), 1e9) * 1e6)
+
+
+def _provider(reply: e.Reply | None, settings: Json) -> str:
+    """By the model's name or, failing that, by the format in which it answered."""
+    model = (reply and reply.model) or str(settings.get("model"))
+    format = reply.wire.format if reply and reply.wire else ""
+    named = (name for word, name in _BY_MODEL.items() if word in model)
+    spoken = format if format in ("openai", "anthropic") else _BY_FORMAT.get(format, "unknown")
+    return next(named, spoken)
+
+
+def _of_model_call(reply: e.Reply, settings: Json) -> Attributes:
+    asked = settings.get("model")
+    found: Attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": _provider(reply, settings),
+        "gen_ai.request.model": asked if isinstance(asked, str) else reply.model,
+        "gen_ai.response.model": reply.model,
+        "gen_ai.response.id": reply.id,
+        "gen_ai.response.finish_reasons": reply.stop and [_FINISH.get(reply.stop, reply.stop)],
+    }
+    given = settings | obj(settings.get("config")) | obj(settings.get("generationConfig"))
+    for name, keys in _SAMPLING.items():
+        numbers = (given[key] for key in keys if type(given.get(key)) in (int, float))
+        found[f"gen_ai.request.{name}"] = next(numbers, None)
+    if usage := reply.usage:
+        found |= {
+            "gen_ai.usage.input_tokens": usage.input,
+            "gen_ai.usage.output_tokens": usage.output,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached or None,
+            "gen_ai.usage.reasoning.output_tokens": usage.reasoning or None,
+            # Later conventions renamed it, and collectors know one name or the other.
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write or None,
+            "gen_ai.usage.cache_write.input_tokens": usage.cache_write or None,
+        }
+    return found
+
+
+def _as_sent(prompt: Conversation, captured: bool) -> Iterator[Event]:
+    """The prompt's events, each result with its call's id. A captured one is left unrepaired."""
+    ids = {record.seq: record.event.id for record in prompt if isinstance(record.event, e.ToolCall)}
+    for event in (record.event for record in prompt) if captured else events_of(prompt):
+        if isinstance(event, e.ToolResult):
+            event = replace(event, id=ids.get(call_of(event) or 0, event.id))
+        yield event
+
+
+def _of_content(seen: Iterable[Event], answer: list[Event], settings: Json) -> Attributes:
+    """The attributes that hold text. `answer` is a reply and its calls, or nothing."""
+    given, said = _messages(seen), _messages(answer)
+    system = given.pop(0)["parts"] if given and given[0]["role"] == "system" else None
+    if said and isinstance(reply := answer[0], e.Reply):
+        stop = reply.stop or ("tool_calls" if answer[1:] else "end")
+        said[0]["finish_reason"] = "error" if meaning(stop).failed else _FINISH.get(stop, stop)
+    found = {
+        "gen_ai.system_instructions": system,
+        "gen_ai.input.messages": given,
+        "gen_ai.output.messages": said,
+        "gen_ai.tool.definitions": [{"type": "function", **tool} for tool in tools_in(settings)],
+    }
+    return {name: _as_json(value) for name, value in found.items() if value}
+
+
+def _as_json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _result_text(result: e.ToolResult) -> str:
+    return "\n".join(filter(None, [result.text, *map(mention, result.media)]))
+
+
+def _messages(events: Iterable[Event]) -> list[Json]:
+    messages: list[Json] = []
+    for event in events:
+        if isinstance(event, e.Instructions | e.UserTurn | e.Reply):
+            texts = [("reasoning", getattr(event, "reasoning", None)), ("text", event.text)]
+            texts += [("text", mention(media)) for media in getattr(event, "media", ())]
+            parts = [{"type": kind, "content": text} for kind, text in texts if text]
+            messages.append({"role": _ROLES[type(event)], "parts": parts})
+        elif isinstance(event, e.ToolCall) and messages:
+            call = {"id": event.id, "name": event.name, "arguments": event.arguments}
+            messages[-1]["parts"].append({"type": "tool_call", **call})
+        elif isinstance(event, e.ToolResult):
+            result = {"type": "tool_call_response", "id": event.id, "response": _result_text(event)}
+            messages.append({"role": "tool", "parts": [result]})
+    return messages
