@@ -117,3 +117,21 @@ def test_usage_can_begin_with_the_dearest_run(ask):
         return ask("usage", "--by", "run", "--json", *options).json["rows"][0]["session"]
 
     assert (first(), first("--sort", "cost")) == ("-odd", "재고 문의")
+
+
+def test_report_writes_the_page_and_gives_its_totals(cli, log, target, tmp_path):
+    for name in ("kim", "lee"):
+        log.session(name, user=name).user("안녕하세요")
+        log.session(name).reply("네", usage={"input": 10, "output": 2})
+    out = tmp_path / "new" / "page.html"
+    totals = cli("report", "--out", out, "--user", "kim", "--log", target, "--json").json
+    assert [totals[key] for key in ("runs", "input", "output", "cost")] == [1, 10, 2, None]
+    assert "user kim" in out.read_text("utf-8")
+    assert "session lee" in cli("report", "lee", "--out", "-", "--log", target).out
+
+
+def test_report_neither_creates_nor_overwrites_a_log(cli, path, tmp_path):
+    assert cli("report", "--out", tmp_path / "page.html", "--log", path).code == 1
+    assert list(tmp_path.iterdir()) == []
+    kernel.open(path).close()
+    assert "the log itself" in cli("report", "--out", path, "--log", path).err

@@ -7,8 +7,8 @@ import pytest
 import kernel
 import projections
 from tests.agents import explained, of, play
-from tests.cli.test_otlp import receiver, said  # noqa: F401
 from tests.kernel.capture.test_styles import transcript
+from tests.projections.otlp.test_spans import receiver, said  # noqa: F401
 from tests.projections.reruns.desk import TRANSCRIPT, Desk
 
 

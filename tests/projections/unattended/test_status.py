@@ -1,5 +1,4 @@
 import json
-import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,19 +94,3 @@ def test_imported_history_does_not_crowd_it(log, tmp_path):
     assert (sessions(found), found.failures) == ({}, [])
     failed(log.session("today"), ValueError("Oops"))
     assert [group.kind for group in projections.status(log).failures] == ["run_failed"]
-
-
-def test_the_command_offers_steps_that_work_as_they_are(path, cli):
-    with kernel.open(path) as log:
-        serve(log.session("done"), "Refund")
-        calm = cli("status", "--log", path)
-        assert (calm.code, calm.out) == (0, "Nothing needs a person.\n")
-        serve(log.session("my chat"), "Refund", hold=["refund"])
-        failed(log.session("broken"), ValueError("Oops"))
-    killed(path, "dead", "tool")
-    assert cli("status", "--log", path, "--json").json["crashed"][0]["session"] == "dead"
-    printed = cli("status", "--log", path)
-    assert printed.code == 1 and "--output" not in printed.out
-    commands = [shlex.split(line)[1:] for line in printed.out.splitlines() if "    kernel " in line]
-    assert [words[0] for words in commands] == ["settle", "settle", "pending", "replay", "failures"]
-    assert {cli(*words).code for words in commands if "--deny" not in words} == {0}

@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import sys
 
@@ -8,6 +9,7 @@ import kernel
 from cli.main import run
 from tests import processes
 from tests.processes import noted, until
+from tests.projections.unattended.stories import failed, killed, serve
 
 
 @pytest.fixture
@@ -86,19 +88,17 @@ def test_sigterm_lets_the_running_job_finish(cli, config, path, tmp_path, mode):
     assert cli("jobs", "list", "--log", path, "--json").json[0]["status"] == "ok"
 
 
-def test_report_writes_the_page_and_gives_its_totals(cli, log, target, tmp_path):
-    for name in ("kim", "lee"):
-        log.session(name, user=name).user("안녕하세요")
-        log.session(name).reply("네", usage={"input": 10, "output": 2})
-    out = tmp_path / "new" / "page.html"
-    totals = cli("report", "--out", out, "--user", "kim", "--log", target, "--json").json
-    assert [totals[key] for key in ("runs", "input", "output", "cost")] == [1, 10, 2, None]
-    assert "user kim" in out.read_text("utf-8")
-    assert "session lee" in cli("report", "lee", "--out", "-", "--log", target).out
-
-
-def test_report_neither_creates_nor_overwrites_a_log(cli, path, tmp_path):
-    assert cli("report", "--out", tmp_path / "page.html", "--log", path).code == 1
-    assert list(tmp_path.iterdir()) == []
-    kernel.open(path).close()
-    assert "the log itself" in cli("report", "--out", path, "--log", path).err
+def test_status_offers_steps_that_work_as_they_are(path, cli):
+    with kernel.open(path) as log:
+        serve(log.session("done"), "Refund")
+        calm = cli("status", "--log", path)
+        assert (calm.code, calm.out) == (0, "Nothing needs a person.\n")
+        serve(log.session("my chat"), "Refund", hold=["refund"])
+        failed(log.session("broken"), ValueError("Oops"))
+    killed(path, "dead", "tool")
+    assert cli("status", "--log", path, "--json").json["crashed"][0]["session"] == "dead"
+    printed = cli("status", "--log", path)
+    assert printed.code == 1 and "--output" not in printed.out
+    commands = [shlex.split(line)[1:] for line in printed.out.splitlines() if "    kernel " in line]
+    assert [words[0] for words in commands] == ["settle", "settle", "pending", "replay", "failures"]
+    assert {cli(*words).code for words in commands if "--deny" not in words} == {0}
