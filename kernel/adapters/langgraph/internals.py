@@ -12,7 +12,7 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.prebuilt import ToolNode
 
-from ..runs import unsupported
+from ..recorder import unsupported
 
 
 def _private(module: str, name: str) -> Any:

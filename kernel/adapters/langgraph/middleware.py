@@ -19,8 +19,8 @@ from ...formats.payloads import without, without_nulls
 from ...formats.settings import settings_of
 from ...polling import seconds_since
 from ...runs import replies
-from ..runs import Projection
-from .model_calls import messages_for
+from ..recorder import Projection
+from .runs import messages_for
 from .thread import Asked, Thread
 from .tools import Guard, watched
 

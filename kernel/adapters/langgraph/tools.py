@@ -28,7 +28,7 @@ from ...runs import outcomes
 from ...runs.guard import current, pass_on_doubt
 from ...runs.outcomes import Outcome
 from ...runs.terms import OnUncertain, check_policy
-from ..calls import FrameworkCall, gone_error
+from ..tools import FrameworkCall, gone_error
 from . import internals, messages
 from .batch import Batch, write
 from .ledger import FRAMEWORK

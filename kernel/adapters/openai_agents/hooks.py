@@ -13,14 +13,20 @@ from msgspec.structs import replace
 from ...capture.http import adapters
 from ...errors import InvalidInput, KernelError, LimitExceeded
 from ...events import Reply, State, Usage
-from ...formats.payloads import obj, tier, units
+from ...formats.payloads import obj, tier, units, without_nulls
 from ...formats.responses import fees
 from ...formats.settings import settings_of
 from ...polling import seconds_since, to_its_end
 from ...runs import terms, workers
 from ...runs.branches import join_caller
-from .. import runs
-from ..runs import Account, require_within_limits
+from ..recorder import (
+    Account,
+    limited_caller,
+    record_sub_agent,
+    require_within_limits,
+    session_for_run,
+)
+from ..tools import function_schema
 from . import internals, session, tools
 from .internals import Run
 from .items import FRAMEWORK, model_name, usage_of
@@ -76,7 +82,7 @@ async def _dispatch(run: Run, agent: Any, input: Any, given: dict[str, Any]) -> 
     own = next((layer for layer in layers if isinstance(layer, KernelSession)), None)
     has_options = isinstance(hooks, KernelHooks)
     if not has_options and own is None:
-        return await run(_Unrecorded(hooks, config) if runs.limited_caller() else hooks)
+        return await run(_Unrecorded(hooks, config) if limited_caller() else hooks)
     # A wrapper may hide what the items say, so the hooks must not write that beside them.
     wrapper = "" if has_options or layers[0] is own else type(layers[0]).__name__
     options: Any = hooks._options if has_options else (own, "raise", "wait", None)  # noqa: SLF001
@@ -84,7 +90,7 @@ async def _dispatch(run: Run, agent: Any, input: Any, given: dict[str, Any]) -> 
     assert own is not None
     if (has_options or own._has_budget) and any(map(internals.encrypts, layers)):  # noqa: SLF001
         raise internals.encryption_error()
-    chat = await runs.session_for_run(own._outside_runs.chat)  # noqa: SLF001
+    chat = await session_for_run(own._outside_runs.chat)  # noqa: SLF001
     session.in_run.set((own, recorder := ItemRecorder(chat, uncertain, busy)))
     async with recorder.turn.aheld():
         if not wrapper:
@@ -130,7 +136,7 @@ class _Unrecorded(RunHooks[Any]):
 
     def __init__(self, own: RunHooks[Any], config: RunConfig | None, wrapper: str = "") -> None:
         self._own, self._config, self._wrapper = own, config, wrapper
-        self._caller = runs.limited_caller()
+        self._caller = limited_caller()
         for name in dir(self):
             if name.startswith("on_") and name not in vars(_Unrecorded):
                 setattr(self, name, getattr(own, name))
@@ -143,7 +149,7 @@ class _Unrecorded(RunHooks[Any]):
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         if self._caller:
             usage, model = usage_of(response.usage), model_name(agent, self._config)
-            await to_its_end(runs.record_sub_agent, self._caller, usage, model, context.usage)
+            await to_its_end(record_sub_agent, self._caller, usage, model, context.usage)
         await self._own.on_llm_end(context, agent, response)
 
     async def on_tool_start(self, context: Any, agent: Agent[Any], tool: Tool) -> None:
@@ -327,7 +333,7 @@ def _settings(agent: Agent[Any], model: str | None) -> dict[str, Any]:
         "tools": [_schema(tool) for tool in (*agent.tools, *agent.handoffs)] or None,
         "output_type": agent.output_type and getattr(agent.output_type, "__name__", None),
     }
-    return settings_of({name: value for name, value in stated.items() if value is not None})
+    return settings_of(without_nulls(stated))
 
 
 def _is_screened(context: Any, agent: Agent[Any], items: list[Any]) -> bool:
@@ -348,9 +354,7 @@ def _schema(tool: Any) -> dict[str, Any]:
     if isinstance(tool, Agent):
         return {"type": "function", "name": Handoff.default_tool_name(tool)}
     if isinstance(tool, Handoff):
-        name, words, schema = tool.tool_name, tool.tool_description, tool.input_json_schema
-    elif hasattr(tool, "params_json_schema"):
-        name, words, schema = tool.name, tool.description, tool.params_json_schema
-    else:
-        return {"type": tool.name}
-    return {"type": "function", "name": name, "description": words, "parameters": schema}
+        return function_schema(tool.tool_name, tool.tool_description, tool.input_json_schema)
+    if hasattr(tool, "params_json_schema"):
+        return function_schema(tool.name, tool.description, tool.params_json_schema)
+    return {"type": tool.name}

@@ -1,4 +1,4 @@
-"""All that this adapter uses of the SDK beyond its public API. pyproject.toml caps the version."""
+"""All that the adapter knows of the SDK beyond its public API. pyproject.toml caps the version."""
 
 import functools
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,7 +13,7 @@ from agents.run_internal.run_steps import QueueCompleteSentinel
 from agents.run_internal.turn_preparation import validate_run_hooks
 
 from ...errors import InvalidInput
-from ..runs import unsupported
+from ..recorder import unsupported
 
 Invoke = Callable[..., Any]
 # The SDK's own run, as a function of its hooks.
@@ -154,7 +154,7 @@ def layers_of(session: object) -> list[Any]:
     found = [session]
     for layer in found:
         held = getattr(layer, "__dict__", {}).values()
-        found += [inner for inner in held if hasattr(inner, "add_items") and inner not in found]
+        found += [one for one in held if hasattr(type(one), "add_items") and one not in found]
     return [layer for layer in found if not isinstance(layer, OpenAIResponsesCompactionSession)]
 
 

@@ -17,7 +17,7 @@ from ...formats.responses import NAME, RequestWriter, read_messages
 from ...formats.turns import ERASED, Answer, Call, ModelTurn, Said, Spoken, Turn
 from ...formats.wire import FUNCTION_CALLS, stored_form
 from ...store.codec import NO_TIME
-from ..calls import NOT_RUN, call_ids, with_their_calls
+from ..tools import NOT_RUN, call_ids, with_their_calls
 
 E = TypeVar("E", bound=Event)
 FRAMEWORK = "openai-agents"

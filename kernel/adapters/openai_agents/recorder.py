@@ -25,8 +25,8 @@ from ...runs import outcomes
 from ...runs.branches import join_caller
 from ...runs.terms import OnUncertain
 from ...runs.workers import OnBusy
-from ..calls import Tools, abandon_open_calls, with_their_calls
-from ..runs import Projection, Recorder
+from ..recorder import Projection, Recorder
+from ..tools import Tools, abandon_open_calls, with_their_calls
 from . import internals
 from .items import (
     BATCH,

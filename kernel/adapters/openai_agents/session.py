@@ -20,7 +20,7 @@ from ...journal.view import View
 from ...log import Session
 from ...polling import to_its_end
 from ...runs.equal_calls import CLEARED
-from ..runs import Projection, check_projection
+from ..recorder import Projection, check_projection
 from .items import FRAMEWORK, check_items, grouped, marked, to_events, to_items
 from .recorder import ItemRecorder
 

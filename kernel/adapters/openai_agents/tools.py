@@ -26,8 +26,8 @@ from ...formats.wire import stored_form
 from ...journal.view import View
 from ...polling import seconds_since, to_its_end
 from ...runs import equal_calls, guard, outcomes
-from ..calls import NOT_RUN, FrameworkCall, require_never_started
-from ..runs import Account, record_sub_agent
+from ..recorder import Account, record_sub_agent
+from ..tools import NOT_RUN, FrameworkCall, require_never_started
 from . import internals
 from .items import model_name, to_events, to_items, usage_of
 from .recorder import WITHHELD, ItemRecorder
@@ -54,6 +54,7 @@ class _Call(FrameworkCall):
         self.invoked = self.has_returned = self.detached = False
         self.error: BaseException | None = None
         self._claimed = 0.0
+        self._timeout: float | None = getattr(tool, "timeout_seconds", None)
 
     def find(self) -> None:
         self.seq = self._calls.locate(self._made)
@@ -96,7 +97,7 @@ class _Call(FrameworkCall):
         try:
             output = await asyncio.shield(work)
         except asyncio.CancelledError as error:
-            left = self._time_left()
+            left = self._timeout and self._timeout - seconds_since(self._claimed)
             if self.terms.repeatable or (left is not None and left < _TICK):
                 work.cancel()
                 await asyncio.wait([work])
@@ -129,7 +130,7 @@ class _Call(FrameworkCall):
         return outcomes.finish(self.stream, result)
 
     async def _work(self, function: Callable[[], Any]) -> Any:
-        """Keeps what it would raise, since a task that raises Ctrl+C stops the event loop."""
+        """An exception is kept in `error`: a task that raises Ctrl+C stops the event loop."""
         try:
             async with self._counted_apart():
                 with self.running():
@@ -168,25 +169,21 @@ class _Call(FrameworkCall):
 
     def _store_alone(self, output: Any) -> None:
         duration = seconds_since(self._claimed)
-        if not self.has_returned:
+        if isinstance(error := self.error, Exception):
             with suppress(UncertainCall):
-                if isinstance(error := self.error, Exception):
-                    guard.pass_on_doubt(error)
-                    outcomes.finish(self.stream, self._failure(error, duration))
+                guard.pass_on_doubt(error)
+                outcomes.finish(self.stream, self._failure(error, duration))
+        elif not self.has_returned:
+            return  # It was interrupted, so it stays uncertain.
         elif self._calls.screened or getattr(self.tool, "tool_output_guardrails", None):
             self._finish(WITHHELD, "Withheld")
         else:
             super().returned(output, duration)
 
-    def _time_left(self) -> float | None:
-        limit: float | None = getattr(self.tool, "timeout_seconds", None)
-        return limit and limit - seconds_since(self._claimed)
-
     def _failure(self, error: BaseException, duration: float) -> ToolResult:
-        limit = getattr(self.tool, "timeout_seconds", None)
-        if not (limit and isinstance(error, asyncio.CancelledError)):
+        if not (self._timeout and isinstance(error, asyncio.CancelledError)):
             return outcomes.raised(self.seq, self.name, error, duration)
-        late = TimeoutError(f"no result after {limit:g} seconds")
+        late = TimeoutError(f"no result after {self._timeout:g} seconds")
         return self.timed_out(outcomes.raised(self.seq, self.name, late, duration))
 
 
@@ -214,7 +211,7 @@ class ToolCalls:
         can_answer = watch(tool)
         if outcome is None:
             return call
-        if outcome.record is None:
+        if outcome.record is None:  # The call has to wait, and this raises the reason.
             return outcome.give()  # type: ignore[no-any-return]
         if not can_answer:
             raise Conflict(
@@ -267,11 +264,10 @@ class ToolCalls:
     def _find(self, id: str | None, arguments: object = None) -> int | None:
         """The latest call with this id. Some servers reuse ids, so `arguments` narrow it down."""
         for record in self.stream.now().backward():
-            call = record.event
-            if not isinstance(call, ToolCall) or call.id != id:
-                continue
-            if call.masked or arguments in (None, call.arguments):
-                return record.seq
+            match record.event:
+                case ToolCall(_, made, own, masked=masked) if own == id:
+                    if masked or arguments in (None, made):
+                        return record.seq
         return None
 
     def locate(self, call: ToolCall) -> int:
@@ -282,7 +278,7 @@ class ToolCalls:
         return self.stream.append(call)[0].seq
 
     def _built_in(self, context: Any, tool: Tool) -> ToolCall:
-        """The shell, patch or computer call that starts, which no hook is told.
+        """The shell, patch or computer call that is starting. The hook is not told which it is.
 
         The SDK runs those of one kind in turn, and has just marked this one as begun.
         """
@@ -313,7 +309,7 @@ def _output_item(context: ToolContext[Any], tool: FunctionTool, output: object) 
 
 
 def _with_pictures(context: ToolContext[Any], tool: Any, output: object) -> Any:
-    """Attachments that the SDK would send as text, in a form that it knows."""
+    """The output, with its attachments in the SDK's own form, so that none is sent as text."""
     parts = [] if tool.output_json_schema else text_and_media(output)
     if not parts or isinstance(_output_item(context, tool, output)["output"], list):
         return output

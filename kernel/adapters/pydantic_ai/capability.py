@@ -14,14 +14,24 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.fallback import FallbackModel
 
 from ...capture.http import adapters
+from ...formats.settings import settings_of
 from ...log import Session
 from ...polling import seconds_since, to_its_end
 from ...runs.guard import Attempt
 from ...runs.terms import OnUncertain, check_policy
 from ...runs.workers import OnBusy
-from .. import runs
-from ..calls import abandon_open_calls
-from . import history, internals, writing
+from ..recorder import (
+    Account,
+    Projection,
+    check_projection,
+    limited_caller,
+    record_sub_agent,
+    require_within_limits,
+    session_for_run,
+)
+from ..tools import abandon_open_calls, function_schema
+from . import internals
+from .messages import to_messages, unanswered, usage_of, with_prompt
 from .recorder import MessageRecorder, keys_of
 from .tools import guarded
 
@@ -39,7 +49,7 @@ class KernelCapability(AbstractCapability[Any]):
         self,
         chat: Session,
         *,
-        context: runs.Projection | None = None,
+        context: Projection | None = None,
         uncertain: OnUncertain = "raise",
         busy: OnBusy = "wait",
     ) -> None:
@@ -47,7 +57,7 @@ class KernelCapability(AbstractCapability[Any]):
         check_policy(uncertain)
         internals.check()
         if context is not None:
-            runs.check_projection(context)
+            check_projection(context)
         self._context, self._busy = context, busy
 
     @classmethod
@@ -60,7 +70,7 @@ class KernelCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "KernelCapability":
         """A copy with the state of one run."""
-        chat, fresh = await runs.session_for_run(self._recorder.chat), copy.copy(self)
+        chat, fresh = await session_for_run(self._recorder.chat), copy.copy(self)
         fresh._recorder = MessageRecorder(chat, self._recorder.uncertain, self._busy)  # noqa: SLF001
         return fresh
 
@@ -68,7 +78,7 @@ class KernelCapability(AbstractCapability[Any]):
         """Wait for the session's turn, and record how the run ends."""
         recorder = self._recorder
         async with recorder.turn.aheld():
-            recorder.account = runs.Account.join(recorder, ctx.usage, writing.usage_of)
+            recorder.account = Account.join(recorder, ctx.usage, usage_of)
             try:
                 result: AgentRunResult[Any] = await handler()
             except BaseException as error:
@@ -88,7 +98,7 @@ class KernelCapability(AbstractCapability[Any]):
             tools = partial(internals.tools_of, ctx)
             await abandon_open_calls(recorder.stream, recorder.uncertain, tools)
         node, pieces = await to_its_end(recorder.begin, node, said)
-        messages = history.with_prompt(pieces)
+        messages = with_prompt(pieces)
         if messages and ctx.agent is not None:
             # The agent adds its system prompt only to an empty history.
             prompt = await ctx.agent.system_prompt_parts(
@@ -98,9 +108,9 @@ class KernelCapability(AbstractCapability[Any]):
                 prompt=ctx.prompt,
                 usage=ctx.usage,
             )
-            messages = history.with_prompt(pieces, prompt)
+            messages = with_prompt(pieces, prompt)
             recorder.opening = [part.content for part in prompt]
-        resumes = node.user_prompt is None and history.unanswered(messages)
+        resumes = node.user_prompt is None and unanswered(messages)
         if resumes and isinstance(messages[-1], ModelRequest):
             internals.mark_paused(messages[-1])
         ctx.messages[:] = messages
@@ -112,7 +122,7 @@ class KernelCapability(AbstractCapability[Any]):
         """Record the request before a processor changes it, check the limits, and time it."""
         recorder = self._recorder
         await self._catch_up(ctx)
-        await runs.require_within_limits(recorder.stream, _model_name(request_context))
+        await require_within_limits(recorder.stream, _model_name(request_context))
         if recorder.opening is None:
             recorder.opening = [part.content for part in _system_prompt(ctx.messages)]
         recorder.processing, recorder.unprocessed = True, keys_of(ctx.messages)
@@ -156,13 +166,13 @@ class KernelCapability(AbstractCapability[Any]):
     def _prepare(self, request: ModelRequestContext) -> None:
         recorder, prompt = self._recorder, _system_prompt(request.messages)
         recorder.processed()
-        recorder.settings = writing.settings(request)
+        recorder.settings = _settings(request)
         instructions = getattr(request.messages[-1], "instructions", None)
         recorder.instruct("\n\n".join(filter(None, [*(p.content for p in prompt), instructions])))
         if self._context is None:
             return
         recorder.context = self._context(recorder.chat)
-        sent = history.to_messages(recorder.context)
+        sent = to_messages(recorder.context)
         if isinstance(sent[-1], ModelRequest):
             sent[-1].instructions = instructions
         if isinstance(first := sent[0], ModelRequest):
@@ -183,16 +193,25 @@ class _Unrecorded(AbstractCapability[Any]):
     ) -> Any:
         if _is_recorded(ctx):
             return await handler(request_context)
-        await runs.require_within_limits(self._call.stream, _model_name(request_context))
+        await require_within_limits(self._call.stream, _model_name(request_context))
         response = await handler(request_context)
-        usage, model = writing.usage_of(response.usage), response.model_name
-        await to_its_end(runs.record_sub_agent, self._call, usage, model, ctx.usage)
+        usage, model = usage_of(response.usage), response.model_name
+        await to_its_end(record_sub_agent, self._call, usage, model, ctx.usage)
         return response
 
 
 def _model_name(request: ModelRequestContext) -> str | None:
     """None for a fallback, since nobody knows yet which of its models will answer."""
     return None if isinstance(request.model, FallbackModel) else request.model.model_name
+
+
+def _settings(request: ModelRequestContext) -> dict[str, Any]:
+    given = request.model_request_parameters
+    functions = [*given.function_tools, *given.output_tools]
+    tools = [function_schema(f.name, f.description, f.parameters_json_schema) for f in functions]
+    tools += [{"type": tool.kind} for tool in given.native_tools]
+    stated = {"model": request.model.model_name, **(request.model_settings or {})}
+    return settings_of({**stated, "tools": tools} if tools else stated)
 
 
 def _system_prompt(messages: list[ModelMessage]) -> list[SystemPromptPart]:
@@ -211,4 +230,4 @@ def _is_asking() -> bool:
 
 
 adapters.append(_is_asking)
-internals.add_to_runs(lambda: (call := runs.limited_caller()) and _Unrecorded(call))
+internals.add_to_runs(lambda: (call := limited_caller()) and _Unrecorded(call))

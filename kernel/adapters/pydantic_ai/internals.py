@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai import Agent, RunContext, _run_context, messages
 from pydantic_ai.messages import ModelRequest
 
-from ..runs import unsupported
+from ..recorder import unsupported
 
 _PAUSE = "deferred_pause"
 

@@ -18,11 +18,18 @@ from ...log import Session
 from ...runs.branches import join_caller
 from ...runs.terms import OnUncertain
 from ...runs.workers import OnBusy
-from ..calls import NOT_RUN, require_never_started
-from ..runs import Recorder
-from . import history
-from .history import to_messages, unanswered
-from .writing import request_event, response_events, usage_of
+from ..recorder import Recorder
+from ..tools import NOT_RUN, require_never_started
+from .messages import (
+    keep_own_history,
+    load,
+    request_event,
+    response_events,
+    to_messages,
+    unanswered,
+    usage_of,
+    with_prompt,
+)
 
 # What the model reads in place of an output.
 FINAL = "Final result processed."
@@ -69,7 +76,7 @@ class MessageRecorder(Recorder):
         """The node to run in place of `node`, and the pieces of its history."""
         if prompt is None:
             self.stream.transact(_without_broken_reply)
-        messages = history.with_prompt(pieces := history.load(self.stream))
+        messages = with_prompt(pieces := load(self.stream))
         self._seen |= keys_of(messages)
         self.doubted = [call for call in self.stream.now().state.unanswered if call.doubt]
         if (deferred := node.deferred_tool_results) is not None and messages:
@@ -134,7 +141,7 @@ class MessageRecorder(Recorder):
             self._answer_last_calls()
             self.complete()
         self.close_account()
-        history.keep(self.stream, self.messages, self.opening or [])
+        keep_own_history(self.stream, self.messages, self.opening or [])
 
     def failed(self, run_id: str | None, error: BaseException) -> None:
         with suppress(KernelError):
@@ -153,7 +160,7 @@ class MessageRecorder(Recorder):
                 require_never_started(self.stream, id)
             self._record(given, all_new=True)
             return prompt
-        held += history.with_prompt(history.load(self.stream))
+        held += with_prompt(load(self.stream))
         seen, said = keys_of(held), [part.content for one in held for part in _prompts(one)]
         new = [part.content for part in _prompts(given[-1]) if _key(part) not in seen]
         if new and prompt is None:

@@ -21,12 +21,11 @@ from ...runs import guard, outcomes
 from ...runs.outcomes import listed
 from ...runs.terms import FRAMEWORK_REPORTS, Terms
 from ...values import plain
-from ..calls import FrameworkCall, call_ids
-from ..runs import record_sub_agent
-from .history import to_part, with_pictures
+from ..recorder import record_sub_agent
+from ..tools import FrameworkCall, call_ids
 from .internals import function_of
+from .messages import FORMAT, result_event, to_part, with_pictures
 from .recorder import FINAL, MessageRecorder
-from .writing import FORMAT, result_event
 
 _Run = Callable[[], Awaitable[Any]]
 # What a tool raises to speak to the model. The real error is their cause.

@@ -142,6 +142,63 @@ def test_encryption_works_alone_and_is_refused_beside_what_would_leak(chat, stre
     assert list(chat.events()) == []
 
 
+class Forwarding:
+    """A program's own wrapper, which changes nothing."""
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+
+def encrypted(session):
+    return EncryptedSession("chat", session, "key")
+
+
+def paying(paid, mark=lambda tool: tool):
+    def pay():
+        paid.append(1)
+        return "HIDDEN"
+
+    return agent([[("p", "pay", {})], "Done"], [mark(pay)])
+
+
+wrapped = pytest.mark.parametrize(
+    "wrap", [encrypted, Forwarding, lambda session: Forwarding(encrypted(session))]
+)
+
+
+@streaming
+@wrapped
+def test_under_a_wrapper_only_a_repeatable_tool_runs(chat, stream, wrap):
+    session, paid = KernelSession(chat), []
+    with pytest.raises(kernel.InvalidInput, match="pay was not run"):
+        through(wrap(session), session, paying(paid), "Go", stream, hooks=False)
+    assert paid == []
+    through(wrap(session), session, paying(paid, kernel.repeatable), "Go", stream, hooks=False)
+    assert paid == [1] and ("HIDDEN" in str(list(chat.events()))) == (wrap is Forwarding)
+
+
+@streaming
+@wrapped
+def test_under_a_wrapper_a_log_with_limits_calls_no_model(stream, wrap):
+    with kernel.open(":memory:", limits=kernel.Limits(steps=1)) as log:
+        session, helper = KernelSession(log.session("chat")), agent(["Hi"])
+        with pytest.raises(kernel.InvalidInput, match="limits cannot be kept"):
+            through(wrap(session), session, helper, "Go", stream, hooks=False)
+        assert not helper.model.calls and list(log.read()) == []
+
+
+@streaming
+def test_hooks_guard_a_run_under_a_wrapper_that_hides_nothing(chat, stream):
+    session, paid = KernelSession(chat), []
+    through(Forwarding(session), session, paying(paid), "Go", stream)
+    chat.undo()
+    through(Forwarding(session), session, paying(paid), "Go", stream)
+    assert paid == [1] and status(chat) == "completed"
+
+
 def test_a_compaction_can_be_popped_and_goes_with_what_it_repeats(chat):
     async def compact(input, **_):
         return SimpleNamespace(output=[input[0], {"role": "user", "content": "Gist"}], usage=None)

@@ -14,6 +14,7 @@ from pydantic_ai import (
     ImageUrl,
     ModelRetry,
     RunContext,
+    TextOutput,
     Tool,
     ToolApproved,
     ToolReturn,
@@ -346,6 +347,24 @@ def test_an_output_function_that_may_have_run_waits_to_be_settled(chat):
         say(paying(paid, id="b"), chat, "Refund A")
     chat.settle(doubt.value.calls[0].seq, output={"order": "A"})
     assert say(paying(paid, id="c"), chat, "Refund A").output == Receipt("A") and len(paid) == 1
+
+
+def test_chat_call_guards_a_side_effect_in_an_output_function_that_is_given_text(chat):
+    sent = []
+
+    def send(text: str):
+        sent.append(text)
+        raise KeyboardInterrupt
+
+    def mail(text: str):
+        return chat.call(send, {"text": text})
+
+    helper = agent(["Dear Kim"] * 2, output_type=TextOutput(mail))
+    with pytest.raises(KeyboardInterrupt):
+        say(helper, chat, "Write to Kim")
+    with pytest.raises(kernel.UncertainCall):
+        say(helper, chat, "Write to Kim")
+    assert sent == ["Dear Kim"]
 
 
 def test_an_output_function_may_ask_for_another_try(chat):

@@ -135,6 +135,11 @@ def gone_error(stream: Stream, seq: int) -> UncertainCall:
     )
 
 
+def function_schema(name: str, description: str | None, parameters: object) -> dict[str, Any]:
+    """A tool as the stored settings describe it."""
+    return {"type": "function", "name": name, "description": description, "parameters": parameters}
+
+
 def with_their_calls(records: Iterable[Record]) -> list[list[Record]]:
     """Each record alone, except that calls go with the reply that made them."""
     groups: list[list[Record]] = []
