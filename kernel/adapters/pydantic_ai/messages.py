@@ -8,56 +8,30 @@ What history processors change is stored as Pydantic AI's own history. Such a ch
 ones, or a new piece in full.
 """
 
-from ... import events as e
-from ...errors import LimitExceeded
-from ...events import Event
-from ...events import Media
-from ...events import Record
-from ...events import Reply
-from ...events import ToolCall
-from ...events import ToolResult
-from ...events import Usage
-from ...events import call_of
-from ...events import tag_of
-from ...folds.alignment import as_ranges
-from ...folds.history import OWN_HISTORY
-from ...folds.history import history
-from ...folds.history import is_own_history
-from ...formats.media import as_words
-from ...formats.payloads import Json
-from ...formats.payloads import encodable
-from ...formats.payloads import obj
-from ...formats.payloads import read_arguments
-from ...formats.payloads import tier
-from ...formats.payloads import tokens
-from ...formats.payloads import units
-from ...formats.payloads import without
-from ...formats.tool_media import text_and_media
-from ...formats.turns import ERASED
-from ...formats.wire import Draft
-from ...formats.wire import Hole
-from ...formats.wire import fill
-from ...formats.wire import holed
-from ...formats.wire import splice
-from ...formats.wire import with_arguments
-from ...journal.stream import Stream
-from ..tools import call_ids
-from ..tools import with_their_calls
-from collections.abc import Iterable
-from contextlib import suppress
-from itertools import chain
-from itertools import groupby
-from msgspec.structs import replace
-from pydantic_ai import messages as m
-from pydantic_ai.messages import ModelMessage
-from pydantic_ai.messages import ModelRequest
-from pydantic_ai.messages import ModelResponse
-from pydantic_ai.messages import ToolReturnPart
-from pydantic_ai.usage import RequestUsage
-from pydantic_ai.usage import RunUsage
-from typing import Any
 import base64
 import re
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain, groupby
+from typing import Any
+
+from msgspec.structs import replace
+from pydantic_ai import messages as m
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, ToolReturnPart
+from pydantic_ai.usage import RequestUsage, RunUsage
+
+from ... import events as e
+from ...errors import LimitExceeded
+from ...events import Event, Media, Record, Reply, ToolCall, ToolResult, Usage, call_of, tag_of
+from ...folds.alignment import as_ranges
+from ...folds.history import OWN_HISTORY, history, is_own_history
+from ...formats.media import as_words
+from ...formats.payloads import Json, encodable, obj, read_arguments, tier, tokens, units, without
+from ...formats.tool_media import text_and_media
+from ...formats.turns import ERASED
+from ...formats.wire import Draft, Hole, fill, holed, splice, with_arguments
+from ...journal.stream import Stream
+from ..tools import call_ids, with_their_calls
 
 # Each run works the system prompt out anew, so only its place is kept.
 _PROMPT: Json = {"prompt": True}
