@@ -1,7 +1,7 @@
 """`kernel notes`, `search` and `mcp`: long-term memory."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -37,39 +37,26 @@ app.add_typer(notes_app, name="notes")
 IdsArgument = Annotated[list[int], argument("Notes, by the ids that are listed.")]
 TextArgument = Annotated[str, argument("One short, lasting fact.")]
 WhoseOption = Annotated[str | None, option("USER", "The user whose notes these are.", "--user")]
-ScopeOption = Annotated[Scope | None, typer.Option(help="Only this scope.")]
-HeldOption = Annotated[bool, flag("--held", "Only notes that wait for approval.")]
 
 
 @notes_app.callback(invoke_without_command=True)
-def notes_(
+@notes_app.command("list", help="List the notes, in force and held.")
+def list_(
     context: typer.Context,
-    scope: ScopeOption = None,
+    scope: Annotated[Scope | None, typer.Option(help="Only this scope.")] = None,
     user: WhoseOption = None,
-    held: HeldOption = False,
+    held: Annotated[bool, flag("--held", "Only notes that wait for approval.")] = False,
     target: LogOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List and review long-term notes. Alone, this is `notes list`."""
-    if context.invoked_subcommand is None:
-        list_(scope, user, held, target, as_json)
-    else:
-        # So that `kernel notes --log PATH add ...` does not write to the default log.
-        given: dict[str, Any] = {name: value for name, value in context.params.items() if value}
-        context.default_map = {context.invoked_subcommand: given}
-
-
-@notes_app.command("list")
-def list_(
-    scope: ScopeOption = None,
-    user: WhoseOption = None,
-    held: HeldOption = False,
-    target: LogOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """List the notes, in force and held."""
     from projections.memory.notes import for_review
 
+    if context.invoked_subcommand:
+        # So that `kernel notes --log PATH add ...` does not write to the default log.
+        given = {name: value for name, value in context.params.items() if value}
+        context.default_map = {context.invoked_subcommand: given}
+        return
     with reading(target) as log:
         listed = for_review(log, user, scope, only_held=held)
     none = "No note is held." if held else 'No notes. Add one: kernel notes add "TEXT"'

@@ -147,9 +147,10 @@ def _converted(keys: dict[str, Any], kind: type[Kind]) -> Kind:
         if named := re.fullmatch(r"Object missing required field `(.*)`", said):
             key, problem = named[1], "it is required"
         else:
-            problem, _, place = said.rpartition(" - at ")
+            problem, _, place = said.replace(" | null`", "`").rpartition(" - at ")
             key = re.findall(r"\$\.(\w+)", place)[0]
-        raise wrong(key, f"{problem}. {_ADVICE.get(key, '')}".strip()) from error
+        advice = "" if ". Give " in problem else _ADVICE.get(key, "")
+        raise wrong(key, f"{problem}. {advice}".strip()) from error
 
 
 def _path_or_function(wanted: type, value: object) -> object:
