@@ -27,7 +27,7 @@ from msgspec import Raw, Struct
 
 from ..errors import KernelError
 from ..polling import seconds_since, to_its_end
-from ..runs import terms as stand_ins
+from ..runs import terms
 
 # The end of each path, the format of its messages, and their key in the body.
 _ROUTES = (
@@ -237,7 +237,7 @@ _in_process: list[Handler] = []
 
 def active() -> Handler | None:
     """A rerun comes first, so that a capture inside it sends nothing."""
-    if rerun := stand_ins.rerun():
+    if rerun := terms.rerun():
         return cast(Handler, rerun)
     return ((scope := _scope()) and scope.handler) or next(reversed(_in_process), None)
 
@@ -252,7 +252,7 @@ def handled_by(
     the calls that have no other.
     """
     scope = _Scope(handler)
-    with _hook.held(scope), _within(scope, generator), ExitStack() as leaving:
+    with hook.held(scope), _within(scope, generator), ExitStack() as leaving:
         leaving.callback(setattr, scope, "handler", None)
         if every_thread:
             _in_process.append(handler)
@@ -268,7 +268,7 @@ def warn(message: str) -> None:
 
 def warn_if_missed(what: str) -> None:
     """For a call with no handler, which a capture on another thread may have been meant for."""
-    if _hook.holders and threading.current_thread() is not threading.main_thread():
+    if hook.holders and threading.current_thread() is not threading.main_thread():
         warn(f"{what} was not recorded, because its thread was not started inside a capture.")
 
 
@@ -389,25 +389,25 @@ def http_modules() -> list[Any]:
 
 def _install() -> None:
     for http in http_modules():
-        _hook.around(http.Client, "send", partial(_send, http))
-        _hook.around(http.AsyncClient, "send", partial(_asend, http))
+        hook.around(http.Client, "send", partial(_send, http))
+        hook.around(http.AsyncClient, "send", partial(_asend, http))
     if find_spec("anyio"):
-        _hook.around(import_module("anyio.to_thread"), "run_sync", _run_sync)
-    _hook.around(threading.Thread, "start", _start_thread)
-    _hook.around(ThreadPoolExecutor, "submit", _submit)
-    _hook.around(asyncio.BaseEventLoop, "create_task", _create_task)
+        hook.around(import_module("anyio.to_thread"), "run_sync", _run_sync)
+    hook.around(threading.Thread, "start", _start_thread)
+    hook.around(ThreadPoolExecutor, "submit", _submit)
+    hook.around(asyncio.BaseEventLoop, "create_task", _create_task)
     if uvloop := sys.modules.get("uvloop"):
-        _hook.around(uvloop.Loop, "create_task", _create_task)
+        hook.around(uvloop.Loop, "create_task", _create_task)
     # Gemini's async client would go round the hook, through aiohttp, if that is installed.
     if all(map(find_spec, ("aiohttp", "google", "google.genai"))):
         gemini = import_module("google.genai._api_client")
-        _hook.replace(gemini, "has_aiohttp", False)
-        _hook.around(gemini.BaseApiClient, "__init__", _new_gemini_client)
+        hook.replace(gemini, "has_aiohttp", False)
+        hook.around(gemini.BaseApiClient, "__init__", _new_gemini_client)
     gc.callbacks.append(_note_collection)
-    _hook.undo.callback(gc.callbacks.remove, _note_collection)
+    hook.undo.callback(gc.callbacks.remove, _note_collection)
 
 
-_hook = Patches(_install)
+hook = Patches(_install)
 
 
 def _start_thread(start: Callable[..., None], thread: Any) -> None:
@@ -489,7 +489,7 @@ def _handled_call(http: Any, request: Any) -> tuple[Handler, ModelCall] | None:
     if not handler:
         warn_if_missed("A model call")
         return None
-    if not stand_ins.rerun():
+    if not terms.rerun():
         call.session, call.user = request.extensions.get(NAMES, (None, None))
     return handler, call
 

@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import thread as pool_threads
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from multiprocessing.process import BaseProcess
@@ -31,7 +31,7 @@ from weakref import WeakSet
 from kernel.capture import http
 from kernel.errors import InvalidInput
 from kernel.redaction.masking import mask
-from kernel.runs import terms as stand_ins
+from kernel.runs import terms
 
 from .compare import diff
 from .player import Player
@@ -51,7 +51,7 @@ _HARMLESS = re.compile(
 )
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
-# What has been let out, such as a request, may look up its host and connect.
+# True inside a request or a process start that was let out, which may then look up and connect.
 _let_out: ContextVar[bool] = ContextVar("kernel_let_out", default=False)
 # The threads that are working for a live tool.
 _free_threads = WeakSet[threading.Thread]()
@@ -77,7 +77,7 @@ class Fence:
         """Whether the running code has been let out, or is part of a live tool."""
         if _let_out.get() or threading.current_thread() in _free_threads:
             return True
-        # Only its name tells that a live tool with no mark and no guard is running.
+        # A live tool with no mark and no guard can only be found by its name on the stack.
         unseen = self._unguarded - http.tool_names
         return self.player.is_inside_live_tool() or any(
             frame.f_code.co_name in unseen and not frame.f_code.co_filename.startswith(_LIBRARIES)
@@ -120,29 +120,27 @@ class Fence:
 
 @contextmanager
 def in_charge(fence: Fence) -> Iterator[None]:
-    """Threads and tasks that began inside stay with the rerun for as long as they last."""
+    """Give a rerun every thread. Threads and tasks that began inside stay with it afterwards."""
     player, tasks, hooks = fence.player, http.pending_tasks(), ExitStack()
-    # The hook finds a rerun by itself, so it may be removed from any context.
-    apart = Context()
-    apart.run(hooks.enter_context, http.handled_by(player))
+    hooks.enter_context(http.hook.held(player))
     hooks.enter_context(_patches.held(player, fence))
-    outer = stand_ins.in_context.get()
-    stand_ins.in_context.set(player)
-    stand_ins.in_process.append(player)
+    outer = terms.in_context.get()
+    terms.in_context.set(player)
+    terms.in_process.append(player)
     try:
         yield
     finally:
-        stand_ins.in_context.set(outer)
-        stand_ins.in_process.remove(player)
+        terms.in_context.set(outer)
+        terms.in_process.remove(player)
 
         def is_outlived() -> bool:
-            owners = map(stand_ins.of_thread.get, threading.enumerate())
+            owners = map(terms.of_thread.get, threading.enumerate())
             return bool(fence.jobs) or player in owners or not http.pending_tasks() <= tasks
 
         def unhook() -> None:
             while is_outlived():
                 time.sleep(_POLL_SECONDS)
-            apart.run(hooks.close)
+            hooks.close()
 
         threading.Thread(target=unhook, daemon=True).start() if is_outlived() else unhook()
 
@@ -174,7 +172,7 @@ def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """While a rerun is in charge, `wrapper` gets its fence, the original and the arguments."""
 
     def fenced(original: Any, /, *given: Any, **named: Any) -> Any:
-        fence = _patches.holders.get(stand_ins.rerun())
+        fence = _patches.holders.get(terms.rerun())
         return wrapper(fence, original, *given, **named) if fence else original(*given, **named)
 
     _patches.around(owner, name, fenced)
@@ -187,7 +185,7 @@ def _add_audit_hook() -> None:
 
     def hook(event: str, given: tuple[Any, ...]) -> None:
         may_be_ours = fences and event.startswith(("socket.", "http.", "subprocess.", "os."))
-        if may_be_ours and (fence := fences.get(stand_ins.rerun())):
+        if may_be_ours and (fence := fences.get(terms.rerun())):
             _audit(fence, event, given)
 
     sys.addaudithook(hook)
@@ -223,7 +221,7 @@ def _start_thread(fence: Fence, start: Any, thread: Any) -> None:
     """A thread belongs to the code that starts it. One of a pool belongs to each job in turn."""
     of_a_pool = getattr(thread, "_target", None) is pool_threads._worker  # noqa: SLF001
     if _is_own() and not of_a_pool:
-        stand_ins.of_thread[thread] = fence.player
+        terms.of_thread[thread] = fence.player
         if fence.is_open():
             _free_threads.add(thread)
     start(thread)
@@ -231,13 +229,13 @@ def _start_thread(fence: Fence, start: Any, thread: Any) -> None:
 
 def _submit(fence: Fence, submit: Any, pool: object, job: Any, /, *given: Any, **named: Any) -> Any:
     def owned() -> Any:
-        stand_ins.of_thread[thread := threading.current_thread()] = fence.player
+        terms.of_thread[thread := threading.current_thread()] = fence.player
         if is_open:
             _free_threads.add(thread)
         try:
             return job(*given, **named)
         finally:
-            del stand_ins.of_thread[thread]
+            del terms.of_thread[thread]
             _free_threads.discard(thread)
 
     # A request that was let out looks up its host in a pool, whichever thread sent it.
@@ -313,7 +311,7 @@ def _letting_out() -> Iterator[None]:
 
 def _is_own() -> bool:
     """Whether this code began in a rerun. A server or a debugger beside it keeps its sockets."""
-    return bool(stand_ins.in_context.get()) or threading.current_thread() in stand_ins.of_thread
+    return bool(terms.in_context.get()) or threading.current_thread() in terms.of_thread
 
 
 def _frames() -> Iterator[FrameType]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ from kernel.folds.history import is_rewritten, is_undo, visible
 from kernel.inputs import SCOPES
 from kernel.journal.family import parent_of
 from kernel.journal.stream import Stream
-from kernel.log import Log, Session, stream_of
+from kernel.log import Log, Session, journal_of, stream_of
 from kernel.redaction.masking import mask
 from kernel.runs import notes
 from kernel.runs.notes import distinct, not_withdrawn, note_of
@@ -176,8 +177,7 @@ class Recording:
         self.calls: list[RecordedCall] = []
         self.lost: list[Record] = []
         self.unanswered: list[RecordedStep] = []
-        stream = stream_of(chat)
-        if not (records := whole(stream)):
+        if not (records := whole(stream_of(chat))):
             raise NotFound(f'Session "{chat.id}" has no events. `kernel sessions` lists others.')
         opening, last = (after + 1, len(records)) if after else _bounds(chat.id, records, run)
         # A program may use a tool to make its first request, such as a search.
@@ -186,7 +186,6 @@ class Recording:
         self.before, self.last = records[: first - 1], last
         self._start = records[first - 1].position
         self._end = records[last].position if last < len(records) else inf
-        self._notes: list[Record] | None = None
         self.records = records[:last]
         taken = self._take(chat, self.records, first)
         self.steps.sort(key=_as_sent)
@@ -226,17 +225,22 @@ class Recording:
 
     def notes_for(self, step: RecordedStep | None) -> list[Record]:
         """The notes that its context held. With no receipt, those in force at the start."""
-        stream = stream_of(self.chat)
         if step and (receipt := getattr(step.event, "receipt", None)) and receipt.notes:
-            places = ((id, seq) for id, seqs in receipt.notes for seq in seqs)
-            found = (Stream(stream.journal, id).record(seq) for id, seq in places)
+            journal = journal_of(self.chat.log)
+            found = (Stream(journal, id).record(seq) for id, seqs in receipt.notes for seq in seqs)
             return [record for record in found if record and isinstance(record.event, Note)]
-        if self._notes is None:
-            events = (r for s in SCOPES for r in notes.events(stream.journal, s, stream.user_id()))
-            kept = distinct(not_withdrawn(r for r in events if r.position < self._start))
-            self._notes = [record for record in kept if not note_of(record).held]
-        receipts = (getattr(each.event, "receipt", None) for each in self.steps)
-        return [] if any(r and r.notes for r in receipts) else self._notes
+        return self._notes_at_start
+
+    @cached_property
+    def _notes_at_start(self) -> list[Record]:
+        """Empty if any receipt lists notes, since a context that lists none then had none."""
+        receipts = (getattr(step.event, "receipt", None) for step in self.steps)
+        if any(receipt and receipt.notes for receipt in receipts):
+            return []
+        journal, user = journal_of(self.chat.log), self.chat.user_id
+        events = (record for scope in SCOPES for record in notes.events(journal, scope, user))
+        kept = distinct(not_withdrawn(r for r in events if r.position < self._start))
+        return [record for record in kept if not note_of(record).held]
 
     def _take(self, chat: Session, records: list[Record], first: int) -> list[Record]:
         """Add the steps and calls of one session from seq `first`, and those of its children."""
@@ -267,9 +271,7 @@ class Recording:
                     self.lost.append(record)
                 case Reply(request=None, stop=None) if requests:
                     step = None  # A captured request brought it along. No model call gave it here.
-                case Failure() as broke if (
-                    step and step.asked and broke.request == step.event.request
-                ):
+                case Failure(request=n) as broke if step and step.asked and step.event.request == n:
                     step.broke = broke
                 case Failure(error=error) if not _as_refusal(event):
                     for each in calls.values():
@@ -277,10 +279,8 @@ class Recording:
                 case Reply() | Failure() as said:
                     step = RecordedStep(chat, record, said, requests.get(said.request))
                     self.steps.append(step)
-                    since = range(said.request or record.seq, record.seq)
-                    step.early = [
-                        calls[at] for at in since if at in calls and calls[at].made.direct
-                    ]
+                    since = map(calls.get, range(said.request or record.seq, record.seq))
+                    step.early = [each for each in since if each and each.made.direct]
                 case ToolCall() as made:
                     call = calls[record.seq] = RecordedCall(chat.id, record.seq, made)
                     self.calls.append(call)

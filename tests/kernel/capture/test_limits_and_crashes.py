@@ -53,6 +53,17 @@ def test_each_run_has_the_limit_anew(path, provider, client):
     assert len(provider.requests) == 2
 
 
+def test_a_later_run_is_not_failed_with_the_limit_of_an_earlier_one(path, provider, client):
+    provider.will(says(None, ("find", {"order": 7})), says(None, ("find", {"order": 8})))
+    with kernel.open(path, limits=kernel.Limits(steps=1)) as log:
+        with pytest.raises(kernel.LimitExceeded), log.session().capture():
+            ask(client, messages := question())
+            with pytest.raises(kernel.LimitExceeded):
+                ask(client, messages)
+            ask(client, messages + question("And 8?"))
+        assert [run.status for run in projections.runs(log).latest] == ["unfinished", "failed"]
+
+
 @pytest.mark.parametrize("sdk", ["anthropic", "async openai", "gemini"])
 def test_every_sdk_passes_the_error_on_without_trying_again(path, provider, sdk):
     to = {"base_url": provider.url, "api_key": "k"}
