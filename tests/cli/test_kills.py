@@ -68,7 +68,7 @@ class Model(Provider):
 
 def command(folder, arguments, at_write=None):
     """The real command. It dies just before or just after one of its writes to the log."""
-    os.environ["SHOP"], writes, commit = str(folder), count(), Stream.commit
+    os.environ["SHOP"], writes, commit = str(folder), count(), Stream._commit  # noqa: SLF001
 
     def fatal(*given, **named):
         if next(writes) == at_write:
@@ -78,7 +78,7 @@ def command(folder, arguments, at_write=None):
             processes.kill()
         return records
 
-    Stream.commit = fatal
+    Stream._commit = fatal  # noqa: SLF001
     sys.stdout, sys.stderr = ((folder / name).open("w", 1, "utf-8") for name in ("out", "err"))
     os._exit(run([str(word) for word in arguments]))
 

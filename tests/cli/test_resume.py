@@ -13,6 +13,7 @@ import typer
 import kernel
 import projections
 from cli.main import app
+from kernel.capture.http import tool_names
 from projections.reruns import rerun, resume  # noqa: F401
 from tests import processes
 from tests.cli.test_kills import AGENTS, TOOLS, Model, inspect_and_settle
@@ -31,6 +32,7 @@ class Desk:
 
     def __call__(self, *words, command="capture", input=None):
         def work():
+            tool_names.clear()  # The fork has the marks that other tests have made.
             ran = self.cli(command, "--log", self.path, *words, input=input)
             (self.folder / "ran").write_text(repr((ran.code, ran.out, ran.err)), "utf-8")
 
