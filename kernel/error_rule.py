@@ -30,9 +30,10 @@ _OPENING = re.compile(
     r"|(?:(?:오류|에러)(?: ?발생)?|실패|(?:发生|發生)?(?:错误|錯誤)|失败|失敗|エラー)\s*[:：]"
     r"(?!\s*(?:0(?:[건개회件个個次]|(?![\w.]))|없음|없습니다|なし|ありません|[无無](?!\w))))"
 )
-_TELLING_KEY = re.compile(
-    rf"""(?:error|isError|success|{"|".join(EXIT_KEYS)})["'=]|status["']\s*:\s*["']?[eE]"""
-)
+# Only text with such a key is worth parsing. The words are far quicker to look for than the keys.
+_KEY_WORDS = ("rror", "success", "exit", "return")
+_TELLING_KEY = re.compile(rf"""(?:error|isError|success|{"|".join(EXIT_KEYS)})["'=]""")
+_ERROR_STATUS = re.compile(r"""status["']\s*:\s*["']?[eE]""")
 # What a shell tool writes around a command's own output.
 _LABEL = re.compile(
     r"\W*(?:(?:wall time|duration|command|chunk id|original token count):.*"
@@ -48,7 +49,8 @@ def plainly_an_error(output: object) -> bool:
             return True
         if not output.lstrip().startswith(("{", "[{", _PROCESS)):
             return _exited_badly(output)
-        output = _TELLING_KEY.search(output) and structured(output)
+        has_key = any(word in output for word in _KEY_WORDS) and _TELLING_KEY.search(output)
+        output = (has_key or _ERROR_STATUS.search(output)) and structured(output)
     if isinstance(output, list):  # OpenAI's shell tool gives an entry for each command.
         return any(_command_failed(e) for e in output if isinstance(e, dict) and "outcome" in e)
     return isinstance(output, dict) and (_says_so(output) or _command_failed(output))

@@ -28,7 +28,7 @@ from ..journal.view import View
 from ..prices import COUNTS
 from ..redaction.masking import mask, redact
 from ..runs.branches import adopt
-from ..runs.run import digest, erased
+from ..runs.run import erased_keys, key_digest
 from ..store.base import row_at
 from ..store.chain import END, RELEASED
 from ..values import UNSTORABLE
@@ -482,8 +482,8 @@ def _held_before_erasure(stream: Stream, conversation: Transcript) -> bool:
     # An agent tool's file is named by an id of its own.
     if conversation.grows:
         return True
-    gone = erased(stream.now())
-    if known := [key for key in _OPENING_KEYS if digest(stream.id, key) in gone]:
+    gone = erased_keys(stream.now())
+    if known := [key for key in _OPENING_KEYS if key_digest(stream.id, key) in gone]:
         return _opening_key(conversation.items) in known
     had = (tag_of(event) for _, event, _ in _imported(stream, END))
     has = (tag_of(item.event) for item in conversation.items if item.live)

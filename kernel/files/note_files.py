@@ -14,7 +14,7 @@ from ..journal.stream import Stream
 from ..journal.view import View
 from ..runs import notes
 from ..runs.notes import gist, note_of
-from ..runs.run import digest, erased
+from ..runs.run import erased_keys, key_digest
 from .output import replacing
 from .sources import Source, Text
 
@@ -81,7 +81,7 @@ class NoteFile:
         for record in self._journal.topic("erasure"):
             if record.session.startswith(notes.NOTEBOOK):
                 book = Stream(self._journal, record.session)
-                went_whole = digest(book.id, self._key) in erased(book.now())
+                went_whole = key_digest(book.id, self._key) in erased_keys(book.now())
                 if went_whole or any(type(r.event) is Erased for r in book.keyed(self._key) or ()):
                     return True
         return False

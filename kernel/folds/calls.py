@@ -110,7 +110,7 @@ class Calls(Struct):
                 doubt = None if calls[seq].doubt == "equal" else calls[seq].doubt
                 calls[seq] = replace(calls[seq], held=True, doubt=doubt)
             case e.Decision(seq, True, None) if seq in calls:
-                aside = is_aside(made, None) if (made := calls[seq].made) else calls[seq].aside
+                aside = _is_aside(made, None) if (made := calls[seq].made) else calls[seq].aside
                 calls[seq] = replace(
                     calls[seq], held=False, allowed=True, doubt=None, cut_off=False, aside=aside
                 )
@@ -131,7 +131,7 @@ class Calls(Struct):
         doubt: Doubt | None = "unguarded" if made and _is_unguarded(made) else None
         doubt = "damaged" if self.after_damage else doubt
         parent = e.call_of(record.event)
-        aside = is_aside(record.event, stop)
+        aside = _is_aside(record.event, stop)
         self.open[record.seq] = OpenCall(
             record.session, record.seq, parent, made, doubt=doubt, cut_off=cut_off, aside=aside
         )
@@ -140,7 +140,7 @@ class Calls(Struct):
         self.open = {seq: _doubted(call, doubt) for seq, call in self.open.items()}
 
 
-def is_aside(call: e.Event, stop: Stop | None) -> bool:
+def _is_aside(call: e.Event, stop: Stop | None) -> bool:
     """Whether a call, which follows a reply with this stop, has no bearing on its run's status."""
     inside_a_tool, never_runs = e.call_of(call) is not None, stop and stop.calls == "none"
     return bool(inside_a_tool or never_runs or getattr(call, "afterwards", False))

@@ -274,14 +274,14 @@ def _keyed(stream: Stream, key: str) -> list[Record]:
 
 def _require_not_erased(stream: Stream, key: str) -> None:
     view = stream.now()
-    if digest(stream.id, key) in erased(view):
+    if key_digest(stream.id, key) in erased_keys(view):
         raise view.conflict(
             f'What was stored under the key {key!r} in session "{stream.id}" has been erased, and '
             "is not done again. If this is a new request, give it a new key."
         )
 
 
-def erased(view: View) -> set[str]:
+def erased_keys(view: View) -> set[str]:
     """The digests of the session's erased keys. A new erasure empties what `keep` holds."""
 
     def read() -> set[str]:
@@ -291,7 +291,7 @@ def erased(view: View) -> set[str]:
     return view.keep("erased keys", None, read)
 
 
-def digest(session: str, key: str) -> str:
+def key_digest(session: str, key: str) -> str:
     """What an erasure keeps of a key."""
     return sha256(f"{session}\0{key}".encode()).hexdigest()[:16]
 

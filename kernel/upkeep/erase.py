@@ -17,7 +17,7 @@ from ..journal.journal import EncodedEvent, Journal
 from ..journal.stream import Stream
 from ..polling import tries
 from ..progress import stage
-from ..runs.run import digest
+from ..runs.run import key_digest
 from ..store import codec
 from ..store.base import Store, own_rows, row_at
 from ..store.chain import RELEASED, Row
@@ -148,7 +148,7 @@ def _record(journal: Journal, plan: Plan, batch: _Batch) -> list[str]:
         if head.id in released:
             store.set_user(head, RELEASED)
         # By these, a retry of an erased append is refused and not done again.
-        digests = [digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
+        digests = [key_digest(head.id, row.key) for row in rows.get(head.id, ()) if row.key]
         # Not through the policy: no limit on size may stop an erasure.
         event = Erasure(ranges(gone.get(head.id, ())), tuple(digests), spent.get(head.id, ()))
         Stream(journal, head.id).append(EncodedEvent(event, codec.dump(event)), head=head)
