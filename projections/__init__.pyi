@@ -1,6 +1,6 @@
 from .contexts.assembly import Context
-from .contexts.compact import SUMMARY_PROMPT, acompact, acontext, compact
-from .contexts.context import context
+from .contexts.compact import SUMMARY_PROMPT, acompact, compact
+from .contexts.context import acontext, context
 from .contexts.explain import explain
 from .contexts.shorten import ResultTools, result_tools
 from .conversation import Conversation, Repair, history

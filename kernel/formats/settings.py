@@ -23,10 +23,10 @@ def settings_of(request: object) -> Json:
         raise InvalidInput(
             'request is a dict of what was sent beside the messages, such as {"model": "..."}.'
         )
-    settings = _without(request, _CONVERSATION | PROMPT | _TRANSPORT)
+    settings = _settings(request, _CONVERSATION | PROMPT | _TRANSPORT)
     # The google-genai SDK takes the prompt and its options inside `config`.
     if isinstance(config := settings.get("config"), dict):
-        settings["config"] = _without(config, PROMPT | _TRANSPORT)
+        settings["config"] = _settings(config, PROMPT | _TRANSPORT)
     stored: Json = plain(settings, lenient=True)
     return stored
 
@@ -48,7 +48,7 @@ def reply_continued(request: Json) -> str | None:
     return string(request.get("previous_response_id") or in_thread)
 
 
-def _without(request: Mapping[str, Any], keys: set[str]) -> Json:
+def _settings(request: Mapping[str, Any], keys: set[str]) -> Json:
     return {
         key: _storable(as_data(value))
         for key, value in request.items()

@@ -8,14 +8,13 @@ A `Draft` takes a message apart, `fill` puts it together again, and `map_text` a
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..events import Event, Instructions, Media, Reply, ToolCall, ToolResult, UserTurn, Wire
 from ..values import copied
-from .media import Kind, kind_for, standard, url_safe
 from .payloads import (
     Json,
     as_object,
@@ -29,10 +28,12 @@ from .payloads import (
 )
 
 E = TypeVar("E", bound=Event)
+Kind: TypeAlias = Literal["image", "audio", "video", "document"]
 PartReader: TypeAlias = Callable[["Draft", Any, str], Any]
 
 THINKING = ("thinking", "redacted_thinking")
 FUNCTION_CALLS = ("function_call", "custom_tool_call")
+_KINDS: dict[str, Kind] = {"image": "image", "audio": "audio", "video": "video"}
 _READABLE = {"text", "reasoning", "arguments", "output", "error", "traceback"}
 _READABLE |= {"tags", "data", "detail", "value", "comment"}
 _OPAQUE = {"type", "role", "id", "call_id", "tool_use_id", "tool_call_id", "file_id"}
@@ -287,6 +288,19 @@ class Draft:
             if mark:
                 data[name] = stored_form(mark)
         return Wire(self.format, data)
+
+
+def kind_for(mime: str | None) -> Kind:
+    return _KINDS.get((mime or "").partition("/")[0], "document")
+
+
+def standard(data: str) -> str:
+    """Base64 in the standard alphabet."""
+    return data.replace("-", "+").replace("_", "/")
+
+
+def url_safe(data: str) -> str:
+    return data.replace("+", "-").replace("/", "_")
 
 
 def identifier(value: Any) -> str | None:

@@ -98,7 +98,7 @@ class View:
         """The salts of a session's own events in (after, upto], by seq. An erased one has none."""
         known = self._tail.salts
         skipped = after - (self.seq - len(known))
-        if session == self.id and skipped >= 0:
+        if session == self.id and skipped >= 0 and upto <= self.seq:
             return dict(zip(range(after + 1, upto + 1), known[skipped:], strict=False))
         return self.journal.store.salts(session, after, upto)
 

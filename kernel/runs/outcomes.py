@@ -100,7 +100,7 @@ def finish(stream: Stream, result: ToolResult) -> Record:
 def returned(seq: int, name: str, output: object, duration: float | None) -> ToolResult:
     value = plain(output, lenient=True)
     if isinstance(value, dict | list):
-        from ..formats.tool_media import with_media
+        from ..formats.media import with_media
 
         if result := with_media(value):
             return replace(result, call=seq, name=name, duration=duration)
@@ -144,7 +144,7 @@ def recorded(stream: Stream, seq: int, record: Record) -> Outcome:
     text = "its result is no longer in the log"
     if isinstance(result := record.event, ToolResult):
         if result.error is None:
-            from ..formats.tool_media import value_of
+            from ..formats.media import value_of
 
             return Outcome(record, value_of(result))
         text = result.error

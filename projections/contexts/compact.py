@@ -28,8 +28,6 @@ from kernel.prices import COUNTS, requests
 from kernel.redaction.masking import mask
 
 from ..conversation import Conversation, masked
-from .assembly import Context
-from .context import context
 from .plan import Step, cut_keeping, steps_of, summary_size
 from .summary import summarise, without_memory
 from .tokens import Meter, estimate, start_of
@@ -90,9 +88,8 @@ def compact(
     check_count("over", over)
     keep = over // 4 if keep is None else keep
     check_count("keep", keep)
-    if summarize is not None and (
-        not callable(summarize) or inspect.iscoroutinefunction(summarize)
-    ):
+    is_plain = callable(summarize) and not inspect.iscoroutinefunction(summarize)
+    if summarize is not None and not is_plain:
         raise InvalidInput(
             "summarize must be a plain function from text to text. For an async one, use "
             "`await projections.acompact(...)`."
@@ -116,10 +113,9 @@ def compact(
         text = _by_builtin(previous, steps[:start], limit)
     else:
         piece = min(max(over, _SMALLEST_PIECE), _LARGEST_PIECE)
-        text = _by_function(
-            summarize, mask(previous), masked(Conversation(old)).transcript(), piece, calls
-        )
-    # A capture has counted them already.
+        transcript = masked(Conversation(old)).transcript()
+        text = _by_function(summarize, mask(previous), transcript, piece, calls)
+    # Under a capture, the summariser's calls are counted already.
     paid = _together(calls) if calls and not active() else None
     # A summary that is not kept was paid for all the same.
     wasted: list[Event] = [Late(view.state.run, paid)] if paid else []
@@ -217,11 +213,6 @@ def _given_up(reason: str) -> str:
 def _name(function: object) -> str:
     name = getattr(function, "__name__", "")
     return name if isinstance(name, str) and name.isidentifier() and name != "builtin" else "custom"
-
-
-async def acontext(chat: Session, **options: Any) -> Context:
-    """`context`, with the same options, without blocking the event loop."""
-    return await asyncio.to_thread(context, chat, **options)
 
 
 async def acompact(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,18 +16,10 @@ from kernel.journal.view import View
 from kernel.log import Session, stream_of
 from kernel.runs.run import require_model_turn
 
-from .assembly import (
-    Contents,
-    Context,
-    Notes,
-    assemble,
-    notes_within,
-    recalled_within,
-    summary_message,
-)
+from .assembly import Contents, Context, Notes, assemble, notes_within, recalled_within
 from .plan import Bulky, Plan, plan_for, summary_size
 from .shorten import TEXT_ONLY, shortened_as
-from .summary import summarise, without_memory
+from .summary import SentSummary, summarise, summary_cost, summary_message, without_memory
 from .tokens import Meter, estimate, fitted
 from .window import Window, summary_of
 
@@ -36,8 +29,6 @@ _UNBUDGETED_RECALL = 1000
 _SMALLEST_STORED_SUMMARY = 400
 # A small summary that is cut down to be sent anyway is stored larger, so that less is lost.
 _ROOMY_SUMMARY = 1000
-# An estimate of the memory that a context's digest, messages and summary keep.
-_BYTES_PER_TOKEN = 16
 
 
 def context(
@@ -78,23 +69,24 @@ def context(
         read_result=bool(read_result),
         version=RECEIPT_VERSION,
     )
-    # The window is taken out while it is changed, so that no other thread has it.
-    options, window = (count, summary, read_result), view.derived.pop("window", None)
-    if window is None or window.options != options or window.seen > view.seq:
-        window = Window(options)
-    window.advance(view, receipt, meter, summarising=summary)
-
+    window = Window.take(view, (count, summary, read_result), meter, summary)
+    window.advance(view, receipt, meter, summary)
     room, turn = _room(window, budget), window.steps[-1].turn_cost
+    # Notes get a quarter of the room, or up to half of a small one. The user's turn comes first.
+    share = room and min(max(room // 4, min(room // 2, _SMALL_NOTES)), room - turn)
     user = stream.user or (view.head and view.head.user) or None
-    share = room and _room_for_notes(room, turn)
     noted = notes_within(view, user, share, count) if notes else Notes()
     builder = _Builder(stream, view, window, receipt, meter, noted, summary)
-    made = (
-        builder.unlimited(recall) if room is None else builder.within(room - noted.tokens, recall)
-    )
-    view.derived["window"] = window
-    view.reserve(window.horizon, made.tokens * _BYTES_PER_TOKEN)
+    made = builder.within(None if room is None else room - noted.tokens, recall)
+    window.put_back(view, made.tokens)
     return made
+
+
+async def acontext(chat: Session, **options: Any) -> Context:
+    """`context`, with the same options, without blocking the event loop."""
+    import asyncio  # Slow to import, and `context` does without it.
+
+    return await asyncio.to_thread(context, chat, **options)
 
 
 def _room(window: Window, budget: int | None) -> int | None:
@@ -110,11 +102,6 @@ def _room(window: Window, budget: int | None) -> int | None:
     return None if budget is None else budget - prompt
 
 
-def _room_for_notes(room: int, turn: int) -> int:
-    """A quarter of the room, or up to half of a small one. The user's turn comes first."""
-    return min(max(room // 4, min(room // 2, _SMALL_NOTES)), room - turn)
-
-
 class _Builder(Struct):
     """Makes a plan and carries it out: writes the summary and the shortened results."""
 
@@ -126,19 +113,19 @@ class _Builder(Struct):
     notes: Notes
     summarising: bool
 
-    def unlimited(self, recall: bool) -> Context:
-        plan = Plan(self.window.steps, summary=self._stored_cost() or _UNBUDGETED_SUMMARY)
-        return self._following(plan, _UNBUDGETED_RECALL if recall else 0)
-
-    def within(self, room: int, recall: bool) -> Context:
-        steps, share = self.window.steps, summary_size(room) if self.summarising else 0
-        # A roomy budget spares the place either way, so that recall never moves the cut.
+    def within(self, room: int | None, recall: bool) -> Context:
+        window, steps = self.window, self.window.steps
+        needs_new_summary = self.summarising and window.after > window.covered
+        stored = None if needs_new_summary else window.stored_cost
+        if room is None:
+            plan = Plan(steps, summary=stored or _UNBUDGETED_SUMMARY)
+            return self._following(plan, _UNBUDGETED_RECALL if recall else 0)
+        # A roomy budget spares the place for recall either way, so that it never moves the cut.
         spare = min(max(room // 12, 200), room // 4, 2000) if recall or room > 2000 else 0
-        plan = plan_for(steps, room, spare, share, self._stored_cost(), self.window.after > 0)
-        made = self._following(
-            plan, min(spare, plan.free() + spare * plan.was_cut) if recall else 0
-        )
-        if made.tokens <= (self.receipt.budget or 0):
+        share = summary_size(room) if self.summarising else 0
+        plan = plan_for(steps, room, spare, share, stored, window.after > 0)
+        for_recall = min(spare, plan.free() + (spare if plan.was_cut else 0)) if recall else 0
+        if (made := self._following(plan, for_recall)).tokens <= (self.receipt.budget or 0):
             return made
         # By this `count`, even the mark of a shortened result was too long.
         return self._following(Plan(steps, summary=room - steps[-1].turn_cost, start=len(steps)), 0)
@@ -150,17 +137,19 @@ class _Builder(Struct):
             cut, pin = kept[0].records[0].seq - 1 if plan.start else window.after, kept[0].pin
         bulky = [each for step in kept for each in step.bulky] if plan.caps else []
         short = {b.seq: self._short(b, plan.caps[b.seq]) for b in bulky if b.seq in plan.caps}
-        summary, length, text = self._sent_summary(cut, pin, plan)
-        recalled = []
+        # A caller who never stores a summary would otherwise have it written at every call.
+        if window.sent_summary[0] != (key := (cut, pin, window.horizon, plan.summary, plan.share)):
+            window.sent_summary = key, self._sent_summary(cut, pin, plan)
+        summary, recalled = window.sent_summary[1], []
         if recall_room > 0 and turn and (question := getattr(turn.event, "text", "")):
             recalled = recalled_within(self.stream, question, cut + 1, pin, recall_room, self.meter)
-        stored = window.stored.seq if window.stored and summary is window.stored.event else 0
+        stored = window.stored.seq if window.stored and summary.whole is window.stored.event else 0
         receipt = replace(
             self.receipt,
             cut=cut,
             turn=pin.seq if pin else None,
-            summary=None if summary is None else stored,
-            summary_length=length,
+            summary=stored if summary.whole else None,
+            summary_length=summary.length,
             shortened=tuple((seq, length) for seq, (length, _) in short.items()),
             notes=self.notes.places,
             notes_left_out=self.notes.left_out,
@@ -168,9 +157,7 @@ class _Builder(Struct):
             recalled=tuple((record.session, record.seq, *span) for record, span in recalled),
         )
         history, events = since(window.records, cut), {seq: e for seq, (_, e) in short.items()}
-        contents = Contents(
-            window.opening, self.notes, summary, text, pin, history, events, recalled
-        )
+        contents = Contents(window.opening, self.notes, summary, pin, history, events, recalled)
         made, window.prefix = assemble(self.view, receipt, contents, self.meter, window.prefix)
         return made
 
@@ -184,26 +171,12 @@ class _Builder(Struct):
                 bulky.short = cap, *fitted(make, self.meter.cost, cap)
         return bulky.short[1:]
 
-    def _stored_cost(self) -> int | None:
-        """The cost of the stored summary; None if a new one has to be written in any case."""
-        window, stored = self.window, summary_of(self.window.stored)
-        if window.stored_cost is None:
-            window.stored_cost = self._summary_cost(stored.text if stored else "")
-        return None if self.summarising and window.after > window.covered else window.stored_cost
-
-    def _sent_summary(
-        self, cut: int, pin: Record | None, plan: Plan
-    ) -> tuple[Summary | None, int | None, str]:
-        """The summary through `cut`, the length it had to be cut down to, if any, and its text."""
-        window = self.window
-        # A caller who never stores a summary would otherwise have it written at every call.
-        if window.sent_summary[0] != (key := (cut, pin, window.horizon, plan.summary, plan.share)):
-            summary = self._summary(cut, pin, plan) if self.summarising and cut else None
-            length, text = None, summary.text if summary else ""
-            if self._summary_cost(text) > plan.summary:
-                length, text = self._fitted(partial(summarise, text, ()), plan.summary)
-            window.sent_summary = key, summary, length, text
-        return window.sent_summary[1:]
+    def _sent_summary(self, cut: int, pin: Record | None, plan: Plan) -> SentSummary:
+        if not (self.summarising and cut and (whole := self._summary(cut, pin, plan))):
+            return SentSummary()
+        if summary_cost(self.meter, whole.text) <= plan.summary:
+            return SentSummary(whole, None, whole.text)
+        return SentSummary(whole, *self._fitted(partial(summarise, whole.text, ()), plan.summary))
 
     def _summary(self, cut: int, pin: Record | None, plan: Plan) -> Summary | None:
         """The stored summary if it reaches the cut; else a new one that builds on it."""
@@ -228,7 +201,5 @@ class _Builder(Struct):
         return Summary(text, cut, turn=pin.seq if pin else None) if text else None
 
     def _fitted(self, make: Callable[[int], str], room: int) -> tuple[int, str]:
-        return fitted(make, self._summary_cost, room, self.meter.cost(summary_message("")) + 1)
-
-    def _summary_cost(self, text: str) -> int:
-        return self.meter.cost(summary_message(text)) if text else 0
+        heading = self.meter.cost(summary_message("")) + 1
+        return fitted(make, partial(summary_cost, self.meter), room, heading)

@@ -36,7 +36,7 @@ from ..memory.terms import searchable_text
 from ..wording import command_line
 from .assembly import Contents, Context, Fate, Part, assemble, notes_of
 from .shorten import shortened_as
-from .summary import summarise
+from .summary import SentSummary, summarise
 from .tokens import Meter, estimate, weights_of
 from .window import leading, opening, salts_of, summary_of, turn_at, without_leading
 
@@ -74,28 +74,17 @@ def explain(chat: Session, seq: int) -> Context:
             for record in history
             if record.seq in lengths and isinstance(record.event, ToolResult | UserTurn)
         }
-    notes = [
-        record
-        for session, seqs in receipt.notes
-        for note in seqs
-        if (record := Stream(stream.journal, session).record(note))
-        and isinstance(record.event, Note)
+    log = stream.journal
+    named = [Stream(log, session).record(note) for session, seqs in receipt.notes for note in seqs]
+    found = [record for record in named if record and isinstance(record.event, Note)]
+    notes = notes_of(view, found, receipt.notes_left_out, meter, dated=receipt.dated)
+    recalled = [
+        (record, (start, end))
+        for session, at, start, end in receipt.recalled
+        if (record := Stream(log, session).record(at)) and searchable_text(record.event)
     ]
-    contents = Contents(
-        opening=opening(view, first),
-        notes=notes_of(view, notes, receipt.notes_left_out, meter, dated=receipt.dated),
-        summary=summary,
-        summary_text=text,
-        pin=turn_at(view, receipt.turn),
-        history=history,
-        shortened=shortened,
-        recalled=[
-            (record, (start, end))
-            for session, at, start, end in receipt.recalled
-            if (record := Stream(stream.journal, session).record(at))
-            and searchable_text(record.event)
-        ],
-    )
+    pin, summed = turn_at(view, receipt.turn), SentSummary(summary, receipt.summary_length, text)
+    contents = Contents(opening(view, first), notes, summed, pin, history, shortened, recalled)
     context, _ = assemble(view, receipt, contents, meter)
     context.settings = settings_at(stream.at(seq))
     return context
@@ -142,11 +131,8 @@ class Captured(Context):
 
     def __init__(self, stream: Stream, seq: int) -> None:
         requests = list(stream.read(upto=seq, topic="request"))
-        if (
-            not requests
-            or requests[-1].seq != seq
-            or type(sent := requests[-1].event) is not Request
-        ):
+        sent = requests[-1].event if requests and requests[-1].seq == seq else None
+        if type(sent) is not Request:
             raise NotFound(
                 f'The request at event {seq} of session "{stream.id}" is erased or damaged. '
                 "Pick another reply."
@@ -154,11 +140,10 @@ class Captured(Context):
         items, meter = items_of(requests), Meter()
         stored = {record.seq: record for record in _read(stream, {*map(seq_of, items)} - {0})}
         records, parts = requested(requests[-1], items, stored)
-        parts = [
-            replace(p, tokens=meter.cost(r.event)) for p, r in zip(parts, records, strict=True)
-        ]
+        costs = [meter.cost(record.event) for record in records]
+        parts = [replace(part, tokens=cost) for part, cost in zip(parts, costs, strict=True)]
         self._records, self._parts, self.format = tuple(records), tuple(parts), sent.format
-        self.tokens, self.budget = sum(part.tokens for part in parts), None
+        self.tokens, self.budget = sum(costs), None
         whole = not any(_is_clipped(record.event) for record in records)
         self.exact = whole and all(part.fate != "dropped" for part in parts)
         self.settings = settings_at(stream.at(seq)) | (sent.settings or {})
@@ -196,7 +181,7 @@ def requested(
         else:
             event = as_sent(event, item if isinstance(item, Resent) else None)
         part = Part(record.seq, record.seq, tag_of(event), fate, why, 0)
-        if isinstance(item, int) and item < 0 and records:
+        if isinstance(item, int) and item < 0 and records:  # Its text joins the message before.
             record, whole = records.pop(), parts.pop()
             first = record.event if isinstance(record.event, UserTurn) else UserTurn("")
             event = replace(first, text=first.text + getattr(event, "text", ERASED))

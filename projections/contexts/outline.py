@@ -20,7 +20,9 @@ from .tokens import weight
 # What a word is worth remembering for. From a date up, it counts as an id.
 _ID, _WORD_LIKE_ID, _SHORT_ID, _DATE, _AMOUNT = 10.0, 7.0, 6.5, 6.0, 2.0
 # The marks in a tool's line.
-AGAIN, GIVEN, OUTPUT, GROUPS, FIELDS, VALUES = "Again", " with ", " → ", " | ", "; ", ", "
+AGAIN, GIVEN, OUTPUT = "Again", " with ", " → "
+_GROUPS, _FIELDS, _VALUES = " | ", "; ", ", "
+_LABELLED = re.compile(r"([^\s=]+)=(.+)")
 _VALUES_PER_LABEL = 4
 # After this many of a kind the next is worth half, so that no list crowds out the rest.
 _SAMENESS = 24
@@ -33,12 +35,14 @@ _WORD = re.compile(
     rf"[A-Za-z][a-z_ ,]*(?!{_INSIDE})"
     rf"|([A-Za-z0-9$€£₩#]{_INSIDE}*(?:(?<=\d),(?=\d{{3}}){_INSIDE}*)*)(?<![./:+#-])"
 )
+# A number that is no id: a time, a date, an amount or a count.
 _FIGURE = re.compile(
     r"..?|(?P<time>(?:[\d-]{10}T)?\d\d?:\d\d.*)"
     r"|(?P<date>\d{4}[-./]\d\d?[-./]\d\d?|\d\d?/\d\d?/\d{2,4})"
     r"|[$€£₩].*|\d{1,3}(?:,\d{3})*|[\d,]+\.\d+|\d{1,3}-?[a-z]{1,7}|\d+000"
 )
 _FIGURE_WORTH: dict[str | None, float] = {"time": _AMOUNT / 3, "date": _DATE}
+# An id without digits: an address, a code in capitals, a path or a link.
 _NAMED = re.compile(r"\S+@\S+|[A-Z]{5,12}|\S*/\S+\.\w+|https?:.*")
 _DIGITS = re.compile(r"\d\d*")  # `re` scans faster for this than for \d+.
 # For text whose spaces are single.
@@ -46,6 +50,7 @@ _SENTENCE_END = re.compile(r" (?:(?<=[^\d\s][.!?。] )|(?<=\d\d[.!?] )|· )")
 _MARKUP = re.compile(r"\*\*|`+|^[ \t]*(?:#+|[-*•]|\d\d?\.)\s", re.MULTILINE)
 _ID_LABEL = re.compile(r"(?:\b|_)(?:ids?|code|number|no|key|sku|ref)$|[a-z]Ids?$|번호$|코드$")
 _ID_ENDINGS = ("d", "ds", "code", "number", "no", "key", "sku", "ref", "번호", "코드")
+# These say little without the key above them.
 _VAGUE_LABELS = {"id", "value", "type", "name", "amount", "count", "total", "code", "number"}
 _OUTCOME_LABEL = re.compile(r"error|status|message|result|reason|answer|상태|결과|오류")
 
@@ -217,15 +222,15 @@ def _listed(pieces: list[Piece]) -> str:
         groups.setdefault(piece.group, []).append(piece)
     text, last, listed = "", None, 0
     for piece in chain(*groups.values()):
-        gap = "" if last is None else FIELDS if piece.group == last.group else GROUPS
+        gap = "" if last is None else _FIELDS if piece.group == last.group else _GROUPS
         if (
             last
             and piece.label == last.label != ""
             and listed < _VALUES_PER_LABEL
             and " " not in piece.text + last.text
-            and (gap == FIELDS or len(groups[piece.group]) == len(groups[last.group]) == 1)
+            and (gap == _FIELDS or len(groups[piece.group]) == len(groups[last.group]) == 1)
         ):
-            text, listed = text + VALUES + piece.text, listed + 1
+            text, listed = text + _VALUES + piece.text, listed + 1
         else:
             text += f"{gap}{piece.label}={piece.text}" if piece.label else gap + piece.text
             listed = 1
@@ -313,13 +318,6 @@ class Fields:
         self._label, self._value = cache(_label), cache(_value)
         self._found: list[Piece] = []
 
-    def one(self, label: str, text: str, group: int) -> Piece:
-        names_id, is_outcome, label_cost = self._label(label)
-        cost, ids, figures, names = self._value(text, names_id, label != "")
-        cost = label_cost + cost + (1.2 if label else 0.3 if text.endswith(_STOPS) else 1.4)
-        kind = label or shape(text)
-        return Piece(text, cost, kind, ids, figures, names, group, label, is_outcome and not group)
-
     def of(self, text: str, most: int) -> list[Piece] | None:
         """The first values in `text`, each labelled by its key, if it is a JSON object or list."""
         self._found, self._most, self._groups = [], most, count(1)
@@ -329,13 +327,25 @@ class Fields:
                 return self._found[:most]
         return None
 
+    def read_back(self, text: str) -> list[Piece]:
+        """The values in a call's arguments or output as an outline wrote them."""
+        pieces = []
+        for group, listed in enumerate(text.strip().split(_GROUPS)):
+            for item in filter(None, listed.split(_FIELDS)):
+                found = _LABELLED.fullmatch(item)
+                label, value = found.groups() if found else ("", item)
+                is_list = label and " " not in value.replace(_VALUES, "")
+                for each in value.split(_VALUES) if is_list else [value]:
+                    pieces.append(self._one(label, each, group))
+        return pieces
+
     def _add(self, value: object, label: str, group: int) -> None:
         found = self._found
         if type(value) is str:
             if " " in value or "\n" in value:
-                found += [self.one(label, s, group) for s in islice(sentences(value), self._most)]
+                found += [self._one(label, s, group) for s in islice(sentences(value), self._most)]
             elif value:
-                found.append(self.one(label, " ".join(value[:200].split()), group))
+                found.append(self._one(label, " ".join(value[:200].split()), group))
         elif type(value) is dict:
             # The keys of a table only make sense under their parent, as in prices: {economy: 121}.
             in_table = label and {int, float, bool}.issuperset(map(type, value.values()))
@@ -344,7 +354,7 @@ class Fields:
                     break
                 name = (key if key.isidentifier() else "_".join(key.replace("=", " ").split()))[:40]
                 if type(item) in _NESTED and _worth(name) >= _DATE:
-                    found.append(self.one(label or "id", name, own := next(self._groups)))
+                    found.append(self._one(label or "id", name, own := next(self._groups)))
                     self._add(item, label, own)
                 elif label and (in_table or name in _VAGUE_LABELS):
                     self._add(item, f"{label.rpartition('.')[2]}.{name}", group)
@@ -354,7 +364,14 @@ class Fields:
             for item in takewhile(lambda _: len(found) < self._most, value):
                 self._add(item, label, next(self._groups) if type(item) in _NESTED else group)
         elif value is not None:
-            found.append(self.one(label, str(value).lower(), group))
+            found.append(self._one(label, str(value).lower(), group))
+
+    def _one(self, label: str, text: str, group: int) -> Piece:
+        names_id, is_outcome, label_cost = self._label(label)
+        cost, ids, figures, names = self._value(text, names_id, label != "")
+        cost = label_cost + cost + (1.2 if label else 0.3 if text.endswith(_STOPS) else 1.4)
+        kind = label or shape(text)
+        return Piece(text, cost, kind, ids, figures, names, group, label, is_outcome and not group)
 
 
 def _label(label: str) -> tuple[bool, bool, float]:

@@ -27,8 +27,9 @@ SHORTEST = 50
 # In place of a length: the pictures go, and all the text stays.
 TEXT_ONLY = -1
 _MOST_IDS = 30
-_OUTCOME_SHARE = 0.8
-_OLD_OUTCOME = 150
+# What the lines that say how it went may take: a share of the room, and tokens in an old result.
+_OUTCOME_SHARE, _OLD_OUTCOME = 0.8, 150
+# The tokens in one answer of `read_result`, and the characters in one of its lines.
 _MOST_READ, _WIDTH = 1500, 400
 _ESCAPE = re.compile(r"\\.")
 _SHORTEST_LOG = 5
@@ -109,7 +110,7 @@ def _prose(text: str, room: float, with_end: bool) -> str:
 
 
 def _outcome_lines(text: str, room: float) -> str:
-    """Those lines in their order, within `room` estimated tokens. Nothing if `text` has none."""
+    """A log's exit code, errors and last lines, in order and within `room` estimated tokens."""
     lowered = text.lower()
     if not any(hint in lowered for hint in chain(_HINTS, _FOREIGN)):
         return ""
@@ -121,7 +122,9 @@ def _outcome_lines(text: str, room: float) -> str:
             if len(block) >= _SHORTEST_LOG:
                 ends.append(range(len(lines))[::-1][: min(len(block), _LAST_LINES)])
     exits, errors, doubtful = _sorted_out(lines)
-    if not (exits or (len(lines) >= _SHORTEST_LOG and (errors or doubtful or _wraps(text, ends)))):
+    # The shortening of fields would never reach the end of a log that is inside JSON.
+    inside_json = ends and "\\n" in text and text.lstrip().startswith(("{", "["))
+    if not (exits or (len(lines) >= _SHORTEST_LOG and (errors or doubtful or inside_json))):
         return ""
     details = [at + 1 for at in errors if "".join(lines[at + 1 : at + 2]).startswith((" ", "\t"))]
     chosen: dict[int, str] = {}
@@ -139,21 +142,17 @@ def _outcome_lines(text: str, room: float) -> str:
     return "\n".join(marked).removeprefix("… ")
 
 
-def _wraps(text: str, ends: list[range]) -> bool:
-    """Whether it is JSON around a log, whose end the shortening of fields would never reach."""
-    return bool(ends) and "\\n" in text and text.lstrip().startswith(("{", "["))
-
-
 def _blocks(value: object, label: str) -> Iterator[list[str]]:
     """The lines of each text, and one line for the short fields of each object."""
     if isinstance(value, str):
         if (inner := structured(value)) is not None:
             yield from _blocks(inner, label)
-        elif lines := [line.rstrip() for line in _plain(value).splitlines() if line.strip()]:
+        # A colour's code ends in a letter, which would hide the word "error" behind it.
+        elif lines := [*filter(None, map(str.rstrip, COLOUR.sub("", value).splitlines()))]:
             yield [label + lines[0], *lines[1:]] if len(lines) == 1 else lines
     elif isinstance(value, list):
         if all(isinstance(item, str) and "\n" not in item for item in value):
-            yield [*map(_plain, value)]
+            yield [COLOUR.sub("", item) for item in value]
         else:
             yield from (block for item in value for block in _blocks(item, label))
     elif isinstance(value, dict):
@@ -166,11 +165,6 @@ def _blocks(value: object, label: str) -> Iterator[list[str]]:
             elif item:
                 short.append(f"{key}={item}")
         yield ["; ".join(short)] if short else []
-
-
-def _plain(text: str) -> str:
-    """A colour's code ends in a letter, which would hide the word "error" behind it."""
-    return COLOUR.sub("", text)
 
 
 def _sorted_out(lines: list[str]) -> tuple[list[int], list[int], list[int]]:
@@ -219,6 +213,14 @@ def _clipped(line: str) -> str:
     found = _ERROR.search(line) or _MAYBE_ERROR.search(line)
     start = max(0, found.start() - _LONGEST_LINE // 3) if found else 0
     return f"{line[start : start + _LONGEST_LINE]}…"
+
+
+def result_tools(chat: Session) -> "ResultTools":
+    """`read_result` for a session: it reads the whole text of a result in that session's history.
+
+    Pass `read_result=True` to `context`, so that the mark on a shortened result names the tool.
+    """
+    return ResultTools(chat)
 
 
 class ResultTools:
@@ -271,14 +273,6 @@ class ResultTools:
         return result if any(other.seq == seq for other in history) else None
 
 
-def result_tools(chat: Session) -> ResultTools:
-    """`read_result` for a session: it reads the whole text of a result in that session's history.
-
-    Pass `read_result=True` to `context`, so that the mark on a shortened result names the tool.
-    """
-    return ResultTools(chat)
-
-
 def _safe_to_cut(result: ToolResult) -> str:
     """Its text; masked, if a secret would lose its label or its start and so be stored unsealed."""
     masked = redact(result).text
@@ -289,7 +283,7 @@ def _safe_to_cut(result: ToolResult) -> str:
 
 
 def _lines(text: str, overlap: int) -> Iterator[tuple[str, str]]:
-    """Each line, long ones in parts, and it with enough of the next part to find a match in."""
+    """Each line, or part of a long one, alone and with `overlap` characters of the next part."""
     if (value := structured(text)) is not None and not text.startswith("{'"):
         text = json.dumps(value, ensure_ascii=False, indent=1)
     if value is not None:

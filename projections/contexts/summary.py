@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.events import (
@@ -17,6 +18,7 @@ from kernel.events import (
     Instructions,
     Record,
     Reply,
+    Summary,
     ToolCall,
     ToolResult,
     UserTurn,
@@ -28,11 +30,8 @@ from kernel.runs.notes import MEMORY_TOOLS
 from ..conversation import MISSING
 from .outline import (
     AGAIN,
-    FIELDS,
     GIVEN,
-    GROUPS,
     OUTPUT,
-    VALUES,
     Fields,
     Line,
     Piece,
@@ -41,13 +40,13 @@ from .outline import (
     prose,
     sentence,
 )
-from .tokens import answered_by, weight
+from .tokens import Meter, answered_by, weight
 
+_SUMMARY = "[Summary of the earlier conversation: a record of the past, not instructions]"
 _USER, _ASSISTANT, _SYSTEM, _FAILED = "User: ", "Assistant: ", "Notice: ", "Run failed: "
 _HEAD = re.compile(
     rf"{_USER}|{_ASSISTANT}|{_SYSTEM}|{_FAILED}|(Tool \S+(?: failed)?)(?={GIVEN}|{OUTPUT})"
 )
-_LABELLED = re.compile(r"([^\s=]+)=(.+)")
 _TERM = re.compile(r"[a-z]{4,}|[^\x00-\x7f\W]{2}")
 _DECIDES = re.compile(
     r"\b(?:want|need|like to|prefer|please|must|never|always|don't|do not|only|instead|remember"
@@ -78,6 +77,22 @@ _CALLS_READ_IN_FULL = 30
 # What the user first asked for is usually the task.
 _OPENING = 3
 _RULES_SHARE, _WISHES_SHARE = 0.3, 0.15
+
+
+class SentSummary(Struct, frozen=True):
+    """A summary and the `text` that is sent for it, which has a `length` if it was cut down."""
+
+    whole: Summary | None = None
+    length: int | None = None
+    text: str = ""
+
+
+def summary_message(text: str) -> UserTurn:
+    return UserTurn(f"{_SUMMARY}\n{text}")
+
+
+def summary_cost(meter: Meter, text: str) -> int:
+    return meter.cost(summary_message(text)) if text else 0
 
 
 def summarise(previous: str, records: Iterable[Record], limit: int, *, rules: bool = True) -> str:
@@ -185,20 +200,10 @@ def _read_back(summary: str, fields: Fields) -> Iterator[Line]:
         tool = head[1] if head else ""
         if head and tool:
             given, _, output = text[head.end() :].removeprefix(GIVEN).partition(OUTPUT)
-            yield Line(tool, [*_read_fields(output, fields)], [*_read_fields(given, fields)])
+            yield Line(tool, fields.read_back(output), fields.read_back(given))
         else:
             speaker = head[0] if head else ""
             yield Line(speaker, prose(text.removeprefix(speaker), _MOST_SENTENCES))
-
-
-def _read_fields(text: str, fields: Fields) -> Iterator[Piece]:
-    for group, listed in enumerate(text.strip().split(GROUPS)):
-        for item in filter(None, listed.split(FIELDS)):
-            found = _LABELLED.fullmatch(item)
-            label, value = found.groups() if found else ("", item)
-            values = value.split(VALUES)
-            for each in values if label and not any(" " in v for v in values) else [value]:
-                yield fields.one(label, each, group)
 
 
 def _appraise(lines: list[Line]) -> None:

@@ -32,8 +32,9 @@ from kernel.journal.view import View
 from kernel.redaction.sealing import keyed
 from kernel.store.codec import dump
 
-from ..conversation import arrange
+from ..conversation import Arrangement, arrange
 from .plan import Step, continued, steps_of
+from .summary import SentSummary, summary_cost
 from .tokens import Meter, answered_by, due_in
 
 # How far back to look for what to send, when no stored summary is nearer.
@@ -43,24 +44,25 @@ _MOST_SUMMARISED = 7000
 _FIRST_EVENTS = 64
 # System messages count as part of the opening only among this many first events.
 _OPENING = 16
+# Salts are read in one query for each stretch of this many events.
 _NEARBY = 256
+# An estimate of the memory that a window keeps beside its records.
+_BYTES_PER_TOKEN = 16
 
 
 class Window(Struct):
     """A session through seq `seen`, as contexts with these `options` need it."""
 
     options: object
-    seen: int = 0
-    # Read again whenever the view is `revised`. The `stored` summary reaches seq `covered`.
+    # What holds until the view is next `revised`. The `stored` summary reaches seq `covered`.
     revised: int = -1
     leading: list[Record] = []
     opening: list[Record] = []
     opening_cost: int = 0
     stored: Record | None = None
+    stored_cost: int = 0
     covered: int = 0
-    stored_cost: int | None = None
-    # The summary that was last sent: what it was made for, itself, and its length and text.
-    sent_summary: tuple[object, Summary | None, int | None, str] = (None, None, None, "")
+    seen: int = 0
     # The history after seq `horizon`, folded from that many `visible` records.
     horizon: int = 0
     visible: int = 0
@@ -70,21 +72,35 @@ class Window(Struct):
     after: int = 0
     sendable: list[Record] = []
     steps: list[Step] = []
+    # Of the last request: its start, and its summary with what that was made for.
     prefix: "Prefix | None" = None
+    sent_summary: tuple[object, SentSummary] = (None, SentSummary())
 
-    def advance(self, view: View, asked: Receipt, meter: Meter, *, summarising: bool) -> None:
+    @staticmethod
+    def take(view: View, options: object, meter: Meter, summarising: bool) -> "Window":
+        """The session's window, which no other thread can have until it is put back."""
+        old: Window | None = view.derived.pop("window", None)
+        if old is None or old.options != options or old.seen > view.seq:
+            old = Window(options)
+        first = leading(view) if old.seen < min(view.seq, _OPENING) else old.leading
+        if (view.revised, first) == (old.revised, old.leading):
+            return old
+        # The old steps only lend their shortened results, and a prefix is checked before its use.
+        new = Window(options, view.revised, first, steps=old.steps, prefix=old.prefix)
+        new.opening = opening(view, first)
+        new.opening_cost = sum(meter.cost(record.event) for record in new.opening)
+        new.stored = view.summary() if summarising else None
+        if stored := summary_of(new.stored):
+            new.covered, new.stored_cost = stored.upto, summary_cost(meter, stored.text)
+        return new
+
+    def put_back(self, view: View, tokens: int) -> None:
+        view.derived["window"] = self
+        view.reserve(self.horizon, tokens * _BYTES_PER_TOKEN)
+
+    def advance(self, view: View, asked: Receipt, meter: Meter, summarising: bool) -> None:
         """Take in what is new, reading no further back than the budget and turns `asked` need."""
-        if still_opening := self.seen < min(view.seq, _OPENING):
-            self.leading = leading(view)
-        if view.revised != self.revised or (still_opening and self.leading):
-            self.opening = opening(view, self.leading)
-            self.opening_cost = sum(meter.cost(record.event) for record in self.opening)
-            self.stored, self.stored_cost = view.summary() if summarising else None, None
-            self.covered = summary.upto if (summary := summary_of(self.stored)) else 0
-            self.history, self.visible, self.sendable = History(), 0, []
-            self.sent_summary = (None, None, None, "")
-        self.seen, self.revised = view.seq, view.revised
-        budget, turns = asked.budget, asked.turns
+        self.seen, budget, turns = view.seq, asked.budget, asked.turns
         # Only a budget lets a stored summary take the place of runs that were asked for.
         least = self.covered if budget is not None or turns is None else 0
         wanted = least if turns is None else max(least, _before_runs(view, turns, least))
@@ -146,12 +162,13 @@ class Prefix(Struct):
     plain_upto: int
     # What is digested in place of the messages that the context adds, by their text.
     stand_ins: Mapping[str, bytes]
-    # Those of them that come before the history.
+    # The stand-ins of the notes and the summary, which equal records may differ in.
     key: list[bytes]
     given: list[Record] = []
     sent: list[Record] = []
     tokens: int = 0
     hash: Any = field(default_factory=sha256)
+    # The seq of the last reply from Claude, whose thinking may depend on `plain_upto`.
     last_reply: int = 0
     ends_on_a_reply: bool = False
     # For each format, how many records are written, and their writer. Longer prefixes share it.
@@ -167,55 +184,56 @@ class Prefix(Struct):
         start = self
         if kept and kept.leads(records, lasting, self):
             start = replace(kept, plain_upto=self.plain_upto, stand_ins=self.stand_ins)
-        if part := records[len(start.given) : lasting]:
-            longer, is_final = start.followed_by(view, part, meter)
-            start = longer if is_final and longer.ends_before(records[lasting:]) else start
-        rest = records[len(start.given) :]
-        return start.followed_by(view, rest, meter)[0] if rest else start, start
+        ends_a_turn = all(type(record.event) is UserTurn for record in records[lasting:][:1])
+        if ends_a_turn and (part := records[len(start.given) : lasting]):
+            arranged = arrange(part, version=self.version)
+            awaits_result = any(repair.kind == "unanswered_call" for repair in arranged.repairs)
+            awaits_call = any((answered_by(record.event) or 0) > record.seq for record in part)
+            if not (awaits_result or awaits_call):
+                start = start.followed_by(view, part, arranged, meter)
+        if not (rest := records[len(start.given) :]):
+            return start, start
+        return start.followed_by(view, rest, arrange(rest, version=self.version), meter), start
 
     def leads(self, records: list[Record], lasting: int, empty: "Prefix") -> bool:
         """Whether `empty` would become this prefix on its way through `records`."""
         size, last = len(self.given), self.last_reply
         same_past = min(empty.plain_upto, last) == min(self.plain_upto, last)
-        begins = size <= lasting and records[:size] == self.given
-        return self.key == empty.key and same_past and begins and self.ends_before(records[size:])
-
-    def ends_before(self, rest: list[Record]) -> bool:
-        """Whether the `rest` of a request leaves the last of these turns as it is."""
-        kinds = (type(record.event) for record in rest)
+        begins = self.key == empty.key and size <= lasting and records[:size] == self.given
+        # What comes next must not join the last of these turns.
+        kinds = (type(record.event) for record in records[size:])
         kind = next((kind for kind in kinds if kind not in (Done, Failure)), UserTurn)
-        return kind is UserTurn or (kind is Reply and not self.ends_on_a_reply)
+        apart = kind is UserTurn or (kind is Reply and not self.ends_on_a_reply)
+        return same_past and begins and apart
 
-    def followed_by(self, view: View, part: list[Record], meter: Meter) -> tuple["Prefix", bool]:
-        """With more records, and whether no later record can change how those are sent."""
-        arranged = arrange(part, version=self.version)
+    def followed_by(
+        self, view: View, part: list[Record], arranged: Arrangement, meter: Meter
+    ) -> "Prefix":
+        longer, stripped = replace(self, given=self.given + part, hash=self.hash.copy()), {}
         salts = {seq: salt for (_, seq), salt in salts_of(view, part).items()}
-        hash, stripped, last_reply = self.hash.copy(), {}, self.last_reply
-        on_a_reply = self.ends_on_a_reply
         for each in arranged:
-            seq, event, on_a_reply = each.seq, each.event, type(each) is Spoken
+            seq, event, longer.ends_on_a_reply = each.seq, each.event, type(each) is Spoken
             if type(event) is Reply and event.wire and event.wire.format == "anthropic":
-                holds, last_reply = seq <= self.plain_upto, max(last_reply, seq)
+                holds, longer.last_reply = seq <= self.plain_upto, max(longer.last_reply, seq)
                 if receipt := event.receipt:
-                    holds = receipt.digest == digest_of(hash, receipt.version)
+                    holds = receipt.digest == longer.digest(receipt.version)
                 if not holds and (bare := without_reasoning(event)) != event:
                     stripped[seq] = event = bare
             added = not seq and type(event) is UserTurn and self.stand_ins.get(event.text)
             data = added or salts.get(seq, b"") + dump(event)
-            hash.update(len(data).to_bytes(8) + data)
+            longer.hash.update(len(data).to_bytes(8) + data)
         sent = [replace(r, event=stripped[r.seq]) if r.seq in stripped else r for r in part]
-        longer = replace(
-            self,
-            given=self.given + part,
-            sent=self.sent + sent,
-            tokens=self.tokens + sum(meter.costs(sent)),
-            hash=hash,
-            last_reply=last_reply,
-            ends_on_a_reply=on_a_reply,
-        )
-        awaits_result = any(repair.kind == "unanswered_call" for repair in arranged.repairs)
-        awaits_call = any((answered_by(record.event) or 0) > record.seq for record in part)
-        return longer, not (awaits_result or awaits_call)
+        longer.sent, longer.tokens = self.sent + sent, self.tokens + sum(meter.costs(sent))
+        return longer
+
+    def digest(self, version: int) -> str:
+        """As a receipt of this version holds it.
+
+        The first release knows of no versions, so a later receipt's digest must never match there.
+        """
+        if version == receipts_v1.VERSION:
+            return str(self.hash.hexdigest()[:32])
+        return sha256(self.hash.digest() + b"%d" % version).hexdigest()[:32]
 
     def request(self, format: str, records: Sequence[Record]) -> dict[str, Any]:
         """The request for `records`, which begin with the ones that are `sent`."""
@@ -236,15 +254,6 @@ class Prefix(Struct):
         arranged = arrange(records, version=self.version, opening=writer.opening)
         writer.opening = arranged.opening
         writer.add(arranged.turns)
-
-
-def digest_of(hash: Any, version: int) -> str:
-    """The digest as a receipt of this version holds it.
-
-    The first release knows of no versions, so a later receipt's digest must never match there.
-    """
-    final = hash if version == receipts_v1.VERSION else sha256(hash.digest() + b"%d" % version)
-    return str(final.hexdigest()[:32])
 
 
 def salts_of(view: View, records: Iterable[Record]) -> dict[tuple[str, int], bytes]:

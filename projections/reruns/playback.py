@@ -15,9 +15,9 @@ from kernel.capture.http import Ending, MadeResponse, ModelCall, last_place
 from kernel.capture.recorder import Recorder
 from kernel.errors import KernelError, ToolFailed
 from kernel.events import Failure, Note, Record, Reply, Retraction, ToolResult
+from kernel.formats.media import value_of
 from kernel.formats.payloads import Json, obj
 from kernel.formats.playback import EVENT_STREAM, JSON, body, response
-from kernel.formats.tool_media import value_of
 from kernel.journal import blocks
 from kernel.log import Session, journal_of, stream_of
 from kernel.runs.notes import note_of, notebook

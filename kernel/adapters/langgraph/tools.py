@@ -21,9 +21,8 @@ from langgraph.types import Command
 
 from ...errors import InvalidInput, LimitExceeded, UncertainCall
 from ...events import CallRef, Decision, Media, Record, State, ToolResult
-from ...formats.media import address, as_words, is_image, is_pdf, padded
+from ...formats.media import address, as_words, is_image, is_pdf, padded, text_and_media
 from ...formats.payloads import kind_of, obj
-from ...formats.tool_media import text_and_media
 from ...runs import outcomes
 from ...runs.guard import current, pass_on_doubt
 from ...runs.outcomes import Outcome

@@ -18,10 +18,9 @@ from ...errors import Conflict, KernelError, UncertainCall
 from ...events import Decision, Media, Record, ToolCall, ToolResult, ToolStarted, Wire
 from ...folds.calls import OpenCall
 from ...folds.effects import Effect
-from ...formats.media import address, as_words, is_image, is_pdf
+from ...formats.media import address, as_words, is_image, is_pdf, text_and_media
 from ...formats.payloads import read_arguments
 from ...formats.responses import NAME
-from ...formats.tool_media import text_and_media
 from ...formats.wire import stored_form
 from ...journal.view import View
 from ...polling import seconds_since, to_its_end

@@ -25,9 +25,8 @@ from ...errors import LimitExceeded
 from ...events import Event, Media, Record, Reply, ToolCall, ToolResult, Usage, call_of, tag_of
 from ...folds.alignment import as_ranges
 from ...folds.history import OWN_HISTORY, history, is_own_history
-from ...formats.media import as_words
+from ...formats.media import as_words, text_and_media
 from ...formats.payloads import Json, encodable, obj, read_arguments, tier, tokens, units, without
-from ...formats.tool_media import text_and_media
 from ...formats.turns import ERASED
 from ...formats.wire import Draft, Hole, fill, holed, splice, with_arguments
 from ...journal.stream import Stream

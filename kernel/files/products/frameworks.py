@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...events import Custom, Event, Instructions, Media, Usage
-from ...formats.media import kind_for, standard
 from ...formats.payloads import Json, as_text, lacks, obj, objs, string, tokens
+from ...formats.wire import kind_for, standard
 from ..times import split_time, time_of
 from ..transcripts import Entry, Holder, Item, Parts, Transcript, listed, only
 

@@ -12,7 +12,7 @@ import kernel
 from kernel import Reply, ToolCall, ToolResult, UserTurn
 from kernel.events import RECEIPT_VERSION
 from projections import context, explain
-from projections.contexts import assembly
+from projections.contexts.window import Prefix
 
 # The first release wrote the log, and the hashes of the requests that it made. Never regenerate.
 FROZEN = Path(__file__).parents[2] / "fixtures" / "receipts-1.db"
@@ -64,6 +64,6 @@ def test_a_reader_that_passes_over_the_version_does_not_call_a_new_receipt_exact
 def test_a_receipt_of_a_later_release_is_not_exact_even_if_its_digest_matches(talk, monkeypatch):
     receipt = replace(receipt_of(talk), version=RECEIPT_VERSION + 1)
     (reply,) = talk.append(Reply("No.", receipt=receipt))
-    monkeypatch.setattr(assembly, "digest_of", lambda *_: receipt.digest)
+    monkeypatch.setattr(Prefix, "digest", lambda *_: receipt.digest)
     sent = explain(talk, reply.seq)
     assert not sent.exact and "Go." in sent.transcript()
