@@ -32,7 +32,7 @@ def growing(chat):
         lambda: chat.system("You are brief."),
         lambda: (chat.append(Reply(""), ToolCall("lost", {}, "c")), chat.user("Never mind.")),
         lambda: chat.append(*run(3)),
-        lambda: chat.undo(2),
+        lambda: chat.undo(3),
     ]
     for change in changes:
         change()
