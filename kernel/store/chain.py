@@ -4,6 +4,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import Struct
+
+# The standard CRC-32, several times as fast as zlib's. Every read computes it.
 from zlib_ng.zlib_ng import crc32 as crc32
 
 from .. import events as e

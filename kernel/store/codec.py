@@ -34,7 +34,7 @@ _NUMBERS: dict[type[e.Event], tuple[str, ...]] = {
     e.Late: ("run", "calls"), e.Child: ("run", "call"), e.Parent: ("seq",),
     e.Request: ("items",),
 }  # fmt: skip
-# The field of an event that can hold any JSON value, and the one that holds a dict or a list.
+# The field of an event that can hold any value.
 _DATA_FIELD = {
     e.ToolCall: "arguments",
     e.ToolResult: "output",
@@ -42,6 +42,7 @@ _DATA_FIELD = {
     e.Custom: "data",
     e.Settings: "data",
 }
+# Also those that hold only a dict.
 JSON_FIELD = _DATA_FIELD | {e.UserTurn: "tags", e.ToolStarted: "arguments"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = re.compile(r"\\(?:u(d[89a-f][0-9a-f]{2})|.)")
@@ -69,7 +70,7 @@ def encode(event: e.Event, limit: int) -> tuple[e.Event, bytes]:
             "Use UserTurn, Reply or Custom(name, data), or `record` for a provider's message."
         )
     if field := _DATA_FIELD.get(type(event)):
-        # Before encoding, which would run out of memory on the way.
+        # A value that holds one part many times, or itself, would fill the memory when encoded.
         size, whole = unfolded(getattr(event, field))
         if whole > max(size, limit):
             raise too_deep() if whole == math.inf else _too_large(limit)
@@ -166,15 +167,13 @@ def _fits(value: object) -> bool:
 
 
 def _check_nesting(event: e.Event, body: bytes) -> None:
-    field = _DATA_FIELD.get(type(event))
-    wire = getattr(event, "wire", None)
+    field, wire = _DATA_FIELD.get(type(event)), getattr(event, "wire", None)
     for value in (field and getattr(event, field), wire and wire.data):
-        if (
-            isinstance(value, dict | list)
-            and body.count(b"[") + body.count(b"{") > MAX_DEPTH
-            and is_too_deep(value)
-        ):
-            raise too_deep()
+        if isinstance(value, dict | list):
+            # Counting them is far quicker than walking the value.
+            brackets = body.count(b"[") + body.count(b"{")
+            if brackets > MAX_DEPTH and is_too_deep(value):
+                raise too_deep()
 
 
 def _too_large(limit: int) -> LimitExceeded:

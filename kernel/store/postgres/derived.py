@@ -91,13 +91,13 @@ class _PostgresDerived(Derived):
     def keep_only(self, connection: Connection, prefixes: tuple[str, ...]) -> None:
         driver, schema = _driver(connection), self._address.derived_schema
         found = driver.execute("SELECT tablename FROM pg_tables WHERE schemaname = %s", [schema])
-        for (each,) in found.fetchall():
-            name = sql.Identifier(schema, each)
-            if not each.startswith(prefixes):
+        for (table_name,) in found.fetchall():
+            name = sql.Identifier(schema, table_name)
+            if not table_name.startswith(prefixes):
                 driver.execute(sql.SQL("DROP TABLE {} CASCADE").format(name))
                 continue
-            indexes = driver.execute(_INDEXES, [schema, each]).fetchall()
-            driver.execute(_COPY_AFRESH.format(old=name, name=sql.Identifier(each)))
+            indexes = driver.execute(_INDEXES, [schema, table_name]).fetchall()
+            driver.execute(_COPY_AFRESH.format(old=name, name=sql.Identifier(table_name)))
             for (definition,) in indexes:
                 driver.execute(definition)
         # An erasure counts on this, so a crash must not bring the tables back.
