@@ -77,9 +77,11 @@ def leave(block: Block) -> None:
 
 def around(journal: Journal, session: str) -> list[Block]:
     """The blocks of this session that the running task is inside, outermost first."""
+    if not (entered := _in_task.get()):
+        return []
     return [
         block
-        for block in _in_task.get()
+        for block in entered
         if block.session == session and block.journal is journal and block in _in_process
     ]
 

@@ -139,7 +139,7 @@ class Policy(Struct, frozen=True):
                 stored = codec.encode(event, self.max_event_bytes)
                 if self.redact is not False and may_hold_secret(stored[1]):
                     stored = self._without_secrets(*stored)
-                event = EncodedEvent._make(stored)
+                event = tuple.__new__(EncodedEvent, stored)  # Quicker than its constructor.
             encoded.append(event)
         return encoded
 

@@ -235,7 +235,7 @@ class Stream:
     ) -> list[Record] | None:
         """Add the rows after `tip`. None if the chain has moved on, or the key is taken."""
         journal, id = self.journal, self.id
-        if tip.runs is None and any(type(event) is UserTurn for event, _ in encoded):
+        if tip.runs is None and UserTurn in [type(event) for event, _ in encoded]:
             tip = replace(tip, runs=self._runs_begun(tip))
         if at is None or isinstance(at, datetime):
             times = [at or datetime.now(UTC)] * len(encoded)
