@@ -155,6 +155,7 @@ def laid_out(view: View, shown: list[e.Record], secrets: bool = False) -> Iterat
 
 
 def _whole_runs(view: View, shown: list[e.Record]) -> list[e.Record]:
+    """The records from the start of the first run that is shown to the end of the last."""
     first, last = shown[0], shown[-1]
     has_gaps = last.seq - first.seq >= len(shown)
     records = list(view.read(first.seq - 1, last.seq)) if has_gaps else shown
@@ -182,6 +183,7 @@ def _stretches(
 ) -> list[tuple[e.Record, list[e.Record]]]:
     """Each stretch that is shown: its first record, and those that belong to it."""
     found: list[tuple[e.Record, list[e.Record]]] = []
+    # The records of the stretch in which each call was made, and each run was shown.
     of_call: dict[int | None, list[e.Record]] = {}
     of_run: dict[int, list[e.Record]] = {}
 
@@ -192,8 +194,8 @@ def _stretches(
 
     before: e.Event | None = None
     for record in known:
-        # An undo goes back to an earlier run.
-        if not before or _is_turn(record) or (is_undo(before) and before.run is not None):
+        is_back_in_an_earlier_run = before and is_undo(before) and before.run is not None
+        if not before or _is_turn(record) or is_back_in_an_earlier_run:
             found.append((record, []))
         own, before = home(record.event) or found[-1][1], record.event
         own.append(record)
@@ -218,7 +220,7 @@ def _steps(records: list[e.Record], shown: set[int], run: int, secrets: bool) ->
         is_late_link = call in calls and isinstance(record.event, e.Child) and siblings
         follows_result = is_late_link and e.tag_of(siblings[-1].event) == "tool_result"
         siblings.insert(len(siblings) - bool(follows_result), record)
-    is_drawn = not shown.isdisjoint(record.seq for record in records if record.run == run)
+    run_is_shown = not shown.isdisjoint(record.seq for record in records if record.run == run)
     todo = [(record, 0, False) for record in reversed(under[None])]
     attempts: Counter[int] = Counter()
     while todo:
@@ -226,12 +228,12 @@ def _steps(records: list[e.Record], shown: set[int], run: int, secrets: bool) ->
         event, attempt = record.event, 0
         if isinstance(event, e.ToolStarted) and event.arguments is None:
             attempt = attempts[event.call] = attempts[event.call] + 1
-        of_this_run = isinstance(event, e.Child) and not event.call and event.run in (0, run)
-        came_later = of_this_run and is_drawn and record.run != run
-        if drawn := record.seq in shown or beside_call or came_later:
+        is_own_child = isinstance(event, e.Child) and not event.call and event.run in (0, run)
+        is_linked_later = is_own_child and run_is_shown and record.run != run
+        if drawn := record.seq in shown or beside_call or is_linked_later:
             step = Step.of(record, secrets)
             step.depth, step.beside_call, step.attempt = depth, beside_call, attempt
-            drawn_elsewhere = isinstance(event, e.Child) and not (beside_call or of_this_run)
+            drawn_elsewhere = isinstance(event, e.Child) and not (beside_call or is_own_child)
             step.quiet = attempt == 1 or _is_bookkeeping(event) or drawn_elsewhere
             step.notes = _notes(record, beside_call, run)
             if attempt > 1:

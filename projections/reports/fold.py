@@ -24,14 +24,15 @@ from kernel.journal.journal import Journal
 from kernel.journal.stream import Stream
 from kernel.journal.view import View
 from kernel.receipts_v1 import as_meant
-from kernel.redaction.masking import redact_record
+from kernel.redaction.masking import redact, redact_record
 from kernel.runs.workers import CRASHED
 
 from ..stored import Stored, escape
+from . import tables
 from .filters import Kind
 from .patterns import message, pattern, result_message
 from .replies import Meter, checksum
-from .tables import Batch, Call, Place, Run, Tally, fault, label_lines, labels_in, micros, reset
+from .tables import Batch, Call, Fault, Place, Run, Tally, fault, label_lines, micros
 
 ErrorRule: TypeAlias = Callable[[e.ToolResult], object]
 
@@ -84,7 +85,7 @@ def apply(
 REPORTS = Stored(
     "reports",
     10,
-    reset,
+    tables.reset,
     apply,
     damage=(ValueError, TypeError, LookupError, OverflowError, InvalidRequestError),
 )
@@ -128,13 +129,14 @@ class _Counter:
                 self._begin_run()
             else:
                 self._go_back(past_lost_undo=True)
-        # A claim bears on whether its call may run again, which is nothing to the reports.
+        # A claim bears on whether its call may run again, and never on a run's status.
         if tag != "tool_started":
             tally.state = state_after(tally.state, record)
         if (state := tally.state).stepped == record.seq:
             run = tally.run
             run.status, run.answer = state.status, state.answer
-            if tag != "decision" and (tag != "failure" or run.status == "failed"):
+            changed_nothing = tag == "failure" and run.status != "failed"
+            if tag != "decision" and not changed_nothing:
                 run.last_at = at
         if count := _COUNTERS.get(type(event)):
             count(self, event)
@@ -158,13 +160,12 @@ class _Counter:
         if as_meant(reply) is not reply:
             return
         tally, run = self.tally, self.tally.run
-        tally.reply, tally.model = (
-            (self.at, self.record.position),
-            reply.model and escape(reply.model),
-        )
+        tally.reply = self.at, self.record.position
+        tally.model = escape(reply.model) if reply.model else None
         if why := meaning(reply.stop).fault:
             run.client_left = 0
-            self._report(run, "run_failed" if run.status == "failed" else "cut_off", None, why)
+            kind: Kind = "run_failed" if run.status == "failed" else "cut_off"
+            self._report(fault(self._here(run), kind, None, why))
         self.meter.add(self.record, self.at, tally, run, reply)
 
     def summary(self, summary: e.Summary) -> None:
@@ -172,14 +173,15 @@ class _Counter:
 
     def call(self, call: e.ToolCall) -> None:
         record, tally, run = self.record, self.tally, self.tally.run
-        row = self.batch.calls[record.position] = self._wait_for(record, self.at, call)
+        row, repeats = self._follow_call(record, call)
+        self.batch.calls[record.position] = row
         run.tool_calls += 1
         if not call.direct:
-            (row.reply_at, row.reply), row.model = tally.reply, tally.model or None
+            (row.reply_at, row.reply), row.model = tally.reply, tally.model
         is_erased = call is not record.event
-        if run.run and not is_erased and self._count_repeat(call) == _LOOP:
+        if run.run and not is_erased and repeats == _LOOP:
             why = "called three times in a run with the same arguments"
-            self._report(run, "loop", row.tool, why)
+            self._report(fault(row, "loop", row.tool, why))
 
     def result(self, result: e.ToolResult) -> None:
         if result.late:
@@ -197,8 +199,8 @@ class _Counter:
             failed = result is self.record.event and self.is_error(replace(result, name=tool))
         if failed:
             tally.run.tool_errors += 1
-            line = result_message(result)
-            self._report(tally.run, "tool_error", tool, pattern(line), line, result.origin)
+            here, line = self._here(tally.run), result_message(result)
+            self._report(fault(here, "tool_error", tool, pattern(line), line, result.origin))
 
     def _tool_of_stray(self, seq: int, result: e.ToolResult) -> str | None:
         """The tool of a result that no call waits for. None if it is a call's second result."""
@@ -236,12 +238,13 @@ class _Counter:
         kind: Kind = "hung_up" if run.client_left else "run_failed"
         kind = "limit_exceeded" if failure.error_type == "LimitExceeded" else kind
         line = message(failure.error, failure.error_type)
-        self._report(run, kind, None, pattern(line), line)
+        self._report(fault(self._here(run), kind, None, pattern(line), line))
 
     def crash(self, state: e.State) -> None:
         if state == CRASHED:
             # The worker died after the event before this one, however much later that was noticed.
-            self._report(self.tally.run, "crashed", None, CRASH, at=self.tally.previous_at)
+            place = replace(self._here(self.tally.run), at=self.tally.previous_at)
+            self._report(fault(place, "crashed", None, CRASH))
 
     def claim_or_decision(self, event: e.ToolStarted | e.Decision) -> None:
         tally, seq = self.tally, e.call_of(event) or 0
@@ -257,7 +260,8 @@ class _Counter:
         if not 0 < score.run <= self.tally.highest:
             return
         run = self.batch.run(self.record.session, score.run)
-        if run is None or (run.shared and run.last_at == run.at):
+        is_only_shared = run is not None and run.shared and run.last_at == run.at
+        if run is None or is_only_shared:
             # It is counted elsewhere: in the session that was forked, or under its first number.
             earlier = self._stream().read(upto=self.record.seq, backward=True)
             turns = (r for r in earlier if r.run == score.run and tag_of(r.event) == "user")
@@ -268,7 +272,7 @@ class _Counter:
         if not isinstance(value := score.value, str):
             value = int(value) if value % 1 == 0 else value
             value = value if abs(value) <= MAX_SCORE else str(score.value).removesuffix(".0")
-        scores = labels_in(run.scores) | {score.name[:MAX_NAME]: value}
+        scores = tables.labels_in(run.scores) | {score.name[:MAX_NAME]: value}
         run.scores = label_lines(dict(sorted(scores.items())))
 
     # A fork, an undo and a restated event return to an earlier run. They count nothing, since all
@@ -287,8 +291,9 @@ class _Counter:
         tally.tended = {seq for seq in tally.tended if seq not in gone}
         if undo.rewrite:
             # The run goes on, even if its own turn has left the history.
-            tally.number, tally.repeats, calls = record.run, {}, tally.state.calls
-            calls.open = {seq: call for seq, call in calls.open.items() if seq not in gone}
+            tally.number, tally.repeats, state = record.run, {}, tally.state
+            state.due = frozenset(seq for seq in state.due if seq not in gone)
+            state.calls.open = {s: call for s, call in state.calls.open.items() if s not in gone}
             tally.waiting = {seq: call for seq, call in tally.waiting.items() if seq not in gone}
         else:
             first, last = (min(max(seq, 0), record.seq) for seq in (undo.first, undo.last))
@@ -312,7 +317,7 @@ class _Counter:
         tally.run.status, tally.run.answer = tally.state.status, tally.state.answer
         for step in steps:
             if isinstance(step.event, e.ToolCall):
-                self._expect_again(redact_record(step))
+                self._follow_call(step, redact(step.event))
 
     def _restate(self, first_in: int) -> None:
         """Follow an event that was first recorded in run `first_in`, was retracted, and is back."""
@@ -322,10 +327,10 @@ class _Counter:
             case e.UserTurn():
                 self._enter(first_in, record)
                 tally.run.seq, tally.run.undone, tally.repeats = record.seq, 0, {}
-            case e.ToolCall(name):
-                same = first_in, escape(name)
+            case e.ToolCall() as call:
+                same = first_in, escape(call.name)
                 self._answer(next((s for s, c in tally.left.items() if (c.run, c.tool) == same), 0))
-                self._expect_again(record)
+                self._follow_call(record, call)
             case e.ToolResult(call=int(seq)):
                 self._answer(seq)
         if state.stepped == record.seq and not is_rewritten(record.event):
@@ -344,18 +349,19 @@ class _Counter:
         tally.run, tally.number = run, record.run
         tally.highest = max(tally.highest, record.run, number)
 
-    def _wait_for(self, record: Record, at: int, call: e.ToolCall) -> Call:
-        """The row of a call, which is noted as waiting if it has no result yet."""
-        tally, seq = self.tally, record.seq
+    def _follow_call(self, record: Record, call: e.ToolCall) -> tuple[Call, int]:
+        """A call's row, and how often the run has now made it. It waits if it has no result."""
+        tally, seq, at = self.tally, record.seq, micros(record.at)
         row = Call(at, record.position, record.session, tally.run.run, seq, escape(call.name))
         if seq in tally.state.calls.open and seq not in tally.left:
             tally.waiting[seq] = row
-        return row
-
-    def _expect_again(self, record: Record) -> None:
-        assert isinstance(record.event, e.ToolCall)
-        self._count_repeat(record.event)
-        self._wait_for(record, micros(record.at), record.event)
+        try:
+            text = _sorted_json((call.name, call.arguments))
+        except UnicodeEncodeError:
+            text = json.dumps((call.name, call.arguments), sort_keys=True).encode()
+        digest = blake2b(text, digest_size=8).digest()
+        repeats = tally.repeats[digest] = tally.repeats.get(digest, 0) + 1
+        return row, repeats
 
     def _leave(self) -> None:
         """The run has been left, so the calls that still wait are unanswered."""
@@ -363,8 +369,7 @@ class _Counter:
         for seq, call in tally.waiting.items():
             tally.left[seq] = call
             if seq > tally.base:
-                left = fault(call, "unanswered_call", call.tool, why)
-                self.batch.faults[call.at, call.position, left.kind] = left
+                self._report(fault(call, "unanswered_call", call.tool, why))
         tally.waiting.clear()
 
     def _answer(self, seq: int) -> Call | None:
@@ -377,21 +382,11 @@ class _Counter:
                 self.batch.withdrawn.append(key)
         return call
 
-    def _count_repeat(self, call: e.ToolCall) -> int:
-        """How many times the run has now made this call."""
-        try:
-            text = _sorted_json((call.name, call.arguments))
-        except UnicodeEncodeError:
-            text = json.dumps((call.name, call.arguments), sort_keys=True).encode()
-        digest, repeats = blake2b(text, digest_size=8).digest(), self.tally.repeats
-        count = repeats[digest] = repeats.get(digest, 0) + 1
-        return count
+    def _here(self, run: Run) -> Place:
+        return Place(self.at, self.record.position, self.record.session, run.run, self.record.seq)
 
-    def _report(self, run: Run, kind: Kind, *about: Any, at: int | None = None) -> None:
-        """Count this record as a failure. `about` is as for `fault`."""
-        record, at = self.record, self.at if at is None else at
-        place = Place(at, record.position, record.session, run.run, record.seq)
-        self.batch.faults[at, record.position, kind] = fault(place, kind, *about)
+    def _report(self, found: Fault) -> None:
+        self.batch.faults[found.at, found.position, found.kind] = found
 
     def _stream(self) -> Stream:
         return Stream(self.batch.journal, self.record.session)

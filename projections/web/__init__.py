@@ -1,1 +1,1 @@
-"""`kernel view`: read-only pages over a log, served to this machine alone."""
+"""The web pages: the viewer, which `kernel view` serves, and the report page."""

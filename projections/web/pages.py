@@ -28,7 +28,7 @@ from ..stored import escape, unescape
 from ..timeline import Step
 from ..unattended.status import WaitingCall, status
 from ..wording import version
-from .charts import Calendar, chart, tokens_by_day
+from .layout import Calendar, chart, tokens_by_day
 from .links import Asked, key
 from .report import excerpt_of
 

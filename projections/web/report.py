@@ -25,8 +25,7 @@ from ..reports.measures import ratings
 from ..reports.runs import days, runs
 from ..reports.scope import ReportScope, Source
 from ..reports.usage import latencies, usage
-from .charts import Calendar, chart, tokens_by_day
-from .templating import day, environment, minute
+from .layout import Calendar, chart, day, environment, minute, tokens_by_day
 
 _GROUPS = 50
 # An excerpt has so many steps before and after its failure, among this many events on each side.

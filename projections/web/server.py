@@ -14,21 +14,12 @@ from typing import Any
 from markupsafe import escape
 from msgspec.structs import astuple
 
-from kernel.errors import (
-    Conflict,
-    InvalidInput,
-    KernelError,
-    LimitExceeded,
-    NotFound,
-    missing_extra,
-)
+from kernel import Conflict, InvalidInput, KernelError, LimitExceeded, NotFound
+from kernel.errors import missing_extra
 from kernel.events import PendingCall
 from kernel.inputs import in_zone, zone
 from kernel.log import Log, journal_of
 from kernel.redaction.masking import mask
-
-from ..reports.filters import score_value
-from .links import Asked, key
 
 try:
     import uvicorn
@@ -44,9 +35,11 @@ try:
 except ImportError as error:
     raise missing_extra("view", "The viewer") from error
 
+from ..reports.filters import score_value
 from ..unattended.status import status
 from . import pages, session
-from .templating import environment, minute
+from .layout import environment, minute
+from .links import Asked, key
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -63,7 +56,8 @@ _NO_TOKEN = (
     "This link lacks the viewer's token, or has an old one. Open the URL that `kernel view` "
     "printed, or copy its token=... into this link."
 )
-# Each gives what its template needs.
+_NO_OUTCOME = "Write what the call returned, or how it failed. The model is told that."
+# For each path, its template and the function that gives what that needs.
 _PAGES: dict[str, tuple[str, Callable[[Asked], dict[str, Any]]]] = {
     "/status": ("status", pages.status_lists),
     "/sessions": ("sessions", pages.session_list),
@@ -75,7 +69,7 @@ _PAGES: dict[str, tuple[str, Callable[[Asked], dict[str, Any]]]] = {
     "/saw": ("session", session.with_request),
     "/event": ("event", session.whole_event),
 }
-_SCRIPTS = ("/viewer.js", "/idiomorph.min.js")
+_FILES = ("/picture", "/style.css", "/viewer.js", "/idiomorph.min.js")
 _STATUSES = {InvalidInput: 400, LimitExceeded: 400, NotFound: 404, Conflict: 409}
 # A worker's death and the passing of time append nothing, so a page is drawn this often anyway.
 _SECONDS_FRESH = 5
@@ -99,9 +93,8 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
     templates, log_name = environment(), PurePath(journal_of(log).store.name).name
     templates.globals.update(token=escape(token), log_option=log_option, log_name=log_name)
     templates.globals.update(write=write, key=key, viewer=True)
-    templates.filters.update(cause=pages.cause, marked=pages.marked, state=_state_of)
-    templates.filters.update(is_picture=session.is_picture, slices=session.slices)
-    templates.filters["minute"] = lambda at: f"{minute(at)} {at.tzname()}"
+    templates.filters.update(cause=pages.cause, marked=pages.marked, is_picture=session.is_picture)
+    templates.filters.update(state=_state_of, minute=lambda at: f"{minute(at)} {at.tzname()}")
     tickets = [ticket_for(token)]
 
     async def guard(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -159,12 +152,16 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
         except KernelError as error:
             return PlainTextResponse(mask(str(error)), _status_of(error))
 
-    routes = dict.fromkeys(["/", *_PAGES], page) | dict.fromkeys(_SCRIPTS, _script)
-    style = templates.get_template("style.css").render()
-    routes |= {
-        "/picture": _picture,
-        "/style.css": lambda asked: Response(style, media_type="text/css"),
-    }
+    def file(asked: Asked) -> Response:
+        if asked.path == "/picture":
+            content, kind = session.picture(asked)
+            return Response(content, media_type=kind)
+        if asked.path == "/style.css":
+            return Response(templates.get_template("style.css").render(), media_type="text/css")
+        script = files(__package__) / "templates" / asked.path.removeprefix("/")
+        return Response(script.read_bytes(), media_type="text/javascript")
+
+    routes = dict.fromkeys(["/", *_PAGES], page) | dict.fromkeys(_FILES, file)
     hosts = ["127.0.0.1", "localhost"]
     return Starlette(
         routes=[
@@ -180,16 +177,6 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
 
 def _status_of(error: KernelError) -> int:
     return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 503)
-
-
-def _script(asked: Asked) -> Response:
-    script = files(__package__) / "templates" / asked.path.removeprefix("/")
-    return Response(script.read_bytes(), media_type="text/javascript")
-
-
-def _picture(asked: Asked) -> Response:
-    content, kind = session.picture(asked)
-    return Response(content, media_type=kind)
 
 
 def _state_of(call: PendingCall) -> str:
@@ -211,9 +198,7 @@ def _settle(asked: Asked, form: Mapping[str, str]) -> str:
         chat.settle(seq, allow=False, error=text or None)
         return f"Call {seq} is denied."
     if way not in ("output", "error") or not text:
-        raise InvalidInput(
-            "Write what the call returned, or how it failed. The model is told that."
-        )
+        raise InvalidInput(_NO_OUTCOME)
     if way == "output":
         chat.settle(seq, output=text)
     else:

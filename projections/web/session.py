@@ -24,15 +24,13 @@ from kernel.redaction.masking import redact_data
 
 from ..contexts.assembly import Context, Part
 from ..contexts.explain import Captured, explain
-from ..timeline import Step, Stretch, laid_out
+from ..timeline import Step, laid_out
 from .links import Asked
 
 # A page holds this many runs, unless they have more events than this.
 _RUNS, _EVENTS = 12, 500
 # While it is open, it grows to this many.
 _GROWN = 2 * _EVENTS
-# With more, a slice of the time bar would be too thin to point at.
-_MOST_SLICES = 200
 # How many events back the request before is looked for.
 _SEARCHED = 2000
 # Settings that name the reply before, and so differ in every request.
@@ -42,16 +40,6 @@ _LEAD, _SHOWN = 60, 220
 # Never SVG, which can hold a script or name another file.
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]{1000,}={0,2}")
-
-
-class Slice(NamedTuple):
-    """A part of a run's time bar. `x` and `width` are percentages."""
-
-    kind: str
-    label: str
-    seconds: float
-    x: float
-    width: float
 
 
 class Change(NamedTuple):
@@ -179,25 +167,6 @@ def _forward(view: View, start: int) -> Iterator[Record]:
         if runs > _RUNS:
             return
         yield record
-
-
-def slices(run: Stretch) -> list[Slice]:
-    """Each timed model call and tool, in order, and then the rest of the run's time."""
-    spent, timed = list(run.timed()), sum(run.times().values())
-    if timed <= 0 or run.status == "continued":
-        return []
-    if len(spent) > _MOST_SLICES:
-        spent = [(kind, kind, seconds) for kind, seconds in run.times().items()]
-    own = (r for r in run.records if r.run == run.start.run)
-    ends = (r.at for r in own if isinstance(r.event, e.Reply | e.ToolResult))
-    rest = (max(ends, default=run.start.at) - run.start.at).total_seconds() - timed
-    if rest > timed / 20:
-        spent.append(("rest", "neither model nor tools", rest))
-    found, x, total = [], 0.0, sum(seconds for *_, seconds in spent)
-    for kind, label, seconds in spent:
-        found.append(Slice(kind, label, seconds, round(x, 2), round(100 * seconds / total, 2)))
-        x += 100 * seconds / total
-    return found
 
 
 def is_picture(item: e.Media) -> bool:

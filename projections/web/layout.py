@@ -1,17 +1,41 @@
-"""Bar charts by day, as shares of their width and height, so that they fit any screen."""
+"""What the templates of the report page and the viewer draw with: words for values, and charts.
 
+A chart's lengths are percentages of its width and height, so that it fits any screen.
+"""
+
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import date, datetime
+from importlib.util import find_spec
 from itertools import count
 from math import ceil
 from typing import Any, Literal, NamedTuple, Self, get_args
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from msgspec import Struct
 
-from ..reports.usage import UsageRow
-from .templating import day, month, short_day
+from kernel.events import Reply, ToolResult
+from kernel.redaction.masking import mask
 
+from .. import timeline, wording
+from ..reports.compare import MOST_VERSIONS, lines
+from ..reports.usage import UsageReport, UsageRow
+
+# Not strftime's, which follow the program's locale while the rest of the page does not.
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_KINDS = {
+    "tool_error": "Tool error",
+    "unanswered_call": "Unanswered call",
+    "run_failed": "Run failed",
+    "cut_off": "Cut off",
+    "loop": "Loop",
+    "hung_up": "Client hung up",
+    "crashed": "Worker crashed",
+    "limit_exceeded": "Limit reached",
+}
 _Unit = Literal["day", "week", "month", "year"]
 _SERIES = {
     "Runs": ("completed", "unfinished", "failed"),
@@ -23,6 +47,80 @@ _MOST_BARS = 120
 _FEWEST_SLOTS = 7
 _MOST_TICKS, _MOST_MONTH_TICKS = 5, 3
 _GAP = 0.2
+# With more, a slice of a run's time bar would be too thin to point at.
+_MOST_SLICES = 200
+
+
+def environment() -> Environment:
+    made = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_inert,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.globals.update(is_installed=find_spec, most_versions=MOST_VERSIONS)
+    made.filters.update(
+        brief=_brief,
+        command_line=wording.command_line,
+        cost=_cost,
+        counted=wording.counted,
+        duration=wording.duration,
+        kind=_KINDS.__getitem__,
+        lines=lines,
+        minute=minute,
+        model_time=timeline.model_time,
+        no_result=timeline.no_result,
+        number="{:,}".format,
+        percent=lambda share: wording.percent(share).replace(".0%", "%"),
+        readable=_readable,
+        slices=_slices,
+        version=wording.version,
+    )
+    return made
+
+
+def _inert(value: object) -> object:
+    """Every value on a page passes through here, and is then escaped."""
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return wording.safe(mask(str(value))) if is_text else value
+
+
+def _month(at: date) -> str:
+    return f"{_MONTHS[at.month - 1]} {at.year}"
+
+
+def day(at: date) -> str:
+    return f"{at.day} {_month(at)}"
+
+
+def minute(at: datetime) -> str:
+    return f"{day(at)}, {at:%H:%M}"
+
+
+def _brief(number: float) -> str:
+    """Three figures at most, such as 12.4k."""
+    rounded = float(f"{number:.3g}")
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if rounded >= size:
+            return f"{rounded / size:g}{unit}"
+    return f"{rounded:g}"
+
+
+def _cost(used: UsageRow | UsageReport) -> str:
+    places = 4 if 0 < (used.known_cost or 0) < 0.1 else 2
+    return wording.cost(used.known_cost, complete=used.cost is not None, places=places)
+
+
+def _readable(text: str) -> str:
+    """JSON is laid out if it is long, and Korean that was written as escapes is shown as itself."""
+    long = len(text) > 200
+    if text.startswith(("[", "{")) and (long or "\\" in text):
+        with suppress(ValueError, RecursionError):
+            laid_out = json.dumps(json.loads(text), ensure_ascii=False, indent=2 if long else None)
+            return timeline.with_line_breaks(laid_out)
+    return text
 
 
 class Calendar(Struct, frozen=True):
@@ -62,15 +160,15 @@ class Calendar(Struct, frozen=True):
         if self.unit == "year":
             return str(number)
         if self.unit == "month":
-            return month(date(number // 12, number % 12 + 1, 1))
+            return _month(date(number // 12, number % 12 + 1, 1))
         start = date.fromordinal(1 + number * (7 if self.unit == "week" else 1))
         if short:
-            return short_day(start)
+            return f"{start.day} {_MONTHS[start.month - 1]}"
         return f"Week of {day(start)}" if self.unit == "week" else day(start)
 
 
 class Bar(NamedTuple):
-    """`parts` has the series, top and height of each piece. Lengths are in percent."""
+    """`parts` has the series, top and height of each piece."""
 
     label: str
     values: list[int]
@@ -121,3 +219,16 @@ def chart(name: str, calendar: Calendar, by_day: Mapping[date, Counter[str]]) ->
         "bars": [bar(number, counts) for number, counts in sorted(sums.items()) if counts],
         "ticks": [(x(n, 0.5), calendar.label(n, short=True)) for n in numbers[step // 2 :: step]],
     }
+
+
+def _slices(run: timeline.Stretch) -> list[tuple[str, str, float]]:
+    """A run's time bar: each timed model call and tool, in order, and then the rest of its time."""
+    spent, timed = list(run.timed()), sum(run.times().values())
+    if timed <= 0 or run.status == "continued":
+        return []
+    if len(spent) > _MOST_SLICES:
+        spent = [(kind, kind, seconds) for kind, seconds in run.times().items()]
+    own = (record for record in run.records if record.run == run.start.run)
+    ends = (record.at for record in own if isinstance(record.event, Reply | ToolResult))
+    rest = (max(ends, default=run.start.at) - run.start.at).total_seconds() - timed
+    return [*spent, ("rest", "neither model nor tools", rest)] if rest > timed / 20 else spent
