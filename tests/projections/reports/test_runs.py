@@ -155,6 +155,29 @@ def test_what_a_framework_says_again_after_an_edit_counts_once(log, chat):
     assert (found.latest[0].status, found.latest[0].undone) == ("completed", False)
 
 
+def test_a_restated_run_has_the_status_that_its_session_gives_it(log, chat):
+    chat.append(UserTurn("a"), ToolResult("ok", id="c"), ToolCall("t", {}, "c"))
+    chat.undo()
+    again = Wire("langgraph", {RESTATES: 1})
+    result, call = ToolResult("ok", id="c", wire=again), ToolCall("t", {}, "c", wire=again)
+    chat.append(UserTurn("a", wire=again), result, call, Reply("done"))
+    assert stream_of(chat).now().state.status == "completed"
+    assert (outcomes(log), kinds(log)) == ((1, 0, 0), {})
+
+
+def test_a_catch_up_goes_on_with_a_run_and_stores_none_of_its_content(path):
+    with kernel.open(path) as log:
+        chat = log.session("chat")
+        chat.append(UserTurn("a"), ToolCall("t", {"note": "MARKER", "n": 2**70}), Reply("wait"))
+        assert outcomes(log) == (0, 0, 1)
+        chat.append(ToolResult("ok", name="t", duration=2), Reply("done"))
+        assert outcomes(log) == (1, 0, 0)
+        assert projections.usage(log).tool_time == 2
+        chat.append(UserTurn("b"), ToolCall("t", {"note": "MARKER"}))
+        assert outcomes(log) == (1, 0, 1)
+    assert not any(b"MARKER" in file.read_bytes() for file in path.parent.glob("*-derived*"))
+
+
 def test_erased_events_still_count_as_what_they_were(log):
     chat = log.session("chat", user="kim")
     chat.append(UserTurn("a"), *used("t"), *used("u"), *used("v"), Reply("done"))
