@@ -32,6 +32,7 @@ Sourced: TypeAlias = list[tuple[Sent, Json]]
 
 NAME = "anthropic"
 
+# The stop of a reply that did not fit its schema, and must not be sent back.
 _DISCARDED = "schema_enforcement_failed"
 STOPS = {
     "end_turn": "end",
@@ -44,6 +45,7 @@ STOPS = {
 # These say more than the stop that stands for them.
 _FINER_STOPS = ("stop_sequence", "model_context_window_exceeded")
 _CUT_OFF = ("length", "interrupted", "refusal", "error")
+# The blocks that are void if their model then gave way to a fallback.
 _DECLINED = (*THINKING, "connector_text", "tool_use")
 # Requests that the server made by itself, and that its totals leave out.
 _INNER = ("compaction", "advisor_message")
@@ -56,12 +58,10 @@ _CHAT_REPLY_KEYS = ("refusal", "annotations", "audio", "function_call", "reasoni
 
 def read_request(request: Json) -> tuple[list[Event], Any]:
     """The events that a request holds outside its list of messages, and that list."""
-    if (prompt := request.get("system")) is None:
-        return [], request.get("messages")
-    draft = Draft(NAME)
-    return [draft.instructions(draft.content(prompt, _block), inline=False)], request.get(
-        "messages"
-    )
+    draft, events = Draft(NAME), list[Event]()
+    if (prompt := request.get("system")) is not None:
+        events.append(draft.instructions(draft.content(prompt, _block), inline=False))
+    return events, request.get("messages")
 
 
 def read_response(response: Json) -> list[Event]:
@@ -141,15 +141,12 @@ def read_messages(messages: list[Json]) -> list[Event]:
             content, declined = _without_declined(content, answered)
             form = {**message, "content": _assistant(draft, content)}
             events += draft.reply(form, {"unsent": declined})
-        elif role == "system":
-            events.append(
-                draft.instructions({**message, "content": draft.content(content, _block)})
-            )
-        elif isinstance(content, list):
+        elif role == "user" and isinstance(content, list):
             envelope = without(message, "role", "content")
             events += draft.results_and_user(message, "content", envelope, _result, _block)
         else:
-            events.append(draft.user({**message, "content": draft.content(content, _block)}))
+            form = {**message, "content": draft.content(content, _block)}
+            events.append(draft.user(form) if role == "user" else draft.instructions(form))
     return events
 
 
@@ -374,7 +371,7 @@ class RequestWriter(Writer):
         return {**block, "content": "\n".join([text, *mentions]), "is_error": True}
 
     def _pair_server_calls(self, sent: Sourced) -> None:
-        """A server tool's call and result go together, unless it may still be running."""
+        """Leave out a server tool's call or result that lacks the other, unless it may yet come."""
         running: dict[Any, tuple[int, list[Json], Json]] = {}
         for source, message in sent:
             blocks = message["content"]
@@ -386,12 +383,11 @@ class RequestWriter(Writer):
                     running.clear()
                 continue
             for block in objs(blocks):
-                kind = kind_of(block)
+                if not (kind := kind_of(block)).endswith(("_tool_use", "_tool_result")):
+                    continue
                 if kind.endswith("_tool_use") and block["id"] not in running:
                     running[block["id"]] = (source.seq, blocks, block)
-                elif kind.endswith(("_tool_use", "_tool_result")) and not running.pop(
-                    string(block.get("tool_use_id")), None
-                ):
+                elif not running.pop(string(block.get("tool_use_id")), None):
                     self.note("left_out", source.seq, f"a {kind} block without its partner")
                     blocks[:] = [other for other in blocks if other is not block]
 
@@ -399,12 +395,12 @@ class RequestWriter(Writer):
         """No empty message, no turn that ends in thinking, no final whitespace."""
         kept: Sourced = []
         for source, message in reversed(sent):
-            content = message["content"]
-            if message["role"] == "assistant" and not (kept and kept[-1][1]["role"] == "assistant"):
-                while isinstance(content, list) and content and kind_of(content[-1]) == "thinking":
-                    self.note("left_out", source.seq, "thinking that led to nothing")
-                    content.pop()
-            if message["role"] == "assistant" and content and not kept:
+            content, from_model = message["content"], message["role"] == "assistant"
+            ends_turn = from_model and not (kept and kept[-1][1]["role"] == "assistant")
+            while ends_turn and content and kind_of(content[-1]) == "thinking":
+                self.note("left_out", source.seq, "thinking that led to nothing")
+                content.pop()
+            if from_model and content and not kept:
                 holder, key = (message, "content") if string(content) else (content[-1], "text")
                 if string(holder.get(key)) and holder[key][-1].isspace():
                     self.note("text", source.seq, "final whitespace was removed")
@@ -414,12 +410,12 @@ class RequestWriter(Writer):
         return kept[::-1]
 
     def _place_system_messages(self, sent: Sourced) -> None:
-        """One goes after a user turn, and then comes last or before an assistant turn."""
+        """Claude takes one only after a user turn and not before one. Others become user text."""
         turns = [(role, list(turn)) for role, turn in groupby(sent, lambda pair: pair[1]["role"])]
-        for at, (role, turn) in enumerate(turns):
-            if role == "system":
-                before, after = turns[max(at - 1, 0)][0], turns[min(at + 1, len(turns) - 1)][0]
-                for source, message in turn if before != "user" or after == "user" else ():
+        roles = [None, *(role for role, _ in turns), None]
+        for before, (role, turn), after in zip(roles, turns, roles[2:], strict=False):
+            if role == "system" and (before != "user" or after == "user"):
+                for source, message in turn:
                     message.clear()
                     message |= self.system_as_user(source.seq, getattr(source.event, "text", ""))
 

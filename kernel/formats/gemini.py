@@ -1,4 +1,7 @@
-"""The Gemini API, the format named `gemini`: reading and writing it."""
+"""The Gemini API, the format named `gemini`: reading and writing it.
+
+Its keys come in camel or snake case, so they are read with `_get`.
+"""
 
 import re
 from collections import Counter
@@ -52,24 +55,10 @@ _FOREIGN = "skip_thought_signature_validator"
 _DATA = ("text", "inlineData", "fileData", "executableCode", "codeExecutionResult")
 
 
-@cache
-def _snake(key: str) -> str:
-    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
-
-
-def key_in(value: Any, key: str) -> str:
-    """`key` as `value` spells it: keys come in camel or snake case."""
-    return key if obj(value).get(key) is not None else _snake(key)
-
-
-def get(value: Any, key: str) -> Any:
-    return obj(value).get(key_in(value, key))
-
-
 def read_request(request: Json) -> tuple[list[Event], Any]:
     """The events that a request holds outside its list of contents, and that list."""
     events: list[Event] = []
-    prompt = get(request, "systemInstruction") or get(request.get("config"), "systemInstruction")
+    prompt = _get(request, "systemInstruction") or _get(request.get("config"), "systemInstruction")
     if prompt:
         draft, content = Draft(NAME), _as_content(prompt)
         form = {**content, "parts": [_part(draft, part) for part in _parts(content)]}
@@ -109,11 +98,11 @@ def by_response(chunks: Iterable[Json]) -> list[list[Json]]:
     finished: Json | None = None
     for chunk in chunks:
         candidates = objs(chunk.get("candidates"))
-        if finished and candidates and get(chunk, "responseId") != get(finished, "responseId"):
+        if finished and candidates and _get(chunk, "responseId") != _get(finished, "responseId"):
             responses.append([])
             finished = None
         responses[-1].append(chunk)
-        if any(get(candidate, "finishReason") for candidate in candidates):
+        if any(_get(candidate, "finishReason") for candidate in candidates):
             finished = chunk
     return responses
 
@@ -131,18 +120,18 @@ def read_response(chunks: list[Json]) -> list[Event]:
             # A dump of an SDK object has nulls, at these two levels.
             part = {k: without_nulls(v) if isinstance(v, dict) else v for k, v in part.items()}
             _add(parts, without_nulls(part), streamed=len(chunks) > 1)
-        aside |= without_nulls({key: get(candidate, key) for key in _ANNOTATIONS})
+        aside |= without_nulls({key: _get(candidate, key) for key in _ANNOTATIONS})
         aside |= without_nulls({"error": chunk.get("error")})
-        model = string(get(chunk, "modelVersion")) or model
-        id = string(get(chunk, "responseId")) or id
+        model = string(_get(chunk, "modelVersion")) or model
+        id = string(_get(chunk, "responseId")) or id
         # The last chunk may leave out a count that an earlier one gave.
-        counts |= without_nulls(obj(get(chunk, "usageMetadata")))
-        if level := obj(get(get(chunk, "sdkHttpResponse"), "headers")).get(_TIER_HEADER):
+        counts |= without_nulls(obj(_get(chunk, "usageMetadata")))
+        if level := obj(_get(_get(chunk, "sdkHttpResponse"), "headers")).get(_TIER_HEADER):
             counts["serviceTier"] = level
-        reason = string(get(candidate, "finishReason")) or reason
-        if get(feedback := get(chunk, "promptFeedback"), "blockReason"):
+        reason = string(_get(candidate, "finishReason")) or reason
+        if _get(feedback := _get(chunk, "promptFeedback"), "blockReason"):
             aside["promptFeedback"], reason = feedback, "refusal"
-        aside |= without_nulls({"continuationToken": get(candidate, "continuationToken")})
+        aside |= without_nulls({"continuationToken": _get(candidate, "continuationToken")})
     if reason in STOPS and reason not in ("STOP", "MAX_TOKENS", "SAFETY"):
         aside["finishReason"] = reason  # It says more than the stop that stands for it.
     draft = Draft(NAME)
@@ -168,30 +157,30 @@ def _add(parts: list[Json], part: Json, *, streamed: bool) -> None:
 
 def _searches(aside: Json, model: str) -> int:
     """Gemini 3 charges for each distinct query, and earlier models once for all of them."""
-    queries = get(aside.get("groundingMetadata"), "webSearchQueries")
+    queries = _get(aside.get("groundingMetadata"), "webSearchQueries")
     distinct = len(set(filter(string, queries))) if isinstance(queries, list) else 0
     return min(distinct, 1) if "gemini-1" in model or "gemini-2" in model else distinct
 
 
 def _usage(usage: Json, searches: int) -> Usage | None:
     def count(key: str) -> int:
-        return tokens(usage, key_in(usage, f"{key}TokenCount"))
+        return tokens(usage, _key_in(usage, f"{key}TokenCount"))
 
     media = Counter[str]()
     for key, unit in _MEDIA_DETAILS.items():
-        for detail in objs(get(usage, f"{key}TokensDetails")):
+        for detail in objs(_get(usage, f"{key}TokensDetails")):
             if kind := _MODALITIES.get(str(detail.get("modality"))):
-                media[unit.format(kind)] += tokens(detail, key_in(detail, "tokenCount"))
-    # It leaves out a count of 0, which that of the prompt never is.
+                media[unit.format(kind)] += tokens(detail, _key_in(detail, "tokenCount"))
+    # Gemini leaves out counts of 0, so only the prompt's and those that it gives can be lacking.
     given = (key for key in usage if key.endswith(("TokenCount", "_token_count")))
     counted = Usage(
         input=count("prompt") + count("toolUsePrompt"),
         output=count("candidates") + count("thoughts"),
         cached=count("cachedContent"),
         reasoning=count("thoughts"),
-        tier=tier(get(usage, "trafficType") or get(usage, "serviceTier")),
+        tier=tier(_get(usage, "trafficType") or _get(usage, "serviceTier")),
         units=units(**media, web_searches=searches),
-        partial=lacks(usage, key_in(usage, "promptTokenCount"), *given),
+        partial=lacks(usage, _key_in(usage, "promptTokenCount"), *given),
     )
     return counted if counted.input or counted.output else None
 
@@ -218,9 +207,9 @@ def read_messages(contents: list[Json]) -> list[Event]:
 
 
 def _result(part: Json, marks: Json) -> Event | None:
-    if not obj(get(part, "functionResponse")):
+    if not obj(_get(part, "functionResponse")):
         return None
-    draft, key = Draft(NAME), key_in(part, "functionResponse")
+    draft, key = Draft(NAME), _key_in(part, "functionResponse")
     body = part[key]
     form, response = holed(body, id="id", name="name"), body.get("response")
     fields: Json = {"id": identifier(body.get("id")), "name": string(body.get("name"))}
@@ -239,7 +228,7 @@ def _model(draft: Draft, content: Json) -> Json:
     parts: list[Any] = []
     gap = ""
     for part in _with_whole_calls(_parts(content)):
-        if obj(get(part, "functionCall")):
+        if obj(_get(part, "functionCall")):
             parts.append(_call(draft, part))
         elif part.get("thought") and isinstance(part.get("text"), str):
             parts.append({**part, "text": draft.reasoning(part["text"])})
@@ -250,14 +239,14 @@ def _model(draft: Draft, content: Json) -> Json:
 
 
 def _call(draft: Draft, part: Json) -> Hole:
-    body = part[key := key_in(part, "functionCall")]
+    body = part[key := _key_in(part, "functionCall")]
     form, given = holed(body, id="id", name="name"), body.get("args")
     arguments: Json | str = {}
     if given is not None:
         form["args"] = Hole("arguments")
         arguments = given if isinstance(given, dict) else as_text(given)
-    if get(body, "willContinue"):
-        form, arguments = without(form, key_in(body, "willContinue")), cut_short(arguments)
+    if _get(body, "willContinue"):
+        form, arguments = without(form, _key_in(body, "willContinue")), cut_short(arguments)
     return draft.call({**part, key: form}, body.get("name"), arguments, body.get("id"))
 
 
@@ -276,10 +265,10 @@ def _part(draft: Draft, part: Json, gap: str = "\n") -> Json:
 def _attachment(draft: Draft, part: Any) -> Json | None:
     kinds = ("inlineData", "data", draft.data), ("fileData", "fileUri", draft.url)
     for outer, inner, read in kinds:
-        body = get(part, outer)
-        if source := get(body, inner):
-            hole = read(None, source, get(body, "mimeType"), get(body, "displayName"))
-            return {**part, key_in(part, outer): {**body, key_in(body, inner): hole}}
+        body = _get(part, outer)
+        if source := _get(body, inner):
+            hole = read(None, source, _get(body, "mimeType"), _get(body, "displayName"))
+            return {**part, _key_in(part, outer): {**body, _key_in(body, inner): hole}}
     return None
 
 
@@ -288,7 +277,7 @@ def _with_whole_calls(parts: list[Json]) -> list[Json]:
     joined: list[Json] = []
     unfinished: Json | None = None
     for part in parts:
-        key = key_in(part, "functionCall")
+        key = _key_in(part, "functionCall")
         piece = part.get(key)
         if not isinstance(piece, dict):
             joined.append(part)
@@ -297,24 +286,24 @@ def _with_whole_calls(parts: list[Json]) -> list[Json]:
             joined.append(unfinished := {**part, key: {}})
         unfinished |= without(part, key)
         call = unfinished.setdefault(key, {})
-        call.pop(key_in(call, "willContinue"), None)
+        call.pop(_key_in(call, "willContinue"), None)
         call |= without(piece, "partialArgs", "partial_args")
-        for argument in objs(get(piece, "partialArgs")):
+        for argument in objs(_get(piece, "partialArgs")):
             call["args"] = _placed(call.get("args"), _path(argument), _value(argument))
-        if not get(piece, "willContinue"):
+        if not _get(piece, "willContinue"):
             unfinished = None
     return joined
 
 
 def _path(argument: Json) -> list[str | int]:
-    path = string(get(argument, "jsonPath")) or ""
+    path = string(_get(argument, "jsonPath")) or ""
     if _STEP.sub("", path) != "$" or len(steps := _STEP.findall(path)) > 100:
         raise unreadable(NAME, f"a call's argument has the path {path!r:.40}")
     return [int(step[1]) if step[1] else "".join(step) for step in steps]
 
 
 def _value(argument: Json) -> Any:
-    values = (get(argument, key) for key in ("stringValue", "numberValue", "boolValue"))
+    values = (_get(argument, key) for key in ("stringValue", "numberValue", "boolValue"))
     value = next((value for value in values if value is not None), None)
     # The SDK makes a float of every number.
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -366,7 +355,7 @@ class RequestWriter(Writer):
         content = self.own(said) or self.from_user(self.parts(seq, turn.text, turn.media))
         parts = self._valid_parts(seq, content["parts"])
         if SLOT in parts:
-            follows_results = contents and get(contents[-1]["parts"][-1], "functionResponse")
+            follows_results = contents and _get(contents[-1]["parts"][-1], "functionResponse")
             # Newer models refuse anything after a result in the same content.
             results_last = all(part is SLOT for part in parts[parts.index(SLOT) :])
             together = follows_results and (results_last or not self.repair)
@@ -403,7 +392,7 @@ class RequestWriter(Writer):
         content = own or {"role": "model", "parts": self.parts(seq, reply.text, reply.media)}
         calls = [self._call(call) for call in spoken.calls]
         intact = content["parts"].count(SLOT) == len(calls)
-        if self.repair and calls and not intact and not get(calls[0], "thoughtSignature"):
+        if self.repair and calls and not intact and not _get(calls[0], "thoughtSignature"):
             # The call that carried the signature is gone.
             calls[0]["thoughtSignature"] = _FOREIGN
         parts = splice(self._valid_parts(seq, content["parts"]), calls)
@@ -414,7 +403,7 @@ class RequestWriter(Writer):
     def _call(self, call: Call) -> Json:
         if part := self.own(call):
             if self.repair:
-                get(part, "functionCall")["name"] = call.name
+                _get(part, "functionCall")["name"] = call.name
             return obj(part)
         body = {"id": call.id, "name": call.name, "args": self.arguments_object(call)}
         return {"functionCall": without_nulls(body), "thoughtSignature": _FOREIGN}
@@ -446,14 +435,28 @@ def _result_part(answer: Answer) -> Json:
 
 
 def _is_valid_result(name: str | None, part: Json) -> bool:
-    body = get(part, "functionResponse")
-    alone = all(get(part, key) is None for key in _DATA)
+    body = _get(part, "functionResponse")
+    alone = all(_get(part, key) is None for key in _DATA)
     return alone and body.get("name") == name and type(body.get("response")) is dict
 
 
 def _is_valid(part: Json) -> bool:
-    """Calls and results that are in their place are slots by now."""
-    if get(part, "functionCall") is not None or get(part, "functionResponse") is not None:
+    """Whether a part holds just one thing. Any call or result here is one out of its place."""
+    if _get(part, "functionCall") is not None or _get(part, "functionResponse") is not None:
         return False
-    held = without(without_nulls(part), key_in(part, "thought"))
-    return bool(held) and sum(get(part, key) is not None for key in _DATA) <= 1
+    held = without(without_nulls(part), _key_in(part, "thought"))
+    return bool(held) and sum(_get(part, key) is not None for key in _DATA) <= 1
+
+
+@cache
+def _snake(key: str) -> str:
+    return re.sub("[A-Z]", lambda letter: "_" + letter[0].lower(), key)
+
+
+def _key_in(value: Any, key: str) -> str:
+    """`key` as `value` spells it."""
+    return key if obj(value).get(key) is not None else _snake(key)
+
+
+def _get(value: Any, key: str) -> Any:
+    return obj(value).get(_key_in(value, key))

@@ -37,6 +37,7 @@ _TEXT_EVENTS = {
     "custom_tool_call": ("input", "custom_tool_call_input"),
 }
 _MODALITIES = ("audio", "image", "video")
+_STATUS_OF = {"tool_calls": "completed", "interrupted": "in_progress"}
 _STATUSES = ("completed", "failed", "in_progress", "cancelled", "queued")
 
 
@@ -272,11 +273,8 @@ def _responses_events(response: Json) -> Iterator[Json]:
 
 
 def _emptied(holder: Json) -> Json:
-    return (
-        {**holder, _TEXT_EVENTS[kind_of(holder)][0]: ""}
-        if kind_of(holder) in _TEXT_EVENTS
-        else holder
-    )
+    texts = _TEXT_EVENTS.get(kind_of(holder))
+    return {**holder, texts[0]: ""} if texts else holder
 
 
 def _text(holder: Json, place: Json) -> Iterator[Json]:
@@ -316,19 +314,15 @@ def _by_modality(usage: Usage, unit: str) -> list[Json]:
     return [{"modality": kind.upper(), "tokenCount": count} for kind, count in counts if count]
 
 
-def _reasons(stops: dict[str, str], **others: str) -> dict[str, str]:
+def _reasons(stops: dict[str, str]) -> dict[str, str]:
     """A provider's first word for each of our stops, from its reader's table."""
-    return {stop: reason for reason, stop in reversed(stops.items())} | others
+    return {stop: reason for reason, stop in reversed(stops.items())}
 
 
 # How each format writes a response and streams it, and its words for our stops.
 _FORMATS: dict[str, tuple[Callable[..., Json], Callable[..., Iterable[Json]], dict[str, str]]] = {
     "openai": (_chat, _chat_stream, {"end": "stop", "refusal": "content_filter"}),
-    "openai-responses": (
-        _responses,
-        _responses_stream,
-        _reasons(responses.STOPS, tool_calls="completed", interrupted="in_progress"),
-    ),
+    "openai-responses": (_responses, _responses_stream, _reasons(responses.STOPS) | _STATUS_OF),
     "anthropic": (_anthropic, _anthropic_stream, _reasons(anthropic.STOPS)),
-    "gemini": (_gemini, lambda whole, _: [whole], _reasons(gemini.STOPS, tool_calls="STOP")),
+    "gemini": (_gemini, lambda whole, _: [whole], _reasons(gemini.STOPS) | {"tool_calls": "STOP"}),
 }

@@ -26,11 +26,6 @@ _GEMINI_KEYS |= {"promptFeedback", "prompt_feedback"}
 _MESSAGE_KEYS = {"role", "type"}
 
 
-def check_format(format: object) -> None:
-    if format not in FORMATS:
-        raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
-
-
 def parse(payload: Any, format: str | None = None) -> list[Event]:
     """The events in a response, request, message or list of messages; SDK objects or dicts.
 
@@ -38,7 +33,7 @@ def parse(payload: Any, format: str | None = None) -> list[Event]:
     system message, even one that is passed alone, is `inline`.
     """
     if format is not None:
-        check_format(format)
+        _check_format(format)
     data = assembled(as_data(payload))
     usual = format if format and isinstance(data, dict | list) else _format_of(data)
     events: list[Event] = []
@@ -81,9 +76,14 @@ def render(
 
 
 def writer_for(format: str) -> type[Writer]:
-    check_format(format)
+    _check_format(format)
     writer: type[Writer] = _PROVIDERS[format].RequestWriter
     return writer
+
+
+def _check_format(format: object) -> None:
+    if format not in FORMATS:
+        raise InvalidInput(f"There is no format {format!r}. Use one of: {', '.join(FORMATS)}.")
 
 
 def detect(payload: Any) -> str:

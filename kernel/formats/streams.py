@@ -25,6 +25,13 @@ _EVENTS = ("response.", "message_start", "message_delta", "message_stop", "conte
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # The kinds of Responses item that are worth keeping when they are half written.
 _READABLE_ITEMS = ("message", "reasoning", "function_call", "custom_tool_call")
+# The events that add to an item's last part: the list that it is in, its type, and its text's key.
+_PART_DELTAS = {
+    "output_text.delta": ("content", "output_text", "text"),
+    "reasoning_text.delta": ("content", "reasoning_text", "text"),
+    "refusal.delta": ("content", "refusal", "refusal"),
+    "reasoning_summary_text.delta": ("summary", "summary_text", "text"),
+}
 # Bedrock's frames are binary, and each holds one of Anthropic's events in base64.
 _BEDROCK_EVENT = re.compile(rb'\{"bytes": ?"([\w+/=]+)"')
 # In a chat stream, the keys whose values come a piece at a time.
@@ -184,29 +191,19 @@ def _items(events: list[Json]) -> list[Json]:
             case "content_part.added" | "reasoning_summary_part.added":
                 key = "content" if kind.startswith("content") else "summary"
                 item[key] = [*objs(item.get(key)), obj(event.get("part"))]
-            case "output_text.delta" | "reasoning_text.delta":
-                _append(_last_part(item, "content", kind.removesuffix(".delta")), "text", delta)
-            case "refusal.delta":
-                _append(_last_part(item, "content", "refusal"), "refusal", delta)
-            case "reasoning_summary_text.delta":
-                _append(_last_part(item, "summary", "summary_text"), "text", delta)
-            case "function_call_arguments.delta":
-                _append(item, "arguments", delta)
-            case "custom_tool_call_input.delta":
-                _append(item, "input", delta)
-    # Only the last call of an interrupted reply is held back, and empty arguments pass for "none".
+            case _ if kind in _PART_DELTAS:
+                key, part_type, text_key = _PART_DELTAS[kind]
+                if not item:
+                    raise InvalidInput("The start of an item is missing. Record all of the stream.")
+                item[key] = objs(item.get(key)) or [{"type": part_type}]
+                _append(item[key][-1], text_key, delta)
+            case "function_call_arguments.delta" | "custom_tool_call_input.delta":
+                _append(item, "arguments" if kind.startswith("function") else "input", delta)
+    # The guard distrusts only the last call of a cut-off reply, so break the other unfinished ones.
     for index, item in list(items.items())[:-1]:
         if index not in done:
             item |= {key: "{" for key in ("arguments", "input") if item.get(key) == ""}
     return list(items.values())
-
-
-def _last_part(item: Json, key: str, kind: str) -> Json:
-    if not item:
-        raise InvalidInput("The start of an item is missing. Record all of the stream.")
-    parts: list[Json] = objs(item.get(key)) or [{"type": kind}]
-    item[key] = parts
-    return parts[-1]
 
 
 def _chat_response(chunks: list[Json]) -> Json:

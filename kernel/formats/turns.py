@@ -154,7 +154,8 @@ class Writer(Struct):
         if self.repair and self.added and not self.messages:
             self.messages.append(self.from_user(self.placeholder(0)))
         request = {self.key: self.messages, **rest}
-        if self.repair and _has_surrogates(request if self.had_surrogates else rest):
+        suspect = request if self.had_surrogates else rest
+        if self.repair and suspect and _has_surrogates(suspect):
             # The SDKs encode a request as UTF-8, and would raise here too.
             self.note("text", 0, "lone surrogates were replaced with U+FFFD")
             request = encodable(request)

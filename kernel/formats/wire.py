@@ -370,7 +370,7 @@ def _holes(form: Any, prefix: str) -> list[str]:
 def _moved(
     field: str, holes: list[str], old: str, new: str, fn: Callable[[str], str]
 ) -> dict[str, str]:
-    """Where each piece of `old` is in `new`. A change that straddles two joins all in the first."""
+    """The holes for pieces of `old`, moved to `new`. If a change spans two, the first gets all."""
     spans = sorted((int(hole.split(":")[1]), int(hole.split(":")[2]), hole) for hole in holes)
     moved, rebuilt, at = {}, "", 0
     for start, end, hole in spans:
@@ -384,6 +384,7 @@ def _moved(
 
 
 def _mapped_wire(form: Any, fn: Callable[[str], str], holes: dict[str, str]) -> Any:
+    """A stored form with `fn` applied to its readable strings, and these `holes` renamed."""
     if isinstance(form, str):
         if form.startswith("$") and not form.startswith("$$"):
             return holes.get(form, form)
