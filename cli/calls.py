@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 import kernel
 from kernel.log import journal_of
-from kernel.redaction.masking import redact_data
-from kernel.runs.outcomes import in_log
+from kernel.redaction import redact_data
+from kernel.runs import in_log
 from projections.timeline import caption, signature
 from projections.wording import command_line
 

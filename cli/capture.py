@@ -156,9 +156,9 @@ def proxy(
     as_json: JsonOption = False,
 ) -> None:
     """Record any program that is given these base URLs."""
-    from kernel.capture.recorder import Capture
+    from kernel.capture import Capture
     from kernel.capture.relay import Relay, handling, upstreams
-    from kernel.redaction.sealing import token_for
+    from kernel.redaction import token_for
 
     tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
     relay, stops = Relay(upstreams(), port, token_for("the relay")), list[int]()

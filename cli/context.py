@@ -8,7 +8,7 @@ import typer
 
 import kernel
 import projections
-from kernel.redaction.masking import redact_data
+from kernel.redaction import redact_data
 from projections.conversation import masked
 from projections.timeline import settings
 

@@ -11,7 +11,7 @@ import kernel
 import projections
 from kernel.log import journal_of
 from kernel.progress import stage
-from kernel.redaction.masking import MASK
+from kernel.redaction import MASK
 from projections.reports.filters import Filters
 from projections.wording import counted
 
@@ -71,7 +71,7 @@ def import_(
     exports of ChatGPT and Claude.ai. Importing again adds only what is new. If anything had to be
     skipped, the rest is imported and the exit code is 1.
     """
-    from kernel.files.sources import require_present
+    from kernel.files import require_present
 
     require_present(paths)  # Before a log is created for nothing.
     try:

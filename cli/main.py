@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 
 import kernel
 from kernel.progress import shown_by
-from kernel.redaction.masking import mask
+from kernel.redaction import mask
 
 from .output import one_line, progress_bar, tell, warn
 

@@ -10,7 +10,7 @@ import projections
 from kernel.events import Scope
 from kernel.inputs import SCOPES
 from kernel.log import journal_of
-from kernel.runs import notes
+from kernel.runs import NOTEBOOK, add_note, copies_of_note, notebook
 from projections.wording import counted, safe
 
 from .options import (
@@ -70,7 +70,7 @@ def _show_notes(listed: "list[ListedNote]") -> None:
 
 
 def _row(note: "ListedNote") -> list[object]:
-    outside = note.session.startswith(notes.NOTEBOOK)
+    outside = note.session.startswith(NOTEBOOK)
     where = "" if outside else f"{note.session} #{note.seq}"
     return [
         note.id,
@@ -97,8 +97,8 @@ def add(
         raise typer.BadParameter("a user note needs --user.", param_hint="--scope")
     chosen: Scope = scope or ("project" if user is None else "user")
     with kernel.open(target) as log:
-        book = notes.notebook(journal_of(log), user if chosen == "user" else None)
-        record, new = notes.add(book, kernel.Note(text, chosen))
+        book = notebook(journal_of(log), user if chosen == "user" else None)
+        record, new = add_note(book, kernel.Note(text, chosen))
     said = "Added note {}." if new else "Note {} already says so."
     show({"id": record.position, "added": new}, as_json, said.format(record.position))
 
@@ -136,7 +136,7 @@ def approve(ids: IdsArgument, target: LogOption = None, as_json: JsonOption = Fa
 
 def _known(log: kernel.Log, ids: list[int]) -> list[int]:
     """A mistyped id stops the command before it has changed anything."""
-    distinct = {notes.copies(journal_of(log), id)[0].position: None for id in ids}
+    distinct = {copies_of_note(journal_of(log), id)[0].position: None for id in ids}
     return list(distinct)
 
 
@@ -151,10 +151,10 @@ def export(
 
     If several users have notes, user.md needs --user.
     """
-    from kernel.files import note_files
+    from kernel.files import export_notes
 
     with reading(target) as log:
-        counts = note_files.export_notes(journal_of(log), out, user)
+        counts = export_notes(journal_of(log), out, user)
     said = [f"{path}: {counted(count, 'note')}" for path, count in counts.items()]
     show({"files": counts}, as_json, "\n".join(said))
 

@@ -10,8 +10,8 @@ from msgspec import to_builtins
 
 from kernel.events import Record
 from kernel.progress import Advance
-from kernel.redaction.masking import mask, redact_data, redact_record
-from kernel.store.codec import dump
+from kernel.redaction import mask, redact_data, redact_record
+from kernel.store import dump
 from kernel.values import escape_json
 from projections.wording import safe
 

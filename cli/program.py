@@ -102,7 +102,7 @@ class Program:
 
     def run(self) -> None:
         """In this process, so that its input, output and signals need no passing on."""
-        from kernel.capture.http import tool_names
+        from kernel.capture import tool_names
 
         sys.argv = [str(self._script), *self._arguments]
         earlier = set(threading.enumerate())
@@ -226,7 +226,7 @@ def report(error: BaseException) -> None:
 
 
 def _wait_for_its_work(earlier: set[threading.Thread]) -> None:
-    from kernel.capture.http import pool_jobs
+    from kernel.capture import pool_jobs
 
     while (started := [*filter(_is_waited_for, {*threading.enumerate()} - earlier)]) or pool_jobs:
         for thread in started:

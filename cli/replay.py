@@ -12,7 +12,7 @@ from kernel.events import Damaged, tag_of
 from kernel.inputs import in_zone, zone
 from kernel.log import journal_of, stream_of
 from kernel.progress import stage
-from kernel.redaction.masking import redact_record
+from kernel.redaction import redact_record
 from projections.conversation import masked
 from projections.reports.filters import Filters
 from projections.timeline import caption, what_went_wrong

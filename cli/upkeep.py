@@ -77,7 +77,7 @@ def restore(
 
     What was erased since is erased again, and no call that ran since runs again by itself.
     """
-    from kernel.upkeep.backup import restore
+    from kernel.upkeep import restore
 
     done = restore(backup, target)
     _show(
@@ -99,9 +99,9 @@ def restore(
 @app.command()
 def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
     """Carry what a damaged file still holds into a fresh log. The old file is kept."""
-    from kernel.upkeep.recover import recover
+    from kernel.upkeep import recover_log
 
-    done = recover(target)
+    done = recover_log(target)
     events, ownerless = counted(done.events, "event"), _some(done.ownerless)
     if done.kept is None:
         return _show(done, as_json, f"The log is sound, with {events}. Nothing was changed.")

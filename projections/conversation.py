@@ -23,14 +23,23 @@ from kernel.events import (
     ToolResult,
     UserTurn,
 )
-from kernel.folds.calls import OpenCall, calls_in, meaning
-from kernel.formats.media import mention
-from kernel.formats.payloads import as_text
-from kernel.formats.providers import render
-from kernel.formats.turns import ERASED, Answer, Call, ModelTurn, Said, Sent, Spoken, Turn
-from kernel.formats.turns import Repair as Repair
+from kernel.folds import OpenCall, calls_in, meaning
+from kernel.formats import (
+    ERASED,
+    Answer,
+    Call,
+    ModelTurn,
+    Said,
+    Sent,
+    Spoken,
+    Turn,
+    as_text,
+    mention,
+    render,
+)
+from kernel.formats import Repair as Repair
 from kernel.log import Session, stream_of
-from kernel.redaction.masking import redact_record
+from kernel.redaction import redact_record
 
 _C = TypeVar("_C", bound="Conversation")
 

@@ -9,13 +9,11 @@ from typing import IO, Any
 
 from kernel.errors import NotFound
 from kernel.events import Damaged, Erased, Record, Reply, Settings, ToolCall, ToolResult
-from kernel.files.output import replacing
-from kernel.folds.alignment import renumbered
-from kernel.folds.history import restated_run
-from kernel.formats.payloads import Json, encodable, obj, without_nulls
-from kernel.formats.settings import reply_continued, tools_of
+from kernel.files import replacing
+from kernel.folds import renumbered, restated_run
+from kernel.formats import Json, encodable, obj, reply_continued, tools_of, without_nulls
 from kernel.log import Log, Session, journal_of, stream_of
-from kernel.redaction.masking import MASK, redact, redact_record
+from kernel.redaction import MASK, redact, redact_record
 from kernel.values import escape_json
 
 from .contexts.explain import Captured, explain

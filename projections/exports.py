@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 from kernel.errors import InvalidInput
 from kernel.events import Instructions, Reply, ToolCall, ToolResult, UserTurn
-from kernel.files.output import replacing
+from kernel.files import replacing
 from kernel.formats import FORMATS as PROVIDERS
-from kernel.formats.media import mention
-from kernel.formats.payloads import as_text
+from kernel.formats import as_text, mention
 from kernel.log import Session, journal_of
 from kernel.values import escape_json
 

@@ -33,12 +33,11 @@ from sqlalchemy import (
 from kernel.errors import CorruptLog, DamageWarning, InvalidInput, StorageError, logger
 from kernel.events import Damaged, Erasure, Record
 from kernel.inputs import RESERVED
-from kernel.journal.journal import Journal
-from kernel.journal.pages import log_records
+from kernel.journal import Journal, log_records
 from kernel.log import Log, journal_of
 from kernel.progress import stage
-from kernel.redaction.masking import redact_record
-from kernel.store.codec import RECOVERED_GAP, records
+from kernel.redaction import redact_record
+from kernel.store import RECOVERED_GAP, records
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]

@@ -12,16 +12,22 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from kernel import events as e
-from kernel.folds.calls import calls_in, meaning, pending
-from kernel.folds.history import history, is_undo, restated_run
-from kernel.folds.state import Status, fails, fold
-from kernel.formats.settings import tools_of
-from kernel.journal.stream import Stream
-from kernel.journal.view import View
+from kernel.folds import (
+    Status,
+    calls_in,
+    fails,
+    fold,
+    history_in,
+    is_undo,
+    meaning,
+    pending,
+    restated_run,
+)
+from kernel.formats import tools_of
+from kernel.journal import Stream, View
 from kernel.receipts_v1 import as_meant
-from kernel.redaction.masking import mask, redact
-from kernel.runs.outcomes import listed
-from kernel.runs.workers import crash_of, is_live
+from kernel.redaction import mask, redact
+from kernel.runs import crash_of, is_live, listed
 
 from .wording import duration
 
@@ -131,7 +137,7 @@ def laid_out(view: View, shown: list[e.Record], secrets: bool = False) -> Iterat
     seqs = {record.seq for record in shown}
     known = _with_outcomes(view, _whole_runs(view, shown), seqs)
     visible = view.still_visible(known)
-    said = history(visible, nested=True)
+    said = history_in(visible, nested=True)
     # What a framework has dropped from its history still stands.
     undos = (record.event for record in view.read(known[0].seq, topic="retraction"))
     rewritten = [range(u.first, u.last + 1) for u in undos if is_undo(u) and u.rewrite]
@@ -171,7 +177,7 @@ def _with_outcomes(view: View, records: list[e.Record], shown: set[int]) -> list
     """With the rest of the session, if a call that is shown may have been settled there."""
     if records[-1].seq >= view.seq:
         return records
-    said = history(view.still_visible(records), nested=True)
+    said = history_in(view.still_visible(records), nested=True)
     results = (record.event for record in said if isinstance(record.event, e.ToolResult))
     told_unknown = {result.call for result in results if result.error_type == "UncertainCall"}
     is_settled = shown.isdisjoint({*calls_in(said), *told_unknown})

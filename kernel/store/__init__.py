@@ -5,6 +5,9 @@ import re
 from typing import TYPE_CHECKING
 
 from ..errors import InvalidInput
+from .chain import END, GENESIS, RELEASED, SALT_BYTES, Head, Row, link_and_topic, rechained
+from .codec import LOST, NO_TIME, RECOVERED_GAP, TAGS, decode, dump, load, records, unshared
+from .codec import VERSION as EVENT_VERSION
 
 if TYPE_CHECKING:
     from .base import Options, Store

@@ -23,15 +23,10 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.folds.alignment import SENT
-from kernel.folds.history import last_run
-from kernel.journal.journal import size_of
-from kernel.journal.stream import Stream
-from kernel.journal.view import View
-from kernel.runs import notes as saved
-from kernel.runs.notes import note_of
-from kernel.runs.replies import Basis, offer
-from kernel.store.codec import NO_TIME, unshared
+from kernel.folds import SENT, last_run
+from kernel.journal import Stream, View, size_of
+from kernel.runs import NO_NOTES, Basis, note_of, note_stamps, notes_in_force, offer
+from kernel.store import NO_TIME, unshared
 
 from ..conversation import Conversation
 from ..memory.terms import excerpt
@@ -282,15 +277,15 @@ def notes_of(
 
 def notes_within(view: View, user: str | None, room: int | None, count: Count | None) -> Notes:
     """The notes that fit, the user's own and the newest first."""
-    project, own = saved.stamps(journal := view.journal, user).values()
-    if project == own == saved.NO_NOTES:
+    project, own = note_stamps(journal := view.journal, user).values()
+    if project == own == NO_NOTES:
         return Notes()
     # Users who have no notes of their own all get the same.
-    place = ("chosen notes", None if own == saved.NO_NOTES else user)
+    place = ("chosen notes", None if own == NO_NOTES else user)
     key, kept = (project, own, room, count), journal.cache.get(place)
     if kept and kept[0] == key:
         return cast(Notes, kept[1])
-    notes, meter = saved.in_force(journal, user)[::-1], Meter(count)
+    notes, meter = notes_in_force(journal, user)[::-1], Meter(count)
     chosen = notes if room is None else _within(notes, _notes_message, room, meter)
     made = notes_of(view, chosen, len(notes) - len(chosen), meter)
     journal.cache.put(place, (key, made), size_of(chosen))

@@ -13,19 +13,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kernel.capture.http import active
+from kernel.capture import active
 from kernel.error_rule import plainly_an_error
 from kernel.errors import InvalidInput, logger
 from kernel.events import Event, Late, Record, Reply, Summary, Usage, tag_of
-from kernel.folds.calls import meaning
-from kernel.folds.history import voids
+from kernel.folds import meaning, voids
 from kernel.formats import parse
 from kernel.inputs import check_count
-from kernel.journal.view import View
+from kernel.journal import View
 from kernel.log import Session, stream_of
 from kernel.polling import seconds_since
 from kernel.prices import COUNTS, requests
-from kernel.redaction.masking import mask
+from kernel.redaction import mask
 
 from ..conversation import Conversation, masked
 from .plan import Step, cut_keeping, steps_of, summary_size

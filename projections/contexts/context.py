@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from kernel.errors import BudgetTooSmall
 from kernel.events import RECEIPT_VERSION, Receipt, Record, Summary, ToolResult, UserTurn
-from kernel.folds.history import since
+from kernel.folds import since
 from kernel.inputs import check_count
-from kernel.journal.stream import Stream
-from kernel.journal.view import View
+from kernel.journal import Stream, View
 from kernel.log import Session, stream_of
-from kernel.runs.run import require_model_turn
+from kernel.runs import require_model_turn
 
 from .assembly import Contents, Context, Notes, assemble, notes_within, recalled_within
 from .plan import Bulky, Plan, plan_for, summary_size

@@ -23,13 +23,13 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.folds.alignment import CLIPPED, SENT, as_sent, items_of, renumbered, seq_of
-from kernel.formats.turns import ERASED
+from kernel.folds import CLIPPED, SENT, as_sent, items_of, renumbered, seq_of
+from kernel.formats import ERASED
 from kernel.inputs import check_count
-from kernel.journal.stream import Stream
+from kernel.journal import Stream
 from kernel.log import Session, stream_of
-from kernel.redaction.sealing import lacks_key
-from kernel.runs.replies import settings_at
+from kernel.redaction import lacks_key
+from kernel.runs import settings_at
 
 from ..conversation import Conversation
 from ..memory.terms import searchable_text

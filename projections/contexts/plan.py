@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kernel.events import Record, ToolResult, UserTurn, tag_of
-from kernel.folds.alignment import SENT
+from kernel.folds import SENT
 
 from .shorten import SHORTEST, needed_length, without_pictures
 from .tokens import Meter, answered_by

@@ -16,9 +16,8 @@ from kernel import receipts_v1
 from kernel.error_rule import COLOUR, EXIT_KEYS, EXIT_LINE, structured
 from kernel.events import Receipt, ToolResult, UserTurn
 from kernel.log import Session, stream_of
-from kernel.redaction.masking import mask, redact
-from kernel.runs.notes import MEMORY_TOOLS
-from kernel.runs.terms import repeatable
+from kernel.redaction import mask, redact
+from kernel.runs import MEMORY_TOOLS, repeatable
 
 from .outline import Fields, Line, appraise_call, ids_in, outline, sentence, sentences, shape
 from .tokens import end_of, estimate, start_of, weight

@@ -23,9 +23,9 @@ from kernel.events import (
     ToolResult,
     UserTurn,
 )
-from kernel.formats.payloads import Json, as_text
-from kernel.redaction.masking import mask, redact_record
-from kernel.runs.notes import MEMORY_TOOLS
+from kernel.formats import Json, as_text
+from kernel.redaction import mask, redact_record
+from kernel.runs import MEMORY_TOOLS
 
 from ..conversation import MISSING
 from .outline import (

@@ -17,10 +17,7 @@ from kernel import events as e
 from kernel import receipts_v1
 from kernel.errors import InvalidInput
 from kernel.events import tag_of
-from kernel.formats import unseen_text
-from kernel.formats.media import PDF, as_words, mime_of, padded
-from kernel.formats.payloads import as_text
-from kernel.formats.turns import ERASED, NO_MESSAGE
+from kernel.formats import ERASED, NO_MESSAGE, PDF, as_text, as_words, mime_of, padded, unseen_text
 
 from ..conversation import MAY_HAVE_RUN, MISSING, notice
 

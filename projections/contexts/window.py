@@ -24,13 +24,11 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.folds.history import History, since
-from kernel.formats import without_reasoning
-from kernel.formats.providers import writer_for
-from kernel.formats.turns import Spoken, Writer
-from kernel.journal.view import View
-from kernel.redaction.sealing import keyed
-from kernel.store.codec import dump
+from kernel.folds import History, since
+from kernel.formats import Spoken, Writer, without_reasoning, writer_for
+from kernel.journal import View
+from kernel.redaction import keyed
+from kernel.store import dump
 
 from ..conversation import Arrangement, arrange
 from .plan import Step, continued, steps_of

@@ -15,9 +15,7 @@ from msgspec import Meta, Struct
 from kernel.errors import InvalidInput, KernelError, LimitExceeded
 from kernel.inputs import RESERVED, check_name, check_score, moment, seconds_in, zone
 from kernel.log import Log, journal_of
-from kernel.upkeep.backup import rotate
-from kernel.upkeep.erase import expire
-from kernel.upkeep.verify import require_sound
+from kernel.upkeep import expire, require_sound, rotate
 
 from ..contexts.compact import compact
 from ..derived import refresh

@@ -16,8 +16,7 @@ from msgspec import Struct
 from kernel.errors import StorageError
 from kernel.events import Custom, Event, Job
 from kernel.inputs import RESERVED, zone
-from kernel.journal.stream import Stream
-from kernel.journal.view import View
+from kernel.journal import Stream, View
 from kernel.log import Log, journal_of
 
 INTERRUPTED = "Its scheduler was killed, or lost the log, before the outcome was recorded."

@@ -13,7 +13,7 @@ from kernel.errors import InvalidInput, KernelError, ReadOnlyLog, logger
 from kernel.events import Job
 from kernel.log import Log, journal_of
 from kernel.polling import seconds_since
-from kernel.redaction.masking import mask
+from kernel.redaction import mask
 
 from ..reports.patterns import message
 from .config import JobSpec, specs_of

@@ -23,13 +23,12 @@ from sqlalchemy import (
 
 from kernel import events as e
 from kernel.events import Record, call_of
-from kernel.folds.history import hides_at, is_history, is_undo
+from kernel.folds import hides_at, is_history, is_undo
 from kernel.inputs import RESERVED
-from kernel.journal.journal import Journal
-from kernel.journal.stream import Stream
-from kernel.runs.notes import MEMORY_TOOLS
+from kernel.journal import Journal, Stream
+from kernel.runs import MEMORY_TOOLS
 from kernel.store.schema import NUMBER
-from kernel.upkeep.erase import SEARCH, SEARCH_VERSION, remove_entries
+from kernel.upkeep import SEARCH, SEARCH_VERSION, remove_entries
 
 from ..stored import Stored, delete_rows, insert_rows
 from .ranking import APART

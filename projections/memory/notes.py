@@ -10,13 +10,12 @@ from msgspec import Struct
 
 from kernel.errors import InvalidInput, NoteRefused
 from kernel.events import Damaged, Erased, Event, Reply, Scope, ToolCall, ToolResult, UserTurn
-from kernel.folds.history import SUMMARY, mark_of
+from kernel.folds import SUMMARY, mark_of
 from kernel.inputs import check_name, check_scope
-from kernel.journal.family import origin
-from kernel.journal.view import View
+from kernel.journal import View, origin
 from kernel.log import Log, journal_of
-from kernel.redaction.masking import mask
-from kernel.runs.notes import MEMORY_TOOLS, current, note_of, replaced_by, users_with_notes
+from kernel.redaction import mask
+from kernel.runs import MEMORY_TOOLS, current_notes, note_of, replaced_by, users_with_notes
 
 from .terms import query_terms, text_terms
 
@@ -93,7 +92,7 @@ def notes(
             at=record.at,
             replaces=old.position if (old := replaced_by(journal, note, user)) else None,
         )
-        for record in current(journal, scope, user)
+        for record in current_notes(journal, scope, user)
         if (note := note_of(record)).held == held
     ]
 

@@ -10,13 +10,11 @@ from sqlalchemy import ColumnElement, Connection, case, func, select, true
 
 from kernel import events as e
 from kernel.errors import InvalidInput
-from kernel.folds.history import hides_at, is_undo
+from kernel.folds import hides_at, is_undo
 from kernel.inputs import check_count, check_name
-from kernel.journal.journal import Journal
-from kernel.journal.pages import lineage
-from kernel.journal.stream import Stream
+from kernel.journal import Journal, Stream, lineage
 from kernel.log import Log, Session, journal_of
-from kernel.store.chain import END, Head
+from kernel.store import END, Head
 
 from .. import stored
 from .index import INDEX, entries, owner, sessions

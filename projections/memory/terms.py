@@ -16,7 +16,7 @@ from functools import lru_cache
 import snowballstemmer
 
 from kernel.events import Event, Failure, Note, Reply, ToolCall, ToolResult, UserTurn
-from kernel.redaction.masking import redact
+from kernel.redaction import redact
 
 _MOST_SEARCHED = 1_000_000
 _MOST_SHOWN = 1000

@@ -13,10 +13,8 @@ from kernel.events import Note, Record, Scope
 from kernel.formats import FORMATS
 from kernel.inputs import SCOPES
 from kernel.log import Log, Session, journal_of, stream_of
-from kernel.runs import notes
-from kernel.runs.notes import gist, note_of
-from kernel.runs.terms import repeatable
-from kernel.store.chain import END
+from kernel.runs import add_note, current_notes, gist, note_of, notebook, notes_in_force, repeatable
+from kernel.store import END
 
 from .notes import is_suspect, require_visible
 from .terms import query_terms, text_terms
@@ -92,7 +90,7 @@ class MemoryTools:
         note = replace(note, held=held, replaces=old and (old.session, old.seq))
         if self._approve is not None:
             note = replace(note, held=not _verdict(self._approve(note)))
-        record, new = notes.add(stream, note)
+        record, new = add_note(stream, note)
         if note_of(record).held:
             return "Held for a person's approval, and not in memory until then. Do not repeat it."
         return "Saved." if new else "Already in memory."
@@ -103,7 +101,7 @@ class MemoryTools:
         from .search import recall
 
         stream, terms = self._stream, set(query_terms(query))
-        saved = notes.in_force(stream.journal, stream.user_id())
+        saved = notes_in_force(stream.journal, stream.user_id())
         shared = {r: len(terms.intersection(text_terms(note_of(r).text))) for r in saved}
         ranked = sorted((r for r in saved if shared[r]), key=lambda r: shared[r])
         lines = [
@@ -117,7 +115,7 @@ class MemoryTools:
         return "\n".join(lines) or "Nothing found. Try other words."
 
     def _in_force(self, scope: Scope) -> list[Record]:
-        records = notes.current(self._stream.journal, scope, self._stream.user_id())
+        records = current_notes(self._stream.journal, scope, self._stream.user_id())
         return [record for record in records if not note_of(record).held]
 
     def _replaced(self, note: Note, named: str) -> Record | None:
@@ -176,7 +174,7 @@ def mcp_server(log: Log, user: str, approved: Collection[Scope] = ()) -> "MCPSer
 
         return flagged
 
-    book = Session(log, notes.notebook(journal_of(log), user))
+    book = Session(log, notebook(journal_of(log), user))
     memory = MemoryTools(book, lambda note: note.scope in approved)
     server = MCPServer("kernel-memory", instructions=memory.instructions, log_level="WARNING")
     for tool in memory:

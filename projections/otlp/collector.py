@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from kernel.errors import InvalidInput, KernelError, missing_extra
 from kernel.events import Record, Score
-from kernel.formats.payloads import encodable
-from kernel.redaction.masking import mask, redact
+from kernel.formats import encodable
+from kernel.redaction import mask, redact
 
 from ..reports.tables import micros, shown
 from ..wording import counted

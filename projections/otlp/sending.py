@@ -16,13 +16,11 @@ from msgspec.structs import replace
 
 from kernel.errors import ConnectionLost, LockTimeout
 from kernel.events import Custom, Late, Record, Score, call_of, tag_of
-from kernel.folds.history import restated_run
+from kernel.folds import restated_run
 from kernel.inputs import RESERVED, moment, zone
-from kernel.journal.family import descendants
-from kernel.journal.pages import log_records
-from kernel.journal.stream import Stream
+from kernel.journal import Stream, descendants, log_records
 from kernel.log import Log, Session, journal_of, stream_of
-from kernel.store.chain import END
+from kernel.store import END
 
 from ..reports.filters import Filters
 from ..reports.runs import RunInfo, runs

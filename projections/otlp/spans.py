@@ -14,15 +14,12 @@ from msgspec.structs import replace
 
 from kernel import events as e
 from kernel.events import Event, Record, call_of, tag_of
-from kernel.folds.calls import meaning
-from kernel.folds.history import restated_run
-from kernel.formats.media import mention
-from kernel.formats.payloads import Json, obj
-from kernel.journal.family import origin
-from kernel.journal.stream import Stream, undamaged
+from kernel.folds import meaning, restated_run
+from kernel.formats import Json, mention, obj
+from kernel.journal import Stream, origin, undamaged
 from kernel.log import Session, stream_of
 from kernel.receipts_v1 import as_meant
-from kernel.redaction.masking import mask, redact
+from kernel.redaction import mask, redact
 
 from ..conversation import Conversation, events_of
 from ..dataset import calls_after, prompt_of, tools_in

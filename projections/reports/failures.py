@@ -11,7 +11,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from kernel.errors import InvalidInput
 from kernel.events import ToolResult
-from kernel.journal.stream import Stream
+from kernel.journal import Stream
 
 from ..stored import unescape
 from . import tables

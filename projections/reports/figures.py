@@ -12,9 +12,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kernel import events as e
-from kernel.folds.history import restated_run
-from kernel.journal.stream import Stream
-from kernel.redaction.masking import mask
+from kernel.folds import restated_run
+from kernel.journal import Stream
+from kernel.redaction import mask
 
 from .patterns import excerpt
 from .tables import Fault, fault, place_of

@@ -16,16 +16,21 @@ from sqlalchemy.exc import InvalidRequestError
 
 from kernel import events as e
 from kernel.events import Record, tag_of
-from kernel.folds.calls import meaning
-from kernel.folds.history import is_from_a_file, is_rewritten, restated_run
-from kernel.folds.state import SessionState, fails, fold, state_after
+from kernel.folds import (
+    SessionState,
+    fails,
+    fold,
+    is_from_a_file,
+    is_rewritten,
+    meaning,
+    restated_run,
+    state_after,
+)
 from kernel.inputs import MAX_NAME, MAX_SCORE, RESERVED
-from kernel.journal.journal import Journal
-from kernel.journal.stream import Stream
-from kernel.journal.view import View
+from kernel.journal import Journal, Stream, View
 from kernel.receipts_v1 import as_meant
-from kernel.redaction.masking import redact, redact_record
-from kernel.runs.workers import CRASHED
+from kernel.redaction import redact, redact_record
+from kernel.runs import CRASHED
 
 from ..stored import Stored, escape
 from . import tables

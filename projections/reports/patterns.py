@@ -5,8 +5,8 @@ from itertools import chain
 
 from kernel.error_rule import EXIT_LINE, PRINTED_KEYS, structured
 from kernel.events import ToolResult
-from kernel.formats.payloads import obj
-from kernel.redaction.masking import mask
+from kernel.formats import obj
+from kernel.redaction import mask
 
 _READ = 8000  # far more than is kept, so that a secret is masked before it can be cut in two
 _KEPT = 200

@@ -16,10 +16,8 @@ from msgspec import to_builtins
 from sqlalchemy import Connection, bindparam, func, select
 
 from kernel.events import Erased, Erasure, Record, Reply, Spent, Usage
-from kernel.folds.history import mark_of
-from kernel.folds.spending import THREAD, is_from_codex, spent_on
-from kernel.journal.journal import Journal
-from kernel.journal.stream import Stream
+from kernel.folds import THREAD, is_from_codex, mark_of, spent_on
+from kernel.journal import Journal, Stream
 from kernel.prices import COUNTS, requests
 
 from ..stored import escape, insert_rows

@@ -9,9 +9,9 @@ from msgspec import Struct
 from sqlalchemy import BigInteger, Connection, func, literal_column, select
 
 from kernel.events import UserTurn
-from kernel.folds.state import Status
+from kernel.folds import Status
 from kernel.inputs import check_count
-from kernel.journal.stream import Stream
+from kernel.journal import Stream
 
 from ..stored import query
 from . import tables

@@ -14,13 +14,10 @@ from msgspec.structs import replace
 
 from kernel.errors import InvalidInput
 from kernel.inputs import RESERVED, When, Zone, check_name, check_score, in_zone, moment, zone
-from kernel.journal.family import descendants
-from kernel.journal.journal import Journal
-from kernel.journal.pages import log_records
-from kernel.journal.stream import Stream, undamaged
+from kernel.journal import Journal, Stream, descendants, log_records, undamaged
 from kernel.log import Log, Session, journal_of
-from kernel.redaction.masking import mask
-from kernel.runs.workers import crash_of, is_recorded
+from kernel.redaction import mask
+from kernel.runs import crash_of, is_recorded
 
 from ..stored import escape, query
 from . import tables

@@ -18,12 +18,11 @@ from msgspec import Struct, field
 from msgspec.structs import astuple, fields, replace
 
 from kernel.events import Record, ToolCall
-from kernel.folds.state import SessionState, Status
-from kernel.journal.journal import Journal
-from kernel.redaction.masking import MASK, mask
-from kernel.redaction.secrets import is_secret_field
-from kernel.runs.workers import has_a_worker
-from kernel.store.chain import RELEASED
+from kernel.folds import SessionState, Status
+from kernel.journal import Journal
+from kernel.redaction import MASK, is_secret_field, mask
+from kernel.runs import has_a_worker
+from kernel.store import RELEASED
 
 from ..stored import delete_rows, escape, insert_rows
 from .filters import Kind

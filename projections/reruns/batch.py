@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import Struct
 
 from kernel.errors import Diverged, NotFound
-from kernel.journal.family import root_of
+from kernel.journal import root_of
 from kernel.log import Log, Session, journal_of
-from kernel.redaction.masking import mask
-from kernel.runs.outcomes import describe_error
+from kernel.redaction import mask
+from kernel.runs import describe_error
 
 from ..reports.filters import Filters
 from ..reports.runs import runs

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from kernel.capture.http import ModelCall
-from kernel.capture.requests import Parsed, Reading, joined, replies_in_a_row
+from kernel.capture import ModelCall, Parsed, Reading, joined, replies_in_a_row
 from kernel.errors import InvalidInput, NotFound
 from kernel.events import (
     Custom,
@@ -29,14 +28,11 @@ from kernel.events import (
     UserTurn,
     tag_of,
 )
-from kernel.formats import parse
-from kernel.formats.payloads import Json, kind_of, obj, objs
-from kernel.formats.settings import PROMPT, tools_of
-from kernel.formats.turns import ERASED
-from kernel.journal.journal import Policy
+from kernel.formats import ERASED, PROMPT, Json, kind_of, obj, objs, parse, tools_of
+from kernel.journal import Policy
 from kernel.log import Session, stream_of
-from kernel.redaction.masking import redact
-from kernel.runs.replies import basis_of, offered, settings_at
+from kernel.redaction import redact
+from kernel.runs import basis_of, offered, settings_at
 
 from ..contexts.assembly import recalled_message, undated
 from ..contexts.explain import explain, requested

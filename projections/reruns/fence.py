@@ -28,10 +28,10 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
-from kernel.capture import http
+from kernel.capture import Patches, hook, http_modules, model_call_in, pending_tasks, tool_names
 from kernel.errors import InvalidInput
-from kernel.redaction.masking import mask
-from kernel.runs import terms
+from kernel.redaction import mask
+from kernel.runs import current_rerun, rerun_in_context, rerun_of_thread, reruns_in_process
 
 from .compare import diff
 from .player import Player
@@ -78,7 +78,7 @@ class Fence:
         if _let_out.get() or threading.current_thread() in _free_threads:
             return True
         # A live tool with no mark and no guard can only be found by its name on the stack.
-        unseen = self._unguarded - http.tool_names
+        unseen = self._unguarded - tool_names
         return self.player.is_inside_live_tool() or any(
             frame.f_code.co_name in unseen and not frame.f_code.co_filename.startswith(_LIBRARIES)
             for frame in (_frames() if unseen else ())
@@ -121,21 +121,21 @@ class Fence:
 @contextmanager
 def in_charge(fence: Fence) -> Iterator[None]:
     """Give a rerun every thread. Threads and tasks that began inside stay with it afterwards."""
-    player, tasks, hooks = fence.player, http.pending_tasks(), ExitStack()
-    hooks.enter_context(http.hook.held(player))
+    player, tasks, hooks = fence.player, pending_tasks(), ExitStack()
+    hooks.enter_context(hook.held(player))
     hooks.enter_context(_patches.held(player, fence))
-    outer = terms.in_context.get()
-    terms.in_context.set(player)
-    terms.in_process.append(player)
+    outer = rerun_in_context.get()
+    rerun_in_context.set(player)
+    reruns_in_process.append(player)
     try:
         yield
     finally:
-        terms.in_context.set(outer)
-        terms.in_process.remove(player)
+        rerun_in_context.set(outer)
+        reruns_in_process.remove(player)
 
         def is_outlived() -> bool:
-            owners = map(terms.of_thread.get, threading.enumerate())
-            return bool(fence.jobs) or player in owners or not http.pending_tasks() <= tasks
+            owners = map(rerun_of_thread.get, threading.enumerate())
+            return bool(fence.jobs) or player in owners or not pending_tasks() <= tasks
 
         def unhook() -> None:
             while is_outlived():
@@ -159,20 +159,20 @@ def _install() -> None:
     # Nor of anything that the event loop of Windows does with a socket.
     _around(proactor_events.BaseProactorEventLoop, "sock_connect", _connect_on_windows)
     _around(proactor_events._ProactorBaseWritePipeTransport, "write", _write)  # noqa: SLF001
-    for client in http.http_modules():
+    for client in http_modules():
         # It comes after the hook that answers model calls, and again for each redirect.
         _around(client.Client, "_send_single_request", partial(_send, client))
         _around(client.AsyncClient, "_send_single_request", partial(_asend, client))
 
 
-_patches = http.Patches(_install)
+_patches = Patches(_install)
 
 
 def _around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """While a rerun is in charge, `wrapper` gets its fence, the original and the arguments."""
 
     def fenced(original: Any, /, *given: Any, **named: Any) -> Any:
-        fence = _patches.holders.get(terms.rerun())
+        fence = _patches.holders.get(current_rerun())
         return wrapper(fence, original, *given, **named) if fence else original(*given, **named)
 
     _patches.around(owner, name, fenced)
@@ -185,7 +185,7 @@ def _add_audit_hook() -> None:
 
     def hook(event: str, given: tuple[Any, ...]) -> None:
         may_be_ours = fences and event.startswith(("socket.", "http.", "subprocess.", "os."))
-        if may_be_ours and (fence := fences.get(terms.rerun())):
+        if may_be_ours and (fence := fences.get(current_rerun())):
             _audit(fence, event, given)
 
     sys.addaudithook(hook)
@@ -221,7 +221,7 @@ def _start_thread(fence: Fence, start: Any, thread: Any) -> None:
     """A thread belongs to the code that starts it. One of a pool belongs to each job in turn."""
     of_a_pool = getattr(thread, "_target", None) is pool_threads._worker  # noqa: SLF001
     if _is_own() and not of_a_pool:
-        terms.of_thread[thread] = fence.player
+        rerun_of_thread[thread] = fence.player
         if fence.is_open():
             _free_threads.add(thread)
     start(thread)
@@ -229,13 +229,13 @@ def _start_thread(fence: Fence, start: Any, thread: Any) -> None:
 
 def _submit(fence: Fence, submit: Any, pool: object, job: Any, /, *given: Any, **named: Any) -> Any:
     def owned() -> Any:
-        terms.of_thread[thread := threading.current_thread()] = fence.player
+        rerun_of_thread[thread := threading.current_thread()] = fence.player
         if is_open:
             _free_threads.add(thread)
         try:
             return job(*given, **named)
         finally:
-            del terms.of_thread[thread]
+            del rerun_of_thread[thread]
             _free_threads.discard(thread)
 
     # A request that was let out looks up its host in a pool, whichever thread sent it.
@@ -292,7 +292,7 @@ def _judged(module: Any, fence: Fence, request: Any) -> Any:
     if fence.allows_host(url.host, port) or fence.is_open():
         return None
     has_turned_live, counts = player.first and not player.stopped, _COUNTS_TOKENS.search(url.path)
-    if has_turned_live and (counts or http.model_call_in(module, request)):
+    if has_turned_live and (counts or model_call_in(module, request)):
         return None
     if counts:
         return module.Response(200, json=player.token_count(), request=request)
@@ -311,7 +311,7 @@ def _letting_out() -> Iterator[None]:
 
 def _is_own() -> bool:
     """Whether this code began in a rerun. A server or a debugger beside it keeps its sockets."""
-    return bool(terms.in_context.get()) or threading.current_thread() in terms.of_thread
+    return bool(rerun_in_context.get()) or threading.current_thread() in rerun_of_thread
 
 
 def _frames() -> Iterator[FrameType]:

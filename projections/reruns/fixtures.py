@@ -31,18 +31,28 @@ from kernel.events import (
     Settings,
     Unknown,
 )
-from kernel.files.output import replacing
+from kernel.files import replacing
 from kernel.inputs import stamp
-from kernel.journal.family import descendants
-from kernel.journal.journal import masked
-from kernel.journal.stream import Stream
+from kernel.journal import Stream, descendants, masked
 from kernel.log import Log, Session, journal_of
 from kernel.log import open as open_log
-from kernel.redaction.masking import mask, redact
-from kernel.runs.notes import NOTEBOOK, note_of
-from kernel.store import codec
-from kernel.store.chain import GENESIS, SALT_BYTES, Head, Row, link_and_topic, rechained
-from kernel.store.codec import LOST, NO_TIME
+from kernel.redaction import mask, redact
+from kernel.runs import NOTEBOOK, note_of
+from kernel.store import (
+    EVENT_VERSION,
+    GENESIS,
+    LOST,
+    NO_TIME,
+    SALT_BYTES,
+    TAGS,
+    Head,
+    Row,
+    decode,
+    dump,
+    link_and_topic,
+    load,
+    rechained,
+)
 from kernel.values import escape_json_bytes
 
 from .recording import RecordedStep, Recording, Setup, whole
@@ -99,13 +109,13 @@ class Fixture:
         try:
             # PowerShell's `>` writes UTF-16.
             lines = data.decode(json.detect_encoding(data)).encode().splitlines()
-            self._head = head = msgspec.convert(codec.load(lines[0] if lines else b""), Header)
+            self._head = head = msgspec.convert(load(lines[0] if lines else b""), Header)
             if head.kernel_fixture > VERSION:
                 raise ValueError("it was written by a newer version of agent-event-kernel")
             depths = {head.session: 0}
             for number, text in enumerate(lines[1:], 2):
                 if text.strip():
-                    line = msgspec.convert(codec.load(text), FixtureLine)
+                    line = msgspec.convert(load(text), FixtureLine)
                     id = line.session or head.session
                     ends[id] = ends.get(id, 0) + 1
                     if line.seq != ends[id]:
@@ -159,7 +169,7 @@ class Fixture:
                 setups[step.place] = wanted
         overrides: dict[bytes, Override] = {}
         for place, setup in setups.items():
-            overrides.setdefault(codec.dump(setup), Override([], _masked(setup))).places += [place]
+            overrides.setdefault(dump(setup), Override([], _masked(setup))).places += [place]
         windows = self._windows | {step.place: step.window for step in steps if step.window}
         kept = {"overrides": list(overrides.values()), "windows": list(windows.items())}
         head = replace(self._head, note=_UPDATED, **kept)
@@ -183,12 +193,12 @@ def file_name(session: str) -> str:
     """A name that any file system takes, and that no other session gets even if case is ignored."""
     name = re.sub(r"[^\w-]+", "-", session.lower()).strip("-")[:60]
     if name != session or _DEVICE.fullmatch(name):
-        name = f"{name or 'session'}-{sha256(codec.dump(session)).hexdigest()[:8]}"
+        name = f"{name or 'session'}-{sha256(dump(session)).hexdigest()[:8]}"
     return name + SUFFIX
 
 
 def _text(head: Header, lines: Iterable[FixtureLine]) -> str:
-    return "".join(escape_json_bytes(codec.dump(line)).decode() + "\n" for line in (head, *lines))
+    return "".join(escape_json_bytes(dump(line)).decode() + "\n" for line in (head, *lines))
 
 
 def _line(record: Record, event: Event, root: str) -> FixtureLine:
@@ -232,7 +242,7 @@ def _event(data: object) -> Event:
     tag = data.get("type") if isinstance(data, dict) else None
     if tag in ("erased", "damaged"):
         return msgspec.convert(data, Erased if tag == "erased" else Damaged)
-    return codec.decode(str(tag), codec.VERSION, codec.dump(data))
+    return decode(str(tag), EVENT_VERSION, dump(data))
 
 
 def _check(record: Record, depths: dict[str, int]) -> None:
@@ -257,7 +267,7 @@ def _check(record: Record, depths: dict[str, int]) -> None:
 
 
 def _comparable(value: object) -> object:
-    return codec.dump(value) if isinstance(value, dict) else value
+    return dump(value) if isinstance(value, dict) else value
 
 
 def _content(event: Event) -> object:
@@ -303,7 +313,7 @@ def _row(record: Record) -> Row:
     if isinstance(event, Erased | Unknown | Damaged):
         tag, link = getattr(event, "tag", LOST), getattr(event, "call", None)
     else:
-        tag, body, (link, topic) = codec.TAGS[type(event)], codec.dump(event), link_and_topic(event)
+        tag, body, (link, topic) = TAGS[type(event)], dump(event), link_and_topic(event)
     salt, digest = (bytes(SALT_BYTES), None) if body else (None, GENESIS)
     place = record.session, record.seq, record.run, stamp(record.at)
-    return Row(*place, tag, codec.VERSION, link, topic, 1, None, salt, digest, b"", 0, body)
+    return Row(*place, tag, EVENT_VERSION, link, topic, 1, None, salt, digest, b"", 0, body)

@@ -12,18 +12,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 
-from kernel.capture.http import handled_by, never_raising
-from kernel.capture.recorder import Recorder, is_clean_exit
-from kernel.capture.sessions import new_session_id
-from kernel.capture.tools import Captured, MarkedCall, Unasked
+from kernel.capture import (
+    Captured,
+    MarkedCall,
+    Recorder,
+    Unasked,
+    handled_by,
+    is_clean_exit,
+    never_raising,
+    new_session_id,
+)
 from kernel.errors import KernelError, StorageError
 from kernel.events import State, ToolStarted
 from kernel.inputs import CAPTURES, UNOWNED, hashed
-from kernel.journal import family
-from kernel.journal.stream import Stream
+from kernel.journal import Stream, descendants
 from kernel.log import Log, journal_of, stream_of
 from kernel.polling import tries
-from kernel.runs import workers
+from kernel.runs import give_up
 
 if TYPE_CHECKING:
     from .resume import Resumer
@@ -148,7 +153,7 @@ class Supervised(Recorder):
         for launch in dead:
             # A named session may be a loop's or an adapter's, which can still be resumed.
             for id in () if self.root else launch.sessions:
-                workers.give_up(Stream(self.journal, id))
+                give_up(Stream(self.journal, id))
             self._note(launch, ended=True)
         oldest = min((one.seq for one in _open(self._launches)), default=0)
         began = State("kernel", "began", {"oldest": oldest, "user": self._whose})
@@ -252,6 +257,6 @@ def _status(stream: Stream) -> str:
 
 
 def _started_a_tool(stream: Stream, after: int) -> bool:
-    below = (Stream(stream.journal, id) for id in family.descendants(stream.journal, stream.id))
+    below = (Stream(stream.journal, id) for id in descendants(stream.journal, stream.id))
     parts = [stream.read(after), *(child.read() for child in below)]
     return any(type(record.event) is ToolStarted for part in parts for record in part)

@@ -11,19 +11,22 @@ from typing import Any, NoReturn, cast
 
 from msgspec.structs import replace
 
-from kernel.capture.http import Ending, MadeResponse, ModelCall, last_place
-from kernel.capture.recorder import Recorder
+from kernel.capture import Ending, MadeResponse, ModelCall, Recorder, last_place
 from kernel.errors import KernelError, ToolFailed
 from kernel.events import Failure, Note, Record, Reply, Retraction, ToolResult
-from kernel.formats.media import value_of
-from kernel.formats.payloads import Json, obj
-from kernel.formats.playback import EVENT_STREAM, JSON, body, response
-from kernel.journal import blocks
+from kernel.formats import EVENT_STREAM, JSON, Json, body, obj, response, value_of
+from kernel.journal import blocks_around
 from kernel.log import Session, journal_of, stream_of
-from kernel.runs.notes import note_of, notebook
-from kernel.runs.outcomes import Outcome
-from kernel.runs.replies import basis_of, offered, settings_at
-from kernel.runs.terms import Tool, as_returned
+from kernel.runs import (
+    Outcome,
+    Tool,
+    as_returned,
+    basis_of,
+    note_of,
+    notebook,
+    offered,
+    settings_at,
+)
 from kernel.values import copied
 
 from .compare import Comparer, RequestReader, SentRequest, request_of
@@ -233,7 +236,7 @@ class Scratch:
             return False
         stream, basis = stream_of(self._chat), basis_of(offered())
         built = basis and basis.session == stream.id and basis.receipt.seen == stream.now().seq
-        return bool(built or blocks.around(stream.journal, stream.id))
+        return bool(built or blocks_around(stream.journal, stream.id))
 
     def stored_settings(self) -> Iterator[tuple[RecordedStep, Json, Json]]:
         """For each reply that the agent has stored since, the recorded settings and its own."""

@@ -8,26 +8,32 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from kernel.capture.http import (
+from kernel.capture import (
+    ANSWER,
     Ending,
     MadeResponse,
+    MarkedCall,
     ModelCall,
+    is_queued,
     last_place,
     never_raising,
+    response_events,
     tool_names,
 )
-from kernel.capture.requests import ANSWER, is_queued, response_events
-from kernel.capture.tools import MarkedCall
 from kernel.errors import Diverged, InvalidInput, ToolFailed
 from kernel.events import Event, Failure, Reply, ToolCall, ToolResult
-from kernel.folds.effects import Place
-from kernel.formats.payloads import Json, kind_of, obj
-from kernel.formats.wire import FUNCTION_CALLS
-from kernel.journal.stream import Stream
-from kernel.runs import guard, outcomes
-from kernel.runs.outcomes import Outcome
-from kernel.runs.terms import Tool
-from kernel.store.codec import dump, unshared
+from kernel.folds import Place
+from kernel.formats import FUNCTION_CALLS, Json, kind_of, obj
+from kernel.journal import Stream
+from kernel.runs import (
+    Outcome,
+    Tool,
+    current_attempt,
+    finish_call,
+    result_of_error,
+    result_of_value,
+)
+from kernel.store import dump, unshared
 
 from .compare import Comparer, Comparison, SentRequest, described, diff
 from .playback import NOT_RUN, Playback, Scratch, as_response, outcome_of
@@ -288,9 +294,7 @@ class Player(Playback):
         answered = replace(result, call=seq, id=id, late=False, origin=None, repeats=None)
         if call.wrote:
             stream.append(*call.wrote)
-        outcome = replace(
-            outcome_of(call, tool), record=unshared(outcomes.finish(stream, answered))
-        )
+        outcome = replace(outcome_of(call, tool), record=unshared(finish_call(stream, answered)))
         if outcome.error and tool is None and call.fatal:
             raise outcome.error  # A framework would show the model an error that had ended the run.
         return outcome
@@ -307,16 +311,16 @@ class Player(Playback):
         token = _marked.set(call.function)
         try:
             yield
-            self.events += [outcomes.returned(0, call.name, call.value, None)] if is_live else []
+            self.events += [result_of_value(0, call.name, call.value, None)] if is_live else []
         except Exception as error:
-            self.events += [outcomes.raised(0, call.name, error, None)] if is_live else []
+            self.events += [result_of_error(0, call.name, error, None)] if is_live else []
             raise
         finally:
             _marked.reset(token)
 
     def is_inside_live_tool(self) -> bool:
         """Whether the running code is inside a live tool that is marked or guarded."""
-        marked, attempt = _marked.get(), guard.current.get()
+        marked, attempt = _marked.get(), current_attempt.get()
         names = marked and marked.__name__, attempt and attempt.name
         return any(name in self.live_tools for name in names)
 

@@ -34,17 +34,12 @@ from kernel.events import (
     call_of,
     tag_of,
 )
-from kernel.folds.alignment import items_after
-from kernel.folds.effects import Place
-from kernel.folds.history import is_rewritten, is_undo, visible
+from kernel.folds import Place, is_rewritten, is_undo, items_after, visible
 from kernel.inputs import SCOPES
-from kernel.journal.family import parent_of
-from kernel.journal.stream import Stream
+from kernel.journal import Stream, parent_of
 from kernel.log import Log, Session, journal_of, stream_of
-from kernel.redaction.masking import mask
-from kernel.runs import notes
-from kernel.runs.notes import distinct, not_withdrawn, note_of
-from kernel.runs.outcomes import describe_error
+from kernel.redaction import mask
+from kernel.runs import describe_error, distinct_notes, not_withdrawn, note_events, note_of
 
 # How the SDKs of OpenAI, Google and Anthropic word a call that the provider has refused.
 _REFUSALS = [
@@ -238,8 +233,8 @@ class Recording:
         if any(receipt and receipt.notes for receipt in receipts):
             return []
         journal, user = journal_of(self.chat.log), self.chat.user_id
-        events = (record for scope in SCOPES for record in notes.events(journal, scope, user))
-        kept = distinct(not_withdrawn(r for r in events if r.position < self._start))
+        events = (record for scope in SCOPES for record in note_events(journal, scope, user))
+        kept = distinct_notes(not_withdrawn(r for r in events if r.position < self._start))
         return [record for record in kept if not note_of(record).held]
 
     def _take(self, chat: Session, records: list[Record], first: int) -> list[Record]:

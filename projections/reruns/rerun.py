@@ -10,17 +10,15 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from kernel.capture.http import ModelCall, recognised
-from kernel.capture.recorder import is_interrupt
+from kernel.capture import ModelCall, is_interrupt, recognised
 from kernel.errors import Diverged, InvalidInput, KernelError
 from kernel.events import Event, Failure, Reply, ToolCall, ToolResult, tag_of
-from kernel.formats import detect
-from kernel.formats.payloads import as_data
+from kernel.formats import as_data, detect
 from kernel.inputs import check_count
 from kernel.log import Log, Session
-from kernel.redaction.masking import mask
-from kernel.runs.terms import Tool
-from kernel.store.codec import dump
+from kernel.redaction import mask
+from kernel.runs import Tool
+from kernel.store import dump
 from kernel.values import plain
 
 from .compare import Comparer, described, diff

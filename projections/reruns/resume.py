@@ -5,23 +5,26 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 
-from kernel.capture.http import MadeResponse, ModelCall, adapters, last_place, tool_names
-from kernel.capture.recorder import Recorder
-from kernel.capture.requests import ANSWER
-from kernel.capture.tools import Captured, MarkedCall
+from kernel.capture import (
+    ANSWER,
+    Captured,
+    MadeResponse,
+    MarkedCall,
+    ModelCall,
+    Recorder,
+    adapters,
+    last_place,
+    tool_names,
+)
 from kernel.errors import InvalidInput, KernelError, UncertainCall
 from kernel.events import CallRef, Reply, ToolCall, ToolStarted, UserTurn
-from kernel.folds.calls import pending, uncertain_error
-from kernel.folds.effects import comparable
-from kernel.formats.payloads import obj
+from kernel.folds import comparable, pending, uncertain_error
+from kernel.formats import obj
 from kernel.inputs import UNOWNED
-from kernel.journal.family import root_of
-from kernel.journal.stream import Stream
+from kernel.journal import Stream, root_of
 from kernel.log import stream_of
-from kernel.redaction.masking import stands_for_a_secret
-from kernel.runs import guard
-from kernel.runs.equal_calls import effect_at
-from kernel.runs.terms import Terms, is_repeatable
+from kernel.redaction import stands_for_a_secret
+from kernel.runs import Terms, current_attempt, effect_at, is_repeatable
 
 from ..wording import counted
 from .compare import Comparer, SentRequest, described, request_of
@@ -77,7 +80,7 @@ class Resumer(Playback):
     def model(self, call: ModelCall) -> MadeResponse | None:
         with self.lock:
             self.require_going()
-            is_own = not (call.polls or guard.current.get() or any(a() for a in adapters))
+            is_own = not (call.polls or current_attempt.get() or any(a() for a in adapters))
             if is_own and (made := self._from_the_log(call)):
                 return made
             if not any(self.unused()):
@@ -200,7 +203,7 @@ class Resumer(Playback):
 
     def _attempt(self, marked: MarkedCall) -> Captured | None:
         """The guard's attempt at a marked tool, unless the log has its outcome."""
-        made, claims, is_inside = marked.made, self._recorder.claims, guard.current.get()
+        made, claims, is_inside = marked.made, self._recorder.claims, current_attempt.get()
         with self.lock:
             self.require_going()
             if call := None if is_inside else self._recorded(made):

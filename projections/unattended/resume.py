@@ -15,17 +15,13 @@ from msgspec.structs import replace
 
 from kernel.errors import InvalidInput
 from kernel.events import Decision, Failure, Record, State, ToolResult, ToolStarted, call_of, tag_of
-from kernel.folds.calls import OpenCall
-from kernel.folds.history import is_from_a_file
-from kernel.folds.state import Status as RunStatus
+from kernel.folds import OpenCall, is_from_a_file
+from kernel.folds import Status as RunStatus
 from kernel.inputs import When, check_count, moment
-from kernel.journal import family
-from kernel.journal.stream import Stream
-from kernel.journal.view import View
+from kernel.journal import Stream, View, origin
 from kernel.log import Log, Session, journal_of, stream_of
 from kernel.polling import to_its_end
-from kernel.runs import workers
-from kernel.runs.terms import is_async
+from kernel.runs import crash_of, is_async, is_live, last_step, record_crash, was_undone_since
 
 from ..reports.patterns import message
 from ..reports.scope import flagged
@@ -156,14 +152,14 @@ class _Sweep:
         if not marks.enter_context(stream.store.mark(id, _RESUMING)):
             return None
         view = stream.now()
-        if not (reason := _reason(stream, view)) or workers.is_live(stream):
+        if not (reason := _reason(stream, view)) or is_live(stream):
             return None
         # Settling a call renews the tries.
         since = view.visible(max(view.state.turn, _last_settled(view)))
         tried = [record for record in since if record.event == _TRY]
         if len(tried) >= self._tries or (tried and not self._has_rested(tried)):
             return None
-        workers.record_crash(stream)
+        record_crash(stream)
         stream.append(_TRY)
         run = Resumed(id, view.state.run, reason, len(tried) + 1, view.state.status)
         return self._log.session(id, user=stream.user_id()), run
@@ -175,7 +171,7 @@ class _Sweep:
 
 def _reason(stream: Stream, view: View) -> Reason | None:
     """Why the current run should go on. None if it should not."""
-    state, step = view.state, workers.last_step(view)
+    state, step = view.state, last_step(view)
     if step is None or state.status == "completed" or not _is_the_handlers(view, step):
         return None
     calls = state.calls.open.values()
@@ -184,7 +180,7 @@ def _reason(stream: Stream, view: View) -> Reason | None:
         return "settled"
     if state.awaits_approval or (failure and failure.error_type == "LimitExceeded"):
         return None
-    if workers.crash_of(stream):
+    if crash_of(stream):
         return "crashed"
     if failure and _is_passing(failure):
         return "failed"
@@ -207,8 +203,8 @@ def _a_person_allowed(view: View, call: OpenCall) -> bool:
 def _is_the_handlers(view: View, step: Record) -> bool:
     """Whether the run is the handler's: not imported, captured, a sub-agent's or taken back."""
     captured = any(view.read(view.state.turn, topic="request", page=1))
-    elsewhere = captured or is_from_a_file(step.event) or family.origin(view)
-    return not (elsewhere or workers.was_undone_since(view, step))
+    elsewhere = captured or is_from_a_file(step.event) or origin(view)
+    return not (elsewhere or was_undone_since(view, step))
 
 
 def _last_settled(view: View) -> int:

@@ -9,13 +9,11 @@ from msgspec import Struct
 
 from kernel.errors import InvalidInput, KernelError, missing_extra
 from kernel.events import PendingCall, Record, State, call_of
-from kernel.folds.history import is_from_a_file
+from kernel.folds import is_from_a_file
 from kernel.inputs import RESERVED
-from kernel.journal import family
-from kernel.journal.stream import Stream
+from kernel.journal import Stream, origin
 from kernel.log import Log, journal_of
-from kernel.runs import workers
-from kernel.runs.outcomes import in_session
+from kernel.runs import crash_of, in_session, is_live
 
 from ..reports.failures import FailureGroup, new_or_rising
 from ..reports.scope import ReportScope, flagged
@@ -70,7 +68,7 @@ def status(log: Log) -> Status:
         for call in in_session(stream) if flags & Attention.CALLS else ():
             if call.held or _is_in_doubt(stream, call):
                 (found.held if call.held else found.uncertain).append(_waiting(stream, call))
-        if not stream.now().state.awaits_approval and (step := workers.crash_of(stream)):
+        if not stream.now().state.awaits_approval and (step := crash_of(stream)):
             found.crashed.append(OpenRun(id, step.run, step.at))
         elif turn := _turn_in_progress(stream):
             found.running.append(OpenRun(id, turn.run, turn.at))
@@ -104,8 +102,8 @@ def _waiting(stream: Stream, call: PendingCall) -> WaitingCall:
 
 def _turn_in_progress(stream: Stream) -> Record | None:
     view = stream.now()
-    is_open = view.state.status == "unfinished" and not family.origin(view)
-    return view.record(view.state.turn) if is_open and workers.is_live(stream) else None
+    is_open = view.state.status == "unfinished" and not origin(view)
+    return view.record(view.state.turn) if is_open and is_live(stream) else None
 
 
 def _is_imported(log: Log, group: FailureGroup) -> bool:

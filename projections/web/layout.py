@@ -18,7 +18,7 @@ from markupsafe import Markup
 from msgspec import Struct
 
 from kernel.events import Reply, ToolResult
-from kernel.redaction.masking import mask
+from kernel.redaction import mask
 
 from .. import timeline, wording
 from ..reports.compare import MOST_VERSIONS, lines

@@ -9,9 +9,9 @@ from markupsafe import Markup, escape
 
 from kernel.errors import InvalidInput, NotFound
 from kernel.inputs import check_name
-from kernel.journal.stream import Stream
+from kernel.journal import Stream
 from kernel.log import Log, Session, journal_of
-from kernel.redaction.masking import mask
+from kernel.redaction import mask
 
 from ..reports.filters import Filters, pairs, scores_in
 from ..reports.scope import ReportScope, user_meant

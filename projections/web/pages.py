@@ -9,10 +9,9 @@ from msgspec.structs import astuple, replace
 from sqlalchemy import func, select, tuple_, union
 
 from kernel.events import PendingCall, UserTurn
-from kernel.folds.state import Status
-from kernel.journal.journal import Journal
-from kernel.journal.stream import Stream
-from kernel.runs.outcomes import listed
+from kernel.folds import Status
+from kernel.journal import Journal, Stream
+from kernel.runs import listed
 
 from ..memory.search import search
 from ..memory.terms import best_span, matches, query_terms, searchable_text

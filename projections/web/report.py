@@ -12,10 +12,9 @@ from msgspec.structs import replace
 
 from kernel import events as e
 from kernel.events import tag_of
-from kernel.files.output import replacing
-from kernel.journal.journal import Journal
-from kernel.journal.stream import Stream
-from kernel.redaction.masking import mask, redact
+from kernel.files import replacing
+from kernel.journal import Journal, Stream
+from kernel.redaction import mask, redact
 
 from ..reports import tables
 from ..reports.compare import compare, ways_to_compare

@@ -19,7 +19,7 @@ from kernel.errors import missing_extra
 from kernel.events import PendingCall
 from kernel.inputs import in_zone, zone
 from kernel.log import Log, journal_of
-from kernel.redaction.masking import mask
+from kernel.redaction import mask
 
 try:
     import uvicorn

@@ -15,12 +15,10 @@ from msgspec import Struct, to_builtins
 from kernel import events as e
 from kernel.errors import NotFound
 from kernel.events import Record, tag_of
-from kernel.formats import FORMATS
-from kernel.formats.settings import reply_continued
-from kernel.journal.pages import runs_begun
-from kernel.journal.view import View
+from kernel.formats import FORMATS, reply_continued
+from kernel.journal import View, runs_begun
 from kernel.log import Session, stream_of
-from kernel.redaction.masking import redact_data
+from kernel.redaction import redact_data
 
 from ..contexts.assembly import Context, Part
 from ..contexts.explain import Captured, explain
