@@ -196,7 +196,7 @@ def notice(result: ToolResult) -> UserTurn:
 
 class _Arranger(Struct):
     repair: bool
-    first_release: bool
+    version_1: bool
     opening: Said | None = None
     turns: list[Turn] = []
     repairs: list[Repair] = []
@@ -221,7 +221,7 @@ class _Arranger(Struct):
                 self.call_seqs.add(record.seq)
             elif type(event) is ToolResult and event.call is not None:
                 self.answered_at.setdefault(event.call, at)
-            elif type(event) is Decision and event.due and not self.first_release:
+            elif type(event) is Decision and event.due and not self.version_1:
                 self.due.add(event.target)
             elif type(event) is Erasure and event.ranges:
                 self.erasures.append((min(event.ranges)[0], record.seq))
@@ -244,7 +244,7 @@ class _Arranger(Struct):
                 self.add(at, seq, UserTurn(ERASED) if tag == "user" else Reply(ERASED))
             case Erased("tool_result", int(call)):
                 self._result(seq, ToolResult(ERASED, call=call))
-            case Damaged() if self.repair and not self.first_release:
+            case Damaged() if self.repair and not self.version_1:
                 self._note("damaged", seq, "it cannot be read, so a notice is sent in its place")
                 self.turns.append(Said(seq, UserTurn(MISSING)))
                 self.last_damaged = seq
@@ -315,7 +315,7 @@ class _Arranger(Struct):
 
     def _no_result(self, call: OpenCall | None) -> str:
         may_have_run = call and (call.doubt or call.attempts)
-        if self.first_release:
+        if self.version_1:
             doubted = may_have_run and call and call.doubt != "unguarded"
             return receipts_v1.MAY_HAVE_RUN if doubted else receipts_v1.NEVER_RAN
         if call and not may_have_run and (call.held or call.seq in self.due):

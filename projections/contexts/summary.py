@@ -98,7 +98,7 @@ def summary_cost(meter: Meter, text: str) -> int:
 def summarise(previous: str, records: Iterable[Record], limit: int, *, rules: bool = True) -> str:
     """The `previous` summary and the `records` after it, in at most `limit` estimated tokens.
 
-    Without `rules`, as in the first release, standing rules have no share of their own.
+    Without `rules`, as for a receipt of version 1, standing rules have no share of their own.
     """
     fields = Fields()
     lines = [*_read_back(mask(previous), fields), *_lines([*map(redact_record, records)], fields)]

@@ -225,10 +225,7 @@ class Prefix(Struct):
         return longer
 
     def digest(self, version: int) -> str:
-        """As a receipt of this version holds it.
-
-        The first release knows of no versions, so a later receipt's digest must never match there.
-        """
+        """As a receipt of this version holds it. From version 2 on, that covers the version."""
         if version == receipts_v1.VERSION:
             return str(self.hash.hexdigest()[:32])
         return sha256(self.hash.digest() + b"%d" % version).hexdigest()[:32]
