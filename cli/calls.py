@@ -98,8 +98,7 @@ def settle(
 def fork(
     session: SessionArgument,
     upto: Annotated[
-        int | None,
-        option("SEQ", "The last event to share. By default, the latest."),
+        int | None, option("SEQ", "The last event to share. By default, the latest.")
     ] = None,
     id: Annotated[str | None, option("NAME", "The new session's id.", "--id")] = None,
     target: LogOption = None,

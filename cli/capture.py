@@ -1,7 +1,6 @@
 """`kernel capture` and `kernel proxy`: record the model calls of a program as it is."""
 
 import signal
-import sys
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -12,21 +11,8 @@ import kernel
 from kernel.log import journal_of
 from projections.wording import command_line, counted
 
-from .options import (
-    JsonOption,
-    LogOption,
-    MaxCostOption,
-    MaxStepsOption,
-    MaxTokensOption,
-    RedactOption,
-    RunTagOption,
-    argument,
-    flag,
-    limits_of,
-    option,
-    parse_tags,
-)
-from .output import print_json
+from .options import JsonOption, LogOption, PortOption, argument, flag, option, parse_tags
+from .output import print_json, tell
 from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, report
 
 if TYPE_CHECKING:
@@ -44,6 +30,12 @@ _NONE_RELAYED = (
     "No call to the URL in OPENAI_BASE_URL, ANTHROPIC_BASE_URL, GOOGLE_GEMINI_BASE_URL or "
     "OLLAMA_HOST was recorded"
 )
+
+RunTagOption = Annotated[list[str] | None, option("NAME=VALUE", "Tag its runs. May be repeated.")]
+RedactOption = Annotated[bool, flag("--redact", "Mask secrets for good, instead of sealing them.")]
+MaxStepsOption = Annotated[int | None, option("N", "The most model calls of a run.", min=1)]
+MaxTokensOption = Annotated[int | None, option("N", "The most tokens of a run.", min=1)]
+MaxCostOption = Annotated[float | None, option("USD", "The most that a run may cost.")]
 
 
 @app.command(cls=ProgramLast)
@@ -67,7 +59,7 @@ def capture(
     """Run a program, recording its model calls. Options go before the program."""
     from projections.reruns.launches import Supervised
 
-    tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
+    tags, limits = parse_tags(tag), _limits(max_steps, max_tokens, max_cost)
     command = command_given(ctx, module, tool, resume)
     agent = command or Program(program, arguments or [], is_module=module, tools=tool or [])
     with kernel.open(target, redact=redact or None, limits=limits) as log:
@@ -86,6 +78,10 @@ def capture(
             _run(agent, capturing, log, name)
         else:
             _relay(agent, capturing, name)
+
+
+def _limits(steps: int | None, tokens: int | None, cost: float | None) -> "kernel.Limits | None":
+    return None if (steps, tokens, cost) == (None,) * 3 else kernel.Limits(steps, tokens, cost)
 
 
 def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str | None) -> None:
@@ -141,12 +137,12 @@ def _say_where(sessions: list[str], log: str | None, missed: str, *, grew: bool)
         commands += [(name, "") for name in ("failures", "usage", "view")]
         message = f"Recorded {counted(len(sessions), 'conversation')}. To look:"
         message += "".join(f"\n  {command_line(*command, log=log)}" for command in commands)
-    print(f"\n{message}", file=sys.stderr)
+    tell(f"\n{message}")
 
 
 @app.command()
 def proxy(
-    port: Annotated[int, option("N", "The port. 0 picks a free one.", min=0, max=65535)] = 8431,
+    port: PortOption = 8431,
     tag: RunTagOption = None,
     redact: RedactOption = False,
     max_steps: MaxStepsOption = None,
@@ -160,7 +156,7 @@ def proxy(
     from kernel.capture.relay import Relay, handling, upstreams
     from kernel.redaction import token_for
 
-    tags, limits = parse_tags(tag), limits_of(max_steps, max_tokens, max_cost)
+    tags, limits = parse_tags(tag), _limits(max_steps, max_tokens, max_cost)
     relay, stops = Relay(upstreams(), port, token_for("the relay")), list[int]()
     with (
         kernel.open(target, redact=redact or None, limits=limits) as log,
@@ -174,7 +170,7 @@ def proxy(
             print_json({"urls": relay.urls}, secrets=True)
         else:
             print(*(f"{key}={url}" for key, url in relay.variables.items()), sep="\n", flush=True)
-            typer.echo("Give these to your program. Press Ctrl+C to stop.", err=True)
+            tell("Give these to your program. Press Ctrl+C to stop.")
         # On Windows a signal would not end a wait for a lock.
         while not stops:
             time.sleep(0.1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -18,35 +18,29 @@ from .options import (
     LogOption,
     SecretsOption,
     ToOption,
+    argument,
     find_session,
+    flag,
+    option,
     reading,
     writing,
 )
 from .output import one_line, print_json, say, table, warn
 
-if TYPE_CHECKING:
-    from projections.contexts.assembly import Context
-
 app = typer.Typer()
 
-TextOption = Annotated[bool, typer.Option("--text", help="Also print what the model reads.")]
+TextOption = Annotated[bool, flag("--text", "Also print what the model reads.")]
 
 
 @app.command()
 def context(
     session: LatestSessionArgument = None,
-    budget: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The most tokens to send.")
-    ] = None,
-    turns: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="The most past runs to send.")
-    ] = None,
+    budget: Annotated[int | None, option("N", "The most tokens to send.", min=1)] = None,
+    turns: Annotated[int | None, option("N", "The most past runs to send.", min=0)] = None,
     past_tools: Annotated[bool, typer.Option(help="Send the tool use of finished runs.")] = True,
     summary: Annotated[bool, typer.Option(help="Summarise what is left out.")] = True,
     notes: Annotated[bool, typer.Option(help="Send the notes in force.")] = True,
-    recall: Annotated[
-        bool, typer.Option("--recall", help="Add older turns that bear on the question.")
-    ] = False,
+    recall: Annotated[bool, flag("--recall", "Add older turns that bear on the question.")] = False,
     text: TextOption = False,
     to: ToOption = None,
     secrets: SecretsOption = False,
@@ -72,9 +66,7 @@ def explain(
     session: LatestSessionArgument = None,
     seq: Annotated[
         int | None,
-        typer.Argument(
-            min=1, help="The reply, as `kernel replay` numbers it. By default the last."
-        ),
+        argument("The reply, as `kernel replay` numbers it. By default the last.", min=1),
     ] = None,
     text: TextOption = False,
     to: ToOption = None,
@@ -99,14 +91,9 @@ def explain(
 @app.command()
 def compact(
     session: LatestSessionArgument = None,
-    over: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Only if it has more tokens than this.")
-    ] = 8000,
+    over: Annotated[int, option("N", "Only if it has more tokens than this.", min=0)] = 8000,
     keep: Annotated[
-        int | None,
-        typer.Option(
-            min=0, metavar="N", help="Tokens to leave as they are. By default --over / 4."
-        ),
+        int | None, option("N", "Tokens to leave as they are. By default --over / 4.", min=0)
     ] = None,
     target: LogOption = None,
     as_json: JsonOption = False,
@@ -124,7 +111,9 @@ def compact(
         say(f'Nothing stored: "{chat.id}" is within {over} tokens, or all of it is recent.')
 
 
-def _show(built: "Context", *, text: bool, to: str | None, secrets: bool, as_json: bool) -> None:
+def _show(
+    built: "projections.Context", *, text: bool, to: str | None, secrets: bool, as_json: bool
+) -> None:
     if not secrets:
         built = masked(built)
         built.settings = redact_data(built.settings)
@@ -146,7 +135,7 @@ def _show(built: "Context", *, text: bool, to: str | None, secrets: bool, as_jso
         say(f"\n{built.tokens:,} tokens{limit}.", "bold")
 
 
-def _rows(built: "Context") -> Iterator[tuple[object, ...]]:
+def _rows(built: "projections.Context") -> Iterator[tuple[object, ...]]:
     """Neighbours that share a fate and its reason make one row."""
     for (fate, why), neighbours in groupby(built.parts, lambda part: (part.fate, part.why)):
         parts = list(neighbours)

@@ -1,7 +1,7 @@
 """`kernel notes`, `search` and `mcp`: long-term memory."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -25,10 +25,6 @@ from .options import (
     writing,
 )
 from .output import console, say, show, table
-
-if TYPE_CHECKING:
-    from projections.memory.notes import ListedNote
-    from projections.memory.search import Hit
 
 app = typer.Typer()
 notes_app = typer.Typer()
@@ -63,13 +59,13 @@ def list_(
     show(listed, as_json, _show_notes if listed else none)
 
 
-def _show_notes(listed: "list[ListedNote]") -> None:
+def _show_notes(listed: "list[projections.ListedNote]") -> None:
     table(["id", "scope", "state", "written", "where", "text"], map(_row, listed), right=["id"])
     if any(note.held for note in listed):
         say("\nkernel notes approve ID | correct ID TEXT | withdraw ID", "dim")
 
 
-def _row(note: "ListedNote") -> list[object]:
+def _row(note: "projections.ListedNote") -> list[object]:
     outside = note.session.startswith(NOTEBOOK)
     where = "" if outside else f"{note.session} #{note.seq}"
     return [
@@ -176,7 +172,7 @@ def search(
     show(hits, as_json, _show_hits if hits else "Nothing found.")
 
 
-def _show_hits(hits: "list[Hit]") -> None:
+def _show_hits(hits: "list[projections.Hit]") -> None:
     """On a terminal a match is coloured; in a pipe, it stands between ** marks."""
     from rich.text import Text
 

@@ -27,8 +27,8 @@ def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, **settings)
 
 
-def flag(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
+def flag(name: str, help: str, *aliases: str) -> Any:
+    return typer.Option(name, *aliases, help=help)
 
 
 @contextmanager
@@ -93,17 +93,7 @@ StatusOption = Annotated[
     Literal["completed", "failed", "unfinished"] | None,
     typer.Option("--status", help="Only runs with this status."),
 ]
-RunTagOption = Annotated[
-    list[str] | None, option("NAME=VALUE", "Tag its runs. May be repeated.", "--tag")
-]
-RedactOption = Annotated[bool, flag("--redact", "Mask secrets for good, instead of sealing them.")]
-MaxStepsOption = Annotated[int | None, option("N", "The most model calls of a run.", min=1)]
-MaxTokensOption = Annotated[int | None, option("N", "The most tokens of a run.", min=1)]
-MaxCostOption = Annotated[float | None, option("USD", "The most that a run may cost.")]
-
-
-def limits_of(steps: int | None, tokens: int | None, cost: float | None) -> "kernel.Limits | None":
-    return None if (steps, tokens, cost) == (None,) * 3 else kernel.Limits(steps, tokens, cost)
+PortOption = Annotated[int, option("N", "The port. 0 picks a free one.", min=0, max=65535)]
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:

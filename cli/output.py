@@ -48,14 +48,19 @@ def console(stderr: bool = False) -> "Console":
     return made
 
 
-def show(found: T, as_json: bool, text: str | Callable[[T], object]) -> None:
-    """Print a command's answer: as JSON, or else as this text, or by this function of it."""
+def show(found: T, as_json: bool, *lines: str | Callable[[T], object] | int | None) -> None:
+    """Print a command's answer: as JSON, or else as these lines, less any that is empty, 0 or None.
+
+    A function in place of a line is given the answer, and prints for itself.
+    """
     if as_json:
         print_json(found)
-    elif isinstance(text, str):
-        say(text)
-    else:
-        text(found)
+        return
+    for line in filter(None, lines):
+        if callable(line):
+            line(found)
+        else:
+            say(str(line))
 
 
 def print_json(value: object, *, secrets: bool = False) -> None:

@@ -23,6 +23,7 @@ from .options import (
     JsonOption,
     LatestSessionArgument,
     LogOption,
+    PortOption,
     SecretsOption,
     ToOption,
     TzOption,
@@ -30,6 +31,7 @@ from .options import (
     filtered,
     find_session,
     flag,
+    log_name,
     option,
     reading,
     writing,
@@ -115,9 +117,7 @@ def _show_errors(records: list[kernel.Record], tz: tzinfo, full: bool) -> None:
 def tail(
     session: EverySessionArgument = None,
     lines: Annotated[int, option("N", "How many events.", "--lines", "-n", min=0)] = 20,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing events as they come.")
-    ] = False,
+    follow: Annotated[bool, flag("--follow", "Go on printing events as they come.", "-f")] = False,
     tz: TzOption = None,
     secrets: SecretsOption = False,
     target: LogOption = None,
@@ -180,7 +180,7 @@ def _rebuild(log: kernel.Log, as_json: bool) -> None:
 @filtered
 def view(
     session: Annotated[str | None, argument("Open at this session.")] = None,
-    port: Annotated[int, option("N", "The port. 0 picks a free one.", min=0, max=65535)] = 0,
+    port: PortOption = 0,
     no_open: Annotated[bool, flag("--no-open", "Do not open a browser.")] = False,
     write: Annotated[bool, flag("--write", "Let the page settle calls and rate runs.")] = False,
     *,
@@ -220,4 +220,4 @@ def view(
                 once = url.replace(token, ticket_for(token))
                 # A browser that runs in the terminal would keep the server from starting.
                 Thread(target=webbrowser.open, args=[once], daemon=True).start()
-            serve(log, token, listener, target and journal_of(log).store.name, write)
+            serve(log, token, listener, log_name(log, target), write)

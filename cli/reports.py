@@ -8,7 +8,6 @@ import typer
 
 import kernel
 import projections
-from kernel.log import journal_of
 from projections.reports.filters import Filters, Kind, check_by, score_value
 from projections.wording import counted
 
@@ -25,6 +24,7 @@ from .options import (
     find_session,
     find_source,
     flag,
+    log_name,
     option,
     reading,
     writing,
@@ -108,7 +108,7 @@ def failures(
     _one_format(as_json, as_csv)
     rule = None if error_pattern is None else _error_rule(error_pattern)
     with reading(target) as log:
-        source, name = find_source(log, session), target and journal_of(log).store.name
+        source, name = find_source(log, session), log_name(log, target)
         found = projections.failures(
             source, **filters, tool=tool, kind=kind, unbacked=unbacked, is_error=rule
         )

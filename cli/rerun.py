@@ -27,7 +27,7 @@ from .options import (
     option,
     reading,
 )
-from .output import one_line, print_json, say, warn
+from .output import one_line, say, show, warn
 from .program import ModuleOption, Program, ProgramLast, ToolOption, command_given, is_python
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def rerun(
             found, called = batch.rerun_each(again, each_rerun(advance), live=live)
     for name in sorted({*(live_tool or ())} - called) if found.total else ():
         warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
-    print_json(found) if as_json else _show(found)
+    show(found, as_json, _show)
     if command and any(group.field == "unguarded" for group in found.groups):
         warn("The relay cannot keep a tool from running. Name each that may in --live-tool.")
     raise typer.Exit(1 if found.groups else 0)

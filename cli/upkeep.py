@@ -1,7 +1,7 @@
 """Looking after a log: verify, backup, restore, recover, erase and copy."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -9,12 +9,18 @@ import kernel
 from kernel.log import journal_of
 from projections.wording import counted
 
-from . import options
-from .options import JsonOption, LogOption, argument, flag, option, reading
-from .output import one_line, print_json, say, tell
-
-if TYPE_CHECKING:
-    from kernel import ErasureReport
+from .options import (
+    JsonOption,
+    LogOption,
+    argument,
+    check_time,
+    find_session,
+    flag,
+    option,
+    reading,
+    writing,
+)
+from .output import one_line, say, show, tell
 
 app = typer.Typer()
 
@@ -38,7 +44,7 @@ def verify(
             raise
         problems = [kernel.Problem("database", str(error))]
         found = kernel.Verification(False, 0, 0, 0, None, problems, [])
-    _show(found, as_json, *(one_line(each.message) for each in found.lost + found.problems))
+    show(found, as_json, *(one_line(each.message) for each in found.lost + found.problems))
     if found.ok and not as_json:
         erased = f", {found.erased:,} of them erased" if found.erased else ""
         events, sessions = counted(found.events, "event"), counted(found.sessions, "session")
@@ -64,7 +70,7 @@ def backup(
     with reading(target) as log:
         made = log.backup(path)
     events = counted(made.events, "event")
-    _show(made, as_json, f"Backed up and verified {events}: {made.path}", f"Digest: {made.digest}")
+    show(made, as_json, f"Backed up and verified {events}: {made.path}", f"Digest: {made.digest}")
 
 
 @app.command()
@@ -80,7 +86,7 @@ def restore(
     from kernel.upkeep import restore
 
     done = restore(backup, target)
-    _show(
+    show(
         done,
         as_json,
         f"Restored {counted(done.events, 'event')}.",
@@ -104,8 +110,8 @@ def recover(target: LogOption = None, as_json: JsonOption = False) -> None:
     done = recover_log(target)
     events, ownerless = counted(done.events, "event"), _some(done.ownerless)
     if done.kept is None:
-        return _show(done, as_json, f"The log is sound, with {events}. Nothing was changed.")
-    return _show(
+        return show(done, as_json, f"The log is sound, with {events}. Nothing was changed.")
+    return show(
         done,
         as_json,
         f"Recovered {events} into a fresh log.",
@@ -132,10 +138,10 @@ def erase(
             "TIME",
             "Sessions idle since this date or age. Notes in force stay, as do events that an "
             "active fork shares.",
-            callback=options.check_time,
+            callback=check_time,
         ),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Annotated[bool, flag("--yes", "Do not ask.", "-y")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Only show what would go.")] = False,
     target: LogOption = None,
     as_json: JsonOption = False,
@@ -150,15 +156,15 @@ def erase(
     if session is None and (seq is not None or (user is None and before is None)):
         raise typer.BadParameter("name a session (--seq needs one), --user or --before.")
     asks = not (yes or dry_run)
-    with (reading if dry_run else options.writing)(target) as log:
+    with (reading if dry_run else writing)(target) as log:
         if session and not journal_of(log).store.head(session):
-            session = options.find_session(log, session).id
+            session = find_session(log, session).id
         if asks:
             _ask(log.erase(session=session, seq=seq, user=user, before=before, dry_run=True))
         done = log.erase(session=session, seq=seq, user=user, before=before, dry_run=dry_run)
     lines = _describe(done)
     # The question has shown the rest.
-    _show(done, as_json, *(lines[:1] if asks and done.sessions else lines))
+    show(done, as_json, *(lines[:1] if asks and done.sessions else lines))
 
 
 @app.command()
@@ -174,7 +180,7 @@ def copy(
     """
     done = kernel.copy_log(source, target)
     earlier = f", {done.events - done.added:,} there already" if done.added < done.events else ""
-    _show(
+    show(
         done,
         as_json,
         one_line(f"Copied to {done.target}: {counted(done.added, 'new event')}{earlier}."),
@@ -184,16 +190,7 @@ def copy(
     )
 
 
-def _show(answer: object, as_json: bool, *lines: object) -> None:
-    """Print the answer as JSON, or else those of the lines that are not empty, zero or None."""
-    if as_json:
-        print_json(answer)
-    else:
-        for line in filter(None, lines):
-            say(str(line))
-
-
-def _ask(plan: "ErasureReport") -> None:
+def _ask(plan: "kernel.ErasureReport") -> None:
     if not plan.sessions:
         return
     tell("\n".join(_describe(plan)))
@@ -205,7 +202,7 @@ def _ask(plan: "ErasureReport") -> None:
         raise kernel.KernelError("Nothing was erased. Answer y, or pass --yes.")
 
 
-def _describe(report: "ErasureReport") -> list[str]:
+def _describe(report: "kernel.ErasureReport") -> list[str]:
     if report.sessions:
         counts = [(report.summaries, "summaries"), (report.notes, "notes")]
         among = ", ".join(f"{kind}: {count:,}" for count, kind in counts if count)
