@@ -303,7 +303,7 @@ class RequestWriter(Writer):
     def _valid_message(self, source: Sent, own: Json, role: str) -> Json:
         if not self.repair:
             return own
-        message = without(own, *_CHAT_KEYS, *(() if self.first_release else _CHAT_REPLY_KEYS))
+        message = without(own, *_CHAT_KEYS, *(() if self.version_1 else _CHAT_REPLY_KEYS))
         return {**message, "content": self._valid_content(source, own["content"], role)}
 
     def _valid_content(self, source: Sent, content: Any, role: str) -> Any:
@@ -422,7 +422,7 @@ class RequestWriter(Writer):
     def _limit_cache_marks(self, prompt: list[Json]) -> None:
         """Keep the prompt's marks and the latest ones: those cache the most."""
         blocks = [block for message in self.messages for block in objs(message["content"])]
-        blocks = blocks if self.first_release else _with_nested(blocks)
+        blocks = blocks if self.version_1 else _with_nested(blocks)
         marked = [block for block in blocks + prompt if block.get("cache_control")]
         for block in marked[:-_MAX_CACHE_MARKS]:
             self.note("left_out", 0, f"a cache_control mark over the limit of {_MAX_CACHE_MARKS}")

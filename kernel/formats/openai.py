@@ -216,11 +216,11 @@ class RequestWriter(Writer):
 
     def takes_id(self, call: Call) -> bool:
         # Some chat servers issue longer ids than OpenAI takes, and may need them back.
-        return super().takes_id(call) or (not self.first_release and bool(self.marks(call)))
+        return super().takes_id(call) or (not self.version_1 and bool(self.marks(call)))
 
     def new_ids(self, seq: int) -> Iterator[str]:
         # Mistral takes only nine letters and digits.
-        return super().new_ids(seq) if self.first_release else (f"c{n:08}" for n in count(seq))
+        return super().new_ids(seq) if self.version_1 else (f"c{n:08}" for n in count(seq))
 
     def is_prompt(self, said: Said) -> bool:
         return False
@@ -303,7 +303,7 @@ class RequestWriter(Writer):
         if self.checked(call, own := self.own(call), valid):
             return obj(own)
         # A server's own fields, such as Gemini's signature, stay on a call that has to be mended.
-        keeps = own and not self.first_release and not _is_legacy(call.event)
+        keeps = own and not self.version_1 and not _is_legacy(call.event)
         extra = without(own, "id", "type", "function", "custom", "index") if keeps else {}
         function = {"name": call.name, "arguments": as_text(call.event.arguments)}
         return {"id": call.id, "type": "function", "function": function, **extra}

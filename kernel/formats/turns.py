@@ -127,7 +127,7 @@ class Writer(Struct):
     had_surrogates: bool = False
 
     @property
-    def first_release(self) -> bool:
+    def version_1(self) -> bool:
         """Then it writes what that release sent, faults included, for explaining its replies."""
         return self.version == receipts_v1.VERSION
 
@@ -254,7 +254,7 @@ class Writer(Struct):
     def result_text(self, answer: Answer) -> str:
         """For a format that has no error flag, where an error must read as one."""
         text = answer.event.text
-        reads_as_error = receipts_v1.plainly_an_error if self.first_release else plainly_an_error
+        reads_as_error = receipts_v1.plainly_an_error if self.version_1 else plainly_an_error
         return text if answer.event.error is None or reads_as_error(text) else f"Error: {text}"
 
     def reply_text(self, spoken: Spoken) -> str:

@@ -163,7 +163,7 @@ def test_a_rerun_takes_all_of_the_last_capture_and_types_its_turns(provider, sta
 def test_a_rerun_sends_nothing_upstream(cli, provider, capfd):
     provider.will("In Seoul.", "In Busan.")
     assert cli("capture", "--session", "desk", *python(ASKS, *TURNS)).code == 0
-    assert capfd.readouterr().out.split("\n") == ["In Seoul.", "In Busan.", ""]
+    assert capfd.readouterr().out.splitlines() == ["In Seoul.", "In Busan."]
 
     again = cli("rerun", "--json", *python(ASKS, *TURNS))
     assert (again.code, again.json["same"]) == (0, 1)
