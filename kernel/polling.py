@@ -20,7 +20,7 @@ _jitter = random.SystemRandom().uniform
 
 def seconds_since(start: float) -> float:
     """A duration as events hold it. `start` is from `time.perf_counter`."""
-    return round(time.perf_counter() - start, 6)
+    return round((time.perf_counter() - start) * 1e6) / 1e6
 
 
 def tries(seconds: float, longest_pause: float = _LONGEST_PAUSE) -> Iterator[None]:

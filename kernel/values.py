@@ -45,6 +45,8 @@ def plain(value: object, *, lenient: bool = False) -> Any:
 
     With `lenient`, a web of objects that would blow up when unfolded has each written only once.
     """
+    if type(value) is str:
+        return value
     size, whole = unfolded(value) if lenient else (0, 0)
     # Many rows that share one object unfold to less than size², and are written out in full.
     if whole > min(size**2 + 100_000, _FEW * size + 32_000_000):
@@ -58,7 +60,7 @@ def unfolded(value: object) -> tuple[int, float]:
     The second is infinite if cycles make it more than a few times the first. Both are 0 for a
     value in which nothing is shared.
     """
-    if _is_tree(value):
+    if type(value) is str or _is_tree(value):
         return 0, 0
     # Each object is held, so that its id is not reused.
     sizes: dict[int, tuple[object, float]] = {}
@@ -97,7 +99,7 @@ def copied(value: Any) -> Any:
     """A deep copy of a value that is plain already."""
     if isinstance(value, dict):
         return {key: item if type(item) is str else copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [copied(item) for item in value]
     return value
 

@@ -231,10 +231,10 @@ def effect_of(session: str, call: OpenCall, batch: int, seen: int) -> Effect:
 def _ended(effect: Effect, record: Record) -> Effect:
     """The effect once its result has come. That may be erased, or say only "unknown"."""
     result, may_have_run = record.event, effect.state == "uncertain"
-    effect = replace(effect, ended=record.seq)
     if not isinstance(result, e.ToolResult):
-        return replace(effect, state="uncertain" if may_have_run else "failed", lost=True)
-    effect = replace(effect, name=effect.name or result.name, late=result.late)
+        state: State = "uncertain" if may_have_run else "failed"
+        return replace(effect, ended=record.seq, state=state, lost=True)
+    effect = replace(effect, ended=record.seq, name=effect.name or result.name, late=result.late)
     if may_have_run and result.error_type in _NO_ANSWER:
         return replace(effect, reported=True)
     if result.error_type == "UncertainCall":

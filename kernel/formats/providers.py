@@ -34,7 +34,9 @@ def parse(payload: Any, format: str | None = None) -> list[Event]:
     """
     if format is not None:
         _check_format(format)
-    data = assembled(as_data(payload))
+    if _is_plain_chat(data := as_data(payload)) and format in (None, openai.NAME):
+        return openai.read_messages([data])
+    data = assembled(data)
     usual = format if format and isinstance(data, dict | list) else _format_of(data)
     events: list[Event] = []
     entries = data if isinstance(data, list) else [data]
@@ -65,6 +67,12 @@ def parse(payload: Any, format: str | None = None) -> list[Event]:
     if events and isinstance(events[0], Instructions) and (request or entries is data):
         events[0] = replace(events[0], inline=False)
     return events
+
+
+def _is_plain_chat(data: Any) -> bool:
+    """Whether it is one message with only text and calls, whose format needs no working out."""
+    is_plain = type(data) is dict and data.keys() <= {"role", "content", "tool_calls"}
+    return is_plain and data.get("role") == "assistant" and type(data.get("content")) is not list
 
 
 def render(

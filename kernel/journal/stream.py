@@ -91,7 +91,7 @@ class Stream:
         self._head = head
         if head and not self._owner:
             self._owner = head.user
-        if self.id in self.journal.unmasked:
+        if self.journal.policy.redact and self.id in self.journal.unmasked:
             self.journal.unmasked.sweep(self.id, view.seq, view.read)
         return view
 
@@ -371,11 +371,12 @@ def _require_not_erased(view: View, encoded: Encoded) -> None:
 
     What a worker still brings for such a run may repeat the erased text.
     """
-    events = [event for event, _ in encoded]
-    kinds = set(map(type, events))
-    is_a_step = kinds & _STEPS or any(type(n) is Note and n.by == "model" for n in events)
+    kinds = {type(event) for event, _ in encoded}
+    is_a_note = Note in kinds and any(type(n) is Note and n.by == "model" for n, _ in encoded)
+    is_a_step = kinds & _STEPS or is_a_note
     if not is_a_step or kinds & _BEGINNINGS or not (erased_at := last_erasure(view)):
         return
+    events = [event for event, _ in encoded]
     if any(_outlasted_its_run(view, event, erased_at) for event in events):
         raise erased_meanwhile(view)
     turn = view.state.turn

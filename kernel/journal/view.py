@@ -33,6 +33,7 @@ _MOST_BEHIND = 1024
 _SPARE_RECORDS = 128
 _KEPT_SALTS = 32
 _REVISING = {Decision, Instructions, Retraction, Settings, Summary}
+_SALT, _HASH, _BODY = map(Row._fields.index, ("salt", "hash", "body"))
 
 
 class View:
@@ -164,6 +165,8 @@ class View:
         """The open calls of earlier runs that a person has allowed, for this run to answer."""
         state = self.state
         due = self.keep("due", self.revised, lambda: self.journal.store.due(self.id))
+        if not (due or state.allowed):
+            return []
         earlier = (self.call(seq) for seq in sorted({*due, *state.allowed}) if seq < state.turn)
         # One that was tried in an earlier run has had its try, and waits for a person.
         calls = {c.seq: c for c in earlier if c and (c.seq in state.allowed or not c.doubt)}
@@ -182,6 +185,11 @@ class View:
     def revised(self) -> int:
         """Moves whenever an undo, a summary, a decision, settings or instructions come."""
         return self._tail.revised
+
+    @property
+    def began_afresh(self) -> bool:
+        """True if the current run is known to have been asked for after the last one completed."""
+        return self._tail.afresh == self.state.turn
 
     @property
     def derived(self) -> dict[str, Any]:
@@ -267,6 +275,8 @@ class Tail(Struct, frozen=True):
     state: SessionState | None = None
     # How many runs the session has begun. None until a user turn comes.
     runs: int | None = None
+    # The seq of the last user turn that was seen to come when the run before it had completed.
+    afresh: int | None = None
     # The salts of the last events, as far back as this process wrote them.
     salts: tuple[bytes, ...] = ()
     # How many records the last context needed, and the bytes that it left in `derived`.
@@ -282,13 +292,15 @@ class Tail(Struct, frozen=True):
         stored_bytes: int | None = None,
     ) -> "Tail":
         """With the `new` records, which hold no erasure. Their writer gives salts and size."""
-        revised, runs, undos = self.revised, self.runs, []
+        revised, runs, afresh, undos = self.revised, self.runs, self.afresh, []
         for record in new:
             if type(event := record.event) in _REVISING:
                 revised = seq
                 undos += [event.first] if rules.is_undo(event) else []
             elif type(event) is UserTurn:
-                runs = record.run
+                runs, before = record.run, self.state if record is new[0] else None
+                if before and before.status == "completed" and not event.again:
+                    afresh = record.seq
         records = self.records + tuple(new)
         if undos:
             touched = rules.since(records, min(*undos, new[0].seq) - 1)
@@ -299,6 +311,7 @@ class Tail(Struct, frozen=True):
             hash=hash,
             revised=revised,
             runs=runs,
+            afresh=None if undos else afresh,
             size=self._size_with(new, stored_bytes),
             records=records,
             state=fold(new, self.state) if self.state and not undos else None,
@@ -333,11 +346,14 @@ def keep_written(
     kept: Tail | None = journal.cache.get(id)
     if not kept or kept.hash != before or len(records) > _MOST_BEHIND:
         return
-    if not any(type(record.event) is Erasure for record in records):
-        own, written = list(map(unshared, records)), list(map(Row._make, rows))
-        salts = [row.salt or b"" for row in written]
-        size = sum([len(row.body or b"") for row in written])
-        _cache(journal, id, kept.followed_by(own, own[-1].seq, written[-1].hash, salts, size))
+    own, salts, size = [], [], 0
+    for record, row in zip(records, rows, strict=True):
+        if type(record.event) is Erasure:
+            return
+        own.append(unshared(record))
+        salts.append(row[_SALT])
+        size += len(row[_BODY])
+    _cache(journal, id, kept.followed_by(own, own[-1].seq, rows[-1][_HASH], salts, size))
 
 
 def _empty(seq: int, hash: bytes, *, kept: bool) -> Tail:

@@ -155,12 +155,12 @@ def root_of_family(view: View) -> str | None:
 
 def ledger_of(view: View) -> Ledger:
     """The effects that bear on a new call of the current run. Only new records are read."""
-    turn = view.state.turn
-    undo = view.keep("undo", view.revised, lambda: next((r for r, _ in _undos(view, 0)), None))
-    tries = view.keep("tries", (turn, undo and undo.seq), lambda: _earlier_tries(view, undo))
     kept: Ledger | None = view.derived.get("ledger")
     if kept and kept.seq == view.seq:
         return kept
+    turn = view.state.turn
+    undo = view.keep("undo", view.revised, lambda: next((r for r, _ in _undos(view, 0)), None))
+    tries = view.keep("tries", (turn, undo and undo.seq), lambda: _earlier_tries(view, undo))
     if kept and kept.seq < view.seq and tries in ((), kept.tries):
         ledger = replace(kept, tries=tries).followed_by(view.since(kept.seq), view.seq, turn)
     else:
@@ -215,6 +215,8 @@ def _has_doubts(journal: Journal, link: Record) -> bool:
 
 def _earlier_tries(view: View, undo: Record | None) -> tuple[range, ...]:
     """The runs since the last completed one that had the current run's turn, undone ones too."""
+    if view.began_afresh and not undo:
+        return ()
     before = _runs(view.backward())
     if not (current := next(before, None)):
         return ()

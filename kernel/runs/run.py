@@ -182,8 +182,9 @@ def require_model_turn(view: View) -> None:
     state, around = view.state, blocks.around(view.journal, view.id)
     if around and (block := around[-1]).is_replaced(view):
         raise block.conflict(view, "the model is not to be called")
-    due = (view.call(seq) for seq in sorted(state.due) if state.replied)
-    require_none_open(view.id, pending([*filter(None, due), *state.unanswered]))
+    if state.due or state.calls.open:
+        due = (view.call(seq) for seq in sorted(state.due) if state.replied)
+        require_none_open(view.id, pending([*filter(None, due), *state.unanswered]))
     # The loop was told that the run is not done, and since then a reply has come from elsewhere.
     if around and block.done is False and state.done and state.spoken != block.spoken:
         raise view.conflict(

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
 from threading import Thread, current_thread
 from types import SimpleNamespace
@@ -50,7 +50,7 @@ MASKED = Refusal(
 _HARMLESS = ("read_only_hint", "idempotent_hint", "readOnlyHint", "idempotentHint")
 
 
-class Terms(Struct, frozen=True):
+class Terms(Struct, frozen=True, dict=True):
     """`tool` is the function, or the framework's object, that holds the tool's marks.
 
     `refusal` is why the tool cannot be run with this call. `hold` picks a call that must wait for
@@ -65,7 +65,7 @@ class Terms(Struct, frozen=True):
     with_id: bool = False
     how_to_report: str = HOW_TO_REPORT
 
-    @property
+    @cached_property
     def repeatable(self) -> bool:
         return is_repeatable(self.tool)
 

@@ -34,8 +34,8 @@ _ERASED = "This call was erased before it started, so it was not run."
 
 def run_tools(stream: Stream, tools: Tools, hold: Hold, uncertain: OnUncertain) -> list[Record]:
     work = _Round(stream, tools, hold, uncertain)
-    for name in (call.made.name for call in work.calls if call.made):
-        if (tool := work.tools.get(name)) and is_async(tool):
+    for call in work.calls:
+        if call.made and (tool := work.tools.get(name := call.made.name)) and is_async(tool):
             raise InvalidInput(f"{name} is async. Use `await chat.arun_tools(tools)`.")
     for call in work.calls:
         attempt, tool = work.attempt_at(call)
@@ -74,11 +74,12 @@ class _Round:
         self._view: View | None = view
         if block := blocks.replaced(view):
             raise block.conflict(view, "its calls were not run")
-        calls = [*view.due(), *view.state.calls.open.values()]
         self.calls: list[OpenCall] = []
         self.results: list[Record] = []
         self.doubts: list[int] = []
-        for call in (call for call in calls if call.parent is None):
+        for call in [*view.due(), *view.state.calls.open.values()]:
+            if call.parent is not None:
+                continue
             if call.made is None:
                 self._answer_erased(call)
             # The program that made a call itself will come back to it.
@@ -103,8 +104,8 @@ class _Round:
 
     def finish(self) -> list[Record]:
         # While our tools ran, someone may have settled a call.
-        calls = [self.stream.now().call(seq) for seq in sorted(self.doubts)]
-        if remaining := pending(call for call in calls if call and call.doubt):
+        calls = (self.stream.now().call(seq) for seq in sorted(self.doubts))
+        if self.doubts and (remaining := pending(call for call in calls if call and call.doubt)):
             how = HOW_TO_REPORT if self.uncertain == "raise" else ""
             raise uncertain_error(self.stream.id, remaining, how)
         return sorted(self.results, key=lambda record: record.seq)
@@ -148,13 +149,15 @@ def _by_name(tools: Tools) -> dict[str, Tool]:
 
 
 def _as_predicate(hold: Hold, tools: dict[str, Tool]) -> Callable[[PendingCall], bool] | None:
+    if hold is None:
+        return None
     if callable(hold) and hold not in tools.values():
         if is_async(hold):
             raise InvalidInput("hold cannot be async. Give it a plain function, or tool names.")
         return hold
-    if not (callable(hold) or isinstance(hold, Iterable | None)):
+    if not (callable(hold) or isinstance(hold, Iterable)):
         raise InvalidInput(f"hold takes tool names or a function of the call, not {hold!r}.")
-    picked: list[Any] = [hold] if isinstance(hold, str) or callable(hold) else list(hold or ())
+    picked: list[Any] = [hold] if isinstance(hold, str) or callable(hold) else list(hold)
     for pick in picked:
         # A mistyped name would let through what was meant to wait.
         if pick not in [*tools, *tools.values()]:

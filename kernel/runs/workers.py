@@ -173,7 +173,9 @@ class Turn:
 
 
 def _on_this_thread() -> WeakSet[Turn]:
-    turns: WeakSet[Turn] = vars(_local).setdefault("turns", WeakSet())
+    if not hasattr(_local, "turns"):
+        _local.turns = WeakSet()
+    turns: WeakSet[Turn] = _local.turns
     return turns
 
 

@@ -36,6 +36,11 @@ _SEQS = "WHERE session = :session AND seq > :after AND seq <= :upto"
 _POSITIONS = "WHERE position > :after AND position <= :upto ORDER BY position LIMIT :limit"
 _ORDER = {False: "ORDER BY seq LIMIT :limit", True: "ORDER BY seq DESC LIMIT :limit"}
 _OF_USER = "session IN (SELECT id FROM sessions WHERE user_id = :user)"
+_STAMP = "count(*), count(*) - count(salt), max(position)"
+# Every context asks. With `_OF_USER`, SQLite would build a temporary table each time.
+_STAMPS = f"""SELECT 0, {_STAMP} FROM events WHERE topic = :shared UNION ALL
+    SELECT 1, {_STAMP} FROM sessions CROSS JOIN events
+    WHERE user_id = :user AND session = id AND topic = :own"""
 _IDS = [f"id{number}" for number in range(100)]
 _HEADS_BY_ID = f"{_HEADS} WHERE id IN (:{', :'.join(_IDS)})"
 
@@ -200,9 +205,7 @@ class Store(ABC):
 
     def topic_stamps(self, shared: str, own: str, user: str | None) -> list[Stamp]:
         """Of the topic `shared` in every session, then of `own` in the sessions of `user`."""
-        stamp = "count(*), count(*) - count(salt), max(position) FROM events WHERE topic ="
-        sql = f"SELECT 0, {stamp} :shared UNION ALL SELECT 1, {stamp} :own AND {_OF_USER}"
-        return [row[1:] for row in sorted(self._query(sql, shared=shared, own=own, user=user))]
+        return [row[1:] for row in sorted(self._query(_STAMPS, shared=shared, own=own, user=user))]
 
     def rows_after(self, after: int, limit: int) -> list[tuple[int, Row]]:
         """Whole rows of the log, unchecked, each with its position."""

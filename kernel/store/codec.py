@@ -113,7 +113,7 @@ def unshared(record: Record) -> Record:
     event = record.event
     changes = {}
     field = JSON_FIELD.get(type(event))
-    if field and isinstance(value := getattr(event, field), dict | list):
+    if field and isinstance(value := getattr(event, field), (dict, list)):
         changes[field] = copied(value)
     if wire := getattr(event, "wire", None):
         changes["wire"] = e.Wire(wire.format, copied(wire.data))
@@ -163,13 +163,13 @@ def _fits(value: object) -> bool:
         return abs(value) <= END
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.astuple(value)
-    return not isinstance(value, tuple) or all(map(_fits, value))
+    return not isinstance(value, tuple) or all(map(_fits, filter(None, value)))
 
 
 def _check_nesting(event: e.Event, body: bytes) -> None:
     field, wire = _DATA_FIELD.get(type(event)), getattr(event, "wire", None)
     for value in (field and getattr(event, field), wire and wire.data):
-        if isinstance(value, dict | list):
+        if isinstance(value, (dict, list)):
             # Counting them is far quicker than walking the value.
             brackets = body.count(b"[") + body.count(b"{")
             if brackets > MAX_DEPTH and is_too_deep(value):

@@ -6,11 +6,9 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 from io import FileIO
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary
@@ -79,8 +77,7 @@ class SQLiteStore(Database):
             yield
 
     def mark(self, session: str, seq: int, shared: bool = False) -> AbstractContextManager[bool]:
-        place = int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
-        return self._marks.holding(place, shared)
+        return self._marks.holding(_byte_of(session, seq), shared)
 
     def has_marks(self) -> bool:
         # Looking must not make the file, and must work where nothing can be written.
@@ -199,12 +196,10 @@ class SQLiteStore(Database):
             if len(rows) == 1 and (self.options.durable or not sync):
                 return (writer.execute(*_bound(rows[0])).lastrowid or 0,)
             with self._transaction(writer, sync):
-                for sql, alike in groupby(map(_bound, rows), itemgetter(0)):
-                    writer.executemany(sql, map(itemgetter(1), alike))
-                (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()
+                execute = writer.cursor().execute
+                return [execute(*_bound(row)).lastrowid or 0 for row in rows]
         except sqlite3.IntegrityError:
             return None
-        return range(last - len(rows) + 1, last + 1)
 
     @contextmanager
     def _transaction(self, writer: sqlite3.Connection, sync: bool) -> Iterator[None]:
@@ -291,6 +286,12 @@ def _definitions(connection: sqlite3.Connection) -> dict[str, str]:
     return {
         f"{kind} {name}": "".join(str(sql).replace('"', "").split()) for kind, name, sql in found
     }
+
+
+@lru_cache(256)
+def _byte_of(session: str, seq: int) -> int:
+    """Where a mark is in `PATH-calls`."""
+    return int.from_bytes(sha256(f"{seq} {session}".encode()).digest()[:7])
 
 
 class _FileMarks(Marks):
