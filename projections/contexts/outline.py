@@ -11,7 +11,8 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from heapq import heapify, heappop, heappush
-from itertools import chain, count, islice, takewhile
+from itertools import chain, count, islice
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -28,6 +29,8 @@ _VALUES_PER_LABEL = 4
 _SAMENESS = 24
 _LONGEST_SENTENCE = 200
 _NESTED = (dict, list)
+_names = attrgetter("names")
+_NUMBERS = {int, float, bool}
 _STOPS = (".", "!", "?", "。")
 _INSIDE = r"[A-Za-z0-9_@./:+#-]"
 # Plain words are worth nothing, so a run of them is passed over at once and found as "".
@@ -47,6 +50,7 @@ _NAMED = re.compile(r"\S+@\S+|[A-Z]{5,12}|\S*/\S+\.\w+|https?:.*")
 _DIGITS = re.compile(r"\d\d*")  # `re` scans faster for this than for \d+.
 # For text whose spaces are single.
 _SENTENCE_END = re.compile(r" (?:(?<=[^\d\s][.!?。] )|(?<=\d\d[.!?] )|· )")
+_HAS_SENTENCE_END = re.compile("[.!?。·] ").search
 _MARKUP = re.compile(r"\*\*|`+|^[ \t]*(?:#+|[-*•]|\d\d?\.)\s", re.MULTILINE)
 _ID_LABEL = re.compile(r"(?:\b|_)(?:ids?|code|number|no|key|sku|ref)$|[a-z]Ids?$|번호$|코드$")
 _ID_ENDINGS = ("d", "ds", "code", "number", "no", "key", "sku", "ref", "번호", "코드")
@@ -87,13 +91,17 @@ class Line(Struct):
     arguments: list[Piece] | None = None
 
     def __post_init__(self) -> None:
-        subject = tuple([piece for piece in self.arguments or () if piece.names][:1])
-        for side in self.arguments or [], self.pieces:
-            anchors = {p.group: (*subject, p) for p in reversed(side) if p.names and p.group}
+        subject = tuple(islice(filter(_names, self.arguments), 1)) if self.arguments else ()
+        for side in filter(None, (self.arguments, self.pieces)):
+            anchors: dict[int, tuple[Piece, ...]] = {0: subject}
+            for piece in filter(_names, side):
+                if piece.group not in anchors:
+                    anchors[piece.group] = (*subject, piece)
             for piece in side:
-                piece.needs = needs = anchors.get(piece.group, subject)
-                if piece.names and piece in needs:
-                    piece.needs = tuple([other for other in needs if other is not piece])
+                needs = anchors.get(piece.group, subject)
+                if needs and needs[-1] is piece:
+                    needs = () if needs[0] is piece else subject
+                piece.needs = needs
 
 
 def outline(
@@ -115,7 +123,7 @@ def outline(
         text = choice.text()
     while (excess := weight(text) - limit) > 0 and choice.chosen:
         while excess > 0 and choice.chosen:
-            excess -= choice.chosen.popitem()[1]
+            excess -= choice.drop_last()
         text = choice.text()
     return text
 
@@ -124,14 +132,16 @@ class _Choice:
     """Greedy budgeted coverage: a fact counts once, wherever it is told most cheaply."""
 
     def __init__(self, lines: list[Line]) -> None:
-        self.lines, indexes = lines, count()
+        self.lines, index = lines, 0
         self.by_line = [[*(line.arguments or ()), *line.pieces] for line in lines]
         # What is still to pay for each line's head.
         self.heads = [weight(line.head) + (1 if line.arguments is None else 3) for line in lines]
+        # What was last written for each line, until the choice in it changes.
+        self.bodies: dict[int, str] = {}
         self.needing: dict[Piece, list[Piece]] = defaultdict(list)
         for number, pieces in enumerate(self.by_line):
             for piece in pieces:
-                piece.line, piece.index = number, next(indexes)
+                piece.line, piece.index = number, (index := index + 1)
                 if piece.needs:  # Any need before the last is paid for with the line's head.
                     self.needing[piece.needs[-1]].append(piece)
         self.chosen: dict[Piece, float] = {}
@@ -166,12 +176,20 @@ class _Choice:
     def text(self) -> str:
         """What is chosen, in the order of the lines."""
         written, last = [], ""
-        for line, unpaid in zip(self.lines, self.heads, strict=True):
-            if not unpaid and (body := _body(line, self.chosen)):
+        for number, line in enumerate(self.lines):
+            if not (self.heads[number] or number in self.bodies):
+                self.bodies[number] = _body(line, self.chosen)
+            if body := self.bodies.get(number):
                 again = line.head == last and line.arguments is not None and "failed" not in last
                 written.append((AGAIN if again and last else line.head) + body)
                 last = line.head
         return "\n".join(written)
+
+    def drop_last(self) -> float:
+        """Take back the piece that was chosen last, and give its cost."""
+        piece, cost = self.chosen.popitem()
+        self.bodies.pop(piece.line, None)
+        return cost
 
     def _ranked(self, pieces: list[Piece], limit: float) -> list[tuple[float, int, float, Piece]]:
         """Those that may fit and tell something new: minus worth per token, place, full cost."""
@@ -202,6 +220,7 @@ class _Choice:
                 self.chosen[part] = part.cost
                 self.told.update(part.facts)
                 cheaper += self.needing.get(part, [])
+        self.bodies.pop(piece.line, None)
         opens_line, self.heads[piece.line] = self.heads[piece.line], 0.0
         return self.by_line[piece.line] if opens_line else cheaper
 
@@ -242,8 +261,9 @@ def sentence(text: str, telling: str | None = None) -> Piece:
     """A piece of prose. Its ids and figures are those in `telling`, by default all of its own."""
     words = _words_in(text if telling is None else telling)
     cost = weight(text) + (0.3 if text.endswith(_STOPS) else 1.4)
-    names = bool(words) and max(words.values()) > _DATE
-    return Piece(text, cost, shape(text), *_ids_and_figures(words), names)
+    if not words:
+        return Piece(text, cost, shape(text), {}, 0, False)
+    return Piece(text, cost, shape(text), *_ids_and_figures(words), max(words.values()) > _DATE)
 
 
 def _ids_and_figures(words: dict[str, float]) -> tuple[dict[str, float], float]:
@@ -252,9 +272,13 @@ def _ids_and_figures(words: dict[str, float]) -> tuple[dict[str, float], float]:
         if worth < _DATE:
             figures.append(worth)
         else:
-            # An id cannot be worked out again, and a long one is needed no less than a short one.
-            ids[word] = worth * (1 + min(weight(word), 15) / 4)
+            ids[word] = _as_id(worth, weight(word))
     return ids, sum(figures)
+
+
+def _as_id(worth: float, cost: float) -> float:
+    """An id cannot be worked out again, and a long one is needed no less than a short one."""
+    return worth * (1 + (cost if cost < 15 else 15) / 4)
 
 
 def _words_in(text: str) -> dict[str, float]:
@@ -273,7 +297,7 @@ def ids_in(text: str) -> dict[str, float]:
 def _worth(word: str) -> float:
     if len(word) > 120:
         return 0
-    if not _DIGITS.search(word):
+    if word.isalpha() or not _DIGITS.search(word):
         return _WORD_LIKE_ID if len(word) > 4 and _NAMED.fullmatch(word) else 0
     if figure := _FIGURE.fullmatch(word):
         return _FIGURE_WORTH.get(figure.lastgroup, _AMOUNT)
@@ -290,7 +314,8 @@ def sentences(text: str) -> Iterator[str]:
     if "\n" in text or "*" in text or "`" in text or not text[:1].isalpha():
         text = _MARKUP.sub("", text)
     for line in text.splitlines():
-        for whole in _SENTENCE_END.split(" ".join(line.split())):
+        line = " ".join(line.split())
+        for whole in _SENTENCE_END.split(line) if _HAS_SENTENCE_END(line) else (line,):
             start = 0
             while len(whole) - start > _LONGEST_SENTENCE * 1.25:
                 low, high = start + _LONGEST_SENTENCE // 3, start + _LONGEST_SENTENCE
@@ -348,7 +373,7 @@ class Fields:
                 found.append(self._one(label, " ".join(value[:200].split()), group))
         elif type(value) is dict:
             # The keys of a table only make sense under their parent, as in prices: {economy: 121}.
-            in_table = label and {int, float, bool}.issuperset(map(type, value.values()))
+            in_table = label and _NUMBERS.issuperset(map(type, value.values()))
             for key, item in value.items():
                 if len(found) >= self._most:
                     break
@@ -361,7 +386,9 @@ class Fields:
                 else:
                     self._add(item, name, group)
         elif type(value) is list:
-            for item in takewhile(lambda _: len(found) < self._most, value):
+            for item in value:
+                if len(found) >= self._most:
+                    break
                 self._add(item, label, next(self._groups) if type(item) in _NESTED else group)
         elif value is not None:
             found.append(self._one(label, str(value).lower(), group))
@@ -382,10 +409,14 @@ def _label(label: str) -> tuple[bool, bool, float]:
 
 def _value(text: str, is_id: bool, labelled: bool) -> tuple[float, dict[str, float], float, bool]:
     """Its cost, its ids, its figures, and whether it is itself an id."""
-    words = {text: _ID} if is_id and text and " " not in text else _words_in(text)
+    cost = weight(text)
+    if is_id and text and " " not in text:
+        return cost, {text: _as_id(_ID, cost)}, 0, True
+    if not (words := _words_in(text)):
+        return cost, words, 0, False
     if labelled and words.get(text) == _SHORT_ID:
         words[text] = _AMOUNT  # Under a label that names no id, 1250 is a quantity.
-    return weight(text), *_ids_and_figures(words), words.get(text, 0) > _DATE
+    return cost, *_ids_and_figures(words), words.get(text, 0) > _DATE
 
 
 def appraise_call(line: Line) -> None:

@@ -6,6 +6,7 @@ request repeats the one before it until the room runs out, and then moves once, 
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -72,12 +73,19 @@ class Step(Struct):
 
 
 def steps_of(
-    records: list[Record], pin: Record | None, meter: Meter, known: Mapping[int, Bulky] = {}
+    records: list[Record],
+    pin: Record | None,
+    meter: Meter,
+    known: Mapping[int, Bulky] = {},
+    pin_cost: int = 0,
 ) -> list[Step]:
-    """`pin` is the user turn of the run in which `records` begin. There is always one step."""
+    """`pin` is the user turn of the run in which `records` begin. There is always one step.
+
+    Give the `pin_cost` if that is known.
+    """
     tags, prices = [tag_of(record.event) for record in records], meter.costs(records)
     # With no user turn to open it, a request gets a placeholder.
-    turn, turn_cost = pin, meter.cost(pin.event if pin else UserTurn(""))
+    turn, turn_cost = pin, pin_cost or meter.cost(pin.event if pin else UserTurn(""))
     steps = []
     for start, end in pairwise([0, *_boundaries(records, tags), len(records)]):
         sent = [tag for tag in tags[start:end] if tag in SENT]
@@ -113,9 +121,10 @@ def continued(steps: list[Step], new: list[Record], meter: Meter) -> list[Step] 
     begins_step = last.tags and tag_of(new[0].event) in ("user", "reply")
     closed, records = (steps, new) if begins_step else (steps[:-1], last.records + new)
     answers_old_call = any(0 < (answered_by(r.event) or 0) < records[0].seq for r in new)
-    if answers_old_call or any(step.has_early_result for step in closed):
+    if answers_old_call or any(map(attrgetter("has_early_result"), closed)):
         return None
-    return closed + steps_of(records, last.turn if begins_step else last.pin, meter)
+    pin, cost = (last.turn, last.turn_cost) if begins_step else (last.pin, last.pin_cost)
+    return closed + steps_of(records, pin, meter, pin_cost=cost)
 
 
 def _boundaries(records: list[Record], tags: list[str]) -> Iterator[int]:

@@ -75,7 +75,14 @@ def weights_of(version: int) -> Iterator[None]:
 
 def weight(text: str) -> float:
     """The estimate before rounding, which adds up over the parts of a text."""
-    return sum(text.encode("utf-8", "surrogatepass").translate(_in_use.get())) / 100
+    weights = text.encode("utf-8", "surrogatepass").translate(_in_use.get())
+    if len(weights) < 40:
+        return sum(weights) / 100
+    # The low half of an Adler-32 is the sum of up to 256 bytes, many times as fast as `sum`.
+    total = 0
+    for at in range(0, len(weights), 256):
+        total += zlib.adler32(weights[at : at + 256], 0) & 0xFFFF
+    return total / 100
 
 
 def estimate(text: str) -> int:
