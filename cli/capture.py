@@ -26,9 +26,11 @@ _LIVE_TOOL = "On resuming, let this unmarked tool run again."
 _SESSION = "Record in this session, not one for each conversation."
 _USER = "Whose sessions they are. Else each request may say."
 _NONE_HOOKED = "No call through the openai, anthropic, google-genai or ollama SDK was recorded"
+_RECORDS_ITSELF = " here. The script may record its own: the log has new events."
+_TRY_THE_RELAY = ". For another client or process, use the relay: kernel capture -- COMMAND"
 _NONE_RELAYED = (
     "No call to the URL in OPENAI_BASE_URL, ANTHROPIC_BASE_URL, GOOGLE_GEMINI_BASE_URL or "
-    "OLLAMA_HOST was recorded"
+    "OLLAMA_HOST was recorded."
 )
 
 RunTagOption = Annotated[list[str] | None, option("NAME=VALUE", "Tag its runs. May be repeated.")]
@@ -100,8 +102,8 @@ def _run(program: Program, capturing: "Supervised", log: kernel.Log, name: str |
         raise typer.Exit(128 + signal.SIGINT if is_interrupt else 1) from None
     finally:
         if has_begun and not capturing.stopped:
-            grew = any(log.read(start))
-            _say_where([*capturing.written], name, _NONE_HOOKED, grew=grew)
+            missed = _NONE_HOOKED + (_RECORDS_ITSELF if any(log.read(start)) else _TRY_THE_RELAY)
+            _say_where([*capturing.written], name, missed)
 
 
 def _relay(command: "Command", capturing: "Supervised", name: str | None) -> None:
@@ -112,7 +114,7 @@ def _relay(command: "Command", capturing: "Supervised", name: str | None) -> Non
             capturing.presence.end(on_purpose=False)
         elif code:
             raise SystemExit(code)  # As a script would, so that its unfinished run fails.
-    _say_where([*capturing.written], name, _NONE_RELAYED, grew=False)
+    _say_where([*capturing.written], name, _NONE_RELAYED)
     raise typer.Exit(128 - code if code < 0 else code)
 
 
@@ -128,10 +130,9 @@ def _how_to_settle(error: kernel.UncertainCall, log: str | None) -> str:
     )
 
 
-def _say_where(sessions: list[str], log: str | None, missed: str, *, grew: bool) -> None:
+def _say_where(sessions: list[str], log: str | None, missed: str) -> None:
     if not sessions:
         message = missed
-        message += " here. The script may record its own: the log has new events." if grew else "."
     else:
         commands = [(name, sessions[-1]) for name in ("replay", "explain")]
         commands += [(name, "") for name in ("failures", "usage", "view")]

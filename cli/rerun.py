@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_MARK_TOOLS = "Name each of the program's tools with --tool, or with --live-tool if it may run."
+_RELAYED_TOOLS = "The relay cannot keep a tool from running. Name each that may in --live-tool."
+
 _EXAMPLES = 3
 _PROGRAM = (
     "A Python file, with -m a module, after -- any command, or MODULE:FUNCTION for a function that "
@@ -132,8 +135,8 @@ def rerun(
     for name in sorted({*(live_tool or ())} - called) if found.total else ():
         warn(f"No chosen recording calls a tool named {name!r}. Check --live-tool.")
     show(found, as_json, _show)
-    if command and any(group.field == "unguarded" for group in found.groups):
-        warn("The relay cannot keep a tool from running. Name each that may in --live-tool.")
+    if agent and any(group.field == "unguarded" for group in found.groups):
+        warn(_MARK_TOOLS if is_own else _RELAYED_TOOLS)
     raise typer.Exit(1 if found.groups else 0)
 
 

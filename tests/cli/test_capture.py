@@ -93,6 +93,12 @@ def test_signals_and_the_exit_code_are_the_scripts(path, tmp_path):
         assert process.wait() == 7
 
 
+def test_a_script_that_calls_no_known_sdk_is_pointed_to_the_relay(cli, path, tmp_path):
+    (script := tmp_path / "agent.py").write_text("")
+    printed = cli("capture", "--log", path, script)
+    assert printed.code == 0 and "kernel capture -- COMMAND" in printed.err
+
+
 def test_a_script_that_records_itself_is_not_said_to_have_left_nothing(cli, path, tmp_path):
     script = tmp_path / "own.py"
     script.write_text(

@@ -242,6 +242,14 @@ def test_every_conversation_of_a_batch_is_resumed_and_rerun(desk):
     assert "1 the same" in desk.out
 
 
+def test_a_rerun_of_a_program_with_unmarked_tools_names_the_option(desk):
+    program = [desk.write("tickets.py", TICKETS), "7"]
+    assert desk(*TOOLS, *program) == 0
+    effects = list(desk.effects)
+    assert desk(*program, command="rerun") == 1
+    assert "with --tool" in desk.err and desk.effects == effects
+
+
 def test_a_named_session_whose_program_asks_something_else_is_not_resumed(desk):
     words = ["--session", "desk", *TOOLS, desk.write("tickets.py", TICKETS)]
     desk.die(("7", 3), *words, "7")
