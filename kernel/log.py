@@ -245,7 +245,7 @@ class Session:
     def capture(self, tags: Mapping[str, object] | None = None) -> "Capture":
         """For `with` or `async with`: record the model calls that the code inside makes.
 
-        It sees the openai, anthropic and google-genai SDKs. `tags` go on the runs that begin.
+        It sees the openai, anthropic, google-genai and ollama SDKs. `tags` go on its runs.
         """
         from .capture.recorder import Capture
 
