@@ -45,6 +45,9 @@ def precedent(view: View, call: OpenCall, search: Search) -> Effect | None:
     """The equal call that decides what becomes of `call`, which need not be stored yet."""
     own, asker = _as_seen_from(view, call.parent or call.seq)
     new = own.effects.get(call.seq) or effects.effect_of(view.id, call, call.seq, call.seq)
+    is_alone = not (new.origin or call.equals or own.children) and own.effects.keys() <= {call.seq}
+    if is_alone and not family.origin(view):
+        return None
     line: list[tuple[Ledger, Effect | None]] = [(own, asker or new)]
     for link, parent in family.ancestors(view):
         inside = [seq for session, seq in search.around if session == parent.id]
@@ -149,8 +152,9 @@ def effect_at(journal: Journal, call: CallRef) -> Effect | None:
 
 def root_of_family(view: View) -> str | None:
     """The top session of a family. None for a session with neither a parent nor children."""
-    above = [parent.id for _, parent in family.ancestors(view)]
-    return above[-1] if above else view.id if ledger_of(view).children else None
+    if family.origin(view):
+        return [parent.id for _, parent in family.ancestors(view)][-1]
+    return view.id if ledger_of(view).children else None
 
 
 def ledger_of(view: View) -> Ledger:

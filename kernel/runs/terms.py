@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import cached_property, partial
 from pathlib import PurePath
 from threading import Thread, current_thread
-from types import SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -48,6 +48,7 @@ MASKED = Refusal(
 )
 # The hints of an MCP tool, as its SDK and its JSON spell them.
 _HARMLESS = ("read_only_hint", "idempotent_hint", "readOnlyHint", "idempotentHint")
+_signatures: WeakKeyDictionary[CodeType, tuple[list[int], inspect.Signature]] = WeakKeyDictionary()
 
 
 class Terms(Struct, frozen=True, dict=True):
@@ -137,14 +138,16 @@ def is_repeatable(tool: object) -> bool:
 def is_async(tool: Tool) -> bool:
     if isinstance(tool, partial):
         return is_async(tool.func)
-    return inspect.iscoroutinefunction(tool) or inspect.iscoroutinefunction(type(tool).__call__)
+    if inspect.iscoroutinefunction(tool):
+        return True
+    return type(tool) is not FunctionType and inspect.iscoroutinefunction(type(tool).__call__)
 
 
 def _layers(tool: object) -> list[object]:
     """A tool, and the functions inside it if it is a `partial` or a LangChain tool."""
     if tool is None:
         return []
-    if inspect.isroutine(tool):
+    if type(tool) is FunctionType or inspect.isroutine(tool):
         return [tool]
     return [tool, *_layers(getattr(tool, "func", None)), *_layers(getattr(tool, "coroutine", None))]
 
@@ -163,6 +166,19 @@ def _parameters(tool: object) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(next(functions, tool)).parameters  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return {}
+
+
+def _signature(tool: Tool) -> inspect.Signature:
+    """Kept by the function's code, since a tool is often a closure that each request makes anew."""
+    if type(tool) is not FunctionType or vars(tool).keys() & {"__wrapped__", "__signature__"}:
+        return inspect.signature(tool)
+    # The signature holds these objects, so no others can get their ids.
+    defaults = *(tool.__defaults__ or ()), *(tool.__kwdefaults__ or {}).values()
+    ids = list(map(id, (*defaults, None, *tool.__annotations__.values())))
+    known = _signatures.get(tool.__code__)
+    if known is None or known[0] != ids:
+        known = _signatures[tool.__code__] = ids, inspect.signature(tool)
+    return known[1]
 
 
 def fit(
@@ -190,7 +206,7 @@ def _fit(tool: Callable[..., Any], arguments: dict[str, Any] | str) -> dict[str,
             raise ValueError("they are not a JSON object")
         arguments = {}
     try:
-        signature = inspect.signature(tool)
+        signature = _signature(tool)
     except (TypeError, ValueError):
         return arguments
     try:
