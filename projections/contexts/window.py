@@ -6,7 +6,8 @@ the next context prices, digests and renders only what is new. Nothing depends o
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
-from itertools import groupby, islice, takewhile
+from itertools import islice, takewhile
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct, field
@@ -46,6 +47,7 @@ _OPENING = 16
 _NEARBY = 256
 # An estimate of the memory that a window keeps beside its records.
 _BYTES_PER_TOKEN = 16
+_place = attrgetter("session", "seq")
 
 
 class Window(Struct):
@@ -108,8 +110,10 @@ class Window(Struct):
             # The horizon moves in strides, so that the start of the request does not creep.
             stride, end = reach // 8, wanted if budget is None else self.seen
             self._read(view, max(oldest, (end - reach) // stride * stride))
-            starts = (r.seq for r in self.records if tag_of(r.event) in ("user", "reply"))
-            self.after = wanted if wanted >= self.horizon else next(starts, self.seen + 1) - 1
+            self.after = wanted
+            if wanted < self.horizon:
+                starts = (r.seq for r in self.records if tag_of(r.event) in ("user", "reply"))
+                self.after = next(starts, self.seen + 1) - 1
             self._divide(view, meter, asked.past_tools)
             if self.after == wanted or sum(s.cost - s.output for s in self.steps) > (budget or 0):
                 return
@@ -182,12 +186,10 @@ class Prefix(Struct):
         start = self
         if kept and kept.leads(records, lasting, self):
             start = replace(kept, plain_upto=self.plain_upto, stand_ins=self.stand_ins)
-        ends_a_turn = all(type(record.event) is UserTurn for record in records[lasting:][:1])
+        ends_a_turn = lasting == len(records) or type(records[lasting].event) is UserTurn
         if ends_a_turn and (part := records[len(start.given) : lasting]):
             arranged = arrange(part, version=self.version)
-            awaits_result = any(repair.kind == "unanswered_call" for repair in arranged.repairs)
-            awaits_call = any((answered_by(record.event) or 0) > record.seq for record in part)
-            if not (awaits_result or awaits_call):
+            if not (arranged.repairs and _awaits_more(part, arranged)):
                 start = start.followed_by(view, part, arranged, meter)
         if not (rest := records[len(start.given) :]):
             return start, start
@@ -220,8 +222,9 @@ class Prefix(Struct):
             added = not seq and type(event) is UserTurn and self.stand_ins.get(event.text)
             data = added or salts.get(seq, b"") + dump(event)
             longer.hash.update(len(data).to_bytes(8) + data)
-        sent = [replace(r, event=stripped[r.seq]) if r.seq in stripped else r for r in part]
-        longer.sent, longer.tokens = self.sent + sent, self.tokens + sum(meter.costs(sent))
+        if stripped:
+            part = [replace(r, event=stripped[r.seq]) if r.seq in stripped else r for r in part]
+        longer.sent, longer.tokens = self.sent + part, self.tokens + sum(meter.costs(part))
         return longer
 
     def digest(self, version: int) -> str:
@@ -251,14 +254,23 @@ class Prefix(Struct):
         writer.add(arranged.turns)
 
 
+def _awaits_more(part: list[Record], arranged: Arrangement) -> bool:
+    """Whether a call among these records has yet to get its result, or a result its call."""
+    awaits_result = any(repair.kind == "unanswered_call" for repair in arranged.repairs)
+    return awaits_result or any((answered_by(record.event) or 0) > record.seq for record in part)
+
+
 def salts_of(view: View, records: Iterable[Record]) -> dict[tuple[str, int], bytes]:
     """The records' salts, by session and seq. An erased one has none."""
-    places = sorted({(record.session, record.seq) for record in records if record.seq})
+    stretches: dict[tuple[str, int], list[int]] = {}
+    for session, seq in sorted(map(_place, records)):
+        if seq:
+            stretches.setdefault((session, seq // _NEARBY), []).append(seq)
     salts: dict[tuple[str, int], bytes] = {}
-    for (session, _), near in groupby(places, lambda place: (place[0], place[1] // _NEARBY)):
-        seqs = [seq for _, seq in near]
+    for (session, _), seqs in stretches.items():
         found = view.salts(session, seqs[0] - 1, seqs[-1])
-        salts |= {(session, seq): keyed(found.get(seq) or b"") for seq in seqs}
+        for seq in seqs:
+            salts[session, seq] = keyed(found.get(seq) or b"")
     return salts
 
 
@@ -278,8 +290,10 @@ def opening(view: View, leading: list[Record]) -> list[Record]:
 
 
 def without_leading(records: list[Record], leading: list[Record]) -> list[Record]:
+    if not leading:
+        return records
     seqs = {record.seq for record in leading}
-    return [record for record in records if record.seq not in seqs] if seqs else records
+    return [record for record in records if record.seq not in seqs]
 
 
 def pin_for(view: View, records: list[Record], after: int, stored: Summary | None) -> Record | None:
