@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 _MOST_BEHIND = 1024
 _SPARE_RECORDS = 128
 _KEPT_SALTS = 32
-_REVISING = {Decision, Instructions, Retraction, Settings, Summary}
+_REVISING = {Decision, Instructions, Retraction, Settings}
 _SALT, _HASH, _BODY = map(Row._fields.index, ("salt", "hash", "body"))
 
 
@@ -176,14 +176,14 @@ class View:
 
     def summary(self) -> Record | None:
         """The latest summary of which no part has been taken back since."""
-        return self.keep("summary", self.revised, self._summary)
+        return self._tail.summary or self.keep("summary", self.revised, self._summary)
 
     def undo_of(self, first: int, last: int) -> Retraction:
         return rules.undo_of(self.backward(), first, last)
 
     @property
     def revised(self) -> int:
-        """Moves whenever an undo, a summary, a decision, settings or instructions come."""
+        """Moves whenever an undo, a decision, settings or instructions come."""
         return self._tail.revised
 
     @property
@@ -277,6 +277,8 @@ class Tail(Struct, frozen=True):
     runs: int | None = None
     # The seq of the last user turn that was seen to come when the run before it had completed.
     afresh: int | None = None
+    # The latest summary, if it was seen to come and no undo has followed it.
+    summary: Record | None = None
     # The salts of the last events, as far back as this process wrote them.
     salts: tuple[bytes, ...] = ()
     # How many records the last context needed, and the bytes that it left in `derived`.
@@ -292,17 +294,21 @@ class Tail(Struct, frozen=True):
         stored_bytes: int | None = None,
     ) -> "Tail":
         """With the `new` records, which hold no erasure. Their writer gives salts and size."""
-        revised, runs, afresh, undos = self.revised, self.runs, self.afresh, []
+        revised, runs, afresh, summary = self.revised, self.runs, self.afresh, self.summary
+        undos: list[int] = []
         for record in new:
             if type(event := record.event) in _REVISING:
                 revised = seq
                 undos += [event.first] if rules.is_undo(event) else []
+            elif type(event) is Summary:
+                summary = record
             elif type(event) is UserTurn:
                 runs, before = record.run, self.state if record is new[0] else None
                 if before and before.status == "completed" and not event.again:
                     afresh = record.seq
         records = self.records + tuple(new)
         if undos:
+            afresh = summary = None
             touched = rules.since(records, min(*undos, new[0].seq) - 1)
             records = (*records[: -len(touched)], *list(rules.visible(reversed(touched)))[::-1])
         return replace(
@@ -311,7 +317,8 @@ class Tail(Struct, frozen=True):
             hash=hash,
             revised=revised,
             runs=runs,
-            afresh=None if undos else afresh,
+            afresh=afresh,
+            summary=summary,
             size=self._size_with(new, stored_bytes),
             records=records,
             state=fold(new, self.state) if self.state and not undos else None,

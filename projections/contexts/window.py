@@ -54,7 +54,7 @@ class Window(Struct):
     """A session through seq `seen`, as contexts with these `options` need it."""
 
     options: object
-    # What holds until the view is next `revised`. The `stored` summary reaches seq `covered`.
+    # What holds until the view is next `revised`, or a summary is `stored`, through seq `covered`.
     revised: int = -1
     leading: list[Record] = []
     opening: list[Record] = []
@@ -83,13 +83,13 @@ class Window(Struct):
         if old is None or old.options != options or old.seen > view.seq:
             old = Window(options)
         first = leading(view) if old.seen < min(view.seq, _OPENING) else old.leading
-        if (view.revised, first) == (old.revised, old.leading):
+        latest = view.summary() if summarising else None
+        if (view.revised, first, latest) == (old.revised, old.leading, old.stored):
             return old
         # The old steps only lend their shortened results, and a prefix is checked before its use.
         new = Window(options, view.revised, first, steps=old.steps, prefix=old.prefix)
-        new.opening = opening(view, first)
+        new.opening, new.stored = opening(view, first), latest
         new.opening_cost = sum(meter.cost(record.event) for record in new.opening)
-        new.stored = view.summary() if summarising else None
         if stored := summary_of(new.stored):
             new.covered, new.stored_cost = stored.upto, summary_cost(meter, stored.text)
         return new
