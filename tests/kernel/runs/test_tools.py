@@ -44,6 +44,24 @@ def test_open_calls_are_claimed_run_and_answered_once(chat, pay, paid):
     assert (chat.run_tools([pay]), chat.pending(), paid) == ([], [], ["A", "B"])
 
 
+def test_tools_that_are_made_by_one_def_each_keep_their_own_types_and_defaults(chat):
+    def tool_for(kind, *defaults):
+        def show(value: kind):
+            return repr(value)
+
+        show.__defaults__ = defaults
+        return show
+
+    def shown(tool, **arguments):
+        ask(chat, ("show", arguments))
+        result = chat.run_tools([tool])[0].event
+        chat.reply("Done.")
+        return result.error_type or result.output
+
+    assert [shown(tool_for(kind), value="7") for kind in (int, str)] == ["7", "'7'"]
+    assert [shown(tool_for(int, 5)), shown(tool_for(int))] == ["5", "InvalidArguments"]
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "kind", "says"),
     [

@@ -150,6 +150,12 @@ def test_the_budget_holds_by_any_count(talk, count):
         assert rendered_tokens(built, count) <= built.tokens <= budget
 
 
+@pytest.mark.parametrize("length", [1, 39, 40, 256, 257, 1000])
+def test_the_default_count_of_a_long_text_is_that_of_its_parts(length):
+    assert estimate("\n" * 2 * length) == 3 * length
+    assert estimate("🙂" * 2 * length) == 5 * length
+
+
 def test_the_default_count_is_not_fooled_by_korean_or_ids():
     assert estimate("") == 0
     assert estimate("재고가몇개남았나요") >= 1.17 * 9

@@ -9,6 +9,7 @@ from kernel.formats import FORMATS
 from kernel.formats.turns import Writer
 from kernel.runs import notes
 from projections import Conversation, context, explain
+from projections.contexts import assembly
 from tests.projections.contexts.sessions import OK, fill, run
 
 THOUGHT = {
@@ -91,7 +92,7 @@ def test_a_note_saved_while_a_context_is_built_leaves_later_receipts_exact(talk,
         talk.note("Prefers tea.", scope="user")
         return stamps(*arguments)
 
-    monkeypatch.setattr(notes, "stamps", after_a_note)
+    monkeypatch.setattr(assembly, "note_stamps", after_a_note)
     assert "Prefers tea." in context(talk).transcript()
     (reply,) = talk.record(OK, context=context(talk))
     assert explain(talk, reply.seq).exact
