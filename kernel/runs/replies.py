@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .. import events as e
-from ..errors import InvalidInput
+from ..errors import Conflict, InvalidInput
 from ..events import Event, Instructions, Late, Record, Reply, ToolCall, tag_of
 from ..folds.alignment import fingerprint
 from ..folds.history import outdates
@@ -75,12 +75,25 @@ def record(
 
     events, view = providers.parse(payload, format), None
     match events:
-        case [Reply(), *_] if stored := _captured(view := stream.now(), events):
+        case [Reply(), *_] if stored := _captured(view := _as_asked(stream, context), events):
             return stored
         case [Instructions() as first, *_] if not providers.is_request(payloads.as_data(payload)):
             events[0] = replace(first, inline=_is_inline(stream.now(), first))
     stated = None if request is None else settings.settings_of(request)
-    return answer(stream, events, context, stated, view)
+    try:
+        return answer(stream, events, context, stated, view)
+    except Conflict:
+        # What came meanwhile may be this very response, from a capture in another process.
+        if view and (stored := _captured(stream.now(), events)):
+            return stored
+        raise
+
+
+def _as_asked(stream: Stream, context: HasBasis | None) -> View:
+    """The session, unread if it was last seen as the context saw it. See `Stream.last_seen`."""
+    if (basis := basis_of(context)) and (view := stream.last_seen()).seq == basis.receipt.seen:
+        return view
+    return stream.now()
 
 
 def _captured(view: View, events: Sequence[Event]) -> list[Record]:

@@ -232,6 +232,17 @@ def test_recording_a_captured_response_stores_nothing(chat, provider, client):
     assert texts(chat, kernel.UserTurn) == ["Hi"]
 
 
+def test_recording_a_response_that_was_captured_elsewhere_stores_nothing(tmp_path, client):
+    with kernel.open(tmp_path / "log.db") as log, kernel.open(tmp_path / "log.db") as elsewhere:
+        (chat := log.session("desk")).user("Hi")
+        context = projections.context(chat)
+        with elsewhere.session("desk").capture():
+            response = ask(client, "Hi")
+        before = list(elsewhere.session("desk").events())
+        assert chat.record(response, context=context) == before[-1:]
+        assert list(chat.events()) == before
+
+
 def test_a_tool_is_claimed_timed_and_run_once(chat, provider, client):
     ran = []
 
