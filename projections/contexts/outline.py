@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from heapq import heapify, heappop, heappush
 from itertools import chain, count, islice
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 
@@ -156,7 +156,7 @@ class _Choice:
             return False
         # What has no worth or no room now will have none in a later round.
         queue = [rank for rank in ranked(hopeful, limit) if rank[2] <= limit]
-        hopeful[:] = [rank[3] for rank in queue]
+        hopeful[:] = map(itemgetter(3), queue)
         heapify(queue)
         while queue and limit > 2:
             promised, _, _, piece = heappop(queue)
@@ -197,11 +197,12 @@ class _Choice:
         for piece in pieces:
             if piece.cost > limit:
                 continue
-            gain, facts, cost = 0.0, piece.facts, heads[piece.line]
+            gain, facts = 0.0, piece.facts
             for fact in facts:
                 if fact not in told:
                     gain += facts[fact]
             if gain:
+                cost = heads[piece.line]
                 for other in piece.needs:
                     if other not in chosen:
                         cost += other.cost
@@ -411,12 +412,14 @@ def _value(text: str, is_id: bool, labelled: bool) -> tuple[float, dict[str, flo
     """Its cost, its ids, its figures, and whether it is itself an id."""
     cost = weight(text)
     if is_id and text and " " not in text:
-        return cost, {text: _as_id(_ID, cost)}, 0, True
-    if not (words := _words_in(text)):
-        return cost, words, 0, False
-    if labelled and words.get(text) == _SHORT_ID:
-        words[text] = _AMOUNT  # Under a label that names no id, 1250 is a quantity.
-    return cost, *_ids_and_figures(words), words.get(text, 0) > _DATE
+        worth = _ID
+    elif text not in (words := _words_in(text)):
+        return (cost, *_ids_and_figures(words), False) if words else (cost, words, 0, False)
+    elif (worth := words[text]) == _SHORT_ID and labelled:
+        worth = _AMOUNT  # Under a label that names no id, 1250 is a quantity.
+    if worth < _DATE:
+        return cost, {}, worth, False
+    return cost, {text: _as_id(worth, cost)}, 0, worth > _DATE
 
 
 def appraise_call(line: Line) -> None:
