@@ -153,7 +153,7 @@ def _is_path(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name)) or name.endswith((".jsonl", "/", os.sep))
 
 
-def _typed(rerun: projections.Rerun) -> bytes:
+def _typed(rerun: "projections.Rerun") -> bytes:
     return "".join(f"{text}\n" for text in rerun.inputs).encode(errors="replace")
 
 

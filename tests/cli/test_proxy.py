@@ -167,7 +167,8 @@ def test_a_rerun_sends_nothing_upstream(cli, provider, capfd):
 
     again = cli("rerun", "--json", *python(ASKS, *TURNS))
     assert (again.code, again.json["same"]) == (0, 1)
-    assert capfd.readouterr() == ("", "In Seoul.\nIn Busan.\n")
+    printed = capfd.readouterr()
+    assert (printed.out, printed.err.splitlines()) == ("", ["In Seoul.", "In Busan."])
     for program, field in [
         (python(ASKS, TURNS[0], "And order 9?"), "user"),
         (python(ASKS, TURNS[0]), "unused step"),
@@ -206,7 +207,9 @@ def test_the_proxy_keeps_its_urls_and_its_limits_across_a_restart(start, provide
     def post(session, *messages):
         body = json.dumps({"model": "m", "max_tokens": 9, "messages": messages}).encode()
         url = f"{printed[-1]['urls']['anthropic']}/session={session}/v1/messages"
-        return urlopen(Request(url, body, {"x-stainless-retry-count": "0"})).status
+        with urlopen(Request(url, body, {"x-stainless-retry-count": "0"})) as response:
+            response.read()  # A proxy that is ended on Windows has no time to finish a reply.
+            return response.status
 
     call = says(None, ("trace_parcel", {}))
     id, asked = call["tool_calls"][0]["id"], {"role": "user", "content": TURNS[0]}
