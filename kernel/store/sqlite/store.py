@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cache, lru_cache, partial
 from hashlib import sha256
 from io import FileIO
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary
@@ -196,10 +198,12 @@ class SQLiteStore(Database):
             if len(rows) == 1 and (self.options.durable or not sync):
                 return (writer.execute(*_bound(rows[0])).lastrowid or 0,)
             with self._transaction(writer, sync):
-                execute = writer.cursor().execute
-                return [execute(*_bound(row)).lastrowid or 0 for row in rows]
+                for sql, alike in groupby(map(_bound, rows), itemgetter(0)):
+                    writer.executemany(sql, map(itemgetter(1), alike))
+                (last,) = writer.execute("SELECT last_insert_rowid()").fetchone()
         except sqlite3.IntegrityError:
             return None
+        return range(last - len(rows) + 1, last + 1)
 
     @contextmanager
     def _transaction(self, writer: sqlite3.Connection, sync: bool) -> Iterator[None]:
