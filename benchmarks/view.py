@@ -1,4 +1,4 @@
-"""The viewer's session list and the end of a long session: a large log against a small one."""
+"""Three of the viewer's pages, on a large log against a small one."""
 
 import json
 import random
@@ -17,7 +17,12 @@ import projections
 from . import harness
 from .reports import one_run
 
-_PAGES = {"the session list": "/?", "the end of the long session": "/session?id=long&"}
+_PAGES = {
+    # Every event is of today, so this is the status, with all the log's failures as its news.
+    "the first page": "/?",
+    "the session list": "/sessions?",
+    "the end of the long session": "/session?id=long&",
+}
 
 
 def main(quick: bool) -> None:

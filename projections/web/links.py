@@ -15,6 +15,7 @@ from kernel.redaction import mask
 
 from ..reports.filters import Filters, pairs, scores_in
 from ..reports.scope import ReportScope, user_meant
+from ..unattended.status import Status, status
 
 if TYPE_CHECKING:
     from starlette.datastructures import QueryParams
@@ -71,6 +72,10 @@ class Asked:
         if text and not (text.isdecimal() and len(text) < 18 and int(text)):
             raise InvalidInput(f"{name} must be a whole number from 1 up, not {text!r}.")
         return int(text) if text else None
+
+    @cached_property
+    def status(self) -> Status:
+        return status(self.log)
 
     @cached_property
     def filters(self) -> Filters:

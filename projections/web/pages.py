@@ -25,7 +25,7 @@ from ..reports.tables import Run
 from ..reports.usage import dearest_first, latencies, usage
 from ..stored import escape, unescape
 from ..timeline import Step
-from ..unattended.status import WaitingCall, status
+from ..unattended.status import WaitingCall
 from ..wording import version
 from .layout import Calendar, chart, tokens_by_day
 from .links import Asked, key
@@ -42,7 +42,7 @@ def _listing(scope: ReportScope, count: int, limit: int, **content: Any) -> dict
 
 
 def status_lists(asked: Asked) -> dict[str, Any]:
-    found, journal, limit = status(asked.log), asked.journal, asked.limit
+    found, journal, limit = asked.status, asked.journal, asked.limit
     return _listing(
         ReportScope(journal),
         max(map(len, astuple(found))),

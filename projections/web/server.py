@@ -36,7 +36,6 @@ except ImportError as error:
     raise missing_extra("view", "The viewer") from error
 
 from ..reports.filters import score_value
-from ..unattended.status import status
 from . import pages, session
 from .layout import environment, minute
 from .links import Asked, key
@@ -132,7 +131,7 @@ def application(log: Log, token: str, log_option: str | None, write: bool) -> St
         if asked.path == "/":
             # Status knows no filters, so whoever gives one has come for something else.
             is_plain = set(asked.query) <= {"token", "tz"}
-            has_news = is_plain and any(astuple(status(log)))
+            has_news = is_plain and any(astuple(asked.status))
             asked.path = "/status" if has_news else "/sessions"
         name, content = _PAGES[asked.path]
         tz = zone(asked.trimmed("tz"))
