@@ -22,9 +22,9 @@ FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError)
 # We begin transactions ourselves, and our own locks keep threads apart.
 connect = partial(sqlite3.connect, isolation_level=None, check_same_thread=False)
 
-# The pages between checkpoints. A synced commit takes twice as long while the WAL is still growing,
-# so a durable log keeps it short. Otherwise a checkpoint's three syncs are what takes the time.
-_SHORT_WAL, _LONG_WAL = 500, 2000
+# A synced commit takes twice as long while the WAL is still growing, so a short WAL suits an agent.
+# Large batches and unsynced commits would fill that too often: a checkpoint costs three syncs.
+SHORT_WAL, LONG_WAL = "PRAGMA wal_autocheckpoint=500", "PRAGMA wal_autocheckpoint=2000"
 # For `VACUUM INTO`.
 _LEAST_VERSION = (3, 27)
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -240,11 +240,10 @@ class Database(Store):
             raise opened_read_only(self.name)
         writer = self._connect("mode=rw")
         try:
-            sync, pages = ("FULL", _SHORT_WAL) if self.options.durable else ("NORMAL", _LONG_WAL)
+            sync, wal = ("FULL", SHORT_WAL) if self.options.durable else ("NORMAL", LONG_WAL)
             writer.executescript(
                 f"PRAGMA synchronous={sync}; PRAGMA fullfsync=ON; PRAGMA secure_delete=ON;"
-                "PRAGMA cell_size_check=ON; PRAGMA journal_size_limit=67108864;"
-                f"PRAGMA wal_autocheckpoint={pages}"
+                f"PRAGMA cell_size_check=ON; PRAGMA journal_size_limit=67108864; {wal}"
             )
             self._lock = FileLock(Path(f"{self.name}-lock"))
         except BaseException:

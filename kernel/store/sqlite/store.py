@@ -21,7 +21,7 @@ from ..base import Options
 from ..chain import Row
 from ..disk import beside, create_private, flush, lock, unlock
 from ..processes import Marks, no_fork
-from .database import Database, connect, translate
+from .database import LONG_WAL, Database, connect, translate
 from .layout import TRIGGERS, create_tables
 from .pages import MOST_PAGES, mapped, page_numbers, zero_unused
 
@@ -34,6 +34,7 @@ _SUFFIXES = (
     *("", "-wal", "-shm", "-journal", "-lock", "-live", "-calls"),
     *("-derived", "-derived-journal", "-derived-lock", "-recovery", "-recovery-lock"),
 )
+_LARGE_BATCH = 100
 _T = TypeVar("_T")
 
 # On POSIX, closing any descriptor of a file drops all the locks that SQLite has on it in this
@@ -197,6 +198,8 @@ class SQLiteStore(Database):
         try:
             if len(rows) == 1 and (self.options.durable or not sync):
                 return (writer.execute(*_bound(rows[0])).lastrowid or 0,)
+            if len(rows) >= _LARGE_BATCH:
+                writer.execute(LONG_WAL)
             with self._transaction(writer, sync):
                 for sql, alike in groupby(map(_bound, rows), itemgetter(0)):
                     writer.executemany(sql, map(itemgetter(1), alike))

@@ -55,6 +55,17 @@ def test_commits_are_synced_as_asked_and_claims_always(path, durability, synchro
         assert writer.execute("PRAGMA synchronous").fetchone() == (synchronous,)
 
 
+def test_the_wal_stays_short_until_large_batches_come(path):
+    with kernel.open(path) as log:
+        chat, wal = log.session(), Path(f"{path}-wal")
+        for _ in range(250):
+            chat.user("word " * 2000)
+        assert wal.stat().st_size < 2_500_000 < path.stat().st_size + wal.stat().st_size
+        for _ in range(5):
+            chat.append(*[kernel.Reply("word " * 2000)] * 100)
+        assert wal.stat().st_size > 5_000_000
+
+
 @pytest.mark.parametrize(
     "sql",
     [
