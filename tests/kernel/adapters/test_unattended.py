@@ -255,7 +255,7 @@ def test_a_run_is_running_then_crashed_then_recovered(target, tmp_path, run, whe
 
     worker, sent = processes.start(work), []
     try:
-        processes.until((tmp_path / "hangs").exists, 30)
+        processes.until((tmp_path / "hangs").exists)
         with kernel.open(target) as log:
             live = projections.status(log)
             assert ([run.session for run in live.running], live.needs_a_person) == (["chat"], False)
